@@ -1,0 +1,158 @@
+"""Bins in memory: by row for histograms, and by column for partitioning.
+
+Eight neighbouring features form a *tile*, whose cells for one bin fill a vector. Dense rows are
+stored in *panels* of four tiles, so that one cache line brings 32 features.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from slopewood.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix
+from slopewood.data.features import Feature, stack_sparse
+from slopewood.data.search import MOST_EDGES, bin_values, ladders
+from slopewood.data.table import Table
+from slopewood.jit import rule, unsigned
+from slopewood.spread import Board, parallel
+
+TILE, PANEL = 8, 32
+_TASK_ROWS = 4096
+_CACHED_ROWS = 256
+
+
+class DenseBins(NamedTuple):
+    """Every cell twice. Only training rows are in `panels`."""
+
+    columns: Array  # (features, rows)
+    panels: Array
+    n_train: int
+
+
+class SparseBins(NamedTuple):
+    """The stored cells, twice. Every other cell is in its feature's bin for zero."""
+
+    cells: NDArray[np.uint32]  # by row: positions in a histogram
+    row_starts: Ints
+    bins: Array  # by feature
+    rows: NDArray[np.int32]
+    feature_starts: Ints
+    zero_bins: Array
+
+
+def tile_starts(features: Sequence[Feature]) -> Ints:
+    """Where each tile's bins begin in a histogram. A tile is as long as its longest feature."""
+    n_bins = [feature.n_bins for feature in features]
+    longest = [max(n_bins[first : first + TILE]) for first in range(0, len(n_bins), TILE)]
+    return np.cumsum([0, *longest], dtype=np.int64)
+
+
+@rule
+def panel_stride(n_features: int, panel: int) -> int:
+    """Bins stored for each row of a panel: a power of two, so that none straddles a line."""
+    width = n_features - panel * PANEL
+    return 4 if width <= 4 else 8 if width <= 8 else 16 if width <= 16 else PANEL
+
+
+def bin_tables(
+    board: Board, tables: Sequence[Table], features: Sequence[Feature]
+) -> DenseBins | SparseBins:
+    """Bin the training table, followed by any others."""
+    dtype = np.min_scalar_type(max((feature.n_bins for feature in features), default=1) - 1)
+    if tables[0].sparse is not None:
+        return _bin_sparse(tables, features, dtype)
+    n_rows, n_train = sum(table.n_rows for table in tables), tables[0].n_rows
+    columns = np.empty((len(features), n_rows), dtype)
+    start = 0
+    for table in tables:
+        _bin_dense(board, table, features, columns, start)
+        start += table.n_rows
+    n_full = max(len(features) - 1, 0) // PANEL
+    panels = aligned_zeros(n_train * (n_full * PANEL + panel_stride(len(features), n_full)), dtype)
+    bins = DenseBins(columns, panels, n_train)
+    _fill_panels(board, -(-n_train // _TASK_ROWS), bins)
+    return bins
+
+
+def _bin_dense(
+    board: Board, table: Table, features: Sequence[Feature], columns: Array, start: int
+) -> None:
+    quick = {
+        index: feature.edges
+        for index, feature in enumerate(features)
+        if feature.edges is not None and columns.itemsize == 1 and len(feature.edges) <= MOST_EDGES
+    }
+
+    def bin_matrix(array: Array, sources: list[int], targets: list[int]) -> None:
+        edges = ladders([np.append(-np.inf, quick[index][1:]) for index in targets], array.dtype)
+        pairs = np.column_stack([sources, targets]).astype(np.int64)
+        n_tasks = -(-len(array) // _TASK_ROWS)
+        _bin_rows(board, n_tasks, as_matrix(array), len(array), pairs, edges, columns, start)
+
+    if quick and table.array is not None:
+        bin_matrix(table.array, [features[index].column for index in quick], list(quick))
+    for index, feature in enumerate(features):
+        if index not in quick:
+            columns[index, start : start + table.n_rows] = feature.bins(
+                table.column(feature.column)
+            )
+        elif table.array is None:
+            bin_matrix(table.column(feature.column)[:, None], [0], [index])
+
+
+@parallel
+def _bin_rows(
+    task: int,
+    member: int,
+    matrix: Matrix,
+    n_rows: int,
+    pairs: Ints,
+    edges: Array,
+    columns: Array,
+    offset: int,
+) -> None:
+    stop = min(n_rows, (task + 1) * _TASK_ROWS)
+    for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
+        size = min(_CACHED_ROWS, stop - start)
+        for j in range(len(pairs)):
+            out = columns[pairs[j, 1]]
+            bin_values(matrix, pairs[j, 0], start, size, edges, j, out, offset + start)
+
+
+@parallel
+def _fill_panels(task: int, member: int, bins: DenseBins) -> None:
+    n_features, panels = len(bins.columns), bins.panels
+    stop = min(bins.n_train, (task + 1) * _TASK_ROWS)
+    for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
+        for feature in range(n_features):
+            panel = feature // PANEL
+            stride, column = panel_stride(n_features, panel), bins.columns[feature]
+            first = panel * PANEL * bins.n_train + feature % PANEL
+            for row in range(start, min(start + _CACHED_ROWS, stop)):
+                panels[unsigned(first + row * stride)] = column[unsigned(row)]
+
+
+def _bin_sparse(
+    tables: Sequence[Table], features: Sequence[Feature], dtype: np.dtype
+) -> SparseBins:
+    picked = stack_sparse(tables)[:, [feature.column for feature in features]]
+    picked.sort_indices()
+    bins, zero_bins = np.empty(picked.nnz, dtype), np.empty(len(features), dtype)
+    for index, feature in enumerate(features):
+        stored = slice(picked.indptr[index], picked.indptr[index + 1])
+        found = feature.bins(np.append(picked.data[stored], 0.0))
+        bins[stored], zero_bins[index] = found[:-1], found[-1]
+    numbers = np.arange(len(features))
+    first_cells = (tile_starts(features)[numbers // TILE] * TILE + numbers % TILE).astype(np.uint32)
+    cells = np.repeat(first_cells, np.diff(picked.indptr)) + bins * np.uint32(TILE)
+    by_row = sparse.csc_array((cells, picked.indices, picked.indptr), picked.shape).tocsr()
+    return SparseBins(
+        by_row.data,
+        by_row.indptr.astype(np.int64),
+        bins,
+        picked.indices.astype(np.int32, copy=False),
+        picked.indptr.astype(np.int64),
+        zero_bins,
+    )

@@ -1,0 +1,117 @@
+"""Categorical features: sort their bins, and they can be scanned like numbers (Fisher, 1958)."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Floats, Ints, Record
+from slopewood.backends.cpu.bins import TILE
+from slopewood.data.features import MISSING_BIN, OTHER_BIN
+from slopewood.growth.split import Rules, category_goes_right, category_key
+from slopewood.jit import rule, step
+
+MOST_BINS = 256
+
+
+class Group(NamedTuple):
+    """One tile of the histograms of the nodes that must share a split."""
+
+    pool: Floats
+    starts: Ints  # where each node's histogram begins
+    offset: int  # of the tile, within a histogram
+    n_bins: int
+    bin_size: int
+
+
+@rule
+def bin_sum(pool: Floats, at: int, bin_: int, bin_size: int) -> float:
+    """One bin's own share of the running sums that begin at `at`."""
+    return float(pool[at + bin_ * bin_size] - (pool[at + (bin_ - 1) * bin_size] if bin_ else 0.0))
+
+
+@step
+def pooled_hess(group: Group, lane: int, bin_: int) -> float:
+    """One bin's Hessians in all of the group's nodes."""
+    total = 0.0
+    for start in group.starts:
+        total += bin_sum(group.pool, start + group.offset + TILE + lane, bin_, group.bin_size)
+    return total
+
+
+@step
+def sort_bins(
+    group: Group, lane: int, n_bins: int, rules: Rules, keys: Floats, order: Ints
+) -> None:
+    """List a feature's occupied bins from `order[1]` on; `order[0]` says where the list stops."""
+    pool, bin_size, stop = group.pool, group.bin_size, 1
+    for bin_ in range(1, n_bins):
+        residual = hess = 0.0
+        for start in group.starts:
+            at = start + group.offset + lane
+            last = at + (group.n_bins - 1) * bin_size
+            own = bin_sum(pool, at + TILE, bin_, bin_size)
+            residual += bin_sum(pool, at, bin_, bin_size) - own * pool[last] / pool[last + TILE]
+            hess += own
+        if hess > 0:
+            keys[bin_], order[stop] = category_key(residual, hess, rules), bin_
+            stop += 1
+    order[0] = stop
+    gap = 40
+    while gap:  # Shell sort, with gaps 40, 13, 4 and 1
+        for i in range(1 + gap, stop):
+            moved, j = order[i], i
+            while j > gap and keys[order[j - gap]] > keys[moved]:
+                order[j] = order[j - gap]
+                j -= gap
+            order[j] = moved
+        gap //= 3
+
+
+@step
+def reorder(
+    group: Group, at: int, first_lane: int, n_lanes: int, orders: Ints, target: int
+) -> None:
+    """Copy a tile's running sums, retaking those of its categorical lanes in sorted order."""
+    pool, bin_size = group.pool, group.bin_size
+    for word in range(bin_size):
+        lane = word % TILE
+        order, total = orders[lane], pool[at + word]
+        for rank in range(group.n_bins):
+            if not first_lane <= lane < n_lanes:
+                total = pool[at + word + rank * bin_size]
+            elif 0 < rank < order[0]:
+                total += bin_sum(pool, at + word, order[rank], bin_size)
+            pool[target + word + rank * bin_size] = total
+
+
+@rule
+def _flip(split: Record, bin_: int) -> None:
+    split.right_bins[bin_ >> 6] ^= np.uint64(1) << np.uint64(bin_ & 63)
+
+
+@step
+def choose_sides(group: Group, lane: int, order: Ints, split: Record) -> None:
+    """Turn a cut in sorted order into a set of bins that go right.
+
+    Categories that the node has not seen go left: with the rare ones if it has any, and otherwise
+    with most of its rows.
+    """
+    for word in range(len(split.right_bins)):
+        split.right_bins[word] = 0
+    lean = missing = pooled_hess(group, lane, np.int64(MISSING_BIN))
+    if not split.missing_left:
+        _flip(split, MISSING_BIN)
+        lean = -missing
+    for rank in range(1, order[0]):
+        hess = pooled_hess(group, lane, order[rank])
+        lean += hess if rank <= split.cut else -hess
+        if rank > split.cut:
+            _flip(split, order[rank])
+    has_rare = pooled_hess(group, lane, np.int64(OTHER_BIN)) > 0
+    if category_goes_right(OTHER_BIN, split) if has_rare else lean < 0:
+        for rank in range(1, order[0]):
+            _flip(split, order[rank])
+        _flip(split, MISSING_BIN)
+    if missing == 0 and category_goes_right(MISSING_BIN, split):
+        _flip(split, MISSING_BIN)
+    split.missing_left = not category_goes_right(MISSING_BIN, split)

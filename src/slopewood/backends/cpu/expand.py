@@ -1,0 +1,234 @@
+"""Finding the splits of a batch of new leaves: which histograms to build, and on which thread.
+
+A *job* fills the smaller child's histogram, and gets its sibling's by subtraction if the parent's
+was kept. A node keeps its histogram in a *slot* only while that is worth the memory; otherwise the
+histogram lives in a thread's scratch space, just long enough to be searched.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Floats, Ints, Records
+from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.backends.cpu.categories import Group
+from slopewood.backends.cpu.gradients import CHUNK, Scale
+from slopewood.backends.cpu.histogram import Histograms, combine, fill
+from slopewood.backends.cpu.partition import Partition, count_rows
+from slopewood.backends.cpu.search import Search, search_tile
+from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy
+from slopewood.growth.split import Rules, beats
+from slopewood.jit import kernel, rule, step
+from slopewood.spread import N_MEMBERS, Board, spread
+
+JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
+PARTS_PER_THREAD = 8
+MOST_JOBS = 1024
+_SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
+_LEAST_PART_ROWS = 500
+
+
+class Plan(NamedTuple):
+    """Jobs, and who holds which histogram."""
+
+    jobs: Records
+    part_jobs: Ints  # large jobs are filled in parts, by several threads, and then summed
+    owners: Ints  # the node in each slot, or -1
+    slots: Ints  # each node's slot, or -1
+    best: Records  # (threads, 2 * jobs): the best split that each thread has found
+    starts: Ints  # (threads, 16): where the histogram being searched begins
+    histogram_size: int
+    first_part_slot: int
+    scratch_start: int
+    scratch_size: int
+    panel_tiles: int
+    least_kept_rows: int
+
+
+@rule
+def _may_split(frontier: Frontier, policy: Policy, node: int) -> bool:
+    is_large = frontier.nodes[node].n_rows >= 2 * policy.least_rows
+    return bool(is_large and frontier.depth[node] < policy.max_depth and frontier.sizes[N_OPEN] > 0)
+
+
+@step
+def _add_job(
+    plan: Plan, frontier: Frontier, policy: Policy, index: int, node: int, sibling: int
+) -> None:
+    job = plan.jobs[index]
+    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, frontier.nodes[node].n_rows, 0
+    has_heirs = frontier.depth[node] + 1 < policy.max_depth and job.n_rows >= plan.least_kept_rows
+    if _may_split(frontier, policy, node) and (has_heirs or policy.is_symmetric):
+        for slot in range(len(plan.owners)):
+            if plan.owners[slot] < 0:
+                plan.owners[slot], plan.slots[node] = node, slot
+                break
+
+
+@step
+def _plan_jobs(
+    plan: Plan, partition: Partition, frontier: Frontier, policy: Policy, start: int, stop: int
+) -> int:
+    """List the jobs for the children of some of the batch, or for the root; count them."""
+    owners, slots, n_jobs = plan.owners, plan.slots, np.int64(0)
+    is_root = frontier.sizes[N_BATCH] == 0
+    for slot in range(len(owners)):
+        is_finished = owners[slot] >= 0 and frontier.splits[owners[slot]].gain <= 0
+        if is_root or (is_finished and not policy.is_symmetric):
+            owners[slot] = -1
+    for i in range(start, stop):
+        small = large = np.int64(0)
+        slot = -1
+        if not is_root:
+            slot, small = slots[frontier.batch[i]], np.int64(frontier.nodes[frontier.batch[i]].left)
+            large = small + 1
+        if count_rows(partition, frontier.nodes, small) > count_rows(
+            partition, frontier.nodes, large
+        ):
+            small, large = large, small
+        slots[small] = slots[large] = -1
+        is_wanted = _may_split(frontier, policy, large)
+        if slot >= 0:
+            owners[slot], slots[large] = (large, slot) if is_wanted else (-1, -1)
+        for side in range(is_wanted * (1 if is_root or slot >= 0 else 2)):
+            node = large if side else small
+            if slot >= 0 or _may_split(frontier, policy, node):
+                _add_job(plan, frontier, policy, n_jobs, node, large if slot >= 0 else -1)
+                n_jobs += 1
+    return int(n_jobs)
+
+
+@step
+def _plan_parts(plan: Plan, n_jobs: int, n_panels: int, n_threads: int) -> int:
+    """Cut up the jobs that would keep other threads waiting; count the parts."""
+    total = n_parts = 0
+    for index in range(n_jobs):
+        total += (plan.jobs[index].n_rows + _SEARCH_ROWS) * n_panels
+    fair = total // n_threads
+    share = max(2 * fair // PARTS_PER_THREAD + 1, CHUNK)
+    for index in range(n_jobs if n_threads > 1 else 0):
+        job = plan.jobs[index]
+        if job.n_rows > share or job.n_rows + _SEARCH_ROWS > fair + fair // 2:
+            least = max(1, min(n_threads, job.n_rows // _LEAST_PART_ROWS))
+            job.first_part = n_parts
+            job.n_parts = least if job.n_rows <= share else -(-job.n_rows // share)
+            if n_jobs == 1:
+                job.n_parts = -(-job.n_parts // least) * least
+            for _ in range(job.n_parts):
+                plan.part_jobs[n_parts] = index
+                n_parts += 1
+    return n_parts
+
+
+def _work(
+    task: int,
+    member: int,
+    is_part: bool,
+    plan: Plan,
+    histograms: Histograms,
+    bins: DenseBins | SparseBins,
+    partition: Partition,
+    search: Search,
+    pairs: Floats,
+    scale: Scale,
+    rules: Rules,
+    searches: bool,
+) -> None:
+    """Fill one panel of a part; or finish and search a job's tile (its panel, if it has no parts)."""
+    starts, bin_size, size = histograms.tile_starts, histograms.bin_size, plan.histogram_size
+    n_tiles = len(starts) - 1
+    if is_part:
+        part, panel = divmod(task, -(-n_tiles // plan.panel_tiles))
+        index, first = plan.part_jobs[part], panel * plan.panel_tiles
+    else:
+        part, (index, first) = 0, divmod(task, n_tiles)
+    job = plan.jobs[index]
+    stop = min(first + plan.panel_tiles, n_tiles) if is_part or not job.n_parts else first + 1
+    if not job.n_parts and first % plan.panel_tiles:
+        return
+    at, rows = plan.slots[job.node] * size, (0, job.n_rows)
+    if is_part:
+        at, rank = (plan.first_part_slot + part) * size, part - job.first_part
+        rows = job.n_rows * rank // job.n_parts, job.n_rows * (rank + 1) // job.n_parts
+    elif at < 0:
+        at = plan.scratch_start + member * plan.scratch_size - starts[first] * bin_size
+    if is_part or not job.n_parts:
+        fill(histograms, member, bins, partition, pairs, scale, job.node, rows, (first, stop), at)
+    for tile in range(first, first if is_part else stop):
+        offset, n_bins = starts[tile] * bin_size, starts[tile + 1] - starts[tile]
+        pool, own, length = histograms.pool, at + offset, n_bins * bin_size
+        source = (plan.first_part_slot + job.first_part) * size + offset
+        for rank in range(job.n_parts):
+            if rank or job.n_parts == 1:
+                left = own if rank > 1 else source
+                combine(pool, own, left, source + rank * size, 1.0 if rank else 0.0, length)
+        where = plan.starts[member, :1]
+        for side in range(1 + (job.sibling >= 0)):
+            where[0] = plan.slots[job.sibling] * size if side else at
+            if side:
+                combine(pool, where[0] + offset, where[0] + offset, own, -1.0, length)
+            if searches:
+                group = Group(pool, where, offset, n_bins, bin_size)
+                search_tile(group, tile, search, member, rules, plan.best[member, 2 * index + side])
+
+
+_spread_work = spread(_work)
+
+
+@step
+def pick_best(best: Records, index: int, splits: Records, node: int) -> None:
+    """Give a node the best of the threads' splits, and clear those."""
+    splits[node].gain = 0.0
+    for member in range(len(best)):
+        found = best[member, index]
+        if beats(found.gain, found.column, found.feature, splits[node]):
+            splits[node] = found
+        found.gain = 0.0
+
+
+@kernel
+def find_splits(
+    board: Board,
+    frontier: Frontier,
+    policy: Policy,
+    plan: Plan,
+    histograms: Histograms,
+    bins: DenseBins | SparseBins,
+    partition: Partition,
+    search: Search,
+    pairs: Floats,
+    scale: Scale,
+    rules: Rules,
+) -> None:
+    """Build the histograms of the new leaves and, unless they share one, find their splits."""
+    n_tiles, n_parents = len(histograms.tile_starts) - 1, max(frontier.sizes[N_BATCH], 1)
+    n_panels = -(-n_tiles // plan.panel_tiles)
+    for start in range(0, n_parents, MOST_JOBS // 2):
+        stop = min(start + MOST_JOBS // 2, n_parents)
+        n_jobs = _plan_jobs(plan, partition, frontier, policy, start, stop)
+        n_parts = _plan_parts(plan, n_jobs, n_panels, board[N_MEMBERS])
+        for phase in range(n_parts == 0, 2):
+            n_tasks = n_jobs * n_tiles if phase else n_parts * n_panels
+            searches = not policy.is_symmetric
+            _spread_work(
+                board,
+                n_tasks,
+                (
+                    phase == 0,
+                    plan,
+                    histograms,
+                    bins,
+                    partition,
+                    search,
+                    pairs,
+                    scale,
+                    rules,
+                    searches,
+                ),
+            )
+        for index in range(n_jobs):
+            job = plan.jobs[index]
+            for side in range(1 + (job.sibling >= 0)):
+                pick_best(
+                    plan.best, 2 * index + side, frontier.splits, job.sibling if side else job.node
+                )

@@ -1,0 +1,182 @@
+"""Which rows are in which node.
+
+Rows never leave their *block*, a fixed range of row numbers. Threads therefore partition blocks
+independently and in cache, and float sums taken block by block do not depend on the thread count.
+Rows that a tree does not learn from (unsampled, weightless or held out) are routed alongside.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slopewood.arrays import Array, Floats, Ints, Record, Records
+from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.growth.frontier import N_BATCH, Frontier
+from slopewood.growth.split import category_goes_right, number_goes_right
+from slopewood.jit import by_first_argument, step, unsigned
+from slopewood.rng import uniform
+from slopewood.spread import parallel
+
+RowIds = NDArray[np.uint32]
+SAMPLED, OTHERS = 0, 1
+_BLOCK_ROWS = 16384  # a block's gradients, margins and row numbers fit in L2
+_LEAST_BLOCK_ROWS = 1000
+_MOST_SPANS = 2**22
+
+
+class Partition(NamedTuple):
+    """Row numbers, ordered by block, then sampled before others, then by node."""
+
+    rows: RowIds
+    block_starts: Ints
+    spans: NDArray[np.uint32]  # (blocks, sampled or others, nodes, start and stop) within `rows`
+    spare: RowIds  # (threads, rows of a block)
+    n_train_blocks: int
+
+
+def new_partition(table_sizes: Sequence[int], n_nodes: int, n_threads: int) -> Partition:
+    """Cut tables into blocks. The training table's depend on no other, nor on the thread count."""
+    n_train, n_blocks = table_sizes[0], 1
+    wanted = max(-(-n_train // _BLOCK_ROWS), min(n_train // (2 * _LEAST_BLOCK_ROWS) + 1, 16))
+    while n_blocks < wanted and n_blocks * n_nodes <= _MOST_SPANS:
+        n_blocks *= 2
+    starts, n_rows = [block * n_train // n_blocks for block in range(n_blocks)], n_train
+    for size in table_sizes[1:]:
+        starts += range(n_rows, n_rows + size, max(n_train // n_blocks, _BLOCK_ROWS))
+        n_rows += size
+    block_starts = np.array([*starts, n_rows], np.int64)
+    spans = np.zeros((len(starts), 2, n_nodes, 2), np.uint32)
+    spare = np.zeros((n_threads, np.diff(block_starts).max() + 32), np.uint32)
+    return Partition(np.empty(n_rows, np.uint32), block_starts, spans, spare, n_blocks)
+
+
+@step
+def _append(rows: RowIds, at: int, spare: RowIds, n_spare: int) -> None:
+    for i in range(n_spare):
+        rows[unsigned(at + i)] = spare[unsigned(i)]
+
+
+@parallel
+def fill_root(
+    block: int, member: int, partition: Partition, weight: Floats, share: float, key: int
+) -> None:
+    """Put a block's rows in the root. `weight` is empty if all are equal."""
+    rows, spare = partition.rows, partition.spare[member]
+    start, stop = partition.block_starts[block], partition.block_starts[block + 1]
+    middle, n_others = start, 0
+    if block >= partition.n_train_blocks or (share == 1 and len(weight) == 0):
+        for row in range(start, stop):
+            rows[unsigned(row)] = row
+        middle = stop if block < partition.n_train_blocks else start
+    else:
+        for row in range(start, stop):
+            is_sampled = uniform(key, row) < share
+            if len(weight):
+                is_sampled &= weight[unsigned(row)] > 0
+            rows[unsigned(middle)] = spare[unsigned(n_others)] = row
+            middle += is_sampled
+            n_others += 1 - is_sampled
+        _append(rows, middle, spare, n_others)
+    spans = partition.spans
+    spans[block, SAMPLED, 0, 0], spans[block, SAMPLED, 0, 1] = start, middle
+    spans[block, OTHERS, 0, 0], spans[block, OTHERS, 0, 1] = middle, stop
+
+
+def _dense_column(
+    bins: DenseBins, feature: int, start: int, stop: int, scratch: Array
+) -> tuple[Array, int]:
+    return bins.columns[feature], np.int64(0)  # type: ignore[return-value]
+
+
+def _sparse_column(
+    bins: SparseBins, feature: int, start: int, stop: int, scratch: Array
+) -> tuple[Array, int]:
+    zero_bin = bins.zero_bins[feature]
+    for i in range(stop - start):
+        scratch[i] = zero_bin
+    low, end = bins.feature_starts[feature], bins.feature_starts[feature + 1]
+    high = end
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if bins.rows[middle] < start else (low, middle)
+    while low < end and bins.rows[low] < stop:
+        scratch[bins.rows[low] - start] = bins.bins[low]
+        low += 1
+    return scratch, start
+
+
+# A feature's bins for a range of rows, and the row that the array begins with.
+_column = by_first_argument({DenseBins: _dense_column, SparseBins: _sparse_column})
+
+
+@step
+def partition_rows(
+    column: Array, origin: int, split: Record, rows: RowIds, start: int, stop: int, spare: RowIds
+) -> int:
+    """Move the rows that go left to the front, keeping the order; return where the rest begin."""
+    cut, missing_left, is_categorical = split.cut, split.missing_left, split.is_categorical
+    n_right = 0
+    for i in range(start, stop):
+        row = rows[unsigned(i)]
+        bin_ = column[unsigned(row - origin)]
+        # Storing on both sides avoids a branch the CPU cannot predict.
+        rows[unsigned(i - n_right)] = spare[unsigned(n_right)] = row
+        if is_categorical:
+            n_right += category_goes_right(bin_, split)
+        else:
+            n_right += number_goes_right(bin_, cut, missing_left)
+    _append(rows, stop - n_right, spare, n_right)
+    return stop - n_right
+
+
+@parallel
+def split_batch(
+    block: int,
+    member: int,
+    partition: Partition,
+    bins: DenseBins | SparseBins,
+    frontier: Frontier,
+    scratch: Array,
+) -> None:
+    """Send one block's rows of each node in the batch to its children."""
+    first, last = partition.block_starts[block], partition.block_starts[block + 1]
+    for i in range(frontier.sizes[N_BATCH]):
+        node = frontier.batch[i]
+        split, left = frontier.splits[node], frontier.nodes[node].left
+        column, origin = _column(bins, split.feature, first, last, scratch[member])
+        for group in range(2):
+            spans = partition.spans[block, group]
+            start, stop = np.int64(spans[node, 0]), np.int64(spans[node, 1])
+            spare = partition.spare[member]
+            middle = partition_rows(column, origin, split, partition.rows, start, stop, spare)
+            spans[left, 0], spans[left, 1] = start, middle
+            spans[left + 1, 0], spans[left + 1, 1] = middle, stop
+
+
+@step
+def count_rows(partition: Partition, nodes: Records, node: int) -> int:
+    """Record how many sampled rows a node has."""
+    n_rows = 0
+    for block in range(partition.n_train_blocks):
+        n_rows += (
+            partition.spans[block, SAMPLED, node, 1] - partition.spans[block, SAMPLED, node, 0]
+        )
+    nodes[node].n_rows = n_rows
+    return n_rows
+
+
+@step
+def gather_rows(partition: Partition, node: int, skip: int, size: int, out: RowIds) -> None:
+    """Copy `size` of a node's sampled rows, after the first `skip`, from all blocks."""
+    rows, n_out = partition.rows, 0
+    for block in range(partition.n_train_blocks):
+        start = np.int64(partition.spans[block, SAMPLED, node, 0])
+        length = partition.spans[block, SAMPLED, node, 1] - start
+        skipped = min(skip, length)
+        taken = min(length - skipped, size - n_out)
+        for i in range(taken):
+            out[unsigned(n_out + i)] = rows[unsigned(start + skipped + i)]
+        skip -= skipped
+        n_out += taken

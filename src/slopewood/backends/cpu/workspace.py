@@ -1,0 +1,97 @@
+"""The memory that finding splits needs, allocated once for a fit."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from slopewood.arrays import aligned_zeros
+from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, tile_starts
+from slopewood.backends.cpu.categories import MOST_BINS
+from slopewood.backends.cpu.expand import JOB, MOST_JOBS, PARTS_PER_THREAD, Plan
+from slopewood.backends.cpu.gradients import CHUNK
+from slopewood.backends.cpu.histogram import AHEAD, Histograms
+from slopewood.backends.cpu.search import Search
+from slopewood.data.features import Feature
+from slopewood.errors import ParameterError
+from slopewood.growth.frontier import Policy
+from slopewood.growth.split import SPLIT
+
+_KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept for subtraction
+_MOST_SYMMETRIC_BYTES = 2**33
+
+
+def _count_slots(policy: Policy, n_train: int, least_kept_rows: int, histogram_bytes: int) -> int:
+    if not policy.is_symmetric:
+        return min(
+            policy.max_leaves,
+            n_train // least_kept_rows + 1,
+            _KEPT_BYTES // histogram_bytes + 1,
+            1024,
+        )
+    n_slots = min(policy.max_leaves, 2 ** (policy.max_depth - 1))
+    if n_slots * histogram_bytes > _MOST_SYMMETRIC_BYTES:
+        raise ParameterError(
+            f"growth='symmetric' with max_depth={policy.max_depth} needs "
+            f"{n_slots * histogram_bytes / 2**30:.0f} GiB of histograms for this table; the limit "
+            f"is {_MOST_SYMMETRIC_BYTES // 2**30}. Lower max_depth or max_bins."
+        )
+    return n_slots
+
+
+def new_workspace(
+    features: Sequence[Feature],
+    bins: DenseBins | SparseBins,
+    n_train: int,
+    policy: Policy,
+    counts_rows: bool,
+    n_threads: int,
+) -> tuple[Plan, Histograms, Search]:
+    """Lay out one pool: slots, then parts, then each thread's panel and its two spare tiles."""
+    starts, bin_size = tile_starts(features), TILE * (2 + counts_rows)
+    n_tiles, n_bins = len(starts) - 1, int(starts[-1])
+    is_dense = isinstance(bins, DenseBins)
+    panel_tiles = PANEL // TILE if is_dense else max(n_tiles, 1)
+    panel_bins = int(np.diff(np.append(starts[::panel_tiles], n_bins)).max())
+    size, scratch_size = n_bins * bin_size, panel_bins * bin_size
+    spare_size = 2 * int(np.diff(starts).max(initial=0)) * bin_size
+    # Subtraction pays once filling the larger child costs more than passing over the histogram.
+    row_cells = len(features) if isinstance(bins, DenseBins) else len(bins.cells) / n_train
+    least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
+    n_slots = _count_slots(policy, n_train, least_kept_rows, 8 * max(size, 1))
+    n_parts = (PARTS_PER_THREAD + 1) * n_threads if n_threads > 1 else 0
+    scratch_start = (n_slots + n_parts) * size
+    spare_start = scratch_start + n_threads * scratch_size
+    n_jobs = min(MOST_JOBS, policy.max_leaves)
+    plan = Plan(
+        jobs=np.zeros(n_jobs, JOB),
+        part_jobs=np.zeros(n_parts, np.int64),
+        owners=np.full(n_slots, -1, np.int64),
+        slots=np.zeros(2 * policy.max_leaves, np.int64),
+        best=np.zeros((n_threads, 2 * n_jobs + 2), SPLIT),
+        starts=np.zeros((n_threads, 16), np.int64),
+        histogram_size=size,
+        first_part_slot=n_slots,
+        scratch_start=scratch_start,
+        scratch_size=scratch_size,
+        panel_tiles=panel_tiles,
+        least_kept_rows=least_kept_rows,
+    )
+    quads = np.arange(0, len(features), 4)
+    histograms = Histograms(
+        pool=aligned_zeros(spare_start + n_threads * spare_size, np.float64),
+        tile_starts=starts,
+        quad_cells=starts[quads // TILE] * TILE + quads % TILE,
+        bin_size=bin_size,
+        cells=aligned_zeros(n_threads * 2 * panel_bins * TILE, np.int64).reshape(n_threads, -1),
+        chunks=np.zeros((n_threads, CHUNK + AHEAD), np.uint32),
+    )
+    search = Search(
+        columns=np.array([feature.column for feature in features], np.int64),
+        n_bins=np.array([feature.n_bins for feature in features], np.int64),
+        n_numeric=sum(feature.edges is not None for feature in features),
+        allowed=np.ones(len(features), bool),
+        keys=np.zeros((n_threads, MOST_BINS)),
+        orders=np.zeros((n_threads, TILE, MOST_BINS), np.int64),
+        spare_starts=spare_start + spare_size * np.arange(n_threads),
+    )
+    return plan, histograms, search

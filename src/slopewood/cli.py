@@ -1,0 +1,67 @@
+"""The `slopewood` command."""
+
+import argparse
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import slopewood as sw
+
+
+def _demo(output: Path) -> int:
+    import numpy as np
+    from sklearn.datasets import load_breast_cancer
+    from sklearn.metrics import log_loss
+    from sklearn.model_selection import train_test_split
+
+    data = load_breast_cancer()
+    X, X_test, y, y_test = train_test_split(
+        data.data, data.target_names[data.target], stratify=data.target, random_state=0
+    )
+    print(f"Wisconsin breast cancer: {len(X)} training rows, {X.shape[1]} columns")
+    print(
+        "Fitting. The first run also compiles the kernels, which takes a few seconds.", flush=True
+    )
+    start = time.perf_counter()
+    model = sw.BoostClassifier().fit(X, y)
+    print(f"Fitted {model.n_estimators_} trees in {time.perf_counter() - start:.1f} s")
+    shares = np.tile([np.mean(y == label) for label in model.classes_], (len(y_test), 1))
+    print(f"On {len(y_test)} held-out rows:  accuracy  log loss")
+    for name, chances in (("class shares", shares), ("slopewood", model.predict_proba(X_test))):
+        accuracy = np.mean(model.classes_[chances.argmax(axis=1)] == y_test)
+        print(f"  {name:20} {accuracy:8.3f}  {log_loss(y_test, chances):8.3f}")
+    model.save(output)
+    print(f"Saved {output}; open it with slopewood.load({str(output)!r})")
+    return 0
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**16:
+        raise argparse.ArgumentTypeError(f"must be a number from 1 to 65535; got {text!r}")
+    return int(text)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    parser = argparse.ArgumentParser(prog="slopewood", description=sw.__doc__)
+    parser.add_argument("--version", action="version", version=sw.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="fit, score and save a model on a real table")
+    demo.add_argument("-o", "--output", type=Path, default=Path("slopewood-demo.slope"))
+    playground = commands.add_parser("playground", help="open an interactive lecture on boosting")
+    playground.add_argument("--port", type=_port, default=8000)
+    playground.add_argument("--no-browser", action="store_true", help="only print the address")
+    playground.add_argument("--edit", action="store_true", help="edit a copy of the lesson's code")
+    args = parser.parse_args(argv)
+    try:
+        if args.command == "demo":
+            return _demo(args.output)
+        from slopewood.playground.launch import launch
+
+        return launch(args.port, not args.no_browser, args.edit)
+    except OSError as error:
+        print(f"slopewood: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""From a user's table, target and weights to numbers and bins."""

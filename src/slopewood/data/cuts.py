@@ -1,0 +1,116 @@
+"""Where a numeric column is cut into bins.
+
+A column's *edges* are the lowest value of each bin in turn, starting at minus infinity. A value's
+bin is the number of edges that it reaches, so NaN falls in bin 0.
+"""
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Ints
+from slopewood.jit import kernel, rule
+from slopewood.rng import Stream, generator
+
+SAMPLE_ROWS = 2**16  # 256 rows a bin place a cut within about 6% of a bin's width
+
+
+@rule
+def midpoint(low: float, high: float) -> float:
+    """A threshold that has `low` below it and `high` not, even for neighbours and infinities."""
+    middle = 0.5 * low + 0.5 * high
+    return middle if low < middle <= high else high
+
+
+@kernel
+def _merge_ties(values: Floats, weight: Floats) -> int:
+    """Reduce sorted values to distinct ones in place, adding up their weights."""
+    last = 0
+    for i in range(1, len(values)):
+        if values[i] == values[last]:
+            weight[last] += weight[i]
+        else:
+            last += 1
+            values[last] = values[i]
+            weight[last] = weight[i]
+    return min(last + 1, len(values))
+
+
+@kernel
+def _place_edges(values: Floats, weight: Floats, edges: Floats) -> int:
+    """Fill bins to equal weight, giving a value that outweighs a bin one of its own."""
+    light, n_light_bins, heavy = 0.0, len(edges), np.inf
+    for _ in range(4):  # setting heavy values aside lowers the bar for the rest
+        light, n_light_bins = 0.0, len(edges)
+        for i in range(len(values)):
+            light += weight[i] if weight[i] < heavy else 0.0
+            n_light_bins -= weight[i] >= heavy
+        bar = light / max(n_light_bins, 1)
+        if _ == 3 or n_light_bins <= 1:
+            break
+        heavy = bar
+    n_edges, filled = 1, 0.0
+    edges[0] = -np.inf
+    for i in range(len(values) - 1):
+        if n_edges == len(edges):
+            break
+        filled += weight[i] if weight[i] < heavy else 0.0
+        # A few light values before a heavy one take a bin too, so the heavy one's is pure.
+        is_forced = weight[i] >= heavy or weight[i + 1] >= heavy or values[i + 1] == np.inf
+        has_room = len(values) - i <= len(edges) - n_edges + 1
+        is_full = (filled + 0.5 * weight[i + 1]) * max(n_light_bins, 1) > light
+        if is_forced or has_room or is_full or values[i] == -np.inf:
+            edges[n_edges] = midpoint(values[i], values[i + 1])
+            n_edges += 1
+            n_light_bins -= filled > 0
+            light -= filled
+            filled = 0.0
+    return n_edges
+
+
+def _distinct(values: Array, weight: Floats | None) -> tuple[Floats, Floats]:
+    if weight is None:
+        ordered, mass = np.sort(values), np.ones(len(values))
+    else:
+        order = np.argsort(values, kind="stable")
+        ordered, mass = values[order], weight[order]
+    n_present = np.searchsorted(ordered, ordered.dtype.type(np.nan))
+    floats = ordered[:n_present].astype(np.float64, copy=False)
+    n_distinct = _merge_ties(floats, mass)
+    return floats[:n_distinct], mass[:n_distinct]
+
+
+def _edges(distinct: Floats, mass: Floats, max_bins: int) -> Floats:
+    edges = np.empty(max(1, min(max_bins, len(distinct))))
+    return edges[: _place_edges(distinct, mass, edges)]
+
+
+def sample_rows(n_rows: int, weight: Floats | None, max_bins: int, seed: int) -> Ints | None:
+    """Rows drawn in proportion to their weight, or None if all rows are few enough."""
+    size = max(SAMPLE_ROWS, 32 * max_bins)
+    if (n_rows if weight is None else np.count_nonzero(weight)) <= size:
+        return None
+    # One draw from each of many equal strata is even, yet cannot lock on to a period.
+    shares = (np.arange(size) + generator(seed, Stream.CUTS).random(size)) / size
+    if weight is None:
+        return np.minimum(shares * n_rows, n_rows - 1).astype(np.int64)
+    reached = np.cumsum(weight)
+    return np.searchsorted(reached, shares * reached[-1])
+
+
+def quantile_edges(
+    values: Array, weight: Floats | None, max_bins: int, sample: Ints | None = None
+) -> Floats:
+    """Edges of at most `max_bins` bins of equal weight, from the rows of positive weight."""
+    if sample is not None:
+        distinct, mass = _distinct(values[sample], None)
+        # With bins to spare, a rare value that the sample missed deserves one.
+        if len(distinct) >= max_bins:
+            return _edges(distinct, mass, max_bins)
+    if weight is not None:
+        values, weight = values[weight > 0], weight[weight > 0]
+    return _edges(*_distinct(values, weight), max_bins)
+
+
+def exact_edges(values: Array) -> Floats:
+    """A bin for each distinct value. Every edge, even the first, is that value."""
+    distinct = _distinct(values, None)[0]
+    return distinct.copy() if len(distinct) else np.array([-np.inf])

@@ -1,0 +1,94 @@
+"""Learning what a column is, and turning its values into the numbers that trees see."""
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data.values import Values
+from slopewood.errors import ColumnTypeError
+from slopewood.model.schema import PLAIN, Column, Kind
+
+CATEGORIES_PER_FEATURE = 254  # a byte also holds "missing" and "any other"
+MOST_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
+_LEAST_SHARE = 5e-5  # below this a whole further feature would serve about 1% of the rows
+_EXACT_INTEGERS = 2**53
+
+
+def describe(values: Values, weight: Floats | None) -> Column:
+    """Describe a training column from its rows of positive weight."""
+    counted = values.present() if weight is None else values.present() & (weight > 0)
+    if not counted.any():
+        return Column(Kind.NOTHING)
+    if values.kind is Kind.CATEGORIES:
+        return _describe_categories(values, counted, weight)
+    if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
+        return PLAIN
+    whole = values.data[counted]
+    if values.kind is Kind.NUMBERS and max(-int(whole.min()), int(whole.max())) < _EXACT_INTEGERS:
+        return PLAIN
+    # The median, as a sentinel such as the smallest int64 would make a useless origin.
+    median = int(np.partition(whole, len(whole) // 2)[len(whole) // 2])
+    return Column(values.kind, origin=median // values.ticks_per_second)
+
+
+def _describe_categories(values: Values, counted: Array, weight: Floats | None) -> Column:
+    codes, labels = values.data[counted], values.labels
+    n_rows = np.bincount(codes, minlength=len(labels))
+    mass = n_rows if weight is None else np.bincount(codes, weight[counted], len(labels))
+    kept = np.flatnonzero(n_rows)
+    if len(kept) > CATEGORIES_PER_FEATURE:
+        kept = np.flatnonzero((n_rows > 1) & (mass >= _LEAST_SHARE * mass.sum()))
+    ranked = sorted(kept.tolist(), key=lambda code: (-mass[code], repr(labels[code])))
+    return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:MOST_CATEGORIES]))
+
+
+def encode(values: Values, column: Column, name: str) -> Array:
+    """A column as float32 or float64, with NaN for missing."""
+    if column.kind is not values.kind:
+        if column.kind is Kind.NOTHING or not values.present().any():
+            return np.full(len(values.data), np.nan, np.float32)
+        values = _reinterpret(values, column, name)
+    if column.kind is Kind.CATEGORIES:
+        return _encode_categories(values, column, name)
+    if column.origin or values.ticks_per_second > 1:
+        numbers = _from_origin(values, column.origin)
+    else:
+        fits_single = values.data.itemsize <= 2 or values.data.dtype == np.float32
+        numbers = np.require(values.data, np.float32 if fits_single else np.float64, ["C", "A"])
+    return numbers if values.missing is None else np.where(values.missing, np.nan, numbers)
+
+
+def _from_origin(values: Values, origin: int) -> Array:
+    if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
+        return values.data.astype(np.float64) - origin
+    whole, ticks = np.divmod(values.data, values.ticks_per_second)
+    # Subtracting by halves is exact and cannot overflow.
+    high = (whole >> 32).astype(np.float64) - (origin >> 32)
+    low = (whole & 0xFFFFFFFF).astype(np.float64) - (origin & 0xFFFFFFFF)
+    return high * 2.0**32 + low + ticks / values.ticks_per_second  # type: ignore[no-any-return]
+
+
+def _encode_categories(values: Values, column: Column, name: str) -> Array:
+    other = len(column.categories)
+    codes = [column.codes.get(label, other) for label in values.labels]
+    if other and min(codes, default=other) == other and values.present().any():
+        is_text = isinstance(values.labels[values.data.max()], str)
+        if all(isinstance(label, str) != is_text for label in column.categories):
+            before = f"categories such as {column.categories[0]!r}"
+            raise _retyped(name, before, "text" if is_text else "numbers")
+    return np.array([*codes, np.nan], np.float32).take(values.data)
+
+
+def _reinterpret(values: Values, column: Column, name: str) -> Values:
+    """Numbers mean the same whether or not their column is declared categorical."""
+    present = values.present()
+    if (column.kind, values.kind) == (Kind.CATEGORIES, Kind.NUMBERS):
+        labels, codes = np.unique(values.data, return_inverse=True)
+        return Values(column.kind, np.where(present, codes, -1), labels=tuple(labels.tolist()))
+    is_text = any(isinstance(label, str) for label in values.labels)
+    if (column.kind, values.kind) == (Kind.NUMBERS, Kind.CATEGORIES) and not is_text:
+        return Values(column.kind, np.array(values.labels)[values.data], ~present)
+    raise _retyped(name, column.kind, "text" if is_text else values.kind)
+
+
+def _retyped(name: str, before: str, now: str) -> ColumnTypeError:
+    return ColumnTypeError(f"column {name!r} held {before} in training, but holds {now} now.")

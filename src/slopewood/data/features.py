@@ -1,0 +1,115 @@
+"""The features that trees can split on, and their bins.
+
+A numeric column that varies is one feature. A column of categories is one feature for each 254
+of them, so that a byte is enough for a bin.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from slopewood.arrays import Array, Floats
+from slopewood.data import cuts
+from slopewood.data.encoding import CATEGORIES_PER_FEATURE
+from slopewood.data.table import Table
+from slopewood.model.schema import Kind
+from slopewood.threads import map_threads
+
+MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column's edges, or a run of its categories."""
+
+    column: int
+    n_bins: int
+    edges: Floats | None = None
+    first_category: int = 0
+
+    def bins(self, values: Array) -> Array:
+        """The bin of each encoded value."""
+        if self.edges is not None:
+            bins = np.searchsorted(self.edges[1:], values, side="right") + 1
+        else:
+            bins = values + (FIRST_CATEGORY_BIN - self.first_category)
+            bins = np.where((bins >= FIRST_CATEGORY_BIN) & (bins < self.n_bins), bins, OTHER_BIN)
+        return np.where(np.isnan(values), MISSING_BIN, bins)
+
+
+def stack_sparse(tables: Sequence[Table]) -> Any:
+    """All rows as compressed columns. Dense tables among sparse ones are compressed too."""
+    parts = [
+        sparse.vstack([sparse.csr_array(cells) for _, cells in table.chunks(every)])
+        if table.sparse is None
+        else table.sparse
+        for table in tables
+        for every in [np.arange(table.schema.n_columns)]
+    ]
+    return sparse.csc_array(parts[0] if len(parts) == 1 else sparse.vstack(parts))
+
+
+def find_features(
+    tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
+) -> list[Feature]:
+    """The features of the first table, widest first so that neighbours have about as many bins.
+
+    With `max_bins=None` each value of every table gets a bin, so that any threshold between
+    training values can route all rows by their bins.
+    """
+    train = tables[0]
+    if train.sparse is not None:
+        features = _sparse_features(tables, weight, max_bins)
+    else:
+        sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed) if max_bins else None
+
+        def features_of(index: int) -> list[Feature]:
+            column = train.schema.column(index)
+            if column.kind is Kind.CATEGORIES:
+                return _category_features(index, len(column.categories))
+            values = train.column(index)
+            if max_bins:
+                edges = cuts.quantile_edges(values, weight, max_bins, sample)
+            else:
+                edges = cuts.exact_edges(np.concatenate([t.column(index) for t in tables]))
+            return _numeric_features(index, edges, values)
+
+        n_threads = n_threads if train.n_rows >= 10_000 else 1
+        found = map_threads(features_of, range(train.schema.n_columns), n_threads)
+        features = [feature for own in found for feature in own]
+    return sorted(features, key=lambda feature: (feature.edges is None, -feature.n_bins))
+
+
+def _numeric_features(column: int, edges: Floats, values: Array) -> list[Feature]:
+    if len(edges) == 1 and not np.isnan(values).any():
+        return []
+    return [Feature(column, len(edges) + 1, edges)]
+
+
+def _category_features(column: int, n_categories: int) -> list[Feature]:
+    return [
+        Feature(column, FIRST_CATEGORY_BIN + min(CATEGORIES_PER_FEATURE, n_categories - i), None, i)
+        for i in range(0, max(n_categories, 1), CATEGORIES_PER_FEATURE)
+    ]
+
+
+def _sparse_features(
+    tables: Sequence[Table], weight: Floats | None, max_bins: int | None
+) -> list[Feature]:
+    columns = stack_sparse(tables[:1] if max_bins else tables)
+    weight = np.ones(columns.shape[0]) if weight is None or not max_bins else weight
+    total, n_counted = weight.sum(), np.count_nonzero(weight)
+    features = []
+    for index in np.flatnonzero(np.diff(columns.indptr)).tolist():
+        stored = slice(columns.indptr[index], columns.indptr[index + 1])
+        values, mass = columns.data[stored], weight[columns.indices[stored]]
+        if np.count_nonzero(mass) < n_counted:
+            values, mass = np.append(values, 0.0), np.append(mass, max(total - mass.sum(), 1e-300))
+        edges = (
+            cuts.quantile_edges(values, mass, max_bins) if max_bins else cuts.exact_edges(values)
+        )
+        features += _numeric_features(index, edges, values)
+    return features

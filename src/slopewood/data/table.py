@@ -1,0 +1,190 @@
+"""Any accepted `X` behind one interface, with its columns in the model's order."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from slopewood.arrays import Array, Floats, Matrix, SparseMatrix, as_matrix, is_viewable, read_only
+from slopewood.data import encoding, frames, values
+from slopewood.data.values import Values
+from slopewood.errors import ColumnTypeError, DataError
+from slopewood.model.schema import PLAIN, Kind, Schema
+
+MOST_ROWS = 2**31 - 1
+_CHUNK_CELLS = 2**22
+
+
+@dataclass
+class Source:
+    """A user's table, opened but not yet matched to a schema."""
+
+    n_rows: int
+    n_columns: int
+    names: tuple[str, ...] | None = None
+    read: Callable[[int], Values] | None = None
+    array: Array | None = None  # floats that kernels can read in place
+    sparse: Any = None  # compressed rows of float64, sorted and without duplicates
+
+
+def open_source(table: Any) -> Source:
+    """Recognise a table without converting it."""
+    if isinstance(table, np.ndarray):
+        return _open_array(table)
+    if sparse.issparse(table):
+        return _open_sparse(table)
+    if frame := frames.open_frame(table):
+        array = frame.as_floats()
+        array = array if array is not None and is_viewable(array) else None
+        return Source(frame.n_rows, len(frame.names), frame.names, frame.read, array)
+    try:
+        array = np.asarray(table)
+    except ValueError as error:
+        raise DataError("the rows of X differ in length.") from error
+    # NumPy would turn the numbers of a mixed list into text.
+    return _open_array(np.asarray(table, object) if array.dtype.kind in "US" else array)
+
+
+def _check_dimensions(table: Any) -> None:
+    if table.ndim != 2:
+        raise DataError(
+            f"X must be a table of rows and columns; got shape {table.shape}. Reshape your data "
+            "with X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
+        )
+
+
+def _open_array(array: Array) -> Source:
+    if (names := array.dtype.names) and array.ndim == 1:
+        return Source(
+            len(array),
+            len(names),
+            names,
+            lambda j: values.from_array(array[names[j]], f"column {names[j]!r}"),
+        )
+    _check_dimensions(array)
+    is_masked = isinstance(array, np.ma.MaskedArray)
+    array = array if is_masked else np.asarray(array)
+    return Source(
+        *array.shape,
+        read=lambda j: values.from_array(array[:, j], f"column 'x{j}'"),
+        array=array if not is_masked and is_viewable(array) else None,
+    )
+
+
+def _open_sparse(table: Any) -> Source:
+    _check_dimensions(table)
+    if table.dtype.kind == "c":
+        raise DataError("Complex data not supported: X holds complex numbers.")
+    rows = sparse.csr_array(table, dtype=np.float64)
+    if not rows.has_canonical_format:
+        rows = rows.copy()
+        rows.sum_duplicates()
+    return Source(*rows.shape, sparse=rows)
+
+
+class Table:
+    """A source whose columns are matched to a schema and read as numbers on demand."""
+
+    def __init__(
+        self,
+        source: Source,
+        schema: Schema,
+        positions: Sequence[int],
+        categories: dict[int, Values] | None = None,
+    ) -> None:
+        self.schema, self.n_rows, self.sparse = schema, source.n_rows, source.sparse
+        self._source, self._positions = source, positions
+        self._categories = categories or {}  # kept, as hashing text twice is slow
+        in_place = isinstance(positions, range) and not schema.encoded
+        self.array = source.array if in_place else None
+
+    @classmethod
+    def learn(cls, source: Source, weight: Floats | None) -> "Table":
+        """Read a training table, and describe its columns."""
+        encoded, categories = {}, {}
+        if source.array is None and source.read is not None:
+            for index in range(source.n_columns):
+                found = source.read(index)
+                if (column := encoding.describe(found, weight)) != PLAIN:
+                    encoded[index] = column
+                if found.kind is Kind.CATEGORIES:
+                    categories[index] = found
+        schema = Schema(source.n_columns, source.names, encoded)
+        return cls(source, schema, range(source.n_columns), categories)
+
+    @classmethod
+    def match(cls, source: Source, schema: Schema, owner: str) -> "Table":
+        """Find a schema's columns in a new table: by name if both have names, else by position."""
+        if schema.names and source.names and schema.names != source.names:
+            position_of = {name: position for position, name in enumerate(source.names)}
+            if absent := [name for name in schema.names if name not in position_of]:
+                listed = ", ".join(map(repr, absent[:5])) + (", ..." if len(absent) > 5 else "")
+                raise DataError(f"X lacks {len(absent)} of the training columns: {listed}.")
+            return cls(source, schema, [position_of[name] for name in schema.names])
+        if source.n_columns != schema.n_columns:
+            raise DataError(
+                f"X has {source.n_columns} features, but {owner} is expecting "
+                f"{schema.n_columns} features as input."
+            )
+        if source.sparse is not None:
+            for index, column in schema.encoded.items():
+                if column.kind is not Kind.NOTHING:
+                    name = schema.name(index)
+                    raise ColumnTypeError(f"X is sparse, but column {name!r} needs a dense table.")
+        return cls(source, schema, range(source.n_columns))
+
+    def column(self, index: int) -> Array:
+        """One column, as float32 or float64."""
+        if self.sparse is not None:
+            return self.sparse[:, [index]].toarray().ravel()  # type: ignore[no-any-return]
+        if self.array is not None:
+            return self.array[:, index]
+        assert self._source.read is not None
+        found = self._categories.get(index) or self._source.read(self._positions[index])
+        return encoding.encode(found, self.schema.column(index), self.schema.name(index))
+
+    @cached_property
+    def _columns(self) -> list[Array]:
+        return [self.column(index) for index in range(self.schema.n_columns)]
+
+    def raw(self) -> Matrix | SparseMatrix:
+        """Every cell, for kernels that read a few values of each row."""
+        if self.sparse is not None:
+            rows = self.sparse
+            columns, starts = rows.indices.astype(np.int32), rows.indptr.astype(np.int64)
+            return SparseMatrix(read_only(rows.data), columns, starts)
+        if self.array is not None:
+            return as_matrix(self.array)
+        array = np.empty((self.n_rows, self.schema.n_columns))
+        for index in range(self.schema.n_columns):
+            array[:, index] = self.column(index)
+        return as_matrix(array)
+
+    def chunks(self, used: Array) -> Iterator[tuple[int, Array]]:
+        """The first row and cells of each run of rows, with only the `used` columns."""
+        n_rows = max(256, _CHUNK_CELLS // max(len(used), 1))
+        picked = self._columns if self.sparse is None else self.sparse[:, used]
+        for start in range(0, self.n_rows, n_rows):
+            rows = slice(start, start + n_rows)
+            if self.sparse is not None:
+                yield start, picked[rows].toarray()
+            elif len(used):
+                yield start, np.stack([picked[index][rows] for index in used]).T
+            else:
+                yield start, np.empty((min(n_rows, self.n_rows - start), 0))
+
+
+def check_trainable(source: Source, what: str = "X") -> None:
+    """Refuse a table with nothing to learn from, or with more rows than can be numbered."""
+    shape = source.n_rows, source.n_columns
+    for size, unit in zip(shape, ("sample", "feature"), strict=True):
+        if size == 0:
+            raise DataError(
+                f"{what} is empty: it has 0 {unit}(s) (shape={shape}) while a minimum of 1 is "
+                "required."
+            )
+    if source.n_rows > MOST_ROWS:
+        raise DataError(f"{what} has {source.n_rows:,} rows; the limit is {MOST_ROWS:,}.")

@@ -1,0 +1,134 @@
+"""Reading and checking what comes with each row: targets, labels, weights and start margins."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from sklearn.exceptions import DataConversionWarning
+
+from slopewood.arrays import Array, Floats
+from slopewood.data import values
+from slopewood.errors import DataError
+from slopewood.model.schema import Kind
+
+LARGEST_NUMBER = 1e290  # sums over all rows must stay finite
+_MOST_FRACTIONAL_CLASSES = 32
+
+
+def _vector(given: Any, n_rows: int, what: str) -> Array:
+    if given is None:
+        raise DataError(f"fit requires {what} to be passed, but the target {what} is None.")
+    if sparse.issparse(given):
+        raise DataError(f"{what} must be dense; got a sparse matrix.")
+    if np.ma.is_masked(given):
+        raise DataError(f"{what} is missing (masked) in row {np.argmax(given.mask)}.")
+    array = np.asarray(given)
+    if isinstance(given, list | tuple) and array.dtype.kind == "U":
+        # NumPy would turn NaN or numbers among the text into text.
+        objects = np.asarray(given, object)
+        array = array if all(isinstance(item, str) for item in objects.flat) else objects
+    if array.ndim == 2 and array.shape[1] == 1 and what == "y":
+        message = "A column-vector y was passed when a 1d array was expected."
+        warnings.warn(message, DataConversionWarning, stacklevel=4)
+        array = array[:, 0]
+    if array.shape != (n_rows,):
+        raise DataError(
+            f"{what} must hold one value for each of the {n_rows} rows; got shape {array.shape}."
+        )
+    return array
+
+
+def _refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
+    if bad.any():
+        row = int(np.argmax(bad))
+        found = "NaN or missing" if values.is_missing(array[row]) else array[row]
+        raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
+
+
+def read_numbers(given: Any, n_rows: int, what: str) -> Floats:
+    """One finite number for each row."""
+    found = values.from_array(_vector(given, n_rows, what), what)
+    if found.kind is not Kind.NUMBERS and found.present().any():
+        held = f"text such as {found.labels[found.data.max()]!r}" if found.labels else found.kind
+        raise DataError(f"{what} must hold numbers, but holds {held}.")
+    numbers = np.ascontiguousarray(found.data, np.float64)
+    if found.kind is not Kind.NUMBERS or found.missing is not None:
+        numbers = np.where(found.present(), numbers, np.nan)
+    is_finite = (numbers <= LARGEST_NUMBER) & (numbers >= -LARGEST_NUMBER)
+    _refuse_rows(~is_finite, numbers, what, f"finite, and at most {LARGEST_NUMBER} in size")
+    return numbers
+
+
+def read_weight(given: Any, n_rows: int, what: str = "sample_weight") -> Floats | None:
+    """Weights whose positive ones average 1, or None if all are equal."""
+    if given is None:
+        return None
+    weight = read_numbers(np.full(n_rows, given) if np.isscalar(given) else given, n_rows, what)
+    _refuse_rows(weight < 0, weight, what, "zero or more")
+    if not weight.any():
+        raise DataError(f"{what} is zero in every row.")
+    weight = weight / weight.max()
+    if weight.min() == 1:
+        return None
+    weight /= weight.sum() / np.count_nonzero(weight)
+    return weight
+
+
+def read_start_margin(given: Any, n_rows: int, n_outputs: int) -> Floats:
+    """Margins (outputs, rows), from one for each row and output or from a single number."""
+    shape = np.shape(given)
+    if shape not in [(), (n_rows, n_outputs)] and (n_outputs, shape) != (1, (n_rows,)):
+        expected = (n_rows,) if n_outputs == 1 else (n_rows, n_outputs)
+        raise DataError(f"start_margin must be a number or have shape {expected}; got {shape}.")
+    shaped = (
+        np.reshape(given, (n_rows, n_outputs)) if shape else np.full((n_rows, n_outputs), given)
+    )
+    return np.stack([read_numbers(column, n_rows, "start_margin") for column in shaped.T])
+
+
+def read_labels(given: Any, n_rows: int, what: str) -> tuple[Array, Array]:
+    """The distinct labels in order, and each row's position among them."""
+    labels = _vector(given, n_rows, what)
+    if labels.dtype.kind not in "OT":
+        if labels.dtype.kind == "c":
+            raise DataError(f"Complex data not supported: {what} holds complex numbers.")
+        unusable = ~np.isfinite(labels) if labels.dtype.kind in "fMm" else np.False_
+        _refuse_rows(np.asarray(unusable), labels, what, "a class label")
+        # Sorting is several times faster than np.unique's hash table when labels are few.
+        ordered = np.sort(labels)
+        distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        return distinct, np.searchsorted(distinct, labels)
+    codes, items = values.factorize(labels, what)
+    _refuse_rows(np.array([*map(values.is_missing, items)])[codes], labels, what, "a class label")
+    try:
+        order = sorted(range(len(items)), key=items.__getitem__)
+    except TypeError:
+        order = sorted(range(len(items)), key=lambda index: repr(items[index]))
+    return np.fromiter(items, object)[order], np.argsort(order)[codes]
+
+
+def read_classes(given: Any, n_rows: int, weight: Floats | None) -> tuple[Array, Floats]:
+    """The classes of the rows of positive weight, and each row's class as a number."""
+    classes, codes = read_labels(given, n_rows, "y")
+    is_fractional = any(isinstance(c, float) and c % 1 for c in classes.tolist())
+    if is_fractional and len(classes) > min(_MOST_FRACTIONAL_CLASSES, n_rows // 2):
+        raise DataError(
+            f"Unknown label type: y is continuous, with {len(classes)} distinct values. "
+            "Use BoostRegressor for a numeric target."
+        )
+    counted = np.bincount(codes, weight, len(classes)) > 0
+    if counted.sum() < 2:
+        only = classes[counted].tolist()[0]
+        raise DataError(f"y has only one class, {only!r}; a classifier needs at least two.")
+    return classes[counted], np.maximum(np.cumsum(counted) - 1.0, 0.0)[codes]
+
+
+def match_classes(given: Any, n_rows: int, classes: Array, what: str) -> Floats:
+    """Each row's position among classes that are already known."""
+    labels, codes = read_labels(given, n_rows, what)
+    position_of = {label: float(position) for position, label in enumerate(classes.tolist())}
+    for label in labels.tolist():
+        if label not in position_of:
+            raise DataError(f"{what} holds the class {label!r}, which training did not have.")
+    return np.array([position_of[label] for label in labels.tolist()]).take(codes)

@@ -1,0 +1,17 @@
+"""The errors that bad input raises. Each is a ValueError or a TypeError."""
+
+
+class ParameterError(ValueError, TypeError):
+    """A parameter is unknown, out of range or at odds with another."""
+
+
+class DataError(ValueError):
+    """A table, target or weight holds something that cannot be used."""
+
+
+class ColumnTypeError(TypeError, ValueError):
+    """A column is of a type that cannot be used, or not the type it had in training."""
+
+
+class ModelFileError(ValueError):
+    """A model file is damaged, foreign or too new, or a model cannot be saved."""

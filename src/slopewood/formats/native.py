@@ -1,0 +1,185 @@
+"""slopewood's own model file. docs/model-file.md describes the format."""
+
+import json
+import os
+import struct
+import uuid
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array
+from slopewood.errors import ModelFileError
+from slopewood.model.ensemble import NODE, TERM, Ensemble
+from slopewood.model.model import Model, check_model, require
+from slopewood.model.schema import Column, Kind, Schema
+
+MAGIC = b"\x89SLOPE\r\n"
+VERSION = 1
+MOST_BYTES = 2**32
+MOST_HEADER_BYTES = 2**28
+_PREFIX = struct.Struct("<8sIIQQ")  # magic, version, CRC-32 of the rest, header size, body size
+_LABEL_TYPES = (str, int, float, bool)
+_PARTS = {
+    "baseline": np.dtype("f8"),
+    "starts": np.dtype("i8"),
+    "nodes": NODE,
+    "categories": np.dtype("i4"),
+    "terms": TERM,
+}
+
+
+def _fields(array: Array) -> list[Array]:
+    return [array[name] for name in array.dtype.names] if array.dtype.names else [array]
+
+
+def _stored_type(field: Array) -> np.dtype:
+    return np.dtype("u1") if field.dtype == bool else field.dtype.newbyteorder("<")
+
+
+def _describe_classes(classes: Array) -> dict[str, Any]:
+    kind = classes.dtype.kind
+    labels = (classes.astype(np.int64) if kind in "Mm" else classes).tolist()
+    labels = [
+        label.item() if isinstance(label, np.number | np.bool_) else label for label in labels
+    ]
+    if kind == "S":
+        labels = [label.decode("latin-1") for label in labels]
+    for label in labels:
+        if type(label) not in (*_LABEL_TYPES, np.str_):
+            raise ModelFileError(
+                f"the class {label!r} cannot be saved: labels must be text, numbers, booleans or "
+                "NumPy dates."
+            )
+    return {"dtype": "O" if kind == "T" else classes.dtype.str, "labels": labels}
+
+
+def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
+    """A model and its estimator's description, as a file's contents."""
+    schema, arrays = model.schema, {name: getattr(model.ensemble, name) for name in _PARTS}
+    description = {
+        "estimator": estimator,
+        "n_columns": schema.n_columns,
+        "names": schema.names,
+        "encoded": [[j, c.kind.name, c.origin, c.categories] for j, c in schema.encoded.items()],
+        "classes": None if model.classes is None else _describe_classes(model.classes),
+        "needs_start_margin": model.needs_start_margin,
+        "sizes": {name: array.size for name, array in arrays.items()},
+    }
+    header = json.dumps(description, separators=(",", ":")).encode()
+    fields = (field for array in arrays.values() for field in _fields(array))
+    body = b"".join(field.astype(_stored_type(field)).tobytes() for field in fields)
+    _check_sizes(len(header), len(body))
+    checksum = zlib.crc32(body, zlib.crc32(header))
+    return _PREFIX.pack(MAGIC, VERSION, checksum, len(header), len(body)) + header + body
+
+
+def write(path: str | os.PathLike[str], contents: bytes) -> None:
+    """Replace a file all at once, or not at all."""
+    target = Path(path).resolve()
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode & 0o777)
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _check_sizes(header_size: int, body_size: int) -> None:
+    if header_size > MOST_HEADER_BYTES or body_size > MOST_BYTES:
+        raise ModelFileError(
+            f"the model is over the limit of {MOST_BYTES >> 30} GiB of trees and "
+            f"{MOST_HEADER_BYTES >> 20} MiB of names."
+        )
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Model, dict[str, Any]]:
+    """A checked model, and its estimator's description."""
+    with open(path, "rb") as file:
+        prefix = file.read(_PREFIX.size)
+        if not prefix or not MAGIC.startswith(prefix[: len(MAGIC)]):
+            raise ModelFileError("this is not a slopewood model file.")
+        if len(prefix) < _PREFIX.size:
+            raise ModelFileError("the file is truncated.")
+        _, version, checksum, header_size, body_size = _PREFIX.unpack(prefix)
+        if version > VERSION:
+            raise ModelFileError(
+                f"the file has format version {version}, which is newer than this slopewood "
+                f"reads ({VERSION}). Upgrade slopewood."
+            )
+        require(version == VERSION, "an unknown format version")
+        surplus = os.fstat(file.fileno()).st_size - _PREFIX.size - header_size - body_size
+        if surplus:
+            raise ModelFileError(f"the file is {'truncated' if surplus < 0 else 'too long'}.")
+        _check_sizes(header_size, body_size)
+        header, body = file.read(header_size), file.read(body_size)
+    require(zlib.crc32(body, zlib.crc32(header)) == checksum, "the checksum does not match")
+    try:
+        description = json.loads(header)
+        model = _parse(description, body)
+        estimator = dict(description["estimator"])
+    except ModelFileError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as e:
+        raise ModelFileError(f"the model is corrupt: its header is malformed ({e!r:.80}).") from e
+    check_model(model)
+    return model, estimator
+
+
+def _is_count(value: Any, limit: int) -> bool:
+    return type(value) is int and 0 <= value <= limit
+
+
+def _parse(description: dict[str, Any], body: bytes) -> Model:
+    arrays, offset = {}, 0
+    for name, dtype in _PARTS.items():
+        size = description["sizes"][name]
+        require(_is_count(size, 2 * len(body) // dtype.itemsize), "bad sizes")
+        arrays[name] = np.zeros(size, dtype)
+        for field in _fields(arrays[name]):
+            field[:] = np.frombuffer(body, _stored_type(field), size, offset)
+            offset += field.size * field.itemsize
+    require(offset == len(body), "bad sizes")
+    arrays["starts"] = arrays["starts"].reshape(-1, 3)
+    classes, needs_start = description["classes"], description["needs_start_margin"]
+    require(type(needs_start) is bool, "a bad flag")
+    labels = None if classes is None else _parse_classes(classes["dtype"], classes["labels"])
+    return Model(_parse_schema(description), Ensemble(**arrays), labels, needs_start)
+
+
+def _parse_labels(labels: Any) -> tuple[Any, ...]:
+    require(type(labels) is list and all(type(x) in _LABEL_TYPES for x in labels), "bad labels")
+    require(len(set(labels)) == len(labels), "repeated labels")
+    return tuple(labels)
+
+
+def _parse_schema(description: dict[str, Any]) -> Schema:
+    n_columns, names, encoded = description["n_columns"], description["names"], {}
+    require(_is_count(n_columns, 2**31 - 1) and n_columns > 0, "a bad number of columns")
+    if names is not None:
+        names = _parse_labels(names)
+        require(len(names) == n_columns and all(type(n) is str for n in names), "bad names")
+    for index, kind, origin, categories in description["encoded"]:
+        require(_is_count(index, n_columns - 1) and _is_count(abs(origin), 2**64), "a bad column")
+        encoded[index] = Column(Kind[kind], _parse_labels(categories), origin)
+    return Schema(n_columns, names, encoded)
+
+
+def _parse_classes(code: str, labels: Any) -> Array:
+    require(
+        type(code) is str and code.lstrip("<>|")[0] in "biufUSOMm" and "," not in code, "bad labels"
+    )
+    dtype, labels = np.dtype(code), _parse_labels(labels)
+    require(dtype.itemsize * len(labels) <= MOST_HEADER_BYTES, "bad labels")
+    if dtype.kind == "S":
+        labels = tuple(label.encode("latin-1") for label in labels)
+    return np.array(labels, dtype)

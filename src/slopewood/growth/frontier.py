@@ -1,0 +1,141 @@
+"""The growing tree, and the policies that choose which of its leaves split next."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slopewood.arrays import Floats, Ints, Records
+from slopewood.growth.split import SPLIT, Rules, leaf_value, node_score, place_threshold
+from slopewood.jit import kernel, step
+from slopewood.model.ensemble import NODE
+
+N_NODES, N_OPEN, N_BATCH, LEVEL = range(4)
+
+
+class Policy(NamedTuple):
+    """Limits on a tree's shape. The three kinds of growth differ only in the two flags."""
+
+    max_depth: int
+    max_leaves: int
+    least_rows: int
+    one_at_a_time: bool
+    is_symmetric: bool
+
+
+class Frontier(NamedTuple):
+    """A tree under construction. A back end fills `splits` and each node's `n_rows`."""
+
+    nodes: Records
+    splits: Records
+    depth: NDArray[np.int32]
+    open: NDArray[np.int32]  # leaves that may yet split, oldest first
+    batch: NDArray[np.int32]  # the nodes that have just split; none at the root
+    sizes: Ints  # indexed by the constants above
+
+
+class Thresholds(NamedTuple):
+    """Every numeric feature's edges, each followed by infinity."""
+
+    edges: Floats
+    first_edge: Ints
+    is_exact: bool
+
+
+def new_frontier(policy: Policy) -> Frontier:
+    """Room for the largest tree that the policy allows."""
+    n_nodes = 2 * policy.max_leaves - 1
+    depth, open_, batch = (np.zeros(n_nodes, np.int32) for _ in range(3))
+    nodes, splits = np.zeros(n_nodes, NODE), np.zeros(n_nodes, SPLIT)
+    return Frontier(nodes, splits, depth, open_, batch, np.zeros(4, np.int64))
+
+
+@step
+def _add_leaf(frontier: Frontier, depth: int, is_open: bool) -> None:
+    sizes = frontier.sizes
+    index = sizes[N_NODES]
+    node = frontier.nodes[index]
+    node.left = node.column = node.first = node.size = node.n_rows = 0
+    node.threshold = node.intercept = node.gain = 0.0
+    node.missing_left = False
+    frontier.splits[index].gain = 0.0
+    frontier.depth[index] = depth
+    frontier.open[sizes[N_OPEN]] = index
+    sizes[N_OPEN] += is_open
+    sizes[N_NODES] += 1
+
+
+@step
+def _choose_batch(frontier: Frontier, policy: Policy) -> int:
+    """Move the leaves that split now from `open` to `batch`."""
+    splits, open_, sizes = frontier.splits, frontier.open, frontier.sizes
+    n_ready = 0
+    for i in range(sizes[N_OPEN]):
+        n_ready += splits[open_[i]].gain > 0
+    room = policy.max_leaves - (sizes[N_NODES] + 1) // 2
+    n_batch = min(n_ready, min(room, 1) if policy.one_at_a_time else room)
+    best = -1
+    for taken in range(n_batch):
+        if n_batch == n_ready:
+            best += 1
+            while open_[best] < 0 or splits[open_[best]].gain <= 0:
+                best += 1
+        else:
+            best_gain = 0.0
+            for i in range(sizes[N_OPEN]):
+                if open_[i] >= 0 and splits[open_[i]].gain > best_gain:
+                    best, best_gain = i, splits[open_[i]].gain
+        frontier.batch[taken] = open_[best]
+        open_[best] = -1
+    n_open = 0
+    for i in range(sizes[N_OPEN]):
+        # A leaf that one level's shared test does not suit waits for the next level's.
+        if open_[i] >= 0 and (policy.is_symmetric or splits[open_[i]].gain > 0):
+            open_[n_open] = open_[i]
+            n_open += 1
+    sizes[N_OPEN] = n_open
+    return int(n_batch)
+
+
+@kernel
+def advance(frontier: Frontier, policy: Policy, thresholds: Thresholds, restart: bool) -> bool:
+    """Start a tree, or split the next batch of leaves; say whether there are new leaves."""
+    sizes = frontier.sizes
+    if restart:
+        sizes[N_NODES] = sizes[N_OPEN] = sizes[N_BATCH] = sizes[LEVEL] = 0
+        _add_leaf(frontier, sizes[LEVEL], restart)
+        return True
+    sizes[N_BATCH] = _choose_batch(frontier, policy)
+    sizes[LEVEL] += 1
+    has_room = (sizes[N_NODES] + 1) // 2 + sizes[N_BATCH] < policy.max_leaves
+    for i in range(sizes[N_BATCH]):
+        index = frontier.batch[i]
+        node, split = frontier.nodes[index], frontier.splits[index]
+        node.left, node.column, node.missing_left = sizes[N_NODES], split.column, split.missing_left
+        node.threshold = np.inf
+        if not split.is_categorical:
+            first = thresholds.first_edge[split.feature]
+            node.threshold = place_threshold(split, thresholds.edges, first, thresholds.is_exact)
+        depth = sizes[LEVEL] if policy.is_symmetric else frontier.depth[index] + 1
+        for _ in range(2):
+            _add_leaf(frontier, depth, has_room and depth < policy.max_depth)
+    if not has_room or (policy.is_symmetric and sizes[LEVEL] == policy.max_depth):
+        sizes[N_OPEN] = 0
+    return bool(sizes[N_BATCH] > 0)
+
+
+@kernel
+def set_values(nodes: Records, rules: Rules, learning_rate: float) -> None:
+    """From the leaves' unrounded sums, give every node its sums, value and gain."""
+    for index in range(len(nodes) - 1, -1, -1):
+        node = nodes[index]
+        if node.left:
+            left, right = nodes[node.left], nodes[node.left + 1]
+            node.grad_sum = left.grad_sum + right.grad_sum
+            node.hess_sum = left.hess_sum + right.hess_sum
+            node.gain = (
+                node_score(left.grad_sum, left.hess_sum, rules)
+                + node_score(right.grad_sum, right.hess_sum, rules)
+                - node_score(node.grad_sum, node.hess_sum, rules)
+            )
+        node.value = learning_rate * leaf_value(node.grad_sum, node.hess_sum, rules)

@@ -1,0 +1,137 @@
+"""The split rule: leaf values, gains, which splits are legal, and which of two is better.
+
+The arithmetic takes scalars or vectors alike. Back ends choose how to walk a histogram, but never
+restate a formula.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Floats, Record
+from slopewood.data.cuts import midpoint
+from slopewood.jit import rule
+
+SPLIT = np.dtype(
+    [
+        ("gain", "f8"),  # beyond the least that is required; 0 means no split
+        ("feature", "i4"),
+        ("column", "i4"),
+        ("cut", "i4"),  # bins up to this one go left
+        ("last_cut", "i4"),  # the bins after `cut` up to this one hold none of the node's rows
+        ("missing_left", "?"),
+        ("is_categorical", "?"),
+        ("right_bins", "u8", 4),  # for categories, a bit for each bin that goes right
+    ],
+    align=True,
+)
+_ROUNDING = 1e-13  # relative to a node's score, a smaller gain is an artefact
+
+
+class Rules(NamedTuple):
+    """Penalties and limits, in the units of the sums they are applied to."""
+
+    reg_lambda: float
+    reg_alpha: float
+    least_hess: float
+    least_count: float
+    least_gain: float
+
+    def rescaled(self, grad_scale: float, hess_scale: float) -> "Rules":
+        """The same rules for sums of rounded, scaled values, in which no row's Hessian is 0."""
+        return Rules(
+            self.reg_lambda * hess_scale,
+            self.reg_alpha * grad_scale,
+            max(self.least_hess * hess_scale, 1.0),
+            self.least_count,
+            self.least_gain * grad_scale * (grad_scale / hess_scale) if self.least_gain else 0.0,
+        )
+
+
+@rule
+def shrunk(grad: float, rules: Rules) -> float:
+    """A sum of gradients, moved towards zero by the L1 penalty."""
+    if rules.reg_alpha > 0:
+        return grad - min(max(grad, -rules.reg_alpha), rules.reg_alpha)
+    return grad
+
+
+@rule
+def leaf_value(grad: float, hess: float, rules: Rules) -> float:
+    """The Newton step for a leaf, before the learning rate."""
+    return -shrunk(grad, rules) / (hess + rules.reg_lambda) if hess > 0 else 0.0
+
+
+@rule
+def node_score(grad: float, hess: float, rules: Rules) -> float:
+    """Twice the loss that a leaf's Newton step removes."""
+    size = shrunk(grad, rules)
+    return size * size / (hess + rules.reg_lambda)
+
+
+@rule
+def pair_score(
+    left_grad: float, left_hess: float, right_grad: float, right_hess: float, rules: Rules
+) -> float:
+    """The sum of two children's scores, with one division."""
+    left, right = shrunk(left_grad, rules), shrunk(right_grad, rules)
+    left_hess, right_hess = left_hess + rules.reg_lambda, right_hess + rules.reg_lambda
+    return (left * left * right_hess + right * right * left_hess) / (left_hess * right_hess)
+
+
+@rule
+def score_to_beat(grad: float, hess: float, rules: Rules) -> float:
+    """What a pair of children must score above to replace a node."""
+    score = node_score(grad, hess, rules)
+    return score + max(score * _ROUNDING, rules.least_gain * (1 - 1e-12))
+
+
+@rule
+def is_legal(
+    left_hess: float, right_hess: float, left_count: float, right_count: float, rules: Rules
+) -> bool:
+    """Whether both children are large enough."""
+    legal = min(left_hess, right_hess) >= rules.least_hess
+    if rules.least_count > 0:
+        legal = legal & (min(left_count, right_count) >= rules.least_count)
+    return legal
+
+
+@rule
+def beats(gain: float, column: int, feature: int, best: Record) -> bool:
+    """Whether a candidate replaces the best so far. Ties go to the lower column."""
+    is_earlier = column < best.column or (column == best.column and feature < best.feature)
+    return bool(gain > best.gain or (gain > 0 and gain == best.gain and is_earlier))
+
+
+@rule
+def category_key(residual: float, hess: float, rules: Rules) -> float:
+    """What categories are sorted by: their shrunk step away from their node's own."""
+    return residual / (hess + rules.reg_lambda)
+
+
+@rule
+def number_goes_right(bin_: int, cut: int, missing_left: bool) -> bool:
+    """Route a numeric bin. To send missing values right, bin 0 wraps round to the top."""
+    shift = np.uint64(not missing_left)
+    return bool(np.uint64(bin_) - shift > np.uint64(cut) - shift)
+
+
+@rule
+def category_goes_right(bin_: int, split: Record) -> bool:
+    """Route a categorical bin."""
+    return bool(
+        split.right_bins[np.uint64(bin_) >> np.uint64(6)] >> np.uint64(bin_ & 63) & np.uint64(1)
+    )
+
+
+@rule
+def place_threshold(split: Record, edges: Floats, first_edge: int, is_exact: bool) -> float:
+    """Move a numeric cut to the middle of the gap between the node's rows; return its value."""
+    if split.cut == 0:  # missing against present
+        return -np.inf
+    low = edges[first_edge + split.cut - is_exact]
+    middle = midpoint(low, edges[first_edge + split.last_cut])
+    while split.cut < split.last_cut and edges[first_edge + split.cut] < middle:
+        split.cut += 1
+    return middle if is_exact else float(edges[first_edge + split.cut])

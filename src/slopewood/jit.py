@@ -1,0 +1,83 @@
+"""The decorators that compile Python, and the disk cache behind them."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.extending import overload, register_jitable
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# An unsigned index spares Numba's test for a negative one.
+unsigned = cast("Callable[[Any], int]", numba.uint64)
+
+# Callers allocate, so kernels need no reference counts, which threads would fight over.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def rule(function: Function) -> Function:
+    """Mark mathematics that Python and every back end's kernels may call."""
+    return cast("Function", register_jitable(forceinline=True, **OPTIONS)(function))
+
+
+def step(function: Function) -> Function:
+    """Mark a loop that only compiled code calls; it is cached as part of its caller."""
+    return cast("Function", numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+
+
+def kernel(function: Function) -> Function:
+    """Mark a compiled entry point: cached on disk, and run without the GIL."""
+    # Numba checks only a function's own file, and would keep a callee's old code.
+    function.__qualname__ += f".{_STAMP}{source_digest()}"
+    compiled: Any = numba.njit(nogil=True, **OPTIONS)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
+        compiled.enable_caching()
+        _prune(compiled.stats.cache_path)
+    return cast("Function", compiled)
+
+
+def by_first_argument(versions: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+    """A function for kernels that is one of `versions`, by the named tuple passed first."""
+
+    def chosen(*args: Any) -> Any:
+        return versions[type(args[0])](*args)
+
+    @overload(chosen, jit_options={**OPTIONS, "forceinline": True}, strict=False)
+    def choose(*args: Any) -> Callable[..., Any]:
+        return versions[args[0].instance_class]
+
+    return chosen
+
+
+def specialise(template: Function, name: str, **bindings: object) -> Function:
+    """Copy a function with some of its globals replaced; unlike a closure, the copy caches."""
+    copy = FunctionType(template.__code__, template.__globals__ | bindings, name)
+    copy.__qualname__ = name
+    return cast("Function", copy)
+
+
+_STAMP = "source_"
+
+
+@functools.cache
+def source_digest() -> str:
+    """A fingerprint of every module that compiled code could draw on."""
+    package = Path(__file__).parent
+    digest = hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        if package / "playground" not in path.parents:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def _prune(folder: str) -> None:
+    for path in Path(folder).glob(f"*.{_STAMP}*.nb[ci]"):
+        if source_digest() not in path.name:
+            with contextlib.suppress(OSError):
+                path.unlink()

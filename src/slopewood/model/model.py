@@ -1,0 +1,92 @@
+"""Everything that prediction needs, and the check that makes it safe to hand to a kernel."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from slopewood.arrays import Array
+from slopewood.errors import ModelFileError
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.schema import Kind, Schema
+
+
+@dataclass(frozen=True)
+class Model:
+    """Columns, trees and labels."""
+
+    schema: Schema
+    ensemble: Ensemble
+    classes: Array | None = None
+    needs_start_margin: bool = False
+
+
+def require(holds: object, what: str) -> None:
+    """Refuse a model for which `holds` is not true throughout."""
+    if not np.all(np.asarray(holds)):
+        raise ModelFileError(f"the model is corrupt: {what}.")
+
+
+def check_model(model: Model) -> None:
+    """Prove every index in bounds and every tree a tree, as kernels check neither."""
+    ensemble, starts = model.ensemble, model.ensemble.starts
+    require(ensemble.n_outputs > 0 and np.isfinite(ensemble.baseline), "bad baseline")
+    n_classes = 2 if model.classes is None else len(model.classes)
+    require(n_classes >= 2, "too few classes")
+    require(
+        ensemble.n_outputs == (1 if n_classes == 2 else n_classes), "outputs and classes differ"
+    )
+    require(len(starts) > 0 and ensemble.n_trees % ensemble.n_outputs == 0, "a partial round")
+    totals = [len(ensemble.nodes), len(ensemble.categories), len(ensemble.terms)]
+    require((starts >= 0) & (starts <= totals) & (starts[0] == 0), "bad tree offsets")
+    sizes = np.diff(starts, axis=0)
+    require((sizes >= [1, 0, 0]) & (starts[-1] == totals), "bad tree offsets")
+    tree = np.repeat(np.arange(ensemble.n_trees), sizes[:, 0])
+    _check_shape(ensemble, tree)
+    _check_tests(model, tree)
+    _check_leaves(model, tree)
+
+
+def _check_shape(ensemble: Ensemble, tree: Array) -> None:
+    inner = np.flatnonzero(ensemble.nodes["left"])
+    left = ensemble.nodes["left"][inner] + ensemble.starts[tree[inner], 0]
+    require((left > inner) & (left + 1 < ensemble.starts[tree[inner] + 1, 0]), "a stray child")
+    arrivals = np.concatenate([left, left + 1, ensemble.starts[:-1, 0]])
+    require(np.bincount(arrivals, minlength=len(tree)) == 1, "a node without exactly one parent")
+
+
+def _check_lists(ensemble: Ensemble, chosen: Array, tree: Array, part: int) -> None:
+    """The chosen nodes' lists follow each other and use up their part of the ensemble."""
+    require(ensemble.nodes["size"] >= 0, "a list of negative length")
+    chosen = chosen & (ensemble.nodes["size"] > 0)
+    first = ensemble.nodes["first"][chosen] + ensemble.starts[tree[chosen], part]
+    stop = first + ensemble.nodes["size"][chosen]
+    require(np.append(first, ensemble.starts[-1, part]) == np.append(0, stop), "a stray list")
+
+
+def _n_categories(schema: Schema, columns: Array) -> Array:
+    """How many categories each column has, or -1 if it holds none."""
+    require((columns >= 0) & (columns < schema.n_columns), "an unknown column")
+    distinct, inverse = np.unique(columns, return_inverse=True)
+    described = map(schema.column, distinct.tolist())
+    counts = [len(c.categories) if c.kind is Kind.CATEGORIES else -1 for c in described]
+    return np.array(counts, np.int64)[inverse]
+
+
+def _check_tests(model: Model, tree: Array) -> None:
+    nodes, codes = model.ensemble.nodes, model.ensemble.categories
+    _check_lists(model.ensemble, nodes["left"] != 0, tree, 1)
+    tests = nodes[nodes["left"] != 0]
+    require(~np.isnan(tests["threshold"]), "a threshold that is not a number")
+    limits = _n_categories(model.schema, tests["column"])
+    require((codes >= 0) & (codes < np.repeat(limits, tests["size"])), "an unknown category")
+    owner = np.repeat(np.arange(len(tests)), tests["size"])
+    require((np.diff(codes) > 0) | (np.diff(owner) > 0), "unsorted categories")
+
+
+def _check_leaves(model: Model, tree: Array) -> None:
+    nodes, terms = model.ensemble.nodes, model.ensemble.terms
+    _check_lists(model.ensemble, nodes["left"] == 0, tree, 2)
+    require(np.isfinite(nodes["value"]) & np.isfinite(nodes["intercept"]), "a bad leaf value")
+    require(_n_categories(model.schema, terms["column"]) < 0, "a slope on categories")
+    is_finite = np.isfinite(terms["slope"]) & np.isfinite(terms["centre"])
+    require(is_finite & (terms["low"] <= terms["high"]), "a bad slope")

@@ -1,0 +1,1 @@
+"""Margins from an ensemble."""

@@ -1,0 +1,95 @@
+"""Prediction one row at a time. This is the definition that the block kernel must match."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
+from slopewood.jit import by_first_argument, rule, step, unsigned
+from slopewood.spread import parallel
+
+TASK_ROWS = 256
+
+
+@rule
+def _position(ordered: NDArray[np.int32], low: int, stop: int, wanted: float) -> int:
+    """Where a sorted range holds a number, or -1."""
+    high = stop
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if ordered[middle] < wanted else (low, middle)
+    return low if low < stop and ordered[low] == wanted else -1
+
+
+def _dense_cell(matrix: Matrix, row: int, column: int) -> float:
+    return np.float64(matrix.cells[unsigned(row * matrix.row_step + column * matrix.column_step)])
+
+
+def _sparse_cell(matrix: SparseMatrix, row: int, column: int) -> float:
+    at = _position(matrix.columns, matrix.row_starts[row], matrix.row_starts[row + 1], column)
+    return matrix.cells[at] if at >= 0 else 0.0  # type: ignore[no-any-return]
+
+
+read_cell = by_first_argument({Matrix: _dense_cell, SparseMatrix: _sparse_cell})
+
+
+@rule
+def leaf_output(
+    leaf: Record, terms: Records, first_term: int, cells: Matrix | SparseMatrix, row: int
+) -> float:
+    """A leaf's output for a row: its constant, unless it has slopes and the row their values."""
+    total = leaf.intercept
+    for j in range(leaf.size):
+        term = terms[unsigned(first_term + leaf.first + j)]
+        value = read_cell(cells, row, term.column)
+        value = term.low if value < term.low else value  # NaN passes through both
+        value = term.high if value > term.high else value
+        total += term.slope * (value - term.centre)
+    return total if leaf.size and abs(total) < np.inf else leaf.value  # type: ignore[no-any-return]
+
+
+@step
+def walk_tree(
+    nodes: Records,
+    categories: NDArray[np.int32],
+    terms: Records,
+    starts: Ints,
+    tree: int,
+    cells: Matrix,
+    row: int,
+) -> float:
+    """One tree's output for a row."""
+    root = starts[tree, 0]
+    node = nodes[unsigned(root)]
+    while node.left:
+        value = read_cell(cells, row, node.column)
+        goes_right = value >= node.threshold
+        if node.size:
+            first = starts[tree, 1] + node.first
+            goes_right = _position(categories, first, first + node.size, value) >= 0
+        if value != value:
+            goes_right = not node.missing_left
+        node = nodes[unsigned(root + node.left + goes_right)]
+    return leaf_output(node, terms, starts[tree, 2], cells, row)
+
+
+@parallel
+def walk_rows(
+    task: int,
+    member: int,
+    nodes: Records,
+    categories: NDArray[np.int32],
+    terms: Records,
+    starts: Ints,
+    cells: Matrix,
+    n_rows: int,
+    margin: Floats,
+    offset: int,
+) -> None:
+    """Add every tree's output for a run of rows to `margin[:, offset:]`."""
+    output = 0
+    for tree in range(len(starts) - 1):
+        for row in range(task * TASK_ROWS, min(n_rows, (task + 1) * TASK_ROWS)):
+            margin[output, offset + row] += walk_tree(
+                nodes, categories, terms, starts, tree, cells, row
+            )
+        output = output + 1 if output + 1 < len(margin) else 0

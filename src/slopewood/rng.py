@@ -1,0 +1,35 @@
+"""Random streams keyed by seed, purpose and round, so that no draw depends on an earlier one."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from slopewood.jit import rule
+
+
+class Stream(IntEnum):
+    """What a stream is for."""
+
+    CUTS = 0
+    HOLDOUT = 1
+    ROWS = 2
+    COLUMNS = 3
+
+
+def generator(seed: int, stream: Stream, *keys: int) -> np.random.Generator:
+    """The generator for one purpose."""
+    return np.random.default_rng([seed, stream, *keys])
+
+
+def draw_key(seed: int, stream: Stream, *keys: int) -> int:
+    """A key for `uniform`."""
+    return int(generator(seed, stream, *keys).integers(2**63))
+
+
+@rule
+def uniform(key: int, index: int) -> float:
+    """Draw number `index` of a stream, in [0, 1): SplitMix64 (Steele, Lea and Flood, 2014)."""
+    state = np.uint64(key) + np.uint64(index) * np.uint64(0x9E3779B97F4A7C15)
+    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return float(np.int32(state >> np.uint64(33))) * 2.0**-31

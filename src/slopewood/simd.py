@@ -1,0 +1,275 @@
+"""Vectors of fixed width for kernels.
+
+Everything here is generic LLVM IR, so one source serves AVX2, AVX-512 and NEON. Operators act lane
+by lane and spread a scalar operand, so a scalar rule also works on vectors.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Vector: TypeAlias = Any
+_WORD = ir.IntType(32)
+
+
+class VectorType(types.Type):
+    """Numba's type for `width` lanes of one scalar type."""
+
+    def __init__(self, dtype: Any, width: int) -> None:
+        self.dtype, self.width = dtype, width
+        super().__init__(f"{dtype}x{width}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: VectorType) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.width))
+
+
+def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Define an operation by the LLVM IR that it emits."""
+    return intrinsic(prefer_literal=True)(definition)  # type: ignore[no-any-return]
+
+
+def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    """Emit the address of `args[0]` at the flat index `args[1]`, whatever its dimensions."""
+    data = context.make_array(signature.args[0])(context, builder, args[0]).data
+    return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
+
+
+def _widen(context: Any, builder: Any, value: Any, source: Any, target: VectorType) -> Any:
+    if isinstance(source, VectorType):
+        return value
+    lane = context.cast(builder, value, source, target.dtype)
+    first = builder.insert_element(context.get_value_type(target)(ir.Undefined), lane, _WORD(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_WORD, target.width)(None))
+
+
+def _shared_type(*operands: Any) -> VectorType | None:
+    vectors = {operand for operand in operands if isinstance(operand, VectorType)}
+    return vectors.pop() if len(vectors) == 1 else None
+
+
+@primitive
+def load(_: Any, array: Any, index: Any, width: Any) -> Any:
+    """`width` elements of a contiguous array, from a flat index on."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = VectorType(array.dtype, width.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = context.get_value_type(vector).as_pointer()
+        pointer = builder.bitcast(address(context, builder, signature, args), kind)
+        return builder.load(pointer, align=1)
+
+    return vector(array, index, width), emit
+
+
+@primitive
+def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write a vector into a contiguous array, from a flat index on."""
+    if vector.dtype != array.dtype:
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = address(context, builder, signature, args)
+        builder.store(args[2], builder.bitcast(pointer, args[2].type.as_pointer()), align=1)
+
+    return types.void(array, index, vector), emit
+
+
+@primitive
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start to fetch the cache line at a flat index, which may lie outside the array."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+        builder.call(function, [pointer, _WORD(0), _WORD(3), _WORD(1)])
+
+    return types.void(array, index), emit
+
+
+@primitive
+def splat(_: Any, value: Any, width: Any) -> Any:
+    """A vector with `value` in every lane."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+    vector = VectorType(types.unliteral(value), width.literal_value)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _widen(context, builder, args[0], value, vector)
+
+    return vector(value, width), emit
+
+
+@primitive
+def vector(_: Any, values: Any) -> Any:
+    """A vector from a tuple of numbers of one type."""
+    kind = VectorType(types.unliteral(values[0]), len(values))
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = context.get_value_type(kind)(ir.Undefined)
+        for i, value in enumerate(cgutils.unpack_tuple(builder, args[0], len(values))):
+            result = builder.insert_element(result, value, _WORD(i))
+        return result
+
+    return kind(values), emit
+
+
+@primitive
+def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    """Lanes of `chosen` where the mask is set, and of `other` elsewhere."""
+    vector = _shared_type(chosen, other)
+    if vector is None:
+        return None
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sides = (_widen(context, builder, args[i], signature.args[i], vector) for i in (1, 2))
+        return builder.select(args[0], *sides)
+
+    return vector(mask, chosen, other), emit
+
+
+@primitive
+def count(_: Any, mask: Any) -> Any:
+    """How many lanes of a mask of up to 32 lanes are set."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.bitcast(args[0], ir.IntType(mask.width))
+        return builder.ctpop(builder.zext(bits, ir.IntType(64)))
+
+    return types.int64(mask), emit
+
+
+@primitive
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    """One lane of a vector."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_element(*args)
+
+    return vector.dtype(vector, index), emit
+
+
+@primitive
+def unzip(_: Any, vector: Any) -> Any:
+    """The even lanes and the odd lanes."""
+    width = vector.width // 2
+    halves = types.UniTuple(VectorType(vector.dtype, width), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        picks = (ir.VectorType(_WORD, width)(list(range(i, 2 * width, 2))) for i in (0, 1))
+        parts = [builder.shuffle_vector(args[0], args[0], pick) for pick in picks]
+        return context.make_tuple(builder, halves, parts)
+
+    return halves(vector), emit
+
+
+def _anchor(width: int) -> Any:
+    """Near 1.5 * 2**52, one step in a float64's bit pattern is one unit in its value."""
+    return ir.VectorType(ir.DoubleType(), width)([1.5 * 2.0**52] * width)
+
+
+@primitive
+def to_int(_: Any, vector: Any) -> Any:
+    """float64 lanes below 2**51 in size, rounded to the nearest int64."""
+    integers = VectorType(types.int64, vector.width)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, anchor = context.get_value_type(integers), _anchor(vector.width)
+        shifted = builder.bitcast(builder.fadd(args[0], anchor), kind)
+        return builder.sub(shifted, builder.bitcast(anchor, kind))
+
+    return integers(vector), emit
+
+
+@primitive
+def to_float(_: Any, vector: Any) -> Any:
+    """int64 lanes below 2**51 in size, as float64. AVX2 has no instruction for this."""
+    floats = VectorType(types.float64, vector.width)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind, anchor = context.get_value_type(floats), _anchor(vector.width)
+        shifted = builder.add(args[0], builder.bitcast(anchor, args[0].type))
+        return builder.fsub(builder.bitcast(shifted, kind), anchor)
+
+    return floats(vector), emit
+
+
+@primitive
+def reinterpret(_: Any, value: Any) -> Any:
+    """The bits of a float64 as an int64, or the reverse."""
+    result = types.int64 if value == types.float64 else types.float64
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], context.get_value_type(result))
+
+    return result(value), emit
+
+
+def _compare(builder: Any, dtype: Any, symbol: str, left: Any, right: Any) -> Any:
+    if isinstance(dtype, types.Float):
+        return builder.fcmp_ordered(symbol, left, right)
+    return (builder.icmp_signed if dtype.signed else builder.icmp_unsigned)(symbol, left, right)
+
+
+def _define(operation: Any, emit: Callable[..., Any], gives_mask: bool = False) -> None:
+    def result_type(left: Any, right: Any) -> VectorType | None:
+        vector = _shared_type(left, right)
+        return VectorType(types.boolean, vector.width) if vector and gives_mask else vector
+
+    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = next(kind for kind in signature.args if isinstance(kind, VectorType))
+        pairs = zip(args, signature.args, strict=True)
+        return emit(builder, vector.dtype, *(_widen(context, builder, *p, vector) for p in pairs))
+
+    type_callable(operation)(lambda context: result_type)
+    lower_builtin(operation, VectorType, VectorType)(lower)
+    lower_builtin(operation, VectorType, types.Number)(lower)
+    lower_builtin(operation, types.Number, VectorType)(lower)
+
+
+def _define_arithmetic(name: str, on_integers: str, on_floats: str) -> None:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        instruction = on_floats if isinstance(dtype, types.Float) else on_integers
+        return getattr(builder, instruction)(left, right)
+
+    _define(getattr(operator, name), emit)
+    _define(getattr(operator, "i" + name.rstrip("_")), emit)
+
+
+def _define_comparison(operation: Any, symbol: str) -> None:
+    _define(operation, lambda builder, dtype, a, b: _compare(builder, dtype, symbol, a, b), True)
+
+
+def _define_choice(operation: Any, symbol: str) -> None:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        # As in Python, a NaN on the left stays and a NaN on the right loses.
+        return builder.select(_compare(builder, dtype, symbol, right, left), right, left)
+
+    _define(operation, emit)
+
+
+_define_arithmetic("add", "add", "fadd")
+_define_arithmetic("sub", "sub", "fsub")
+_define_arithmetic("mul", "mul", "fmul")
+_define_arithmetic("truediv", "", "fdiv")
+_define_arithmetic("and_", "and_", "")
+_define_arithmetic("or_", "or_", "")
+_define_arithmetic("lshift", "shl", "")
+_define_arithmetic("rshift", "ashr", "")
+_define_comparison(operator.lt, "<")
+_define_comparison(operator.le, "<=")
+_define_comparison(operator.eq, "==")
+_define_comparison(operator.ne, "!=")
+_define_comparison(operator.ge, ">=")
+_define_comparison(operator.gt, ">")
+_define_choice(max, ">")
+_define_choice(min, "<")
