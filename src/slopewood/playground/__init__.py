@@ -1,0 +1,1 @@
+"""An interactive lecture on boosting. `launch` serves it; `widgets` puts its views in Jupyter."""

@@ -1,0 +1,195 @@
+// The probability map with the training points: hover to read one, click to add one.
+
+import { traceBoundary } from "./boundary.js";
+import { control } from "./controls.js";
+import { button, clamp, decimal, el, fill, radios, setText, signed } from "./dom.js";
+import { Surface } from "./surface.js";
+import { CLASS_COLOURS } from "./theme.js";
+
+const HOVER_REACH = 0.07; // In data units, like the next one.
+const CURSOR_STEP = 0.05;
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
+const MAP_HELP =
+  "Probability map. The arrow keys move a cursor and read the nearest point; Enter adds a point.";
+
+export const LEAF_NAMES = { constant: "Constant leaves", linear: "Linear leaves" };
+
+function className(run, label) {
+  return run?.own?.classes[label] ?? `class ${label}`;
+}
+
+function nearestPoint(run, [x, y]) {
+  let best = { row: null, distance: HOVER_REACH };
+  for (let row = 0; row < run.x.length; row++) {
+    const distance = Math.hypot(run.x[row] - x, run.y[row] - y);
+    if (distance <= best.distance) best = { row, distance };
+  }
+  return best.row;
+}
+
+// Inside the edges of the map, which leaves the picture its full size.
+function paintAxes(surface, reach) {
+  const { em, height, theme } = surface;
+  const style = { colour: theme.ink };
+  for (const at of [-1, 0, 1]) {
+    surface.text(decimal(at, 0), surface.x(at), height - 0.7 * em, style);
+    surface.text(decimal(at, 0), 1.4 * em, surface.y(at), { ...style, align: "right" });
+  }
+  surface.text("x₁", surface.x(reach) - em, height - 0.7 * em, { ...style, weight: 650 });
+  surface.text("x₂", em, 0.8 * em, { ...style, weight: 650 });
+}
+
+function paintPoints(surface, run, probabilities, sized) {
+  const unit = clamp(surface.width / 480, 0.7, 1.6) * Math.min(1, (600 / run.x.length) ** 0.3);
+  run.labels.forEach((label, row) => {
+    // Area, not radius, grows with the error.
+    const area = sized ? 3 + 42 * Math.abs(label - probabilities[row]) : 11;
+    const [x, y, radius] = [surface.x(run.x[row]), surface.y(run.y[row]), unit * Math.sqrt(area)];
+    surface.dot(x, y, radius, CLASS_COLOURS[label], "#fff", unit);
+    if (row >= run.x.length - run.nAdded) surface.ring(x, y, radius + 3, surface.theme.ink, 1.5);
+  });
+}
+
+function pointFacts(run, model, stage, row) {
+  const facts = {
+    "Label y": `${run.labels[row]}${run.own ? ` (${className(run, run.labels[row])})` : ""}`,
+    "Margin F": signed(model.margins[stage][row]),
+    "Probability p": decimal(model.probabilities[stage][row]),
+    "Gradient g": signed(model.grads[stage][row]),
+    "Hessian h": decimal(model.hessians[stage][row]),
+  };
+  const terms = Object.entries(facts).map(([name, text]) => [
+    el("dt", {}, name),
+    el("dd", {}, text),
+  ]);
+  return el("dl", {}, terms.flat());
+}
+
+function mapFigure(session, index, addPoint) {
+  let cursor = null;
+  let byKeyboard = false;
+  const caption = el("h3");
+  const tip = el("div", { class: "tip", role: "status", hidden: true });
+  const attributes = { role: "application", tabindex: 0, "aria-label": MAP_HELP };
+  const surface = new Surface(session, attributes, paint);
+  const node = el("figure", { hidden: index > 0 }, caption, surface.node);
+  surface.node.append(tip);
+
+  function paint() {
+    const { run, stage, theme } = session;
+    const model = run.models[index];
+    if (!model) return;
+    surface.frame([-run.reach, run.reach], [-run.reach, run.reach]);
+    surface.image(model.maps[stage], run.side);
+    const trace = (path) => traceBoundary(path, model.maps[stage], run.side, surface.width);
+    surface.stroke(trace, theme.ink, 1);
+    paintAxes(surface, run.reach);
+    paintPoints(surface, run, model.probabilities[stage], session.settings.sized === "on");
+    if (cursor && byKeyboard) surface.dot(surface.x(cursor[0]), surface.y(cursor[1]), 3, theme.ink);
+    const row = cursor && nearestPoint(run, cursor);
+    tip.toggleAttribute("hidden", row === null);
+    if (row === null) return;
+    surface.ring(surface.x(run.x[row]), surface.y(run.y[row]), 0.7 * surface.em, theme.ink, 2.5);
+    fill(tip, pointFacts(run, model, stage, row));
+    tip.dataset.corner = `${run.y[row] > 0 ? "bottom" : "top"} ${run.x[row] > 0 ? "left" : "right"}`;
+  }
+
+  function moveCursor(to, keyboard = false) {
+    [cursor, byKeyboard] = [to, keyboard];
+    surface.draw();
+  }
+
+  function onKey(event) {
+    const { reach } = session.run;
+    const from = cursor ?? [0, 0];
+    if (event.key in ARROWS) {
+      const moved = from.map((at, i) => at + CURSOR_STEP * ARROWS[event.key][i]);
+      moveCursor(
+        moved.map((at) => clamp(at, -reach, reach)),
+        true,
+      );
+    } else if (event.key === "Enter") addPoint(from);
+    else return;
+    event.preventDefault();
+    event.stopPropagation(); // Notebooks use the same keys to move between cells.
+  }
+
+  const listen = (type, handler) =>
+    surface.canvas.addEventListener(type, (event) => surface.dataAt && handler(event));
+  listen("pointermove", (event) => moveCursor(surface.dataAt(event)));
+  listen("pointerleave", (event) => event.pointerType === "touch" || moveCursor(null));
+  listen("blur", () => moveCursor(null));
+  listen("keydown", onKey);
+  listen("click", (event) => {
+    const at = surface.dataAt(event);
+    moveCursor(at);
+    // A finger cannot hover, so a tap on a point reads it.
+    if (event.pointerType !== "touch" || nearestPoint(session.run, at) === null) addPoint(at);
+  });
+
+  session.on("run", () => {
+    const model = session.run.models[index];
+    node.hidden = !model;
+    const alone = session.run.models.length === 1 && model?.leaves === "constant";
+    setText(caption, alone ? "Probability of orange" : (LEAF_NAMES[model?.leaves] ?? ""));
+  });
+  session.on("stage", () => node.hidden || surface.draw());
+  return node;
+}
+
+function pointAdder(session) {
+  let label = "1";
+  const { most } = session.spec.controls.added;
+  const added = () => session.settings.added.split(",").filter(Boolean);
+  const picker = radios("Click to add", { 0: "Blue", 1: "Orange" }, (value) => (label = value));
+  picker.show(label);
+  const clear = button("Remove added", () => session.set({ added: "" }));
+  const node = el("div", { class: "adder", hidden: session.offline }, picker.node, clear);
+
+  function add(at) {
+    if (!session.canChange("added")) return;
+    if (added().length >= most) return session.report(`At most ${most} points can be added.`);
+    const { reach } = session.run;
+    const point = [...at.map((value) => Number(clamp(value, -reach, reach).toFixed(3))), label];
+    session.set({ added: [...added(), point.join("_")].join(",") });
+  }
+
+  session.on("settings", () => {
+    picker.node.disabled = !session.canChange("added");
+    clear.disabled = picker.node.disabled || !session.settings.added;
+  });
+  return { node, add };
+}
+
+function describeOwn({ own, x, nAdded, nValid }) {
+  const spans = ["x₁", "x₂"].map(
+    (way, i) => `${way} is ${own.names[i]}, from ${own.ranges[i].join(" to ")}.`,
+  );
+  const rows = `${x.length - nAdded} rows train and ${nValid} validate.`;
+  return [...spans, "Both are scaled to ±1.", `Class: ${own.names[2]}.`, rows, ...own.notes].join(
+    " ",
+  );
+}
+
+export function mapsView(session) {
+  const adder = pointAdder(session);
+  const ends = [el("span"), el("span")];
+  const note = el("p", { class: "note own" });
+  session.on("run", () => {
+    const { run } = session;
+    ends.forEach((end, label) => setText(end, `${className(run, label)}, p = ${label}`));
+    setText(note, run.own ? describeOwn(run) : "");
+  });
+  return el(
+    "section",
+    { class: "card maps", "aria-label": "Probability map" },
+    el(
+      "div",
+      { class: "figures" },
+      [0, 1].map((index) => mapFigure(session, index, adder.add)),
+    ),
+    el("div", { class: "scale" }, ends[0], el("span", { class: "ramp" }), ends[1]),
+    note,
+    el("div", { class: "map-tools" }, adder.node, control(session, "sized")),
+  );
+}
