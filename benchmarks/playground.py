@@ -13,10 +13,12 @@ from driver import View, chromium, serving
 SCRUB_TARGET_MS = 16
 N_SCRUB_STEPS = 300
 N_CHANGES = 20
+DEEP = "depth=6&trees=150"
 CASES = [
-    ("defaults", "", 250),
-    ("depth 6, 150 trees", "depth=6&trees=150", 1000),
-    ("the same, rotated trees, spiral", "depth=6&trees=150&rotate_trees=on&dataset=spiral", 1000),
+    ("Defaults", "", 250),
+    ("Depth 6, 150 trees", DEEP, 1000),
+    ("The same, rotated trees on the spiral", f"{DEEP}&rotate_trees=on&dataset=spiral", 1000),
+    ("Depth 6, 150 trees, both kinds of leaf", f"{DEEP}&leaves=both", 1000),
 ]
 
 # A message posted during a frame is handled once that frame is laid out and painted.
@@ -89,12 +91,12 @@ def run_case(page, case, target):
 def main():
     met = []
     with serving() as port, chromium() as browser:
-        print(f"Chromium {browser.version}, headless, 1440 × 1500, times in ms\n")
+        print(f"Chromium {browser.version}, headless, 1440 × 2200, times in ms\n")
         print("| Settings | Action | Median | 95th percentile | Slowest | Target | Met |")
         print("|---|---|---|---|---|---|---|")
         for case, query, target in CASES:
             # Tall enough to hold every picture, because what is off screen is not painted.
-            page = browser.new_page(viewport={"width": 1440, "height": 1500})
+            page = browser.new_page(viewport={"width": 1440, "height": 2200})
             page.goto(f"http://127.0.0.1:{port}/?{query}")
             met += run_case(page, case, target)
             page.close()

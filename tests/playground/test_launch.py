@@ -5,11 +5,13 @@ import sys
 
 import psutil
 import pytest
-from playground.driver import View, is_listening, serving
+from playground.driver import FIRST_RUN_MS, View, is_listening, serving
 from playground.oracle import library_losses, printed_numbers
 from playwright.sync_api import expect
 
 from slopewood.playground.launch import NOTEBOOK, STUDENT_COPY, launch
+
+PLAIN_GRADIENT = "def derivatives(y, margin, newton): return sigmoid(margin) - y, np.ones_like(y)"
 
 
 def test_a_missing_extra_gives_one_line_that_names_it():
@@ -61,4 +63,9 @@ def test_edit_runs_the_students_own_copy_and_their_changes_reach_the_page(open_p
         expect(view.alert).to_be_empty()
         assert view.losses() == pytest.approx(library_losses(depth=3), abs=1e-4)
         assert printed_numbers(view.copied_python()) == view.losses()
+
+        view.page.locator(".cm-content", has_text="def derivatives").fill(PLAIN_GRADIENT)
+        view.page.keyboard.press("ControlOrMeta+Enter")
+        expected = [f"{loss:.4f}" for loss in library_losses(depth=3, newton=False)]
+        expect(view.root.locator("[data-loss]")).to_have_text(expected, timeout=FIRST_RUN_MS)
     assert NOTEBOOK.read_bytes() == installed

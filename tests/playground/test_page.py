@@ -162,7 +162,7 @@ def test_an_exercise_ticks_its_goals_and_then_gives_its_moral(visit):
     card = view.root.get_by_role("region", name="Exercises")
     ticks = card.get_by_role("img", name="Done")
     card.get_by_role("radio", name="4").check()
-    expect(card).to_contain_text("Restores: data set.")
+    expect(card).to_contain_text("Not as the exercise needs: data set.")
     view.press("Set it up")
     view.wait()
 
@@ -195,6 +195,8 @@ def test_the_keyboard_reaches_everything_and_everything_has_a_name(visit):
         view.page.keyboard.press("Tab")
     assert {"Label noise", "Tree depth", "Subsample", "Step forward", "Stage"} <= reached
 
+    # JupyterLab takes the keys that reach the document, like this.
+    view.page.evaluate("document.addEventListener('keydown', event => event.preventDefault())")
     view.root.get_by_role("radio", name="XOR").press("ArrowRight")
     view.root.get_by_role("slider", name="Tree depth").press("ArrowRight")
     view.root.get_by_role("switch", name="Newton updates").press("Space")

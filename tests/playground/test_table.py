@@ -73,6 +73,15 @@ def test_incomplete_rows_are_left_out_and_counted(text, column):
     assert selection.notes == ["Left out 1 of 90 rows for missing values."]
 
 
+def test_points_that_could_mark_thousands_are_read_as_decimals_with_a_note():
+    rows = [[f"{i + 1}.{i:03}", *row[1:]] for i, row in enumerate(ROWS[1:])]
+
+    selection = select(as_csv([ROWS[0], *rows], ";"))
+
+    assert selection.ranges[0] == [1.0, 90.089]
+    assert "“length”, the point in “1.000” is read as a decimal mark" in selection.notes[0]
+
+
 UNUSABLE = {
     "needs at least three columns": as_csv([row[:2] for row in ROWS]),
     "not UTF-8": CLEAN.decode().encode("utf-16"),

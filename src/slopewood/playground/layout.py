@@ -13,8 +13,19 @@ CREDITS = (
 )
 
 # Inline, because a student's copy of the notebook has no style sheet beside it.
-PAGE = "max-width: 100rem; margin: 0 auto; display: flex; flex-wrap: wrap; gap: 0 3rem"
+# Isolation spares the text a repaint at every step of a scrub.
+PAGE = (
+    "max-width: 100rem; margin: 0 auto; display: flex; flex-wrap: wrap; gap: 0 3rem; "
+    "isolation: isolate"
+)
 COLUMN = "flex: 1 1 26rem; min-width: 0"
+# marimo's own export needs the network, and has no Python to fit the trees.
+HIDE_EXPORT_MENU = "<style>[data-testid=notebook-actions-dropdown] { display: none }</style>"
+
+
+def title(text: str) -> mo.Html:
+    """Markdown at the top of the page."""
+    return mo.Html(HIDE_EXPORT_MENU + prose(text).text)
 
 
 def prose(text: str) -> mo.Html:

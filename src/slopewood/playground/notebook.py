@@ -11,12 +11,12 @@ with app.setup:
     import numpy as np
 
     import slopewood as sw
-    from slopewood.playground.layout import CREDITS, prose, section
+    from slopewood.playground.layout import CREDITS, prose, section, title
 
 
 @app.cell(hide_code=True)
 def _() -> None:
-    prose(r"""
+    title(r"""
     # Gradient boosting, one tree at a time
 
     Small trees, each aimed at the mistakes of those before it, add up to almost any shape. Pick a

@@ -13,12 +13,15 @@ import numpy as np
 
 
 def pack(document: dict[str, Any]) -> bytes:
-    """Arrays of uint8 travel as they are, and all other arrays as float32."""
+    """Arrays of uint8 stay bytes, and all other arrays travel as float32."""
     arrays: list[bytes] = []
 
     def stash(array: np.ndarray) -> dict[str, Any]:
         is_bytes = array.dtype == np.uint8
         start = sum(map(len, arrays))
+        if is_bytes and array.ndim == 2:
+            # A map differs little from the one before it, so the differences compress better.
+            array = np.diff(array, axis=0, prepend=np.uint8(0))
         arrays.append(array.astype("u1" if is_bytes else "<f4", copy=False).tobytes())
         return {"$array": "uint8" if is_bytes else "float32", "start": start, "shape": array.shape}
 

@@ -14,7 +14,7 @@ from slopewood.playground.table import Selection
 
 N_TRAIN, N_VALID = 400, 1500
 TRAIN_STREAM, VALID_STREAM, TREE_STREAM = range(3)
-GRID_SIDE = 131
+GRID_SIDE = 111
 THUMBNAIL_SIDE = 64
 TOP_LEVEL = 254  # Even, so that one level means exactly "undecided".
 

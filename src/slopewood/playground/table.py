@@ -20,7 +20,7 @@ SEPARATORS = ",;\t|"
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null"}
 
 NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+COULD_BE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Table:
         for column, is_constant in zip((across, up), low == high, strict=True):
             if is_constant:
                 raise InputError(f"Column {quote(self.names[column])} holds only one value.")
-        notes = list(self.notes)
+        notes = [*self.notes, *self._doubts(across), *self._doubts(up)]
         if n_dropped := len(self.rows) - len(lines):
             notes.append(f"Left out {n_dropped} of {len(self.rows)} rows for missing values.")
         return Selection(
@@ -124,6 +124,16 @@ class Table:
                 )
             numbers[line] = float(_plain(cell))
         return numbers
+
+    def _doubts(self, column: int) -> list[str]:
+        """Say how "1.234" was read, where nothing in its column settles it."""
+        marked = [cell for cell in self._cells(column).values() if "." in cell]
+        if not marked or not all(COULD_BE_THOUSANDS.fullmatch(cell) for cell in marked):
+            return []
+        return [
+            f"In {quote(self.names[column])}, the point in {quote(marked[0])} is read as a decimal "
+            "mark. If it marks thousands, save the file without it."
+        ]
 
     def _has_decimal_commas(self) -> bool:
         return any(

@@ -3,7 +3,7 @@
 import { explainNode, question } from "./arithmetic.js";
 import { button, el, fill, setText, signed } from "./dom.js";
 import { paintTree, selectedTree } from "./panels.js";
-import { Surface } from "./surface.js";
+import { HAIRLINE, Surface } from "./surface.js";
 import { rampColour } from "./theme.js";
 
 const FAR = 3; // Past the map's corners at any rotation.
@@ -71,7 +71,7 @@ function paintDiagram(surface, view) {
       path.lineTo(...at(place));
     }
   };
-  surface.stroke(trace, surface.theme.muted, 1);
+  surface.stroke(trace, surface.theme.muted, HAIRLINE);
   places.forEach((_, i) => paintNode(surface, view, i));
 }
 

@@ -50,7 +50,8 @@ export function exerciseView(session) {
     if (session.state !== "ready") return;
     const grade = session.run.grades[current];
     const names = grade.strayed.map((name) => controls[name].label ?? "added points");
-    setText(strayed, names.length ? `Restores: ${names.join(", ").toLowerCase()}.` : "");
+    const differing = names.join(", ").toLowerCase();
+    setText(strayed, differing && `Not as the exercise needs: ${differing}.`);
     const next = done[current].indexOf(false);
     if (!grade.met[next]?.includes(session.stage)) return;
     done[current][next] = true;

@@ -12,6 +12,10 @@ const VIEWS = { plane: planeView, line: lineView };
 
 function mount(parent, session) {
   const root = el("div", { class: "slopewood", "data-view": session.spec.view });
+  // Notebooks would take the arrow keys and Enter to move between cells.
+  root.addEventListener("keydown", (event) => {
+    if (!event.ctrlKey && !event.metaKey) event.stopPropagation();
+  });
   root.append(statusView(session, root), VIEWS[session.spec.view](session));
   parent.append(root);
 

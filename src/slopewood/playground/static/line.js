@@ -4,7 +4,7 @@ import { control } from "./controls.js";
 import { clamp, decimal, el, setText } from "./dom.js";
 import { LEAF_NAMES } from "./map.js";
 import { shareView } from "./share.js";
-import { Surface, ticks } from "./surface.js";
+import { HAIRLINE, Surface, ticks } from "./surface.js";
 import { CLASS_COLOURS } from "./theme.js";
 import { transportView } from "./transport.js";
 
@@ -42,15 +42,9 @@ function paintStalks(surface, run, heights, residuals) {
   surface.context.save();
   surface.clipToFrame();
   run.x.forEach((x, row) => {
-    surface.line(
-      [
-        [x, heights[row]],
-        [x, heights[row] - residuals[row]],
-      ],
-      surface.theme.muted,
-      1,
-    );
-    surface.dot(surface.x(x), surface.y(heights[row]), 0.2 * surface.em, surface.theme.ink);
+    const stalk = [heights[row], heights[row] - residuals[row]].map((y) => [x, y]);
+    surface.line(stalk, surface.theme.muted, HAIRLINE);
+    surface.disc(surface.x(x), surface.y(heights[row]), 0.17 * surface.em, surface.theme.muted);
   });
   surface.context.restore();
 }
@@ -128,8 +122,7 @@ function lineCard(session, leaves, index) {
   session.on("stage", () => {
     const { run, stage } = session;
     setText(sumCaption, `Running sum: the mean + ${stage} ${stage === 1 ? "tree" : "trees"}`);
-    const next =
-      stage < run.stages ? `, and the next tree × learning rate` : " after the last tree";
+    const next = stage < run.stages ? ", and the next tree's step" : " after the last tree";
     setText(nextCaption, `Residuals${next}`);
     setText(error, decimal(model().errors[stage], 4));
     setText(edgeCaption, `prediction at x = ${run.xRange[1]}`);

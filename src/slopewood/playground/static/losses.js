@@ -15,7 +15,7 @@ function paintLosses(surface, session) {
     })),
   );
   const top = 1.12 * Math.max(Math.LN2, ...curves.flatMap((curve) => curve.values));
-  surface.frame([0, run.stages], [0, top], [0.4, 1, 1.5, 2.1]);
+  surface.frame([0, run.stages], [0, top], [0.4, 1, 1.5, top < 1000 ? 2.1 : 3.2]);
   surface.axes(ticks(0, run.stages, 5), ticks(0, top, 5));
   surface.line(
     [
@@ -26,9 +26,8 @@ function paintLosses(surface, session) {
     1,
     [2, 4],
   );
-  surface.text("log 2", surface.x(run.stages), surface.y(Math.LN2) - 0.6 * surface.em, {
-    align: "right",
-  });
+  const above = surface.y(Math.LN2) - 0.6 * surface.em;
+  surface.text("log 2", surface.x(run.stages) - 0.5 * surface.em, above, { align: "right" });
   surface.line(
     [
       [stage, 0],

@@ -3,7 +3,7 @@
 import { traceBoundary } from "./boundary.js";
 import { control } from "./controls.js";
 import { button, clamp, decimal, el, fill, radios, setText, signed } from "./dom.js";
-import { Surface } from "./surface.js";
+import { HAIRLINE, Surface } from "./surface.js";
 import { CLASS_COLOURS } from "./theme.js";
 
 const HOVER_REACH = 0.07; // In data units, like the next one.
@@ -28,24 +28,33 @@ function nearestPoint(run, [x, y]) {
 }
 
 // Inside the edges of the map, which leaves the picture its full size.
-function paintAxes(surface, reach) {
-  const { em, height, theme } = surface;
-  const style = { colour: theme.ink };
-  for (const at of [-1, 0, 1]) {
-    surface.text(decimal(at, 0), surface.x(at), height - 0.7 * em, style);
-    surface.text(decimal(at, 0), 1.4 * em, surface.y(at), { ...style, align: "right" });
-  }
-  surface.text("x₁", surface.x(reach) - em, height - 0.7 * em, { ...style, weight: 650 });
-  surface.text("x₂", em, 0.8 * em, { ...style, weight: 650 });
+function paintAxes(surface) {
+  const { context, em, width, height, theme } = surface;
+  const [left, bottom] = [em, height - em];
+  const labels = [-1, 0, 1].flatMap((at) => [
+    [decimal(at, 0), surface.x(at), bottom],
+    [decimal(at, 0), left, surface.y(at)],
+  ]);
+  labels.push(["x₁", width - em, bottom], ["x₂", left, em]);
+  // No one ink can be read on both class colours.
+  context.globalAlpha = 0.7;
+  for (const [, x, y] of labels) surface.disc(x, y, 0.75 * em, theme.paper);
+  context.globalAlpha = 1;
+  for (const label of labels) surface.text(...label, { colour: theme.ink });
 }
 
 function paintPoints(surface, run, probabilities, sized) {
   const unit = clamp(surface.width / 480, 0.7, 1.6) * Math.min(1, (600 / run.x.length) ** 0.3);
-  run.labels.forEach((label, row) => {
+  const error = (row) => Math.abs(run.labels[row] - probabilities[row]);
+  const rows = [...run.labels.keys()];
+  // Misclassified points go on top, since the next tree is about them.
+  rows.sort((a, b) => (error(a) > 0.5) - (error(b) > 0.5));
+  rows.forEach((row) => {
+    const label = run.labels[row];
     // Area, not radius, grows with the error.
-    const area = sized ? 3 + 42 * Math.abs(label - probabilities[row]) : 11;
+    const area = sized ? 4 + 52 * error(row) : 11;
     const [x, y, radius] = [surface.x(run.x[row]), surface.y(run.y[row]), unit * Math.sqrt(area)];
-    surface.dot(x, y, radius, CLASS_COLOURS[label], "#fff", unit);
+    surface.dot(x, y, radius, CLASS_COLOURS[label], "#fff", Math.max(1, unit));
     if (row >= run.x.length - run.nAdded) surface.ring(x, y, radius + 3, surface.theme.ink, 1.5);
   });
 }
@@ -82,8 +91,8 @@ function mapFigure(session, index, addPoint) {
     surface.frame([-run.reach, run.reach], [-run.reach, run.reach]);
     surface.image(model.maps[stage], run.side);
     const trace = (path) => traceBoundary(path, model.maps[stage], run.side, surface.width);
-    surface.stroke(trace, theme.ink, 1);
-    paintAxes(surface, run.reach);
+    surface.stroke(trace, theme.ink, HAIRLINE);
+    paintAxes(surface);
     paintPoints(surface, run, model.probabilities[stage], session.settings.sized === "on");
     if (cursor && byKeyboard) surface.dot(surface.x(cursor[0]), surface.y(cursor[1]), 3, theme.ink);
     const row = cursor && nearestPoint(run, cursor);
@@ -111,7 +120,6 @@ function mapFigure(session, index, addPoint) {
     } else if (event.key === "Enter") addPoint(from);
     else return;
     event.preventDefault();
-    event.stopPropagation(); // Notebooks use the same keys to move between cells.
   }
 
   const listen = (type, handler) =>

@@ -2,6 +2,8 @@
 
 import { el } from "./dom.js";
 
+export const HAIRLINE = 0.95; // Lines under one pixel wide are drawn much faster.
+
 export class Surface {
   // `paint` draws in CSS pixels. It runs on `draw()` and whenever the size changes.
   constructor(session, attributes, paint) {
@@ -85,17 +87,17 @@ export class Surface {
     this.stroke((path) => points.forEach(([x, y]) => path.lineTo(this.x(x), this.y(y))), ...style);
   }
 
+  disc(x, y, radius, colour) {
+    this.context.beginPath();
+    this.context.arc(x, y, radius, 0, 2 * Math.PI);
+    this.context.fillStyle = colour;
+    this.context.fill();
+  }
+
   // Two discs, because filling is much cheaper than stroking without a graphics card.
   dot(x, y, radius, colour, rim = this.theme.paper, rimWidth = 1.25) {
-    for (const [size, fill] of [
-      [radius + rimWidth, rim],
-      [radius, colour],
-    ]) {
-      this.context.beginPath();
-      this.context.arc(x, y, size, 0, 2 * Math.PI);
-      this.context.fillStyle = fill;
-      this.context.fill();
-    }
+    this.disc(x, y, radius + rimWidth, rim);
+    this.disc(x, y, radius, colour);
   }
 
   ring(x, y, radius, colour, width = 2) {
@@ -114,7 +116,10 @@ export class Surface {
 
   axes(xTicks, yTicks) {
     const { left, top, width, height } = this.box;
-    const caption = (value) => String(value).replace("-", "−");
+    const caption = (value) =>
+      Math.abs(value) < 1000
+        ? String(value).replace("-", "−")
+        : value.toExponential().replace("+", "");
     this.context.fillStyle = this.theme.line;
     for (const y of yTicks) this.context.fillRect(left, Math.round(this.y(y)), width, 1);
     for (const y of yTicks) this.text(caption(y), left - 6, this.y(y), { align: "right" });

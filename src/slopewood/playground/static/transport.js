@@ -41,6 +41,7 @@ export function transportView(session) {
   const slider = el("input", {
     type: "range",
     min: 0,
+    value: 0,
     "aria-label": "Stage",
     oninput: () => goTo(slider.valueAsNumber),
   });
