@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 from collections.abc import Callable
 from pathlib import Path
@@ -9,45 +10,88 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite.binding import Linkage, parse_assembly
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
 from numba.extending import overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # An unsigned index spares Numba's test for a negative one.
 unsigned = cast("Callable[[Any], int]", numba.uint64)
+# Numba compiles a function anew for each integer type, and for each literal.
+signed = cast("Callable[[Any], int]", numba.int64)
+
+CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
 
 # Callers allocate, so kernels need no reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
+class _LinkOnlyLibrary(JITCodeLibrary):
+    """Code that only kernels call. Numba would optimise it anew at every level of nesting."""
+
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._final_module.data_layout
+
+    def _optimize_final_module(self) -> None:
+        self._shared_module = module = self._final_module
+        for function in module.functions:
+            if not function.is_declaration and function.linkage == Linkage.external:
+                function.linkage = Linkage.linkonce_odr
+        # Numba writes to a function's environment variable, so the engine still needs that.
+        variables = (str(v) for v in module.global_variables if v.linkage == Linkage.common)
+        self._final_module = parse_assembly("\n".join(variables))
+
+
+class _LinkOnlyCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, _: Any, *args: Any) -> None:
+        super().__init__(typing, target, _LinkOnlyLibrary(target.codegen(), "inner"), *args)
+
+
+class _KernelCompiler(Compiler):
+    def compile_extra(self, function: Any) -> Any:
+        # Collections, set off by the compiler's many small objects, took a sixth of its time.
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            return super().compile_extra(function)
+        finally:
+            if was_enabled:
+                gc.enable()
+
+
+_INNER = {**OPTIONS, "pipeline_class": _LinkOnlyCompiler, "no_cpython_wrapper": True}
+
+
 def rule(function: Function) -> Function:
     """Mark mathematics that Python and every back end's kernels may call."""
-    return cast("Function", register_jitable(forceinline=True, **OPTIONS)(function))
+    return register_jitable(forceinline=True, **_INNER)(function)
 
 
 def step(function: Function) -> Function:
     """Mark a loop that only compiled code calls; it is cached as part of its caller."""
-    return cast("Function", numba.njit(no_cpython_wrapper=True, **OPTIONS)(function))
+    return cast("Function", numba.njit(**_INNER)(function))
 
 
 def kernel(function: Function) -> Function:
     """Mark a compiled entry point: cached on disk, and run without the GIL."""
     # Numba checks only a function's own file, and would keep a callee's old code.
-    function.__qualname__ += f".{_STAMP}{source_digest()}"
-    compiled: Any = numba.njit(nogil=True, **OPTIONS)(function)
+    function.__qualname__ += f".{_STAMP}{source_digest()}" + "_checked" * CHECKS_BOUNDS
+    compiled: Any = numba.njit(nogil=True, pipeline_class=_KernelCompiler, **OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
         compiled.enable_caching()
         _prune(compiled.stats.cache_path)
     return cast("Function", compiled)
 
 
-def by_first_argument(versions: dict[type, Callable[..., Any]]) -> Callable[..., Any]:
+def by_first_argument(versions: dict[type, Any]) -> Callable[..., Any]:
     """A function for kernels that is one of `versions`, by the named tuple passed first."""
 
     def chosen(*args: Any) -> Any:
         return versions[type(args[0])](*args)
 
-    @overload(chosen, jit_options={**OPTIONS, "forceinline": True}, strict=False)
+    @overload(chosen, jit_options=cast("Any", _INNER | {"forceinline": True}), strict=False)
     def choose(*args: Any) -> Callable[..., Any]:
         return versions[args[0].instance_class]
 

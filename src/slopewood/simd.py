@@ -12,6 +12,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from slopewood.jit import CHECKS_BOUNDS
+
 Vector: TypeAlias = Any
 _WORD = ir.IntType(32)
 
@@ -33,13 +35,22 @@ class _VectorModel(models.PrimitiveModel):
 
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Define an operation by the LLVM IR that it emits."""
-    return intrinsic(prefer_literal=True)(definition)  # type: ignore[no-any-return]
+    return intrinsic(prefer_literal=True)(definition)
 
 
 def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Emit the address of `args[0]` at the flat index `args[1]`, whatever its dimensions."""
     data = context.make_array(signature.args[0])(context, builder, args[0]).data
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
+
+
+def _checked_address(context: Any, builder: Any, signature: Any, args: Any, width: int) -> Any:
+    if CHECKS_BOUNDS:
+        size = context.make_array(signature.args[0])(context, builder, args[0]).nitems
+        first = context.cast(builder, args[1], signature.args[1], types.intp)
+        for index in first, builder.add(first, first.type(width - 1)):
+            cgutils.do_boundscheck(context, builder, index, size)
+    return address(context, builder, signature, args)
 
 
 def _widen(context: Any, builder: Any, value: Any, source: Any, target: VectorType) -> Any:
@@ -64,8 +75,8 @@ def load(_: Any, array: Any, index: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(vector).as_pointer()
-        pointer = builder.bitcast(address(context, builder, signature, args), kind)
-        return builder.load(pointer, align=1)
+        pointer = _checked_address(context, builder, signature, args, vector.width)
+        return builder.load(builder.bitcast(pointer, kind), align=1)
 
     return vector(array, index, width), emit
 
@@ -77,7 +88,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = address(context, builder, signature, args)
+        pointer = _checked_address(context, builder, signature, args, vector.width)
         builder.store(args[2], builder.bitcast(pointer, args[2].type.as_pointer()), align=1)
 
     return types.void(array, index, vector), emit

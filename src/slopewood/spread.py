@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numpy.typing import NDArray
 
-from slopewood.jit import kernel, specialise, step
+from slopewood.jit import CHECKS_BOUNDS, kernel, signed, specialise, step
 from slopewood.simd import address, primitive
 
 Board = NDArray[np.int64]
@@ -27,6 +27,7 @@ _EAGER_SPINS = 2000  # then each idle turn offers the core to another thread
 _PATIENT_SPINS = 6000  # about a millisecond; then a helper goes back to Python and naps
 
 _LONG = ir.IntType(64)
+_NOTHING = ir.FunctionType(ir.VoidType(), [])
 _TASK = ir.FunctionType(ir.VoidType(), [_LONG, _LONG, _LONG])
 
 
@@ -92,7 +93,7 @@ def _run(board: Board, n_tasks: int, function: int, arguments: int) -> None:
     for member in range(n_members):
         start, stop = n_tasks * member // n_members, n_tasks * (member + 1) // n_members
         _swap(board, RANGES + LINE * member, stop << 32 | start)
-    _work(board, np.int64(0))
+    _work(board, signed(0))
     spins = 0
     while _read(board, _UNFINISHED):
         spins += 1
@@ -117,7 +118,13 @@ def _compiled(function: Any, argument_types: tuple[Any, ...]) -> Any:
 
 def _emit_call(context: Any, builder: Any, compiled: Any, args: list[Any]) -> None:
     context.add_linking_libs([compiled.library])
-    context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, args)
+    status, _ = context.call_internal_no_propagate(
+        builder, compiled.fndesc, compiled.signature, args
+    )
+    if CHECKS_BOUNDS:  # a task has no caller to raise to
+        with builder.if_then(status.is_error):
+            cgutils.printf(builder, f"index out of bounds in {compiled.fndesc.qualname}\n")
+            builder.call(builder.module.declare_intrinsic("llvm.trap", (), _NOTHING), [])
 
 
 def spread(task: Callable[..., None]) -> Callable[..., None]:

@@ -38,15 +38,15 @@ def _merge_ties(values: Floats, weight: Floats) -> int:
 def _place_edges(values: Floats, weight: Floats, edges: Floats) -> int:
     """Fill bins to equal weight, giving a value that outweighs a bin one of its own."""
     light, n_light_bins, heavy = 0.0, len(edges), np.inf
-    for _ in range(4):  # setting heavy values aside lowers the bar for the rest
-        light, n_light_bins = 0.0, len(edges)
-        for i in range(len(values)):
-            light += weight[i] if weight[i] < heavy else 0.0
-            n_light_bins -= weight[i] >= heavy
-        bar = light / max(n_light_bins, 1)
-        if _ == 3 or n_light_bins <= 1:
+    for turn in range(4):  # setting heavy values aside lowers the bar for the rest
+        light, n_light_bins, heaviest = 0.0, len(edges), 0.0
+        for own in weight:
+            light += own if own < heavy else 0.0
+            heaviest = max(heaviest, own if own < heavy else 0.0)
+            n_light_bins -= own >= heavy
+        if turn == 3 or n_light_bins <= 1 or heaviest * n_light_bins < light:
             break
-        heavy = bar
+        heavy = light / n_light_bins
     n_edges, filled = 1, 0.0
     edges[0] = -np.inf
     for i in range(len(values) - 1):

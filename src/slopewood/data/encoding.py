@@ -64,7 +64,7 @@ def _from_origin(values: Values, origin: int) -> Array:
     # Subtracting by halves is exact and cannot overflow.
     high = (whole >> 32).astype(np.float64) - (origin >> 32)
     low = (whole & 0xFFFFFFFF).astype(np.float64) - (origin & 0xFFFFFFFF)
-    return high * 2.0**32 + low + ticks / values.ticks_per_second  # type: ignore[no-any-return]
+    return high * 2.0**32 + low + ticks / values.ticks_per_second
 
 
 def _encode_categories(values: Values, column: Column, name: str) -> Array:

@@ -38,7 +38,7 @@ class Frame:
         # Asking for two rows shows, without a copy, whether the columns share one array.
         head = self._native.iloc[:2]
         shared = np.may_share_memory(head.to_numpy(), self._native[self._labels[0]].to_numpy())
-        return self._native.to_numpy() if shared else None  # type: ignore[no-any-return]
+        return self._native.to_numpy() if shared else None
 
 
 _ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})

@@ -68,7 +68,8 @@ def _open_array(array: Array) -> Source:
     is_masked = isinstance(array, np.ma.MaskedArray)
     array = array if is_masked else np.asarray(array)
     return Source(
-        *array.shape,
+        len(array),
+        array.shape[1],
         read=lambda j: values.from_array(array[:, j], f"column 'x{j}'"),
         array=array if not is_masked and is_viewable(array) else None,
     )
@@ -82,7 +83,7 @@ def _open_sparse(table: Any) -> Source:
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()
-    return Source(*rows.shape, sparse=rows)
+    return Source(rows.shape[0], rows.shape[1], sparse=rows)
 
 
 class Table:
@@ -139,7 +140,7 @@ class Table:
     def column(self, index: int) -> Array:
         """One column, as float32 or float64."""
         if self.sparse is not None:
-            return self.sparse[:, [index]].toarray().ravel()  # type: ignore[no-any-return]
+            return self.sparse[:, [index]].toarray().ravel()
         if self.array is not None:
             return self.array[:, index]
         assert self._source.read is not None
@@ -166,7 +167,7 @@ class Table:
     def chunks(self, used: Array) -> Iterator[tuple[int, Array]]:
         """The first row and cells of each run of rows, with only the `used` columns."""
         n_rows = max(256, _CHUNK_CELLS // max(len(used), 1))
-        picked = self._columns if self.sparse is None else self.sparse[:, used]
+        picked: Any = self._columns if self.sparse is None else self.sparse[:, used]
         for start in range(0, self.n_rows, n_rows):
             rows = slice(start, start + n_rows)
             if self.sparse is not None:

@@ -31,7 +31,7 @@ class Values:
         if self.kind is Kind.CATEGORIES:
             return self.data >= 0
         present = self.data == self.data
-        return present if self.missing is None else present & ~self.missing  # type: ignore[no-any-return]
+        return present if self.missing is None else present & ~self.missing
 
 
 def from_array(array: Array, what: str) -> Values:
@@ -132,7 +132,9 @@ def _kind_of(item: Any, what: str) -> Kind:
     if isinstance(item, dt.date | np.datetime64) or hasattr(item, "start_time"):
         return Kind.ZONED_DATES if getattr(item, "tzinfo", None) else Kind.DATES
     # An object without a text of its own would be labelled by its address.
-    is_anonymous = type(item).__str__ is object.__str__ and type(item).__repr__ is object.__repr__
+    is_anonymous = all(
+        getattr(type(item), n) is getattr(object, n) for n in ("__str__", "__repr__")
+    )
     if is_anonymous or isinstance(item, complex | tuple | frozenset):
         raise unusable(what, item)
     return Kind.CATEGORIES

@@ -180,7 +180,7 @@ class Booster(Params, BaseEstimator):  # type: ignore[misc]
         return link_nodes(model.ensemble.tree(index % n_trees), model.schema)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one file, which `slopewood.load` opens. An old file is replaced whole."""
+        """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
         model = self._fitted()
         check_values(self)
         names = (field.name for field in fields(self) if field.name not in _UNSAVED)

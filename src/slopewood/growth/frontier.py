@@ -23,6 +23,14 @@ class Policy(NamedTuple):
     is_symmetric: bool
 
 
+class Thresholds(NamedTuple):
+    """Every numeric feature's edges, each followed by infinity."""
+
+    edges: Floats
+    first_edge: Ints
+    is_exact: bool
+
+
 class Frontier(NamedTuple):
     """A tree under construction. A back end fills `splits` and each node's `n_rows`."""
 
@@ -32,22 +40,16 @@ class Frontier(NamedTuple):
     open: NDArray[np.int32]  # leaves that may yet split, oldest first
     batch: NDArray[np.int32]  # the nodes that have just split; none at the root
     sizes: Ints  # indexed by the constants above
+    policy: Policy
+    thresholds: Thresholds
 
 
-class Thresholds(NamedTuple):
-    """Every numeric feature's edges, each followed by infinity."""
-
-    edges: Floats
-    first_edge: Ints
-    is_exact: bool
-
-
-def new_frontier(policy: Policy) -> Frontier:
+def new_frontier(policy: Policy, thresholds: Thresholds) -> Frontier:
     """Room for the largest tree that the policy allows."""
     n_nodes = 2 * policy.max_leaves - 1
     depth, open_, batch = (np.zeros(n_nodes, np.int32) for _ in range(3))
     nodes, splits = np.zeros(n_nodes, NODE), np.zeros(n_nodes, SPLIT)
-    return Frontier(nodes, splits, depth, open_, batch, np.zeros(4, np.int64))
+    return Frontier(nodes, splits, depth, open_, batch, np.zeros(4, np.int64), policy, thresholds)
 
 
 @step
@@ -98,12 +100,11 @@ def _choose_batch(frontier: Frontier, policy: Policy) -> int:
 
 
 @kernel
-def advance(frontier: Frontier, policy: Policy, thresholds: Thresholds, restart: bool) -> bool:
-    """Start a tree, or split the next batch of leaves; say whether there are new leaves."""
-    sizes = frontier.sizes
-    if restart:
-        sizes[N_NODES] = sizes[N_OPEN] = sizes[N_BATCH] = sizes[LEVEL] = 0
-        _add_leaf(frontier, sizes[LEVEL], restart)
+def advance(frontier: Frontier) -> bool:
+    """Add the root, or split the next batch of leaves; say whether there are new leaves."""
+    sizes, policy, thresholds = frontier.sizes, frontier.policy, frontier.thresholds
+    if sizes[N_NODES] == 0:
+        _add_leaf(frontier, sizes[LEVEL], sizes[N_NODES] == 0)
         return True
     sizes[N_BATCH] = _choose_batch(frontier, policy)
     sizes[LEVEL] += 1

@@ -27,13 +27,13 @@ class Grower:
         learning_rate: float,
         ridge: Ridge | None,
     ) -> None:
-        self._board, self._policy, self._rules = board, policy, rules
+        self._board, self._rules = board, rules
         self._learning_rate, self._ridge = learning_rate, ridge
-        self._frontier = new_frontier(policy)
         numeric = [feature for feature in features if feature.edges is not None]
         edges = [part for feature in numeric for part in (feature.edges, [np.inf])]
         first_edge = np.cumsum([0, *(feature.n_bins for feature in numeric)], dtype=np.int64)
-        self._thresholds = Thresholds(np.concatenate([[], *edges]), first_edge, is_exact)
+        thresholds = Thresholds(np.concatenate([[], *edges]), first_edge, is_exact)
+        self._frontier = new_frontier(policy, thresholds)
         self._has_categories = len(numeric) < len(features)
         self._first_category = np.array([feature.first_category for feature in features], np.int32)
         self._has_slope = np.zeros(max((f.column for f in features), default=0) + 1, bool)
@@ -41,10 +41,10 @@ class Grower:
 
     def grow(self, rows: Rows, round_: int, output: int, allowed: Array) -> Tree:
         """One output's tree for a round, split on the `allowed` features."""
-        frontier, policy, thresholds = self._frontier, self._policy, self._thresholds
-        advance(frontier, policy, thresholds, True)
-        rows.open_root(frontier, output, allowed)
-        while advance(frontier, policy, thresholds, False):
+        frontier = self._frontier
+        frontier.sizes[:] = 0
+        rows.open_root(output, allowed)
+        while advance(frontier):
             rows.expand(frontier)
         nodes = copy_records(frontier.nodes[: frontier.sizes[N_NODES]])
         rows.leaf_sums(nodes)

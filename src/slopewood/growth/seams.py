@@ -14,11 +14,14 @@ class Rows(Protocol):
     def begin_round(self, share: float, key: int) -> None:
         """Compute gradients, and sample the rows for which `uniform(key, row) < share`."""
 
-    def open_root(self, frontier: Frontier, output: int, allowed: Array) -> None:
-        """Put the sampled rows in the root, and find its best split on the allowed features."""
+    def open_root(self, output: int, allowed: Array) -> None:
+        """Start a tree that may split on the allowed features, with every row in its root."""
 
     def expand(self, frontier: Frontier) -> None:
-        """Send the batch's rows to their children, and find the best split of each open one."""
+        """Send the batch's rows to their children, and find the best split of each new leaf.
+
+        To save round trips, a back end may then `advance` and repeat.
+        """
 
     def leaf_sums(self, nodes: Records) -> None:
         """Give each leaf the unrounded sums of its sampled rows' gradients and Hessians."""

@@ -55,7 +55,7 @@ def _find_leaves(program: Program, tree: int, strips: Bytes, found: Bytes, at: i
 @rule
 def _first_leaf(program: Program, tree: int) -> int:
     """Past the last tree, this is a leaf of value 0."""
-    return program.leaf_starts[min(tree, len(program.leaf_starts) - 1)]  # type: ignore[no-any-return]
+    return program.leaf_starts[min(tree, len(program.leaf_starts) - 1)]
 
 
 @parallel

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood.jit import by_first_argument, rule, step, unsigned
+from slopewood.simd import prefetch
 from slopewood.spread import parallel
 
 TASK_ROWS = 256
@@ -26,9 +27,18 @@ def _dense_cell(matrix: Matrix, row: int, column: int) -> float:
 
 def _sparse_cell(matrix: SparseMatrix, row: int, column: int) -> float:
     at = _position(matrix.columns, matrix.row_starts[row], matrix.row_starts[row + 1], column)
-    return matrix.cells[at] if at >= 0 else 0.0  # type: ignore[no-any-return]
+    return matrix.cells[at] if at >= 0 else 0.0
 
 
+def _prefetch_dense(matrix: Matrix, row: int, column: int) -> None:
+    prefetch(matrix.cells, row * matrix.row_step + column * matrix.column_step)
+
+
+def _prefetch_sparse(matrix: SparseMatrix, row: int, column: int) -> None:
+    prefetch(matrix.columns, matrix.row_starts[row])
+
+
+prefetch_cell = by_first_argument({Matrix: _prefetch_dense, SparseMatrix: _prefetch_sparse})
 read_cell = by_first_argument({Matrix: _dense_cell, SparseMatrix: _sparse_cell})
 
 
@@ -44,7 +54,7 @@ def leaf_output(
         value = term.low if value < term.low else value  # NaN passes through both
         value = term.high if value > term.high else value
         total += term.slope * (value - term.centre)
-    return total if leaf.size and abs(total) < np.inf else leaf.value  # type: ignore[no-any-return]
+    return total if leaf.size and abs(total) < np.inf else leaf.value
 
 
 @step

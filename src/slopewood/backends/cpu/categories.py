@@ -8,7 +8,7 @@ from slopewood.arrays import Floats, Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.data.features import MISSING_BIN, OTHER_BIN
 from slopewood.growth.split import Rules, category_goes_right, category_key
-from slopewood.jit import rule, step
+from slopewood.jit import rule, signed, step
 
 MOST_BINS = 256
 
@@ -98,7 +98,7 @@ def choose_sides(group: Group, lane: int, order: Ints, split: Record) -> None:
     """
     for word in range(len(split.right_bins)):
         split.right_bins[word] = 0
-    lean = missing = pooled_hess(group, lane, np.int64(MISSING_BIN))
+    lean = missing = pooled_hess(group, lane, signed(MISSING_BIN))
     if not split.missing_left:
         _flip(split, MISSING_BIN)
         lean = -missing
@@ -107,7 +107,7 @@ def choose_sides(group: Group, lane: int, order: Ints, split: Record) -> None:
         lean += hess if rank <= split.cut else -hess
         if rank > split.cut:
             _flip(split, order[rank])
-    has_rare = pooled_hess(group, lane, np.int64(OTHER_BIN)) > 0
+    has_rare = pooled_hess(group, lane, signed(OTHER_BIN)) > 0
     if category_goes_right(OTHER_BIN, split) if has_rare else lean < 0:
         for rank in range(1, order[0]):
             _flip(split, order[rank])

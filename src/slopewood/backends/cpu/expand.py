@@ -9,20 +9,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints, Records
+from slopewood.arrays import Array, Ints, Records
 from slopewood.backends.cpu.bins import DenseBins, SparseBins
 from slopewood.backends.cpu.categories import Group
-from slopewood.backends.cpu.gradients import CHUNK, Scale
 from slopewood.backends.cpu.histogram import Histograms, combine, fill
-from slopewood.backends.cpu.partition import Partition, count_rows
+from slopewood.backends.cpu.packing import CHUNK, Packed
+from slopewood.backends.cpu.partition import Partition, count_rows, split_batch
 from slopewood.backends.cpu.search import Search, search_tile
-from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy
+from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy, advance
 from slopewood.growth.split import Rules, beats
-from slopewood.jit import kernel, rule, step
+from slopewood.jit import kernel, rule, signed, step
 from slopewood.spread import N_MEMBERS, Board, spread
 
 JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
-PARTS_PER_THREAD = 8
 MOST_JOBS = 1024
 _SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
 _LEAST_PART_ROWS = 500
@@ -32,7 +31,7 @@ class Plan(NamedTuple):
     """Jobs, and who holds which histogram."""
 
     jobs: Records
-    part_jobs: Ints  # large jobs are filled in parts, by several threads, and then summed
+    parts: Ints  # (job, rank): large jobs are filled in parts, by several threads, and summed
     owners: Ints  # the node in each slot, or -1
     slots: Ints  # each node's slot, or -1
     best: Records  # (threads, 2 * jobs): the best split that each thread has found
@@ -70,17 +69,17 @@ def _plan_jobs(
     plan: Plan, partition: Partition, frontier: Frontier, policy: Policy, start: int, stop: int
 ) -> int:
     """List the jobs for the children of some of the batch, or for the root; count them."""
-    owners, slots, n_jobs = plan.owners, plan.slots, np.int64(0)
+    owners, slots, n_jobs = plan.owners, plan.slots, signed(0)
     is_root = frontier.sizes[N_BATCH] == 0
     for slot in range(len(owners)):
         is_finished = owners[slot] >= 0 and frontier.splits[owners[slot]].gain <= 0
         if is_root or (is_finished and not policy.is_symmetric):
             owners[slot] = -1
     for i in range(start, stop):
-        small = large = np.int64(0)
+        small = large = signed(0)
         slot = -1
         if not is_root:
-            slot, small = slots[frontier.batch[i]], np.int64(frontier.nodes[frontier.batch[i]].left)
+            slot, small = slots[frontier.batch[i]], signed(frontier.nodes[frontier.batch[i]].left)
             large = small + 1
         if count_rows(partition, frontier.nodes, small) > count_rows(
             partition, frontier.nodes, large
@@ -105,18 +104,25 @@ def _plan_parts(plan: Plan, n_jobs: int, n_panels: int, n_threads: int) -> int:
     for index in range(n_jobs):
         total += (plan.jobs[index].n_rows + _SEARCH_ROWS) * n_panels
     fair = total // n_threads
-    share = max(2 * fair // PARTS_PER_THREAD + 1, CHUNK)
+    share = max(2 * total // max(len(plan.parts), 1) + 1, CHUNK // 2)
     for index in range(n_jobs if n_threads > 1 else 0):
         job = plan.jobs[index]
-        if job.n_rows > share or job.n_rows + _SEARCH_ROWS > fair + fair // 2:
-            least = max(1, min(n_threads, job.n_rows // _LEAST_PART_ROWS))
-            job.first_part = n_parts
-            job.n_parts = least if job.n_rows <= share else -(-job.n_rows // share)
-            if n_jobs == 1:
-                job.n_parts = -(-job.n_parts // least) * least
-            for _ in range(job.n_parts):
-                plan.part_jobs[n_parts] = index
-                n_parts += 1
+        wanted = -(-job.n_rows // share)
+        if job.n_rows + _SEARCH_ROWS > fair + fair // 2:
+            wanted = max(wanted, job.n_rows // _LEAST_PART_ROWS, 1)
+        elif wanted < 2:
+            continue
+        job.first_part, job.n_parts = n_parts, min(wanted, n_threads, len(plan.parts) - n_parts)
+        n_parts += job.n_parts
+    # In this order a thread tends to get the rows that it has just partitioned.
+    n_listed = 0
+    for member in range(n_threads):
+        for index in range(n_jobs):
+            own = plan.jobs[index].n_parts
+            rank = (member * own + index % n_threads) // n_threads
+            if rank < ((member + 1) * own + index % n_threads) // n_threads:
+                plan.parts[n_listed, 0], plan.parts[n_listed, 1] = index, rank
+                n_listed += 1
     return n_parts
 
 
@@ -124,36 +130,35 @@ def _work(
     task: int,
     member: int,
     is_part: bool,
+    searches: bool,
     plan: Plan,
     histograms: Histograms,
     bins: DenseBins | SparseBins,
     partition: Partition,
     search: Search,
-    pairs: Floats,
-    scale: Scale,
+    packed: Packed,
     rules: Rules,
-    searches: bool,
 ) -> None:
-    """Fill one panel of a part; or finish and search a job's tile (its panel, if it has no parts)."""
+    """Fill a part's panel; or finish and search a job's tile (its panel, if it has no parts)."""
     starts, bin_size, size = histograms.tile_starts, histograms.bin_size, plan.histogram_size
     n_tiles = len(starts) - 1
     if is_part:
         part, panel = divmod(task, -(-n_tiles // plan.panel_tiles))
-        index, first = plan.part_jobs[part], panel * plan.panel_tiles
+        index, rank, first = plan.parts[part, 0], plan.parts[part, 1], panel * plan.panel_tiles
     else:
-        part, (index, first) = 0, divmod(task, n_tiles)
+        rank, (index, first) = 0, divmod(task, n_tiles)
     job = plan.jobs[index]
     stop = min(first + plan.panel_tiles, n_tiles) if is_part or not job.n_parts else first + 1
     if not job.n_parts and first % plan.panel_tiles:
         return
     at, rows = plan.slots[job.node] * size, (0, job.n_rows)
     if is_part:
-        at, rank = (plan.first_part_slot + part) * size, part - job.first_part
+        at = (plan.first_part_slot + job.first_part + rank) * size
         rows = job.n_rows * rank // job.n_parts, job.n_rows * (rank + 1) // job.n_parts
     elif at < 0:
         at = plan.scratch_start + member * plan.scratch_size - starts[first] * bin_size
     if is_part or not job.n_parts:
-        fill(histograms, member, bins, partition, pairs, scale, job.node, rows, (first, stop), at)
+        fill(histograms, member, bins, partition, packed, job.node, rows, (first, stop), at)
     for tile in range(first, first if is_part else stop):
         offset, n_bins = starts[tile] * bin_size, starts[tile + 1] - starts[tile]
         pool, own, length = histograms.pool, at + offset, n_bins * bin_size
@@ -186,49 +191,61 @@ def pick_best(best: Records, index: int, splits: Records, node: int) -> None:
         found.gain = 0.0
 
 
-@kernel
-def find_splits(
+@step
+def _find_splits(
     board: Board,
     frontier: Frontier,
-    policy: Policy,
     plan: Plan,
     histograms: Histograms,
     bins: DenseBins | SparseBins,
     partition: Partition,
     search: Search,
-    pairs: Floats,
-    scale: Scale,
+    packed: Packed,
     rules: Rules,
 ) -> None:
     """Build the histograms of the new leaves and, unless they share one, find their splits."""
     n_tiles, n_parents = len(histograms.tile_starts) - 1, max(frontier.sizes[N_BATCH], 1)
-    n_panels = -(-n_tiles // plan.panel_tiles)
+    n_panels, policy = -(-n_tiles // plan.panel_tiles), frontier.policy
     for start in range(0, n_parents, MOST_JOBS // 2):
         stop = min(start + MOST_JOBS // 2, n_parents)
         n_jobs = _plan_jobs(plan, partition, frontier, policy, start, stop)
         n_parts = _plan_parts(plan, n_jobs, n_panels, board[N_MEMBERS])
         for phase in range(n_parts == 0, 2):
             n_tasks = n_jobs * n_tiles if phase else n_parts * n_panels
-            searches = not policy.is_symmetric
-            _spread_work(
-                board,
-                n_tasks,
-                (
-                    phase == 0,
-                    plan,
-                    histograms,
-                    bins,
-                    partition,
-                    search,
-                    pairs,
-                    scale,
-                    rules,
-                    searches,
-                ),
-            )
+            flags = phase == 0, not policy.is_symmetric
+            shared = plan, histograms, bins, partition, search, packed, rules
+            _spread_work(board, n_tasks, flags + shared)
         for index in range(n_jobs):
             job = plan.jobs[index]
             for side in range(1 + (job.sibling >= 0)):
-                pick_best(
-                    plan.best, 2 * index + side, frontier.splits, job.sibling if side else job.node
-                )
+                node = job.sibling if side else job.node
+                pick_best(plan.best, 2 * index + side, frontier.splits, node)
+
+
+_spread_split = spread(split_batch)
+
+
+@kernel
+def expand(
+    board: Board,
+    frontier: Frontier,
+    plan: Plan,
+    histograms: Histograms,
+    bins: DenseBins | SparseBins,
+    partition: Partition,
+    search: Search,
+    packed: Packed,
+    rules: Rules,
+    scratch: Array,
+    most_rows: int,
+) -> None:
+    """Route the batch's rows and search its children; then go on while that took few rows."""
+    while True:
+        if frontier.sizes[N_BATCH]:
+            _spread_split(board, len(partition.spans), (partition, bins, frontier, scratch))
+        _find_splits(board, frontier, plan, histograms, bins, partition, search, packed, rules)
+        for i in range(max(frontier.sizes[N_BATCH], 1)):
+            node = frontier.batch[i] if frontier.sizes[N_BATCH] else 0
+            most_rows -= frontier.nodes[node].n_rows + _SEARCH_ROWS
+        if most_rows <= 0 or not advance(frontier):
+            return

@@ -1,6 +1,5 @@
-"""Gradients and Hessians of all rows, and the scale at which histograms round them."""
+"""Gradients and Hessians of all rows."""
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,17 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from slopewood.arrays import Floats, Ints
-from slopewood.errors import DataError
-from slopewood.jit import kernel, specialise, step, unsigned
+from slopewood.jit import specialise, step, unsigned
 from slopewood.losses import Loss, Pointwise, Softmax, UserLoss, softmax, softmax_derivatives
 from slopewood.simd import lane, load, splat
 from slopewood.spread import Board, parallel
 
-CHUNK_BITS = 13
-CHUNK = 2**CHUNK_BITS  # rows that packed cells take between flushes
-_WIDE_BITS = 35  # a chunk's Hessians, shifted above its count, stay within 63 bits
 _RUN = 512  # rows whose class probabilities stay in L1
-_PROBES = 512
 
 
 class Targets(NamedTuple):
@@ -30,17 +24,6 @@ class Targets(NamedTuple):
     pairs: Floats  # (outputs, 2 * training rows): each gradient, followed by its Hessian
     peaks: Floats  # (outputs, blocks, 2): the largest of each
     block_starts: Ints
-
-
-class Scale(NamedTuple):
-    """Powers of two that turn gradients and Hessians into integers.
-
-    A narrow cell packs both into 64 bits. A wide one has 128, for more digits and a row count.
-    """
-
-    grad: float
-    hess: float
-    is_wide: bool
 
 
 @step
@@ -120,36 +103,3 @@ def gradient_pass(board: Board, n_threads: int, loss: Loss, targets: Targets) ->
         _given(board, n_blocks, targets)
 
     return ask_user
-
-
-@kernel
-def _survey(pairs: Floats, peaks: Floats, faint: float) -> tuple[float, float, bool]:
-    """The two peaks, and whether over a quarter of the rows are below `faint` times one."""
-    grad = hess = 0.0
-    for block in range(len(peaks)):
-        grad, hess = max(grad, peaks[block, 0]), max(hess, peaks[block, 1])
-    n_rows = len(pairs) // 2
-    n_counted = n_faint = 0
-    for row in range(0, n_rows, n_rows // _PROBES | 1):
-        size, curvature = abs(pairs[2 * row]), pairs[2 * row + 1]
-        n_counted += (size > 0) | (curvature > 0)
-        n_faint += (size > 0) & (size < faint * grad) | (curvature > 0) & (curvature < faint * hess)
-    return grad, hess, 4 * n_faint > n_counted
-
-
-def choose_scale(pairs: Floats, peaks: Floats, needs_counts: bool) -> Scale:
-    """The finest scale that cannot overflow, in the narrowest cell that keeps rows apart."""
-    row_bits = (len(pairs) // 2 - 1).bit_length()
-    bits = 31 - min(max(row_bits, 1), CHUNK_BITS)
-    grad, hess, is_uneven = _survey(pairs, peaks, 2.0 ** (4 - bits))
-    if not math.isfinite(grad * 2.0**32 + hess * 2.0**32):
-        raise DataError("the gradients overflowed; lower learning_rate or rescale the target.")
-    is_wide = is_uneven or needs_counts
-    if is_wide:
-        bits = min(_WIDE_BITS, 53 - row_bits)  # sums over all rows stay exact in float64
-
-    def scale(peak: float) -> float:
-        # The factor keeps a peak just under a power of two from being rounded up to it.
-        return math.ldexp(1.0, min(bits - math.frexp(peak * 1.001)[1], 1000))
-
-    return Scale(scale(grad), scale(hess), is_wide)

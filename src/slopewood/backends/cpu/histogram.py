@@ -8,28 +8,14 @@ counted, one of counts.
 
 from typing import NamedTuple
 
-import numpy as np
-
 from slopewood.arrays import Floats, Ints
 from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, panel_stride
-from slopewood.backends.cpu.gradients import CHUNK, CHUNK_BITS, Scale
+from slopewood.backends.cpu.packing import CHUNK, COUNT_BITS, Packed
 from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
-from slopewood.jit import by_first_argument, rule, step, unsigned
-from slopewood.simd import (
-    Vector,
-    lane,
-    load,
-    prefetch,
-    splat,
-    store,
-    to_float,
-    to_int,
-    unzip,
-    vector,
-)
+from slopewood.jit import by_first_argument, rule, signed, step, unsigned
+from slopewood.simd import Vector, lane, load, prefetch, splat, store, to_float, unzip, vector
 
 AHEAD = 24  # rows between a prefetch and its use
-_COUNT_BITS = CHUNK_BITS + 1
 _QUAD = 4
 _WIDE_TILE = 2 * TILE
 
@@ -39,108 +25,102 @@ class Histograms(NamedTuple):
 
     pool: Floats
     tile_starts: Ints
-    quad_cells: Ints  # the first cell of every fourth feature
     bin_size: int  # floats for each bin of a tile
     cells: Ints  # (threads, cells of a panel); all zero between uses
     chunks: RowIds  # (threads, CHUNK + AHEAD)
 
 
 @rule
-def _round_pair(pairs: Floats, row: int, scale: Scale) -> Vector:
-    # A Hessian of at least 1 makes a positive sum mean that there are rows.
-    scaled = load(pairs, unsigned(2 * row), 2) * vector((scale.grad, scale.hess))
-    return to_int(max(scaled, vector((-np.inf, 1.0))))
+def _read_row(words: Ints, row: int, is_wide: bool) -> Vector:
+    return load(words, 2 * row, 2) if is_wide else splat(words[unsigned(row)], 2)
 
 
 @rule
-def _add(cells: Ints, cell: int, rounded: Vector, is_wide: bool) -> None:
+def _add(cells: Ints, cell: int, packed: Vector, is_wide: bool) -> None:
     if is_wide:
-        packed = (rounded << vector((0, _COUNT_BITS))) + vector((0, 1))
         store(cells, 2 * cell, load(cells, 2 * cell, 2) + packed)
     else:
-        cells[unsigned(cell)] += (lane(rounded, 0) << 32) + lane(rounded, 1)
+        cells[unsigned(cell)] += lane(packed, 0)
 
 
 @rule
 def _add_quads(
     bins: DenseBins,
-    panel: int,
-    first: int,
-    stop: int,
+    tile: int,
+    n_quads: int,
     chunk: RowIds,
     n_rows: int,
-    pairs: Floats,
-    scale: Scale,
-    quad_cells: Ints,
+    words: Ints,
+    starts: Ints,
     cells: Ints,
     is_wide: bool,
 ) -> None:
+    """Add rows to runs of four features, from a tile's first on."""
+    panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
     stride, panels = panel_stride(len(bins.columns), panel), bins.panels
-    panel_quad = panel * (PANEL // _QUAD)
-    origin, first_cell = panel * PANEL * bins.n_train - panel_quad * _QUAD, quad_cells[panel_quad]
+    origin, last = panel * PANEL * bins.n_train + skipped, len(starts) - 1
+    own = starts[tile], starts[tile + 1], starts[min(tile + 2, last)], starts[min(tile + 3, last)]
+    first_cells = (vector(own) - starts[tile - skipped // TILE]) * TILE
     for i in range(n_rows):
-        ahead, row = np.int64(chunk[unsigned(i + AHEAD)]), np.int64(chunk[unsigned(i)])
-        prefetch(panels, origin + ahead * stride + first * _QUAD)
-        prefetch(pairs, 2 * ahead)
-        rounded = _round_pair(pairs, row, scale)
-        for quad in range(first, stop):
-            at, cell = origin + row * stride + quad * _QUAD, quad_cells[unsigned(quad)] - first_cell
-            for j in range(_QUAD):
-                _add(cells, cell + j + TILE * np.int64(panels[unsigned(at + j)]), rounded, is_wide)
+        ahead, row = signed(chunk[unsigned(i + AHEAD)]), signed(chunk[unsigned(i)])
+        prefetch(panels, origin + ahead * stride)
+        prefetch(words, (1 + is_wide) * ahead)
+        packed = _read_row(words, row, is_wide)
+        for quad in range(PANEL // _QUAD // (1 + is_wide)):  # a fixed count, so it is unrolled
+            if quad < n_quads:
+                at = origin + row * stride + quad * _QUAD
+                cell = lane(first_cells, quad >> 1) + (quad & 1) * _QUAD
+                for j in range(_QUAD):
+                    bin_ = signed(panels[unsigned(at + j)])
+                    _add(cells, cell + j + TILE * bin_, packed, is_wide)
 
 
 def _add_dense(
     bins: DenseBins,
-    panel: int,
+    tiles: tuple[int, int],
     chunk: RowIds,
     n_rows: int,
-    pairs: Floats,
-    scale: Scale,
-    histograms: Histograms,
+    packed: Packed,
+    starts: Ints,
     cells: Ints,
 ) -> None:
-    quad_cells, first = histograms.quad_cells, panel * (PANEL // _QUAD)
-    stop = min(first + PANEL // _QUAD, len(quad_cells))
-    if not scale.is_wide:
-        _add_quads(bins, panel, first, stop, chunk, n_rows, pairs, scale, quad_cells, cells, False)
-        return
-    for quad in range(first, stop, 4):  # half a panel of wide cells is all that L1 can serve
-        end = min(quad + 4, stop)
-        _add_quads(bins, panel, quad, end, chunk, n_rows, pairs, scale, quad_cells, cells, True)
+    for tile in range(tiles[0], tiles[1], 2 if packed.is_wide else 4):
+        n_quads = -(-(len(bins.columns) - tile * TILE) // _QUAD)
+        if packed.is_wide:  # half a panel of wide cells is all that L1 can serve
+            _add_quads(bins, tile, n_quads, chunk, n_rows, packed.words, starts, cells, True)
+        else:
+            _add_quads(bins, tile, n_quads, chunk, n_rows, packed.words, starts, cells, False)
 
 
 def _add_sparse(
     bins: SparseBins,
-    panel: int,
+    tiles: tuple[int, int],
     chunk: RowIds,
     n_rows: int,
-    pairs: Floats,
-    scale: Scale,
-    histograms: Histograms,
+    packed: Packed,
+    starts: Ints,
     cells: Ints,
 ) -> None:
-    total = splat(0, 2)
+    total, is_wide = splat(0, 2), packed.is_wide
     for i in range(n_rows):
-        row = np.int64(chunk[i])
+        row = signed(chunk[i])
         prefetch(bins.cells, bins.row_starts[chunk[i + AHEAD // 2]])
-        rounded = _round_pair(pairs, row, scale)
-        total += rounded
+        own = _read_row(packed.words, row, is_wide)
+        total += own
         for at in range(bins.row_starts[row], bins.row_starts[row + 1]):
-            _add(cells, np.int64(bins.cells[unsigned(at)]), rounded, scale.is_wide)
+            _add(cells, signed(bins.cells[unsigned(at)]), own, is_wide)
     # The rows that a feature has not seen hold zero.
-    words = 1 + scale.is_wide
+    n_words = 1 + is_wide
     for feature in range(len(bins.zero_bins)):
         tile = feature // TILE
-        first = histograms.tile_starts[tile] * TILE + feature % TILE
-        zero = first + TILE * np.int64(bins.zero_bins[feature])
-        for word in range(words):
+        first = starts[tile] * TILE + feature % TILE
+        zero = first + TILE * signed(bins.zero_bins[feature])
+        for word in range(n_words):
             seen = 0
-            for cell in range(first, histograms.tile_starts[tile + 1] * TILE, TILE):
-                seen += cells[unsigned(cell * words + word)]
-            cells[zero * words + word] -= seen
-        _add(cells, zero, total, scale.is_wide)
-        if scale.is_wide:
-            cells[2 * zero + 1] += n_rows - 1
+            for cell in range(first, starts[tile + 1] * TILE, TILE):
+                seen += cells[unsigned(cell * n_words + word)]
+            cells[zero * n_words + word] -= seen
+        _add(cells, zero, total, is_wide)
 
 
 _add_rows = by_first_argument({DenseBins: _add_dense, SparseBins: _add_sparse})
@@ -163,8 +143,8 @@ def _flush(
         if is_wide:
             grads, rest = unzip(load(cells, 2 * cell, _WIDE_TILE))
             store(cells, 2 * cell, splat(0, _WIDE_TILE))
-            high, low = high + grads, low + (rest >> _COUNT_BITS)
-            count += rest & (2**_COUNT_BITS - 1)
+            high, low = high + grads, low + (rest >> COUNT_BITS)
+            count += rest & (2**COUNT_BITS - 1)
         else:
             packed = load(cells, cell, TILE)
             store(cells, cell, splat(0, TILE))
@@ -187,37 +167,23 @@ def fill(
     member: int,
     bins: DenseBins | SparseBins,
     partition: Partition,
-    pairs: Floats,
-    scale: Scale,
+    packed: Packed,
     node: int,
     rows: tuple[int, int],
     tiles: tuple[int, int],
     at: int,
 ) -> None:
     """Write one panel's tiles of the histogram at `at`, over a range of a node's sampled rows."""
-    cells, chunk, starts = (
-        histograms.cells[member],
-        histograms.chunks[member],
-        histograms.tile_starts,
-    )
+    pool, starts, bin_size = histograms.pool, histograms.tile_starts, histograms.bin_size
+    cells, chunk = histograms.cells[member], histograms.chunks[member]
     for done in range(rows[0], max(rows[1], rows[0] + 1), CHUNK):
         n_rows = min(CHUNK, rows[1] - done)
         gather_rows(partition, node, done, n_rows, chunk)
-        _add_rows(bins, tiles[0] // (PANEL // TILE), chunk, n_rows, pairs, scale, histograms, cells)
+        _add_rows(bins, tiles, chunk, n_rows, packed, starts, cells)
         for tile in range(tiles[0], tiles[1]):
             cell, n_bins = (starts[tile] - starts[tiles[0]]) * TILE, starts[tile + 1] - starts[tile]
-            target = at + starts[tile] * histograms.bin_size
-            adds = done > rows[0]
-            _flush(
-                cells,
-                cell,
-                n_bins,
-                scale.is_wide,
-                histograms.pool,
-                target,
-                histograms.bin_size,
-                adds,
-            )
+            target = at + starts[tile] * bin_size
+            _flush(cells, cell, n_bins, packed.is_wide, pool, target, bin_size, done > rows[0])
 
 
 @step

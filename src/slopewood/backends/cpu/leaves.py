@@ -3,15 +3,20 @@
 from slopewood.arrays import Floats, Matrix, Records, SparseMatrix
 from slopewood.backends.cpu.partition import SAMPLED, Partition
 from slopewood.jit import kernel, unsigned
-from slopewood.predict.walk import leaf_output
-from slopewood.simd import lane, load, splat, store
+from slopewood.predict.walk import leaf_output, prefetch_cell
+from slopewood.simd import lane, load, prefetch, splat, store
 from slopewood.spread import Board, parallel, spread
+
+_AHEAD = 16
 
 
 def _sum_block(
     block: int, member: int, partition: Partition, nodes: Records, pairs: Floats, sums: Floats
 ) -> None:
     rows, spans = partition.rows, partition.spans[block, SAMPLED]
+    # Leaves read their rows out of order, which the hardware cannot foresee.
+    for row in range(partition.block_starts[block], partition.block_starts[block + 1], 4):
+        prefetch(pairs, 2 * row)
     for index in range(len(nodes)):
         if not nodes[index].left:
             total = splat(0.0, 2)
@@ -50,7 +55,9 @@ def add_leaves(
     margin: Floats,
 ) -> None:
     """Add a tree's outputs to a block's margins; `raw` holds the rows from `first_row` on."""
-    rows = partition.rows
+    rows, starts = partition.rows, partition.block_starts[first_block + block :]
+    for row in range(starts[0], starts[1], 8):
+        prefetch(margin, row)
     for group in range(2):
         spans = partition.spans[first_block + block, group]
         for index in range(len(nodes)):
@@ -58,5 +65,8 @@ def add_leaves(
             value = leaf.value
             for i in range(spans[index, 0], spans[index, 0 if leaf.left else 1]):
                 if raw is not None:
+                    ahead = rows[min(i + _AHEAD, starts[1] - 1)] - first_row
+                    for j in range(leaf.first, leaf.first + leaf.size):
+                        prefetch_cell(raw, ahead, terms[unsigned(j)].column)
                     value = leaf_output(leaf, terms, 0, raw, rows[i] - first_row)
                 margin[unsigned(rows[i])] += value

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from slopewood.arrays import Floats, Matrix, Records, SparseMatrix
+from slopewood.arrays import Floats, Matrix, Records, SparseMatrix, aligned_zeros
 from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
-from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments
-from slopewood.jit import step, unsigned
-from slopewood.predict.walk import read_cell
-from slopewood.simd import lane, load, splat, store
-from slopewood.spread import parallel
+from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, new_moments
+from slopewood.jit import signed, step, unsigned
+from slopewood.predict.walk import prefetch_cell, read_cell
+from slopewood.simd import lane, load, prefetch, splat, store
+from slopewood.spread import Board, parallel
 
 RUN = 256  # rows whose values are copied out, column by column, to stay in L1
 _WIDTH = 8
+_AHEAD = 16
 _ONES, _GRAD, _HESS, _WEIGHTED, FIRST_COLUMN = (RUN * i for i in range(5))
 
 
@@ -39,8 +40,11 @@ def _copy_run(
     """Copy out the rows that have a finite value for every term; count them."""
     n_kept = 0
     for i in range(n_rows):
-        row, spoilt = np.int64(rows[i]), 0.0
+        row, spoilt = signed(rows[i]), 0.0
+        ahead = signed(rows[min(i + _AHEAD, n_rows - 1)])
+        prefetch(pairs, 2 * ahead)
         for j in range(len(terms)):
+            prefetch_cell(raw, ahead, terms[j].column)
             value = read_cell(raw, row, terms[j].column)
             scratch[unsigned(FIRST_COLUMN + j * RUN + n_kept)] = value
             spoilt += value - value
@@ -74,8 +78,8 @@ def _add_run(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int
         for i in range(_WIDTH):
             term.low, term.high = min(term.low, lane(low, i)), max(term.high, lane(high, i))
     sums[at + COUNT] += n_rows
-    sums[at + GRAD] += _dot(scratch, np.int64(_GRAD), np.int64(_ONES), padded)
-    sums[at + HESS] += _dot(scratch, np.int64(_HESS), np.int64(_ONES), padded)
+    sums[at + GRAD] += _dot(scratch, signed(_GRAD), signed(_ONES), padded)
+    sums[at + HESS] += _dot(scratch, signed(_HESS), signed(_ONES), padded)
     for j in range(size):
         column, matrix_row = FIRST_COLUMN + j * RUN, at + VECTORS + size * (j + 1)
         for i in range(0, padded, _WIDTH):
@@ -84,12 +88,10 @@ def _add_run(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int
                 _WEIGHTED + i,
                 load(scratch, _HESS + i, _WIDTH) * load(scratch, column + i, _WIDTH),
             )
-        terms[j].slope += _dot(scratch, np.int64(_HESS), column, padded)
-        sums[at + VECTORS + j] += _dot(scratch, np.int64(_GRAD), column, padded)
+        terms[j].slope += _dot(scratch, signed(_HESS), column, padded)
+        sums[at + VECTORS + j] += _dot(scratch, signed(_GRAD), column, padded)
         for k in range(j + 1):
-            sums[matrix_row + k] += _dot(
-                scratch, np.int64(_WEIGHTED), FIRST_COLUMN + k * RUN, padded
-            )
+            sums[matrix_row + k] += _dot(scratch, signed(_WEIGHTED), FIRST_COLUMN + k * RUN, padded)
 
 
 @step
@@ -108,7 +110,7 @@ def _move_to_means(terms: Records, sums: Floats, at: int) -> None:
 
 
 @parallel
-def sum_moments(
+def _sum_moments(
     index: int,
     member: int,
     partition: Partition,
@@ -130,3 +132,19 @@ def sum_moments(
         if n_kept:
             _add_run(scratch[member], n_kept, own, moments.sums, at)
     _move_to_means(own, moments.sums, at)
+
+
+def leaf_moments(
+    board: Board,
+    partition: Partition,
+    nodes: Records,
+    terms: Records,
+    raw: Matrix | SparseMatrix,
+    pairs: Floats,
+) -> Moments:
+    """Every leaf's moments."""
+    n_threads, size = len(partition.spare), FIRST_COLUMN + RUN * nodes["size"].max()
+    scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, -1)
+    chunks, moments = np.empty((n_threads, RUN), np.uint32), new_moments(nodes)
+    _sum_moments(board, len(nodes), partition, nodes, terms, raw, pairs, moments, chunks, scratch)
+    return moments

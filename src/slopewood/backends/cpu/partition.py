@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Array, Floats, Ints, Record, Records
 from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.backends.cpu.packing import Packed, pack_rows
 from slopewood.growth.frontier import N_BATCH, Frontier
 from slopewood.growth.split import category_goes_right, number_goes_right
-from slopewood.jit import by_first_argument, step, unsigned
+from slopewood.jit import by_first_argument, signed, step, unsigned
 from slopewood.rng import uniform
 from slopewood.spread import parallel
 
@@ -60,12 +61,21 @@ def _append(rows: RowIds, at: int, spare: RowIds, n_spare: int) -> None:
 
 @parallel
 def fill_root(
-    block: int, member: int, partition: Partition, weight: Floats, share: float, key: int
+    block: int,
+    member: int,
+    partition: Partition,
+    pairs: Floats,
+    packed: Packed,
+    weight: Floats,
+    share: float,
+    key: int,
 ) -> None:
-    """Put a block's rows in the root. `weight` is empty if all are equal."""
+    """Pack a block's rows and put them in the root. `weight` is empty if all are equal."""
     rows, spare = partition.rows, partition.spare[member]
     start, stop = partition.block_starts[block], partition.block_starts[block + 1]
-    middle, n_others = start, 0
+    middle, n_others = start, signed(0)
+    if block < partition.n_train_blocks:
+        pack_rows(pairs, start, stop, packed)
     if block >= partition.n_train_blocks or (share == 1 and len(weight) == 0):
         for row in range(start, stop):
             rows[unsigned(row)] = row
@@ -87,7 +97,7 @@ def fill_root(
 def _dense_column(
     bins: DenseBins, feature: int, start: int, stop: int, scratch: Array
 ) -> tuple[Array, int]:
-    return bins.columns[feature], np.int64(0)  # type: ignore[return-value]
+    return bins.columns[feature], signed(0)
 
 
 def _sparse_column(
@@ -131,7 +141,6 @@ def partition_rows(
     return stop - n_right
 
 
-@parallel
 def split_batch(
     block: int,
     member: int,
@@ -148,7 +157,7 @@ def split_batch(
         column, origin = _column(bins, split.feature, first, last, scratch[member])
         for group in range(2):
             spans = partition.spans[block, group]
-            start, stop = np.int64(spans[node, 0]), np.int64(spans[node, 1])
+            start, stop = signed(spans[node, 0]), signed(spans[node, 1])
             spare = partition.spare[member]
             middle = partition_rows(column, origin, split, partition.rows, start, stop, spare)
             spans[left, 0], spans[left, 1] = start, middle
@@ -172,7 +181,7 @@ def gather_rows(partition: Partition, node: int, skip: int, size: int, out: RowI
     """Copy `size` of a node's sampled rows, after the first `skip`, from all blocks."""
     rows, n_out = partition.rows, 0
     for block in range(partition.n_train_blocks):
-        start = np.int64(partition.spans[block, SAMPLED, node, 0])
+        start = signed(partition.spans[block, SAMPLED, node, 0])
         length = partition.spans[block, SAMPLED, node, 1] - start
         skipped = min(skip, length)
         taken = min(length - skipped, size - n_out)

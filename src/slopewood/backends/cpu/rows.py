@@ -6,22 +6,25 @@ from functools import cached_property
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Matrix, Records, SparseMatrix, aligned_zeros, read_only
-from slopewood.backends.cpu import moments
 from slopewood.backends.cpu.bins import DenseBins, SparseBins
-from slopewood.backends.cpu.expand import find_splits
-from slopewood.backends.cpu.gradients import Targets, choose_scale, gradient_pass
+from slopewood.backends.cpu.expand import expand
+from slopewood.backends.cpu.gradients import Targets, gradient_pass
 from slopewood.backends.cpu.leaves import add_leaves, sum_leaves
-from slopewood.backends.cpu.partition import fill_root, new_partition, split_batch
+from slopewood.backends.cpu.moments import leaf_moments
+from slopewood.backends.cpu.packing import choose_scale
+from slopewood.backends.cpu.partition import fill_root, new_partition
 from slopewood.backends.cpu.symmetric import share_split
 from slopewood.backends.cpu.workspace import new_workspace
 from slopewood.data.features import Feature
 from slopewood.data.table import Table
 from slopewood.growth.frontier import Frontier, Policy
-from slopewood.growth.linear import Moments, new_moments
+from slopewood.growth.linear import Moments
 from slopewood.growth.split import Rules
 from slopewood.losses import Loss
 from slopewood.model.ensemble import Tree
 from slopewood.threads import Team
+
+_CELLS_PER_CALL = 2**28  # returning to Python this often lets Ctrl-C through
 
 
 class CpuRows:
@@ -40,8 +43,9 @@ class CpuRows:
         policy: Policy,
         rules: Rules,
     ) -> None:
-        self._board, self._n_threads, self._tables = team.board, team.size, tables
-        self._bins, self._policy, self._rules = bins, policy, rules
+        self._board, self._tables = team.board, tables
+        self._bins, self._rules = bins, rules
+        self._rows_per_call = 0 if policy.is_symmetric else _CELLS_PER_CALL // (len(features) + 8)
         n_nodes = 2 * policy.max_leaves - 1
         self._partition = new_partition([table.n_rows for table in tables], n_nodes, team.size)
         self._n_blocks, n_train_blocks = len(self._partition.spans), self._partition.n_train_blocks
@@ -57,6 +61,7 @@ class CpuRows:
             block_starts=self._partition.block_starts,
         )
         self._compute_gradients = gradient_pass(team.board, team.size, loss, self._targets)
+        self._words = aligned_zeros(2 * len(y), np.int64)
         self._sums = np.zeros(2 * n_train_blocks * n_nodes)
         self._level_starts = np.zeros(len(self._plan.owners), np.int64)
         is_dense = isinstance(bins, DenseBins)
@@ -69,43 +74,22 @@ class CpuRows:
         self._sample = share, key
         self._compute_gradients()
 
-    def open_root(self, frontier: Frontier, output: int, allowed: Array) -> None:
-        targets = self._targets
+    def open_root(self, output: int, allowed: Array) -> None:
+        targets, needs_counts = self._targets, self._rules.least_count > 0
         self._pairs, self._margin = targets.pairs[output], targets.margin[output]
-        self._scale = choose_scale(self._pairs, targets.peaks[output], self._rules.least_count > 0)
-        self._scaled_rules = self._rules.rescaled(self._scale.grad, self._scale.hess)
+        packed = choose_scale(self._pairs, targets.peaks[output], needs_counts, self._words)
+        self._packed = packed
+        self._scaled_rules = self._rules.rescaled(packed.grad_scale, packed.hess_scale)
         self._search.allowed[:] = allowed
-        fill_root(self._board, self._n_blocks, self._partition, targets.weight, *self._sample)
-        self._find_splits(frontier)
+        rows = self._partition, self._pairs, packed, targets.weight
+        fill_root(self._board, self._n_blocks, *rows, *self._sample)
 
     def expand(self, frontier: Frontier) -> None:
-        split_batch(
-            self._board, self._n_blocks, self._partition, self._bins, frontier, self._column
-        )
-        self._find_splits(frontier)
-
-    def _find_splits(self, frontier: Frontier) -> None:
-        plan, histograms, search, rules = (
-            self._plan,
-            self._histograms,
-            self._search,
-            self._scaled_rules,
-        )
-        find_splits(
-            self._board,
-            frontier,
-            self._policy,
-            plan,
-            histograms,
-            self._bins,
-            self._partition,
-            search,
-            self._pairs,
-            self._scale,
-            rules,
-        )
-        if self._policy.is_symmetric:
-            share_split(self._board, frontier, plan, histograms, search, rules, self._level_starts)
+        board, plan, histograms, search = self._board, self._plan, self._histograms, self._search
+        rows, rules = (self._bins, self._partition, search, self._packed), self._scaled_rules
+        expand(board, frontier, plan, histograms, *rows, rules, self._column, self._rows_per_call)
+        if frontier.policy.is_symmetric:
+            share_split(board, frontier, plan, histograms, search, rules, self._level_starts)
 
     def leaf_sums(self, nodes: Records) -> None:
         sum_leaves(self._board, self._partition, nodes, self._pairs, self._sums)
@@ -115,21 +99,7 @@ class CpuRows:
         return [table.raw() for table in self._tables]
 
     def leaf_moments(self, nodes: Records, terms: Records) -> Moments:
-        found, size = new_moments(nodes), moments.FIRST_COLUMN + moments.RUN * nodes["size"].max()
-        scratch = aligned_zeros(self._n_threads * size, np.float64).reshape(self._n_threads, -1)
-        moments.sum_moments(
-            self._board,
-            len(nodes),
-            self._partition,
-            nodes,
-            terms,
-            self._raw[0],
-            self._pairs,
-            found,
-            self._histograms.chunks,
-            scratch,
-        )
-        return found
+        return leaf_moments(self._board, self._partition, nodes, terms, self._raw[0], self._pairs)
 
     def add(self, tree: Tree) -> None:
         shared = self._partition, tree.nodes, tree.terms

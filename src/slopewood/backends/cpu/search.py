@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
 from slopewood.arrays import Array, Floats, Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group, choose_sides, pooled_hess, reorder, sort_bins
 from slopewood.data.features import MISSING_BIN
 from slopewood.growth.split import Rules, beats, is_legal, pair_score, score_to_beat
-from slopewood.jit import rule, step
+from slopewood.jit import rule, signed, step
 from slopewood.simd import Vector, count, lane, load, splat, store, where
 
 
@@ -66,7 +64,7 @@ def _settle_numeric(group: Group, lane: int, n_bins: int, split: Record) -> None
     split.last_cut = split.cut
     while split.last_cut < n_bins - 1 and pooled_hess(group, lane, split.last_cut + 1) == 0:
         split.last_cut += 1
-    if pooled_hess(group, lane, np.int64(MISSING_BIN)) == 0:
+    if pooled_hess(group, lane, signed(MISSING_BIN)) == 0:
         lean = 0.0
         for start in group.starts:
             at = start + group.offset + TILE + lane
@@ -90,7 +88,7 @@ def search_tile(
     reordered = search.spare_starts[member]
     gains = reordered + group.n_bins * group.bin_size
     gain = cut = splat(0.0, TILE)
-    winner = -1
+    winner = signed(-1)
     for direction in range(2 if n_missing else 1):
         for i in range(len(group.starts)):
             at = group.starts[i] + group.offset

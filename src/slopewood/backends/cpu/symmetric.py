@@ -1,7 +1,5 @@
 """One split for a whole level: the one with the largest sum of gains over the leaves it suits."""
 
-import numpy as np
-
 from slopewood.arrays import Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group, bin_sum
@@ -17,7 +15,7 @@ from slopewood.growth.split import (
     pair_score,
     score_to_beat,
 )
-from slopewood.jit import kernel, step
+from slopewood.jit import kernel, signed, step
 from slopewood.spread import Board, spread
 
 
@@ -75,17 +73,17 @@ def share_split(
     starts: Ints,
 ) -> None:
     """Give every open leaf the level's best split, with the gain that it has there."""
-    splits, n_nodes, first = frontier.splits, 0, np.int64(0)
+    splits, n_nodes, first = frontier.splits, 0, signed(0)
     for i in range(frontier.sizes[N_OPEN]):
         if plan.slots[frontier.open[i]] >= 0:
-            first = np.int64(frontier.open[i])
+            first = signed(frontier.open[i])
             starts[n_nodes] = plan.slots[first] * plan.histogram_size
             n_nodes += 1
     if n_nodes == 0:
         return
     n_tiles = len(histograms.tile_starts) - 1
     _spread_search(board, n_tiles, (plan, histograms, starts[:n_nodes], search, rules))
-    pick_best(plan.best, np.int64(0), splits, first)
+    pick_best(plan.best, signed(0), splits, first)
     is_found = splits[first].gain > 0
     for i in range(frontier.sizes[N_OPEN]):
         node = frontier.open[i]

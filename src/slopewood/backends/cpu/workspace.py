@@ -7,15 +7,16 @@ import numpy as np
 from slopewood.arrays import aligned_zeros
 from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, tile_starts
 from slopewood.backends.cpu.categories import MOST_BINS
-from slopewood.backends.cpu.expand import JOB, MOST_JOBS, PARTS_PER_THREAD, Plan
-from slopewood.backends.cpu.gradients import CHUNK
+from slopewood.backends.cpu.expand import JOB, MOST_JOBS, Plan
 from slopewood.backends.cpu.histogram import AHEAD, Histograms
+from slopewood.backends.cpu.packing import CHUNK
 from slopewood.backends.cpu.search import Search
 from slopewood.data.features import Feature
 from slopewood.errors import ParameterError
 from slopewood.growth.frontier import Policy
 from slopewood.growth.split import SPLIT
 
+_PARTS_PER_THREAD = 4
 _KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept for subtraction
 _MOST_SYMMETRIC_BYTES = 2**33
 
@@ -58,13 +59,13 @@ def new_workspace(
     row_cells = len(features) if isinstance(bins, DenseBins) else len(bins.cells) / n_train
     least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
     n_slots = _count_slots(policy, n_train, least_kept_rows, 8 * max(size, 1))
-    n_parts = (PARTS_PER_THREAD + 1) * n_threads if n_threads > 1 else 0
+    n_parts = _PARTS_PER_THREAD * n_threads if n_threads > 1 else 0
     scratch_start = (n_slots + n_parts) * size
     spare_start = scratch_start + n_threads * scratch_size
     n_jobs = min(MOST_JOBS, policy.max_leaves)
     plan = Plan(
         jobs=np.zeros(n_jobs, JOB),
-        part_jobs=np.zeros(n_parts, np.int64),
+        parts=np.zeros((n_parts, 2), np.int64),
         owners=np.full(n_slots, -1, np.int64),
         slots=np.zeros(2 * policy.max_leaves, np.int64),
         best=np.zeros((n_threads, 2 * n_jobs + 2), SPLIT),
@@ -76,11 +77,9 @@ def new_workspace(
         panel_tiles=panel_tiles,
         least_kept_rows=least_kept_rows,
     )
-    quads = np.arange(0, len(features), 4)
     histograms = Histograms(
         pool=aligned_zeros(spare_start + n_threads * spare_size, np.float64),
         tile_starts=starts,
-        quad_cells=starts[quads // TILE] * TILE + quads % TILE,
         bin_size=bin_size,
         cells=aligned_zeros(n_threads * 2 * panel_bins * TILE, np.int64).reshape(n_threads, -1),
         chunks=np.zeros((n_threads, CHUNK + AHEAD), np.uint32),

@@ -1,0 +1,59 @@
+"""Seeded data, and ways to look inside a fitted model."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+
+def smooth(n_rows=1000, n_columns=4, seed=0, noise=0.0):
+    """Columns in [-1, 1], and an easy target of the first three."""
+    rng = np.random.default_rng(seed)
+    X = rng.uniform(-1, 1, (n_rows, n_columns))
+    y = 2 * X[:, 0] + 1.5 * (X[:, 1] > 0) + X[:, 2] ** 2
+    return X, y + noise * rng.normal(size=n_rows)
+
+
+def with_gaps(X, share=0.15, seed=0):
+    return np.where(np.random.default_rng(seed).random(X.shape) < share, np.nan, X)
+
+
+def relative_error(predicted, truth):
+    """RMSE over the truth's spread: 1 is a flat guess."""
+    return np.sqrt(np.mean(((predicted - truth) / np.std(truth)) ** 2))
+
+
+def nodes_of(node):
+    yield node
+    if not node.is_leaf:
+        yield from nodes_of(node.left)
+        yield from nodes_of(node.right)
+
+
+def leaves_of(node):
+    return [found for found in nodes_of(node) if found.is_leaf]
+
+
+def trees_of(model):
+    return [model.tree(index) for index in range(model.model_.ensemble.n_trees)]
+
+
+def saved_bytes(model, folder):
+    model.save(folder / "model.slope")
+    return (folder / "model.slope").read_bytes()
+
+
+def run_python(code, cwd=None, **environment):
+    """Run a script in a new process, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)],
+        env=os.environ | {name: str(value) for name, value in environment.items()},
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,94 @@
+"""Every route to a prediction gives what the trees, read as plain objects, say."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import smooth, trees_of, with_gaps
+
+import slopewood as sw
+
+
+def output_of(node, row):
+    while not node.is_leaf:
+        value = row[node.column]
+        if pd.isna(value):
+            goes_left = node.missing_left
+        else:
+            goes_left = (
+                value not in node.categories
+                if node.categories
+                else isinstance(value, str) or value < node.threshold
+            )
+        node = node.left if goes_left else node.right
+    if not node.slopes or any(pd.isna(row[term.column]) for term in node.slopes):
+        return node.value
+    terms = (t.slope * (np.clip(row[t.column], t.low, t.high) - t.centre) for t in node.slopes)
+    return node.intercept + sum(terms)
+
+
+def table(n_rows, seed, n_kinds):
+    X, y = smooth(n_rows, seed=seed, noise=0.5)
+    kinds = np.random.default_rng(seed).integers(n_kinds, size=n_rows)
+    frame = pd.DataFrame(with_gaps(X, seed=seed), columns=list("abcd"))
+    return frame.assign(kind=pd.Series(kinds.astype(str)).mask(kinds == 3)), y + kinds % 3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"linear_leaves": True},
+        {"growth": "symmetric"},
+        {"growth": "leafwise", "max_leaves": 256},
+        {"max_depth": 12},
+        {"splits": "exact", "max_depth": 8},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("n_kinds", [5, 400])
+def test_blocks_and_single_rows_follow_the_trees(settings, n_kinds):
+    model = sw.BoostRegressor(n_estimators=23, **settings).fit(*table(4000, 0, n_kinds))
+    new = table(1500, 1, n_kinds + 2)[0]
+    roots, baseline = trees_of(model), model.model_.ensemble.baseline[0]
+
+    together = model.predict(new)
+
+    rows = new[:100].to_dict("records")
+    expected = [baseline + sum(output_of(root, row) for root in roots) for row in rows]
+    np.testing.assert_allclose(together[:100], expected, atol=1e-12)
+    alone = [model.predict(new[i : i + 1])[0] for i in range(20)]
+    np.testing.assert_array_equal(alone, together[:20])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_values_beside_a_threshold_fall_on_their_own_side(dtype):
+    x = np.random.default_rng(0).normal(size=(3000, 1))
+    model = sw.BoostRegressor(n_estimators=30).fit(x, np.sin(9 * x[:, 0]))
+    nodes = model.model_.ensemble.nodes
+    at = nodes["threshold"][nodes["left"] > 0].astype(dtype)
+    probes = np.concatenate([np.nextafter(at, -np.inf), at, np.nextafter(at, np.inf)])[:, None]
+    alone = [model.predict(probe[None].astype(float))[0] for probe in probes]
+    np.testing.assert_array_equal(model.predict(probes), alone)
+
+
+def test_class_probabilities_are_the_softmax_of_the_margins():
+    X, y = smooth(3000, noise=0.5)
+    model = sw.BoostClassifier(n_estimators=9).fit(X, np.digitize(y, [0, 1, 2]))
+    powers = np.exp(model.predict_margin(X))
+    np.testing.assert_allclose(model.predict_proba(X), powers / powers.sum(1, keepdims=True))
+    np.testing.assert_array_equal(model.predict(X), powers.argmax(1))
+    np.testing.assert_array_equal(model.predict_margin(X[:3]), model.predict_margin(X)[:3])
+
+
+def test_each_stage_is_the_model_of_that_many_rounds():
+    X, y = smooth(noise=0.5)
+    stages = list(sw.BoostClassifier(n_estimators=4).fit(X, y > 1).staged_predict_proba(X))
+    assert len(stages) == 4
+    for n_rounds, stage in enumerate(stages, 1):
+        shorter = sw.BoostClassifier(n_estimators=n_rounds).fit(X, y > 1)
+        np.testing.assert_array_equal(stage, shorter.predict_proba(X))
+
+
+def test_no_rows_give_no_predictions():
+    X, y = smooth()
+    assert sw.BoostClassifier(n_estimators=2).fit(X, y > 1).predict_proba(X[:0]).shape == (0, 2)
