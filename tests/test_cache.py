@@ -10,13 +10,13 @@ import slopewood
 
 SCRIPT = """
     import numpy as np
-    from slopewood.growth import frontier, split
+    from slopewood.growth import split, values
     from slopewood.model.ensemble import NODE
 
     nodes = np.zeros(1, NODE)
     nodes["grad_sum"], nodes["hess_sum"] = -6, 2
-    frontier.set_values(nodes, split.Rules(1.0, 0.0, 0.0, 0.0, 0.0), 1.0)
-    print(nodes["value"][0], sum(frontier.set_values.stats.cache_hits.values()))
+    values.set_steps(nodes, split.Rules(1.0, 0.0, 0.0, 0.0, 0.0), False)
+    print(nodes["value"][0], sum(values.set_steps.stats.cache_hits.values()))
 """
 
 
@@ -31,7 +31,7 @@ def test_editing_a_callee_in_another_file_replaces_the_cached_caller(package):
     assert [run_python(SCRIPT, package.parent) for _ in range(2)] == ["2.0 0", "2.0 1"]
     n_files = len(list(package.rglob("*.nb?")))
     rules = package / "growth" / "split.py"
-    rules.write_text(rules.read_text().replace("-shrunk(grad, rules)", "shrunk(grad, rules)"))
+    rules.write_text(rules.read_text().replace("0.0 - shrunk(", "0.0 + shrunk("))
     assert run_python(SCRIPT, package.parent) == "-2.0 0"
     assert len(list(package.rglob("*.nb?"))) == n_files
 

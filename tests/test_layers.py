@@ -9,10 +9,10 @@ import slopewood
 
 PACKAGE = Path(slopewood.__file__).parent
 LAYERS = """
-    errors arrays jit simd spread threads rng params
-    model data losses predict growth
+    errors arrays jit simd spread threads rng ordering params
+    model data losses metrics predict growth
     boosting backends formats
-    training recipes estimators
+    training recipes estimators validation
     __init__ playground cli __main__
 """.split()  # noqa: SIM905
 APART = {"boosting", "backends", "formats"}

@@ -10,6 +10,7 @@ from slopewood.arrays import as_matrix
 from slopewood.backends.cpu.moments import leaf_moments
 from slopewood.backends.cpu.partition import new_partition
 from slopewood.growth.linear import Ridge, list_terms, solve_leaves
+from slopewood.growth.values import Limits
 from slopewood.model.ensemble import NODE
 from slopewood.predict.walk import leaf_output
 from slopewood.threads import SOLO
@@ -29,9 +30,10 @@ def solve_hand_case(ridge, with_nan_row=False):
     nodes["left"], nodes["value"], nodes["n_rows"] = [1, 0, 0], [0, -0.5, 0.25], [0, 1, len(x) - 1]
     partition = new_partition([len(x)], 3, 1)
     partition.rows[:], partition.spans[0, 0, 1:] = range(len(x)), [[0, 1], [1, len(x)]]
-    terms = list_terms(nodes, np.array([0, 1, 1]), np.array([True]))
+    terms = list_terms(nodes, np.array([True]))
     moments = leaf_moments(SOLO, partition, nodes, terms, as_matrix(x[:, None]), pairs)
-    terms = solve_leaves(SOLO, nodes, terms, moments, Ridge(ridge, False, 1.0))
+    free = Limits(np.zeros(1), np.inf, 0.0), np.tile([-np.inf, np.inf], (3, 1))
+    terms = solve_leaves(SOLO, nodes, terms, moments, Ridge(ridge, False, False), *free, 1.0)
 
     return lambda leaf, value: output_of(nodes[leaf], terms, as_matrix(np.array([[value]])))
 

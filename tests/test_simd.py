@@ -1,7 +1,7 @@
 import numba
 import numpy as np
 
-from slopewood.losses import exp
+from slopewood.losses.links import exp
 from slopewood.simd import count, lane, load, store, to_float, to_int, unzip, where
 
 

@@ -30,7 +30,7 @@ def test_eval_sets_are_scored_after_every_round(linear_leaves):
         [log_loss(Y > 1, stage) for stage in model.staged_predict_proba(X)],
         [log_loss(NEW_Y > 1, s, sample_weight=weight) for s in model.staged_predict_proba(NEW)],
     ]
-    np.testing.assert_allclose(model.evals_result_, expected)
+    np.testing.assert_allclose([own["logloss"] for own in model.evals_result_], expected)
 
 
 def test_an_eval_set_does_not_change_the_trees():
@@ -41,7 +41,7 @@ def test_an_eval_set_does_not_change_the_trees():
 
 def test_early_stopping_keeps_the_best_round():
     model = sw.BoostRegressor(n_estimators=500, early_stopping_rounds=7)
-    (losses,) = model.fit(X, Y, eval_set=(NEW, NEW_Y)).evals_result_
+    losses = model.fit(X, Y, eval_set=(NEW, NEW_Y)).evals_result_[0]["rmse"]
     assert model.n_estimators_ == np.argmin(losses) + 1 == len(losses) - 7
     assert root_mean_squared_error(NEW_Y, model.predict(NEW)) == pytest.approx(min(losses))
 

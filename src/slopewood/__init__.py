@@ -6,31 +6,61 @@ from typing import TYPE_CHECKING, Any
 from slopewood.errors import ColumnTypeError, DataError, ModelFileError, ParameterError
 
 if TYPE_CHECKING:
+    from slopewood.boosting.callbacks import Round
     from slopewood.estimators.classifier import BoostClassifier
+    from slopewood.estimators.combining import average, join
     from slopewood.estimators.loading import load
+    from slopewood.estimators.ranker import BoostRanker
     from slopewood.estimators.regressor import BoostRegressor
+    from slopewood.estimators.survival import BoostSurvival
+    from slopewood.losses.user import CustomLoss
+    from slopewood.metrics.catalogue import Metric
     from slopewood.model.view import Node, Slope
+    from slopewood.validation.cross import CrossValidation, cross_validate
+    from slopewood.validation.folds import ForwardFolds, PurgedFolds
 
 __version__ = "0.1.0"
 __all__ = [
     "BoostClassifier",
+    "BoostRanker",
     "BoostRegressor",
+    "BoostSurvival",
     "ColumnTypeError",
+    "CrossValidation",
+    "CustomLoss",
     "DataError",
+    "ForwardFolds",
+    "Metric",
     "ModelFileError",
     "Node",
     "ParameterError",
+    "PurgedFolds",
+    "Round",
     "Slope",
+    "average",
+    "cross_validate",
+    "join",
     "load",
 ]
 
 # Imported on first use, so that the command line's help needs neither Numba nor scikit-learn.
 _HOMES = {
     "BoostClassifier": "estimators.classifier",
+    "BoostRanker": "estimators.ranker",
     "BoostRegressor": "estimators.regressor",
-    "load": "estimators.loading",
+    "BoostSurvival": "estimators.survival",
+    "CrossValidation": "validation.cross",
+    "CustomLoss": "losses.user",
+    "ForwardFolds": "validation.folds",
+    "Metric": "metrics.catalogue",
     "Node": "model.view",
+    "PurgedFolds": "validation.folds",
+    "Round": "boosting.callbacks",
     "Slope": "model.view",
+    "average": "estimators.combining",
+    "cross_validate": "validation.cross",
+    "join": "estimators.combining",
+    "load": "estimators.loading",
 }
 
 if not TYPE_CHECKING:

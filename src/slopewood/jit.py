@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import hashlib
+import re
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -77,11 +78,14 @@ def step(function: Function) -> Function:
 def kernel(function: Function) -> Function:
     """Mark a compiled entry point: cached on disk, and run without the GIL."""
     # Numba checks only a function's own file, and would keep a callee's old code.
-    function.__qualname__ += f".{_STAMP}{source_digest()}" + "_checked" * CHECKS_BOUNDS
+    stem, digest = f"{function.__qualname__}.{_STAMP}", _digest(_homes(function))
+    function.__qualname__ = stem + digest + "_checked" * CHECKS_BOUNDS
     compiled: Any = numba.njit(nogil=True, pipeline_class=_KernelCompiler, **OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
         compiled.enable_caching()
-        _prune(compiled.stats.cache_path)
+        _prune(
+            compiled.stats.cache_path, f"{Path(function.__code__.co_filename).stem}.{stem}", digest
+        )
     return cast("Function", compiled)
 
 
@@ -98,30 +102,57 @@ def by_first_argument(versions: dict[type, Any]) -> Callable[..., Any]:
     return chosen
 
 
-def specialise(template: Function, name: str, **bindings: object) -> Function:
-    """Copy a function with some of its globals replaced; unlike a closure, the copy caches."""
+def specialise(template: Function, name: str, origin: Any, **bindings: object) -> Function:
+    """Copy a function with some of its globals replaced; unlike a closure, the copy caches.
+
+    `origin` is the function that the bindings are made from.
+    """
     copy = FunctionType(template.__code__, template.__globals__ | bindings, name)
     copy.__qualname__ = name
+    vars(copy)["homes"] = _homes(template) | _homes(origin)
     return cast("Function", copy)
 
 
 _STAMP = "source_"
+_IMPORT = re.compile(rb"^from slopewood([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def _homes(function: Any) -> frozenset[str]:
+    return vars(function).get("homes", frozenset([function.__module__]))
 
 
 @functools.cache
-def source_digest() -> str:
-    """A fingerprint of every module that compiled code could draw on."""
-    package = Path(__file__).parent
-    digest = hashlib.sha256()
-    for path in sorted(package.rglob("*.py")):
-        if package / "playground" not in path.parents:
-            digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
+def _source(module: str) -> tuple[bytes, list[str]]:
+    """One of the package's modules, and the modules that it may import from."""
+    path = Path(__file__).parent.parent.joinpath(*module.split(".")).with_suffix(".py")
+    text, imported = path.read_bytes() if path.exists() else b"", []
+    for home, names in _IMPORT.findall(text):
+        parent = f"slopewood{home.decode()}"
+        is_package = not _source(parent)[0]
+        imported += (
+            [f"{parent}.{n}" for n in re.findall(r"\w+", names.decode())]
+            if is_package
+            else [parent]
+        )
+    return hashlib.sha256(text).digest() if text else b"", imported
 
 
 @functools.cache
-def _prune(folder: str) -> None:
-    for path in Path(folder).glob(f"*.{_STAMP}*.nb[ci]"):
-        if source_digest() not in path.name:
+def _digest(modules: frozenset[str]) -> str:
+    """A fingerprint of some modules, and of all that their compiled code could draw on."""
+    found = {imported for module in modules for imported in _source(module)[1]} | modules
+    if found != modules:
+        return _digest(frozenset(found))
+    return hashlib.sha256(b"".join(_source(name)[0] for name in sorted(found))).hexdigest()[:12]
+
+
+@functools.cache
+def _cached_files(folder: str) -> list[str]:
+    return [path.name for path in Path(folder).glob(f"*.{_STAMP}*.nb[ci]")]
+
+
+def _prune(folder: str, stem: str, digest: str) -> None:
+    for name in _cached_files(folder):
+        if name.startswith(stem) and digest not in name:
             with contextlib.suppress(OSError):
-                path.unlink()
+                Path(folder, name).unlink()

@@ -14,6 +14,9 @@ class Stream(IntEnum):
     HOLDOUT = 1
     ROWS = 2
     COLUMNS = 3
+    LOSS = 4
+    DROPS = 5
+    STATISTICS = 6
 
 
 def generator(seed: int, stream: Stream, *keys: int) -> np.random.Generator:

@@ -4,6 +4,7 @@ Everything here is generic LLVM IR, so one source serves AVX2, AVX-512 and NEON.
 by lane and spread a scalar operand, so a scalar rule also works on vectors.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -167,6 +168,17 @@ def lane(_: Any, vector: Any, index: Any) -> Any:
         return builder.extract_element(*args)
 
     return vector.dtype(vector, index), emit
+
+
+@primitive
+def total(_: Any, vector: Any) -> Any:
+    """The sum of float lanes, in their order."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        lanes = (builder.extract_element(args[0], _WORD(i)) for i in range(vector.width))
+        return functools.reduce(builder.fadd, lanes)
+
+    return vector.dtype(vector), emit
 
 
 @primitive

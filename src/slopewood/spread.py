@@ -166,4 +166,4 @@ def _launch(board: Board, n_tasks: int, *args: Any) -> None:
 def parallel(task: Callable[..., None]) -> Callable[..., None]:
     """Turn `task(index, member, *args)` into the kernel `run(board, n_tasks, *args)`."""
     name = f"{task.__module__}.{task.__qualname__}"
-    return kernel(specialise(_launch, name, _spread_task=spread(task)))
+    return kernel(specialise(_launch, name, task, _spread_task=spread(task)))

@@ -2,30 +2,87 @@
 
 import sys
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from slopewood.arrays import Array
+from slopewood.boosting.schedules import History
+from slopewood.errors import DataError
 from slopewood.growth.seams import Rows
-from slopewood.losses import Scorer
+from slopewood.metrics.catalogue import Scorer
 
 _LONG_FIT_SECONDS = 2.0
 
 
-class Watch:
-    """Scores some rows after each round, and stops once `patience` rounds bring no new best."""
+Scores = dict[str, list[float]]  # by metric, then by round
 
-    def __init__(self, rows: Rows, watched: Array | slice, scorer: Scorer, patience: int | None):
-        self._watched, self._scorer, self._patience = watched, scorer, patience
-        self._best_loss = scorer(rows.margins(watched))
-        self.losses: list[float] = []
+
+class Watch:
+    """Scores some rows after each round. With `patience`, stops when the last metric stalls."""
+
+    def __init__(
+        self, rows: Rows, watched: Array | slice, scorers: Sequence[Scorer], patience: int | None
+    ) -> None:
+        self._watched, self._scorers, self._patience = watched, scorers, patience
+        # Each list begins with the score before the first round.
+        self.scores: Scores = {name: [score(rows.margins(watched))] for name, _, score in scorers}
+        self._shifts = dict.fromkeys(self.scores, 0.0)
         self.n_best_rounds = 0
 
-    def after_round(self, round_: int, rows: Rows) -> bool:
-        self.losses.append(self._scorer(rows.margins(self._watched)))
-        if self.losses[-1] < self._best_loss:
-            self._best_loss, self.n_best_rounds = self.losses[-1], len(self.losses)
-        n_stale = len(self.losses) - self.n_best_rounds
-        return self._patience is not None and n_stale >= self._patience
+    def resume(self, scores: Scores) -> None:
+        """Go on from saved scores. A metric of change has just begun again at 0."""
+        self._shifts = {name: scores[name][-1] - own[0] for name, own in self.scores.items()}
+        self.scores = scores
+        self.n_best_rounds = int(np.argmin(self._scorers[-1].sign * np.array(self.decisive)))
+
+    @property
+    def decisive(self) -> list[float]:
+        """The last metric's scores."""
+        return self.scores[self._scorers[-1].name]
+
+    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
+        margin = rows.margins(self._watched)
+        for name, _, score in self._scorers:
+            self.scores[name].append(score(margin) + self._shifts[name])
+        name, sign, _ = self._scorers[-1]
+        scores, n_rounds = self.decisive, len(self.decisive) - 1
+        if self._patience and np.isnan(scores[-1]):
+            raise DataError(
+                f"the metric {name!r} is undefined on the rows that decide early stopping."
+            )
+        if sign * scores[-1] < sign * scores[self.n_best_rounds]:
+            self.n_best_rounds = n_rounds
+        return self._patience is not None and n_rounds - self.n_best_rounds >= self._patience
+
+
+@dataclass(frozen=True)
+class Round:
+    """What a callback is told after each round.
+
+    `scores` has each evaluation set's latest metrics, and then the holdout's if there is one.
+    `is_trial` is true in a fit that only serves to choose settings.
+    """
+
+    index: int
+    scores: list[dict[str, float]]
+    is_trial: bool
+
+
+@dataclass(frozen=True)
+class UserCallbacks:
+    """Calls the user's functions. Any that returns True stops the fit."""
+
+    functions: Sequence[Callable[[Round], object]]
+    watches: Sequence[Watch]
+    is_trial: bool
+
+    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
+        latest = [{name: own[-1] for name, own in watch.scores.items()} for watch in self.watches]
+        verdicts = [function(Round(round_, latest, self.is_trial)) for function in self.functions]
+        return any(verdicts)
 
 
 class Progress:
@@ -39,7 +96,7 @@ class Progress:
         self._n_rounds, self._due = 0, 0.0
         self._bar: Any = None
 
-    def after_round(self, round_: int, rows: Rows) -> bool:
+    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
         if not self._is_shown:
             return False
         if not self._n_rounds:  # the first round may have waited for the compiler
@@ -47,7 +104,7 @@ class Progress:
         self._n_rounds += 1
         if self._bar is not None:
             if self._watch:
-                self._bar.set_postfix_str(f"held-out loss {self._watch.losses[-1]:.5g}", False)
+                self._bar.set_postfix_str(f"held-out score {self._watch.decisive[-1]:.5g}", False)
             self._bar.update()
         elif time.monotonic() >= self._due:
             from tqdm import tqdm

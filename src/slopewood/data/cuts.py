@@ -66,26 +66,29 @@ def _place_edges(values: Floats, weight: Floats, edges: Floats) -> int:
     return n_edges
 
 
-def _distinct(values: Array, weight: Floats | None) -> tuple[Floats, Floats]:
+def _sorted(values: Array, weight: Floats | None) -> tuple[Floats, Floats]:
+    """Copies without the missing values."""
     if weight is None:
         ordered, mass = np.sort(values), np.ones(len(values))
     else:
         order = np.argsort(values, kind="stable")
         ordered, mass = values[order], weight[order]
     n_present = np.searchsorted(ordered, ordered.dtype.type(np.nan))
-    floats = ordered[:n_present].astype(np.float64, copy=False)
-    n_distinct = _merge_ties(floats, mass)
-    return floats[:n_distinct], mass[:n_distinct]
+    return ordered[:n_present].astype(np.float64, copy=False), mass
 
 
-def _edges(distinct: Floats, mass: Floats, max_bins: int) -> Floats:
-    edges = np.empty(max(1, min(max_bins, len(distinct))))
-    return edges[: _place_edges(distinct, mass, edges)]
+def sorted_edges(values: Floats, weight: Floats, max_bins: int) -> Floats:
+    """Edges of at most `max_bins` bins of equal weight. Both arrays are overwritten."""
+    n_distinct = _merge_ties(values, weight)
+    edges = np.empty(max(1, min(max_bins, n_distinct)))
+    return edges[: _place_edges(values[:n_distinct], weight[:n_distinct], edges)]
 
 
-def sample_rows(n_rows: int, weight: Floats | None, max_bins: int, seed: int) -> Ints | None:
+def sample_rows(
+    n_rows: int, weight: Floats | None, max_bins: int, seed: int, size: int = SAMPLE_ROWS
+) -> Ints | None:
     """Rows drawn in proportion to their weight, or None if all rows are few enough."""
-    size = max(SAMPLE_ROWS, 32 * max_bins)
+    size = max(size, 32 * max_bins)
     if (n_rows if weight is None else np.count_nonzero(weight)) <= size:
         return None
     # One draw from each of many equal strata is even, yet cannot lock on to a period.
@@ -101,16 +104,16 @@ def quantile_edges(
 ) -> Floats:
     """Edges of at most `max_bins` bins of equal weight, from the rows of positive weight."""
     if sample is not None:
-        distinct, mass = _distinct(values[sample], None)
+        edges = sorted_edges(*_sorted(values[sample], None), max_bins)
         # With bins to spare, a rare value that the sample missed deserves one.
-        if len(distinct) >= max_bins:
-            return _edges(distinct, mass, max_bins)
+        if len(edges) == max_bins:
+            return edges
     if weight is not None:
         values, weight = values[weight > 0], weight[weight > 0]
-    return _edges(*_distinct(values, weight), max_bins)
+    return sorted_edges(*_sorted(values, weight), max_bins)
 
 
 def exact_edges(values: Array) -> Floats:
     """A bin for each distinct value. Every edge, even the first, is that value."""
-    distinct = _distinct(values, None)[0]
-    return distinct.copy() if len(distinct) else np.array([-np.inf])
+    ordered, mass = _sorted(values, None)
+    return ordered[: _merge_ties(ordered, mass)].copy() if len(ordered) else np.array([-np.inf])

@@ -5,7 +5,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError
-from slopewood.model.schema import PLAIN, Column, Kind
+from slopewood.model.schema import KEY_BITS, PLAIN, Column, Kind
 
 CATEGORIES_PER_FEATURE = 254  # a byte also holds "missing" and "any other"
 MOST_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
@@ -13,13 +13,16 @@ _LEAST_SHARE = 5e-5  # below this a whole further feature would serve about 1% o
 _EXACT_INTEGERS = 2**53
 
 
-def describe(values: Values, weight: Floats | None) -> Column:
-    """Describe a training column from its rows of positive weight."""
+def describe(values: Values, weight: Floats | None, keeps_rare: bool) -> Column:
+    """Describe a training column from its rows of positive weight.
+
+    Only target statistics can use rare categories, so they are listed only with `keeps_rare`.
+    """
     counted = values.present() if weight is None else values.present() & (weight > 0)
     if not counted.any():
         return Column(Kind.NOTHING)
     if values.kind is Kind.CATEGORIES:
-        return _describe_categories(values, counted, weight)
+        return _describe_categories(values, counted, weight, keeps_rare)
     if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
         return PLAIN
     whole = values.data[counted]
@@ -30,15 +33,18 @@ def describe(values: Values, weight: Floats | None) -> Column:
     return Column(values.kind, origin=median // values.ticks_per_second)
 
 
-def _describe_categories(values: Values, counted: Array, weight: Floats | None) -> Column:
+def _describe_categories(
+    values: Values, counted: Array, weight: Floats | None, keeps_rare: bool
+) -> Column:
     codes, labels = values.data[counted], values.labels
     n_rows = np.bincount(codes, minlength=len(labels))
     mass = n_rows if weight is None else np.bincount(codes, weight[counted], len(labels))
     kept = np.flatnonzero(n_rows)
     if len(kept) > CATEGORIES_PER_FEATURE:
-        kept = np.flatnonzero((n_rows > 1) & (mass >= _LEAST_SHARE * mass.sum()))
+        kept = np.flatnonzero((n_rows > 1) & (keeps_rare | (mass >= _LEAST_SHARE * mass.sum())))
     ranked = sorted(kept.tolist(), key=lambda code: (-mass[code], repr(labels[code])))
-    return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:MOST_CATEGORIES]))
+    most = 2**KEY_BITS - 2 if keeps_rare else MOST_CATEGORIES
+    return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:most]))
 
 
 def encode(values: Values, column: Column, name: str) -> Array:

@@ -5,7 +5,7 @@ of them, so that a byte is enough for a bin.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ from scipy import sparse
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import cuts
-from slopewood.data.encoding import CATEGORIES_PER_FEATURE
+from slopewood.data.encoding import CATEGORIES_PER_FEATURE, MOST_CATEGORIES
+from slopewood.data.search import search_edges
 from slopewood.data.table import Table
 from slopewood.model.schema import Kind
 from slopewood.threads import map_threads
 
 MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
+_RECUT_ROWS_PER_BIN = 48
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,9 @@ class Feature:
     def bins(self, values: Array) -> Array:
         """The bin of each encoded value."""
         if self.edges is not None:
-            bins = np.searchsorted(self.edges[1:], values, side="right") + 1
-        else:
-            bins = values + (FIRST_CATEGORY_BIN - self.first_category)
-            bins = np.where((bins >= FIRST_CATEGORY_BIN) & (bins < self.n_bins), bins, OTHER_BIN)
+            return search_edges(self.edges, values)
+        bins = values + (FIRST_CATEGORY_BIN - self.first_category)
+        bins = np.where((bins >= FIRST_CATEGORY_BIN) & (bins < self.n_bins), bins, OTHER_BIN)
         return np.where(np.isnan(values), MISSING_BIN, bins)
 
 
@@ -63,13 +64,16 @@ def find_features(
     train = tables[0]
     if train.sparse is not None:
         features = _sparse_features(tables, weight, max_bins)
+        features = [feature for feature in features if feature.column not in train.schema.unsplit]
     else:
         sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed) if max_bins else None
 
         def features_of(index: int) -> list[Feature]:
             column = train.schema.column(index)
+            if index in train.schema.unsplit:
+                return []
             if column.kind is Kind.CATEGORIES:
-                return _category_features(index, len(column.categories))
+                return _category_features(index, min(len(column.categories), MOST_CATEGORIES))
             values = train.column(index)
             if max_bins:
                 edges = cuts.quantile_edges(values, weight, max_bins, sample)
@@ -78,9 +82,42 @@ def find_features(
             return _numeric_features(index, edges, values)
 
         n_threads = n_threads if train.n_rows >= 10_000 else 1
-        found = map_threads(features_of, range(train.schema.n_columns), n_threads)
+        found = map_threads(features_of, range(train.schema.n_inputs), n_threads)
         features = [feature for own in found for feature in own]
     return sorted(features, key=lambda feature: (feature.edges is None, -feature.n_bins))
+
+
+class Recutter:
+    """Cuts numeric features anew for other weights, from a sample that is sorted once."""
+
+    def __init__(
+        self,
+        table: Table,
+        features: Sequence[Feature],
+        weight: Floats | None,
+        max_bins: int,
+        seed: int,
+    ) -> None:
+        rows = np.arange(table.n_rows) if weight is None else np.flatnonzero(weight)
+        sample = cuts.sample_rows(len(rows), None, max_bins, seed, _RECUT_ROWS_PER_BIN * max_bins)
+        rows = rows if sample is None else rows[sample]
+        self._features, self._sorted = list(features), {}
+        for index, feature in enumerate(features):
+            if feature.edges is not None and len(feature.edges) == max_bins:
+                values = table.column(feature.column)[rows].astype(np.float64)
+                order = np.argsort(values, kind="stable")[: np.count_nonzero(values == values)]
+                self._sorted[index] = values[order], rows[order]
+
+    def features(self, weight: Floats) -> list[Feature]:
+        """The same features with as many bins, of which the last may be empty."""
+        features = self._features.copy()
+        for index, (values, rows) in self._sorted.items():
+            n_edges = features[index].n_bins - 1
+            edges = cuts.sorted_edges(values.copy(), weight.take(rows), n_edges)
+            features[index] = replace(
+                features[index], edges=np.append(edges, [np.inf] * (n_edges - len(edges)))
+            )
+        return features
 
 
 def _numeric_features(column: int, edges: Floats, values: Array) -> list[Feature]:

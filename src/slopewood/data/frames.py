@@ -24,12 +24,12 @@ class Frame:
         if len(set(self.names)) < len(self.names):
             name = Counter(self.names).most_common(1)[0][0]
             raise DataError(f"the table has more than one column named {name!r}.")
-        self._native, self._labels = native, labels
+        self._native, self.labels = native, labels
         self.n_rows = len(native)
 
     def read(self, position: int) -> Values:
         """One column's values."""
-        return read_series(self._native[self._labels[position]], f"column {self.names[position]!r}")
+        return read_series(self._native[self.labels[position]], f"column {self.names[position]!r}")
 
     def as_floats(self) -> Array | None:
         """The whole frame, where pandas already holds it as one array of floats."""
@@ -37,7 +37,7 @@ class Frame:
             return None
         # Asking for two rows shows, without a copy, whether the columns share one array.
         head = self._native.iloc[:2]
-        shared = np.may_share_memory(head.to_numpy(), self._native[self._labels[0]].to_numpy())
+        shared = np.may_share_memory(head.to_numpy(), self._native[self.labels[0]].to_numpy())
         return self._native.to_numpy() if shared else None
 
 

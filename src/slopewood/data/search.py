@@ -1,16 +1,36 @@
-"""Finding a value's bin among at most 255 edges, with two vector comparisons."""
+"""Finding a value's bin: by two vector comparisons among up to 255 edges, else by bisection."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from slopewood.arrays import Array, Bytes, Floats, Matrix, aligned_zeros
-from slopewood.jit import step, unsigned
+from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, aligned_zeros
+from slopewood.jit import kernel, step, unsigned
 from slopewood.simd import count, load
 
 MOST_EDGES = 255
 LADDER = 16 + 256  # every sixteenth edge, then all of them, padded with NaN
+
+
+@kernel
+def _bisect(edges: Floats, values: Floats, bins: Ints) -> None:
+    for start in range(0, len(values), 64):
+        own, found, size = values[start : start + 64], bins[start : start + 64], len(edges)
+        while size > 1:  # many searches in step, so that none waits for its own last load
+            half = size >> 1
+            for i in range(len(own)):
+                found[i] += half * (edges[unsigned(found[i] + half)] <= own[i])
+            size -= half
+        for i in range(len(own)):
+            found[i] += own[i] == own[i]
+
+
+def search_edges(edges: Floats, values: Array) -> Ints:
+    """The bins of some values, for any number of edges."""
+    bins = np.zeros(len(values), np.int64)
+    _bisect(edges, np.array(values, np.float64), bins)
+    return bins
 
 
 def ladders(edges: Sequence[Floats], dtype: DTypeLike) -> Array:

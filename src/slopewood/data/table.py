@@ -2,15 +2,24 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from slopewood.arrays import Array, Floats, Matrix, SparseMatrix, as_matrix, is_viewable, read_only
+from slopewood.arrays import (
+    Array,
+    Floats,
+    Ints,
+    Matrix,
+    SparseMatrix,
+    as_matrix,
+    is_viewable,
+    read_only,
+)
 from slopewood.data import encoding, frames, values
-from slopewood.data.values import Values
+from slopewood.data.derived import derive
+from slopewood.data.values import Values, refuse_rows
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.schema import PLAIN, Kind, Schema
 
@@ -96,20 +105,29 @@ class Table:
         positions: Sequence[int],
         categories: dict[int, Values] | None = None,
     ) -> None:
-        self.schema, self.n_rows, self.sparse = schema, source.n_rows, source.sparse
+        self.schema, self.n_rows = schema, source.n_rows
+        self.sparse = None if schema.derived else source.sparse
         self._source, self._positions = source, positions
         self._categories = categories or {}  # kept, as hashing text twice is slow
-        in_place = isinstance(positions, range) and not schema.encoded
+        self._overrides: dict[int, Floats] = {}
+        self._kept: dict[int, Array] = {}
+        in_place = isinstance(positions, range) and not schema.encoded and not schema.derived
         self.array = source.array if in_place else None
 
+    def with_schema(self, schema: Schema, overrides: dict[int, Floats] | None = None) -> "Table":
+        """The same rows with other derived columns or roles, and given values for some columns."""
+        table = Table(self._source, schema, self._positions, self._categories)
+        table._overrides = self._overrides | (overrides or {})
+        return table
+
     @classmethod
-    def learn(cls, source: Source, weight: Floats | None) -> "Table":
+    def learn(cls, source: Source, weight: Floats | None, keeps_rare: bool = False) -> "Table":
         """Read a training table, and describe its columns."""
         encoded, categories = {}, {}
         if source.array is None and source.read is not None:
             for index in range(source.n_columns):
                 found = source.read(index)
-                if (column := encoding.describe(found, weight)) != PLAIN:
+                if (column := encoding.describe(found, weight, keeps_rare)) != PLAIN:
                     encoded[index] = column
                 if found.kind is Kind.CATEGORIES:
                     categories[index] = found
@@ -139,17 +157,44 @@ class Table:
 
     def column(self, index: int) -> Array:
         """One column, as float32 or float64."""
-        if self.sparse is not None:
-            return self.sparse[:, [index]].toarray().ravel()
+        if index in self._overrides:
+            return self._overrides[index]
+        if index >= self.schema.n_columns:
+            derived = self.schema.derived[index - self.schema.n_columns]
+            return derive(derived, self.schema, [*map(self._kept_column, derived.sources)])
+        if self._source.sparse is not None:
+            return self._source.sparse[:, [index]].toarray().ravel()
         if self.array is not None:
             return self.array[:, index]
         assert self._source.read is not None
         found = self._categories.get(index) or self._source.read(self._positions[index])
         return encoding.encode(found, self.schema.column(index), self.schema.name(index))
 
-    @cached_property
-    def _columns(self) -> list[Array]:
-        return [self.column(index) for index in range(self.schema.n_columns)]
+    def _kept_column(self, index: int) -> Array:
+        if index not in self._kept:
+            self._kept[index] = self.column(index)
+        return self._kept[index]
+
+    def distinct(self, index: int) -> Ints:
+        """A number for each distinct value of one of the table's own columns, rare ones too."""
+        if self.schema.column(index).kind is Kind.CATEGORIES and self._source.read:
+            found = self._categories.get(index) or self._source.read(self._positions[index])
+            return np.unique(found.data, return_inverse=True)[1]
+        return np.unique(self.column(index), return_inverse=True)[1]
+
+    def offsets(self) -> Floats | None:
+        """What the offset and exposure columns add to each row's margins."""
+        schema, total = self.schema, None
+        for role, index in (("offset", schema.offset), ("exposure", schema.exposure)):
+            if index is not None:
+                values = self.column(index).astype(np.float64) + schema.column(index).origin
+                what = f"the {role} column {schema.name(index)!r}"
+                refuse_rows(~np.isfinite(values), values, what, "finite")
+                if role == "exposure":
+                    refuse_rows(values < 0, values, what, "zero or more")
+                    values = np.log(values, out=np.full(len(values), -np.inf), where=values > 0)
+                total = values if total is None else total + values
+        return total
 
     def raw(self) -> Matrix | SparseMatrix:
         """Every cell, for kernels that read a few values of each row."""
@@ -159,15 +204,19 @@ class Table:
             return SparseMatrix(read_only(rows.data), columns, starts)
         if self.array is not None:
             return as_matrix(self.array)
-        array = np.empty((self.n_rows, self.schema.n_columns))
-        for index in range(self.schema.n_columns):
+        array = np.empty((self.n_rows, self.schema.n_inputs))
+        for index in range(self.schema.n_inputs):
             array[:, index] = self.column(index)
         return as_matrix(array)
 
     def chunks(self, used: Array) -> Iterator[tuple[int, Array]]:
         """The first row and cells of each run of rows, with only the `used` columns."""
         n_rows = max(256, _CHUNK_CELLS // max(len(used), 1))
-        picked: Any = self._columns if self.sparse is None else self.sparse[:, used]
+        if self.sparse is None:
+            # Reading the unused columns too reports any that has changed its type.
+            picked: Any = {j: self._kept_column(j) for j in {*range(self.schema.n_columns), *used}}
+        else:
+            picked = self.sparse[:, used]
         for start in range(0, self.n_rows, n_rows):
             rows = slice(start, start + n_rows)
             if self.sparse is not None:

@@ -1,14 +1,15 @@
 """Reading and checking what comes with each row: targets, labels, weights and start margins."""
 
-import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.exceptions import DataConversionWarning
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Array, Floats, Ints
 from slopewood.data import values
+from slopewood.data.frames import open_frame
+from slopewood.data.values import refuse_rows
 from slopewood.errors import DataError
 from slopewood.model.schema import Kind
 
@@ -28,22 +29,13 @@ def _vector(given: Any, n_rows: int, what: str) -> Array:
         # NumPy would turn NaN or numbers among the text into text.
         objects = np.asarray(given, object)
         array = array if all(isinstance(item, str) for item in objects.flat) else objects
-    if array.ndim == 2 and array.shape[1] == 1 and what == "y":
-        message = "A column-vector y was passed when a 1d array was expected."
-        warnings.warn(message, DataConversionWarning, stacklevel=4)
+    if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.shape != (n_rows,):
         raise DataError(
             f"{what} must hold one value for each of the {n_rows} rows; got shape {array.shape}."
         )
     return array
-
-
-def _refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
-    if bad.any():
-        row = int(np.argmax(bad))
-        found = "NaN or missing" if values.is_missing(array[row]) else array[row]
-        raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
 
 
 def read_numbers(given: Any, n_rows: int, what: str) -> Floats:
@@ -56,7 +48,7 @@ def read_numbers(given: Any, n_rows: int, what: str) -> Floats:
     if found.kind is not Kind.NUMBERS or found.missing is not None:
         numbers = np.where(found.present(), numbers, np.nan)
     is_finite = (numbers <= LARGEST_NUMBER) & (numbers >= -LARGEST_NUMBER)
-    _refuse_rows(~is_finite, numbers, what, f"finite, and at most {LARGEST_NUMBER} in size")
+    refuse_rows(~is_finite, numbers, what, f"finite, and at most {LARGEST_NUMBER} in size")
     return numbers
 
 
@@ -65,14 +57,73 @@ def read_weight(given: Any, n_rows: int, what: str = "sample_weight") -> Floats 
     if given is None:
         return None
     weight = read_numbers(np.full(n_rows, given) if np.isscalar(given) else given, n_rows, what)
-    _refuse_rows(weight < 0, weight, what, "zero or more")
+    refuse_rows(weight < 0, weight, what, "zero or more")
     if not weight.any():
         raise DataError(f"{what} is zero in every row.")
+    return normalised(weight)
+
+
+def normalised(weight: Floats) -> Floats | None:
+    """Weights scaled so that the positive ones average 1, or None if all are equal."""
     weight = weight / weight.max()
-    if weight.min() == 1:
+    return None if weight.min() == 1 else weight / (weight.sum() / np.count_nonzero(weight))
+
+
+def target_columns(given: Any) -> list[Any]:
+    """The columns of a target that has several, or else the target itself."""
+    array = np.asanyarray(given, object if isinstance(given, list | tuple) else None)
+    if array.ndim != 2 or not array.shape[1]:
+        return [given]
+    return array.T.tolist() if isinstance(given, list | tuple) else list(array.T)
+
+
+def read_targets(given: Any, n_rows: int) -> Floats:
+    """Finite numbers, as (targets, rows)."""
+    columns = [read_numbers(column, n_rows, "y") for column in target_columns(given)]
+    return columns[0][None] if len(columns) == 1 else np.stack(columns)
+
+
+def read_group(given: Any, n_rows: int) -> Ints | None:
+    """Each row's group, numbered in the order in which groups first appear."""
+    if given is None:
         return None
-    weight /= weight.sum() / np.count_nonzero(weight)
-    return weight
+    codes = read_labels(given, n_rows, "group", "a label")[1]
+    return np.argsort(np.argsort(np.unique(codes, return_index=True)[1]))[codes]
+
+
+def read_times(given: Any, n_rows: int) -> Floats:
+    """The earliest and the latest that each row's event may be, from any accepted form of y."""
+    if isinstance(given, Mapping):
+        parts = dict(given)
+    elif names := getattr(getattr(given, "dtype", None), "names", None):
+        parts = {name: given[name] for name in names}
+    elif frame := open_frame(given):
+        parts = {name: given[label] for name, label in zip(frame.names, frame.labels, strict=True)}
+    else:
+        parts = dict(enumerate(target_columns(given)))
+    if set(parts) == {"lower", "upper"}:
+        lower = _read_time(parts["lower"], n_rows, "y's lower")
+        upper = _vector(parts["upper"], n_rows, "y's upper")
+        is_open = upper == np.inf
+        upper = _read_time(np.where(is_open, lower, upper), n_rows, "y's upper")
+        refuse_rows(upper < lower, upper, "y's upper", "at least its lower")
+        return np.stack([lower, np.where(is_open, np.inf, upper)])
+    if len(parts) not in (1, 2):
+        raise DataError(f"y must hold a time and an event flag; got {len(parts)} columns.")
+    first, *rest = parts
+    if rest and (first == "event" or np.asarray(parts[first]).dtype == bool):
+        first, rest = rest[0], [first]
+    time = _read_time(parts[first], n_rows, "y's time")
+    event = read_numbers(parts[rest[0]], n_rows, "y's event") if rest else np.ones(n_rows)
+    rule = "0 or 1 (for intervals, name the columns lower and upper)"
+    refuse_rows((event != 0) & (event != 1), event, "y's event", rule)
+    return np.stack([time, np.where(event, time, np.inf)])
+
+
+def _read_time(given: Any, n_rows: int, what: str) -> Floats:
+    time = read_numbers(given, n_rows, what)
+    refuse_rows(time < 0, time, what, "zero or more")
+    return time
 
 
 def read_start_margin(given: Any, n_rows: int, n_outputs: int) -> Floats:
@@ -87,20 +138,22 @@ def read_start_margin(given: Any, n_rows: int, n_outputs: int) -> Floats:
     return np.stack([read_numbers(column, n_rows, "start_margin") for column in shaped.T])
 
 
-def read_labels(given: Any, n_rows: int, what: str) -> tuple[Array, Array]:
+def read_labels(
+    given: Any, n_rows: int, what: str, rule: str = "a class label"
+) -> tuple[Array, Array]:
     """The distinct labels in order, and each row's position among them."""
     labels = _vector(given, n_rows, what)
     if labels.dtype.kind not in "OT":
         if labels.dtype.kind == "c":
             raise DataError(f"Complex data not supported: {what} holds complex numbers.")
         unusable = ~np.isfinite(labels) if labels.dtype.kind in "fMm" else np.False_
-        _refuse_rows(np.asarray(unusable), labels, what, "a class label")
+        refuse_rows(np.asarray(unusable), labels, what, rule)
         # Sorting is several times faster than np.unique's hash table when labels are few.
         ordered = np.sort(labels)
         distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
         return distinct, np.searchsorted(distinct, labels)
     codes, items = values.factorize(labels, what)
-    _refuse_rows(np.array([*map(values.is_missing, items)])[codes], labels, what, "a class label")
+    refuse_rows(np.array([*map(values.is_missing, items)])[codes], labels, what, rule)
     try:
         order = sorted(range(len(items)), key=items.__getitem__)
     except TypeError:
@@ -115,7 +168,7 @@ def read_classes(given: Any, n_rows: int, weight: Floats | None) -> tuple[Array,
     if is_fractional and len(classes) > min(_MOST_FRACTIONAL_CLASSES, n_rows // 2):
         raise DataError(
             f"Unknown label type: y is continuous, with {len(classes)} distinct values. "
-            "Use BoostRegressor for a numeric target."
+            "Use BoostRegressor for a numeric target, with loss='log' for soft labels."
         )
     counted = np.bincount(codes, weight, len(classes)) > 0
     if counted.sum() < 2:

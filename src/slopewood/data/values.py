@@ -79,6 +79,14 @@ def is_missing(item: Any) -> bool:
     return item is None or item is getattr(sys.modules.get("pandas"), "NA", None) or item != item
 
 
+def refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
+    """Name the first bad row."""
+    if bad.any():
+        row = int(np.argmax(bad))
+        found = "NaN or missing" if is_missing(array[row]) else array[row]
+        raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
+
+
 def from_categories(codes: Array, labels: list[Any]) -> Values:
     """Read positions in a list of labels of any type."""
     absent = [is_missing(label) for label in labels]

@@ -1,9 +1,9 @@
-"""What every boosting estimator does: fit, predict margins, show its trees and save itself."""
+"""What every boosting estimator does: fit, predict margins, show and edit its trees, and save."""
 
 import os
-import warnings
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from copy import copy
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,42 +11,41 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
 
 from slopewood.arrays import Array, Floats
-from slopewood.data import targets
-from slopewood.data.table import Table, check_trainable, open_source
-from slopewood.errors import DataError, ParameterError
+from slopewood.boosting.callbacks import Scores
+from slopewood.data.table import Table, open_source
+from slopewood.errors import ParameterError
+from slopewood.estimators.reading import Reader, read_start_margin
+from slopewood.estimators.saved import describe_params
 from slopewood.formats import native
-from slopewood.losses import Loss
+from slopewood.losses.links import apply_link
+from slopewood.losses.user import by_row
+from slopewood.metrics.catalogue import bind_metrics, list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 from slopewood.model.view import Node, link_nodes
-from slopewood.params import Params, check_names, check_values
+from slopewood.params.conflicts import check_conflicts, stops_early
+from slopewood.params.declare import Interval, check_names, check_values, is_set
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes import fit_ensemble
-from slopewood.training import Examples
-
-# These describe a machine or a moment, not a model.
-_UNSAVED = ("n_jobs", "verbose")
+from slopewood.recipes import plain
+from slopewood.training.columns import with_roles
 
 
-class Booster(Params, BaseEstimator):  # type: ignore[misc]
-    """Subclasses say how targets are read and which loss is meant."""
+class Booster(Reader, BaseEstimator):  # type: ignore[misc]
+    """The base of the boosting estimators."""
 
     model_: Model
-    evals_result_: list[list[float]]
+    evals_result_: list[Scores]
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         if "__dataclass_fields__" in vars(cls):  # a user's subclass may take other arguments
             check_names(cls, settings)
         return super().__new__(cls)
 
-    def _read_target(
-        self, y: Any, n_rows: int, weight: Floats | None
-    ) -> tuple[Array | None, Floats]:
-        """The classes, if any, and the target as numbers."""
-        raise NotImplementedError
-
-    def _make_loss(self, classes: Array | None) -> Loss:
-        raise NotImplementedError
+    def set_params(self, **settings: Any) -> Self:
+        """Change parameters, for the next fit."""
+        if "__dataclass_fields__" in vars(type(self)):
+            check_names(type(self), settings)
+        return super().set_params(**settings)
 
     def fit(
         self,
@@ -55,105 +54,97 @@ class Booster(Params, BaseEstimator):  # type: ignore[misc]
         sample_weight: Any = None,
         eval_set: Any = None,
         start_margin: Any = None,
+        group: Any = None,
+        eval_group: Any = None,
     ) -> Self:
         """Fit to a table. If this fails, the estimator keeps the model it had.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_rows, n_columns)
-        y : array of shape (n_rows,)
+        y : array of shape (n_rows,) or (n_rows, n_targets)
         sample_weight : array of shape (n_rows,), optional
             Only the ratios matter. A row of weight 0 has no effect.
         eval_set : tuple or list of tuples, optional
             Each is `(X, y)`, `(X, y, sample_weight)` or `(X, y, sample_weight, start_margin)`,
             and is scored after every round. The last one decides early stopping.
-        start_margin : number or array of shape (n_rows,) or (n_rows, n_classes), optional
+        start_margin : number or array of shape (n_rows,) or (n_rows, n_outputs), optional
             Replaces the baseline. Predictions then need a start margin too.
+        group : array of shape (n_rows,), optional
+            A label for each row, in any order: a ranker's queries, or what a holdout and
+            `sampling="group"` keep whole.
+        eval_group : list of arrays, optional
+            A ranker's `group` for each evaluation set.
         """
-        self._check_params()
-        source = open_source(X)
-        check_trainable(source)
-        weight = targets.read_weight(sample_weight, source.n_rows)
+        self._check_fit(eval_set is not None, group is not None)
         earlier = self.model_ if self.warm_start and hasattr(self, "model_") else None
         if earlier:
             self._check_warm_start(earlier)
-            model = earlier
-            train = self._examples(model, source, y, sample_weight, start_margin, "y")
-            loss = self._make_loss(model.classes)
+            model, (loss, train) = (
+                earlier,
+                self._match(earlier, None, X, y, sample_weight, start_margin, group),
+            )
         else:
-            classes, numbers = self._read_target(y, source.n_rows, weight)
-            table, loss = Table.learn(source, weight), self._make_loss(classes)
-            blank = Ensemble.of(np.zeros(loss.n_outputs), [])
-            model = Model(table.schema, blank, classes, start_margin is not None)
-            train = Examples(table, numbers, weight, _start_margin(model, table, start_margin))
-        sets = [train, *self._eval_sets(model, eval_set)]
-        by_class = model.classes is not None
-        fitted = fit_ensemble(sets, loss, self, by_class, earlier.ensemble if earlier else None)
-        self.model_, self.evals_result_ = replace(model, ensemble=fitted.ensemble), fitted.losses
+            model, loss, train = self._learn(X, y, sample_weight, start_margin, group)
+        list_metrics(self.metric, loss)
+        sets = [train, *self._eval_sets(model, loss, eval_set, eval_group)]
+        with plain.open_session(train, loss, self) as session:
+            fitted = plain.fit_plainly(session, sets, self, earlier.ensemble if earlier else None)
+        self.model_ = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
+        self.evals_result_ = fitted.scores
         return self
 
-    def _check_params(self) -> None:
+    def _uses_group(self, has_eval_set: bool) -> bool:
+        holds_out = stops_early(self) and not has_eval_set and self.validation_group is None
+        return holds_out or self.sampling == "group"
+
+    def _check_fit(self, has_eval_set: bool, has_group: bool) -> None:
         check_values(self)
-        idle = []
-        if self.linear_leaves == "auto" or not self.linear_leaves:
-            idle += [(name, "linear_leaves=True") for name in ("linear_guard", "linear_lambda")]
-        if self.splits == "exact":
-            idle.append(("max_bins", "splits='histogram'"))
-        if self.n_estimators != "auto" and self.early_stopping_rounds is None:
-            idle.append(("validation_fraction", "early stopping"))
-        for name, needed in idle:
-            if getattr(self, name) != getattr(Params, name):
-                warnings.warn(f"{name} has no effect without {needed}.", stacklevel=3)
+        check_conflicts(self)
+        for name in ("validation_time", "validation_group") if has_eval_set else ():
+            if is_set(self, name):
+                raise ParameterError(
+                    f"{name} chooses a holdout, which eval_set replaces; give only one."
+                )
+        if has_group and not self._uses_group(has_eval_set):
+            raise ParameterError(
+                "group needs sampling='group', or a holdout to keep its groups whole."
+            )
 
     def _check_warm_start(self, earlier: Model) -> None:
-        n_rounds = earlier.ensemble.n_rounds
+        n_rounds, schema = earlier.ensemble.n_rounds, earlier.schema
         if not isinstance(self.n_estimators, str) and self.n_estimators < n_rounds:
             raise ParameterError(
                 f"with warm_start, n_estimators must be at least the {n_rounds} rounds already "
                 f"fitted; got {self.n_estimators}."
             )
-
-    def _examples(
-        self, model: Model, source: Any, y: Any, weight: Any, start_margin: Any, what: str
-    ) -> Examples:
-        """Read rows for a model whose columns and classes are settled."""
-        table, n_rows = Table.match(source, model.schema, type(self).__name__), source.n_rows
-        if model.classes is None:
-            numbers = targets.read_numbers(y, n_rows, what)
-        else:
-            numbers = targets.match_classes(y, n_rows, model.classes, what)
-        start = _start_margin(model, table, start_margin)
-        return Examples(table, numbers, targets.read_weight(weight, n_rows), start)
-
-    def _eval_sets(self, model: Model, eval_set: Any) -> Iterator[Examples]:
-        is_single = isinstance(eval_set, tuple) and eval_set and not isinstance(eval_set[0], tuple)
-        listed = [] if eval_set is None else [eval_set] if is_single else eval_set
-        if not isinstance(listed, list | tuple) or not all(
-            isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in listed
-        ):
-            raise ParameterError("eval_set must be a tuple (X, y), or a list of such tuples.")
-        for index, entry in enumerate(listed):
-            X, y, weight, start_margin = (*entry, None, None)[:4]
-            try:
-                source = open_source(X)
-                check_trainable(source)
-                yield self._examples(model, source, y, weight, start_margin, "y")
-            except DataError as error:
-                raise DataError(f"in eval_set {index}, {error}") from None
+        asked = with_roles(schema, self.offset, getattr(self, "exposure", None))
+        if (asked.offset, asked.exposure) != (schema.offset, schema.exposure):
+            raise ParameterError("with warm_start, offset and exposure must stay as they were.")
 
     def predict_margin(self, X: Any, start_margin: Any = None) -> Floats:
-        """Raw scores of shape (n_rows,), or (n_rows, n_classes) for three classes or more."""
-        return _by_row(self._margins(X, start_margin))
+        """Raw scores of shape (n_rows,), or (n_rows, n_outputs) if there are several outputs."""
+        return by_row(self._margins(X, start_margin))
 
     def staged_predict_margin(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
-        """Yield `predict_margin` as it stood after each round."""
-        return map(_by_row, self._staged_margins(X, start_margin))
+        """Yield `predict_margin` after each round's trees."""
+        return map(by_row, self._staged_margins(X, start_margin))
+
+    def _predictions(self, margin: Floats) -> Floats:
+        model = self.model_
+        predictions = by_row(apply_link(model.link, model.n_levels, margin))
+        is_grid = 1 < model.n_levels < len(margin)
+        return (
+            predictions.reshape(len(predictions), len(margin) // model.n_levels, model.n_levels)
+            if is_grid
+            else predictions
+        )
 
     def _open(self, X: Any, start_margin: Any) -> tuple[Model, Table, Floats]:
         model = self._fitted()
         table = Table.match(open_source(X), model.schema, type(self).__name__)
-        start = _start_margin(model, table, start_margin)
-        return model, table, model.ensemble.starting_margins(table.n_rows, start)
+        start = read_start_margin(model, table, start_margin)
+        return model, table, model.ensemble.starting_margins(table.n_rows, start, table.offsets())
 
     def _margins(self, X: Any, start_margin: Any) -> Floats:
         model, table, margin = self._open(X, start_margin)
@@ -164,29 +155,87 @@ class Booster(Params, BaseEstimator):  # type: ignore[misc]
         model, table, margin = self._open(X, start_margin)
 
         def stages(ensemble: Ensemble) -> Iterator[Floats]:
-            for round_ in range(ensemble.n_rounds):
-                stage = Ensemble.of(ensemble.baseline, ensemble.trees(round_, round_ + 1))
-                Predictor(stage).add_to(margin, table, self.n_jobs)
+            for trees in ensemble.rounds():
+                Predictor(Ensemble.of(ensemble.baseline, [trees])).add_to(
+                    margin, table, self.n_jobs
+                )
                 yield margin.copy()
 
         return stages(model.ensemble)
 
-    def tree(self, index: int) -> Node:
-        """The root of a tree. With three classes or more, each round has a tree for each class."""
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        start_margin: Any = None,
+        group: Any = None,
+        metric: Any = None,
+    ) -> dict[str, float]:
+        """Scores by name, for `metric` or else the estimator's own."""
         model = self._fitted()
-        n_trees = model.ensemble.n_trees
+        loss, rows = self._match(model, None, X, y, sample_weight, start_margin, group)
+        margin = model.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset)
+        scorers = bind_metrics(self.metric if metric is None else metric, loss, rows.truth)
+        for scorer in scorers:
+            if scorer.name == "loss-change":  # which is measured from here
+                scorer.score(margin)
+        Predictor.of(model.ensemble).add_to(margin, rows.table, self.n_jobs)
+        return {name: score(margin) for name, _, score in scorers}
+
+    def _tree_index(self, index: int) -> int:
+        n_trees = self._fitted().ensemble.n_trees
         if not -n_trees <= index < n_trees:
             raise IndexError(f"there is no tree {index}; the model has {n_trees}.")
-        return link_nodes(model.ensemble.tree(index % n_trees), model.schema)
+        return index % n_trees
+
+    def tree(self, index: int) -> Node:
+        """The root of a tree. With several outputs, trees serve each in turn."""
+        model = self._fitted()
+        return link_nodes(model.ensemble.tree(self._tree_index(index)), model.schema)
+
+    def _with(self, model: Model) -> Self:
+        edited = copy(self)
+        edited.model_, edited.evals_result_ = model, []
+        return edited
+
+    def slice(self, start: int | None = None, stop: int | None = None) -> Self:
+        """A copy with the baseline and a range of rounds, counted as in a Python slice."""
+        model = self._fitted()
+        rounds = range(model.ensemble.n_rounds)[start:stop]
+        return self._with(replace(model, ensemble=model.ensemble.sliced(rounds.start, rounds.stop)))
+
+    def reweight(self, index: int, factor: float) -> Self:
+        """A copy in which one tree's outputs are multiplied by a factor."""
+        if factor not in Interval():
+            raise ParameterError(f"factor must be a finite number; got {factor!r}.")
+        model = self._fitted()
+        factors = np.where(
+            np.arange(model.ensemble.n_trees) == self._tree_index(index), factor, 1.0
+        )
+        return self._with(replace(model, ensemble=model.ensemble.scaled(factors)))
+
+    def refresh(
+        self, X: Any, y: Any, sample_weight: Any = None, start_margin: Any = None, group: Any = None
+    ) -> Self:
+        """A copy with the same splits, whose baseline and leaves are fitted to other rows."""
+        model = self._fitted()
+        check_values(self)
+        loss, train = self._match(model, None, X, y, sample_weight, start_margin, group)
+        with plain.open_session(train, loss, self) as session:
+            fitted = plain.refresh(session, [train], self, model.ensemble)
+        return self._with(replace(model, schema=fitted.schema, ensemble=fitted.ensemble))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
         model = self._fitted()
         check_values(self)
-        names = (field.name for field in fields(self) if field.name not in _UNSAVED)
-        params = {name: _plain(getattr(self, name)) for name in names}
         kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("slopewood."))
-        description = {"class": kind.__name__, "params": params, "evals_result": self.evals_result_}
+        description = {
+            "class": kind.__name__,
+            "params": describe_params(self),
+            "evals_result": self.evals_result_,
+        }
         native.write(path, native.to_bytes(model, description))
 
     def _fitted(self) -> Model:
@@ -214,33 +263,17 @@ class Booster(Params, BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
         return tags
 
 
-def _start_margin(model: Model, table: Table, given: Any) -> Floats | None:
-    if (given is not None) != model.needs_start_margin:
-        was = "with one" if model.needs_start_margin else "without one"
-        now = "is needed" if model.needs_start_margin else "cannot be used"
-        raise DataError(f"start_margin {now}, as the model is fitted {was}.")
-    if given is None:
-        return None
-    return targets.read_start_margin(given, table.n_rows, model.ensemble.n_outputs)
+class NumericBooster(Booster):
+    """An estimator whose predictions are numbers."""
 
+    def predict(self, X: Any, start_margin: Any = None) -> Floats:
+        """Predictions of shape (n_rows,), with a further axis for several targets or levels."""
+        return self._predictions(self._margins(X, start_margin))
 
-def _by_row(margin: Floats) -> Floats:
-    return margin[0] if len(margin) == 1 else margin.T
-
-
-def _plain(value: Any) -> Any:
-    """A parameter's value as JSON can hold it."""
-    if isinstance(value, np.random.RandomState):
-        return None
-    if callable(value):
-        return UNSAVED_FUNCTION
-    if isinstance(value, np.generic):
-        return value.item()
-    return value if value is None or isinstance(value, str | int) else float(value)
-
-
-UNSAVED_FUNCTION = "<a function, which is not saved>"
+    def staged_predict(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
+        """Yield `predict` after each round's trees."""
+        return map(self._predictions, self._staged_margins(X, start_margin))

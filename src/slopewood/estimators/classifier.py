@@ -1,22 +1,48 @@
 """Boosting for class labels."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from sklearn.base import ClassifierMixin
+import numpy as np
+from sklearn.base import ClassifierMixin, MultiOutputMixin
+from sklearn.utils.metaestimators import available_if
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
+from slopewood.data.values import refuse_rows
+from slopewood.errors import ParameterError
 from slopewood.estimators.base import Booster
-from slopewood.losses import Logistic, Loss, Softmax, UserLoss, probabilities
-from slopewood.params import FUNCTION, documented, param
+from slopewood.losses.base import Loss, Truth
+from slopewood.losses.classification import Hinge, Logistic, Softmax
+from slopewood.losses.links import both_chances
+from slopewood.losses.user import user_loss
+from slopewood.model.model import Link
+from slopewood.params.declare import DICT, FUNCTION, SHARE, Interval, documented, param
+from slopewood.training.examples import Examples
+
+
+def _has_probabilities(estimator: "BoostClassifier") -> bool:
+    is_fitted = hasattr(estimator, "model_")
+    return estimator.model_.link is not Link.IDENTITY if is_fitted else estimator.loss != "hinge"
+
+
+def _by_class(given: Mapping[Any, float], classes: Array, name: str, allowed: Interval) -> Floats:
+    labels = classes.tolist()
+    for label, value in given.items():
+        if label not in labels:
+            raise ParameterError(f"{name} names {label!r}, which is not a class of y.")
+        if value not in allowed:
+            raise ParameterError(
+                f"{name} must be {allowed} for each class; got {value!r} for {label!r}."
+            )
+    return np.array([given.get(label, 1.0) for label in labels], float)
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostClassifier(ClassifierMixin, Booster):  # type: ignore[misc]
-    """Gradient-boosted trees for two or more classes.
+class BoostClassifier(MultiOutputMixin, ClassifierMixin, Booster):  # type: ignore[misc]
+    """Gradient-boosted trees for two classes or more, or for several labels that are 0 or 1.
 
     Examples
     --------
@@ -27,45 +53,118 @@ class BoostClassifier(ClassifierMixin, Booster):  # type: ignore[misc]
     ['low', 'high']
     """
 
-    loss: str | Callable[..., Any] = param(
+    loss: Any = param(
         "log",
-        ["log", FUNCTION],
+        ["log", "hinge", FUNCTION],
         "What to minimise. A function maps `(y, margin)` to `(gradient, Hessian)`; `y` holds "
         "positions in `classes_`.",
     )
+    class_weight: Any = param(
+        None,
+        [DICT, "balanced", None],
+        'Multiplies the weights of each class\'s rows. "balanced" gives all the same total.',
+    )
+    class_subsample: Any = param(
+        None, [DICT, None], "Share of each class's rows that a round sees, without reweighting."
+    )
 
-    def _read_target(
+    def _learn_target(
         self, y: Any, n_rows: int, weight: Floats | None
     ) -> tuple[Array | None, Floats]:
-        return targets.read_classes(y, n_rows, weight)
+        if len(columns := targets.target_columns(y)) > 1:
+            dtype = np.asarray(y).dtype
+            return np.array([0, 1], dtype if dtype.kind in "biuf" else int), self._read_target(
+                y, n_rows, None
+            )
+        classes, codes = targets.read_classes(columns[0], n_rows, weight)
+        return classes, codes[None]
 
-    def _make_loss(self, classes: Array | None) -> Loss:
+    def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
+        if classes is not None and len(columns := targets.target_columns(y)) == 1:
+            return targets.match_classes(columns[0], n_rows, classes, "y")[None]
+        labels = targets.read_targets(y, n_rows)
+        rule = "0 or 1 (BoostRegressor with loss='softmax' takes soft labels)"
+        for own in labels:
+            refuse_rows((own != 0) & (own != 1), own, "a y with several columns", rule)
+        return labels
+
+    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
         assert classes is not None
-        loss = Logistic() if len(classes) == 2 else Softmax(len(classes))
-        return UserLoss(self.loss, loss.n_outputs) if callable(self.loss) else loss
+        is_exclusive = len(classes) > 2
+        n_outputs = len(classes) if is_exclusive else len(truth.y)
+        if callable(self.loss):
+            return user_loss(self.loss, n_outputs, Link.SOFTMAX if is_exclusive else Link.LOGIT)
+        if self.loss == "hinge":
+            return Hinge(is_exclusive, n_targets=n_outputs)
+        return (Softmax if is_exclusive else Logistic)(n_targets=n_outputs)
+
+    def _weigh(self, examples: Examples, classes: Array | None) -> Examples:
+        if self.class_weight is None and self.class_subsample is None:
+            return examples
+        assert classes is not None
+        truth, codes = examples.truth, examples.truth.y[0].astype(np.intp)
+        if len(truth.y) > 1:
+            name = "class_subsample" if self.class_weight is None else "class_weight"
+            raise ParameterError(f"{name} has no meaning with several labels; use sample_weight.")
+        if self.class_subsample is not None:
+            examples = replace(
+                examples,
+                shares=_by_class(self.class_subsample, classes, "class_subsample", SHARE)[codes],
+            )
+        if self.class_weight is None:
+            return examples
+        if self.class_weight == "balanced":
+            factors = 1 / np.bincount(codes, truth.weight).clip(1e-300)
+        else:
+            factors = _by_class(self.class_weight, classes, "class_weight", Interval(at_least=0))
+        weight = factors[codes] * (1.0 if truth.weight is None else truth.weight)
+        return replace(
+            examples,
+            truth=replace(truth, weight=targets.read_weight(weight, len(codes), "class_weight")),
+        )
 
     @property
     def classes_(self) -> Array:
-        """The labels, in the order of `predict_proba`'s columns."""
-        classes = self._fitted().classes
-        assert classes is not None
-        return classes
+        """The labels, in the order of `predict_proba`'s columns; for several labels, positions."""
+        model = self._fitted()
+        assert model.classes is not None
+        is_multilabel = len(model.classes) == 2 and model.ensemble.n_outputs > 1
+        return np.arange(model.ensemble.n_outputs) if is_multilabel else model.classes
 
     def _likeliest(self, margin: Floats) -> Array:
-        return self.classes_.take(margin[0] > 0 if len(margin) == 1 else margin.argmax(axis=0))
+        classes = self.model_.classes
+        assert classes is not None
+        if len(classes) > 2:
+            return classes.take(margin.argmax(axis=0))
+        return classes.take(margin[0] > 0 if len(margin) == 1 else margin.T > 0)
+
+    def _chances(self, margin: Floats) -> Floats:
+        return both_chances(margin[0]) if len(margin) == 1 else self._predictions(margin)
 
     def predict(self, X: Any, start_margin: Any = None) -> Array:
-        """Each row's likeliest label."""
+        """Each row's likeliest label, or labels."""
         return self._likeliest(self._margins(X, start_margin))
 
+    @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any, start_margin: Any = None) -> Floats:
-        """Probabilities of shape (n_rows, n_classes)."""
-        return probabilities(self._margins(X, start_margin))
+        """Probabilities of shape (n_rows, n_classes) or (n_rows, n_labels). The hinge has none."""
+        return self._chances(self._margins(X, start_margin))
+
+    @available_if(lambda estimator: not _has_probabilities(estimator))  # type: ignore[untyped-decorator]
+    def decision_function(self, X: Any) -> Floats:
+        """The hinge loss's margins, under the name that scikit-learn's scorers look for."""
+        return self.predict_margin(X)
 
     def staged_predict(self, X: Any, start_margin: Any = None) -> Iterator[Array]:
-        """Yield `predict` as it stood after each round."""
+        """Yield `predict` after each round's trees."""
         return map(self._likeliest, self._staged_margins(X, start_margin))
 
+    @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def staged_predict_proba(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
-        """Yield `predict_proba` as it stood after each round."""
-        return map(probabilities, self._staged_margins(X, start_margin))
+        """Yield `predict_proba` after each round's trees."""
+        return map(self._chances, self._staged_margins(X, start_margin))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags

@@ -3,17 +3,24 @@
 import os
 from typing import Any
 
-from slopewood.errors import ModelFileError, ParameterError
-from slopewood.estimators.base import UNSAVED_FUNCTION
+from slopewood.errors import ModelFileError
+from slopewood.estimators.base import Booster
 from slopewood.estimators.classifier import BoostClassifier
+from slopewood.estimators.ranker import BoostRanker
 from slopewood.estimators.regressor import BoostRegressor
+from slopewood.estimators.saved import restore_params
+from slopewood.estimators.survival import BoostSurvival
 from slopewood.formats import native
 from slopewood.model.model import Model, require
-from slopewood.params import check_names, check_values
+from slopewood.params.declare import check_values
+
+_KINDS = {
+    kind.__name__: kind for kind in (BoostRegressor, BoostClassifier, BoostRanker, BoostSurvival)
+}
 
 
-def load(path: str | os.PathLike[str]) -> BoostRegressor | BoostClassifier:
-    """Open a model that `save` wrote. No code in the file is ever run.
+def load(path: str | os.PathLike[str]) -> Any:
+    """Open a model that `save` wrote, as the estimator that it was. No code in it is ever run.
 
     Raises
     ------
@@ -21,29 +28,22 @@ def load(path: str | os.PathLike[str]) -> BoostRegressor | BoostClassifier:
         If the file is truncated, corrupt, not a model, or from a newer slopewood.
     """
     try:
-        return _restore(*native.read(path))
+        with open(path, "rb") as file:
+            return _restore(*native.parse(file))
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
-def _lost_loss(y: Any, margin: Any) -> Any:
-    raise ParameterError("a loss function is not saved with its model; set loss before fitting.")
-
-
-def _restore(model: Model, description: dict[str, Any]) -> BoostRegressor | BoostClassifier:
-    kind = BoostRegressor if model.classes is None else BoostClassifier
-    params: Any = description.get("params")
-    losses: Any = description.get("evals_result")
-    require(description.get("class") == kind.__name__, "an unknown estimator")
-    require(isinstance(params, dict), "no parameters")
-    require(isinstance(losses, list) and all(isinstance(own, list) for own in losses), "bad losses")
-    if params.get("loss") == UNSAVED_FUNCTION:
-        params["loss"] = _lost_loss
+def _restore(model: Model, description: dict[str, Any]) -> Booster:
     try:
-        check_names(kind, params)
-        estimator = kind(**params)
+        kind, scores = _KINDS[description["class"]], description["evals_result"]
+        require((kind is BoostClassifier) == (model.classes is not None), "bad classes")
+        require(type(scores) is list and all(type(own) is dict for own in scores), "bad scores")
+        estimator = kind(**restore_params(description["params"]))
         check_values(estimator)
-    except ParameterError as error:
-        raise ModelFileError(f"the model is corrupt: {error}") from None
-    estimator.model_, estimator.evals_result_ = model, losses
+    except ModelFileError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ModelFileError(f"the model is corrupt: bad settings ({error!r:.120}).") from None
+    estimator.model_, estimator.evals_result_ = model, scores
     return estimator

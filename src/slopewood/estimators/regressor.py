@@ -1,22 +1,52 @@
-"""Boosting for a numeric target."""
+"""Boosting for numeric targets."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn.base import RegressorMixin
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from slopewood.arrays import Array, Floats
-from slopewood.data import targets
-from slopewood.estimators.base import Booster
-from slopewood.losses import Loss, Squared, UserLoss
-from slopewood.params import FUNCTION, documented, param
+from slopewood.arrays import Array
+from slopewood.errors import ParameterError
+from slopewood.estimators.base import NumericBooster
+from slopewood.losses import regression
+from slopewood.losses.base import Loss, Truth
+from slopewood.losses.classification import Logistic, Softmax
+from slopewood.losses.user import user_loss
+from slopewood.params.declare import (
+    COLUMN,
+    FLAG,
+    FRACTION,
+    FUNCTION,
+    Auto,
+    Interval,
+    documented,
+    list_of,
+    param,
+)
+
+_LOSSES: dict[str, Any] = {
+    kind.name: kind
+    for kind in (
+        regression.Squared,
+        regression.Absolute,
+        regression.Huber,
+        regression.SquaredLog,
+        regression.Quantile,
+        regression.Expectile,
+        regression.Poisson,
+        regression.Gamma,
+        regression.Tweedie,
+        Logistic,
+        Softmax,
+    )
+}
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostRegressor(RegressorMixin, Booster):  # type: ignore[misc]
-    """Gradient-boosted trees for a numeric target.
+class BoostRegressor(MultiOutputMixin, RegressorMixin, NumericBooster):  # type: ignore[misc]
+    """Gradient-boosted trees for one numeric target or several.
 
     Examples
     --------
@@ -27,24 +57,53 @@ class BoostRegressor(RegressorMixin, Booster):  # type: ignore[misc]
     array([0.5])
     """
 
-    loss: str | Callable[..., Any] = param(
+    loss: Any = param(
         "squared",
-        ["squared", FUNCTION],
-        "What to minimise. A function maps `(y, margin)` to `(gradient, Hessian)`.",
+        [*_LOSSES, FUNCTION],
+        'What to minimise. "log" and "softmax" are for soft labels. A function maps `(y, margin)` '
+        "to `(gradient, Hessian)`.",
+    )
+    quantile: Any = param(
+        0.5,
+        [FRACTION, list_of(FRACTION, "a rising list of those")],
+        "The level, or levels, of the quantile or expectile loss.",
+    )
+    leaf_refit: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        "With the absolute or quantile loss, set each leaf to its residuals' exact quantile.",
+    )
+    huber_delta: float | Auto = param(
+        "auto",
+        [Interval(above=0), "auto"],
+        'Where the Huber loss bends. "auto" is the target\'s median absolute deviation.',
+    )
+    tweedie_power: float = param(
+        1.5, [Interval(above=1, below=2)], "The power of the mean that the variance follows."
+    )
+    exposure: str | int | None = param(
+        None,
+        [COLUMN, None],
+        "A column that multiplies the prediction, in fitting and predicting: years insured, say.",
     )
 
-    def _read_target(
-        self, y: Any, n_rows: int, weight: Floats | None
-    ) -> tuple[Array | None, Floats]:
-        return None, targets.read_numbers(y, n_rows, "y")
-
-    def _make_loss(self, classes: Array | None) -> Loss:
-        return UserLoss(self.loss, 1) if callable(self.loss) else Squared()
-
-    def predict(self, X: Any, start_margin: Any = None) -> Floats:
-        """Predictions of shape (n_rows,)."""
-        return self.predict_margin(X, start_margin)
-
-    def staged_predict(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
-        """Yield `predict` as it stood after each round."""
-        return self.staged_predict_margin(X, start_margin)
+    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+        n_targets, options = len(truth.y), dict[str, Any]()
+        if callable(self.loss):
+            return user_loss(self.loss, n_targets)
+        if self.loss in ("quantile", "expectile"):
+            options["levels"] = levels = tuple(np.ravel(self.quantile).astype(float).tolist())
+            if (np.diff(levels) <= 0).any():
+                raise ParameterError(f"quantile must be a rising list; got {list(levels)}.")
+        if self.loss in ("absolute", "quantile"):
+            options["refits_leaves"] = bool(self.leaf_refit) and self.booster != "linear"
+        elif self.loss == "huber":
+            delta = self.huber_delta
+            options["deltas"] = (
+                regression.typical_deviations(truth)
+                if delta == "auto"
+                else (float(delta),) * n_targets
+            )
+        elif self.loss == "tweedie":
+            options["power"] = float(self.tweedie_power)
+        return _LOSSES[self.loss](n_targets=n_targets, **options)

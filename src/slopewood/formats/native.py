@@ -6,15 +6,15 @@ import struct
 import uuid
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from slopewood.arrays import Array
 from slopewood.errors import ModelFileError
 from slopewood.model.ensemble import NODE, TERM, Ensemble
-from slopewood.model.model import Model, check_model, require
-from slopewood.model.schema import Column, Kind, Schema
+from slopewood.model.model import Link, Model, check_model, require
+from slopewood.model.schema import Column, Derived, Kind, Operation, Schema
 
 MAGIC = b"\x89SLOPE\r\n"
 VERSION = 1
@@ -28,7 +28,10 @@ _PARTS = {
     "nodes": NODE,
     "categories": np.dtype("i4"),
     "terms": TERM,
+    "rates": np.dtype("f8"),
+    "round_starts": np.dtype("i8"),
 }
+_LOOKUP_PARTS = {"keys": np.dtype("i8"), "values": np.dtype("f8")}
 
 
 def _fields(array: Array) -> list[Array]:
@@ -59,11 +62,24 @@ def _describe_classes(classes: Array) -> dict[str, Any]:
 def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
     """A model and its estimator's description, as a file's contents."""
     schema, arrays = model.schema, {name: getattr(model.ensemble, name) for name in _PARTS}
+    for name, dtype in _LOOKUP_PARTS.items():
+        arrays[name] = np.concatenate(
+            [np.empty(0, dtype), *(getattr(d, name) for d in schema.derived)]
+        )
     description = {
         "estimator": estimator,
         "n_columns": schema.n_columns,
         "names": schema.names,
         "encoded": [[j, c.kind.name, c.origin, c.categories] for j, c in schema.encoded.items()],
+        "derived": [
+            [d.operation.name, d.sources, len(d.keys), d.default, d.statistic]
+            for d in schema.derived
+        ],
+        "unsplit": sorted(schema.unsplit),
+        "offset": schema.offset,
+        "exposure": schema.exposure,
+        "link": model.link.name,
+        "n_levels": model.n_levels,
         "classes": None if model.classes is None else _describe_classes(model.classes),
         "needs_start_margin": model.needs_start_margin,
         "sizes": {name: array.size for name, array in arrays.items()},
@@ -102,26 +118,26 @@ def _check_sizes(header_size: int, body_size: int) -> None:
         )
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Model, dict[str, Any]]:
+def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
     """A checked model, and its estimator's description."""
-    with open(path, "rb") as file:
-        prefix = file.read(_PREFIX.size)
-        if not prefix or not MAGIC.startswith(prefix[: len(MAGIC)]):
-            raise ModelFileError("this is not a slopewood model file.")
-        if len(prefix) < _PREFIX.size:
-            raise ModelFileError("the file is truncated.")
-        _, version, checksum, header_size, body_size = _PREFIX.unpack(prefix)
-        if version > VERSION:
-            raise ModelFileError(
-                f"the file has format version {version}, which is newer than this slopewood "
-                f"reads ({VERSION}). Upgrade slopewood."
-            )
-        require(version == VERSION, "an unknown format version")
-        surplus = os.fstat(file.fileno()).st_size - _PREFIX.size - header_size - body_size
-        if surplus:
-            raise ModelFileError(f"the file is {'truncated' if surplus < 0 else 'too long'}.")
-        _check_sizes(header_size, body_size)
-        header, body = file.read(header_size), file.read(body_size)
+    prefix = file.read(_PREFIX.size)
+    if not prefix or not MAGIC.startswith(prefix[: len(MAGIC)]):
+        raise ModelFileError("this is not a slopewood model file.")
+    if len(prefix) < _PREFIX.size:
+        raise ModelFileError("the file is truncated.")
+    _, version, checksum, header_size, body_size = _PREFIX.unpack(prefix)
+    if version > VERSION:
+        raise ModelFileError(
+            f"the file has format version {version}, which is newer than this slopewood "
+            f"reads ({VERSION}). Upgrade slopewood."
+        )
+    require(version == VERSION, "an unknown format version")
+    surplus = file.seek(0, os.SEEK_END) - _PREFIX.size - header_size - body_size
+    if surplus:
+        raise ModelFileError(f"the file is {'truncated' if surplus < 0 else 'too long'}.")
+    _check_sizes(header_size, body_size)
+    file.seek(_PREFIX.size)
+    header, body = file.read(header_size), file.read(body_size)
     require(zlib.crc32(body, zlib.crc32(header)) == checksum, "the checksum does not match")
     try:
         description = json.loads(header)
@@ -141,7 +157,7 @@ def _is_count(value: Any, limit: int) -> bool:
 
 def _parse(description: dict[str, Any], body: bytes) -> Model:
     arrays, offset = {}, 0
-    for name, dtype in _PARTS.items():
+    for name, dtype in (_PARTS | _LOOKUP_PARTS).items():
         size = description["sizes"][name]
         require(_is_count(size, 2 * len(body) // dtype.itemsize), "bad sizes")
         arrays[name] = np.zeros(size, dtype)
@@ -153,7 +169,10 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
     classes, needs_start = description["classes"], description["needs_start_margin"]
     require(type(needs_start) is bool, "a bad flag")
     labels = None if classes is None else _parse_classes(classes["dtype"], classes["labels"])
-    return Model(_parse_schema(description), Ensemble(**arrays), labels, needs_start)
+    require(_is_count(description["n_levels"], 2**31), "bad levels")
+    schema = _parse_schema(description, arrays.pop("keys"), arrays.pop("values"))
+    link = Link[description["link"]]
+    return Model(schema, Ensemble(**arrays), labels, needs_start, link, description["n_levels"])
 
 
 def _parse_labels(labels: Any) -> tuple[Any, ...]:
@@ -162,7 +181,7 @@ def _parse_labels(labels: Any) -> tuple[Any, ...]:
     return tuple(labels)
 
 
-def _parse_schema(description: dict[str, Any]) -> Schema:
+def _parse_schema(description: dict[str, Any], keys: Array, values: Array) -> Schema:
     n_columns, names, encoded = description["n_columns"], description["names"], {}
     require(_is_count(n_columns, 2**31 - 1) and n_columns > 0, "a bad number of columns")
     if names is not None:
@@ -171,7 +190,20 @@ def _parse_schema(description: dict[str, Any]) -> Schema:
     for index, kind, origin, categories in description["encoded"]:
         require(_is_count(index, n_columns - 1) and _is_count(abs(origin), 2**64), "a bad column")
         encoded[index] = Column(Kind[kind], _parse_labels(categories), origin)
-    return Schema(n_columns, names, encoded)
+    derived, start = [], 0
+    for operation, sources, size, default, statistic in description["derived"]:
+        counts = [_is_count(number, 2**31) for number in (*sources, size, statistic)]
+        require(all(counts) and type(default) is float, "a bad derived column")
+        table = keys[start : start + size], values[start : start + size]
+        derived.append(Derived(Operation[operation], tuple(sources), *table, default, statistic))
+        start += size
+    unsplit, roles = (
+        frozenset(description["unsplit"]),
+        (description["offset"], description["exposure"]),
+    )
+    listed = [*unsplit, *(role for role in roles if role is not None)]
+    require(start == len(keys) and all(_is_count(j, n_columns - 1) for j in listed), "a bad column")
+    return Schema(n_columns, names, encoded, tuple(derived), unsplit, *roles)
 
 
 def _parse_classes(code: str, labels: Any) -> Array:

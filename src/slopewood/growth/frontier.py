@@ -1,12 +1,14 @@
 """The growing tree, and the policies that choose which of its leaves split next."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slopewood.arrays import Floats, Ints, Records
-from slopewood.growth.split import SPLIT, Rules, leaf_value, node_score, place_threshold
+from slopewood.data.features import Feature
+from slopewood.growth.split import SPLIT, place_threshold
 from slopewood.jit import kernel, step
 from slopewood.model.ensemble import NODE
 
@@ -37,6 +39,7 @@ class Frontier(NamedTuple):
     nodes: Records
     splits: Records
     depth: NDArray[np.int32]
+    parents: NDArray[np.int32]
     open: NDArray[np.int32]  # leaves that may yet split, oldest first
     batch: NDArray[np.int32]  # the nodes that have just split; none at the root
     sizes: Ints  # indexed by the constants above
@@ -44,12 +47,22 @@ class Frontier(NamedTuple):
     thresholds: Thresholds
 
 
+def thresholds_of(features: Sequence[Feature], is_exact: bool) -> Thresholds:
+    """Lay out the numeric features' edges."""
+    numeric = [feature for feature in features if feature.edges is not None]
+    edges = [part for feature in numeric for part in (feature.edges, [np.inf])]
+    first_edge = np.cumsum([0, *(feature.n_bins for feature in numeric)], dtype=np.int64)
+    return Thresholds(np.concatenate([[], *edges]), first_edge, is_exact)
+
+
 def new_frontier(policy: Policy, thresholds: Thresholds) -> Frontier:
     """Room for the largest tree that the policy allows."""
     n_nodes = 2 * policy.max_leaves - 1
-    depth, open_, batch = (np.zeros(n_nodes, np.int32) for _ in range(3))
+    depth, parents, open_, batch = (np.zeros(n_nodes, np.int32) for _ in range(4))
     nodes, splits = np.zeros(n_nodes, NODE), np.zeros(n_nodes, SPLIT)
-    return Frontier(nodes, splits, depth, open_, batch, np.zeros(4, np.int64), policy, thresholds)
+    return Frontier(
+        nodes, splits, depth, parents, open_, batch, np.zeros(4, np.int64), policy, thresholds
+    )
 
 
 @step
@@ -119,24 +132,8 @@ def advance(frontier: Frontier) -> bool:
             node.threshold = place_threshold(split, thresholds.edges, first, thresholds.is_exact)
         depth = sizes[LEVEL] if policy.is_symmetric else frontier.depth[index] + 1
         for _ in range(2):
+            frontier.parents[sizes[N_NODES]] = index
             _add_leaf(frontier, depth, has_room and depth < policy.max_depth)
     if not has_room or (policy.is_symmetric and sizes[LEVEL] == policy.max_depth):
         sizes[N_OPEN] = 0
     return bool(sizes[N_BATCH] > 0)
-
-
-@kernel
-def set_values(nodes: Records, rules: Rules, learning_rate: float) -> None:
-    """From the leaves' unrounded sums, give every node its sums, value and gain."""
-    for index in range(len(nodes) - 1, -1, -1):
-        node = nodes[index]
-        if node.left:
-            left, right = nodes[node.left], nodes[node.left + 1]
-            node.grad_sum = left.grad_sum + right.grad_sum
-            node.hess_sum = left.hess_sum + right.hess_sum
-            node.gain = (
-                node_score(left.grad_sum, left.hess_sum, rules)
-                + node_score(right.grad_sum, right.hess_sum, rules)
-                - node_score(node.grad_sum, node.hess_sum, rules)
-            )
-        node.value = learning_rate * leaf_value(node.grad_sum, node.hess_sum, rules)

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood.arrays import Array, Floats, Ints, Record, Records
+from slopewood.growth.values import Limits, smoothed
 from slopewood.jit import kernel, step
-from slopewood.model.ensemble import TERM, copy_records
+from slopewood.model.ensemble import NO_TERMS, TERM, copy_records
 from slopewood.spread import Board, parallel
 
 # In rows' worth of a column's own variance, so free of its unit and origin. With the clamp, it
@@ -22,7 +23,7 @@ class Moments(NamedTuple):
 
     From `starts[leaf]` on, `sums` holds the count, the sums of Hessians and of gradients, then p
     sums of grad * d, then the p by p sums of hess * d * d. Here d is a value minus its term's
-    `centre`, the column's mean under the Hessians.
+    `centre`, the column's mean under the Hessians. As much room again follows, for the solver.
     """
 
     sums: Floats
@@ -34,25 +35,27 @@ class Ridge(NamedTuple):
 
     linear_lambda: float
     is_guarded: bool
-    learning_rate: float
+    keeps_values: bool  # whether constants are more than a Newton step, and so become intercepts
 
 
 def new_moments(nodes: Records) -> Moments:
     """Zeroed moments for a tree whose terms are listed."""
-    n_terms = nodes["size"].astype(np.int64)
+    n_terms = np.where(nodes["left"], 0, nodes["size"]).astype(np.int64)
     starts = np.zeros(len(nodes) + 1, np.int64)
-    np.cumsum(VECTORS + n_terms * (n_terms + 1), out=starts[1:])
+    np.cumsum(VECTORS + 2 * n_terms * (n_terms + 1), out=starts[1:])
     return Moments(np.zeros(starts[-1]), starts)
 
 
-def list_terms(nodes: Records, depth: Array, has_slope: Array) -> Records:
+def list_terms(nodes: Records, has_slope: Array) -> Records:
     """Give each leaf a term for every distinct column on its path for which `has_slope`."""
-    terms = np.zeros(int(depth[: len(nodes)][nodes["left"] == 0].sum()), TERM)
-    return terms[: _list_terms(nodes, has_slope, np.zeros(len(nodes), np.int64), terms)]
+    parents = np.zeros(len(nodes), np.int64)
+    terms = np.zeros(_list_terms(nodes, has_slope, parents, NO_TERMS), TERM)
+    return terms[: _list_terms(nodes, has_slope, parents, terms)]
 
 
 @kernel
 def _list_terms(nodes: Records, has_slope: Array, parents: Ints, terms: Records) -> int:
+    """Without room for terms, only find how many there can be."""
     n_terms = 0
     for index in range(len(nodes)):
         node = nodes[index]
@@ -65,11 +68,11 @@ def _list_terms(nodes: Records, has_slope: Array, parents: Ints, terms: Records)
             above = parents[above]
             column = nodes[above].column
             is_new = has_slope[column]
-            for j in range(node.first, n_terms):
+            for j in range(node.first, min(n_terms, len(terms))):
                 is_new &= terms[j].column != column
-            if is_new:
+            if is_new and len(terms):
                 terms[n_terms].column = column
-                n_terms += 1
+            n_terms += is_new
         node.size = n_terms - node.first
     return n_terms
 
@@ -97,15 +100,61 @@ def _eliminate(sums: Floats, vector: int, size: int, tolerance: float) -> bool:
     return True
 
 
+@step
+def _solve_with_signs(sums: Floats, at: int, terms: Records, signs: Floats) -> bool:
+    """Solve a copy of the system, dropping the worst slope of a wrong sign until none is left."""
+    size, vector = len(terms), at + VECTORS
+    matrix, copy = vector + size, vector + size * (size + 1)
+    # Sums over n rows carry about sqrt(n) roundings.
+    tolerance = (size + 1) * _EPSILON * np.sqrt(sums[at + COUNT])
+    while True:
+        for i in range(copy - vector):
+            sums[copy + i] = sums[vector + i]
+        if not _eliminate(sums, copy, size, tolerance):
+            return False
+        worst, most = -1, 0.0
+        for j in range(size):
+            if sums[copy + j] * signs[terms[j].column] > most:
+                worst, most = j, sums[copy + j] * signs[terms[j].column]
+        if worst < 0:
+            return True
+        for j in range(size):
+            sums[matrix + worst * size + j] = sums[matrix + j * size + worst] = j == worst
+        sums[vector + worst] = 0.0
+
+
+@step
+def _keep_within(node: Record, terms: Records, low: float, high: float) -> None:
+    """Shrink a leaf's slopes until no corner of its inputs' ranges is out of bounds."""
+    node.intercept = min(max(node.intercept, low), high)
+    rise = fall = 0.0
+    for term in terms:
+        ends = term.slope * (term.low - term.centre), term.slope * (term.high - term.centre)
+        rise, fall = rise + max(ends[0], ends[1]), fall - min(ends[0], ends[1])
+    share = min(1.0, (high - node.intercept) / rise if rise > 0 else 1.0)
+    share = min(share, (node.intercept - low) / fall if fall > 0 else 1.0)
+    for term in terms:
+        term.slope *= share
+
+
 @parallel
 def _solve_leaf(
-    index: int, member: int, nodes: Records, terms: Records, moments: Moments, ridge: Ridge
+    index: int,
+    member: int,
+    nodes: Records,
+    all_terms: Records,
+    moments: Moments,
+    ridge: Ridge,
+    limits: Limits,
+    bounds: Floats,
+    rate: float,
 ) -> None:
     """Set a leaf's slopes and intercept, or leave its slopes at zero."""
     node, sums, at = nodes[index], moments.sums, moments.starts[index]
     size, hess = node.size, sums[at + HESS]
     if node.left or size == 0 or sums[at + COUNT] <= size or not hess > 0:
         return
+    terms = all_terms[node.first : node.first + size]
     vector, matrix = at + VECTORS, at + VECTORS + size
     for j in range(size):
         diagonal = sums[matrix + j * size + j]
@@ -114,33 +163,37 @@ def _solve_leaf(
             diagonal += GUARD_RIDGE * diagonal / hess if diagonal > 0 else 1.0
         diagonal += ridge.linear_lambda
         sums[matrix + j * size + j] = diagonal
-        terms[node.first + j].slope = 1.0 / np.sqrt(diagonal)  # for now, the column's scale
+        terms[j].slope = 1.0 / np.sqrt(diagonal)  # for now, the column's scale
     for j in range(size):
-        scale = terms[node.first + j].slope
-        sums[vector + j] *= scale
+        sums[vector + j] *= terms[j].slope
         for k in range(size):
             sums[matrix + j * size + k] = (
-                sums[matrix + j * size + k] * scale * terms[node.first + k].slope
+                sums[matrix + j * size + k] * terms[j].slope * terms[k].slope
             )
-    # Sums over n rows carry about sqrt(n) roundings.
-    tolerance = (size + 1) * _EPSILON * np.sqrt(sums[at + COUNT])
-    is_solved = _eliminate(sums, vector, size, tolerance)
+    is_solved, solution = _solve_with_signs(sums, at, terms, limits.signs), matrix + size * size
     for j in range(size):
-        is_solved &= abs(sums[vector + j] * terms[node.first + j].slope) < np.inf
+        is_solved &= abs(sums[solution + j] * terms[j].slope) < np.inf
+    low = rate * max(bounds[index, 0], -limits.most_step)
+    high = rate * min(bounds[index, 1], limits.most_step)
+    is_bounded = low > -np.inf or high < np.inf
     for j in range(size):
-        term = terms[node.first + j]
-        slope = -sums[vector + j] * term.slope if is_solved else 0.0
-        if not ridge.is_guarded:
+        term = terms[j]
+        slope = -sums[solution + j] * term.slope if is_solved else 0.0
+        if not ridge.is_guarded and not is_bounded:
             term.low, term.high = -np.inf, np.inf
             slope = slope if abs(slope) > _NEGLIGIBLE_SLOPE else 0.0
-        term.slope = ridge.learning_rate * slope
-    node.intercept = -ridge.learning_rate * sums[at + GRAD] / hess
+        term.slope = rate * smoothed(slope, node.n_rows, 0.0, limits)
+    node.intercept = node.value if ridge.keeps_values else -rate * sums[at + GRAD] / hess
+    if is_bounded:
+        _keep_within(node, terms, low, high)
 
 
 @kernel
 def _drop_flat_terms(nodes: Records, terms: Records) -> int:
     n_kept = 0
     for node in nodes:
+        if node.left:
+            continue
         first = n_kept
         for j in range(node.first, node.first + node.size):
             if terms[j].slope != 0:
@@ -155,8 +208,15 @@ def _drop_flat_terms(nodes: Records, terms: Records) -> int:
 
 
 def solve_leaves(
-    board: Board, nodes: Records, terms: Records, moments: Moments, ridge: Ridge
+    board: Board,
+    nodes: Records,
+    terms: Records,
+    moments: Moments,
+    ridge: Ridge,
+    limits: Limits,
+    bounds: Floats,
+    rate: float,
 ) -> Records:
     """Fit every leaf, using up the moments; return the terms that got a slope."""
-    _solve_leaf(board, len(nodes), nodes, terms, moments, ridge)
+    _solve_leaf(board, len(nodes), nodes, terms, moments, ridge, limits, bounds, rate)
     return copy_records(terms[: _drop_flat_terms(nodes, terms)])

@@ -1,34 +1,122 @@
-"""Which rows and columns a tree sees, from the seed and the round alone."""
+"""Which rows and columns a tree and its nodes see, from the seed and the tree's number alone."""
 
-from collections.abc import Sequence
+import math
+from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array
-from slopewood.data.features import Feature
-from slopewood.rng import Stream, draw_key, generator
+from slopewood.arrays import Array, Floats, Ints
+from slopewood.growth.frontier import N_NODES, Frontier
+from slopewood.jit import kernel, step
+from slopewood.ordering import select
+from slopewood.rng import Stream, draw_key, uniform
+
+
+class Draw(NamedTuple):
+    """Rows are kept if `uniform(key, row) < share`, unless one of the other fields is set."""
+
+    share: float
+    key: int = 0
+    shares: Floats | None = None  # by row
+    groups: Ints | None = None  # drawn for in place of the row
+    by_gradient: bool = (
+        False  # the chance follows the size of the gradient, and kept rows weigh more
+    )
+
+
+class Choices(NamedTuple):
+    """What decides a node's features. Columns that have any are numbered densely, by *rank*."""
+
+    ranks: Ints  # by feature
+    softness: Floats  # by rank: 1 over the column's weight; empty if all are equal
+    shares: tuple[float, float, float]  # for a tree, a level and a node
+    member_of: Array  # (ranks, groups that may interact)
+    owners: Ints  # by rank: the one column that it stands for, else -1; empty if all may interact
+    key: Ints  # one number, which is the current tree's
+    is_kept: Array  # scratch space, by rank
+    priorities: Floats  # (2, ranks), scratch space
+
+    @property
+    def differ_by_node(self) -> bool:
+        """Whether a node may have fewer features than its tree."""
+        return min(self.shares[1:]) < 1 or len(self.owners) > 0
+
+
+@kernel
+def _keep_share(choices: Choices, share: float, stream: int) -> None:
+    """Of the columns that are kept, keep a share, drawn by weight without replacement."""
+    is_kept, priorities, n_kept = choices.is_kept, choices.priorities, 0
+    for rank in range(len(is_kept) if share < 1 else 0):
+        if is_kept[rank]:
+            drawn = uniform(choices.key[0], stream * len(is_kept) + rank)
+            if len(choices.softness):
+                drawn = -math.log1p(-drawn) * choices.softness[rank]
+            priorities[0, rank] = priorities[1, n_kept] = drawn
+            n_kept += 1
+    if n_kept:
+        wanted = max(1.0, np.floor(share * n_kept + 1e-9))
+        last = select(priorities[1, :n_kept], priorities[1, :0], wanted)[0]
+        for rank in range(len(is_kept)):
+            is_kept[rank] &= priorities[0, rank] <= last
+
+
+@step
+def _keep_interacting(frontier: Frontier, node: int, choices: Choices) -> None:
+    """Keep the columns that one group holds together with the node's whole path."""
+    member_of, owners, is_kept = choices.member_of, choices.owners, choices.is_kept
+    fits = choices.priorities[0]
+    for group in range(member_of.shape[1] + 1):  # the last turn is for a path of one column
+        owner, holds_path, above = -2, True, node
+        if frontier.policy.is_symmetric:
+            above = frontier.sizes[N_NODES] - 1
+        while above:  # a symmetric level's test must suit the path of every node
+            rank = choices.ranks[frontier.splits[frontier.parents[above]].feature]
+            above = above - 2 if frontier.policy.is_symmetric else frontier.parents[above]
+            owner = owners[rank] if owner in (-2, owners[rank]) else -1
+            holds_path = holds_path and group < member_of.shape[1] and member_of[rank, group]
+        for rank in range(len(is_kept)):
+            fits[rank] = fits[rank] if group else 0.0
+            if group < member_of.shape[1]:
+                fits[rank] += holds_path and member_of[rank, group]
+            else:
+                is_alone = owner == -2 or (owner >= 0 and owners[rank] == owner)
+                is_kept[rank] &= is_alone or fits[rank] > 0
+
+
+@step
+def node_features(frontier: Frontier, node: int, choices: Choices, tree: Array, own: Array) -> None:
+    """Mark which of the tree's features a node may split on."""
+    for feature in range(len(tree)):
+        choices.is_kept[choices.ranks[feature]] = tree[feature]
+    _keep_share(choices, choices.shares[1], 2 * frontier.depth[node] + 1)
+    if len(choices.owners):
+        _keep_interacting(frontier, node, choices)
+    _keep_share(choices, choices.shares[2], 2 * node + 2)
+    for feature in range(len(tree)):
+        own[feature] = choices.is_kept[choices.ranks[feature]]
 
 
 class Sampler:
-    """Uniform sampling: rows for each round, and columns for each tree."""
+    """Draws rows for each member of a round, and features for each tree."""
 
-    def __init__(
-        self, features: Sequence[Feature], subsample: float, colsample: float, seed: int
-    ) -> None:
-        self._subsample, self._seed = subsample, seed
-        columns, self._column_rank = np.unique([f.column for f in features], return_inverse=True)
-        self._n_columns = len(columns)
-        self._n_kept = max(1, int(colsample * len(columns) + 1e-9))
-        self._all = np.ones(len(features), bool)
+    def __init__(self, draw: Draw, choices: Choices, seed: int, needs_key: bool) -> None:
+        self._draw, self._choices, self._seed = draw, choices, seed
+        self._needs_key = needs_key or min(choices.shares) < 1
+        self._all = np.ones(len(choices.ranks), bool)
 
-    def rows(self, round_: int) -> tuple[float, int]:
-        """The share of rows to keep, and the key that picks them."""
-        is_sampled = self._subsample < 1
-        return self._subsample, draw_key(self._seed, Stream.ROWS, round_) if is_sampled else 0
+    def rows(self, round_: int, member: int) -> Draw:
+        """The sample that one tree of a forest shares among its outputs."""
+        if self._draw.share == 1 and self._draw.shares is None:
+            return Draw(1.0)
+        return self._draw._replace(key=draw_key(self._seed, Stream.ROWS, round_, member))
 
-    def features(self, round_: int, output: int) -> Array:
-        """Which features a tree may split on."""
-        if self._n_kept >= self._n_columns:
+    def features(self, round_: int, member: int, output: int) -> Array:
+        """Begin a tree's draws; return the features that it may split on."""
+        choices = self._choices
+        if self._needs_key:
+            choices.key[0] = draw_key(self._seed, Stream.COLUMNS, round_, member, output)
+        if choices.shares[0] == 1:
             return self._all
-        order = generator(self._seed, Stream.COLUMNS, round_, output).permutation(self._n_columns)
-        return order[self._column_rank] < self._n_kept
+        choices.is_kept[:] = True
+        _keep_share(choices, choices.shares[0], 0)
+        return choices.is_kept[choices.ranks]

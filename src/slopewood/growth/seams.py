@@ -1,21 +1,31 @@
-"""What the boosting loop and the grower ask of a back end."""
+"""What the boosting loop and its learners ask of a back end."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 from slopewood.arrays import Array, Floats, Records
+from slopewood.data.features import Feature
 from slopewood.growth.frontier import Frontier
 from slopewood.growth.linear import Moments
-from slopewood.model.ensemble import Tree
+from slopewood.growth.lines import Descent
+from slopewood.growth.sampling import Draw
+from slopewood.model.ensemble import Ensemble, Tree
 
 
 class Rows(Protocol):
     """Owns everything that is as long as the data, and hands back only small results."""
 
-    def begin_round(self, share: float, key: int) -> None:
-        """Compute gradients, and sample the rows for which `uniform(key, row) < share`."""
+    def compute_gradients(self, round_: int) -> None:
+        """Take the loss's derivatives at the current margins."""
 
-    def open_root(self, output: int, allowed: Array) -> None:
-        """Start a tree that may split on the allowed features, with every row in its root."""
+    def recut(self) -> Sequence[Feature]:
+        """Bin the rows anew, into bins of equal Hessian."""
+
+    def sample(self, draw: Draw) -> None:
+        """Choose the rows that the next trees learn from."""
+
+    def open_root(self, outputs: range, allowed: Array) -> None:
+        """Start a tree for some outputs, on the allowed features, with every row in its root."""
 
     def expand(self, frontier: Frontier) -> None:
         """Send the batch's rows to their children, and find the best split of each new leaf.
@@ -23,14 +33,39 @@ class Rows(Protocol):
         To save round trips, a back end may then `advance` and repeat.
         """
 
-    def leaf_sums(self, nodes: Records) -> None:
+    def follow(self, nodes: Records, categories: Array) -> None:
+        """Send the root's rows down a finished tree, and count those in each leaf."""
+
+    def leaf_sums(self, nodes: Records, output: int) -> None:
         """Give each leaf the unrounded sums of its sampled rows' gradients and Hessians."""
 
-    def leaf_moments(self, nodes: Records, terms: Records) -> Moments:
+    def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
+        """Give each leaf a quantile of the residuals that its rows' gradients were taken at."""
+
+    def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
         """Moments of each leaf's sampled rows over its terms' columns; sets the terms' ranges."""
 
-    def add(self, tree: Tree) -> None:
+    def add(self, tree: Tree, output: int) -> None:
         """Add the tree just grown to the margins of all rows, sampled or not."""
+
+    def open_line(self, columns: Array, is_clamped: Array) -> tuple[Records, Floats]:
+        """Prepare some columns for `descend`; return their terms and standard deviations."""
+
+    def descend(self, output: int, descent: Descent) -> Floats:
+        """Step the intercept and then each slope in turn, margins included; return the steps."""
+
+    def hide(self, hidden: Ensemble) -> None:
+        """Take some earlier trees out of the margins."""
+
+    def restore(self, factor: float) -> None:
+        """Put the hidden trees back, multiplied by a factor."""
 
     def margins(self, rows: Array | slice) -> Floats:
         """The margins (outputs, rows) of some rows."""
+
+
+class Learner(Protocol):
+    """Turns the current gradients into trees, and adds those to the margins."""
+
+    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
+        """A whole number of trees for each output."""

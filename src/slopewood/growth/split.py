@@ -59,7 +59,7 @@ def shrunk(grad: float, rules: Rules) -> float:
 @rule
 def leaf_value(grad: float, hess: float, rules: Rules) -> float:
     """The Newton step for a leaf, before the learning rate."""
-    return -shrunk(grad, rules) / (hess + rules.reg_lambda) if hess > 0 else 0.0
+    return (0.0 - shrunk(grad, rules)) / (hess + rules.reg_lambda)
 
 
 @rule
@@ -80,10 +80,16 @@ def pair_score(
 
 
 @rule
-def score_to_beat(grad: float, hess: float, rules: Rules) -> float:
-    """What a pair of children must score above to replace a node."""
-    score = node_score(grad, hess, rules)
-    return score + max(score * _ROUNDING, rules.least_gain * (1 - 1e-12))
+def value_score(grad: float, hess: float, value: float, rules: Rules) -> float:
+    """Twice the loss that any leaf value removes. At the Newton step this is `node_score`."""
+    penalty = 2.0 * rules.reg_alpha * max(value, 0.0 - value)
+    return 0.0 - value * (2.0 * grad + (hess + rules.reg_lambda) * value) - penalty
+
+
+@rule
+def score_to_beat(score: float, rules: Rules) -> float:
+    """What a pair of children must score above to replace a node of that score."""
+    return score + max(max(score, 0.0 - score) * _ROUNDING, rules.least_gain * (1 - 1e-12))
 
 
 @rule

@@ -1,13 +1,14 @@
 """The one form in which trees are stored, whatever grew them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Floats, Ints, Records
+from slopewood.arrays import Array, Floats, Ints, Records
 
 NODE = np.dtype(
     [
@@ -18,6 +19,7 @@ NODE = np.dtype(
         ("first", "i4"),  # within the tree: a test's first category, or a leaf's first term
         ("size", "i4"),  # how many of those; the listed categories go right
         ("missing_left", "?"),
+        ("fills_missing", "?"),  # in a leaf, a missing value counts as its term's centre
         ("intercept", "f8"),  # of a leaf with terms
         ("grad_sum", "f8"),
         ("hess_sum", "f8"),
@@ -38,11 +40,17 @@ class Tree(NamedTuple):
     nodes: Records
     categories: NDArray[np.int32]
     terms: Records
+    rate: float = 1.0  # the share of a Newton step that its values hold
+
+    def scaled(self, factor: float) -> "Tree":
+        """A copy whose outputs are multiplied."""
+        nodes, terms = _scaled(self.nodes, self.terms, factor, factor)
+        return Tree(nodes, self.categories, terms, factor * self.rate)
 
 
 NO_CATEGORIES = np.empty(0, np.int32)
 NO_TERMS = np.empty(0, TERM)
-_EMPTY = Tree(np.empty(0, NODE), NO_CATEGORIES, NO_TERMS)
+_EMPTY = np.empty(0, NODE), NO_CATEGORIES, NO_TERMS
 
 
 def copy_records(*parts: Records) -> Records:
@@ -50,23 +58,86 @@ def copy_records(*parts: Records) -> Records:
     return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
 
 
+def _scaled(nodes: Records, terms: Records, by_node: Any, by_term: Any) -> tuple[Records, Records]:
+    nodes, terms = copy_records(nodes), copy_records(terms)
+    nodes["value"] *= by_node
+    nodes["intercept"] *= by_node
+    terms["slope"] *= by_term
+    return nodes, terms
+
+
+def _starts(sizes: Any, shape: tuple[int, ...] = ()) -> Ints:
+    return np.concatenate(
+        [np.zeros((1, *shape), np.int64), np.reshape(sizes, (-1, *shape))]
+    ).cumsum(0, np.int64)
+
+
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """Trees end to end. Tree t adds to output `t % n_outputs`, so a round is `n_outputs` trees."""
+    """Trees end to end. Tree t adds to output `t % n_outputs`; a round serves all outputs alike."""
 
     baseline: Floats
     nodes: Records
     categories: NDArray[np.int32]
     terms: Records
     starts: Ints  # (n_trees + 1, 3): where each tree begins in the three arrays above
+    rates: Floats  # by tree
+    round_starts: Ints  # each round's first tree, and then the number of trees
 
     @classmethod
-    def of(cls, baseline: Floats, trees: Sequence[Tree]) -> "Ensemble":
+    def of(cls, baseline: Floats, rounds: Sequence[Sequence[Tree]] = ()) -> "Ensemble":
         """Join trees."""
-        trees = [_EMPTY, *trees]
-        starts = np.cumsum([[len(part) for part in tree] for tree in trees], axis=0, dtype=np.int64)
-        nodes, categories, terms = (copy_records(*parts) for parts in zip(*trees, strict=True))
-        return cls(baseline, nodes, categories, terms, starts)
+        trees = [tree for own in rounds for tree in own]
+        starts = _starts([[len(part) for part in tree[:3]] for tree in trees], (3,))
+        nodes, categories, terms = (copy_records(*p) for p in zip(_EMPTY, *trees, strict=False))
+        rates = np.array([tree.rate for tree in trees], np.float64)
+        return cls(
+            baseline,
+            nodes,
+            categories,
+            terms,
+            starts,
+            rates,
+            _starts([len(own) for own in rounds if own]),
+        )
+
+    def followed_by(self, other: "Ensemble") -> "Ensemble":
+        """An ensemble whose margins are the sum of both."""
+        return Ensemble(
+            self.baseline + other.baseline,
+            copy_records(self.nodes, other.nodes),
+            np.append(self.categories, other.categories),
+            copy_records(self.terms, other.terms),
+            np.concatenate([self.starts, other.starts[1:] + self.starts[-1]]),
+            np.append(self.rates, other.rates),
+            np.append(self.round_starts, other.round_starts[1:] + self.n_trees),
+        )
+
+    def scaled(self, factors: Floats | float) -> "Ensemble":
+        """A copy in which each tree's outputs are multiplied. The baseline stays."""
+        factors, sizes = np.broadcast_to(factors, self.n_trees), np.diff(self.starts, axis=0)
+        nodes, terms = _scaled(self.nodes, self.terms, *map(factors.repeat, sizes.T[::2]))
+        return replace(self, nodes=nodes, terms=terms, rates=self.rates * factors)
+
+    def only(self, is_kept: Array) -> "Ensemble":
+        """A copy with only some trees, and the rounds that keep any."""
+        sizes = np.diff(self.starts, axis=0)
+        nodes, categories, terms = (
+            part.view(f"V{part.itemsize}")[is_kept.repeat(own)].view(part.dtype)
+            for part, own in zip((self.nodes, self.categories, self.terms), sizes.T, strict=True)
+        )
+        starts, round_starts = (
+            _starts(sizes[is_kept], (3,)),
+            np.unique(_starts(is_kept)[self.round_starts]),
+        )
+        return Ensemble(
+            self.baseline, nodes, categories, terms, starts, self.rates[is_kept], round_starts
+        )
+
+    def sliced(self, first_round: int, stop_round: int) -> "Ensemble":
+        """A copy with only a range of rounds."""
+        trees, (first, stop) = np.arange(self.n_trees), self.round_starts[[first_round, stop_round]]
+        return self.only((first <= trees) & (trees < stop))
 
     @property
     def n_outputs(self) -> int:
@@ -80,23 +151,32 @@ class Ensemble:
 
     @property
     def n_rounds(self) -> int:
-        """Trees for each output."""
-        return self.n_trees // self.n_outputs
+        """Boosting rounds."""
+        return len(self.round_starts) - 1
 
-    def starting_margins(self, n_rows: int, start_margin: Floats | None) -> Floats:
+    @property
+    def is_line(self) -> Array:
+        """Which trees are a line through all rows: one leaf that fills in missing values."""
+        return self.nodes["fills_missing"][self.starts[:-1, 0]]
+
+    def starting_margins(
+        self, n_rows: int, start_margin: Floats | None, offset: Floats | None
+    ) -> Floats:
         """Margins (outputs, rows) before the first tree."""
-        return (
+        margin = (
             self.baseline[:, None].repeat(n_rows, 1)
             if start_margin is None
             else start_margin.copy()
         )
+        return margin if offset is None else margin + offset
 
     def tree(self, index: int) -> Tree:
         """A view of one tree."""
         node, category, term = map(slice, self.starts[index], self.starts[index + 1])
-        return Tree(self.nodes[node], self.categories[category], self.terms[term])
+        return Tree(
+            self.nodes[node], self.categories[category], self.terms[term], self.rates[index]
+        )
 
-    def trees(self, first_round: int, stop_round: int) -> list[Tree]:
-        """Views of the trees of a range of rounds."""
-        n_outputs = self.n_outputs
-        return [self.tree(t) for t in range(first_round * n_outputs, stop_round * n_outputs)]
+    def rounds(self) -> list[list[Tree]]:
+        """Views of the trees, round by round."""
+        return [[*map(self.tree, range(*own))] for own in pairwise(self.round_starts.tolist())]

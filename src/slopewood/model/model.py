@@ -1,13 +1,24 @@
 """Everything that prediction needs, and the check that makes it safe to hand to a kernel."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 import numpy as np
 
 from slopewood.arrays import Array
 from slopewood.errors import ModelFileError
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.schema import Kind, Schema
+from slopewood.model.schema import ARITHMETIC, LOOKUPS, Derived, Kind, Schema
+
+
+class Link(StrEnum):
+    """What a margin is of the prediction."""
+
+    IDENTITY = "identity"
+    LOG = "log"
+    LOG_1P = "log1p"
+    LOGIT = "logit"
+    SOFTMAX = "softmax"
 
 
 @dataclass(frozen=True)
@@ -18,6 +29,8 @@ class Model:
     ensemble: Ensemble
     classes: Array | None = None
     needs_start_margin: bool = False
+    link: Link = Link.IDENTITY
+    n_levels: int = 1  # a target's outputs, which are sorted so that they never cross
 
 
 def require(holds: object, what: str) -> None:
@@ -32,10 +45,18 @@ def check_model(model: Model) -> None:
     require(ensemble.n_outputs > 0 and np.isfinite(ensemble.baseline), "bad baseline")
     n_classes = 2 if model.classes is None else len(model.classes)
     require(n_classes >= 2, "too few classes")
+    require(n_classes in (2, ensemble.n_outputs), "outputs and classes differ")
+    require(model.n_levels > 0 and ensemble.n_outputs % model.n_levels == 0, "bad levels")
+    require(len(starts) > 0 and len(ensemble.rates) == ensemble.n_trees, "bad rates")
+    rounds = ensemble.round_starts
+    require(len(rounds) and rounds[0] == 0 and rounds[-1] == ensemble.n_trees, "bad rounds")
     require(
-        ensemble.n_outputs == (1 if n_classes == 2 else n_classes), "outputs and classes differ"
+        (np.diff(rounds) > 0) & (rounds[1:] > 0) & (rounds[1:] % ensemble.n_outputs == 0),
+        "a partial round",
     )
-    require(len(starts) > 0 and ensemble.n_trees % ensemble.n_outputs == 0, "a partial round")
+    require(np.isfinite(ensemble.rates), "bad rates")
+    for derived in model.schema.derived:
+        _check_derived(derived, model.schema)
     totals = [len(ensemble.nodes), len(ensemble.categories), len(ensemble.terms)]
     require((starts >= 0) & (starts <= totals) & (starts[0] == 0), "bad tree offsets")
     sizes = np.diff(starts, axis=0)
@@ -44,6 +65,20 @@ def check_model(model: Model) -> None:
     _check_shape(ensemble, tree)
     _check_tests(model, tree)
     _check_leaves(model, tree)
+    is_line = ensemble.is_line.reshape(-1, ensemble.n_outputs)
+    require(is_line == is_line[:, :1], "a line for only some outputs")
+    require(~ensemble.nodes["fills_missing"] | (sizes[tree, 0] == 1), "a line with splits")
+
+
+def _check_derived(derived: Derived, schema: Schema) -> None:
+    require([0 <= source < schema.n_columns for source in derived.sources], "an unknown column")
+    kinds = [schema.column(source).kind for source in derived.sources]
+    if derived.operation in LOOKUPS:
+        require(1 <= len(kinds) <= 3 and set(kinds) == {Kind.CATEGORIES}, "a bad lookup")
+        require(len(derived.keys) == len(derived.values) > 0, "a bad lookup")
+        require(derived.keys[1:] > derived.keys[:-1], "a bad lookup")
+    else:
+        require(len(kinds) == 1 + (derived.operation in ARITHMETIC), "a bad derived column")
 
 
 def _check_shape(ensemble: Ensemble, tree: Array) -> None:
@@ -65,7 +100,7 @@ def _check_lists(ensemble: Ensemble, chosen: Array, tree: Array, part: int) -> N
 
 def _n_categories(schema: Schema, columns: Array) -> Array:
     """How many categories each column has, or -1 if it holds none."""
-    require((columns >= 0) & (columns < schema.n_columns), "an unknown column")
+    require((columns >= 0) & (columns < schema.n_inputs), "an unknown column")
     distinct, inverse = np.unique(columns, return_inverse=True)
     described = map(schema.column, distinct.tolist())
     counts = [len(c.categories) if c.kind is Kind.CATEGORIES else -1 for c in described]

@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
+import numpy as np
+
+from slopewood.arrays import Floats, Ints
+
 Label = str | int | float | bool
 
 
@@ -40,18 +44,75 @@ class Column:
 PLAIN = Column()
 
 
+class Operation(StrEnum):
+    """How a derived column follows from its sources."""
+
+    MEAN = "mean target"
+    COUNT = "count"
+    DIFFERENCE = "difference"
+    SUM = "sum"
+    PRODUCT = "product"
+    RATIO = "ratio"
+    HOUR = "hour"
+    WEEKDAY = "weekday"
+    DAY = "day"
+    DAY_OF_YEAR = "day of year"
+
+
+LOOKUPS = (Operation.MEAN, Operation.COUNT)
+ARITHMETIC = (Operation.DIFFERENCE, Operation.SUM, Operation.PRODUCT, Operation.RATIO)
+KEY_BITS = 21
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    """A numeric column that is computed from the table's own, as trees see them.
+
+    A lookup finds one to three columns of categories among `keys`: each code plus 1, or 0 if
+    missing, takes `KEY_BITS`, the first source highest. Arithmetic takes two numeric columns.
+    The calendar parts take one of dates.
+    """
+
+    operation: Operation
+    sources: tuple[int, ...]
+    keys: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # sorted
+    values: Floats = field(default_factory=lambda: np.empty(0))
+    default: float = 0.0  # for a key that is not listed
+    statistic: int = 0  # the class or target that a mean is of
+
+
 @dataclass(frozen=True)
 class Schema:
-    """A table's columns. Plain numbers are not listed, as sparse tables have millions."""
+    """A table's columns. Plain numbers are not listed, as sparse tables have millions.
+
+    Trees number the derived columns after the table's own.
+    """
 
     n_columns: int
     names: tuple[str, ...] | None = None
     encoded: Mapping[int, Column] = field(default_factory=dict)
+    derived: tuple[Derived, ...] = ()
+    unsplit: frozenset[int] = frozenset()  # columns that trees do not use directly
+    offset: int | None = None  # this column is added to the margins
+    exposure: int | None = None  # and this one's logarithm
+
+    @property
+    def n_inputs(self) -> int:
+        """Columns, own and derived."""
+        return self.n_columns + len(self.derived)
 
     def column(self, index: int) -> Column:
         """The description of a column."""
         return self.encoded.get(index, PLAIN)
 
+    def sources(self, index: int) -> tuple[int, ...]:
+        """The table's own columns that a column stands for."""
+        return (index,) if index < self.n_columns else self.derived[index - self.n_columns].sources
+
     def name(self, index: int) -> str:
-        """A column's own name, or x0, x1 and so on."""
-        return self.names[index] if self.names else f"x{index}"
+        """A column's own name, or x0, x1 and so on; a derived one's formula."""
+        if index < self.n_columns:
+            return self.names[index] if self.names else f"x{index}"
+        derived = self.derived[index - self.n_columns]
+        which = f" {derived.statistic}" if derived.statistic else ""
+        return f"{derived.operation}{which}({', '.join(map(self.name, derived.sources))})"

@@ -23,7 +23,8 @@ class Node:
 
     A row goes left if its value is below `threshold` or, where `categories` are listed, is not
     among them. A leaf outputs `value`; with `slopes`, it outputs `intercept` plus their terms
-    unless one of their columns is missing. Outputs include the learning rate. Dates and durations
+    unless one of their columns is missing; with `fills_missing`, only that term is left out.
+    Outputs include the learning rate. Dates and durations
     are in seconds.
     """
 
@@ -40,6 +41,7 @@ class Node:
     right: "Node | None" = field(default=None, repr=False)
     intercept: float = 0.0
     slopes: tuple[Slope, ...] = ()
+    fills_missing: bool = False
 
     @property
     def is_leaf(self) -> bool:
@@ -59,7 +61,12 @@ def link_nodes(tree: Tree, schema: Schema) -> Node:
                 Slope(schema.name(column), slope, *(x + schema.column(column).origin for x in span))
                 for slope, *span, column in tree.terms[listed].tolist()
             )
-            linked[index] = Node(*sums, intercept=node["intercept"], slopes=slopes)
+            linked[index] = Node(
+                *sums,
+                intercept=node["intercept"],
+                slopes=slopes,
+                fills_missing=node["fills_missing"],
+            )
             continue
         column = schema.column(node["column"])
         linked[index] = Node(

@@ -8,7 +8,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, aligned_zeros, as_matrix
 from slopewood.data.table import Table
-from slopewood.model.ensemble import Ensemble, copy_records
+from slopewood.model.ensemble import Ensemble, Tree, copy_records
 from slopewood.predict.blocks import FUSED, predict_block
 from slopewood.predict.program import BLOCK, MOST_LEAVES, Program, compile_program
 from slopewood.predict.walk import TASK_ROWS, walk_rows
@@ -22,12 +22,34 @@ _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
 _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
 
 
+def _merge_lines(lines: Ensemble) -> Ensemble:
+    """One line for each output, as the sum of all rounds' lines."""
+    trees, outputs = [], np.arange(lines.n_trees) % lines.n_outputs
+    for output in range(lines.n_outputs):
+        own = lines.only(outputs == output)
+        node, shapes = copy_records(own.nodes[:1]), copy_records(own.terms)
+        shapes["slope"] = 0.0
+        distinct, inverse = np.unique(shapes.view(f"V{shapes.itemsize}"), return_inverse=True)
+        terms = distinct.view(shapes.dtype)
+        terms["slope"] = np.bincount(inverse, own.terms["slope"], len(terms))
+        node["value"] = node["intercept"] = own.nodes["value"].sum()
+        node["size"] = len(terms)
+        trees.append(Tree(node, own.categories, terms))
+    return Ensemble.of(lines.baseline, [trees])
+
+
 class Predictor:
     """Adds an ensemble's outputs to margins. Every route gives the same bits."""
 
     def __init__(self, ensemble: Ensemble) -> None:
+        self._lines: Predictor | None = None
+        if ensemble.n_trees > ensemble.n_outputs and (is_line := ensemble.is_line).any():
+            self._lines = Predictor(_merge_lines(ensemble.only(is_line)))
+            ensemble = ensemble.only(~is_line)
         self._ensemble = ensemble
-        self._n_trees = ensemble.n_trees
+        self._n_walks = ensemble.n_trees + len(ensemble.terms) * (
+            ensemble.n_trees == len(ensemble.nodes)
+        )
         self._programs: dict[np.dtype, Program] = {}
 
     @staticmethod
@@ -53,26 +75,32 @@ class Predictor:
 
     def add_to(self, margin: Floats, table: Table, n_jobs: int | None) -> None:
         """Add the trees' outputs for a table to `margin`, which is (outputs, rows)."""
-        wanted = table.n_rows * self._n_trees // _WALKS_PER_THREAD
+        n_walks = self._n_walks + (self._lines._n_walks if self._lines else 0)
+        wanted = table.n_rows * n_walks // _WALKS_PER_THREAD
         if wanted < 2:
-            self._add_table(SOLO, 1, margin, table)
+            self.add_with(SOLO, 1, margin, table)
         else:
             with Team(min(wanted, count_threads(n_jobs))) as team:
-                self._add_table(team.board, team.size, margin, table)
+                self.add_with(team.board, team.size, margin, table)
 
-    def _add_table(self, board: Board, n_threads: int, margin: Floats, table: Table) -> None:
+    def add_with(
+        self, board: Board, n_threads: int, margin: Floats, table: Table, offset: int = 0
+    ) -> None:
+        """The same on a running team, into `margin[:, offset:]`."""
+        if self._lines:
+            self._lines.add_with(board, n_threads, margin, table, offset)
         if table.array is not None:
-            self._add_array(board, n_threads, margin, table.array, 0)
+            self._add_array(board, n_threads, margin, table.array, offset)
             return
         used, narrowed = self._narrowed
-        for offset, array in table.chunks(used):
-            narrowed._add_array(board, n_threads, margin, array, offset)
+        for start, array in table.chunks(used):
+            narrowed._add_array(board, n_threads, margin, array, offset + start)
 
     def _add_array(
         self, board: Board, n_threads: int, margin: Floats, array: Array, offset: int
     ) -> None:
         ensemble, n_rows = self._ensemble, len(array)
-        n_walks = n_rows * self._n_trees
+        n_walks = n_rows * self._n_walks
         if n_walks > _WALKS_PER_CALL and n_rows > BLOCK * n_threads:
             self._add_array(board, n_threads, margin, array[: n_rows // 2], offset)
             self._add_array(board, n_threads, margin, array[n_rows // 2 :], offset + n_rows // 2)

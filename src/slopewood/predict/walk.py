@@ -53,8 +53,21 @@ def leaf_output(
         value = read_cell(cells, row, term.column)
         value = term.low if value < term.low else value  # NaN passes through both
         value = term.high if value > term.high else value
+        value = term.centre if leaf.fills_missing and value != value else value
         total += term.slope * (value - term.centre)
     return total if leaf.size and abs(total) < np.inf else leaf.value
+
+
+@rule
+def goes_right(
+    node: Record, categories: NDArray[np.int32], first_category: int, value: float
+) -> bool:
+    """Which way a test sends a value."""
+    is_right = value >= node.threshold
+    if node.size:
+        first = first_category + node.first
+        is_right = _position(categories, first, first + node.size, value) >= 0
+    return not node.missing_left if value != value else is_right
 
 
 @step
@@ -71,14 +84,8 @@ def walk_tree(
     root = starts[tree, 0]
     node = nodes[unsigned(root)]
     while node.left:
-        value = read_cell(cells, row, node.column)
-        goes_right = value >= node.threshold
-        if node.size:
-            first = starts[tree, 1] + node.first
-            goes_right = _position(categories, first, first + node.size, value) >= 0
-        if value != value:
-            goes_right = not node.missing_left
-        node = nodes[unsigned(root + node.left + goes_right)]
+        is_right = goes_right(node, categories, starts[tree, 1], read_cell(cells, row, node.column))
+        node = nodes[unsigned(root + node.left + is_right)]
     return leaf_output(node, terms, starts[tree, 2], cells, row)
 
 

@@ -16,7 +16,8 @@ from slopewood.data.features import Feature, stack_sparse
 from slopewood.data.search import MOST_EDGES, bin_values, ladders
 from slopewood.data.table import Table
 from slopewood.jit import rule, unsigned
-from slopewood.spread import Board, parallel
+from slopewood.spread import N_MEMBERS, Board, parallel
+from slopewood.threads import map_threads
 
 TILE, PANEL = 8, 32
 _TASK_ROWS = 4096
@@ -94,12 +95,15 @@ def _bin_dense(
     if quick and table.array is not None:
         bin_matrix(table.array, [features[index].column for index in quick], list(quick))
     for index, feature in enumerate(features):
-        if index not in quick:
-            columns[index, start : start + table.n_rows] = feature.bins(
-                table.column(feature.column)
-            )
-        elif table.array is None:
+        if index in quick and table.array is None:
             bin_matrix(table.column(feature.column)[:, None], [0], [index])
+
+    def bin_slowly(index: int) -> None:
+        values = table.column(features[index].column)
+        columns[index, start : start + table.n_rows] = features[index].bins(values)
+
+    others = [index for index in range(len(features)) if index not in quick]
+    map_threads(bin_slowly, others, int(board[N_MEMBERS]) if table.n_rows > _TASK_ROWS else 1)
 
 
 @parallel

@@ -12,11 +12,13 @@ import numpy as np
 from slopewood.arrays import Array, Ints, Records
 from slopewood.backends.cpu.bins import DenseBins, SparseBins
 from slopewood.backends.cpu.categories import Group
+from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms, combine, fill
 from slopewood.backends.cpu.packing import CHUNK, Packed
 from slopewood.backends.cpu.partition import Partition, count_rows, split_batch
 from slopewood.backends.cpu.search import Search, search_tile
 from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy, advance
+from slopewood.growth.sampling import node_features
 from slopewood.growth.split import Rules, beats
 from slopewood.jit import kernel, rule, signed, step
 from slopewood.spread import N_MEMBERS, Board, spread
@@ -35,7 +37,7 @@ class Plan(NamedTuple):
     owners: Ints  # the node in each slot, or -1
     slots: Ints  # each node's slot, or -1
     best: Records  # (threads, 2 * jobs): the best split that each thread has found
-    starts: Ints  # (threads, 16): where the histogram being searched begins
+    starts: Ints  # (threads, 16): the node being searched, and where its histogram begins
     histogram_size: int
     first_part_slot: int
     scratch_start: int
@@ -138,10 +140,11 @@ def _work(
     search: Search,
     packed: Packed,
     rules: Rules,
+    extras: Extras | None,
 ) -> None:
     """Fill a part's panel; or finish and search a job's tile (its panel, if it has no parts)."""
-    starts, bin_size, size = histograms.tile_starts, histograms.bin_size, plan.histogram_size
-    n_tiles = len(starts) - 1
+    starts, size, n_planes = histograms.tile_starts, plan.histogram_size, histograms.n_planes
+    n_tiles, bin_size = len(starts) - 1, histograms.bin_size * n_planes
     if is_part:
         part, panel = divmod(task, -(-n_tiles // plan.panel_tiles))
         index, rank, first = plan.parts[part, 0], plan.parts[part, 1], panel * plan.panel_tiles
@@ -167,14 +170,18 @@ def _work(
             if rank or job.n_parts == 1:
                 left = own if rank > 1 else source
                 combine(pool, own, left, source + rank * size, 1.0 if rank else 0.0, length)
-        where = plan.starts[member, :1]
+        nodes, where = plan.starts[member, :1], plan.starts[member, 1:2]
         for side in range(1 + (job.sibling >= 0)):
-            where[0] = plan.slots[job.sibling] * size if side else at
+            nodes[0], where[0] = (
+                (job.sibling, plan.slots[job.sibling] * size) if side else (job.node, at)
+            )
             if side:
                 combine(pool, where[0] + offset, where[0] + offset, own, -1.0, length)
             if searches:
-                group = Group(pool, where, offset, n_bins, bin_size)
-                search_tile(group, tile, search, member, rules, plan.best[member, 2 * index + side])
+                group = Group(pool, nodes, where, offset, n_bins, histograms.bin_size, n_planes)
+                allowed = search.allowed[0 if extras is None else 1 + 2 * index + side]
+                best = plan.best[member, 2 * index + side]
+                search_tile(group, tile, search, allowed, member, rules, extras, best)
 
 
 _spread_work = spread(_work)
@@ -202,6 +209,7 @@ def _find_splits(
     search: Search,
     packed: Packed,
     rules: Rules,
+    extras: Extras | None,
 ) -> None:
     """Build the histograms of the new leaves and, unless they share one, find their splits."""
     n_tiles, n_parents = len(histograms.tile_starts) - 1, max(frontier.sizes[N_BATCH], 1)
@@ -209,11 +217,18 @@ def _find_splits(
     for start in range(0, n_parents, MOST_JOBS // 2):
         stop = min(start + MOST_JOBS // 2, n_parents)
         n_jobs = _plan_jobs(plan, partition, frontier, policy, start, stop)
+        if extras is not None:
+            for i in range(0 if policy.is_symmetric else 2 * n_jobs):
+                node = plan.jobs[i >> 1].sibling if i & 1 else plan.jobs[i >> 1].node
+                if node >= 0:
+                    node_features(
+                        frontier, node, extras.choices, search.allowed[0], search.allowed[1 + i]
+                    )
         n_parts = _plan_parts(plan, n_jobs, n_panels, board[N_MEMBERS])
         for phase in range(n_parts == 0, 2):
             n_tasks = n_jobs * n_tiles if phase else n_parts * n_panels
             flags = phase == 0, not policy.is_symmetric
-            shared = plan, histograms, bins, partition, search, packed, rules
+            shared = plan, histograms, bins, partition, search, packed, rules, extras
             _spread_work(board, n_tasks, flags + shared)
         for index in range(n_jobs):
             job = plan.jobs[index]
@@ -236,6 +251,7 @@ def expand(
     search: Search,
     packed: Packed,
     rules: Rules,
+    extras: Extras | None,
     scratch: Array,
     most_rows: int,
 ) -> None:
@@ -243,7 +259,9 @@ def expand(
     while True:
         if frontier.sizes[N_BATCH]:
             _spread_split(board, len(partition.spans), (partition, bins, frontier, scratch))
-        _find_splits(board, frontier, plan, histograms, bins, partition, search, packed, rules)
+        _find_splits(
+            board, frontier, plan, histograms, bins, partition, search, packed, rules, extras
+        )
         for i in range(max(frontier.sizes[N_BATCH], 1)):
             node = frontier.batch[i] if frontier.sizes[N_BATCH] else 0
             most_rows -= frontier.nodes[node].n_rows + _SEARCH_ROWS

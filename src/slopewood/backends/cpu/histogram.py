@@ -3,7 +3,7 @@
 Rows are added into packed integer *cells*, which are flushed after each chunk into float64 that
 hold exact integers. Sums are therefore the same in any order. A histogram holds running sums over
 the bins; for each bin of a tile it has a vector of gradients, one of Hessians and, if rows must be
-counted, one of counts.
+counted, one of counts. With vector leaves, each tile holds one such *plane* for each output.
 """
 
 from typing import NamedTuple
@@ -26,6 +26,7 @@ class Histograms(NamedTuple):
     pool: Floats
     tile_starts: Ints
     bin_size: int  # floats for each bin of a tile
+    n_planes: int
     cells: Ints  # (threads, cells of a panel); all zero between uses
     chunks: RowIds  # (threads, CHUNK + AHEAD)
 
@@ -80,16 +81,17 @@ def _add_dense(
     tiles: tuple[int, int],
     chunk: RowIds,
     n_rows: int,
-    packed: Packed,
+    words: Ints,
+    is_wide: bool,
     starts: Ints,
     cells: Ints,
 ) -> None:
-    for tile in range(tiles[0], tiles[1], 2 if packed.is_wide else 4):
+    for tile in range(tiles[0], tiles[1], 2 if is_wide else 4):
         n_quads = -(-(len(bins.columns) - tile * TILE) // _QUAD)
-        if packed.is_wide:  # half a panel of wide cells is all that L1 can serve
-            _add_quads(bins, tile, n_quads, chunk, n_rows, packed.words, starts, cells, True)
+        if is_wide:  # half a panel of wide cells is all that L1 can serve
+            _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, True)
         else:
-            _add_quads(bins, tile, n_quads, chunk, n_rows, packed.words, starts, cells, False)
+            _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, False)
 
 
 def _add_sparse(
@@ -97,15 +99,16 @@ def _add_sparse(
     tiles: tuple[int, int],
     chunk: RowIds,
     n_rows: int,
-    packed: Packed,
+    words: Ints,
+    is_wide: bool,
     starts: Ints,
     cells: Ints,
 ) -> None:
-    total, is_wide = splat(0, 2), packed.is_wide
+    total = splat(0, 2)
     for i in range(n_rows):
         row = signed(chunk[i])
         prefetch(bins.cells, bins.row_starts[chunk[i + AHEAD // 2]])
-        own = _read_row(packed.words, row, is_wide)
+        own = _read_row(words, row, is_wide)
         total += own
         for at in range(bins.row_starts[row], bins.row_starts[row + 1]):
             _add(cells, signed(bins.cells[unsigned(at)]), own, is_wide)
@@ -175,15 +178,19 @@ def fill(
 ) -> None:
     """Write one panel's tiles of the histogram at `at`, over a range of a node's sampled rows."""
     pool, starts, bin_size = histograms.pool, histograms.tile_starts, histograms.bin_size
-    cells, chunk = histograms.cells[member], histograms.chunks[member]
+    cells, chunk, n_planes = histograms.cells[member], histograms.chunks[member], len(packed.words)
     for done in range(rows[0], max(rows[1], rows[0] + 1), CHUNK):
         n_rows = min(CHUNK, rows[1] - done)
         gather_rows(partition, node, done, n_rows, chunk)
-        _add_rows(bins, tiles, chunk, n_rows, packed, starts, cells)
-        for tile in range(tiles[0], tiles[1]):
-            cell, n_bins = (starts[tile] - starts[tiles[0]]) * TILE, starts[tile + 1] - starts[tile]
-            target = at + starts[tile] * bin_size
-            _flush(cells, cell, n_bins, packed.is_wide, pool, target, bin_size, done > rows[0])
+        for plane in range(n_planes):
+            _add_rows(
+                bins, tiles, chunk, n_rows, packed.words[plane], packed.is_wide, starts, cells
+            )
+            for tile in range(tiles[0], tiles[1]):
+                cell = (starts[tile] - starts[tiles[0]]) * TILE
+                n_bins = starts[tile + 1] - starts[tile]
+                target = at + (starts[tile] * n_planes + plane * n_bins) * bin_size
+                _flush(cells, cell, n_bins, packed.is_wide, pool, target, bin_size, done > rows[0])
 
 
 @step

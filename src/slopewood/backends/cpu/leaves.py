@@ -1,8 +1,11 @@
-"""Passes over a finished tree's leaves: their sums, and their outputs into the margins."""
+"""Passes over a finished tree's leaves: their sums and quantiles, and their outputs."""
 
-from slopewood.arrays import Floats, Matrix, Records, SparseMatrix
+import numpy as np
+
+from slopewood.arrays import Floats, Ints, Matrix, Records, SparseMatrix
 from slopewood.backends.cpu.partition import SAMPLED, Partition
 from slopewood.jit import kernel, unsigned
+from slopewood.ordering import select
 from slopewood.predict.walk import leaf_output, prefetch_cell
 from slopewood.simd import lane, load, prefetch, splat, store
 from slopewood.spread import Board, parallel, spread
@@ -40,6 +43,64 @@ def sum_leaves(
             for block in range(partition.n_train_blocks):
                 total += load(sums, 2 * (block * len(nodes) + index), 2)
             nodes[index].grad_sum, nodes[index].hess_sum = lane(total, 0), lane(total, 1)
+
+
+def _leaf_quantile(
+    index: int,
+    member: int,
+    partition: Partition,
+    nodes: Records,
+    residual: Floats,
+    weight: Floats,
+    level: float,
+    starts: Ints,
+    scratch: Floats,
+) -> None:
+    values, masses, size = scratch[0, starts[index] :], scratch[1, starts[index] :], 0
+    for block in range(0 if nodes[index].left else partition.n_train_blocks):
+        for group in range(2):
+            spans = partition.spans[block, group]
+            for row in partition.rows[spans[index, 0] : spans[index, 1]]:
+                values[unsigned(size)] = residual[row]
+                if len(weight):
+                    masses[unsigned(size)] = weight[row]
+                size += weight[row] > 0 if len(weight) else 1
+    whole, is_even = 0.0, True
+    for i in range(size if len(weight) else 0):
+        whole, is_even = whole + masses[i], is_even and masses[i] == masses[0]
+    if size:
+        rank = min(max((size + 1) * level, 1.0), size) if is_even else level * whole
+        whole_rank = np.floor(rank) if is_even else rank
+        low, high = select(values[:size], masses[: 0 if is_even else size], whole_rank)
+        nodes[index].value = low + (rank - whole_rank) * (high - low)
+
+
+_spread_quantiles = spread(_leaf_quantile)
+
+
+@kernel
+def set_quantiles(
+    board: Board,
+    partition: Partition,
+    nodes: Records,
+    residual: Floats,
+    weight: Floats,
+    level: float,
+    starts: Ints,
+    scratch: Floats,
+) -> None:
+    """Set each leaf's value to a quantile of all its training rows, sampled or not.
+
+    Equal weights interpolate at rank (n + 1) * level; others take the first value that reaches it.
+    """
+    for index in range(len(nodes)):
+        starts[index + 1] = starts[index]
+        for block in range(0 if nodes[index].left else partition.n_train_blocks):
+            for group in range(2):
+                spans = partition.spans[block, group]
+                starts[index + 1] += spans[index, 1] - spans[index, 0]
+    shared = partition, nodes, residual, weight, level, starts, scratch
+    _spread_quantiles(board, len(nodes), shared)
 
 
 @parallel

@@ -7,7 +7,7 @@ from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
 from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, new_moments
 from slopewood.jit import signed, step, unsigned
 from slopewood.predict.walk import prefetch_cell, read_cell
-from slopewood.simd import lane, load, prefetch, splat, store
+from slopewood.simd import lane, load, prefetch, splat, store, total
 from slopewood.spread import Board, parallel
 
 RUN = 256  # rows whose values are copied out, column by column, to stay in L1
@@ -22,10 +22,7 @@ def _dot(scratch: Floats, left: int, right: int, size: int) -> float:
     for i in range(0, size, 2 * _WIDTH):
         even += load(scratch, left + i, _WIDTH) * load(scratch, right + i, _WIDTH)
         odd += load(scratch, left + i + _WIDTH, _WIDTH) * load(scratch, right + i + _WIDTH, _WIDTH)
-    total = 0.0
-    for j in range(_WIDTH):
-        total += lane(even + odd, j)
-    return total
+    return total(even + odd)
 
 
 @step
@@ -124,6 +121,8 @@ def _sum_moments(
 ) -> None:
     """Fill one leaf's moments, and its terms' centres and ranges."""
     leaf, rows, at = nodes[index], chunks[member], moments.starts[index]
+    if leaf.left:
+        return
     own = terms[leaf.first : leaf.first + leaf.size]
     for done in range(0, leaf.n_rows if leaf.size else 0, RUN):
         n_rows = min(RUN, leaf.n_rows - done)
@@ -143,7 +142,10 @@ def leaf_moments(
     pairs: Floats,
 ) -> Moments:
     """Every leaf's moments."""
-    n_threads, size = len(partition.spare), FIRST_COLUMN + RUN * nodes["size"].max()
+    n_threads, size = (
+        len(partition.spare),
+        FIRST_COLUMN + RUN * nodes["size"][nodes["left"] == 0].max(),
+    )
     scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, -1)
     chunks, moments = np.empty((n_threads, RUN), np.uint32), new_moments(nodes)
     _sum_moments(board, len(nodes), partition, nodes, terms, raw, pairs, moments, chunks, scratch)

@@ -21,7 +21,7 @@ class Packed(NamedTuple):
     A narrow row packs both into one word. A wide one has two, for more digits and a row count.
     """
 
-    words: Ints
+    words: Ints  # (planes, words): a tree with vector leaves has a plane for each output
     grad_scale: float
     hess_scale: float
     is_wide: bool
@@ -38,27 +38,33 @@ def _round(pairs: Vector, packed: Packed) -> tuple[Vector, Vector]:
 def pack_rows(pairs: Floats, start: int, stop: int, packed: Packed) -> None:
     """Fill in the words of a range of rows."""
     whole = start if packed.is_wide else start + (stop - start) // 8 * 8
-    for row in range(start, whole, 8):
-        grad, hess = _round(load(pairs, 2 * row, 16), packed)
-        store(packed.words, row, (grad << 32) + hess)
-    for row in range(whole, stop):
-        grad, hess = _round(load(pairs, 2 * row, 2), packed)
-        if packed.is_wide:
-            store(packed.words, 2 * row, vector((lane(grad, 0), (lane(hess, 0) << COUNT_BITS) + 1)))
-        else:
-            store(packed.words, row, (grad << 32) + hess)
+    for plane in range(len(pairs)):
+        own, words = pairs[plane], packed.words[plane]
+        for row in range(start, whole, 8):
+            grad, hess = _round(load(own, 2 * row, 16), packed)
+            store(words, row, (grad << 32) + hess)
+        for row in range(whole, stop):
+            grad, hess = _round(load(own, 2 * row, 2), packed)
+            if packed.is_wide:
+                store(words, 2 * row, vector((lane(grad, 0), (lane(hess, 0) << COUNT_BITS) + 1)))
+            else:
+                store(words, row, (grad << 32) + hess)
 
 
 @kernel
 def _survey(pairs: Floats, peaks: Floats, faint: float) -> tuple[float, float, bool]:
     """The two peaks, and whether over a quarter of the rows are below `faint` times one."""
     grad = hess = 0.0
-    for block in range(len(peaks)):
-        grad, hess = max(grad, peaks[block, 0]), max(hess, peaks[block, 1])
-    n_rows = len(pairs) // 2
+    for plane in range(len(peaks)):
+        for block in range(peaks.shape[1]):
+            grad, hess = max(grad, peaks[plane, block, 0]), max(hess, peaks[plane, block, 1])
+    n_rows = pairs.shape[1] // 2
     n_counted = n_faint = 0
     for row in range(0, n_rows, n_rows // _PROBES | 1):
-        size, curvature = abs(pairs[2 * row]), pairs[2 * row + 1]
+        size = curvature = 0.0
+        for plane in range(len(pairs)):
+            size = max(size, abs(pairs[plane, 2 * row]))
+            curvature = max(curvature, pairs[plane, 2 * row + 1])
         n_counted += (size > 0) | (curvature > 0)
         n_faint += (size > 0) & (size < faint * grad) | (curvature > 0) & (curvature < faint * hess)
     return grad, hess, 4 * n_faint > n_counted
@@ -66,7 +72,7 @@ def _survey(pairs: Floats, peaks: Floats, faint: float) -> tuple[float, float, b
 
 def choose_scale(pairs: Floats, peaks: Floats, needs_counts: bool, words: Ints) -> Packed:
     """The finest scale that cannot overflow, in the narrowest cell that keeps rows apart."""
-    row_bits = (len(pairs) // 2 - 1).bit_length()
+    row_bits = (pairs.shape[1] // 2 - 1).bit_length()
     bits = 31 - min(max(row_bits, 1), CHUNK_BITS)
     grad, hess, is_uneven = _survey(pairs, peaks, 2.0 ** (4 - bits))
     if not math.isfinite(grad * 2.0**32 + hess * 2.0**32):

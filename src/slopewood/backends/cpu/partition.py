@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Array, Floats, Ints, Record, Records
+from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood.backends.cpu.bins import DenseBins, SparseBins
 from slopewood.backends.cpu.packing import Packed, pack_rows
 from slopewood.growth.frontier import N_BATCH, Frontier
 from slopewood.growth.split import category_goes_right, number_goes_right
 from slopewood.jit import by_first_argument, signed, step, unsigned
+from slopewood.predict.walk import goes_right, read_cell
 from slopewood.rng import uniform
 from slopewood.spread import parallel
 
@@ -162,6 +163,31 @@ def split_batch(
             middle = partition_rows(column, origin, split, partition.rows, start, stop, spare)
             spans[left, 0], spans[left, 1] = start, middle
             spans[left + 1, 0], spans[left + 1, 1] = middle, stop
+
+
+@parallel
+def follow_tree(
+    block: int,
+    member: int,
+    partition: Partition,
+    nodes: Records,
+    categories: NDArray[np.int32],
+    raw: Matrix | SparseMatrix,
+) -> None:
+    """Send one block's rows from the root down a finished tree, by their raw values."""
+    rows, spare = partition.rows, partition.spare[member]
+    for group in range(2):
+        spans = partition.spans[block, group]
+        for index in range(len(nodes)):
+            node, n_right = nodes[index], signed(0)
+            start, stop = signed(spans[index, 0]), signed(spans[index, 1])
+            if node.left:
+                for i in range(start, stop):
+                    row = rows[i - n_right] = spare[n_right] = rows[i]
+                    n_right += goes_right(node, categories, 0, read_cell(raw, row, node.column))
+                _append(rows, stop - n_right, spare, n_right)
+                spans[node.left, 0], spans[node.left, 1] = start, stop - n_right
+                spans[node.left + 1, 0], spans[node.left + 1, 1] = stop - n_right, stop
 
 
 @step

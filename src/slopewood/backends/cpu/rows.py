@@ -1,117 +1,227 @@
 """`Rows` on the CPU."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Matrix, Records, SparseMatrix, aligned_zeros, read_only
-from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.backends.cpu import lines
+from slopewood.backends.cpu.bins import TILE, DenseBins, SparseBins, bin_tables
+from slopewood.backends.cpu.draws import Drawer
 from slopewood.backends.cpu.expand import expand
-from slopewood.backends.cpu.gradients import Targets, gradient_pass
-from slopewood.backends.cpu.leaves import add_leaves, sum_leaves
+from slopewood.backends.cpu.extras import STATE_SIZE, Extras
+from slopewood.backends.cpu.gradients import Gradients, gradient_pass
+from slopewood.backends.cpu.leaves import add_leaves, set_quantiles, sum_leaves
 from slopewood.backends.cpu.moments import leaf_moments
 from slopewood.backends.cpu.packing import choose_scale
-from slopewood.backends.cpu.partition import fill_root, new_partition
+from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
 from slopewood.backends.cpu.symmetric import share_split
 from slopewood.backends.cpu.workspace import new_workspace
-from slopewood.data.features import Feature
+from slopewood.data.features import Feature, Recutter
 from slopewood.data.table import Table
 from slopewood.growth.frontier import Frontier, Policy
 from slopewood.growth.linear import Moments
+from slopewood.growth.lines import Descent
+from slopewood.growth.sampling import Choices, Draw
 from slopewood.growth.split import Rules
-from slopewood.losses import Loss
-from slopewood.model.ensemble import Tree
+from slopewood.growth.values import Limits
+from slopewood.losses.base import Loss, Truth
+from slopewood.model.ensemble import Ensemble, Tree
+from slopewood.predict.predictor import Predictor
 from slopewood.threads import Team
 
 _CELLS_PER_CALL = 2**28  # returning to Python this often lets Ctrl-C through
 
 
+@dataclass(frozen=True)
+class Binned:
+    """Some tables, of which the first is trained on, with their features and bins."""
+
+    tables: Sequence[Table]
+    features: Sequence[Feature]
+    bins: DenseBins | SparseBins
+    recutter: Recutter | None = None
+
+    @cached_property
+    def raw(self) -> list[Matrix | SparseMatrix]:
+        """Each table's cells."""
+        return [table.raw() for table in self.tables]
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Everything that decides a split."""
+
+    policy: Policy
+    rules: Rules
+    limits: Limits
+    choices: Choices
+    has_random_cuts: bool
+    n_planes: int  # outputs that share a tree
+    needs_residuals: bool
+
+
 class CpuRows:
-    """The rows of some tables, of which the first is trained on; `margin` covers them all."""
+    """`margin` covers the rows of all tables."""
 
     def __init__(
         self,
         team: Team,
-        tables: Sequence[Table],
-        features: Sequence[Feature],
-        bins: DenseBins | SparseBins,
-        y: Floats,
-        weight: Floats | None,
+        binned: Binned,
+        truth: Truth,
         margin: Floats,
         loss: Loss,
-        policy: Policy,
-        rules: Rules,
+        growth: Growth,
+        seed: int,
     ) -> None:
-        self._board, self._tables = team.board, tables
-        self._bins, self._rules = bins, rules
-        self._rows_per_call = 0 if policy.is_symmetric else _CELLS_PER_CALL // (len(features) + 8)
+        self._team, self._board, self._binned, self._bins = team, team.board, binned, binned.bins
+        self._truth, self._margin, self._growth = truth, margin, growth
+        policy, features, n_train = growth.policy, binned.features, len(truth)
         n_nodes = 2 * policy.max_leaves - 1
-        self._partition = new_partition([table.n_rows for table in tables], n_nodes, team.size)
-        self._n_blocks, n_train_blocks = len(self._partition.spans), self._partition.n_train_blocks
-        self._plan, self._histograms, self._search = new_workspace(
-            features, bins, len(y), policy, rules.least_count > 0, team.size
+        self._partition = new_partition(
+            [table.n_rows for table in binned.tables], n_nodes, team.size
         )
-        self._targets = Targets(
-            y=read_only(y),
-            weight=read_only(np.empty(0) if weight is None else weight),
-            margin=margin,
-            pairs=aligned_zeros(len(margin) * 2 * len(y), np.float64).reshape(len(margin), -1),
+        self._n_blocks, n_train_blocks = len(self._partition.spans), self._partition.n_train_blocks
+        self._has_extras = growth.limits.is_active or growth.choices.differ_by_node
+        self._has_extras |= growth.has_random_cuts or growth.n_planes > 1
+        self._extras: Extras | None = None
+        layout = growth.rules.least_count > 0, growth.n_planes, self._has_extras, team.size
+        self._plan, self._histograms, self._search = new_workspace(
+            features, self._bins, n_train, policy, *layout
+        )
+        self._gradients = self._sampled = Gradients(
+            pairs=aligned_zeros(len(margin) * 2 * n_train, np.float64).reshape(len(margin), -1),
             peaks=np.zeros((len(margin), n_train_blocks, 2)),
+            weight=read_only(np.empty(0) if truth.weight is None else truth.weight),
             block_starts=self._partition.block_starts,
         )
-        self._compute_gradients = gradient_pass(team.board, team.size, loss, self._targets)
-        self._words = aligned_zeros(2 * len(y), np.int64)
-        self._sums = np.zeros(2 * n_train_blocks * n_nodes)
-        self._level_starts = np.zeros(len(self._plan.owners), np.int64)
-        is_dense = isinstance(bins, DenseBins)
-        self._column = np.zeros(
-            (team.size, 0 if is_dense else self._partition.spare.shape[1]),
-            (bins.columns if isinstance(bins, DenseBins) else bins.bins).dtype,
+        self._derive = gradient_pass(team.board, loss, truth, margin, self._gradients, seed)
+        self._words = aligned_zeros(growth.n_planes * 2 * n_train, np.int64).reshape(
+            growth.n_planes, -1
         )
+        self._sums = np.zeros(2 * n_train_blocks * n_nodes)
+        self._level = np.zeros((2, len(self._plan.owners)), np.int64)
+        n_cells = (len(features) + TILE) * growth.n_planes
+        self._rows_per_call = 0 if policy.is_symmetric else _CELLS_PER_CALL // n_cells
+        # Sparse bins are spread out a block at a time, to be partitioned like dense ones.
+        if isinstance(self._bins, DenseBins):
+            self._column: Array = np.zeros((team.size, 0), self._bins.columns.dtype)
+        else:
+            self._column = np.zeros(self._partition.spare.shape, self._bins.bins.dtype)
 
-    def begin_round(self, share: float, key: int) -> None:
-        self._sample = share, key
-        self._compute_gradients()
+    def compute_gradients(self, round_: int) -> None:
+        self._derive(round_)
+        if self._growth.needs_residuals:
+            y = self._truth.y
+            self._residuals = y[:, None] - self._margin[:, : y.shape[1]].reshape(
+                len(y), -1, y.shape[1]
+            )
 
-    def open_root(self, output: int, allowed: Array) -> None:
-        targets, needs_counts = self._targets, self._rules.least_count > 0
-        self._pairs, self._margin = targets.pairs[output], targets.margin[output]
-        packed = choose_scale(self._pairs, targets.peaks[output], needs_counts, self._words)
-        self._packed = packed
-        self._scaled_rules = self._rules.rescaled(packed.grad_scale, packed.hess_scale)
-        self._search.allowed[:] = allowed
-        rows = self._partition, self._pairs, packed, targets.weight
-        fill_root(self._board, self._n_blocks, *rows, *self._sample)
+    def recut(self) -> Sequence[Feature]:
+        assert self._binned.recutter
+        features = self._binned.recutter.features(self._gradients.pairs[:, 1::2].sum(axis=0))
+        self._bins = bin_tables(self._board, self._binned.tables, features)
+        return features
+
+    @cached_property
+    def _drawer(self) -> Drawer:
+        return Drawer(self._board, self._gradients)
+
+    def sample(self, draw: Draw) -> None:
+        is_uniform = draw.shares is None and draw.groups is None and not draw.by_gradient
+        self._sampled = self._gradients if is_uniform else self._drawer.draw(draw)
+        self._share_and_key = (draw.share, draw.key) if is_uniform else (1.0, 0)
+
+    def open_root(self, outputs: range, allowed: Array) -> None:
+        sampled, own, rules = self._sampled, slice(outputs.start, outputs.stop), self._growth.rules
+        pairs = sampled.pairs[own]
+        packed = self._packed = choose_scale(
+            pairs, sampled.peaks[own], rules.least_count > 0, self._words
+        )
+        self._scaled_rules = rules.rescaled(packed.grad_scale, packed.hess_scale)
+        self._search.allowed[0] = allowed
+        rows = self._partition, pairs, packed, sampled.weight
+        fill_root(self._board, self._n_blocks, *rows, *self._share_and_key)
+
+    def _scaled_extras(self, frontier: Frontier) -> Extras:
+        growth, limits, columns = self._growth, self._growth.limits, self._search.columns
+        self._extras = self._extras or Extras(
+            limits=limits,
+            is_limited=limits.is_active,
+            signs=np.pad(limits.signs[columns], (0, -len(columns) % TILE)),
+            choices=growth.choices,
+            has_random_cuts=growth.has_random_cuts,
+            nodes=frontier.nodes,
+            parents=frontier.parents,
+            states=np.zeros((len(frontier.nodes), growth.n_planes, STATE_SIZE)),
+            cuts=np.zeros((self._team.size, 2 * TILE)),
+        )
+        most_step = limits.most_step * self._packed.grad_scale / self._packed.hess_scale
+        return self._extras._replace(limits=limits._replace(most_step=most_step))
 
     def expand(self, frontier: Frontier) -> None:
         board, plan, histograms, search = self._board, self._plan, self._histograms, self._search
-        rows, rules = (self._bins, self._partition, search, self._packed), self._scaled_rules
-        expand(board, frontier, plan, histograms, *rows, rules, self._column, self._rows_per_call)
+        rows = self._bins, self._partition, search, self._packed
+        rules = self._scaled_rules, self._scaled_extras(frontier) if self._has_extras else None
+        expand(board, frontier, plan, histograms, *rows, *rules, self._column, self._rows_per_call)
         if frontier.policy.is_symmetric:
-            share_split(board, frontier, plan, histograms, search, rules, self._level_starts)
+            share_split(board, frontier, plan, histograms, search, *rules, self._level)
 
-    def leaf_sums(self, nodes: Records) -> None:
-        sum_leaves(self._board, self._partition, nodes, self._pairs, self._sums)
+    def follow(self, nodes: Records, categories: Array) -> None:
+        follow_tree(
+            self._board, self._n_blocks, self._partition, nodes, categories, self._binned.raw[0]
+        )
+        nodes["n_rows"] = np.diff(self._partition.spans[:, SAMPLED, : len(nodes)]).sum(axis=(0, 2))
+
+    def leaf_sums(self, nodes: Records, output: int) -> None:
+        sum_leaves(self._board, self._partition, nodes, self._sampled.pairs[output], self._sums)
 
     @cached_property
-    def _raw(self) -> list[Matrix | SparseMatrix]:
-        return [table.raw() for table in self._tables]
+    def _selection(self) -> Floats:
+        return np.zeros((2, len(self._truth) + 1))
 
-    def leaf_moments(self, nodes: Records, terms: Records) -> Moments:
-        return leaf_moments(self._board, self._partition, nodes, terms, self._raw[0], self._pairs)
+    def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
+        rows = self._residuals.reshape(len(self._margin), -1)[output], self._gradients.weight
+        starts = np.zeros(len(nodes) + 1, np.int64)
+        set_quantiles(self._board, self._partition, nodes, *rows, level, starts, self._selection)
 
-    def add(self, tree: Tree) -> None:
-        shared = self._partition, tree.nodes, tree.terms
+    def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
+        rows = self._binned.raw[0], self._sampled.pairs[output]
+        return leaf_moments(self._board, self._partition, nodes, terms, *rows)
+
+    def add(self, tree: Tree, output: int) -> None:
+        shared, margin = (self._partition, tree.nodes, tree.terms), self._margin[output]
         if not len(tree.terms):
-            add_leaves(self._board, self._n_blocks, *shared, None, 0, 0, self._margin)
+            add_leaves(self._board, self._n_blocks, *shared, None, 0, 0, margin)
             return
         first_row = 0
-        for table, raw in zip(self._tables, self._raw, strict=True):
+        for table, raw in zip(self._binned.tables, self._binned.raw, strict=True):
             rows = first_row, first_row + table.n_rows
             first, stop = np.searchsorted(self._partition.block_starts, rows).tolist()
-            add_leaves(self._board, stop - first, *shared, raw, first_row, first, self._margin)
+            add_leaves(self._board, stop - first, *shared, raw, first_row, first, margin)
             first_row += table.n_rows
 
+    def open_line(self, columns: Array, is_clamped: Array) -> tuple[Records, Floats]:
+        found = lines.standardise(self._binned.tables, self._truth.weight, columns, is_clamped)
+        self._line, self._change = found[0], np.zeros(self._margin.shape[1] + TILE)
+        return found[1:]
+
+    def descend(self, output: int, descent: Descent) -> Floats:
+        steps, pairs = np.zeros(1 + len(descent.slopes)), self._gradients.pairs[output]
+        lines.descend(self._line, pairs, descent, self._margin[output], self._change, steps)
+        return steps
+
+    def hide(self, hidden: Ensemble) -> None:
+        self._hidden, predictor, offset = np.zeros_like(self._margin), Predictor(hidden), 0
+        for table in self._binned.tables:
+            predictor.add_with(self._board, self._team.size, self._hidden, table, offset)
+            offset += table.n_rows
+        self._margin -= self._hidden
+
+    def restore(self, factor: float) -> None:
+        self._margin += factor * self._hidden
+
     def margins(self, rows: Array | slice) -> Floats:
-        return np.ascontiguousarray(self._targets.margin[:, rows])
+        return np.ascontiguousarray(self._margin[:, rows])

@@ -5,10 +5,12 @@ from typing import NamedTuple
 from slopewood.arrays import Array, Floats, Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group, choose_sides, pooled_hess, reorder, sort_bins
+from slopewood.backends.cpu.extras import Extras, random_cuts
+from slopewood.backends.cpu.scan import scan
 from slopewood.data.features import MISSING_BIN
-from slopewood.growth.split import Rules, beats, is_legal, pair_score, score_to_beat
-from slopewood.jit import rule, signed, step
-from slopewood.simd import Vector, count, lane, load, splat, store, where
+from slopewood.growth.split import Rules, beats
+from slopewood.jit import signed, step
+from slopewood.simd import count, lane, load, splat
 
 
 class Search(NamedTuple):
@@ -17,45 +19,10 @@ class Search(NamedTuple):
     columns: Ints
     n_bins: Ints
     n_numeric: int  # categorical features come after these
-    allowed: Array
+    allowed: Array  # (searches, features); the first row is for the whole tree
     keys: Floats  # (threads, bins)
     orders: Ints  # (threads, lanes, bins)
-    spare_starts: Ints  # where in the pool each thread has room for two tiles
-
-
-@rule
-def _scan(
-    group: Group, at: int, missing_left: bool, rules: Rules, gains: int, adds: bool
-) -> tuple[Vector, Vector]:
-    """Each feature's best gain and cut, for the tile at `at`.
-
-    If nodes share a split, gains are kept at `gains`, and `adds` includes those already there.
-    """
-    pool, bin_size = group.pool, group.bin_size
-    last, counts = at + (group.n_bins - 1) * bin_size, bin_size - TILE
-    grad, hess = load(pool, last, TILE), load(pool, last + TILE, TILE)
-    n_rows, bar = load(pool, last + counts, TILE), score_to_beat(grad, hess, rules)
-    moved = 0.0 if missing_left else 1.0
-    missing_grad, missing_hess = moved * load(pool, at, TILE), moved * load(pool, at + TILE, TILE)
-    missing_rows = moved * load(pool, at + counts, TILE)
-    best, best_cut, cut = splat(0.0, TILE), splat(0.0, TILE), splat(0.0, TILE)
-    for _ in range(group.n_bins - 1):
-        left_grad = load(pool, at, TILE) - missing_grad
-        left_hess = load(pool, at + TILE, TILE) - missing_hess
-        left_rows = load(pool, at + counts, TILE) - missing_rows
-        right_hess = hess - left_hess
-        score = pair_score(left_grad, left_hess, grad - left_grad, right_hess, rules)
-        legal = is_legal(left_hess, right_hess, left_rows, n_rows - left_rows, rules)
-        gain = where(legal, score - bar, 0.0)
-        if len(group.starts) > 1:
-            gain = max(gain, 0.0) + (load(pool, gains, TILE) if adds else splat(0.0, TILE))
-            store(pool, gains, gain)
-            gains += TILE
-        best_cut = where(gain > best, cut, best_cut)
-        best = max(best, gain)
-        cut += 1.0
-        at += bin_size
-    return best, best_cut
+    spare_starts: Ints  # where in the pool each thread has room to scan in
 
 
 @step
@@ -75,18 +42,33 @@ def _settle_numeric(group: Group, lane: int, n_bins: int, split: Record) -> None
 
 @step
 def search_tile(
-    group: Group, tile: int, search: Search, member: int, rules: Rules, best: Record
+    group: Group,
+    tile: int,
+    search: Search,
+    allowed: Array,
+    member: int,
+    rules: Rules,
+    extras: Extras | None,
+    best: Record,
 ) -> None:
-    """Replace `best` if one of the tile's features splits the group better."""
+    """Replace `best` if one of the tile's allowed features splits the group better."""
     first, orders = tile * TILE, search.orders[member]
     n_lanes, n_numeric = min(TILE, len(search.columns) - first), max(search.n_numeric - first, 0)
+    n_allowed = 0
+    for feature in range(first, first + n_lanes):
+        n_allowed += allowed[feature]
+    if n_allowed == 0 and tile > 0:  # the first tile's scan also records the nodes' bounds
+        return
     for j in range(n_numeric, n_lanes):
         sort_bins(group, j, search.n_bins[first + j], rules, search.keys[member], orders[j])
     n_missing = 0
     for start in group.starts:
         n_missing += count(load(group.pool, start + group.offset + TILE, TILE) > 0.0)
     reordered = search.spare_starts[member]
-    gains = reordered + group.n_bins * group.bin_size
+    gains = reordered + group.n_planes * group.n_bins * group.bin_size
+    only = splat(-1.0, TILE)
+    if extras is not None:
+        only = random_cuts(group, tile, n_numeric, orders, extras, member)
     gain = cut = splat(0.0, TILE)
     winner = signed(-1)
     for direction in range(2 if n_missing else 1):
@@ -95,10 +77,10 @@ def search_tile(
             if n_numeric < n_lanes:
                 reorder(group, at, n_numeric, n_lanes, orders, reordered)
                 at = reordered
-            gain, cut = _scan(group, at, direction == 0, rules, gains, i > 0)
+            gain, cut = scan(group, i, at, tile, direction == 0, only, gains, rules, extras)
         for j in range(n_lanes):
             feature, column = first + j, search.columns[first + j]
-            if search.allowed[feature] and beats(lane(gain, j), column, feature, best):
+            if allowed[feature] and beats(lane(gain, j), column, feature, best):
                 best.gain, best.feature, best.column = lane(gain, j), feature, column
                 best.cut, best.missing_left, winner = lane(cut, j), direction == 0, j
     if winner >= 0:

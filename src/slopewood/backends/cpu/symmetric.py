@@ -4,19 +4,24 @@ from slopewood.arrays import Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group, bin_sum
 from slopewood.backends.cpu.expand import Plan, pick_best
+from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms
+from slopewood.backends.cpu.scan import scan
 from slopewood.backends.cpu.search import Search, search_tile
 from slopewood.growth.frontier import N_OPEN, Frontier
-from slopewood.growth.split import (
-    Rules,
-    category_goes_right,
-    is_legal,
-    number_goes_right,
-    pair_score,
-    score_to_beat,
-)
-from slopewood.jit import kernel, signed, step
+from slopewood.growth.sampling import node_features
+from slopewood.growth.split import Rules, category_goes_right, number_goes_right
+from slopewood.jit import kernel, rule, signed, step
+from slopewood.simd import lane, splat, store
 from slopewood.spread import Board, spread
+
+
+@rule
+def _tile_of(histograms: Histograms, nodes: Ints, starts: Ints, tile: int) -> Group:
+    first, stop = histograms.tile_starts[tile], histograms.tile_starts[tile + 1]
+    bin_size, n_planes = histograms.bin_size, histograms.n_planes
+    offset = first * bin_size * n_planes
+    return Group(histograms.pool, nodes, starts, offset, stop - first, bin_size, n_planes)
 
 
 def _search_level(
@@ -24,14 +29,17 @@ def _search_level(
     member: int,
     plan: Plan,
     histograms: Histograms,
+    nodes: Ints,
     starts: Ints,
     search: Search,
     rules: Rules,
+    extras: Extras | None,
 ) -> None:
-    first, stop = histograms.tile_starts[tile], histograms.tile_starts[tile + 1]
-    bin_size = histograms.bin_size
-    group = Group(histograms.pool, starts, first * bin_size, stop - first, bin_size)
-    search_tile(group, tile, search, member, rules, plan.best[member, 0])
+    group, allowed = (
+        _tile_of(histograms, nodes, starts, tile),
+        search.allowed[0 if extras is None else 1],
+    )
+    search_tile(group, tile, search, allowed, member, rules, extras, plan.best[member, 0])
 
 
 _spread_search = spread(_search_level)
@@ -39,27 +47,33 @@ _spread_search = spread(_search_level)
 
 @step
 def _own_gain(
-    histograms: Histograms, start: int, n_bins: int, split: Record, rules: Rules
+    group: Group, split: Record, spare: int, rules: Rules, extras: Extras | None
 ) -> float:
-    """What the shared split gains in the node whose histogram is at `start`."""
-    pool, bin_size = histograms.pool, histograms.bin_size
-    at = start + histograms.tile_starts[split.feature // TILE] * bin_size + split.feature % TILE
-    grad = hess = n_rows = 0.0
-    for bin_ in range(n_bins):
-        if split.is_categorical:
-            goes_right = category_goes_right(bin_, split)
-        else:
-            goes_right = number_goes_right(bin_, split.cut, split.missing_left)
-        if goes_right:
-            grad += bin_sum(pool, at, bin_, bin_size)
-            hess += bin_sum(pool, at + TILE, bin_, bin_size)
-            n_rows += bin_sum(pool, at + bin_size - TILE, bin_, bin_size)
-    last = at + (n_bins - 1) * bin_size
-    all_grad, all_hess, all_rows = pool[last], pool[last + TILE], pool[last + bin_size - TILE]
-    if not is_legal(all_hess - hess, hess, all_rows - n_rows, n_rows, rules):
-        return 0.0
-    score = pair_score(all_grad - grad, all_hess - hess, grad, hess, rules)
-    return max(score - score_to_beat(all_grad, all_hess, rules), 0.0)
+    """What the shared split gains in one node, from a histogram of three bins with cut 1 for it."""
+    pool, bin_size, own = group.pool, group.bin_size, split.feature % TILE
+    for plane in range(group.n_planes):
+        for word in range(0, bin_size, TILE):
+            at = group.starts[0] + group.offset + plane * group.n_bins * bin_size + word + own
+            whole = left = pool[at + (group.n_bins - 1) * bin_size]
+            if split.is_categorical:
+                for bin_ in range(group.n_bins):
+                    left -= bin_sum(pool, at, bin_, bin_size) * category_goes_right(bin_, split)
+            else:
+                left = pool[at + split.cut * bin_size]
+                left -= pool[at] * number_goes_right(0, split.cut, split.missing_left)
+            target = spare + 3 * plane * bin_size + word
+            store(pool, target, splat(0.0 if split.cut else left, TILE))
+            store(pool, target + bin_size, splat(left, TILE))
+            store(pool, target + 2 * bin_size, splat(whole, TILE))
+    small = Group(pool, group.nodes, group.starts, signed(0), signed(3), bin_size, group.n_planes)
+    gains, tile, any_cut = (
+        spare + 3 * group.n_planes * bin_size,
+        split.feature // TILE,
+        splat(-1.0, TILE),
+    )
+    return lane(
+        scan(small, signed(0), spare, tile, tile >= 0, any_cut, gains, rules, extras)[0], own
+    )
 
 
 @kernel
@@ -70,27 +84,26 @@ def share_split(
     histograms: Histograms,
     search: Search,
     rules: Rules,
-    starts: Ints,
+    extras: Extras | None,
+    level: Ints,
 ) -> None:
     """Give every open leaf the level's best split, with the gain that it has there."""
-    splits, n_nodes, first = frontier.splits, 0, signed(0)
-    for i in range(frontier.sizes[N_OPEN]):
-        if plan.slots[frontier.open[i]] >= 0:
-            first = signed(frontier.open[i])
-            starts[n_nodes] = plan.slots[first] * plan.histogram_size
+    splits, n_nodes = frontier.splits, 0
+    for node in frontier.open[: frontier.sizes[N_OPEN]]:
+        if plan.slots[node] >= 0:
+            level[0, n_nodes], level[1, n_nodes] = node, plan.slots[node] * plan.histogram_size
             n_nodes += 1
     if n_nodes == 0:
         return
-    n_tiles = len(histograms.tile_starts) - 1
-    _spread_search(board, n_tiles, (plan, histograms, starts[:n_nodes], search, rules))
-    pick_best(plan.best, signed(0), splits, first)
-    is_found = splits[first].gain > 0
-    for i in range(frontier.sizes[N_OPEN]):
-        node = frontier.open[i]
-        if plan.slots[node] >= 0:
-            splits[node] = splits[first]
-            if is_found:
-                split, start = splits[node], plan.slots[node] * plan.histogram_size
-                split.gain = _own_gain(
-                    histograms, start, search.n_bins[split.feature], split, rules
-                )
+    nodes, starts = level[0, :n_nodes], level[1, :n_nodes]
+    last, n_tiles = nodes[n_nodes - 1], len(histograms.tile_starts) - 1
+    if extras is not None:
+        node_features(frontier, last, extras.choices, search.allowed[0], search.allowed[1])
+    _spread_search(board, n_tiles, (plan, histograms, nodes, starts, search, rules, extras))
+    pick_best(plan.best, signed(0), splits, last)
+    for i in range(n_nodes):
+        splits[nodes[i]] = splits[last]
+        split = splits[nodes[i]]
+        if split.gain > 0:
+            group = _tile_of(histograms, nodes[i : i + 1], starts[i : i + 1], split.feature // TILE)
+            split.gain = _own_gain(group, split, search.spare_starts[0], rules, extras)

@@ -45,16 +45,18 @@ def new_workspace(
     n_train: int,
     policy: Policy,
     counts_rows: bool,
+    n_planes: int,
+    has_extras: bool,
     n_threads: int,
 ) -> tuple[Plan, Histograms, Search]:
-    """Lay out one pool: slots, then parts, then each thread's panel and its two spare tiles."""
+    """Lay out one pool: slots, then parts, then each thread's panel and its spare tiles."""
     starts, bin_size = tile_starts(features), TILE * (2 + counts_rows)
     n_tiles, n_bins = len(starts) - 1, int(starts[-1])
     is_dense = isinstance(bins, DenseBins)
     panel_tiles = PANEL // TILE if is_dense else max(n_tiles, 1)
     panel_bins = int(np.diff(np.append(starts[::panel_tiles], n_bins)).max())
-    size, scratch_size = n_bins * bin_size, panel_bins * bin_size
-    spare_size = 2 * int(np.diff(starts).max(initial=0)) * bin_size
+    size, scratch_size = n_bins * bin_size * n_planes, panel_bins * bin_size * n_planes
+    spare_size = (n_planes + 2) * int(np.diff(starts).max(initial=3)) * bin_size
     # Subtraction pays once filling the larger child costs more than passing over the histogram.
     row_cells = len(features) if isinstance(bins, DenseBins) else len(bins.cells) / n_train
     least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
@@ -81,6 +83,7 @@ def new_workspace(
         pool=aligned_zeros(spare_start + n_threads * spare_size, np.float64),
         tile_starts=starts,
         bin_size=bin_size,
+        n_planes=n_planes,
         cells=aligned_zeros(n_threads * 2 * panel_bins * TILE, np.int64).reshape(n_threads, -1),
         chunks=np.zeros((n_threads, CHUNK + AHEAD), np.uint32),
     )
@@ -88,7 +91,7 @@ def new_workspace(
         columns=np.array([feature.column for feature in features], np.int64),
         n_bins=np.array([feature.n_bins for feature in features], np.int64),
         n_numeric=sum(feature.edges is not None for feature in features),
-        allowed=np.ones(len(features), bool),
+        allowed=np.zeros((1 + 2 * n_jobs * has_extras, len(features)), bool),
         keys=np.zeros((n_threads, MOST_BINS)),
         orders=np.zeros((n_threads, TILE, MOST_BINS), np.int64),
         spare_starts=spare_start + spare_size * np.arange(n_threads),

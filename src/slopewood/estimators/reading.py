@@ -1,0 +1,153 @@
+"""From `fit`'s arguments to examples, a loss and an empty model."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data import targets
+from slopewood.data.table import Table, check_trainable, open_source
+from slopewood.data.values import refuse_rows
+from slopewood.errors import DataError, ParameterError
+from slopewood.losses.base import Loss, Truth
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Link, Model
+from slopewood.params.shared import Params
+from slopewood.training.columns import with_roles
+from slopewood.training.examples import Examples
+
+
+class Reader(Params):
+    """Subclasses say how targets are read and which loss is meant."""
+
+    def _learn_target(
+        self, y: Any, n_rows: int, weight: Floats | None
+    ) -> tuple[Array | None, Floats]:
+        """The classes, if any, and the target as (targets, rows)."""
+        return None, self._read_target(y, n_rows, None)
+
+    def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
+        return targets.read_targets(y, n_rows)
+
+    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+        raise NotImplementedError
+
+    def _weigh(self, examples: Examples, classes: Array | None) -> Examples:
+        """Apply any weights that the parameters give to rows."""
+        return examples
+
+    def _learn(
+        self, X: Any, y: Any, weight: Any, start_margin: Any, group: Any
+    ) -> tuple[Model, Loss, Examples]:
+        """Read a first training set."""
+        source = open_source(X)
+        check_trainable(source)
+        weight = targets.read_weight(weight, source.n_rows)
+        classes, numbers = self._learn_target(y, source.n_rows, weight)
+        truth = Truth(numbers, weight, targets.read_group(group, source.n_rows))
+        loss, is_plain = (
+            self._make_loss(truth, classes),
+            isinstance(self.target_statistics, str) and self.target_statistics == "auto",
+        )
+        is_plain = is_plain and self.n_estimators != "auto" and self.booster != "linear"
+        table = Table.learn(
+            source, weight, keeps_rare=not is_plain and self.target_statistics is not False
+        )
+        schema = with_roles(table.schema, self.offset, getattr(self, "exposure", None))
+        if schema.exposure is not None and loss.link is not Link.LOG:
+            raise ParameterError(
+                "exposure needs loss='poisson', 'gamma' or 'tweedie', or a log link."
+            )
+        if schema.offset is not None and loss.link is Link.SOFTMAX:
+            raise ParameterError(
+                "offset has no meaning with three classes or more; use start_margin."
+            )
+        blank = Ensemble.of(np.zeros(loss.n_outputs))
+        model = Model(schema, blank, classes, start_margin is not None, loss.link, loss.n_levels)
+        return (
+            model,
+            loss,
+            self._complete(model, loss, table.with_schema(schema), truth, start_margin),
+        )
+
+    def _match(
+        self,
+        model: Model,
+        loss: Loss | None,
+        X: Any,
+        y: Any,
+        weight: Any,
+        start_margin: Any,
+        group: Any,
+    ) -> tuple[Loss, Examples]:
+        """Read rows for a model whose columns and classes are settled."""
+        source = open_source(X)
+        check_trainable(source)
+        table, n_rows = Table.match(source, model.schema, type(self).__name__), source.n_rows
+        numbers = self._read_target(y, n_rows, model.classes)
+        truth = Truth(
+            numbers, targets.read_weight(weight, n_rows), targets.read_group(group, n_rows)
+        )
+        own = self._make_loss(truth, model.classes)
+        if own.n_outputs != model.ensemble.n_outputs:
+            raise DataError(
+                f"y and the loss give {own.n_outputs} outputs, but the model has "
+                f"{model.ensemble.n_outputs}."
+            )
+        if own.link is not model.link:
+            raise ParameterError(
+                f"loss has the link {own.link!s}, but the fitted model has {model.link!s}."
+            )
+        return loss or own, self._complete(model, loss or own, table, truth, start_margin)
+
+    def _complete(
+        self, model: Model, loss: Loss, table: Table, truth: Truth, start_margin: Any
+    ) -> Examples:
+        loss.check(truth)
+        if (offset := table.offsets()) is not None and (is_unexposed := offset == -np.inf).any():
+            refuse_rows(
+                is_unexposed & truth.y.any(axis=0),
+                truth.y.max(axis=0),
+                "where exposure is 0, y",
+                "0",
+            )
+            truth, offset = truth.without(is_unexposed), np.where(is_unexposed, 0.0, offset)
+            truth = replace(truth, weight=targets.read_weight(truth.weight, len(truth), "exposure"))
+        start = read_start_margin(model, table, start_margin)
+        return self._weigh(Examples(table, truth, start, offset), model.classes)
+
+    def _eval_sets(
+        self, model: Model, loss: Loss, eval_set: Any, eval_group: Any
+    ) -> Iterator[Examples]:
+        is_single = isinstance(eval_set, tuple) and eval_set and not isinstance(eval_set[0], tuple)
+        listed = [] if eval_set is None else [eval_set] if is_single else eval_set
+        if not isinstance(listed, list | tuple) or not all(
+            isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in listed
+        ):
+            raise ParameterError("eval_set must be a tuple (X, y), or a list of such tuples.")
+        groups = [None] * len(listed) if eval_group is None else eval_group
+        if len(groups) != len(listed) or (
+            eval_group is not None and np.isscalar(next(iter(groups), 0))
+        ):
+            groups = [eval_group]
+        if len(groups) != len(listed):
+            raise ParameterError("eval_group must have one entry for each eval_set.")
+        for index, (entry, group) in enumerate(zip(listed, groups, strict=True)):
+            X, y, weight, start_margin = (*entry, None, None)[:4]
+            try:
+                yield self._match(model, loss, X, y, weight, start_margin, group)[1]
+            except DataError as error:
+                raise DataError(f"in eval_set {index}, {error}") from None
+
+
+def read_start_margin(model: Model, table: Table, given: Any) -> Floats | None:
+    """A start margin, which must be given if and only if the model was fitted with one."""
+    if (given is not None) != model.needs_start_margin:
+        was = "with one" if model.needs_start_margin else "without one"
+        now = "is needed" if model.needs_start_margin else "cannot be used"
+        raise DataError(f"start_margin {now}, as the model is fitted {was}.")
+    if given is None:
+        return None
+    return targets.read_start_margin(given, table.n_rows, model.ensemble.n_outputs)

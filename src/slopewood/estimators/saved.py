@@ -1,0 +1,62 @@
+"""An estimator's parameters, as a model file holds them."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from slopewood.errors import ParameterError
+from slopewood.params.declare import LIST
+from slopewood.params.shared import Params
+
+# These describe a machine or a moment, not a model.
+_UNSAVED = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every")
+
+
+def _lost_function(*_: Any, **__: Any) -> Any:
+    raise ParameterError(
+        "a loss, metric or learning_rate that was a function is not saved with its model; "
+        "set it again."
+    )
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, np.random.RandomState):
+        return None
+    if callable(value):
+        return {"function": None}
+    if isinstance(value, Mapping):
+        return {"dict": [[_to_json(key), _to_json(own)] for key, own in value.items()]}
+    if value in LIST:
+        items = [*map(_to_json, value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    value = value.item() if isinstance(value, np.generic) else value
+    if value is None or isinstance(value, str | int):
+        return value
+    return float(value) if isinstance(value, Real) else str(value)
+
+
+def _from_json(value: Any) -> Any:
+    match value:
+        case {"function": None}:
+            return _lost_function
+        case {"dict": items}:
+            return {_from_json(key): _from_json(own) for key, own in items}
+        case {"tuple": items}:
+            return tuple(map(_from_json, items))
+        case [*items]:
+            return [*map(_from_json, items)]
+    return value
+
+
+def describe_params(params: Params) -> dict[str, Any]:
+    """Functions are only marked as having been there."""
+    names = (field.name for field in fields(params) if field.name not in _UNSAVED)
+    return {name: _to_json(getattr(params, name)) for name in names}
+
+
+def restore_params(described: dict[str, Any]) -> dict[str, Any]:
+    """The reverse. A file never sets what is not saved, such as a folder to write to."""
+    return {name: _from_json(own) for name, own in described.items() if name not in _UNSAVED}

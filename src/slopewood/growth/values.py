@@ -1,0 +1,110 @@
+"""Leaf values under monotone constraints, a largest step and path smoothing."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Floats, Records
+from slopewood.growth.split import Rules, leaf_value, node_score
+from slopewood.jit import kernel, rule
+
+Bounds = tuple[float, float, float]  # a node's value, and the lowest and highest of those under it
+
+
+class Limits(NamedTuple):
+    """What keeps a leaf from its Newton step."""
+
+    signs: Floats  # by column: 1 if outputs may only rise with it, -1 if only fall, else 0
+    most_step: float
+    smoothing: float
+
+    @property
+    def is_active(self) -> bool:
+        """Whether any value can be affected."""
+        return bool(self.signs.any() or self.most_step < np.inf or self.smoothing)
+
+
+@rule
+def smoothed(value: float, n_rows: float, anchor: float, limits: Limits) -> float:
+    """A value, averaged with `smoothing` rows' worth of another."""
+    if limits.smoothing > 0:
+        return (n_rows * value + limits.smoothing * anchor) / (n_rows + limits.smoothing)
+    return value
+
+
+@rule
+def limited(step: float, n_rows: float, parent: Bounds, limits: Limits) -> float:
+    """The value of a child whose own best step is `step`. This also takes vectors."""
+    value = smoothed(min(max(step, -limits.most_step), limits.most_step), n_rows, parent[0], limits)
+    return min(max(value, parent[1]), parent[2])
+
+
+@rule
+def root_bounds(step: float, limits: Limits) -> Bounds:
+    """The root is not smoothed."""
+    return min(max(step, -limits.most_step), limits.most_step), -np.inf, np.inf
+
+
+@rule
+def child_bounds(own: float, other: float, side: float, parent: Bounds) -> Bounds:
+    """Part two limited values. `side` is 1 if `own` must be the higher, and -1 if the lower."""
+    if side == 0:
+        return own, parent[1], parent[2]
+    is_ordered = side * (own - other) >= 0
+    middle = 0.5 * own + 0.5 * other if is_ordered else parent[0]
+    value = own if is_ordered else middle
+    return (value, middle, parent[2]) if side > 0 else (value, parent[1], middle)
+
+
+@rule
+def required_sign(node: Records, limits: Limits) -> float:
+    """1 if a test's right side must be the higher. Missing values are in no order."""
+    return limits.signs[node.column] if node.threshold > -np.inf else 0.0
+
+
+@kernel
+def set_steps(nodes: Records, rules: Rules, has_values: bool) -> None:
+    """Give every node its sums, gain and step, from the leaves' sums and any values they have."""
+    for index in range(len(nodes) - 1, -1, -1):
+        node = nodes[index]
+        if node.left:
+            left, right = nodes[node.left], nodes[node.left + 1]
+            node.grad_sum = left.grad_sum + right.grad_sum
+            node.hess_sum = left.hess_sum + right.hess_sum
+            node.n_rows = left.n_rows + right.n_rows
+            share = left.n_rows / max(node.n_rows, 1)
+            node.value = share * left.value + (1 - share) * right.value
+            node.gain = 0.0
+            if min(left.hess_sum, right.hess_sum) > 0:
+                node.gain = (
+                    node_score(left.grad_sum, left.hess_sum, rules)
+                    + node_score(right.grad_sum, right.hess_sum, rules)
+                    - node_score(node.grad_sum, node.hess_sum, rules)
+                )
+        if not has_values:
+            # Splitting has checked every node's Hessian but a lone root's.
+            has_step = node.hess_sum > 0 and (len(nodes) > 1 or node.hess_sum >= rules.least_hess)
+            node.value = leaf_value(node.grad_sum, node.hess_sum, rules) if has_step else 0.0
+
+
+@kernel
+def apply_limits(nodes: Records, limits: Limits, bounds: Floats) -> None:
+    """From the root down, turn steps into values, and record each node's lowest and highest."""
+    nodes[0].value, bounds[0, 0], bounds[0, 1] = root_bounds(nodes[0].value, limits)
+    for index in range(len(nodes)):
+        node = nodes[index]
+        if node.left:
+            left, right, parent = (
+                nodes[node.left],
+                nodes[node.left + 1],
+                (node.value, bounds[index, 0], bounds[index, 1]),
+            )
+            low, high = (
+                limited(left.value, left.n_rows, parent, limits),
+                limited(right.value, right.n_rows, parent, limits),
+            )
+            at, sign = node.left, required_sign(node, limits)
+            left.value, bounds[at, 0], bounds[at, 1] = child_bounds(low, high, -sign, parent)
+            right.value, bounds[at + 1, 0], bounds[at + 1, 1] = child_bounds(
+                high, low, sign, parent
+            )

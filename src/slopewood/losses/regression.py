@@ -1,0 +1,264 @@
+"""Losses for a numeric target. None depends on the target's unit, except by its definition."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.errors import DataError
+from slopewood.jit import rule
+from slopewood.losses.base import SMALLEST_HESS, Derivatives, Pointwise, Truth
+from slopewood.losses.links import exp
+from slopewood.model.model import Link
+
+_TINY = 1e-300
+_NEWTON_STEPS = 30
+
+
+@rule
+def squared_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
+    """Gradient and Hessian of (margin - y)² / 2."""
+    return margin - y, 1.0
+
+
+@rule
+def huber_derivatives(y: float, margin: float, _: float, delta: float) -> tuple[float, float]:
+    """The pseudo-Huber gradient, and the curvature of the parabola that bounds the loss.
+
+    The true Hessian vanishes so fast that a Newton step overshoots when residuals are large.
+    """
+    ratio = min(abs(margin - y) / max(delta, _TINY), 1e150)
+    hess = 1.0 / math.sqrt(1.0 + ratio * ratio)
+    return (margin - y) * hess, hess
+
+
+@rule
+def quantile_derivatives(
+    y: float, margin: float, level: float, scale: float
+) -> tuple[float, float]:
+    """The pinball loss with its corner rounded, and the curvature of a bounding parabola."""
+    size = max(abs(margin - y) / max(0.04 * scale, _TINY), 1e-6)
+    tanh = 2.0 / (1.0 + exp(-2.0 * size)) - 1.0
+    slope = tanh if margin > y else -tanh if margin < y else 0.0
+    return 0.5 * scale * (slope + 1.0 - 2.0 * level), 12.5 * max(tanh / size, 3e-4)
+
+
+@rule
+def expectile_derivatives(y: float, margin: float, level: float, _: float) -> tuple[float, float]:
+    """Squared error, weighted by 2 * level where the target is above, and the rest elsewhere."""
+    weight = 2.0 * (level if margin < y else 1.0 - level)
+    return weight * (margin - y), weight
+
+
+@rule
+def tweedie_derivatives(y: float, margin: float, power: float, scale: float) -> tuple[float, float]:
+    """The gradient, and a curvature that keeps every step within ±2.
+
+    A leaf's best step is log(A / B) for the sums of these two parts. Their mean as the Hessian
+    gives 2 (A - B) / (A + B), which agrees with it to the third order.
+    """
+    observed, expected = y * exp((1.0 - power) * margin), exp((2.0 - power) * margin)
+    return scale * (expected - observed), max(0.5 * scale * (expected + observed), SMALLEST_HESS)
+
+
+def quantile_of(values: Floats, truth: Truth, level: float) -> float:
+    """The first value at which the running weight reaches a share of the total."""
+    return float(np.quantile(values, level, method="inverted_cdf", weights=truth.weight))
+
+
+@dataclass(frozen=True)
+class Squared(Pointwise):
+    """Squared error, and the base of the losses whose margin is the prediction."""
+
+    name = "squared"
+    derivatives: ClassVar[Derivatives] = staticmethod(squared_derivatives)
+    counts_rows = True
+
+    @property
+    def metric(self) -> str:
+        return "rmse"
+
+    @property
+    def has_unit(self) -> bool:
+        return True
+
+    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        return self.targets(truth) if offset is None else self.targets(truth) - offset, None
+
+    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+        y = self.signal(truth, offset)[0]
+        # Measured from a member, the mean of a constant target is exact.
+        anchor = y[:, 0 if truth.weight is None else np.argmax(truth.weight > 0)]
+        return anchor + truth.mean(y - anchor[:, None])
+
+
+@dataclass(frozen=True)
+class SquaredLog(Squared):
+    """Squared error between logarithms of 1 + y."""
+
+    name = "squared_log"
+
+    @property
+    def link(self) -> Link:
+        return Link.LOG_1P
+
+    @property
+    def metric(self) -> str:
+        return "rmsle"
+
+    def check(self, truth: Truth) -> None:
+        self.require(truth.y > -1, truth, "above -1")
+
+    def targets(self, truth: Truth) -> Floats:
+        return np.log1p(truth.y)
+
+
+@dataclass(frozen=True)
+class Quantile(Squared):
+    """The pinball loss at some levels."""
+
+    levels: tuple[float, ...] = (0.5,)
+    refits_leaves: bool = False
+    name = "quantile"
+    derivatives: ClassVar[Derivatives] = staticmethod(quantile_derivatives)
+    counts_rows, is_smoothed = False, True
+
+    @property
+    def metric(self) -> str:
+        return self.name
+
+    @property
+    def n_levels(self) -> int:
+        return len(self.levels)
+
+    @property
+    def refit_levels(self) -> Floats | None:
+        return np.array(self.levels * self.n_targets) if self.refits_leaves else None
+
+    def settings(self, truth: Truth) -> Floats:
+        return np.array([[level, 0.0] for level in self.levels * self.n_targets])
+
+    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+        targets = self.signal(truth, offset)[0]
+        return np.array([quantile_of(y, truth, level) for y in targets for level in self.levels])
+
+
+@dataclass(frozen=True)
+class Absolute(Quantile):
+    """Absolute error: a Huber loss whose bend follows the residuals down."""
+
+    name = "absolute"
+    derivatives: ClassVar[Derivatives] = staticmethod(huber_derivatives)
+
+    @property
+    def metric(self) -> str:
+        return "mae"
+
+
+@dataclass(frozen=True)
+class Huber(Squared):
+    """The pseudo-Huber loss: squared within about `deltas`, one for each target; then absolute."""
+
+    deltas: tuple[float, ...] = (1.0,)
+    name = "huber"
+    derivatives: ClassVar[Derivatives] = staticmethod(huber_derivatives)
+    counts_rows = False
+
+    @property
+    def metric(self) -> str:
+        return "mphe"
+
+    def settings(self, truth: Truth) -> Floats:
+        return np.array([[0.0, delta] for delta in self.deltas])
+
+    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+        return Quantile().baseline(truth, offset)
+
+
+def typical_deviations(truth: Truth) -> tuple[float, ...]:
+    """Each target's median distance from its median, among the rows that are not at it."""
+    found = []
+    for y in truth.y:
+        distance = np.abs(y - quantile_of(y, truth, 0.5))
+        away = np.flatnonzero(distance * (1.0 if truth.weight is None else truth.weight > 0))
+        found.append(quantile_of(distance[away], truth.take(away), 0.5) if len(away) else 1.0)
+    return tuple(found)
+
+
+@dataclass(frozen=True)
+class Expectile(Quantile):
+    """Asymmetric squared error at some levels."""
+
+    name = "expectile"
+    derivatives: ClassVar[Derivatives] = staticmethod(expectile_derivatives)
+    is_smoothed = False
+
+    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+        y = self.signal(truth, offset)[0].repeat(self.n_levels, axis=0)
+        levels, found = self.settings(truth)[:, :1], truth.mean(y)
+        for _ in range(_NEWTON_STEPS):
+            weight = np.where(y > found[:, None], levels, 1 - levels)
+            found, before = truth.mean(weight * y) / truth.mean(weight), found
+            if (found == before).all():
+                break
+        return found
+
+
+@dataclass(frozen=True)
+class Tweedie(Pointwise):
+    """A variance that grows as the mean to a power: 1 is Poisson, and 2 is gamma."""
+
+    power: float = 1.5
+    name = "tweedie"
+    derivatives: ClassVar[Derivatives] = staticmethod(tweedie_derivatives)
+
+    @property
+    def link(self) -> Link:
+        return Link.LOG
+
+    @property
+    def metric(self) -> str:
+        return f"{self.name}-nloglik"
+
+    def check(self, truth: Truth) -> None:
+        if self.power == 2:
+            self.require(truth.y > 0, truth, "above 0")
+        self.require(truth.y >= 0, truth, "zero or more")
+
+    def strata(self, truth: Truth) -> Array:
+        return truth.y.min(axis=0) > 0
+
+    def settings(self, truth: Truth) -> Floats:
+        # Counts have a unit of their own. Otherwise a row's Hessian starts near 1.
+        means = np.ones(self.n_targets) if self.power == 1 else truth.mean(truth.y)
+        return np.array([[self.power, max(mean, _TINY) ** (self.power - 2)] for mean in means])
+
+    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        if offset is None:
+            return truth.y, None
+        return truth.y * np.exp(-offset), np.exp((2 - self.power) * offset)
+
+    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+        rates, mass = self.signal(truth, offset)
+        mean = truth.mean(rates) if mass is None else truth.mean(rates * mass) / truth.mean(mass)
+        if not mean.all():
+            raise DataError(f"with loss={self.name!r}, y must be above 0 in some row.")
+        return np.log(mean)
+
+
+@dataclass(frozen=True)
+class Poisson(Tweedie):
+    """Counts."""
+
+    power: float = 1.0
+    name = "poisson"
+
+
+@dataclass(frozen=True)
+class Gamma(Tweedie):
+    """Positive amounts whose spread is proportional to their mean."""
+
+    power: float = 2.0
+    name = "gamma"

@@ -1,0 +1,224 @@
+"""Losses for times to an event. A target is two rows: the earliest and the latest it may be."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Ints
+from slopewood.errors import DataError
+from slopewood.jit import kernel, rule, step, unsigned
+from slopewood.losses.base import SMALLEST_HESS, Filler, Loss, Truth
+from slopewood.losses.links import exp, sigmoid
+from slopewood.model.model import Link
+from slopewood.spread import Board, parallel
+from slopewood.threads import SOLO
+
+DISTRIBUTIONS = ("normal", "logistic", "extreme")
+_NORMAL, _LOGISTIC = range(2)
+_MOST_DERIVATIVE = 15.0
+_TASK_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class Survival(Loss):
+    """What both losses share."""
+
+    @property
+    def link(self) -> Link:
+        return Link.LOG
+
+    @property
+    def metric(self) -> str:
+        return f"{self.name}-nloglik"
+
+    def strata(self, truth: Truth) -> Array:
+        return truth.y[1] < np.inf
+
+    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        """Events for each unit of time at risk."""
+        has_event = truth.y[1] < np.inf
+        time = np.where(has_event, truth.y[0] / 2 + truth.y[1] / 2, truth.y[0])
+        time = np.maximum(time, 1e-6 * truth.mean(time) or 1.0)
+        return has_event[None] / time, time
+
+
+@kernel
+def _cox(
+    order: Ints,
+    time: Floats,
+    events: Floats,
+    weight: Floats,
+    odds: Floats,
+    risk: Floats,
+    pairs: Floats,
+) -> None:
+    """All but `pairs` are in order of time. Fills `risk` with each row's risk set's odds."""
+    at_risk, stop = 0.0, len(time)
+    for i in range(len(time) - 1, -1, -1):
+        at_risk += weight[i] * odds[i]
+        if i == 0 or time[i - 1] < time[i]:
+            for j in range(i, stop):
+                risk[j] = max(at_risk, 1e-150)
+            stop = i
+    first = second = 0.0
+    start = 0
+    for i in range(len(time)):
+        first += weight[i] * events[i] / risk[i]
+        second += weight[i] * events[i] / (risk[i] * risk[i])
+        if i + 1 == len(time) or time[i] < time[i + 1]:
+            for j in range(start, i + 1):
+                at, expected = unsigned(2 * order[j]), odds[j] * first
+                pairs[at] = expected - events[j]
+                pairs[at + unsigned(1)] = max(expected - odds[j] * odds[j] * second, SMALLEST_HESS)
+            start = i + 1
+
+
+class RiskSets:
+    """Cox's partial likelihood for some rows, with Breslow's rule for ties."""
+
+    def __init__(self, truth: Truth) -> None:
+        self._order = np.argsort(truth.y[0], kind="stable")
+        ordered = truth.take(self._order)
+        self._time, self._events = ordered.y[0], (ordered.y[1] < np.inf).astype(np.float64)
+        self._weight = np.ones(len(truth)) if ordered.weight is None else ordered.weight
+        self._risk = np.empty(len(truth))
+
+    def fill(self, _: int, margin: Floats, pairs: Floats) -> None:
+        """Compute derivatives."""
+        logs = margin[0].take(self._order)
+        self._logs = np.minimum(logs - logs.max(where=self._weight > 0, initial=-np.inf), 0.0)
+        rows = self._order, self._time, self._events, self._weight
+        _cox(*rows, np.exp(self._logs), self._risk, pairs[0])
+
+    def loss(self, margin: Floats) -> float:
+        """The negative log partial likelihood of an average event."""
+        self.fill(0, margin, np.empty((1, 2 * len(self._order))))
+        mass = self._weight * self._events
+        return float((mass * (np.log(self._risk) - self._logs)).sum() / (mass.sum() or 1.0))
+
+
+@dataclass(frozen=True)
+class Cox(Survival):
+    """Proportional hazards (Cox, 1972)."""
+
+    name = "cox"
+
+    def check(self, truth: Truth) -> None:
+        if (is_interval := (truth.y[0] < truth.y[1]) & (truth.y[1] < np.inf)).any():
+            raise DataError(
+                f"loss='cox' takes only events and right-censored times, but row "
+                f"{is_interval.argmax()} of y is an interval. Use loss='aft'."
+            )
+
+    def filler(self, board: Board, truth: Truth) -> Filler:
+        return RiskSets(truth).fill
+
+
+@rule
+def _density(z: float, kind: int) -> tuple[float, float, float]:
+    """The log density of the noise, and its first two derivatives."""
+    if kind == _NORMAL:
+        return -0.5 * z * z - 0.5 * math.log(2 * math.pi), -z, -1.0
+    if kind == _LOGISTIC:
+        below = sigmoid(z)
+        return (
+            -abs(z) + 2 * math.log(max(below, 1 - below)),
+            1 - 2 * below,
+            -2 * below * (1 - below),
+        )
+    return z - exp(z), 1 - exp(z), -exp(z)
+
+
+@rule
+def _tail(z: float, side: float, kind: int) -> float:
+    """The chance that the noise is above z if `side` is 1, and below it if -1."""
+    if abs(z) == np.inf:
+        return 1.0 if side * z < 0 else 0.0
+    if kind == _NORMAL:
+        return 0.5 * math.erfc(side * z / math.sqrt(2.0))
+    if kind == _LOGISTIC:
+        return sigmoid(-side * z)
+    return math.exp(-exp(z)) if side > 0 else -math.expm1(-exp(z))
+
+
+@step
+def _aft(low: float, high: float, kind: int, wants_loss: bool) -> tuple[float, float, float]:
+    """The negative log likelihood of noise in a range, and its derivatives as the range falls."""
+    side = 1.0 if low > 0 else -1.0  # the smaller tails lose no digits
+    mass = side * (_tail(low, side, kind) - _tail(high, side, kind)) if low < high else 0.0
+    if mass < 1e-250:  # an observed time, or so far out that only the nearer end counts
+        log_density, slope, bend = _density(low if low > 0 else high, kind)
+        return -log_density, slope, -bend
+    grad = bend = 0.0
+    for end in range(2):
+        z = high if end else low
+        if abs(z) < np.inf:
+            log_density, slope, _ = _density(z, kind)
+            share = (1.0 if end else -1.0) * exp(log_density) / mass
+            grad, bend = grad + share, bend + share * slope
+    return -math.log(mass) if wants_loss else 0.0, grad, grad * grad - bend
+
+
+@parallel
+def _aft_rows(
+    task: int,
+    member: int,
+    logs: Floats,
+    kind: int,
+    scale: float,
+    margin: Floats,
+    pairs: Floats,
+    losses: Floats,
+) -> None:
+    for row in range(task * _TASK_ROWS, min(logs.shape[1], (task + 1) * _TASK_ROWS)):
+        low, high = (logs[0, row] - margin[row]) / scale, (logs[1, row] - margin[row]) / scale
+        loss, grad, hess = _aft(low, high, kind, len(losses) > 0)
+        pairs[2 * row] = min(max(grad / scale, -_MOST_DERIVATIVE), _MOST_DERIVATIVE)
+        pairs[2 * row + 1] = min(max(hess / scale**2, SMALLEST_HESS), _MOST_DERIVATIVE)
+        if len(losses):
+            losses[row] = loss + (math.log(scale) + logs[0, row] if low == high else 0.0)
+
+
+@dataclass(frozen=True)
+class FailureTime(Survival):
+    """The log time is the margin plus scaled noise (Barnwal, Cho and Hocking, 2022)."""
+
+    distribution: str = "normal"
+    scale: float = 1.0
+    name = "aft"
+
+    def _log_bounds(self, truth: Truth) -> Floats:
+        """An event at time 0 is taken to lie before the first positive time."""
+        first = truth.y.min(where=(truth.y > 0) & (truth.y < np.inf), initial=1e300)
+        with np.errstate(divide="ignore"):
+            return np.log([truth.y[0], np.where(truth.y[1] > 0, truth.y[1], first)])
+
+    def _run(
+        self, board: Board, logs: Floats, margin: Floats, pairs: Floats, losses: Floats
+    ) -> None:
+        noise = DISTRIBUTIONS.index(self.distribution), self.scale
+        _aft_rows(board, -(-logs.shape[1] // _TASK_ROWS), logs, *noise, margin, pairs, losses)
+
+    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+        logs = self._log_bounds(truth) - (0.0 if offset is None else offset)
+        known = np.isfinite(logs)
+        found = truth.mean(np.where(known, logs, 0.0)).sum() / (truth.mean(known).sum() or 1.0)
+        pairs = np.empty((len(truth), 2))
+        for _ in range(8):
+            self._run(SOLO, logs, np.full(len(truth), found), pairs.ravel(), np.empty(0))
+            grad, hess = truth.mean(pairs.T)
+            found -= (step := np.clip(grad / hess, -self.scale, self.scale))
+            if abs(step) < 1e-2:
+                break
+        return np.array([found])
+
+    def filler(self, board: Board, truth: Truth) -> Filler:
+        logs = self._log_bounds(truth)
+        return lambda _, margin, pairs: self._run(board, logs, margin[0], pairs[0], np.empty(0))
+
+    def row_losses(self, truth: Truth, margin: Floats) -> Floats:
+        """Each row's negative log likelihood."""
+        losses = np.empty(len(truth))
+        self._run(SOLO, self._log_bounds(truth), margin[0], np.empty(2 * len(truth)), losses)
+        return losses

@@ -1,0 +1,1 @@
+"""Scores for held-out rows."""

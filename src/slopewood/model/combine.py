@@ -1,0 +1,103 @@
+"""Adding up models that were fitted apart, and so number their categories differently."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from slopewood.arrays import Array, Ints
+from slopewood.errors import ParameterError
+from slopewood.model.ensemble import Ensemble, copy_records
+from slopewood.model.model import Model
+from slopewood.model.schema import ARITHMETIC, KEY_BITS, LOOKUPS, Column, Derived, Kind, Schema
+
+
+def _description(model: Model) -> dict[str, object]:
+    schema = model.schema
+    return {
+        "columns": (schema.n_columns, schema.names),
+        "classes": None if model.classes is None else model.classes.tolist(),
+        "links": model.link,
+        "outputs": (model.ensemble.n_outputs, model.n_levels),
+        "offset or exposure columns": (schema.offset, schema.exposure),
+        "use of start_margin": model.needs_start_margin,
+    }
+
+
+def _shared_column(schemas: Sequence[Schema], index: int) -> Column:
+    known = [own.column(index) for own in schemas if own.column(index).kind is not Kind.NOTHING]
+    if len({column.kind for column in known}) > 1:
+        raise ParameterError(f"the models differ in the type of column {schemas[0].name(index)!r}.")
+    labels = dict.fromkeys(label for column in known for label in column.categories)
+    return replace(known[0], categories=tuple(labels)) if known else Column(Kind.NOTHING)
+
+
+def _recoded_lookup(derived: Derived, old: Schema, new: Schema) -> Derived:
+    """Every category that the model has not seen takes the entry for rare ones."""
+    keys, values = derived.keys, derived.values
+    for place, source in enumerate(reversed(derived.sources)):
+        before, after, shift = old.column(source), new.column(source), place * KEY_BITS
+        other = len(before.categories)
+        olds = np.array([-1, *(before.codes.get(x, other) for x in after.categories), other]) + 1
+        order, own = np.argsort(olds, kind="stable"), keys >> shift & (2**KEY_BITS - 1)
+        first = np.searchsorted(olds[order], own)
+        sizes = np.searchsorted(olds[order], own, "right") - first
+        news = order[np.arange(sizes.sum()) + (first - np.cumsum(sizes) + sizes).repeat(sizes)]
+        keys, values = (keys - (own << shift)).repeat(sizes) + (news << shift), values.repeat(sizes)
+    return replace(derived, keys=np.sort(keys), values=values[np.argsort(keys)])
+
+
+def _recoded(ensemble: Ensemble, old: Schema, new: Schema, first_derived: int) -> Ensemble:
+    nodes, terms, codes = (
+        copy_records(ensemble.nodes),
+        copy_records(ensemble.terms),
+        ensemble.categories.copy(),
+    )
+    is_test = nodes["left"] > 0
+    owners = np.flatnonzero(is_test).repeat(nodes["size"][is_test])
+    for index in {*old.encoded, *new.encoded}:
+        before, after = old.column(index), new.column(index)
+        nodes["threshold"][is_test & (nodes["column"] == index)] += before.origin - after.origin
+        for name in "centre", "low", "high":
+            terms[name][terms["column"] == index] += before.origin - after.origin
+        renumbered: Ints = np.array([after.codes[label] for label in before.categories], np.int64)
+        is_own = nodes["column"][owners] == index
+        codes[is_own] = renumbered[codes[is_own]]
+    for part in nodes, terms:
+        part["column"][part["column"] >= old.n_columns] += first_derived
+    return replace(
+        ensemble, nodes=nodes, terms=terms, categories=codes[np.lexsort((codes, owners))]
+    )
+
+
+def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
+    """One model whose margins are the weighted sum of all. An offset still counts once."""
+    first, schemas = models[0], [model.schema for model in models]
+    for model in models[1:]:
+        for what, own in _description(model).items():
+            if own != _description(first)[what]:
+                raise ParameterError(f"the models cannot be combined: they differ in their {what}.")
+    indices = sorted({index for schema in schemas for index in schema.encoded})
+    shared = replace(
+        first.schema, encoded={index: _shared_column(schemas, index) for index in indices}
+    )
+    derived: list[Derived] = []
+    ensembles = []
+    for model, weight in zip(models, weights, strict=True):
+        scaled = replace(model.ensemble.scaled(weight), baseline=weight * model.ensemble.baseline)
+        ensembles.append(_recoded(scaled, model.schema, shared, len(derived)))
+        for own in model.schema.derived:
+            moved = [
+                j for j in own.sources if model.schema.column(j).origin != shared.column(j).origin
+            ]
+            if own.operation in ARITHMETIC and moved:
+                raise ParameterError(
+                    f"the models measure column {shared.name(moved[0])!r} from different origins."
+                )
+            derived.append(
+                _recoded_lookup(own, model.schema, shared) if own.operation in LOOKUPS else own
+            )
+    unsplit = frozenset.intersection(*(schema.unsplit for schema in schemas))
+    schema = replace(shared, derived=tuple(derived), unsplit=unsplit)
+    return replace(first, schema=schema, ensemble=reduce(Ensemble.followed_by, ensembles))

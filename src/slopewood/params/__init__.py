@@ -1,0 +1,1 @@
+"""Every parameter, declared once with its default, its range and its meaning."""

@@ -1,0 +1,84 @@
+"""Settings that have no meaning together."""
+
+import warnings
+from collections.abc import Iterator
+
+from slopewood.errors import ParameterError
+from slopewood.params.declare import is_set
+from slopewood.params.shared import Params
+
+_TREE_SETTINGS = """
+    growth max_depth max_leaves min_samples_leaf min_child_weight min_gain path_smooth extra_trees
+    splits max_bins subsample sampling class_subsample colsample colsample_bylevel colsample_bynode
+    n_parallel_trees vector_leaves linear_lambda leaf_refit
+"""
+_LOSS_SETTINGS = {
+    "quantile": ("quantile", "expectile"),
+    "leaf_refit": ("absolute", "quantile"),
+    "huber_delta": ("huber",),
+    "tweedie_power": ("tweedie",),
+    "aft_distribution": ("aft",),
+    "aft_scale": ("aft",),
+    "rank_cutoff": ("pairwise", "ndcg", "map"),
+}
+
+
+def stops_early(params: Params) -> bool:
+    """Whether held-out rows decide the number of rounds."""
+    return params.n_estimators == "auto" or params.early_stopping_rounds is not None
+
+
+def wants_slopes(params: Params) -> bool:
+    """Whether leaves are linear in a plain fit."""
+    return params.linear_leaves != "auto" and bool(params.linear_leaves)
+
+
+def _unmet_needs(params: Params) -> Iterator[tuple[str, str]]:
+    """Settings that would be ignored, and what each lacks."""
+    for name, losses in _LOSS_SETTINGS.items():
+        if getattr(params, "loss", None) not in losses:
+            yield name, " or ".join(f"loss={loss!r}" for loss in losses)
+    if params.booster == "linear":
+        yield from ((name, "a booster with trees") for name in _TREE_SETTINGS.split())
+        if wants_slopes(params):
+            yield "linear_leaves", "a booster with trees"
+    elif not wants_slopes(params):
+        yield "linear_features", "linear_leaves=True"
+    if params.booster != "dart":
+        yield from ((name, "booster='dart'") for name in ("drop_rate", "skip_drop", "one_drop"))
+    if not is_set(params, "subsample") or params.subsample == 1:
+        yield "sampling", "subsample below 1"
+    if params.sampling == "gradient":
+        yield "class_subsample", "sampling other than 'gradient'"
+    if {params.colsample, params.colsample_bylevel, params.colsample_bynode} <= {1, "auto"}:
+        yield "feature_weights", "colsample, colsample_bylevel or colsample_bynode below 1"
+    if not params.linear_guard and params.booster != "linear":
+        yield "extrapolate", "linear_guard=True, as otherwise every slope goes on"
+    if not stops_early(params):
+        yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
+    if params.validation_group is not None:
+        yield "validation_time", "validation_group=None"
+    if params.checkpoint is None:
+        yield "checkpoint_every", "checkpoint"
+    elif params.random_state is None or hasattr(params.random_state, "randint"):
+        yield "checkpoint", "an integer random_state"
+
+
+def _idle_details(params: Params) -> Iterator[tuple[str, str]]:
+    """Details of something that is switched off. A grid search passes these in good faith."""
+    if not wants_slopes(params) and params.booster != "linear":
+        yield from ((name, "linear_leaves=True") for name in ("linear_guard", "linear_lambda"))
+    if params.splits == "exact":
+        yield "max_bins", "splits='histogram'"
+    if not stops_early(params):
+        yield "validation_fraction", "early stopping"
+
+
+def check_conflicts(params: Params) -> None:
+    """Refuse, or warn of, any setting that would have no effect."""
+    for name, needed in _unmet_needs(params):
+        if name in params.__dataclass_fields__ and is_set(params, name):
+            raise ParameterError(f"{name} needs {needed}.")
+    for name, needed in _idle_details(params):
+        if is_set(params, name):
+            warnings.warn(f"{name} has no effect without {needed}.", stacklevel=4)

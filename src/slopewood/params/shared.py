@@ -1,0 +1,196 @@
+"""The parameters that all boosting estimators share."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slopewood.params.declare import (
+    CHANCE,
+    COLUMN,
+    COUNT,
+    DICT,
+    FLAG,
+    FRACTION,
+    FUNCTION,
+    JOBS,
+    LIST,
+    PENALTY,
+    SEED,
+    SHARE,
+    STATE,
+    Auto,
+    Interval,
+    Passing,
+    list_of,
+    param,
+)
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Params:
+    """A column is given by its name or its position."""
+
+    n_estimators: int | Auto = param(
+        "auto",
+        [COUNT, "auto"],
+        'Boosting rounds. An integer is one plain fit on all rows; "auto" stops early.',
+    )
+    learning_rate: float | Callable[[int], float] | Auto = param(
+        "auto",
+        [Interval(above=0), FUNCTION, "auto"],
+        "Share of each tree's Newton step that is taken, or a function of the round. "
+        '"auto" is 0.1 in a plain fit, and 0.5 for the linear booster.',
+    )
+    booster: str = param(
+        "trees",
+        ["trees", "dart", "linear"],
+        "Add trees; add trees while some earlier ones are dropped; or fit one line and no trees.",
+    )
+    growth: str = param(
+        "depthwise",
+        ["depthwise", "leafwise", "symmetric"],
+        "Split a level at a time, the best leaf first, or a whole level by one shared test.",
+    )
+    max_depth: int | Auto | None = param(
+        "auto",
+        [COUNT, None, "auto"],
+        'Most tests on a path. None is no limit; "auto" is 6, or no limit for leaf-wise trees.',
+    )
+    max_leaves: int | Auto | None = param(
+        "auto",
+        [Interval(whole=True, at_least=2), None, "auto"],
+        'Most leaves in a tree. None is no limit; "auto" is 31 for leaf-wise trees, else no limit.',
+    )
+    min_samples_leaf: int = param(1, [COUNT], "Fewest rows of positive weight in a leaf.")
+    min_child_weight: float = param(1.0, [PENALTY], "Smallest sum of Hessians in a leaf.")
+    reg_lambda: float = param(1.0, [PENALTY], "L2 penalty on a leaf's constant.")
+    reg_alpha: float = param(0.0, [PENALTY], "L1 penalty on a leaf's constant.")
+    min_gain: float = param(0.0, [PENALTY], "Smallest gain for which a node splits.")
+    max_delta_step: float | None = param(
+        None,
+        [Interval(above=0), None],
+        "Largest size of a leaf's output, before the learning rate.",
+    )
+    path_smooth: float = param(
+        0.0, [PENALTY], "Rows' worth of its parent's value that each node's is averaged with."
+    )
+    extra_trees: bool = param(False, [FLAG], "Try one random cut in each column of a node.")
+    splits: str = param(
+        "histogram",
+        ["histogram", "approx", "exact"],
+        "Try the cuts between fixed bins; between bins of equal Hessian, made anew each round; or "
+        "between all distinct values.",
+    )
+    max_bins: int = param(
+        255,
+        [Interval(whole=True, at_least=2, at_most=65535)],
+        "Most bins for a numeric column, not counting the one for missing values.",
+    )
+    subsample: float = param(1.0, [SHARE], "Share of the rows that each round sees.")
+    sampling: str = param(
+        "uniform",
+        ["uniform", "gradient", "group"],
+        "Draw `subsample` of the rows evenly, by the size of their gradients, or in whole groups.",
+    )
+    colsample: float = param(1.0, [SHARE], "Share of the columns that each tree sees.")
+    colsample_bylevel: float = param(
+        1.0, [SHARE], "Share of a tree's columns that each level sees."
+    )
+    colsample_bynode: float = param(1.0, [SHARE], "Share of a level's columns that each node sees.")
+    feature_weights: Any = param(
+        None, [DICT, LIST, None], "Each column's weight in those draws; 1 if it is not listed."
+    )
+    n_parallel_trees: int = param(
+        1, [COUNT], "Trees that each round grows on separate samples and averages: a random forest."
+    )
+    drop_rate: float = param(0.1, [CHANCE], "In DART, the chance that an earlier round is dropped.")
+    skip_drop: float = param(0.0, [CHANCE], "In DART, the chance that a round drops nothing.")
+    one_drop: bool = param(False, [FLAG], "In DART, drop at least one round unless skipping.")
+    vector_leaves: bool = param(False, [FLAG], "Let all outputs share each tree's splits.")
+    linear_leaves: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        'Fit slopes in each leaf on the numeric columns of its path. "auto" keeps constants.',
+    )
+    linear_guard: bool = param(
+        True,
+        [FLAG],
+        "Clamp a linear leaf's inputs to its own training range, and shrink its slopes.",
+    )
+    linear_lambda: float = param(0.0, [PENALTY], "L2 penalty on slopes, in the columns' own units.")
+    linear_features: Any = param(
+        None, [COLUMN, LIST, None], "The only columns that get slopes. None is every numeric one."
+    )
+    extrapolate: Any = param(
+        None, [COLUMN, LIST, None], "Columns whose linear trend goes on past the training data."
+    )
+    monotone_constraints: Any = param(
+        None,
+        [DICT, LIST, None],
+        "For each column, 1 if predictions may only rise with it, -1 if only fall, or 0.",
+    )
+    interaction_constraints: Any = param(
+        None,
+        [LIST, None],
+        "Lists of columns. A path through a tree uses one list's columns, or a single column.",
+    )
+    target_statistics: Any = param(
+        "auto",
+        [FLAG, COLUMN, LIST],
+        "Columns of categories to replace by their mean target, without a leak. True is those "
+        'with over 16 categories; "auto" is none in a plain fit.',
+    )
+    offset: str | int | None = param(
+        None, [COLUMN, None], "A column that is added to the margin, in fitting and predicting."
+    )
+    metric: Any = param(
+        "auto",
+        [Passing(lambda value: isinstance(value, str), "a name"), FUNCTION, LIST],
+        'How held-out rows are scored; the last of several stops training. "auto" is the loss.',
+    )
+    early_stopping_rounds: int | None = param(
+        None,
+        [COUNT, None],
+        "Stop after this many rounds without a better held-out score, and keep the best round.",
+    )
+    validation_fraction: float = param(
+        0.2,
+        [FRACTION],
+        "Share of the rows held out for early stopping when there is no `eval_set`.",
+    )
+    validation_time: str | int | None = param(
+        None,
+        [COLUMN, FLAG, None],
+        "Hold out the latest rows by this column; True means that the rows are in order of time.",
+    )
+    validation_group: str | int | None = param(
+        None, [COLUMN, None], "Hold out whole groups of rows that share a value in this column."
+    )
+    callbacks: Any = param(
+        None,
+        [FUNCTION, list_of(FUNCTION, "a list of functions"), None],
+        "Each is given a `Round` after every round, and may return True to stop.",
+    )
+    checkpoint: str | os.PathLike[str] | None = param(
+        None,
+        [Passing(lambda value: isinstance(value, str | os.PathLike), "a path"), None],
+        "A folder in which progress is kept, so that the same fit resumes if it was killed.",
+    )
+    checkpoint_every: int = param(10, [COUNT], "Rounds between checkpoints.")
+    warm_start: bool = param(
+        False, [FLAG], "Keep the fitted trees, and add rounds until there are `n_estimators`."
+    )
+    random_state: int | np.random.RandomState | None = param(
+        0, [SEED, STATE, None], "Seed of every random choice. None draws a new one."
+    )
+    n_jobs: int | None = param(
+        None, [JOBS, None], "Threads. None and -1 use all usable cores; -2 leaves one free."
+    )
+    verbose: bool | Auto = param(
+        "auto",
+        [FLAG, Interval(whole=True, at_least=0), "auto"],
+        'Show a progress bar. "auto" shows one for long fits in a terminal or notebook.',
+    )

@@ -1,0 +1,1 @@
+"""From parameters to fits: one plain fit, or several that choose settings for a last one."""

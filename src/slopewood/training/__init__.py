@@ -1,0 +1,1 @@
+"""One plain fit. Only this package turns parameters into the loop's collaborators."""

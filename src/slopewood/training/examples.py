@@ -1,0 +1,56 @@
+"""Rows to learn from or to score."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data.statistics import Statistics
+from slopewood.data.table import Table
+from slopewood.losses.base import Loss, Truth
+from slopewood.model.schema import LOOKUPS, Operation, Schema
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A table with what is known about each row."""
+
+    table: Table
+    truth: Truth
+    start_margin: Floats | None = None  # (outputs, rows), in place of the baseline
+    offset: Floats | None = None  # added to either
+    shares: Floats | None = None  # each row's own chance of being sampled
+
+
+def with_schema(
+    sets: Sequence[Examples],
+    schema: Schema,
+    loss: Loss,
+    seed: int,
+    held_out: Array | None = None,
+    keeps_lookups: bool = False,
+) -> list[Examples]:
+    """Give the sets a schema's derived columns, with lookups learned from the first set.
+
+    Its own rows get values that their targets have not reached. Those `held_out` count as new.
+    """
+    train, derived, own_values = sets[0], list(schema.derived), {}
+    if lookups := [index for index, own in enumerate(derived) if own.operation in LOOKUPS]:
+        truth = train.truth if held_out is None else train.truth.without(held_out)
+        values, mass = loss.signal(truth, train.offset)
+        weight = np.ones(len(truth)) if truth.weight is None else truth.weight
+        statistics = Statistics(train.table, values, weight, mass, seed)
+        for index in lookups:
+            sources, is_mean = derived[index].sources, derived[index].operation is Operation.MEAN
+            learned, own_values[schema.n_columns + index] = (
+                statistics.mean(sources, derived[index].statistic)
+                if is_mean
+                else statistics.count(sources)
+            )
+            derived[index] = derived[index] if keeps_lookups else learned
+    schema = replace(schema, derived=tuple(derived))
+    return [
+        replace(own, table=own.table.with_schema(schema, own_values if own is train else {}))
+        for own in sets
+    ]

@@ -1,0 +1,261 @@
+"""Binning once, and then any number of plain fits."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.backends.cpu.bins import bin_tables
+from slopewood.backends.cpu.rows import Binned, CpuRows, Growth
+from slopewood.boosting.callbacks import Progress, Scores, UserCallbacks, Watch
+from slopewood.boosting.loop import Callback, boost
+from slopewood.boosting.schedules import Dart, Dropout, History, Schedule
+from slopewood.data.features import Recutter, find_features
+from slopewood.errors import DataError
+from slopewood.growth.learners import Forest, Grower, Line, LineLearner, Refresher
+from slopewood.growth.leaves import LeafFitter
+from slopewood.growth.linear import Ridge
+from slopewood.growth.sampling import Sampler
+from slopewood.growth.seams import Learner, Rows
+from slopewood.growth.values import Limits
+from slopewood.losses.base import Loss, Truth
+from slopewood.metrics.catalogue import bind_metrics
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.schema import Schema
+from slopewood.params.conflicts import wants_slopes
+from slopewood.params.shared import Params
+from slopewood.predict.predictor import Predictor
+from slopewood.threads import Team
+from slopewood.training import settings
+from slopewood.training.checkpoints import Checkpoint, digest
+from slopewood.training.columns import ColumnRules
+from slopewood.training.examples import Examples
+
+
+@dataclass(frozen=True)
+class Session:
+    """What all the plain fits behind one call of `fit` share."""
+
+    team: Team
+    loss: Loss
+    seed: int
+    checkpoints: list[Path] = field(default_factory=list)  # to delete once all are done
+
+
+@dataclass(frozen=True)
+class Run:
+    """Boost until there are `n_rounds`, going on from an `earlier` ensemble if there is one."""
+
+    n_rounds: int
+    earlier: Ensemble | None = None
+    patience: int | None = None  # on the last scored set
+    held_out: Array | None = None  # training rows that are only scored, after the other sets
+    refreshed: Ensemble | None = None  # whose splits are used instead of new ones
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """An ensemble, and each watched set's scores after every round that was tried."""
+
+    schema: Schema
+    ensemble: Ensemble
+    scores: list[Scores]
+
+
+class Trainer:
+    """Holds a training set and its evaluation sets."""
+
+    def __init__(self, session: Session, sets: Sequence[Examples], params: Params) -> None:
+        self._session, self._sets, self._loss = session, sets, session.loss
+        self._binning, self._schema = params, sets[0].table.schema
+
+    @cached_property
+    def _binned(self) -> Binned:
+        params, team, seed, truth = (
+            self._binning,
+            self._session.team,
+            self._session.seed,
+            self._sets[0].truth,
+        )
+        tables, features, recutter = [examples.table for examples in self._sets], [], None
+        if params.booster != "linear":
+            max_bins = None if params.splits == "exact" else int(params.max_bins)
+            features = find_features(tables, truth.weight, max_bins, seed, team.size)
+        if params.splits == "approx" and not settings.has_unit_hessians(self._loss, truth):
+            recutter = Recutter(tables[0], features, truth.weight, int(params.max_bins), seed)
+        return Binned(tables, features, bin_tables(team.board, tables, features), recutter)
+
+    def fit(self, params: Params, run: Run) -> Fitted:
+        """One plain fit. The parameters' learning rate must be settled."""
+        train, loss, session = self._sets[0], self._loss, self._session
+        truth = train.truth if run.held_out is None else train.truth.without(run.held_out)
+        columns = ColumnRules.of(params, self._schema, loss)
+        has_start = train.start_margin is not None
+        history = History(
+            run.earlier
+            or Ensemble.of(
+                np.zeros(loss.n_outputs) if has_start else loss.baseline(truth, train.offset)
+            )
+        )
+        margin, checkpoint = self._margins(history.earlier), None
+        if params.checkpoint is not None:
+            name = digest(self._sets, params, margin, run.held_out, run.n_rounds, run.patience)
+            checkpoint = Checkpoint(
+                Path(params.checkpoint), name, params.checkpoint_every, self._schema
+            )
+            checkpoint.load(history, margin)
+            session.checkpoints.append(checkpoint.path)
+        growth = self._growth(params, truth, columns, run.refreshed)
+        rows = CpuRows(session.team, self._binned, truth, margin, loss, growth, session.seed)
+        learners = self._learners(params, rows, growth, columns, history, run.refreshed)
+        schedule, watches = self._schedule(params, history, run), self._watches(params, rows, run)
+        label, total = (
+            ("Finding the rounds", None)
+            if run.patience
+            else ("Boosting", run.n_rounds - len(history))
+        )
+        with closing(
+            Progress(params.verbose, label, total, watches[-1] if watches else None)
+        ) as bar:
+            callbacks: list[Callback] = [*watches, bar]
+            if params.callbacks is not None:
+                functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
+                callbacks.append(UserCallbacks(functions, watches, run.held_out is not None))
+            if checkpoint:
+                checkpoint.watch(watches)
+            if not (checkpoint and checkpoint.is_finished):
+                boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
+        if not np.isfinite(margin).all():
+            raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
+        n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
+        scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
+        return Fitted(self._schema, schedule.result(history, n_grown), scores)
+
+    def _margins(self, earlier: Ensemble) -> Floats:
+        parts, team = [], self._session.team
+        for own in self._sets:
+            parts.append(earlier.starting_margins(len(own.truth), own.start_margin, own.offset))
+            if earlier.n_trees:
+                Predictor.of(earlier).add_with(team.board, team.size, parts[-1], own.table)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _growth(
+        self, params: Params, truth: Truth, columns: ColumnRules, refreshed: Ensemble | None
+    ) -> Growth:
+        policy = settings.policy_of(params, len(truth))
+        if refreshed:
+            policy = policy._replace(
+                max_leaves=int(np.diff(refreshed.starts[:, 0]).max(initial=1) + 1) // 2,
+                is_symmetric=False,
+            )
+        return Growth(
+            policy=policy,
+            rules=settings.rules_of(params, self._loss, truth),
+            limits=Limits(
+                columns.signs, float(params.max_delta_step or np.inf), float(params.path_smooth)
+            ),
+            choices=columns.choices(params, self._schema, self._binned.features),
+            has_random_cuts=bool(params.extra_trees),
+            n_planes=self._loss.n_outputs if params.vector_leaves and not refreshed else 1,
+            needs_residuals=self._loss.refit_levels is not None,
+        )
+
+    def _learners(
+        self,
+        params: Params,
+        rows: Rows,
+        growth: Growth,
+        columns: ColumnRules,
+        history: History,
+        refreshed: Ensemble | None,
+    ) -> list[Learner]:
+        learners: list[Learner] = []
+        if params.booster == "linear" or columns.extrapolated:
+            learners.append(
+                LineLearner(rows, self._line(params, columns), history.ensemble(len(history.grown)))
+            )
+        if params.booster == "linear":
+            return learners
+        levels, n_outputs = self._loss.refit_levels, self._loss.n_outputs
+        ridge = Ridge(
+            float(params.linear_lambda),
+            bool(params.linear_guard),
+            levels is not None or params.path_smooth > 0,
+        )
+        leaves = LeafFitter(
+            self._session.team.board, growth.rules, growth.limits, ridge, columns.has_slope, levels
+        )
+        if refreshed:
+            return [*learners, Refresher(refreshed, leaves)]
+        outputs = [range(k, k + growth.n_planes) for k in range(0, n_outputs, growth.n_planes)]
+        forest = Forest(
+            outputs,
+            int(params.n_parallel_trees),
+            wants_slopes(params),
+            self._binned.recutter is not None,
+        )
+        draw = settings.draw_of(params, self._sets[0])
+        sampler = Sampler(draw, growth.choices, self._session.seed, growth.has_random_cuts)
+        return [
+            *learners,
+            Grower(
+                self._binned.features,
+                params.splits == "exact",
+                growth.policy,
+                forest,
+                sampler,
+                leaves,
+            ),
+        ]
+
+    def _line(self, params: Params, rules: ColumnRules) -> Line:
+        """The linear booster's line, or else the unpenalised trend that trees work around."""
+        is_booster, columns = params.booster == "linear", np.array(rules.extrapolated, np.int64)
+        if is_booster:
+            has_slope, cells = rules.has_slope, self._sets[0].table.sparse
+            if cells is not None:
+                has_slope = has_slope & (np.bincount(cells.indices, minlength=len(has_slope)) > 0)
+            columns = np.union1d(columns, np.flatnonzero(has_slope))
+        most_change = params.max_delta_step if is_booster else None
+        return Line(
+            columns=columns,
+            is_clamped=~np.isin(columns, rules.extrapolated) & bool(params.linear_guard),
+            signs=rules.signs[columns],
+            reg_lambda=float(params.reg_lambda) * is_booster,
+            reg_alpha=float(params.reg_alpha) * is_booster,
+            is_standardised=bool(params.linear_guard),
+            rate=None if is_booster else 1.0,
+            # On a logarithmic scale, a longer Newton step may overshoot.
+            most_change=float(most_change or (np.inf if self._loss.has_unit else 2.0)),
+        )
+
+    def _schedule(self, params: Params, history: History, run: Run) -> Schedule:
+        rate = settings.rate_of(params.learning_rate)
+        if params.booster != "dart" or run.refreshed:
+            return Schedule(rate)
+        return Dart(
+            rate,
+            Dropout(params.drop_rate, params.skip_drop, params.one_drop, self._session.seed),
+            history,
+        )
+
+    def _watches(self, params: Params, rows: Rows, run: Run) -> list[Watch]:
+        stops = np.cumsum([len(examples.truth) for examples in self._sets]).tolist()
+        scored: list[tuple[Array | slice, Truth]] = [
+            (slice(*stops[i : i + 2]), own.truth) for i, own in enumerate(self._sets[1:])
+        ]
+        if run.held_out is not None:
+            scored.append((run.held_out, self._sets[0].truth.take(run.held_out)))
+        return [
+            Watch(
+                rows,
+                where,
+                bind_metrics(params.metric, self._loss, truth),
+                run.patience if i == len(scored) else None,
+            )
+            for i, (where, truth) in enumerate(scored, 1)
+        ]

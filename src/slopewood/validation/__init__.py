@@ -1,0 +1,1 @@
+"""Cross-validation, and folds for rows that have an order in time."""
