@@ -11,11 +11,11 @@ PACKAGE = Path(slopewood.__file__).parent
 LAYERS = """
     errors arrays jit simd spread threads rng ordering params
     model data losses metrics predict growth
-    boosting backends formats
-    training recipes estimators validation
+    boosting backends formats explain
+    training recipes families estimators validation plot
     __init__ playground cli __main__
 """.split()  # noqa: SIM905
-APART = {"boosting", "backends", "formats"}
+APART = {"boosting", "backends", "formats", "explain"}
 MODULES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 

@@ -66,6 +66,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "plot":
+            return import_module("slopewood.plot")
         if name not in _HOMES:
             raise AttributeError(f"module 'slopewood' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"slopewood.{_HOMES[name]}"), name)

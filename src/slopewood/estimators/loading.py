@@ -3,20 +3,15 @@
 import os
 from typing import Any
 
+from sklearn.base import is_classifier
+
 from slopewood.errors import ModelFileError
 from slopewood.estimators.base import Booster
-from slopewood.estimators.classifier import BoostClassifier
-from slopewood.estimators.ranker import BoostRanker
-from slopewood.estimators.regressor import BoostRegressor
+from slopewood.estimators.kinds import KINDS
 from slopewood.estimators.saved import restore_params
-from slopewood.estimators.survival import BoostSurvival
 from slopewood.formats import native
 from slopewood.model.model import Model, require
 from slopewood.params.declare import check_values
-
-_KINDS = {
-    kind.__name__: kind for kind in (BoostRegressor, BoostClassifier, BoostRanker, BoostSurvival)
-}
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -36,11 +31,11 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _restore(model: Model, description: dict[str, Any]) -> Booster:
     try:
-        kind, scores = _KINDS[description["class"]], description["evals_result"]
-        require((kind is BoostClassifier) == (model.classes is not None), "bad classes")
+        kind, scores = KINDS[description["class"]], description["evals_result"]
         require(type(scores) is list and all(type(own) is dict for own in scores), "bad scores")
         estimator = kind(**restore_params(description["params"]))
         check_values(estimator)
+        require(is_classifier(estimator) == (model.classes is not None), "bad classes")
     except ModelFileError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

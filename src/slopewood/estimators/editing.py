@@ -1,0 +1,42 @@
+"""Copies of a fitted estimator with other trees."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from slopewood.errors import ParameterError
+from slopewood.estimators.predicting import Predicting
+from slopewood.params.declare import Interval, check_values
+from slopewood.recipes import plain
+
+
+class Editing(Predicting):
+    """None of these methods changes the estimator that it is called on."""
+
+    def slice(self, start: int | None = None, stop: int | None = None) -> Self:
+        """A copy with the baseline and a range of rounds, counted as in a Python slice."""
+        model = self._fitted()
+        rounds = range(model.ensemble.n_rounds)[start:stop]
+        return self._with(replace(model, ensemble=model.ensemble.sliced(rounds.start, rounds.stop)))
+
+    def reweight(self, index: int, factor: float) -> Self:
+        """A copy in which one tree's outputs are multiplied by a factor."""
+        if factor not in Interval():
+            raise ParameterError(f"factor must be a finite number; got {factor!r}.")
+        model = self._fitted()
+        factors = np.where(
+            np.arange(model.ensemble.n_trees) == self._tree_index(index), factor, 1.0
+        )
+        return self._with(replace(model, ensemble=model.ensemble.scaled(factors)))
+
+    def refresh(
+        self, X: Any, y: Any, sample_weight: Any = None, start_margin: Any = None, group: Any = None
+    ) -> Self:
+        """A copy with the same splits, whose baseline and leaves are fitted to other rows."""
+        model = self._fitted()
+        check_values(self)
+        loss, train = self._match(model, None, X, y, sample_weight, start_margin, group)
+        with plain.open_session(train, loss, self) as session:
+            fitted = plain.refresh(session, [train], self, model.ensemble)
+        return self._with(replace(model, schema=fitted.schema, ensemble=fitted.ensemble))

@@ -1,0 +1,127 @@
+"""What a fitted estimator knows, and its margins for new rows."""
+
+from collections.abc import Iterator
+from copy import copy
+from typing import Any, Self
+
+import numpy as np
+from sklearn.exceptions import NotFittedError
+
+from slopewood.arrays import Array, Floats
+from slopewood.boosting.callbacks import Scores
+from slopewood.data.table import Table, open_source
+from slopewood.estimators.reading import Reader, read_start_margin
+from slopewood.losses.links import apply_link
+from slopewood.losses.user import by_row
+from slopewood.metrics.catalogue import bind_metrics
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Model
+from slopewood.model.view import Node, link_nodes
+from slopewood.predict.predictor import Predictor
+
+
+class Predicting(Reader):
+    """The base of everything that needs a fitted model."""
+
+    model_: Model
+    evals_result_: list[Scores]
+
+    def _fitted(self) -> Model:
+        try:
+            return self.model_
+        except AttributeError:
+            raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit.") from None
+
+    @property
+    def n_estimators_(self) -> int:
+        """Rounds in the fitted model."""
+        return self._fitted().ensemble.n_rounds
+
+    @property
+    def n_features_in_(self) -> int:
+        """Columns seen in training."""
+        return self._fitted().schema.n_columns
+
+    @property
+    def feature_names_in_(self) -> Array:
+        """Names of the columns seen in training, if they had any."""
+        if (names := self._fitted().schema.names) is None:
+            raise AttributeError("the training table had no column names.")
+        return np.array(names, dtype=object)
+
+    def _with(self, model: Model) -> Self:
+        edited = copy(self)
+        edited.model_, edited.evals_result_ = model, []
+        return edited
+
+    def _tree_index(self, index: int) -> int:
+        n_trees = self._fitted().ensemble.n_trees
+        if not -n_trees <= index < n_trees:
+            raise IndexError(f"there is no tree {index}; the model has {n_trees}.")
+        return index % n_trees
+
+    def tree(self, index: int) -> Node:
+        """The root of a tree. With several outputs, trees serve each in turn."""
+        model = self._fitted()
+        return link_nodes(model.ensemble.tree(self._tree_index(index)), model.schema)
+
+    def predict_margin(self, X: Any, start_margin: Any = None) -> Floats:
+        """Raw scores of shape (n_rows,), or (n_rows, n_outputs) if there are several outputs."""
+        return by_row(self._margins(X, start_margin))
+
+    def staged_predict_margin(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
+        """Yield `predict_margin` after each round's trees."""
+        return map(by_row, self._staged_margins(X, start_margin))
+
+    def _predictions(self, margin: Floats) -> Floats:
+        model = self.model_
+        predictions = by_row(apply_link(model.link, model.n_levels, margin))
+        is_grid = 1 < model.n_levels < len(margin)
+        return (
+            predictions.reshape(len(predictions), len(margin) // model.n_levels, model.n_levels)
+            if is_grid
+            else predictions
+        )
+
+    def _open(self, X: Any, start_margin: Any) -> tuple[Model, Table, Floats]:
+        model = self._fitted()
+        table = Table.match(open_source(X), model.schema, type(self).__name__)
+        start = read_start_margin(model, table, start_margin)
+        return model, table, model.ensemble.starting_margins(table.n_rows, start, table.offsets())
+
+    def _margins(self, X: Any, start_margin: Any) -> Floats:
+        model, table, margin = self._open(X, start_margin)
+        Predictor.of(model.ensemble).add_to(margin, table, self.n_jobs)
+        return margin
+
+    def _staged_margins(self, X: Any, start_margin: Any) -> Iterator[Floats]:
+        model, table, margin = self._open(X, start_margin)
+
+        def stages(ensemble: Ensemble) -> Iterator[Floats]:
+            for trees in ensemble.rounds():
+                Predictor(Ensemble.of(ensemble.baseline, [trees])).add_to(
+                    margin, table, self.n_jobs
+                )
+                yield margin.copy()
+
+        return stages(model.ensemble)
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        start_margin: Any = None,
+        group: Any = None,
+        metric: Any = None,
+    ) -> dict[str, float]:
+        """Scores by name, for `metric` or else the estimator's own."""
+        model = self._fitted()
+        loss, rows = self._match(model, None, X, y, sample_weight, start_margin, group)
+        margin = model.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset)
+        scorers = bind_metrics(self.metric if metric is None else metric, loss, rows.truth)
+        for scorer in scorers:
+            if scorer.name == "loss-change":  # which is measured from here
+                scorer.score(margin)
+        Predictor.of(model.ensemble).add_to(margin, rows.table, self.n_jobs)
+        return {name: score(margin) for name, _, score in scorers}
