@@ -43,6 +43,7 @@ FIT = """
     print(min(times), 1024 * (kilobytes("VmHWM") - before))
 """
 INTERRUPT = """
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     delays = []
     for wait in 0.05, 0.15, 0.3, 0.6, 1.1:
         threading.Timer(wait, signal.raise_signal, [signal.SIGINT]).start()

@@ -18,7 +18,8 @@ from slopewood.losses.classification import Hinge, Logistic, Softmax
 from slopewood.losses.links import both_chances
 from slopewood.losses.user import user_loss
 from slopewood.model.model import Link
-from slopewood.params.declare import DICT, FUNCTION, SHARE, Interval, documented, param
+from slopewood.params.declare import SHARE, Interval, documented
+from slopewood.params.tasks import ClassifierParams
 from slopewood.training.examples import Examples
 
 
@@ -41,7 +42,7 @@ def _by_class(given: Mapping[Any, float], classes: Array, name: str, allowed: In
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostClassifier(MultiOutputMixin, ClassifierMixin, Booster):  # type: ignore[misc]
+class BoostClassifier(MultiOutputMixin, ClassifierMixin, Booster, ClassifierParams):  # type: ignore[misc]
     """Gradient-boosted trees for two classes or more, or for several labels that are 0 or 1.
 
     Examples
@@ -52,21 +53,6 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Booster):  # type: igno
     >>> model.predict([[0.1], [0.9]]).tolist()
     ['low', 'high']
     """
-
-    loss: Any = param(
-        "log",
-        ["log", "hinge", FUNCTION],
-        "What to minimise. A function maps `(y, margin)` to `(gradient, Hessian)`; `y` holds "
-        "positions in `classes_`.",
-    )
-    class_weight: Any = param(
-        None,
-        [DICT, "balanced", None],
-        'Multiplies the weights of each class\'s rows. "balanced" gives all the same total.',
-    )
-    class_subsample: Any = param(
-        None, [DICT, None], "Share of each class's rows that a round sees, without reweighting."
-    )
 
     def _learn_target(
         self, y: Any, n_rows: int, weight: Floats | None

@@ -7,13 +7,14 @@ from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.estimators.base import NumericBooster
 from slopewood.losses.base import Loss, Truth
-from slopewood.losses.ranking import KINDS, Ranking
-from slopewood.params.declare import COUNT, documented, param
+from slopewood.losses.ranking import Ranking
+from slopewood.params.declare import documented
+from slopewood.params.tasks import RankerParams
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostRanker(NumericBooster):
+class BoostRanker(NumericBooster, RankerParams):
     """Gradient-boosted trees whose scores put each group's most relevant rows first.
 
     Examples
@@ -25,15 +26,6 @@ class BoostRanker(NumericBooster):
     >>> model.score(X, relevance, group=query) > 0.99
     True
     """
-
-    loss: str = param(
-        "ndcg",
-        KINDS,
-        "LambdaMART for all pairs alike, for NDCG or for average precision; or XE-NDCG.",
-    )
-    rank_cutoff: int = param(
-        32, [COUNT], "LambdaMART uses the pairs that have a row among a group's first so many."
-    )
 
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         return targets.read_numbers(y, n_rows, "y")[None]

@@ -14,16 +14,9 @@ from slopewood.losses.base import Loss, Truth
 from slopewood.losses.classification import Logistic, Softmax
 from slopewood.losses.user import user_loss
 from slopewood.params.declare import (
-    COLUMN,
-    FLAG,
-    FRACTION,
-    FUNCTION,
-    Auto,
-    Interval,
     documented,
-    list_of,
-    param,
 )
+from slopewood.params.tasks import RegressorParams
 
 _LOSSES: dict[str, Any] = {
     kind.name: kind
@@ -45,7 +38,7 @@ _LOSSES: dict[str, Any] = {
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostRegressor(MultiOutputMixin, RegressorMixin, NumericBooster):  # type: ignore[misc]
+class BoostRegressor(MultiOutputMixin, RegressorMixin, NumericBooster, RegressorParams):  # type: ignore[misc]
     """Gradient-boosted trees for one numeric target or several.
 
     Examples
@@ -56,36 +49,6 @@ class BoostRegressor(MultiOutputMixin, RegressorMixin, NumericBooster):  # type:
     >>> model.predict([[0.25]]).round(2)
     array([0.5])
     """
-
-    loss: Any = param(
-        "squared",
-        [*_LOSSES, FUNCTION],
-        'What to minimise. "log" and "softmax" are for soft labels. A function maps `(y, margin)` '
-        "to `(gradient, Hessian)`.",
-    )
-    quantile: Any = param(
-        0.5,
-        [FRACTION, list_of(FRACTION, "a rising list of those")],
-        "The level, or levels, of the quantile or expectile loss.",
-    )
-    leaf_refit: bool | Auto = param(
-        "auto",
-        [FLAG, "auto"],
-        "With the absolute or quantile loss, set each leaf to its residuals' exact quantile.",
-    )
-    huber_delta: float | Auto = param(
-        "auto",
-        [Interval(above=0), "auto"],
-        'Where the Huber loss bends. "auto" is the target\'s median absolute deviation.',
-    )
-    tweedie_power: float = param(
-        1.5, [Interval(above=1, below=2)], "The power of the mean that the variance follows."
-    )
-    exposure: str | int | None = param(
-        None,
-        [COLUMN, None],
-        "A column that multiplies the prediction, in fitting and predicting: years insured, say.",
-    )
 
     def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
         n_targets, options = len(truth.y), dict[str, Any]()

@@ -8,13 +8,14 @@ from slopewood.data import targets
 from slopewood.errors import DataError
 from slopewood.estimators.base import NumericBooster
 from slopewood.losses.base import Loss, Truth
-from slopewood.losses.survival import DISTRIBUTIONS, Cox, FailureTime
-from slopewood.params.declare import Interval, documented, param
+from slopewood.losses.survival import Cox, FailureTime
+from slopewood.params.declare import documented
+from slopewood.params.tasks import SurvivalParams
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostSurvival(NumericBooster):
+class BoostSurvival(NumericBooster, SurvivalParams):
     """Gradient-boosted trees that predict a relative hazard (Cox) or a time (AFT).
 
     `y` has two columns: a time and a flag that is 1 for an event. Columns named `lower` and `upper`
@@ -28,10 +29,6 @@ class BoostSurvival(NumericBooster):
     >>> sw.BoostSurvival(loss="aft", n_estimators=50).fit(X, y).predict([[3.0]]).round()
     array([3.])
     """
-
-    loss: str = param("cox", ["cox", "aft"], "Proportional hazards, or accelerated failure times.")
-    aft_distribution: str = param("normal", DISTRIBUTIONS, "The noise in AFT's log time.")
-    aft_scale: float = param(1.0, [Interval(above=0)], "The scale of that noise.")
 
     def _learn_target(
         self, y: Any, n_rows: int, weight: Floats | None

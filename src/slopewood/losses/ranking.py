@@ -12,11 +12,11 @@ from slopewood.jit import rule, step
 from slopewood.losses.base import SMALLEST_HESS, Filler, Loss, Truth
 from slopewood.losses.links import exp
 from slopewood.ordering import sort_by
+from slopewood.params.tasks import RANKING_LOSSES
 from slopewood.rng import uniform
 from slopewood.simd import load, splat, store, total, vector, where
 from slopewood.spread import N_MEMBERS, Board, parallel
 
-KINDS = ("pairwise", "ndcg", "map", "xe_ndcg")
 _PAIRWISE, _NDCG, _MAP = range(3)
 _MOST_RELEVANCE = 31
 _TASK_GROUPS = 16
@@ -161,7 +161,7 @@ def check_relevance(truth: Truth, loss: Loss) -> None:
 
 @dataclass(frozen=True)
 class Ranking(Loss):
-    """One of `KINDS`. Pairs need a member among a group's first `cutoff` rows."""
+    """One of `RANKING_LOSSES`. Pairs need a member among a group's first `cutoff` rows."""
 
     kind: str = "ndcg"
     cutoff: int = 32
@@ -194,7 +194,7 @@ class Ranking(Loss):
 
     def filler(self, board: Board, truth: Truth) -> Filler:
         groups = list_groups(truth, self.kind, self.cutoff)
-        n_tasks, kind = -(-len(groups.ideals) // _TASK_GROUPS), KINDS.index(self.kind)
+        n_tasks, kind = -(-len(groups.ideals) // _TASK_GROUPS), RANKING_LOSSES.index(self.kind)
         scratch = np.zeros((board[N_MEMBERS], _HESS + 1, len(groups.discounts) + _WIDTH))
 
         def fill(key: int, margin: Floats, pairs: Floats) -> None:

@@ -11,10 +11,10 @@ from slopewood.jit import kernel, rule, step, unsigned
 from slopewood.losses.base import SMALLEST_HESS, Filler, Loss, Truth
 from slopewood.losses.links import exp, sigmoid
 from slopewood.model.model import Link
+from slopewood.params.tasks import AFT_DISTRIBUTIONS
 from slopewood.spread import Board, parallel
 from slopewood.threads import SOLO
 
-DISTRIBUTIONS = ("normal", "logistic", "extreme")
 _NORMAL, _LOGISTIC = range(2)
 _MOST_DERIVATIVE = 15.0
 _TASK_ROWS = 2048
@@ -197,7 +197,7 @@ class FailureTime(Survival):
     def _run(
         self, board: Board, logs: Floats, margin: Floats, pairs: Floats, losses: Floats
     ) -> None:
-        noise = DISTRIBUTIONS.index(self.distribution), self.scale
+        noise = AFT_DISTRIBUTIONS.index(self.distribution), self.scale
         _aft_rows(board, -(-logs.shape[1] // _TASK_ROWS), logs, *noise, margin, pairs, losses)
 
     def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
