@@ -1,7 +1,7 @@
 """Any accepted `X` behind one interface, with its columns in the model's order."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from slopewood.arrays import (
 )
 from slopewood.data import encoding, frames, values
 from slopewood.data.derived import derive
+from slopewood.data.profiling import Profiler, profile_sparse
 from slopewood.data.values import Values, refuse_rows
 from slopewood.errors import ColumnTypeError, DataError
+from slopewood.model.profile import merge_profiles
 from slopewood.model.schema import PLAIN, Kind, Schema
 
 MOST_ROWS = 2**31 - 1
@@ -124,15 +126,40 @@ class Table:
     def learn(cls, source: Source, weight: Floats | None, keeps_rare: bool = False) -> "Table":
         """Read a training table, and describe its columns."""
         encoded, categories = {}, {}
-        if source.array is None and source.read is not None:
+        if source.sparse is not None:
+            schema = Schema(source.n_columns, profile=profile_sparse(source.sparse, weight))
+            return cls(source, schema, range(source.n_columns))
+        profiler = Profiler(source.n_rows, source.n_columns, weight)
+        if source.array is not None:
+            profiler.add_array(source.array)
+        else:
+            assert source.read is not None
             for index in range(source.n_columns):
                 found = source.read(index)
                 if (column := encoding.describe(found, weight, keeps_rare)) != PLAIN:
                     encoded[index] = column
                 if found.kind is Kind.CATEGORIES:
                     categories[index] = found
-        schema = Schema(source.n_columns, source.names, encoded)
+                profiler.add_column(index, found, column)
+        schema = Schema(source.n_columns, source.names, encoded, profile=profiler.profile())
         return cls(source, schema, range(source.n_columns), categories)
+
+    def profiled(self, weight: Floats | None) -> "Table":
+        """The same rows, under a schema whose profile covers them too."""
+        if self.schema.profile is None:
+            return self
+        if self._source.sparse is not None:
+            own = profile_sparse(self._source.sparse, weight)
+        else:
+            profiler = Profiler(self.n_rows, self.schema.n_columns, weight)
+            if self.array is not None:
+                profiler.add_array(self.array)
+            else:
+                for index in range(self.schema.n_columns):
+                    profiler.add_encoded(index, self.column(index), self.schema.column(index))
+            own = profiler.profile()
+        merged = merge_profiles([self.schema.profile, own])
+        return self.with_schema(replace(self.schema, profile=merged))
 
     @classmethod
     def match(cls, source: Source, schema: Schema, owner: str) -> "Table":

@@ -117,7 +117,7 @@ class Predicting(Reader):
     ) -> dict[str, float]:
         """Scores by name, for `metric` or else the estimator's own."""
         model = self._fitted()
-        loss, rows = self._match(model, None, X, y, sample_weight, start_margin, group)
+        loss, rows = self._read_examples(model, None, X, y, sample_weight, start_margin, group)
         margin = model.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset)
         scorers = bind_metrics(self.metric if metric is None else metric, loss, rows.truth)
         for scorer in scorers:

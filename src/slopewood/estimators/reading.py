@@ -82,6 +82,20 @@ class Reader(Params):
         start_margin: Any,
         group: Any,
     ) -> tuple[Loss, Examples]:
+        """Read further rows to learn from; their schema's profile covers them too."""
+        loss, rows = self._read_examples(model, loss, X, y, weight, start_margin, group)
+        return loss, replace(rows, table=rows.table.profiled(rows.truth.weight))
+
+    def _read_examples(
+        self,
+        model: Model,
+        loss: Loss | None,
+        X: Any,
+        y: Any,
+        weight: Any,
+        start_margin: Any,
+        group: Any,
+    ) -> tuple[Loss, Examples]:
         """Read rows for a model whose columns and classes are settled."""
         source = open_source(X)
         check_trainable(source)
@@ -137,7 +151,7 @@ class Reader(Params):
         for index, (entry, group) in enumerate(zip(listed, groups, strict=True)):
             X, y, weight, start_margin = (*entry, None, None)[:4]
             try:
-                yield self._match(model, loss, X, y, weight, start_margin, group)[1]
+                yield self._read_examples(model, loss, X, y, weight, start_margin, group)[1]
             except DataError as error:
                 raise DataError(f"in eval_set {index}, {error}") from None
 

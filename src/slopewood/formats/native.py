@@ -5,6 +5,7 @@ import os
 import struct
 import uuid
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,6 +15,7 @@ from slopewood.arrays import Array
 from slopewood.errors import ModelFileError
 from slopewood.model.ensemble import NODE, TERM, Ensemble
 from slopewood.model.model import Link, Model, check_model, require
+from slopewood.model.profile import N_DECILES, SPAN, Profile
 from slopewood.model.schema import Column, Derived, Kind, Operation, Schema
 
 MAGIC = b"\x89SLOPE\r\n"
@@ -32,6 +34,7 @@ _PARTS = {
     "round_starts": np.dtype("i8"),
 }
 _LOOKUP_PARTS = {"keys": np.dtype("i8"), "values": np.dtype("f8")}
+_PROFILE_PARTS = {"spans": SPAN, "deciles": np.dtype("f8")}
 
 
 def _fields(array: Array) -> list[Array]:
@@ -66,6 +69,8 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         arrays[name] = np.concatenate(
             [np.empty(0, dtype), *(getattr(d, name) for d in schema.derived)]
         )
+    profile = schema.profile or Profile(np.empty(0, SPAN), np.empty(0))
+    arrays |= {name: getattr(profile, name) for name in _PROFILE_PARTS}
     description = {
         "estimator": estimator,
         "n_columns": schema.n_columns,
@@ -157,7 +162,7 @@ def _is_count(value: Any, limit: int) -> bool:
 
 def _parse(description: dict[str, Any], body: bytes) -> Model:
     arrays, offset = {}, 0
-    for name, dtype in (_PARTS | _LOOKUP_PARTS).items():
+    for name, dtype in (_PARTS | _LOOKUP_PARTS | _PROFILE_PARTS).items():
         size = description["sizes"][name]
         require(_is_count(size, 2 * len(body) // dtype.itemsize), "bad sizes")
         arrays[name] = np.zeros(size, dtype)
@@ -171,6 +176,8 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
     labels = None if classes is None else _parse_classes(classes["dtype"], classes["labels"])
     require(_is_count(description["n_levels"], 2**31), "bad levels")
     schema = _parse_schema(description, arrays.pop("keys"), arrays.pop("values"))
+    profile = Profile(arrays.pop("spans"), arrays.pop("deciles").reshape(-1, N_DECILES))
+    schema = replace(schema, profile=profile if len(profile.spans) else None)
     link = Link[description["link"]]
     return Model(schema, Ensemble(**arrays), labels, needs_start, link, description["n_levels"])
 

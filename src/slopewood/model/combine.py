@@ -10,6 +10,7 @@ from slopewood.arrays import Array, Ints
 from slopewood.errors import ParameterError
 from slopewood.model.ensemble import Ensemble, copy_records
 from slopewood.model.model import Model
+from slopewood.model.profile import Profile, merge_profiles
 from slopewood.model.schema import ARITHMETIC, KEY_BITS, LOOKUPS, Column, Derived, Kind, Schema
 
 
@@ -71,6 +72,12 @@ def _recoded(ensemble: Ensemble, old: Schema, new: Schema, first_derived: int) -
     )
 
 
+def _recoded_profile(old: Schema, new: Schema) -> Profile | None:
+    columns = sorted(new.encoded)
+    amounts = [old.column(index).origin - new.column(index).origin for index in columns]
+    return old.profile and old.profile.shifted(np.array(columns, int), np.array(amounts, float))
+
+
 def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
     """One model whose margins are the weighted sum of all. An offset still counts once."""
     first, schemas = models[0], [model.schema for model in models]
@@ -99,5 +106,6 @@ def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
                 _recoded_lookup(own, model.schema, shared) if own.operation in LOOKUPS else own
             )
     unsplit = frozenset.intersection(*(schema.unsplit for schema in schemas))
-    schema = replace(shared, derived=tuple(derived), unsplit=unsplit)
+    profile = merge_profiles([_recoded_profile(schema, shared) for schema in schemas])
+    schema = replace(shared, derived=tuple(derived), unsplit=unsplit, profile=profile)
     return replace(first, schema=schema, ensemble=reduce(Ensemble.followed_by, ensembles))

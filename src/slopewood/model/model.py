@@ -57,6 +57,7 @@ def check_model(model: Model) -> None:
     require(np.isfinite(ensemble.rates), "bad rates")
     for derived in model.schema.derived:
         _check_derived(derived, model.schema)
+    _check_profile(model.schema)
     totals = [len(ensemble.nodes), len(ensemble.categories), len(ensemble.terms)]
     require((starts >= 0) & (starts <= totals) & (starts[0] == 0), "bad tree offsets")
     sizes = np.diff(starts, axis=0)
@@ -79,6 +80,17 @@ def _check_derived(derived: Derived, schema: Schema) -> None:
         require(derived.keys[1:] > derived.keys[:-1], "a bad lookup")
     else:
         require(len(kinds) == 1 + (derived.operation in ARITHMETIC), "a bad derived column")
+
+
+def _check_profile(schema: Schema) -> None:
+    if schema.profile is None:
+        return
+    spans = schema.profile.spans
+    require((spans["column"] >= 0) & (spans["column"] < schema.n_columns), "an unknown column")
+    require((np.diff(spans["column"]) > 0).all(), "a bad profile")
+    require(len(schema.profile.deciles) in (0, len(spans)), "a bad profile")
+    for shares in spans["missing"], spans["rare"]:
+        require((shares >= 0) & (shares <= 1), "a bad profile")
 
 
 def _check_shape(ensemble: Ensemble, tree: Array) -> None:

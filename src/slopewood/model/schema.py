@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from slopewood.arrays import Floats, Ints
+from slopewood.model.profile import Profile
 
 Label = str | int | float | bool
 
@@ -95,6 +96,7 @@ class Schema:
     unsplit: frozenset[int] = frozenset()  # columns that trees do not use directly
     offset: int | None = None  # this column is added to the margins
     exposure: int | None = None  # and this one's logarithm
+    profile: Profile | None = field(default=None, compare=False)  # an imported model has none
 
     @property
     def n_inputs(self) -> int:

@@ -1,0 +1,148 @@
+"""Measuring a training table's profile: exact ranges, and the rest from a small sample."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data.encoding import encode
+from slopewood.data.values import Values
+from slopewood.model.profile import N_DECILES, SPAN, Profile
+from slopewood.model.schema import PLAIN, Column, Kind
+
+MOST_SPARSE_COLUMNS = 2**14  # half a megabyte of the model file
+_SAMPLE_ROWS = 256
+_BLOCK_CELLS = 2**17  # a block stays in the cache for all the passes over it
+_LEAST_BLOCK_ROWS = 2**12
+_FOLDED_ROWS = 32
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def _reduce_rows(operation: np.ufunc, block: Array) -> Array:
+    if block.flags.c_contiguous and len(block) % _FOLDED_ROWS == 0:
+        # NumPy pays for each row that it visits, so narrow rows are laid end to end.
+        long_rows = block.reshape(len(block) // _FOLDED_ROWS, -1)
+        block = operation.reduce(long_rows).reshape(_FOLDED_ROWS, -1)
+    return operation.reduce(block)
+
+
+class Profiler:
+    """Takes a dense table whole or a column at a time, and then gives its profile."""
+
+    def __init__(self, n_rows: int, n_columns: int, weight: Floats | None) -> None:
+        self._is_counted = None if weight is None or weight.all() else weight > 0
+        self._n_rows = n_rows if weight is None else int(np.count_nonzero(weight))
+        # One row from each of equal strata, at places that cannot lock on to a period.
+        strata = np.arange(min(self._n_rows, _SAMPLE_ROWS))
+        self._rows = ((strata + strata * _GOLDEN % 1) * self._n_rows / len(strata)).astype(np.int64)
+        if self._is_counted is not None:
+            self._rows = np.flatnonzero(self._is_counted)[self._rows]
+        self._sample = np.full((n_columns, len(strata)), np.nan)
+        self._low, self._high = np.full((2, n_columns), np.nan)
+        self._has_missing = np.zeros(n_columns, bool)
+        self._is_categorical = np.zeros(n_columns, bool)
+        self._rare = np.zeros(n_columns)
+
+    def add_array(self, array: Array) -> None:
+        """Take every column, as floats."""
+        self._sample[:] = array[self._rows].T
+        size = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // array.shape[1] // _FOLDED_ROWS * _FOLDED_ROWS)
+        for start in range(0, len(array), size):
+            block = array[start : start + size]
+            if self._is_counted is not None:
+                block = block[self._is_counted[start : start + size]]
+            whole = len(block) - len(block) % _FOLDED_ROWS
+            for part in filter(len, (block[:whole], block[whole:])):
+                self._add_block(part)
+
+    def _add_block(self, block: Array) -> None:
+        low = _reduce_rows(np.minimum, block)
+        if (has_missing := np.isnan(low)).any():
+            self._has_missing |= has_missing
+            low = _reduce_rows(np.fmin, block)
+        np.fmin(self._low, low, out=self._low)
+        np.fmax(self._high, _reduce_rows(np.fmax, block), out=self._high)
+
+    def add_column(self, index: int, values: Values, column: Column) -> None:
+        """Take a column as it was read. Only its extremes and its sample are encoded."""
+        data = values.data if self._is_counted is None else values.data[self._is_counted]
+        if column.kind is Kind.NOTHING:
+            self._has_missing[index] = True
+        elif values.kind is Kind.CATEGORIES:
+            self._add_categories(index, values, data, column)
+        else:
+            self._add_numbers(index, values, data, column)
+
+    def _add_categories(self, index: int, values: Values, codes: Array, column: Column) -> None:
+        self._is_categorical[index] = True
+        self._has_missing[index] = codes.min() < 0
+        self._sample[index, values.data[self._rows] >= 0] = 0.0
+        if len(column.categories) < len(values.labels):
+            is_rare = np.array([*(label not in column.codes for label in values.labels), False])
+            self._rare[index] = np.count_nonzero(is_rare.take(codes)) / len(codes)
+
+    def _add_numbers(self, index: int, values: Values, data: Array, column: Column) -> None:
+        if values.missing is not None:
+            missing = values.missing[slice(None) if self._is_counted is None else self._is_counted]
+            self._has_missing[index] = missing.any()
+            data = data[~missing] if self._has_missing[index] else data
+        low = data.min()
+        if low != low:
+            self._has_missing[index] = True
+            low = np.fmin.reduce(data)
+        picked = np.concatenate([(low, np.fmax.reduce(data)), values.data[self._rows]])
+        if column is not PLAIN:
+            picked = encode(replace(values, data=picked, missing=None), column, "")
+        self._low[index], self._high[index] = picked[:2]
+        self._sample[index] = picked[2:]
+        if values.missing is not None:
+            self._sample[index, values.missing[self._rows]] = np.nan
+
+    def add_encoded(self, index: int, numbers: Array, column: Column) -> None:
+        """Take a column as trees see it."""
+        counted = numbers if self._is_counted is None else numbers[self._is_counted]
+        self._add_numbers(index, Values(Kind.NUMBERS, numbers), counted, PLAIN)
+        if column.kind is Kind.CATEGORIES:
+            self._is_categorical[index] = True
+            self._rare[index] = np.mean(counted == len(column.categories))
+
+    def profile(self) -> Profile:
+        """The profile of what was taken."""
+        self._sample.sort()
+        n_columns, size = self._sample.shape
+        n_present = np.full(n_columns, size)
+        n_present[self._has_missing] -= np.isnan(self._sample[self._has_missing]).sum(axis=1)
+        places = n_present[:, None] * np.arange(1, N_DECILES + 1) // (N_DECILES + 1)
+        deciles = self._sample[np.arange(n_columns)[:, None], places]
+        for numbers in deciles, self._low, self._high:
+            numbers[self._is_categorical] = np.nan
+        spans = np.empty(n_columns, SPAN)
+        spans["column"] = np.arange(n_columns)
+        spans["low"] = self._low
+        spans["high"] = self._high
+        spans["missing"] = np.maximum(1 - n_present / size, self._has_missing / self._n_rows)
+        spans["rare"] = self._rare
+        return Profile(spans, deciles)
+
+
+def profile_sparse(rows: Any, weight: Floats | None) -> Profile:
+    """The profile of the fullest columns of compressed rows."""
+    rows = rows if weight is None or weight.all() else rows[weight > 0]
+    n_rows, n_columns = rows.shape
+    n_stored = np.bincount(rows.indices, minlength=n_columns)
+    columns = np.arange(n_columns) if n_columns <= MOST_SPARSE_COLUMNS else np.flatnonzero(n_stored)
+    columns = np.sort(columns[np.argsort(-n_stored[columns], kind="stable")[:MOST_SPARSE_COLUMNS]])
+    spans = np.zeros(len(columns), SPAN)
+    spans["column"] = columns
+    is_missing = np.isnan(rows.data)
+    places, values = rows.indices, rows.data
+    if is_missing.any():
+        spans["missing"] = np.bincount(places[is_missing], minlength=n_columns)[columns] / n_rows
+        places, values = places[~is_missing], values[~is_missing]
+    for name, operation, start in ("low", np.minimum, np.inf), ("high", np.maximum, -np.inf):
+        extremes = np.zeros(n_columns)  # as an absent cell is 0
+        extremes[columns[n_stored[columns] == n_rows]] = start
+        operation.at(extremes, places, values)
+        spans[name] = np.where(spans["missing"] == 1, np.nan, extremes[columns])
+    return Profile(spans, np.empty((0, N_DECILES)))
