@@ -1,10 +1,13 @@
 """slopewood's own model file. docs/model-file.md describes the format."""
 
+import errno
 import json
 import os
 import struct
 import uuid
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +16,7 @@ import numpy as np
 
 from slopewood.arrays import Array
 from slopewood.errors import ModelFileError
+from slopewood.model.calibration import Band, Calibration, Width
 from slopewood.model.ensemble import NODE, TERM, Ensemble
 from slopewood.model.model import Link, Model, check_model, require
 from slopewood.model.profile import N_DECILES, SPAN, Profile
@@ -35,6 +39,8 @@ _PARTS = {
 }
 _LOOKUP_PARTS = {"keys": np.dtype("i8"), "values": np.dtype("f8")}
 _PROFILE_PARTS = {"spans": SPAN, "deciles": np.dtype("f8")}
+_BAND_PARTS = dict.fromkeys(["scores", "mass"], np.dtype("f8"))
+_WIDTH_PARTS = dict.fromkeys(["knots", "below", "above", "limits"], np.dtype("f8"))
 
 
 def _fields(array: Array) -> list[Array]:
@@ -62,6 +68,15 @@ def _describe_classes(classes: Array) -> dict[str, Any]:
     return {"dtype": "O" if kind == "T" else classes.dtype.str, "labels": labels}
 
 
+def _band_arrays(band: Band) -> dict[str, Array]:
+    owners = (band, _BAND_PARTS), (band.width, _WIDTH_PARTS), (band.width.trees, _PARTS)
+    return {name: getattr(owner, name) for owner, parts in owners for name in parts}
+
+
+def _sizes(arrays: dict[str, Array]) -> dict[str, int]:
+    return {name: array.size for name, array in arrays.items()}
+
+
 def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
     """A model and its estimator's description, as a file's contents."""
     schema, arrays = model.schema, {name: getattr(model.ensemble, name) for name in _PARTS}
@@ -71,6 +86,7 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         )
     profile = schema.profile or Profile(np.empty(0, SPAN), np.empty(0))
     arrays |= {name: getattr(profile, name) for name in _PROFILE_PARTS}
+    bands = [*map(_band_arrays, model.calibration.bands)] if model.calibration else []
     description = {
         "estimator": estimator,
         "n_columns": schema.n_columns,
@@ -87,25 +103,32 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         "n_levels": model.n_levels,
         "classes": None if model.classes is None else _describe_classes(model.classes),
         "needs_start_margin": model.needs_start_margin,
-        "sizes": {name: array.size for name, array in arrays.items()},
+        "distribution": model.distribution,
+        "roles": dict(model.roles),
+        "sizes": _sizes(arrays),
+        "bands": [*map(_sizes, bands)],
+        "monotone_bands": bool(model.calibration and model.calibration.is_monotone),
     }
     header = json.dumps(description, separators=(",", ":")).encode()
-    fields = (field for array in arrays.values() for field in _fields(array))
+    fields = (field for own in (arrays, *bands) for part in own.values() for field in _fields(part))
     body = b"".join(field.astype(_stored_type(field)).tobytes() for field in fields)
     _check_sizes(len(header), len(body))
     checksum = zlib.crc32(body, zlib.crc32(header))
     return _PREFIX.pack(MAGIC, VERSION, checksum, len(header), len(body)) + header + body
 
 
-def write(path: str | os.PathLike[str], contents: bytes) -> None:
-    """Replace a file all at once, or not at all."""
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` all at once if the block succeeds, or not at all."""
     target = Path(path).resolve()
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             if target.exists():
                 draft.chmod(target.stat().st_mode & 0o777)
-            file.write(contents)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -113,6 +136,12 @@ def write(path: str | os.PathLike[str], contents: bytes) -> None:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write(path: str | os.PathLike[str], contents: bytes) -> None:
+    """Replace a file all at once, or not at all."""
+    with replacing(path) as file:
+        file.write(contents)
 
 
 def _check_sizes(header_size: int, body_size: int) -> None:
@@ -160,17 +189,43 @@ def _is_count(value: Any, limit: int) -> bool:
     return type(value) is int and 0 <= value <= limit
 
 
-def _parse(description: dict[str, Any], body: bytes) -> Model:
-    arrays, offset = {}, 0
-    for name, dtype in (_PARTS | _LOOKUP_PARTS | _PROFILE_PARTS).items():
-        size = description["sizes"][name]
+def _read_arrays(
+    parts: dict[str, np.dtype], sizes: dict[str, int], body: bytes, offset: int
+) -> tuple[dict[str, Array], int]:
+    """Some arrays that include an ensemble's, and where they end."""
+    arrays = {}
+    for name, dtype in parts.items():
+        size = sizes[name]
         require(_is_count(size, 2 * len(body) // dtype.itemsize), "bad sizes")
         arrays[name] = np.zeros(size, dtype)
         for field in _fields(arrays[name]):
             field[:] = np.frombuffer(body, _stored_type(field), size, offset)
             offset += field.size * field.itemsize
-    require(offset == len(body), "bad sizes")
     arrays["starts"] = arrays["starts"].reshape(-1, 3)
+    return arrays, offset
+
+
+def _parse_bands(listed: Any, body: bytes, offset: int) -> tuple[Band, ...]:
+    bands = []
+    for sizes in listed:
+        arrays, offset = _read_arrays(_BAND_PARTS | _WIDTH_PARTS | _PARTS, sizes, body, offset)
+        scores = [arrays.pop(name) for name in _BAND_PARTS]
+        curves = {name: arrays.pop(name) for name in _WIDTH_PARTS}
+        bands.append(Band(scores[0], scores[1], Width(trees=Ensemble(**arrays), **curves)))
+    require(offset == len(body), "bad sizes")
+    return tuple(bands)
+
+
+def _parse_roles(roles: Any) -> dict[str, tuple[str, ...]]:
+    for names in roles.values():
+        require(type(names) is list and all(type(name) is str for name in names), "bad roles")
+    return {role: tuple(names) for role, names in roles.items()}
+
+
+def _parse(description: dict[str, Any], body: bytes) -> Model:
+    parts = _PARTS | _LOOKUP_PARTS | _PROFILE_PARTS
+    arrays, offset = _read_arrays(parts, description["sizes"], body, 0)
+    bands = _parse_bands(description["bands"], body, offset)
     classes, needs_start = description["classes"], description["needs_start_margin"]
     require(type(needs_start) is bool, "a bad flag")
     labels = None if classes is None else _parse_classes(classes["dtype"], classes["labels"])
@@ -178,8 +233,20 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
     schema = _parse_schema(description, arrays.pop("keys"), arrays.pop("values"))
     profile = Profile(arrays.pop("spans"), arrays.pop("deciles").reshape(-1, N_DECILES))
     schema = replace(schema, profile=profile if len(profile.spans) else None)
-    link = Link[description["link"]]
-    return Model(schema, Ensemble(**arrays), labels, needs_start, link, description["n_levels"])
+    ensemble = Ensemble(**arrays)
+    require(type(description["monotone_bands"]) is bool, "a bad flag")
+    require(isinstance(description["distribution"], str | None), "a bad distribution")
+    return Model(
+        schema,
+        ensemble,
+        labels,
+        needs_start,
+        Link[description["link"]],
+        description["n_levels"],
+        description["distribution"],
+        Calibration(ensemble, bands, description["monotone_bands"]) if bands else None,
+        _parse_roles(description["roles"]),
+    )
 
 
 def _parse_labels(labels: Any) -> tuple[Any, ...]:

@@ -1,12 +1,14 @@
 """Everything that prediction needs, and the check that makes it safe to hand to a kernel."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 import numpy as np
 
 from slopewood.arrays import Array
 from slopewood.errors import ModelFileError
+from slopewood.model.calibration import Calibration
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.schema import ARITHMETIC, LOOKUPS, Derived, Kind, Schema
 
@@ -31,6 +33,15 @@ class Model:
     needs_start_margin: bool = False
     link: Link = Link.IDENTITY
     n_levels: int = 1  # a target's outputs, which are sorted so that they never cross
+    distribution: str | None = None  # the family whose parameters the outputs are
+    calibration: Calibration | None = None
+    # The names of the columns that held the "target", "weight" and "group".
+    roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Whoever replaces the trees, their old errors say nothing about the new ones.
+        if self.calibration and self.calibration.ensemble is not self.ensemble:
+            object.__setattr__(self, "calibration", None)
 
 
 def require(holds: object, what: str) -> None:
@@ -69,6 +80,25 @@ def check_model(model: Model) -> None:
     is_line = ensemble.is_line.reshape(-1, ensemble.n_outputs)
     require(is_line == is_line[:, :1], "a line for only some outputs")
     require(~ensemble.nodes["fills_missing"] | (sizes[tree, 0] == 1), "a line with splits")
+    _check_calibration(model)
+
+
+def _check_calibration(model: Model) -> None:
+    if model.calibration is None:
+        return
+    is_single = model.classes is not None or model.distribution is not None
+    n_bands = 1 if is_single else model.ensemble.n_outputs // model.n_levels
+    require(len(model.calibration.bands) == n_bands, "a bad calibration")
+    for band in model.calibration.bands:
+        width = band.width
+        require(len(band.scores) == len(band.mass) > 0, "a bad calibration")
+        require(len(width.knots) == len(width.below) == len(width.above) > 0, "a bad calibration")
+        require(len(width.limits) == 2 and width.trees.n_outputs == 1, "a bad calibration")
+        for rising in band.scores, band.mass, width.knots, width.limits:
+            require(rising[:-1] <= rising[1:], "a bad calibration")
+        for positive in band.mass, width.below, width.above:
+            require((positive > 0) & (positive < np.inf), "a bad calibration")
+        check_model(Model(model.schema, width.trees))
 
 
 def _check_derived(derived: Derived, schema: Schema) -> None:
