@@ -165,7 +165,9 @@ class Table:
     def match(cls, source: Source, schema: Schema, owner: str) -> "Table":
         """Find a schema's columns in a new table: by name if both have names, else by position."""
         if schema.names and source.names and schema.names != source.names:
-            position_of = {name: position for position, name in enumerate(source.names)}
+            # LightGBM saves the column "a b" as "a_b".
+            position_of = {name.replace(" ", "_"): at for at, name in enumerate(source.names)}
+            position_of |= {name: at for at, name in enumerate(source.names)}
             if absent := [name for name in schema.names if name not in position_of]:
                 listed = ", ".join(map(repr, absent[:5])) + (", ..." if len(absent) > 5 else "")
                 raise DataError(f"X lacks {len(absent)} of the training columns: {listed}.")

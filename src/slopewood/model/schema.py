@@ -58,6 +58,7 @@ class Operation(StrEnum):
     WEEKDAY = "weekday"
     DAY = "day"
     DAY_OF_YEAR = "day of year"
+    NONZERO = "zero as missing"
 
 
 LOOKUPS = (Operation.MEAN, Operation.COUNT)
