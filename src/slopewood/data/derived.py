@@ -1,10 +1,12 @@
 """Computing derived columns."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array, Ints
+from slopewood.arrays import Array, Floats, Ints
+from slopewood.jit import rule
 from slopewood.model.schema import KEY_BITS, LOOKUPS, Derived, Operation, Schema
 
 _ARITHMETIC = {
@@ -13,8 +15,10 @@ _ARITHMETIC = {
     Operation.PRODUCT: np.multiply,
     Operation.RATIO: np.divide,
 }
-_DAY = 86400
-_MOST_DAYS = 1e12
+CALENDAR = (Operation.HOUR, Operation.WEEKDAY, Operation.DAY, Operation.DAY_OF_YEAR)
+_HOUR, _WEEKDAY, _DAY_OF_MONTH, _DAY_OF_YEAR = range(4)
+DAY = 86400
+LEAST_NONZERO = float(np.float32(1e-35))  # LightGBM's; sizes up to this count as zero
 
 
 def lookup_keys(columns: Sequence[Array]) -> Ints:
@@ -25,26 +29,55 @@ def lookup_keys(columns: Sequence[Array]) -> Ints:
     return keys
 
 
+def look_up(derived: Derived, keys: Ints) -> Floats:
+    """A lookup's value for each key."""
+    at = np.searchsorted(derived.keys, keys).clip(max=len(derived.keys) - 1)
+    return np.where(derived.keys[at] == keys, derived.values[at], derived.default)
+
+
+@rule
+def _remainder(number: Any, divisor: int) -> Any:
+    return number - np.floor(number / divisor) * divisor
+
+
+@rule
+def calendar_part(part: int, seconds: Any, origin_days: float, origin_seconds: float) -> Any:
+    """One of `CALENDAR`, by its position. It takes numbers, arrays and the exports' symbols."""
+    seconds = seconds + origin_seconds
+    if part == _HOUR:
+        return _remainder(seconds, DAY) / 3600
+    days = np.floor(seconds / DAY) + origin_days
+    if part == _WEEKDAY:
+        return _remainder(days + 3, 7)  # 0 is Monday
+    # Counted from 1 January of year 1, each cycle of years ends with its leap year. Counted from
+    # 1 March of year 0, the months' lengths also repeat: 153 days in each five.
+    days = days + (719162 if part == _DAY_OF_YEAR else 719468)
+    of_century = np.floor(_remainder(days * 4 + 3, 146097) / 4)
+    of_year = np.floor(_remainder(of_century * 4 + 3, 1461) / 4)
+    if part == _DAY_OF_YEAR:
+        return of_year + 1
+    return np.floor(_remainder(of_year * 5 + 2, 153) / 5) + 1
+
+
+def calendar_column(derived: Derived, schema: Schema, seconds: Any) -> Any:
+    """A calendar part, from its encoded source."""
+    origin = divmod(schema.column(derived.sources[0]).origin, DAY)
+    return calendar_part(CALENDAR.index(derived.operation), seconds, *origin)
+
+
 def derive(derived: Derived, schema: Schema, columns: Sequence[Array]) -> Array:
     """A derived column, from its encoded sources."""
     if derived.operation in LOOKUPS:
         keys = lookup_keys(columns)
-        if len(columns) == 1:
-            table = np.full(len(schema.column(derived.sources[0]).categories) + 2, derived.default)
-            table.put(derived.keys, derived.values, mode="clip")
-            return table.take(keys, mode="clip")
-        at = np.searchsorted(derived.keys, keys).clip(max=len(derived.keys) - 1)
-        return np.where(derived.keys[at] == keys, derived.values[at], derived.default)
-    if derived.operation in _ARITHMETIC:
-        with np.errstate(all="ignore"):
+        if len(columns) > 1:
+            return look_up(derived, keys)
+        table = np.full(len(schema.column(derived.sources[0]).categories) + 2, derived.default)
+        table.put(derived.keys, derived.values, mode="clip")
+        return table.take(keys, mode="clip")
+    with np.errstate(all="ignore"):
+        if derived.operation in _ARITHMETIC:
             return _ARITHMETIC[derived.operation](*columns, dtype=np.float64)
-    origin_days, origin_seconds = divmod(schema.column(derived.sources[0]).origin, _DAY)
-    days, seconds = np.divmod(columns[0] + origin_seconds, _DAY)
-    days += origin_days
-    if derived.operation is Operation.HOUR:
-        return seconds / 3600
-    if derived.operation is Operation.WEEKDAY:
-        return (days + 3) % 7  # 0 is Monday
-    dates = np.nan_to_num(days).clip(-_MOST_DAYS, _MOST_DAYS).astype("M8[D]")
-    firsts = dates.astype("M8[M]" if derived.operation is Operation.DAY else "M8[Y]")
-    return days - firsts.astype("M8[D]").astype(np.int64) + 1
+        values = columns[0].astype(np.float64, copy=False)
+        if derived.operation in CALENDAR:
+            return calendar_column(derived, schema, values)
+        return np.where(np.abs(values) > LEAST_NONZERO, values, np.nan)

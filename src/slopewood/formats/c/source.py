@@ -1,0 +1,181 @@
+"""A model as one C99 file: constant tables, and a few loops that read them."""
+
+from collections.abc import Iterable
+from importlib.resources import files
+from string import Template
+
+import numpy as np
+
+from slopewood.data.derived import CALENDAR, LEAST_NONZERO, calendar_column
+from slopewood.formats.formulas import SYMBOLS, Formula
+from slopewood.formats.inputs import (
+    MICROSECONDS,
+    Cell,
+    cell_of,
+    class_labels,
+    own_columns,
+    refuse_zero_bytes,
+)
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Link, Model
+from slopewood.model.schema import KEY_BITS, LOOKUPS, Kind, Label, Schema
+from slopewood.predict.flat import flat_nodes, narrowed, tree_columns
+
+_MEMBERS = {Cell.NUMBER: "number", Cell.TEXT: "text", Cell.WHOLE: "whole", Cell.TIME: "whole"}
+_TYPES = {"number": "double", "text": "char *const", "whole": "int64_t"}
+_EACH = "for (int k = 0; k < N_OUTPUTS; k++) out[k] = {};"
+_LINKS = {
+    Link.IDENTITY: "",
+    Link.LOG: _EACH.format("exp(out[k])"),
+    Link.LOG_1P: _EACH.format("expm1(out[k])"),
+    Link.LOGIT: _EACH.format("1 / (1 + exp(-out[k]))"),
+    Link.SOFTMAX: "softmax(out);",
+}
+
+
+def _number(value: float) -> str:
+    """Hexadecimal, as C lets a compiler round decimals to either neighbour."""
+    if np.isfinite(value):
+        return float(value).hex() if value else "0"
+    return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}[str(float(value))]
+
+
+def _text(text: str) -> str:
+    """A literal in which nothing can end a string, line or comment, or form a trigraph."""
+    refuse_zero_bytes("C", [text])
+    plain = range(ord(" "), ord("~") + 1)
+    bytes_ = text.encode(errors="surrogatepass")
+    escaped = (chr(b) if b in plain and b not in b'"\\?*' else f"\\{b:03o}" for b in bytes_)
+    return f'"{"".join(escaped)}"'
+
+
+def _label(label: Label, member: str) -> str:
+    if isinstance(label, str):
+        return _text(label)
+    return _number(label) if member == "number" else str(int(label))
+
+
+def _items(items: Iterable[object], per_line: int = 8) -> str:
+    """An initialiser's items. C has no empty array, so a zero stands in."""
+    texts = [*map(str, items)] or ["0"]
+    lines = (", ".join(texts[i : i + per_line]) for i in range(0, len(texts), per_line))
+    return "\n    " + ",\n    ".join(lines) + "\n"
+
+
+def _table(kind: str, name: str, items: Iterable[object]) -> str:
+    return f"static const {kind} {name}[] = {{{_items(items)}}};"
+
+
+def _own_column(schema: Schema, index: int, tables: list[str]) -> str:
+    """The expression for a column as trees see it. What it looks things up in joins `tables`."""
+    column, cell = schema.column(index), cell_of(schema, index)
+    member = _MEMBERS[cell]
+    given = f"row[{index}].{member}"
+    if column.kind is Kind.NOTHING:
+        return "NAN"
+    if column.kind is Kind.CATEGORIES:
+        labels = sorted(column.categories)  # code points sort as their UTF-8 bytes do
+        tables.append(_table(_TYPES[member], f"labels{index}", (_label(x, member) for x in labels)))
+        tables.append(_table("int32_t", f"codes{index}", map(column.codes.get, labels)))
+        return f"{member}_code({given}, labels{index}, codes{index}, {len(labels)})"
+    if cell is Cell.NUMBER:
+        return given
+    return f"from_origin({given}, {column.origin}, {MICROSECONDS if cell is Cell.TIME else 1})"
+
+
+def _derived_column(schema: Schema, index: int, place: dict[int, str], tables: list[str]) -> str:
+    derived = schema.derived[index - schema.n_columns]
+    sources = [place[source] for source in derived.sources]
+    if derived.operation in LOOKUPS:
+        tables.append(_table("int64_t", f"keys{index}", derived.keys))
+        tables.append(_table("double", f"values{index}", map(_number, derived.values)))
+        key = "0"
+        for source in sources:
+            key = f"add_code({key}, {source})"
+        size, default = len(derived.keys), _number(derived.default)
+        return f"look_up({key}, keys{index}, values{index}, {size}, {default})"
+    if derived.operation in SYMBOLS:
+        return f" {SYMBOLS[derived.operation]} ".join(sources)
+    if derived.operation in CALENDAR:
+        return str(calendar_column(derived, schema, Formula(sources[0])))
+    return f"fabs({sources[0]}) > {_number(LEAST_NONZERO)} ? {sources[0]} : NAN"
+
+
+def _offset(schema: Schema, place: dict[int, str]) -> str:
+    parts = [
+        f"{function}({place[index]} + {schema.column(index).origin})"
+        for function, index in (("", schema.offset), ("log", schema.exposure))
+        if index is not None
+    ]
+    return " + ".join(parts) or "0"
+
+
+def _tree_tables(ensemble: Ensemble) -> dict[str, str]:
+    nodes, terms = flat_nodes(ensemble), ensemble.terms
+    is_test = nodes["left"] > 0
+    has_terms = ~is_test & (nodes["size"] > 0)
+    slopes = [
+        f"{{{', '.join(map(_number, numbers))}, {column}}}" for *numbers, column in terms.tolist()
+    ]
+    nodes["column"][has_terms] = np.arange(has_terms.sum())  # its place among the intercepts
+    fields = (
+        map(_number, np.where(is_test, nodes["threshold"], nodes["value"]).tolist()),
+        *(nodes[name].tolist() for name in ("column", "left", "first", "size")),
+        np.where(is_test, nodes["missing_left"], nodes["fills_missing"]).astype(int).tolist(),
+    )
+    records = [f"{{{', '.join(map(str, node))}}}" for node in zip(*fields, strict=True)]
+    return {
+        "baseline": _items(map(_number, ensemble.baseline)),
+        "roots": _items(ensemble.starts[:, 0]),
+        "nodes": _items(records or ["{0}"], 2),
+        "categories": _items(ensemble.categories, 16),
+        "intercepts": _items(map(_number, nodes["intercept"][has_terms])),
+        "terms": _items(slopes or ["{0}"], 1),
+    }
+
+
+def _functions(model: Model, has_predictions: bool) -> list[str]:
+    """The parts of the template that follow the margins."""
+    if not has_predictions:
+        return []
+    if model.classes is None:
+        return ["link", "regressor"]
+    return ["classifier"] if model.link is Link.IDENTITY else ["classifier", "link", "chances"]
+
+
+def to_bytes(model: Model, has_predictions: bool) -> bytes:
+    """The file's contents."""
+    schema, ensemble = model.schema, model.ensemble
+    used = sorted({*own_columns(model), *tree_columns(ensemble)})
+    place, tables, statements = {j: f"x[{i}]" for i, j in enumerate(used)}, list[str](), []
+    for index in used:
+        if index < schema.n_columns:
+            statements.append(f"{place[index]} = {_own_column(schema, index, tables)};")
+        else:
+            statements.append(f"{place[index]} = {_derived_column(schema, index, place, tables)};")
+    described = range(schema.n_columns) if schema.names else sorted(schema.encoded)
+    labels = [] if model.classes is None else class_labels(model)
+    _, *marked = files("slopewood.formats.c").joinpath("model.c.in").read_text().split("//@ ")
+    parts = dict(part.split("\n", 1) for part in marked)
+    source = "".join(parts[name] for name in ["margins", *_functions(model, has_predictions)])
+    filled = Template(source).substitute(
+        _tree_tables(narrowed(ensemble, used)),
+        columns="".join(
+            f" *   [{j}].{_MEMBERS[cell_of(schema, j)]}: {_text(schema.name(j))}"
+            f"{', in microseconds' * (cell_of(schema, j) is Cell.TIME)}\n"
+            for j in described
+        ),
+        n_columns=schema.n_columns,
+        n_outputs=ensemble.n_outputs,
+        n_trees=ensemble.n_trees,
+        n_levels=model.n_levels,
+        n_classes=len(labels),
+        n_inputs=max(len(used), 1),
+        key_bits=KEY_BITS,
+        classes=_items(_text(str(label)) for label in labels),
+        tables="\n".join(tables),
+        encode="\n    ".join(statements),
+        offset=_offset(schema, place),
+        link=_LINKS[model.link],
+    )
+    return filled.encode()

@@ -1,0 +1,112 @@
+"""Writing a model in another format, and checking the result by running it."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data.table import Table
+from slopewood.errors import DataError, ModelFileError, ParameterError
+from slopewood.formats.inputs import Outputs, cannot_hold, class_labels
+from slopewood.formats.names import FORMATS, SUFFIXES
+from slopewood.losses.links import apply_link
+from slopewood.model.model import Link, Model
+from slopewood.predict.flat import with_merged_lines
+
+TOLERANCE = 1e-5  # of the margins' spread
+
+
+class Exported(NamedTuple):
+    """A file's contents, and how to run them on a table."""
+
+    contents: bytes
+    run: Callable[[bytes, Model, Table], Outputs]
+
+
+def choose_format(path: str | os.PathLike[str], format: str | None) -> str:
+    """The format that is asked for, or else the one that the suffix stands for."""
+    listed = ", ".join(map(repr, FORMATS))
+    if format is None:
+        if (suffix := Path(path).suffix.lower()) in SUFFIXES:
+            return SUFFIXES[suffix]
+        raise ParameterError(
+            f"the suffix of {os.fspath(path)!r} is none of {', '.join(SUFFIXES)}, so format must "
+            f"be given: one of {listed}."
+        )
+    if format not in FORMATS:
+        raise ParameterError(f"format must be one of {listed}; got {format!r}.")
+    return format
+
+
+def convert(model: Model, format: str, has_predictions: bool, connection: str | None) -> Exported:
+    """A model in a format. Without `has_predictions`, only its margins are written."""
+    if model.needs_start_margin:
+        raise cannot_hold("an export", "a model fitted with start_margin; use an offset column")
+    model = replace(model, ensemble=with_merged_lines(model.ensemble))
+    if format == "onnx":
+        from slopewood.formats.onnx import model as onnx
+
+        return Exported(onnx.to_bytes(model, has_predictions), onnx.run)
+    if format == "c":
+        from slopewood.formats.c import run, source
+
+        return Exported(source.to_bytes(model, has_predictions), run.run)
+    from slopewood.formats.sql import dialects, query
+    from slopewood.formats.sql.run import run_query
+
+    contents = query.to_bytes(model, has_predictions, dialects.DIALECTS[format])
+    return Exported(contents, partial(run_query, dialect=format, connection=connection))
+
+
+def _refuse_differences(found: Array, expected: Array, is_close: Array, what: str) -> None:
+    if not is_close.all():
+        row, output = np.argwhere(~is_close)[0]
+        raise ModelFileError(
+            f"the export differs from the model in {np.count_nonzero(~is_close.all(axis=1)):,} of "
+            f"{len(found):,} rows, so it was not written. Row {row} has the {what} "
+            f"{found[row, output]} in place of {expected[row, output]}."
+        )
+
+
+def _spread(model: Model, margins: Floats) -> Floats:
+    """Each output's standard deviation; but a typical leaf's size where the rows hardly differ."""
+    nodes = model.ensemble.nodes
+    sizes = np.abs(nodes["value"][nodes["left"] == 0])
+    least = sizes.mean() if sizes.any() else 1.0
+    return np.maximum(np.ma.masked_invalid(margins).std(axis=0).filled(0.0), least)
+
+
+def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
+    """The export's predictions must follow from its own margins."""
+    if outputs.linked is not None:
+        found = np.asarray(outputs.linked, np.float64).reshape(len(margins), -1)
+        expected = apply_link(model.link, model.n_levels, np.ascontiguousarray(margins.T)).T
+        if found.shape[1] > expected.shape[1]:
+            expected = np.column_stack([1 - expected, expected])
+        slack = 0.0 if model.link is Link.IDENTITY else 1e-7
+        is_close = np.isclose(found, expected, rtol=TOLERANCE, atol=slack)
+        _refuse_differences(found, expected, is_close, "prediction")
+    if outputs.labels is not None:
+        labels = np.array(class_labels(model), object)
+        positions = margins.argmax(axis=1, keepdims=True) if len(labels) > 2 else 1 * (margins > 0)
+        found = outputs.labels.reshape(positions.shape)
+        _refuse_differences(found, labels[positions], found == labels[positions], "class")
+
+
+def verify(exported: Exported, model: Model, table: Table, expected: Floats) -> float:
+    """The largest error as a share of the spread, given the model's margins (outputs, rows)."""
+    if not table.n_rows:
+        raise DataError("verify has no rows.")
+    outputs, expected = exported.run(exported.contents, model, table), expected.T
+    found = np.asarray(outputs.margins, np.float64).reshape(expected.shape)
+    with np.errstate(invalid="ignore"):  # no exposure is a margin of minus infinity
+        errors = np.where(found == expected, 0.0, np.abs(found - expected))
+    errors /= _spread(model, expected)
+    _refuse_differences(found, expected, errors <= TOLERANCE, "margin")
+    _check_link(model, found, outputs)
+    return float(errors.max())

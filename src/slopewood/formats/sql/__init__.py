@@ -1,0 +1,1 @@
+"""A model as a query for SQLite, DuckDB and PostgreSQL."""

@@ -1,0 +1,110 @@
+"""What SQLite, DuckDB and PostgreSQL each need said in their own way."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slopewood.formats.inputs import cannot_hold, refuse_zero_bytes
+from slopewood.model.schema import Label
+
+DOUBLE = "DOUBLE PRECISION"
+_MOST_OPERANDS = 32  # in a row: each adds a level to an expression, and 1,000 is the limit
+# SQLite reads the word as 0, and the others refuse the number.
+INFINITY = (
+    f"CAST(CASE WHEN CAST('Infinity' AS {DOUBLE}) > 0 THEN 'Infinity' ELSE '9e999' END AS {DOUBLE})"
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Templates of a column's value. The defaults hold in all three databases."""
+
+    title: str = "SQLite 3.35, DuckDB or PostgreSQL 12, or later ones"
+    # SQLite takes any text for 0, and the others put NaN above every number.
+    number: str = (
+        "CASE WHEN CAST({0} AS TEXT) NOT IN ('', 'NA', 'NaN', 'nan', '-nan') "
+        f"THEN CAST({{0}} AS {DOUBLE}) END"
+    )
+    date: str | None = None  # as microseconds
+    duration: str | None = None
+    preamble: str = "-- On PostgreSQL, first SET jit = off: compiling costs more than it saves.\n"
+    # SQLite compares each constant operand with all earlier ones, unless it hangs on a column.
+    hides_constants: bool = True
+    escapes_backslashes: bool = False
+
+    def literal(self, label: Label) -> str:
+        """A category or class."""
+        if not isinstance(label, str):
+            return number(label) if isinstance(label, float) else str(int(label))
+        refuse_zero_bytes("SQL", [label])
+        quoted = "'" + label.replace("'", "''") + "'"
+        if self.escapes_backslashes and "\\" in label:
+            return "E" + quoted.replace("\\", "\\\\")
+        return quoted
+
+
+_EPOCH = "CAST(extract(epoch FROM {0}) * 1000000 AS BIGINT)"
+DIALECTS = {
+    "sql": Dialect(),
+    "sqlite": Dialect(
+        "SQLite 3.35 or later",
+        # The comparison reads text that is a number as one, and is false for any other text.
+        number="CASE WHEN CAST({0} AS NUMERIC) = {0} THEN CAST({0} AS REAL) END",
+        # Its own functions round to milliseconds, so the fraction is taken from the text.
+        date="strftime('%s', substr({0}, 1, 19) || ltrim(substr({0}, 20), '.0123456789')) "
+        "* 1000000 + CAST(round(CAST('0' || substr({0}, 20) AS REAL) * 1e6) AS INTEGER)",
+        duration="CAST(round({0} * 1e6) AS INTEGER)",
+        preamble="",
+    ),
+    "duckdb": Dialect(
+        "DuckDB",
+        number="NULLIF(CAST({0} AS DOUBLE), CAST('NaN' AS DOUBLE))",
+        date="epoch_us({0})",
+        duration="epoch_us({0})",
+        preamble="",
+        hides_constants=False,
+    ),
+    "postgresql": Dialect(
+        "PostgreSQL 14 or later",
+        # Only by way of text does one expression read both booleans and numbers.
+        number="CASE CAST({0} AS TEXT) WHEN 'true' THEN 1 WHEN 'false' THEN 0 WHEN 'NaN' THEN NULL "
+        "ELSE CASE pg_typeof({0}) WHEN CAST('real' AS regtype) "
+        "THEN CAST(CAST({0} AS TEXT) AS REAL) "
+        f"ELSE CAST(CAST({{0}} AS TEXT) AS {DOUBLE}) END END",
+        date=_EPOCH,
+        duration=_EPOCH,
+        preamble="SET jit = off; -- compiling costs more than it saves\n",
+        hides_constants=False,
+        escapes_backslashes=True,
+    ),
+}
+
+
+def identifier(name: str) -> str:
+    """A column's name, whatever it holds."""
+    refuse_zero_bytes("SQL", [name])
+    if not name:
+        raise cannot_hold("SQL", "a column without a name")
+    return '"' + name.replace('"', '""') + '"'
+
+
+def number(value: float) -> str:
+    """A float64. Without an exponent, DuckDB would read a decimal."""
+    if math.isfinite(value):
+        text = repr(float(value))
+        return text if "e" in text else text + "e0"
+    return "NULL" if math.isnan(value) else f"({'-' * (value < 0)}{INFINITY})"
+
+
+def exact(value: float) -> str:
+    """A float64 that is compared. SQLite needs spare digits to round it rightly."""
+    is_short = not math.isfinite(value) or (abs(value) < 2**32 and (value * 256).is_integer())
+    return number(value) if is_short else f"{value:.17e}"
+
+
+def chain(operator: str, operands: Sequence[str]) -> str:
+    """Operands joined by an operator, in groups that keep the expression shallow."""
+    if len(operands) <= _MOST_OPERANDS:
+        return operator.join(operands)
+    starts = range(0, len(operands), _MOST_OPERANDS)
+    return chain(operator, [f"({operator.join(operands[i : i + _MOST_OPERANDS])})" for i in starts])

@@ -1,0 +1,179 @@
+"""A model as one SELECT, in steps: read the columns, derive others, add the trees, link."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from slopewood.data.derived import CALENDAR, LEAST_NONZERO, calendar_column, look_up
+from slopewood.errors import ParameterError
+from slopewood.formats.formulas import SYMBOLS, Formula
+from slopewood.formats.inputs import (
+    MICROSECONDS,
+    Cell,
+    cannot_hold,
+    cell_of,
+    own_columns,
+)
+from slopewood.formats.sql.dialects import (
+    DOUBLE,
+    INFINITY,
+    Dialect,
+    chain,
+    exact,
+    identifier,
+    number,
+)
+from slopewood.formats.sql.results import named, result_columns
+from slopewood.formats.sql.steps import ROW, TABLE, Steps
+from slopewood.formats.sql.trees import NOTHING, hidden, tree_expression
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Model
+from slopewood.model.schema import KEY_BITS, LOOKUPS, Derived, Kind, Operation, Schema
+from slopewood.predict.flat import tree_columns
+
+_MOST_PARTS = 400  # SQLite allows 500 terms in a UNION
+_PART_SIZE = 300  # nodes and terms; DuckDB took three times as long to plan parts of 20,000
+_MOST_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLite's planning
+
+
+def _read(schema: Schema, index: int, dialect: Dialect) -> str:
+    """A column in the type of its cell."""
+    # SQLite reads an unknown name in quotes as text, unless a table precedes it.
+    given, kind = f"t.{identifier(schema.name(index))}", schema.column(index).kind
+    cell = cell_of(schema, index)
+    if kind is Kind.NOTHING:
+        return f"CAST(NULL AS {DOUBLE})"
+    if cell is Cell.NUMBER:
+        return dialect.number.format(given)
+    if cell is Cell.TEXT:
+        return f"CAST({given} AS TEXT)"
+    if cell is Cell.WHOLE:
+        return f"CAST(NULLIF(CAST({given} AS TEXT), '') AS BIGINT)"
+    template = dialect.duration if kind is Kind.DURATIONS else dialect.date
+    if template is None:
+        raise ParameterError(
+            f"column {schema.name(index)!r} holds {kind}, which each database reads in its own "
+            "way; give the format 'sqlite', 'duckdb' or 'postgresql'."
+        )
+    return template.format(given)
+
+
+def _from_origin(column: str, origin: int, cell: Cell) -> str:
+    unit = MICROSECONDS if cell is Cell.TIME else 2**32
+    rest = f"({column} % {unit} + {unit}) % {unit}"
+    whole = f"CAST(({column} - {rest}) / {unit} AS {DOUBLE})"
+    if cell is Cell.TIME:
+        return f"{whole} - {origin} + CAST({rest} AS {DOUBLE}) / {unit}"
+    # Subtracting by halves is exact and cannot overflow.
+    return f"({whole} - {origin // unit}) * {unit} + ({rest} - {origin % unit})"
+
+
+def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) -> None:
+    name, count = Counter(map(str.lower, [ROW, *(schema.names or ())])).most_common(1)[0]
+    if count > 1:
+        raise cannot_hold("SQL", f"two columns named {name!r}, in whatever letter case")
+    query.assign("read", {f"x{j}": _read(schema, j, dialect) for j in indices})
+    shifted, tables = {}, []
+    for index in indices:
+        column, cell, name = schema.column(index), cell_of(schema, index), f"x{index}"
+        if column.kind is Kind.CATEGORIES:
+            labels = [
+                exact(float(label)) if cell is Cell.NUMBER else dialect.literal(label)
+                for label in column.categories
+            ]
+            rows = [f"{label},{code}" for code, label in enumerate(labels)] or ["NULL,0"]
+            code = f"CASE WHEN t.{name} IS NOT NULL THEN coalesce({{0}}, {len(labels)}) END"
+            tables.append((f"t.{name}", rows, {name: code}))
+        elif cell is not Cell.NUMBER:
+            shifted[name] = _from_origin(name, column.origin, cell)
+    query.assign("origins", shifted)
+    query.join("codes", tables)
+
+
+def _computed(derived: Derived, schema: Schema) -> str:
+    first, last = f"x{derived.sources[0]}", f"x{derived.sources[-1]}"
+    if derived.operation in CALENDAR:
+        return str(calendar_column(derived, schema, Formula(first)))
+    if derived.operation not in SYMBOLS:
+        return f"CASE WHEN abs({first}) > {exact(LEAST_NONZERO)} THEN {first} END"
+    result = f"{first} {SYMBOLS[derived.operation]} {last}"
+    if derived.operation is Operation.RATIO:  # the databases differ on dividing by zero
+        result = f"CASE WHEN {last} = 0 THEN {first} * {INFINITY} ELSE {result} END"
+    return f"NULLIF({result}, {INFINITY} - {INFINITY})"  # NaN, or in SQLite NULL
+
+
+def _derive(query: Steps, schema: Schema, indices: list[int]) -> None:
+    computed, lookups = {}, defaultdict[tuple[int, ...], dict[str, Derived]](dict)
+    for index in indices:
+        derived = schema.derived[index - schema.n_columns]
+        if derived.operation in LOOKUPS:
+            lookups[derived.sources][f"x{index}"] = derived
+        else:
+            computed[f"x{index}"] = _computed(derived, schema)
+    tables = []
+    for sources, sharing in lookups.items():
+        key = " + ".join(
+            f"CAST(coalesce(t.x{source} + 1, 0) AS BIGINT) * {1 << KEY_BITS * place}"
+            for place, source in enumerate(reversed(sources))
+        )
+        keys = np.unique(np.concatenate([derived.keys for derived in sharing.values()]))
+        values = (map(exact, look_up(derived, keys).tolist()) for derived in sharing.values())
+        rows = [",".join(row) for row in zip(map(str, keys), *values, strict=True)]
+        taken = {
+            name: f"CAST(coalesce({{0}}, {exact(derived.default)}) AS {DOUBLE})"
+            for name, derived in sharing.items()
+        }
+        tables.append((key, rows, taken))
+    query.join("lookups", tables)
+    query.assign("derived", computed | {NOTHING: f"CAST(NULL AS {DOUBLE})"})
+
+
+def _offset(schema: Schema) -> str:
+    parts = ["0"]
+    if schema.offset is not None:
+        parts.append(f"(x{schema.offset} + {schema.column(schema.offset).origin})")
+    if schema.exposure is not None:
+        own = f"(x{schema.exposure} + {schema.column(schema.exposure).origin})"
+        parts.append(f"CASE WHEN {own} > 0 THEN ln({own}) WHEN {own} = 0 THEN -{INFINITY} END")
+    return " + ".join(parts)
+
+
+def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) -> None:
+    """Sum parts of the ensemble, each in a SELECT of its own."""
+    n_outputs, sizes = ensemble.n_outputs, ensemble.starts[:, 0] + ensemble.starts[:, 2]
+    n_constants = len(np.unique(ensemble.nodes["threshold"])) + 4 * len(ensemble.terms)
+    is_large = n_constants * int(sizes[-1]) > _MOST_COMPARISONS
+    operand = hidden if dialect.hides_constants and is_large else str
+    parts = defaultdict[int, list[list[str]]](lambda: [["0"] for _ in range(n_outputs)])
+    for index, part in enumerate(sizes[:-1] // max(_PART_SIZE, sizes[-1] // _MOST_PARTS + 1)):
+        parts[part][index % n_outputs].append(tree_expression(ensemble.tree(index), operand))
+    margins = [f"m{k}" for k in range(n_outputs)]
+    starts = (f"CAST({number(x)} AS {DOUBLE}) AS m{k}" for k, x in enumerate(ensemble.baseline))
+    selects = [f"SELECT {ROW}, {offset} AS shift, {', '.join(starts)} FROM {query.last}"]
+    for outputs in parts.values():
+        totals = ",\n".join(chain(" +\n", trees) for trees in outputs)
+        selects.append(f"SELECT {ROW}, NULL,\n{totals}\nFROM {query.last}")
+    totals = ", ".join(f"sum({margin}) + sum(shift) AS {margin}" for margin in margins)
+    union = "\nUNION ALL\n".join(selects)
+    query.add(
+        "trees", f"SELECT {ROW}, {totals} FROM (\n{union}\n) t GROUP BY {ROW}", [ROW, *margins]
+    )
+
+
+def to_bytes(model: Model, has_predictions: bool, dialect: Dialect) -> bytes:
+    """The query's text."""
+    schema, query = model.schema, Steps()
+    _encode(query, schema, own_columns(model), dialect)
+    _derive(query, schema, [j for j in tree_columns(model.ensemble) if j >= schema.n_columns])
+    _add_trees(query, model.ensemble, _offset(schema), dialect)
+    margins = named("margin", query.columns[1:])
+    results = (result_columns(query, model, dialect) if has_predictions else {}) | margins
+    query.assign("results", {f"y{k}": value for k, value in enumerate(results.values())})
+    listed = "".join(f",\ns.y{k} AS {identifier(name)}" for k, name in enumerate(results))
+    steps = ",\n".join(query.steps)
+    return (
+        f"-- A model that slopewood exported, for {dialect.title}.\n"
+        f"-- It scores the table or view named {TABLE}, which only the first step names.\n"
+        f"{dialect.preamble}WITH {steps}\nSELECT r.*{listed}\n"
+        f"FROM sw_rows r JOIN {query.last} s ON s.{ROW} = r.{ROW}\nORDER BY r.{ROW}\n"
+    ).encode()

@@ -1,0 +1,57 @@
+"""An ensemble's nodes as one list, in which positions no longer count from each tree's start."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from slopewood.arrays import Ints, Records
+from slopewood.model.ensemble import Ensemble, Tree, copy_records
+
+
+def tree_of_nodes(ensemble: Ensemble) -> Ints:
+    """The tree that each node belongs to."""
+    return np.repeat(np.arange(ensemble.n_trees), np.diff(ensemble.starts[:, 0]))
+
+
+def flat_nodes(ensemble: Ensemble) -> Records:
+    """A copy of the nodes whose `left` and `first` count from the ensemble's start."""
+    nodes = copy_records(ensemble.nodes)
+    starts = ensemble.starts[tree_of_nodes(ensemble)]
+    is_test = nodes["left"] > 0
+    nodes["left"] += np.where(is_test, starts[:, 0], 0)
+    nodes["first"] += np.where(is_test, starts[:, 1], starts[:, 2])
+    return nodes
+
+
+def tree_columns(ensemble: Ensemble) -> list[int]:
+    """The columns, own and derived, that tests and slopes read."""
+    tested = ensemble.nodes["column"][ensemble.nodes["left"] > 0]
+    return np.union1d(tested, ensemble.terms["column"]).tolist()
+
+
+def narrowed(ensemble: Ensemble, columns: list[int]) -> Ensemble:
+    """A copy for a table of only some sorted columns, which include all that it reads."""
+    nodes, terms = copy_records(ensemble.nodes), copy_records(ensemble.terms)
+    nodes["column"] = np.where(nodes["left"] > 0, np.searchsorted(columns, nodes["column"]), 0)
+    terms["column"] = np.searchsorted(columns, terms["column"])
+    return replace(ensemble, nodes=nodes, terms=terms)
+
+
+def with_merged_lines(ensemble: Ensemble) -> Ensemble:
+    """The same margins, with all rounds' lines summed into a first round."""
+    is_line = ensemble.is_line
+    if ensemble.n_trees == ensemble.n_outputs or not is_line.any():
+        return ensemble
+    lines, trees = ensemble.only(is_line), []
+    outputs = np.arange(lines.n_trees) % lines.n_outputs
+    for output in range(lines.n_outputs):
+        own = lines.only(outputs == output)
+        node, shapes = copy_records(own.nodes[:1]), copy_records(own.terms)
+        shapes["slope"] = 0.0
+        distinct, inverse = np.unique(shapes.view(f"V{shapes.itemsize}"), return_inverse=True)
+        terms = distinct.view(shapes.dtype)
+        terms["slope"] = np.bincount(inverse, own.terms["slope"], len(terms))
+        node["value"] = node["intercept"] = own.nodes["value"].sum()
+        node["size"] = len(terms)
+        trees.append(Tree(node, own.categories, terms))
+    return Ensemble.of(np.zeros(lines.n_outputs), [trees]).followed_by(ensemble.only(~is_line))

@@ -1,0 +1,138 @@
+"""Each export, run in its own runtime, gives the model's predictions from raw columns."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+from exchange_samples import FRAME, MODELS, NEW, TIMES, Y, beside_thresholds, fitted
+from samples import smooth, with_gaps
+
+import slopewood as sw
+from slopewood.formats import export
+
+RUNTIMES = ["onnx", "c", "sqlite", "duckdb", "postgresql"]
+everywhere = pytest.mark.parametrize("format", RUNTIMES)
+
+
+def limit(format):
+    return 1e-6 if format == "onnx" else 1e-8  # ONNX's trees give float32
+
+
+@everywhere
+@pytest.mark.parametrize("name", [*MODELS, "recipe"])
+def test_every_kind_of_model_is_held(name, format, verify):
+    assert verify(fitted(name), format, NEW) < limit(format)
+
+
+@everywhere
+@pytest.mark.parametrize("name", ["constant", "unguarded", "linear"])
+def test_values_beside_a_threshold_and_infinities_go_the_models_way(name, format, verify):
+    rows = beside_thresholds(fitted(name), NEW)
+    rows = rows.replace({1e30: np.inf, -1e30: -np.inf})
+    assert verify(fitted(name), format, rows) < limit(format)
+
+
+@everywhere
+def test_exposure_multiplies_and_may_be_zero(format, verify):
+    X, y = smooth(300)
+    X[:, 3] = np.abs(X[:, 3])
+    model = sw.BoostRegressor(n_estimators=3, loss="poisson", exposure=3).fit(X, np.exp(y))
+    X[0, 3] = 0
+    assert verify(model, format, X) < limit(format)
+
+
+@everywhere
+def test_a_model_without_trees_gives_its_baseline(format, verify):
+    assert verify(fitted("binary").slice(0, 0), format, NEW) == 0
+
+
+@everywhere
+def test_infinite_thresholds_tell_missing_and_infinite_values_apart(format, verify):
+    x = np.repeat([-np.inf, 0.0, 1.0, np.inf, np.nan], 20)[:, None]
+    model = sw.BoostRegressor(n_estimators=4).fit(x, np.repeat([3.0, 1, 0, 7, 20], 20))
+    assert np.isinf(model.model_.ensemble.nodes["threshold"]).any()
+    assert verify(model, format, np.append(x, [[1e308], [-1e308]], axis=0)) < limit(format)
+
+
+@pytest.mark.parametrize("format", ["onnx", "c", "sqlite"])
+def test_thousands_of_trees_fit(format, verify):
+    X, y = smooth(200, noise=1)
+    model = sw.BoostRegressor(n_estimators=30, max_depth=3, linear_leaves=True).fit(with_gaps(X), y)
+    assert verify(sw.average([model] * 80), format, X[:20]) < limit(format)
+
+
+@everywhere
+def test_more_columns_of_categories_than_a_query_may_join(format, verify):
+    codes = np.random.default_rng(0).integers(3, size=(300, 70))
+    frame = pd.DataFrame(codes.astype(str))
+    model = sw.BoostRegressor(n_estimators=70, max_depth=2, colsample=0.05).fit(frame, codes.sum(1))
+    assert len(np.unique(model.model_.ensemble.nodes["column"])) > 64
+    assert verify(model, format, frame[:20]) < limit(format)
+
+
+def test_a_failed_verification_names_the_row_and_leaves_the_old_file(tmp_path, monkeypatch):
+    model, convert, path = fitted("constant"), export.convert, tmp_path / "model.onnx"
+    other = model.reweight(0, 1.001).model_
+    monkeypatch.setattr(export, "convert", lambda _, *rest: convert(other, *rest))
+    path.write_text("old")
+    with pytest.raises(sw.ModelFileError, match=r"differs from the model in \d+ of 300 rows"):
+        model.export(path, verify=NEW)
+    assert path.read_text() == "old"
+
+
+def test_verification_notices_a_wrong_link(tmp_path, monkeypatch):
+    model, convert = fitted("offset"), export.convert
+    other = replace(model.model_, link=fitted("squared log").model_.link)
+    monkeypatch.setattr(export, "convert", lambda _, *rest: convert(other, *rest))
+    with pytest.raises(sw.ModelFileError, match="Row 0 has the prediction"):
+        model.export(tmp_path / "model.onnx", verify=NEW)
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    (tmp_path / "model.c").write_text("old")
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        fitted("constant").export(tmp_path / "model.c")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("model.bin", {}, "format must be given"),
+        ("model.c", {"format": "java"}, "format must be one of"),
+        ("model.sql", {}, "column 'when' holds dates"),
+        ("model.sql", {"format": "postgresql", "verify": NEW}, "connection is needed"),
+        ("model.c", {"verify": NEW[:0]}, "no rows"),
+        ("model.c", {"verify": NEW.drop(columns=TIMES)}, "lacks 3"),
+    ],
+)
+def test_mistakes_are_named(name, options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        fitted("trend").export(tmp_path / name, **options)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("name", "frame", "message"),
+    [
+        ("m.c", pd.DataFrame({"a": ["x\0y", "x"] * 300}, dtype="category"), "zero character"),
+        ("m.c", pd.DataFrame({"a": [1, "x"] * 300}, dtype="category"), "mix text and numbers"),
+        ("m.sql", FRAME[["a"]].assign(A=1), "two columns named 'a'"),
+        ("m.onnx", FRAME[["a"]].assign(margin=1), "a column named 'margin'"),
+    ],
+)
+def test_what_cannot_be_held_is_named(name, frame, message, tmp_path):
+    with pytest.raises(sw.ModelFileError, match=message):
+        sw.BoostRegressor(n_estimators=2).fit(frame, Y).export(tmp_path / name)
+
+
+def test_a_start_margin_is_refused(tmp_path):
+    model = sw.BoostRegressor(n_estimators=1).fit(*smooth(50), start_margin=1.0)
+    with pytest.raises(sw.ModelFileError, match="start_margin"):
+        model.export(tmp_path / "model.c")
