@@ -6,6 +6,7 @@ import sys
 import textwrap
 
 import numpy as np
+import pandas as pd
 
 
 def smooth(n_rows=1000, n_columns=4, seed=0, noise=0.0):
@@ -14,6 +15,24 @@ def smooth(n_rows=1000, n_columns=4, seed=0, noise=0.0):
     X = rng.uniform(-1, 1, (n_rows, n_columns))
     y = 2 * X[:, 0] + 1.5 * (X[:, 1] > 0) + X[:, 2] ** 2
     return X, y + noise * rng.normal(size=n_rows)
+
+
+def mixed(n_rows=600, seed=0):
+    """A frame of numbers with gaps, dates and categories, and a target that uses them all."""
+    rng = np.random.default_rng(seed)
+    size, depth = rng.uniform(-1, 1, (2, n_rows))
+    day, colour, shop = rng.integers([[900], [3], [40]], size=(3, n_rows))
+    table = pd.DataFrame(
+        {
+            "size": size,
+            "depth": with_gaps(depth, seed=seed + 99),
+            "date": np.datetime64("2020-01-01") + day,
+            "colour": np.array(["red", "green", "blue"])[colour],
+            "shop": [f"shop {code}" for code in shop],
+        }
+    )
+    signal = 2 * size + depth**2 + day / 900 + (colour == 1) + np.sin(shop) / 2
+    return table, signal + 0.2 * rng.normal(size=n_rows)
 
 
 def with_gaps(X, share=0.15, seed=0):

@@ -1,5 +1,6 @@
 """Random streams keyed by seed, purpose and round, so that no draw depends on an earlier one."""
 
+import hashlib
 from enum import IntEnum
 
 import numpy as np
@@ -25,8 +26,9 @@ def generator(seed: int, stream: Stream, *keys: int) -> np.random.Generator:
 
 
 def draw_key(seed: int, stream: Stream, *keys: int) -> int:
-    """A key for `uniform`."""
-    return int(generator(seed, stream, *keys).integers(2**63))
+    """A key for `uniform`. A hash takes a twentieth of the time of making a generator."""
+    text = b" ".join(b"%d" % number for number in (seed, stream, *keys))
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 1
 
 
 @rule

@@ -16,6 +16,7 @@ from slopewood.model.schema import Derived, Operation
 from slopewood.rng import Stream, generator
 
 PRIOR_ROWS = 1.0
+_RARE_PRIOR_ROWS = 50.0  # categories seen once share a mean with all new ones, so it must be sure
 N_ORDERS = 4  # more would approach leaving one row out, which leaks
 
 
@@ -58,12 +59,18 @@ class Statistics:
             np.bincount(cells, self._weight, len(keys)).astype(np.float64, copy=False),
         )
 
+    def _rare_key(self, sources: tuple[int, ...]) -> int:
+        return (
+            len(self._table.schema.column(sources[0]).categories) + 1 if len(sources) == 1 else -1
+        )
+
     def mean(self, sources: tuple[int, ...], statistic: int) -> tuple[Derived, Floats]:
         """The column for new rows, and its values for these rows."""
         (keys, cells, weight), prior = self._cells(sources), self._priors[statistic]
         ordered = np.zeros(len(cells))
         for order in self._orders:
             sums = np.tile([0.0, PRIOR_ROWS], (len(keys), 1))
+            sums[keys == self._rare_key(sources), 1] = _RARE_PRIOR_ROWS
             _add_running_means(order, cells, self._values[statistic], self._mass, sums, ordered)
         final = prior + sums[:, 0] / sums[:, 1]
         derived = Derived(

@@ -1,18 +1,17 @@
-"""What a round can add: new trees, new leaves on old trees, or a step of a line."""
+"""What a round can add: new trees, or new leaves on old trees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Records
+from slopewood.arrays import Array, Records
 from slopewood.data.features import FIRST_CATEGORY_BIN, Feature
 from slopewood.growth.frontier import N_NODES, Policy, advance, new_frontier, thresholds_of
 from slopewood.growth.leaves import LeafFitter
-from slopewood.growth.lines import Descent
 from slopewood.growth.sampling import Draw, Sampler
 from slopewood.growth.seams import Rows
-from slopewood.model.ensemble import NO_CATEGORIES, NODE, Ensemble, Tree, copy_records
+from slopewood.model.ensemble import NO_CATEGORIES, Ensemble, Tree, copy_records
 
 
 @dataclass(frozen=True)
@@ -97,51 +96,4 @@ class Refresher:
                 trees.append(
                     self._leaves.fit(rows, nodes, old.categories, output, old.rate, is_linear)
                 )
-        return trees
-
-
-@dataclass(frozen=True)
-class Line:
-    """How a line is fitted."""
-
-    columns: Array
-    is_clamped: Array  # by term
-    signs: Floats  # by term
-    reg_lambda: float
-    reg_alpha: float
-    is_standardised: bool  # whether the penalties are on slopes for each standard deviation
-    rate: float | None  # if not the round's
-    most_change: float
-
-
-class LineLearner:
-    """Takes a step on each slope of one line for each output."""
-
-    def __init__(self, rows: Rows, line: Line, earlier: Ensemble) -> None:
-        self._line = line
-        self._terms, self._deviations = rows.open_line(line.columns, line.is_clamped)
-        self._slopes = np.zeros((earlier.n_outputs, len(line.columns)))  # in the columns' units
-        for index in np.flatnonzero(earlier.is_line).tolist():
-            self._record(earlier.tree(index).terms, index % earlier.n_outputs)
-
-    def _record(self, terms: Records, output: int) -> None:
-        own = terms[np.isin(terms["column"], self._line.columns)]
-        self._slopes[output, np.searchsorted(self._line.columns, own["column"])] += own["slope"]
-
-    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        line, deviations, trees = self._line, self._deviations, []
-        units = np.ones(len(deviations)) if line.is_standardised else deviations
-        penalties, rate = (line.reg_lambda / units**2, line.reg_alpha / units), line.rate or rate
-        for output, slopes in enumerate(self._slopes):
-            descent = Descent(slopes * deviations, line.signs, *penalties, rate, line.most_change)
-            steps, terms, node = (
-                rows.descend(output, descent),
-                copy_records(self._terms),
-                np.zeros(1, NODE),
-            )
-            terms["slope"] = steps[1:] / deviations
-            slopes += terms["slope"]
-            node["value"] = node["intercept"] = steps[0]
-            node["size"], node["fills_missing"] = len(terms), True
-            trees.append(Tree(node, NO_CATEGORIES, terms, rate))
         return trees

@@ -8,6 +8,7 @@ from slopewood.data.features import Feature
 from slopewood.growth.frontier import Frontier
 from slopewood.growth.linear import Moments
 from slopewood.growth.lines import Descent
+from slopewood.growth.ramps import Curve
 from slopewood.growth.sampling import Draw
 from slopewood.model.ensemble import Ensemble, Tree
 
@@ -53,6 +54,12 @@ class Rows(Protocol):
 
     def descend(self, output: int, descent: Descent) -> Floats:
         """Step the intercept and then each slope in turn, margins included; return the steps."""
+
+    def ramp_sums(self, curve: Curve, output: int) -> Floats:
+        """The sums that `solve_ramps` takes."""
+
+    def add_curve(self, curve: Curve, feet: Floats, rises: Floats, output: int) -> None:
+        """Add a curve to the margins: each ramp's foot and rise, then those of missing values."""
 
     def hide(self, hidden: Ensemble) -> None:
         """Take some earlier trees out of the margins."""

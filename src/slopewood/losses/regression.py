@@ -47,8 +47,8 @@ def quantile_derivatives(
 
 @rule
 def expectile_derivatives(y: float, margin: float, level: float, _: float) -> tuple[float, float]:
-    """Squared error, weighted by 2 * level where the target is above, and the rest elsewhere."""
-    weight = 2.0 * (level if margin < y else 1.0 - level)
+    """Squared error, weighted by the level where the target is above, and the rest elsewhere."""
+    weight = level if margin < y else 1.0 - level
     return weight * (margin - y), weight
 
 
@@ -57,10 +57,13 @@ def tweedie_derivatives(y: float, margin: float, power: float, scale: float) -> 
     """The gradient, and a curvature that keeps every step within ±2.
 
     A leaf's best step is log(A / B) for the sums of these two parts. Their mean as the Hessian
-    gives 2 (A - B) / (A + B), which agrees with it to the third order.
+    gives 2 (A - B) / (A + B), which agrees with it to the third order. Counts take half of that,
+    as in XGBoost and LightGBM; whole steps overfit rare events.
     """
     observed, expected = y * exp((1.0 - power) * margin), exp((2.0 - power) * margin)
-    return scale * (expected - observed), max(0.5 * scale * (expected + observed), SMALLEST_HESS)
+    damping = 1.0 if power == 1 else 0.5
+    hess = damping * scale * (expected + observed)
+    return scale * (expected - observed), max(hess, SMALLEST_HESS)
 
 
 def quantile_of(values: Floats, truth: Truth, level: float) -> float:
@@ -231,9 +234,14 @@ class Tweedie(Pointwise):
         return truth.y.min(axis=0) > 0
 
     def settings(self, truth: Truth) -> Floats:
-        # Counts have a unit of their own. Otherwise a row's Hessian starts near 1.
-        means = np.ones(self.n_targets) if self.power == 1 else truth.mean(truth.y)
-        return np.array([[self.power, max(mean, _TINY) ** (self.power - 2)] for mean in means])
+        """Counts have a unit of their own. Otherwise a row's Hessian starts at its information
+        about the log mean, which is the squared mean over the variance, or at 1 if that is less.
+        """
+        if self.power == 1:
+            return np.ones((self.n_targets, 2))
+        means = np.maximum(truth.mean(truth.y), _TINY)
+        spreads = np.maximum(truth.mean((truth.y / means[:, None] - 1) ** 2), 1.0)
+        return np.column_stack([[self.power] * len(means), means ** (self.power - 2) / spreads])
 
     def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
         if offset is None:

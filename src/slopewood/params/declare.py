@@ -136,7 +136,7 @@ def check_values(params: Any) -> None:
 
 def check_names(kind: Any, names: Iterable[str]) -> None:
     """Refuse a parameter that does not exist."""
-    known = kind.__dataclass_fields__
+    known = [declared.name for declared in fields(kind)]
     for name in names:
         if name not in known:
             if name in PEER_NAMES:

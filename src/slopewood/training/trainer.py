@@ -1,6 +1,6 @@
 """Binning once, and then any number of plain fits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -16,11 +16,13 @@ from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import Dart, Dropout, History, Schedule
 from slopewood.data.features import Recutter, find_features
 from slopewood.errors import DataError
-from slopewood.growth.learners import Forest, Grower, Line, LineLearner, Refresher
+from slopewood.growth.learners import Forest, Grower, Refresher
 from slopewood.growth.leaves import LeafFitter
 from slopewood.growth.linear import Ridge
+from slopewood.growth.ramps import curve_of
 from slopewood.growth.sampling import Sampler
 from slopewood.growth.seams import Learner, Rows
+from slopewood.growth.trends import CurveLearner, Line, LineLearner
 from slopewood.growth.values import Limits
 from slopewood.losses.base import Loss, Truth
 from slopewood.metrics.catalogue import bind_metrics
@@ -180,6 +182,8 @@ class Trainer:
             )
         if params.booster == "linear":
             return learners
+        if len(refreshed.terms) if refreshed else wants_slopes(params):
+            learners += self._curves(params, columns, history.ensemble(len(history.grown)))
         levels, n_outputs = self._loss.refit_levels, self._loss.n_outputs
         ridge = Ridge(
             float(params.linear_lambda),
@@ -212,6 +216,21 @@ class Trainer:
             ),
         ]
 
+    def _curves(self, params: Params, rules: ColumnRules, earlier: Ensemble) -> Iterator[Learner]:
+        def most_change(rate: float) -> float:
+            return self._most_change(params.max_delta_step and rate * params.max_delta_step)
+
+        train = self._sets[0]
+        for column in np.flatnonzero(rules.signs * rules.has_slope).tolist():
+            values = train.table.column(column)
+            curve = curve_of(column, rules.signs[column], values, train.truth.weight)
+            if curve and column not in rules.extrapolated:
+                yield CurveLearner(curve, float(params.reg_lambda), most_change, earlier)
+
+    def _most_change(self, asked: float | None) -> float:
+        # On a logarithmic scale, a longer Newton step may overshoot.
+        return float(asked or (np.inf if self._loss.has_unit else 2.0))
+
     def _line(self, params: Params, rules: ColumnRules) -> Line:
         """The linear booster's line, or else the unpenalised trend that trees work around."""
         is_booster, columns = params.booster == "linear", np.array(rules.extrapolated, np.int64)
@@ -220,7 +239,6 @@ class Trainer:
             if cells is not None:
                 has_slope = has_slope & (np.bincount(cells.indices, minlength=len(has_slope)) > 0)
             columns = np.union1d(columns, np.flatnonzero(has_slope))
-        most_change = params.max_delta_step if is_booster else None
         return Line(
             columns=columns,
             is_clamped=~np.isin(columns, rules.extrapolated) & bool(params.linear_guard),
@@ -229,8 +247,7 @@ class Trainer:
             reg_alpha=float(params.reg_alpha) * is_booster,
             is_standardised=bool(params.linear_guard),
             rate=None if is_booster else 1.0,
-            # On a logarithmic scale, a longer Newton step may overshoot.
-            most_change=float(most_change or (np.inf if self._loss.has_unit else 2.0)),
+            most_change=self._most_change(params.max_delta_step if is_booster else None),
         )
 
     def _schedule(self, params: Params, history: History, run: Run) -> Schedule:

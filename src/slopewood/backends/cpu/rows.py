@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Matrix, Records, SparseMatrix, aligned_zeros, read_only
-from slopewood.backends.cpu import lines
+from slopewood.backends.cpu import lines, ramps
 from slopewood.backends.cpu.bins import TILE, DenseBins, SparseBins, bin_tables
 from slopewood.backends.cpu.draws import Drawer
 from slopewood.backends.cpu.expand import expand
@@ -24,6 +24,7 @@ from slopewood.data.table import Table
 from slopewood.growth.frontier import Frontier, Policy
 from slopewood.growth.linear import Moments
 from slopewood.growth.lines import Descent
+from slopewood.growth.ramps import Curve
 from slopewood.growth.sampling import Choices, Draw
 from slopewood.growth.split import Rules
 from slopewood.growth.values import Limits
@@ -212,6 +213,19 @@ class CpuRows:
         steps, pairs = np.zeros(1 + len(descent.slopes)), self._gradients.pairs[output]
         lines.descend(self._line, pairs, descent, self._margin[output], self._change, steps)
         return steps
+
+    def ramp_sums(self, curve: Curve, output: int) -> Floats:
+        sums = np.zeros((self._partition.n_train_blocks, len(curve.knots), TILE))
+        rows = self._partition.block_starts, self._binned.raw[0]
+        ramps.sum_ramps(self._board, len(sums), *rows, curve, self._gradients.pairs[output], sums)
+        return sums.sum(axis=0)
+
+    def add_curve(self, curve: Curve, feet: Floats, rises: Floats, output: int) -> None:
+        margin = self._margin[output]
+        for table, raw in zip(self._binned.tables, self._binned.raw, strict=True):
+            n_tasks = -(-table.n_rows // ramps.TASK_ROWS)
+            ramps.add_ramps(self._board, n_tasks, raw, curve, feet, rises, margin[: table.n_rows])
+            margin = margin[table.n_rows :]
 
     def hide(self, hidden: Ensemble) -> None:
         self._hidden, predictor, offset = np.zeros_like(self._margin), Predictor(hidden), 0

@@ -1,0 +1,113 @@
+"""Learners whose terms all rows share: a line, and a monotone column's curve."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Records
+from slopewood.growth.lines import Descent
+from slopewood.growth.ramps import Curve, solve_ramps
+from slopewood.growth.seams import Rows
+from slopewood.model.ensemble import NO_CATEGORIES, NODE, TERM, Ensemble, Tree, copy_records
+
+# On six smooth targets, 0 was best for sums and worst for products; 1 and above did not settle.
+_CARRIED, _FIRST_LEFT = 0.8, 0.1
+
+
+@dataclass(frozen=True)
+class Line:
+    """How a line is fitted."""
+
+    columns: Array
+    is_clamped: Array  # by term
+    signs: Floats  # by term
+    reg_lambda: float
+    reg_alpha: float
+    is_standardised: bool  # whether the penalties are on slopes for each standard deviation
+    rate: float | None  # if not the round's
+    most_change: float
+
+
+class LineLearner:
+    """Takes a step on each slope of one line for each output."""
+
+    def __init__(self, rows: Rows, line: Line, earlier: Ensemble) -> None:
+        self._line = line
+        self._terms, self._deviations = rows.open_line(line.columns, line.is_clamped)
+        self._slopes = np.zeros((earlier.n_outputs, len(line.columns)))  # in the columns' units
+        for index in np.flatnonzero(earlier.is_line).tolist():
+            self._record(earlier.tree(index).terms, index % earlier.n_outputs)
+
+    def _record(self, terms: Records, output: int) -> None:
+        own = terms[np.isin(terms["column"], self._line.columns)]
+        self._slopes[output, np.searchsorted(self._line.columns, own["column"])] += own["slope"]
+
+    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
+        line, deviations, trees = self._line, self._deviations, []
+        units = np.ones(len(deviations)) if line.is_standardised else deviations
+        penalties, rate = (line.reg_lambda / units**2, line.reg_alpha / units), line.rate or rate
+        for output, slopes in enumerate(self._slopes):
+            descent = Descent(slopes * deviations, line.signs, *penalties, rate, line.most_change)
+            steps, terms = rows.descend(output, descent), copy_records(self._terms)
+            terms["slope"] = steps[1:] / deviations
+            slopes += terms["slope"]
+            trees.append(_line(steps[0], terms, rate))
+        return trees
+
+
+def _line(intercept: float, terms: Records, rate: float) -> Tree:
+    node = np.zeros(1, NODE)
+    node["value"] = node["intercept"] = intercept
+    node["size"], node["fills_missing"] = len(terms), True
+    return Tree(node, NO_CATEGORIES, terms, rate)
+
+
+class CurveLearner:
+    """Takes a Newton step on one monotone column's curve, for each output."""
+
+    def __init__(
+        self, curve: Curve, ridge: float, most_change: Callable[[float], float], earlier: Ensemble
+    ) -> None:
+        self._curve, self._ridge, self._most_change = curve, ridge, most_change
+        self._widths = np.diff(curve.knots)
+        self._terms = terms = np.zeros(len(self._widths), TERM)
+        terms["column"], terms["low"], terms["high"] = (
+            curve.column,
+            curve.knots[:-1],
+            curve.knots[1:],
+        )
+        terms["centre"] = terms["low"] + curve.centres * self._widths
+        self._slopes = np.zeros((earlier.n_outputs, len(terms)))
+        self._shares = np.ones(earlier.n_outputs)  # of the best curve that the last round took
+        shape = ["column", "low", "high"]
+        for index in np.flatnonzero(earlier.is_line).tolist():
+            old = earlier.tree(index).terms
+            if len(old) == len(terms) and (old[shape] == terms[shape]).all():
+                self._slopes[index % earlier.n_outputs] += old["slope"]
+                self._shares[index % earlier.n_outputs] = earlier.rates[index] or 1.0
+
+    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
+        curve, size, trees = self._curve, len(self._widths), []
+        for output, slopes in enumerate(self._slopes):
+            steps, scratch = np.zeros(size + 1), np.zeros((size + 2, size))
+            sums = rows.ramp_sums(curve, output)
+            heights = slopes * self._widths
+            solve_ramps(sums, curve, heights, self._ridge, scratch, steps)
+            # Trees that mend an interaction must add some of the main effect too. Leaving them a
+            # little less than they took in the last round lets that grow, or else die away.
+            best = heights + steps[:-1]
+            taken = (heights.sum() / self._shares[output] - best.sum()) / (best.sum() or 1.0)
+            left = min(max(_CARRIED * taken / rate, 0.0), 0.9) if round_ else _FIRST_LEFT
+            self._shares[output] = 1.0 - left
+            steps[:-1] -= left * best
+            rises, intercept = np.append(steps[:-1], 0.0), steps[-1]
+            feet = intercept + np.cumsum(rises) - rises - steps[:-1] @ curve.centres
+            share = min(1.0, self._most_change(rate) / (np.abs(feet).max() or 1.0))
+            feet[-1] = intercept
+            rows.add_curve(curve, share * feet, share * rises, output)
+            terms = copy_records(self._terms)
+            terms["slope"] = share * steps[:-1] / self._widths
+            slopes += terms["slope"]
+            trees.append(_line(share * intercept, terms, 1.0 - left))
+        return trees

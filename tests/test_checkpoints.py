@@ -1,0 +1,79 @@
+"""Callbacks, and fits that resume."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from samples import mixed, smooth
+
+import slopewood as sw
+
+TABLE, Y = mixed()
+
+
+def fail_at(n_calls, seen):
+    def callback(round_):
+        seen.append(round_.index)
+        if len(seen) == n_calls:
+            raise KeyboardInterrupt
+
+    return callback
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"subsample": 0.6, "colsample_bynode": 0.5, "linear_leaves": True},
+        {"booster": "dart", "drop_rate": 0.3},
+        {"booster": "linear"},
+        {"extrapolate": "date", "loss": "absolute"},
+        {"early_stopping_rounds": 20, "target_statistics": True},
+        {"n_estimators": "auto"},
+    ],
+    ids=str,
+)
+def test_an_interrupted_fit_resumes_to_the_identical_model(settings, tmp_path):
+    settings, calls, later = {"n_estimators": 40} | settings, [], []
+    whole = sw.BoostRegressor(callbacks=fail_at(0, calls), **settings).fit(TABLE, Y)
+    model = sw.BoostRegressor(checkpoint=tmp_path, checkpoint_every=7, **settings)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(callbacks=fail_at(len(calls) - 15, [])).fit(TABLE, Y)
+    model.set_params(callbacks=fail_at(0, later)).fit(TABLE, Y)
+    np.testing.assert_array_equal(model.predict(TABLE), whole.predict(TABLE))
+    assert model.evals_result_ == whole.evals_result_
+    assert 15 < len(later) <= 15 + 7
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_killed_process_leaves_a_checkpoint_that_only_the_same_fit_uses(tmp_path):
+    X, y = smooth()
+    np.savez(tmp_path / "rows.npz", X=X, y=y)
+    script = (
+        "import os, numpy, slopewood; slopewood.BoostRegressor(n_estimators=30, checkpoint='kept', "
+        "callbacks=lambda at: at.index == 25 and os._exit(9)).fit(**numpy.load('rows.npz'))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 9
+    for target, first_round in (-y, 0), (y, 20):
+        model, seen = sw.BoostRegressor(n_estimators=30), []
+        expected = model.fit(X, target).predict(X)
+        model.set_params(checkpoint=tmp_path / "kept", callbacks=fail_at(0, seen)).fit(X, target)
+        assert seen[0] == first_round
+        np.testing.assert_array_equal(model.predict(X), expected)
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    model = sw.BoostRegressor(n_estimators=20, checkpoint=tmp_path, callbacks=fail_at(15, []))
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(TABLE, Y)
+    (path,) = tmp_path.iterdir()
+    path.write_bytes(path.read_bytes()[:-99])
+    with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+        model.fit(TABLE, Y)
+
+
+def test_a_callback_sees_the_scores_and_may_stop_the_fit():
+    model = sw.BoostRegressor(n_estimators=99, callbacks=lambda at: at.scores[0]["rmse"] < 1)
+    scores = model.fit(TABLE, Y, eval_set=(TABLE, Y)).evals_result_[0]["rmse"]
+    assert scores[-1] < 1 < scores[-2]
+    assert model.n_estimators_ == len(scores)

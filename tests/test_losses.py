@@ -1,0 +1,274 @@
+"""Each loss's derivatives and optimum, against its definition."""
+
+import itertools
+
+import numpy as np
+import pytest
+from samples import leaves_of, smooth
+from scipy import optimize, special, stats
+
+import slopewood as sw
+from slopewood.backends.cpu.gradients import Gradients, gradient_pass
+from slopewood.losses import classification, ranking, regression, survival
+from slopewood.losses.base import Truth
+from slopewood.threads import SOLO
+
+RNG = np.random.default_rng(0)
+N = 24
+POSITIVE, SHARES, WEIGHT = RNG.gamma(2, size=N), RNG.random(N), RNG.uniform(0.5, 2, N)
+X, Y = smooth(noise=0.5)
+
+
+def derivatives(loss, truth, margin):
+    """Weighted gradients and Hessians, as the trees receive them."""
+    pairs, peaks = np.zeros((len(margin), 2 * len(truth))), np.zeros((len(margin), 1, 2))
+    weight = np.empty(0) if truth.weight is None else truth.weight.copy()
+    weight.setflags(write=False)
+    gradients = Gradients(pairs, peaks, weight, np.array([0, len(truth)]))
+    gradient_pass(SOLO, loss, truth, margin, gradients, 0)(0)
+    return pairs[:, 0::2], pairs[:, 1::2]
+
+
+def differences(total, margin, size=1e-4):
+    steps = size * np.eye(margin.size).reshape(-1, *margin.shape)
+    above, below = (np.array([total(margin + s * own) for own in steps]) for s in (1, -1))
+    grad, hess = (above - below) / (2 * size), (above + below - 2 * total(margin)) / size**2
+    return grad.reshape(margin.shape), hess.reshape(margin.shape)
+
+
+def tweedie(y, f):
+    return (y * np.exp(-0.3 * f) / 0.3 + np.exp(0.7 * f) / 0.7) * np.average(
+        y, weights=WEIGHT
+    ) ** -0.7
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "formula", "has_true_hessian"),
+    [
+        (regression.Squared(), POSITIVE, lambda y, f: (f - y) ** 2 / 2, True),
+        (regression.SquaredLog(), POSITIVE, lambda y, f: (f - np.log1p(y)) ** 2 / 2, True),
+        (regression.Huber((0.7,)), POSITIVE, lambda y, f: 0.7 * np.hypot(0.7, f - y), False),
+        (
+            regression.Expectile((0.8,)),
+            POSITIVE,
+            lambda y, f: abs(0.8 - (y < f)) * (y - f) ** 2 / 2,
+            True,
+        ),
+        (regression.Poisson(), POSITIVE.round(), lambda y, f: np.exp(f) - y * f, False),
+        (regression.Gamma(), POSITIVE, lambda y, f: y * np.exp(-f) + f, False),
+        (regression.Tweedie(1.3), POSITIVE, tweedie, False),
+        (classification.Logistic(), SHARES, lambda y, f: np.logaddexp(0, f) - y * f, True),
+        (classification.Hinge(), SHARES.round(), lambda y, f: (1 - (2 * y - 1) * f).clip(0), False),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+def test_pointwise_derivatives_match_finite_differences(loss, y, formula, has_true_hessian):
+    margin = np.random.default_rng(1).normal(size=(1, N))
+    grad, hess = derivatives(loss, Truth(y[None], WEIGHT), margin)
+    expected = differences(lambda f: (WEIGHT * formula(y, f)).sum(), margin)
+    np.testing.assert_allclose(grad, expected[0], atol=1e-6)
+    assert (hess > 0).all()
+    if has_true_hessian:
+        np.testing.assert_allclose(hess, expected[1], atol=1e-4)
+
+
+def test_softmax_with_soft_labels_matches_finite_differences():
+    y, margin = RNG.dirichlet([1, 1, 1], N).T.copy(), RNG.normal(size=(3, N))
+    grad, hess = derivatives(classification.Softmax(n_targets=3), Truth(y), margin)
+    expected = differences(lambda f: -(y * special.log_softmax(f, axis=0)).sum(), margin)
+    np.testing.assert_allclose([grad, hess / 1.5], expected, atol=1e-5)
+
+
+def test_cox_matches_the_partial_likelihood_with_ties():
+    time, is_event, margin = POSITIVE.round(), SHARES < 0.7, RNG.normal(size=(1, N))
+
+    def partial(f):
+        at_risk = (time >= time[:, None]) @ np.exp(f[0])
+        return (is_event * (np.log(at_risk) - f[0])).sum()
+
+    truth = Truth(np.stack([time, np.where(is_event, time, np.inf)]))
+    found = derivatives(survival.Cox(), truth, margin)
+    np.testing.assert_allclose(found, differences(partial, margin), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "noise"),
+    [("normal", stats.norm), ("logistic", stats.logistic), ("extreme", stats.gumbel_l)],
+)
+def test_aft_matches_the_likelihood_under_every_censoring(name, noise):
+    lower = POSITIVE * np.resize([1, 1, 0, 1], N)
+    upper = POSITIVE * np.resize([1, np.inf, 1, 2], N)
+    margin = np.log(POSITIVE)[None] + 0.5 * RNG.normal(size=N)
+
+    def likelihood(f):
+        with np.errstate(divide="ignore"):
+            low, high = (np.log([lower, upper]) - f) / 0.8
+        return -np.log(
+            np.where(low == high, noise.pdf(high.clip(max=9)), noise.cdf(high) - noise.cdf(low))
+        ).sum()
+
+    found = derivatives(survival.FailureTime(name, 0.8), Truth(np.stack([lower, upper])), margin)
+    np.testing.assert_allclose(found, differences(likelihood, margin), atol=1e-4)
+
+
+def ranking_metric(kind, ordered):
+    places = np.arange(len(ordered)) + 1
+    if kind == "map":
+        return (ordered * ordered.cumsum() / places).sum() / ordered.sum()
+    gains = 2**ordered - 1
+    return (gains / np.log2(places + 1)).sum() / (np.sort(gains)[::-1] / np.log2(places + 1)).sum()
+
+
+@pytest.mark.parametrize("kind", ["pairwise", "ndcg", "map"])
+def test_lambdas_follow_from_swapping_each_pair(kind):
+    y = np.resize([0.0, 1, 0, 1, 1] if kind == "map" else [0.0, 3, 1, 0, 2], N)
+    score = np.sort(RNG.normal(size=N))[::-1].copy()
+    grad, hess = np.zeros((2, N))
+    pulls = 0
+    for i, j in itertools.permutations(range(N), 2):
+        if y[i] > y[j]:
+            swapped = y.copy()
+            swapped[[i, j]] = y[[j, i]]
+            change = (
+                1
+                if kind == "pairwise"
+                else abs(ranking_metric(kind, swapped) - ranking_metric(kind, y))
+            )
+            change /= abs(score[i] - score[j]) + 0.01
+            upset = special.expit(score[j] - score[i])
+            grad[[i, j]] += np.array([-1, 1]) * upset * change
+            hess[[i, j]] += 2 * change * upset * (1 - upset)
+            pulls += 2 * upset * change
+    found = derivatives(ranking.Ranking(kind), Truth(y[None], None, np.zeros(N, int)), score[None])
+    np.testing.assert_allclose(
+        np.vstack(found), np.log2(1 + pulls) / pulls * np.stack([grad, hess])
+    )
+
+
+@pytest.mark.parametrize("loss", ["pairwise", "ndcg", "map", "xe_ndcg"])
+def test_a_ranker_learns_from_groups_in_any_order(loss):
+    group = np.random.default_rng(0).choice(list("abcdefghijklmnopqrstuvwxyz"), len(Y))
+    relevance = np.digitize(Y, [2] if loss == "map" else [0, 1, 2])
+    model = sw.BoostRanker(loss=loss, n_estimators=30).fit(X, relevance, group=group)
+    assert model.score(X, relevance, group) > 0.97 > model.slice(0, 0).score(X, relevance, group)
+
+
+@pytest.mark.parametrize(
+    ("settings", "formula"),
+    [
+        ({"loss": "absolute"}, lambda y, p: abs(y - p)),
+        ({"loss": "huber", "huber_delta": 0.5}, lambda y, p: np.hypot(0.5, y - p)),
+        ({"loss": "squared_log"}, lambda y, p: np.log((1 + y) / (1 + p)) ** 2),
+        ({"loss": "quantile", "quantile": 0.9}, lambda y, p: (0.9 - (y < p)) * (y - p)),
+        ({"loss": "expectile", "quantile": 0.2}, lambda y, p: abs(0.2 - (y < p)) * (y - p) ** 2),
+        ({"loss": "poisson"}, lambda y, p: p - y * np.log(p)),
+        ({"loss": "gamma"}, lambda y, p: y / p + np.log(p)),
+        ({"loss": "tweedie"}, lambda y, p: y / p**0.5 + p**0.5),
+    ],
+    ids=str,
+)
+def test_each_side_of_a_split_reaches_the_losses_minimum(settings, formula):
+    rng = np.random.default_rng(0)
+    side = np.arange(2000) % 2
+    y, weight = rng.gamma(2, 1 + 9 * side), rng.uniform(0.5, 2, 2000)
+    model = sw.BoostRegressor(n_estimators=100, learning_rate=0.3, **settings)
+    for k, found in enumerate(model.fit(side[:, None], y, weight).predict([[0], [1]])):
+        own = weight * (side == k)
+        best = optimize.minimize_scalar(lambda p, own=own: own @ formula(y, p), bounds=(0.1, 99))
+        assert found == pytest.approx(best.x, rel=0.02)
+
+
+@pytest.mark.parametrize("loss", ["absolute", "huber", "quantile", "expectile", "gamma", "tweedie"])
+def test_the_targets_unit_changes_nothing(loss):
+    def fit(unit):
+        model = sw.BoostRegressor(loss=loss, n_estimators=5, max_depth=3)
+        return model.fit(X, np.exp(Y) * unit).predict(X) / unit
+
+    np.testing.assert_allclose(fit(2.0**30), fit(2.0**-30), rtol=1e-6)
+
+
+def test_refitted_leaves_are_their_residuals_quantiles():
+    settings = {"loss": "quantile", "quantile": 0.3, "leaf_refit": True, "subsample": 0.5}
+    model = sw.BoostRegressor(n_estimators=1, learning_rate=1, max_depth=2, **settings).fit(X, Y)
+    predicted = model.predict(X)
+    assert len(np.unique(predicted)) == len(leaves_of(model.tree(0))) == 4
+    for value in np.unique(predicted):
+        assert value == pytest.approx(np.quantile(Y[predicted == value], 0.3, method="weibull"))
+
+
+@pytest.mark.parametrize("loss", ["quantile", "expectile"])
+def test_levels_never_cross(loss):
+    model = sw.BoostRegressor(loss=loss, quantile=[0.1, 0.48, 0.52, 0.9], linear_leaves=True)
+    predicted = model.set_params(n_estimators=30).fit(X, Y).predict(smooth(seed=1)[0] * 3)
+    assert predicted.shape == (len(X), 4)
+    assert (np.diff(predicted) >= 0).all()
+
+
+def test_class_weights_are_row_weights():
+    y = np.where(Y > 2, "rare", "usual")
+    by_row = sw.BoostClassifier(n_estimators=5).fit(
+        X, y, 1 / np.where(Y > 2, np.mean(Y > 2), np.mean(Y <= 2))
+    )
+    for class_weight in "balanced", {"rare": np.mean(Y <= 2) / np.mean(Y > 2)}:
+        by_class = sw.BoostClassifier(n_estimators=5, class_weight=class_weight).fit(X, y)
+        np.testing.assert_allclose(by_class.predict_proba(X), by_row.predict_proba(X))
+
+
+def test_separate_trees_equal_a_model_for_each_output():
+    targets = np.column_stack([Y, X[:, 3]])
+    for model, y in (sw.BoostRegressor(), targets), (sw.BoostClassifier(), targets > 0):
+        together = model.set_params(n_estimators=5).fit(X, y).predict_margin(X)
+        apart = [model.fit(X, own).predict_margin(X) for own in y.T]
+        np.testing.assert_allclose(together, np.transpose(apart))
+
+
+@pytest.mark.parametrize("growth", ["depthwise", "leafwise", "symmetric"])
+def test_vector_leaves_on_equal_targets_are_the_scalar_tree(growth):
+    model = sw.BoostRegressor(n_estimators=3, max_depth=3, growth=growth)
+    scalar = model.fit(X, Y).predict(X)
+    vector = model.set_params(vector_leaves=True).fit(X, np.column_stack([Y, -Y])).predict(X)
+    np.testing.assert_allclose(vector, np.column_stack([scalar, -scalar]))
+
+
+def test_vector_leaves_add_up_the_outputs_gains():
+    sides = X > 0
+    y = np.column_stack([3 * sides[:, k] + 2.5 * sides[:, 2] for k in (0, 1)])
+    model = sw.BoostRegressor(n_estimators=1, max_depth=1)
+    assert [model.fit(X, y).tree(k).column for k in (0, 1)] == ["x0", "x1"]
+    model.set_params(vector_leaves=True)
+    assert [model.fit(X, y).tree(k).column for k in (0, 1)] == ["x2", "x2"]
+
+
+GROUP = np.arange(len(Y)) // 10
+
+
+@pytest.mark.parametrize(
+    ("model", "y", "extra", "message"),
+    [
+        (
+            sw.BoostRegressor(loss="poisson"),
+            Y,
+            {},
+            r"'poisson', y must be zero or more, but row \d",
+        ),
+        (sw.BoostRegressor(loss="gamma"), 0 * Y, {}, "y must be above 0, but row 0"),
+        (sw.BoostRegressor(loss="tweedie"), 0 * Y, {}, "above 0 in some row"),
+        (sw.BoostRegressor(loss="squared_log"), Y, {}, "above -1"),
+        (sw.BoostRegressor(loss="log"), Y, {}, "from 0 to 1"),
+        (sw.BoostRegressor(loss="softmax"), abs(X), {}, "add up to 1, but row 0"),
+        (sw.BoostRegressor(loss="quantile", quantile=[0.9, 0.1]), Y, {}, "quantile must be"),
+        (sw.BoostRegressor(quantile=0.9), Y, {}, "quantile needs loss='quantile'"),
+        (sw.BoostClassifier(class_weight={7: 2}), Y > 0, {}, "class_weight names 7"),
+        (sw.BoostRanker(), Y > 0, {}, "needs group"),
+        (sw.BoostRanker(), Y > 0, {"group": [500, 500]}, "group must hold one value for each"),
+        (sw.BoostRanker(), Y > 0, {"group": np.where(GROUP, GROUP, np.nan)}, "group .* row 0"),
+        (sw.BoostRanker(), Y, {"group": GROUP}, "from 0 to 31"),
+        (sw.BoostRanker(), Y > 0, {"group": GROUP, "sample_weight": abs(Y)}, "throughout a group"),
+        (sw.BoostSurvival(), {"time": Y, "event": Y > 0}, {}, "time must be zero or more"),
+        (sw.BoostSurvival(), {"time": abs(Y), "event": 0 * Y}, {}, "no event"),
+        (sw.BoostSurvival(), {"lower": abs(Y), "upper": 2 * abs(Y)}, {}, "Use loss='aft'"),
+    ],
+)
+def test_what_a_loss_cannot_take_is_named(model, y, extra, message):
+    with pytest.raises(ValueError, match=message):
+        model.fit(X, y, **extra)
