@@ -1,12 +1,18 @@
-"""The `slopewood` command."""
+"""The commands that work without the `cli` extra."""
 
 import argparse
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 import slopewood as sw
+from slopewood.cli.mistakes import Mistake
+
+COMMANDS = {
+    "demo": "Fit, score and save a model on a real table.",
+    "playground": "Open an interactive lecture on boosting.",
+}
 
 
 def _demo(output: Path) -> int:
@@ -42,26 +48,25 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status."""
-    parser = argparse.ArgumentParser(prog="slopewood", description=sw.__doc__)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Mistake(message)
+
+
+def run(arguments: Sequence[str], epilog: str | None = None) -> int:
+    """Run one of these commands, and return its exit status."""
+    parser = _Parser(prog="slopewood", description=sw.__doc__, epilog=epilog)
     parser.add_argument("--version", action="version", version=sw.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser("demo", help="fit, score and save a model on a real table")
+    demo = commands.add_parser("demo", help=COMMANDS["demo"])
     demo.add_argument("-o", "--output", type=Path, default=Path("slopewood-demo.slope"))
-    playground = commands.add_parser("playground", help="open an interactive lecture on boosting")
+    playground = commands.add_parser("playground", help=COMMANDS["playground"])
     playground.add_argument("--port", type=_port, default=8000)
     playground.add_argument("--no-browser", action="store_true", help="only print the address")
     playground.add_argument("--edit", action="store_true", help="edit a copy of the lesson's code")
-    args = parser.parse_args(argv)
-    try:
-        if args.command == "demo":
-            return _demo(args.output)
-        from slopewood.playground.launch import launch
+    args = parser.parse_args(arguments)
+    if args.command == "demo":
+        return _demo(args.output)
+    from slopewood.playground.launch import launch
 
-        return launch(args.port, not args.no_browser, args.edit)
-    except OSError as error:
-        print(f"slopewood: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+    return launch(args.port, not args.no_browser, args.edit)

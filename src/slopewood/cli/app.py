@@ -1,0 +1,189 @@
+"""The commands and their flags. Each imports its work only when it runs, to keep help quick."""
+
+import signal
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import slopewood as sw
+from slopewood.cli import basic
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.options import Group, Sectioned, with_groups
+from slopewood.cli.roles import Inputs, Roles
+from slopewood.cli.tables.options import Reading
+
+ModelFile = Annotated[
+    Path, Argument(metavar="MODEL", help="A slopewood, XGBoost or LightGBM model file.")
+]
+TableFile = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file.")]
+Output = Annotated[
+    Path | None,
+    Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .parquet or .xlsx file to write."),
+]
+Keep = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="A column to copy as it is. Repeatable.")
+]
+Report = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained HTML report.")]
+Jobs = Annotated[int | None, Option(metavar="N", help="Threads. [default: all usable cores]")]
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+
+def fit(
+    table: TableFile,
+    *,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="The model file. [default: TABLE.slope]"),
+    ] = None,
+    task: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="regression, classification, ranking or survival. [default: inferred]",
+        ),
+    ] = None,
+    holdout: Annotated[
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="Rows that score a trial fit, before the fit to all rows; 0 skips it. "
+            "[default: 0.2]",
+        ),
+    ] = None,
+    test: Annotated[
+        Path | None, Option(metavar="TABLE", help="Score on this table, and make no trial fit.")
+    ] = None,
+    report: Report = None,
+    as_json: Json = False,
+    roles: Roles,
+    inputs: Inputs,
+    reading: Reading,
+    settings: dict[str, Any],
+) -> None:
+    """Fit a model, score it on held-out rows and save it."""
+    from slopewood.cli import fitting
+
+    request = fitting.Request(table, output, report, task, holdout, test, roles, inputs, reading)
+    fitting.run(request, settings, as_json)
+
+
+def predict(
+    model: ModelFile,
+    table: TableFile,
+    *,
+    output: Output = None,
+    keep: Keep = None,
+    interval: Annotated[
+        float | None,
+        Option(metavar="LEVEL", help="Add bounds that hold this share of the truths, such as 0.9."),
+    ] = None,
+    n_jobs: Jobs = None,
+    as_json: Json = False,
+    reading: Reading,
+) -> None:
+    """Predict every row of a table, however large, in order."""
+    from slopewood.cli import predicting, streaming
+
+    job = streaming.Job(model, table, output, keep or [], n_jobs, reading)
+    predicting.run(job, interval, as_json)
+
+
+def evaluate(
+    model: ModelFile,
+    table: TableFile,
+    *,
+    metric: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A further metric. Repeatable.")
+    ] = None,
+    report: Report = None,
+    n_jobs: Jobs = None,
+    as_json: Json = False,
+    roles: Roles,
+    reading: Reading,
+) -> None:
+    """Score a model on a table that has the target."""
+    from slopewood.cli import evaluating
+
+    evaluating.run(model, table, roles, reading, metric or [], report, n_jobs, as_json)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(sw.__version__)
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Gradient boosting for any table as it is: from a file to predictions."""
+
+
+def _build(command: str) -> typer.Typer:
+    groups = {
+        "roles": Group.of(Roles, "Columns"),
+        "inputs": Group.of(Inputs, "Columns"),
+        "reading": Group.of(Reading, "Reading the table"),
+        "settings": Group([], dict),
+    }
+    if command == "fit":
+        from slopewood.cli import settings  # which imports NumPy
+
+        groups["settings"] = settings.flags()
+    context = {"help_option_names": ["--help", "-h"], "max_content_width": 100}
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=context)
+    app.callback()(_options)
+    for function in (fit, predict, evaluate):
+        app.command(cls=Sectioned)(with_groups(function, groups))
+    for name, meaning in basic.COMMANDS.items():  # only listed here; `main` runs them
+        app.command(name, help=meaning)(lambda: None)
+    return app
+
+
+@contextmanager
+def _tidy_process() -> Iterator[None]:
+    """Warnings are one line each, and being terminated removes half-written files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield
+    finally:
+        if previous is not None:
+            signal.signal(signal.SIGTERM, previous)
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    from slopewood.cli import settings, terminal
+
+    terminal.tell(f"Warning: {settings.as_flags(str(message))}")
+
+
+def _hint(message: str) -> str:
+    from slopewood.params.peers import RENAMED
+
+    flag = message.partition("No such option: --")[2].split(" ")[0].replace("-", "_")
+    for ours, theirs in RENAMED.items():
+        if flag in theirs.split():
+            return f"--{flag} is another library's parameter; use --{ours}.".replace("_", "-")
+    return message
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command, and return its exit status."""
+    arguments = arguments or ["--help"]
+    command = typer.main.get_command(_build(arguments[0]))
+    try:
+        with _tidy_process():
+            return command.main(arguments, "slopewood", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        raise Mistake(_hint(error.format_message())) from None

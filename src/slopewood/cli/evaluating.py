@@ -1,0 +1,41 @@
+"""`slopewood evaluate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from slopewood.cli import scoring, terminal
+from slopewood.cli.examples import read_for
+from slopewood.cli.files import check_outputs, load_model
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.roles import Roles
+from slopewood.cli.settings import speaking_of_flags
+from slopewood.cli.tables.options import Reading
+
+
+def run(
+    model: Path,
+    table: Path,
+    roles: Roles,
+    reading: Reading,
+    metrics: Sequence[str],
+    report: Path | None,
+    n_jobs: int | None,
+    as_json: bool,
+) -> None:
+    """Score a saved model. Columns keep the roles of training, unless given others."""
+    check_outputs([report], [model, table])
+    estimator: Any = load_model(model, n_jobs)
+    names = {**estimator.model_.roles, **roles.by_role()}
+    names = {role: own for role, own in names.items() if own != ("",)}
+    if "target" not in names:
+        raise Mistake(f"{model} does not say which column it predicts; pass --target.")
+    examples = read_for(estimator.model_, table, names, reading, roles.drop_unlabelled)
+    with speaking_of_flags():
+        scores = scoring.score(estimator, examples, metrics)
+    terminal.tell(*examples.notes)
+    title = f"Scores on the {len(examples):,} rows of {table.name}"
+    if as_json:
+        terminal.show_json({"target": names["target"], **scores.to_json()})
+    else:
+        terminal.show_table(title, scoring.HEADS, scores.rows(), "lrrl")

@@ -1,0 +1,169 @@
+"""Rows with their targets, read from a file."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from slopewood.cli.files import find_inputs, input_names
+from slopewood.cli.mistakes import Mistake, in_rows
+from slopewood.cli.roles import Inputs, Roles
+from slopewood.cli.tables import totals
+from slopewood.cli.tables.cells import Batch
+from slopewood.cli.tables.options import Reading
+from slopewood.cli.tables.reader import Reader
+from slopewood.model.model import Model
+from slopewood.model.schema import PLAIN, Column, Kind
+
+Names = Mapping[str, tuple[str, ...]]  # of the columns that have each role
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A file's rows, with their numbers in it."""
+
+    path: Path
+    frame: pl.DataFrame
+    rows: pl.Series
+    inputs: list[str]
+    roles: Names
+    notes: list[str]
+
+    def __len__(self) -> int:
+        return self.frame.height
+
+    @property
+    def X(self) -> pl.DataFrame:
+        """The inputs."""
+        return pl.DataFrame([self.frame[name] for name in self.inputs])
+
+    @property
+    def targets(self) -> list[pl.Series]:
+        """What is predicted."""
+        return [self.frame[name] for name in self.roles["target"]]
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments of `fit` and `evaluate`."""
+        columns = {role: self.frame[names[0]].to_numpy() for role, names in self.roles.items()}
+        y: Any = columns["target"]
+        if "event" in columns:
+            y = {"time": y, "event": columns["event"].astype(float)}
+        elif len(self.targets) > 1:
+            y = pl.DataFrame(self.targets)
+        return {
+            "X": self.X,
+            "y": y,
+            "sample_weight": columns.get("weight"),
+            "group": columns.get("group"),
+        }
+
+    def where(self, chosen: Any) -> "Examples":
+        """Some of the rows."""
+        return replace(self, frame=self.frame.filter(chosen), rows=self.rows.filter(chosen))
+
+    def pointing_at_rows(self) -> AbstractContextManager[None]:
+        """Make the library's errors name the file's rows."""
+        return in_rows(self.path, self.rows, self.roles["target"])
+
+
+def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
+    found = {role: reader.find(names, f"the {role}") for role, names in roles.items()}
+    positions = [position for own in found.values() for position in own]
+    if len(set(positions)) < len(positions):
+        name = reader.names[max(positions, key=positions.count)]
+        raise Mistake(f"column {name!r} is given two roles.")
+    return found
+
+
+def _labelled(examples: Examples, may_drop: bool) -> Examples:
+    is_missing = pl.repeat(False, len(examples), eager=True)
+    for target in examples.targets:
+        own = (target.fill_nan(None) if target.dtype.is_float() else target).is_null()
+        if own.all():
+            raise Mistake(f"{examples.path}: the target {target.name!r} has no values.")
+        if own.any() and not may_drop:
+            raise Mistake(
+                f"{examples.path}: the target {target.name!r} is missing in {own.sum():,} of "
+                f"{len(own):,} rows, first in row {examples.rows.filter(own)[0]}. Fill it in, or "
+                "pass --drop-unlabelled."
+            )
+        is_missing |= own
+    for name in examples.roles.get("event", ()):
+        if examples.frame[name].dtype == pl.String:
+            raise Mistake(f"{examples.path}: the event {name!r} must be 0 or 1, or true or false.")
+    if not is_missing.any():
+        return examples
+    note = f"Left out {is_missing.sum():,} rows without a target."
+    return replace(examples.where(~is_missing), notes=[*examples.notes, note])
+
+
+def _usable(reader: Reader, raw: Batch, dropped: list[int], notes: list[str]) -> list[int]:
+    positions = []
+    for position, name in enumerate(reader.names):
+        if name and position not in dropped:
+            positions.append(position)
+        elif not name and raw.frame.to_series(position).count():
+            notes.append(f"Left out column {position + 1}, which has no name.")
+    kept = [reader.names[position] for position in positions]
+    reader.find(kept, "an input")  # which refuses repeated names
+    return positions
+
+
+def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> Examples:
+    """Read a table whole, and decide what each column holds."""
+    named = [name for names in roles.by_role().values() for name in names]
+    reader = Reader(path, [*named, *inputs.drop, *inputs.categories, *inputs.numbers], reading)
+    found = _find_roles(reader, roles.by_role())
+    others = {position for own in found.values() for position in own}
+    dropped = reader.find(inputs.drop, "given to --drop")
+    forced = dict.fromkeys(reader.find(inputs.categories, "given to --categories"), Kind.CATEGORIES)
+    numbers = reader.find(inputs.numbers, "given to --numbers")
+    for position in {*forced}.intersection(numbers) | {*forced, *numbers, *others}.intersection(
+        dropped
+    ):
+        raise Mistake(f"column {reader.names[position]!r} is given two roles.")
+    forced |= dict.fromkeys(numbers, Kind.NUMBERS)
+    forced |= dict.fromkeys(found.get("group", ()), Kind.CATEGORIES)
+    raw = reader.read_raw()
+    notes: list[str] = []
+    positions = _usable(reader, raw, dropped, notes)
+    if not (names := [reader.names[i] for i in positions if i not in others]):
+        raise Mistake(f"{path}: the table has no column to predict from.")
+    with reader.naming_file():
+        frame = pl.DataFrame(
+            {
+                reader.names[i]: reader.meanings.learn(reader.cells(raw, i), forced.get(i))
+                for i in positions
+            }
+        )
+        if not reader.is_typed:
+            sums = totals.Sums()
+            sums.add(frame)
+            sums.check(frame, raw.rows[-1])
+    by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
+    examples = Examples(path, frame, raw.rows, names, by_role, reader.notes() + notes)
+    return _labelled(examples, roles.drop_unlabelled)
+
+
+def read_for(model: Model, path: Path, roles: Names, reading: Reading, may_drop: bool) -> Examples:
+    """Read a table whole, as a model's training table was read."""
+    inputs = input_names(model.schema)
+    reader = Reader(path, [*inputs, *(name for own in roles.values() for name in own)], reading)
+    found = _find_roles(reader, roles)
+    columns = find_inputs(reader, model.schema, [i for own in found.values() for i in own])
+    kinds = {"group": Column(Kind.CATEGORIES)}
+    if model.classes is not None and any(isinstance(own, str) for own in model.classes.tolist()):
+        kinds["target"] = Column(Kind.CATEGORIES, tuple(model.classes.tolist()))
+    for role, names in roles.items():
+        for name, position in zip(names, found[role], strict=True):
+            if role == "target" and any(position == own for own, _ in columns.values()):
+                raise Mistake(f"the target {name!r} is one of the model's inputs.")
+            columns.setdefault(name, (position, kinds.get(role, PLAIN)))
+    parts = [(rows.frame, rows.raw.rows) for rows in reader.stream(columns)]
+    frame = pl.concat([frame for frame, _ in parts], how="vertical_relaxed")
+    rows = pl.concat([rows for _, rows in parts], rechunk=True)
+    notes = reader.notes() + reader.new_categories()
+    return _labelled(Examples(path, frame, rows, inputs, roles, notes), may_drop)

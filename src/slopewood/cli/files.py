@@ -1,0 +1,57 @@
+"""Opening a model and its table, and guarding the files that a command writes."""
+
+import os
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import slopewood as sw
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.tables.reader import Reader
+from slopewood.model.schema import Column, Schema
+
+
+def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
+    """Refuse, before any work, to write where it would fail or destroy what is being read."""
+    taken = [path for path in inputs if path]
+    for path in filter(None, outputs):
+        for other in taken:
+            is_link = path.exists() and other.exists() and path.samefile(other)
+            if is_link or path.resolve() == other.resolve():
+                raise Mistake(f"writing {path} would replace {other}; choose another name.")
+        if path.exists() and not path.is_file():
+            raise Mistake(f"cannot write {path}: it is not an ordinary file.")
+        if not path.resolve().parent.is_dir():
+            raise Mistake(f"cannot write {path}: there is no such folder.")
+        if not os.access(path.resolve().parent, os.W_OK):
+            raise Mistake(f"cannot write {path}: its folder is read-only.")
+        taken.append(path)
+
+
+def load_model(path: Path, n_jobs: int | None) -> Any:
+    """A fitted estimator."""
+    if n_jobs == 0:
+        raise Mistake("--n-jobs must not be 0.")
+    return sw.load(path).set_params(n_jobs=n_jobs)
+
+
+def input_names(schema: Schema) -> list[str]:
+    """The names of a model's own columns."""
+    return [schema.name(index) for index in range(schema.n_columns)]
+
+
+def find_inputs(
+    reader: Reader, schema: Schema, others: Collection[int] = ()
+) -> dict[str, tuple[int, Column]]:
+    """Where a model's columns are. Those without names are the ones that have no other role."""
+    names = input_names(schema)
+    if schema.names or set(names) <= set(reader.names):
+        positions = reader.find(names, "the model needs it")
+    else:
+        positions = [i for i, name in enumerate(reader.names) if name and i not in others]
+        if len(positions) != len(names):
+            raise Mistake(
+                f"the model's {len(names)} columns have no names, so the table must have just "
+                f"those, in order, and any that a flag names; it has {len(positions)}."
+            )
+    return {name: (positions[i], schema.column(i)) for i, name in enumerate(names)}

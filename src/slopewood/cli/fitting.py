@@ -1,0 +1,169 @@
+"""`slopewood fit`."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array
+from slopewood.cli import scoring, terminal
+from slopewood.cli.examples import Examples, read_for, read_training
+from slopewood.cli.files import check_outputs
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.roles import Inputs, Roles
+from slopewood.cli.settings import speaking_of_flags
+from slopewood.cli.tables.options import Reading
+from slopewood.cli.tasks import TASKS, Task, choose_task, make_estimator, with_whole_classes
+from slopewood.metrics.catalogue import list_metrics
+from slopewood.model.model import Model
+from slopewood.model.schema import Schema
+from slopewood.recipes.holdout import choose_holdout
+from slopewood.training.settings import seed_of
+
+_USUAL_HOLDOUT = 0.2
+_LEAST_HELD_OUT = 4
+_NAMES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Request:
+    """The flags that are not the estimator's."""
+
+    table: Path
+    output: Path | None
+    report: Path | None
+    task: str | None
+    holdout: float | None
+    test: Path | None
+    roles: Roles
+    inputs: Inputs
+    reading: Reading
+
+
+def _check(request: Request) -> Path:
+    """Refuse what is wrong with the flags alone, and return where the model goes."""
+    if not request.roles.target:
+        raise Mistake("pass --target with the name of the column to predict.")
+    if request.task not in (None, *TASKS):
+        raise Mistake(f"--task must be one of {', '.join(TASKS)}; got {request.task!r}.")
+    if request.holdout is not None and request.test:
+        raise Mistake("--test replaces --holdout; give only one.")
+    if not 0 <= (request.holdout or 0) < 1:
+        raise Mistake(f"--holdout must be at least 0 and below 1; got {request.holdout}.")
+    if request.test and request.reading.skip_row:
+        raise Mistake("--skip-row cannot apply to both tables; score with `slopewood evaluate`.")
+    output = request.output or Path(f"{request.table.stem}.slope")
+    if request.output is None and output.exists():
+        raise Mistake(
+            f"{output} exists. Pass -o with another name, or with this one to replace it."
+        )
+    check_outputs([output, request.report], [request.table, request.test])
+    return output
+
+
+def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, Array]:
+    """Have the library check everything, and choose the rows that a trial fit may not see."""
+    given = examples.arguments()
+    with examples.pointing_at_rows():
+        estimator._check_fit(False, _steering_group(estimator, examples) is not None)
+        model, loss, train = estimator._learn(
+            given["X"], given["y"], given["sample_weight"], None, given["group"]
+        )
+        list_metrics(estimator.metric, loss)
+        is_held = np.zeros(len(examples), bool)
+        if share:
+            params = copy(estimator)
+            params.validation_fraction = share
+            is_held[choose_holdout(train, params, loss, seed_of(estimator.random_state))] = True
+    if model.classes is not None and len(train.truth.y) == 1:
+        # The trial must know every class that it is scored on.
+        is_held &= np.isin(train.truth.y[0], train.truth.y[0][~is_held])
+    return model, is_held
+
+
+def _steering_group(estimator: Any, examples: Examples) -> Any:
+    """A plain fit has no use for groups, which then only keep the trial's rows apart."""
+    return examples.arguments()["group"] if estimator._uses_group(False) else None
+
+
+def _fit(estimator: Any, examples: Examples, label: str, **changes: Any) -> Any:
+    is_shown = estimator.verbose is not False
+    fitted = copy(estimator)
+    if is_shown:
+        terminal.tell(f"{label} {len(examples):,} rows")
+    with terminal.progress("Boosting", "rounds", is_shown) as advance, examples.pointing_at_rows():
+        fitted.set_params(verbose=False, callbacks=lambda _: advance(1), **changes)
+        fitted.fit(**examples.arguments() | {"group": _steering_group(estimator, examples)})
+    return fitted
+
+
+def describe_columns(schema: Schema) -> Iterator[str]:
+    """How the columns were read, a kind at a time."""
+    kinds = [schema.column(index).kind for index in range(schema.n_columns)]
+    for kind, count in Counter(kinds).items():
+        names = [schema.name(index) for index, own in enumerate(kinds) if own is kind]
+        more = f" and {count - _NAMES_SHOWN:,} more" if count > _NAMES_SHOWN else ""
+        yield f"{kind}: {', '.join(names[:_NAMES_SHOWN])}{more}"
+
+
+def _announce(examples: Examples, task: Task, schema: Schema) -> None:
+    terminal.tell(
+        f"Read {len(examples):,} rows and {schema.n_columns:,} inputs from {examples.path}"
+    )
+    terminal.tell(*(f"  {line}" for line in describe_columns(schema)), *examples.notes)
+    why = f", because {task.reason}; --task chooses another" if task.reason else ""
+    terminal.tell(f"Task: {task.name}{why}.")
+
+
+def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
+    """Fit to every row and save; the scores are of a trial fit that did not see its test rows."""
+    output = _check(request)
+    examples = read_training(request.table, request.roles, request.inputs, request.reading)
+    task = choose_task(examples, request.task, settings)
+    if task.name == "classification":
+        examples = with_whole_classes(examples)
+    share = _USUAL_HOLDOUT if request.holdout is None and not request.test else request.holdout or 0
+    with speaking_of_flags():
+        estimator = make_estimator(task, examples, settings)
+        blank, is_held = _prepare(estimator, examples, share)
+        tested = None
+        if request.test:
+            may_drop = request.roles.drop_unlabelled
+            tested = read_for(blank, request.test, examples.roles, request.reading, may_drop)
+        _announce(examples, task, blank.schema)
+        start = time.perf_counter()
+        trial = None
+        if is_held.sum() >= _LEAST_HELD_OUT:
+            tested = examples.where(is_held)
+            trial = _fit(
+                estimator,
+                examples.where(~is_held),
+                "Fitting a trial to",
+                checkpoint=None,
+                checkpoint_every=10,
+            )
+        elif share:
+            terminal.tell("There are too few rows to hold some out, so there are no scores.")
+        fitted = _fit(estimator, examples, "Fitting to all")
+        seconds = time.perf_counter() - start
+        fitted.model_ = replace(fitted.model_, roles=examples.roles)
+        fitted.save(output)
+        terminal.tell(f"Saved {output}: {fitted.model_.ensemble.n_trees:,} trees, {seconds:.1f} s")
+        scores = None if tested is None else scoring.score(trial or fitted, tested)
+    if as_json:
+        result = {
+            "model": output,
+            "task": task.name,
+            "target": examples.roles["target"],
+            "rows": len(examples),
+        }
+        terminal.show_json(result | (scores.to_json() if scores else {}))
+    elif scores:
+        terminal.show_table(
+            f"Scores on {scores.n_rows:,} held-out rows", scoring.HEADS, scores.rows(), "lrrl"
+        )

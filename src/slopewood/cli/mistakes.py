@@ -1,0 +1,46 @@
+"""A user's mistakes, each told in one line."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from slopewood.errors import ColumnTypeError, DataError, ModelFileError, ParameterError
+
+
+class Mistake(ValueError):
+    """Something in a command or its files that the user can correct."""
+
+
+MISTAKES = (Mistake, DataError, ColumnTypeError, ModelFileError, ParameterError, OSError)
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal or break a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe(error: Exception) -> str:
+    """An error as one line."""
+    if isinstance(error, OSError) and error.filename:
+        return printable(f"{error.filename}: {error.strerror}.")
+    return printable(str(error).replace("\n", " "))
+
+
+@contextmanager
+def in_rows(path: object, rows: Any, targets: Sequence[str] = ()) -> Iterator[None]:
+    """Reword the library's complaints about data, which count rows from 0 and speak of X and y."""
+    try:
+        yield
+    except (DataError, ColumnTypeError) as error:
+        words = {"X": "the table", "y": f"the target {' and '.join(map(repr, targets))}".strip()}
+        words |= {"sample_weight": "the weight", "start_margin": "a start margin, from Python,"}
+
+        def reword(found: re.Match[str]) -> str:
+            if found[1] and int(found[1]) < len(rows):
+                return f"row {rows[int(found[1])]}"
+            return words.get(found[0], found[0])
+
+        # Quoted text is matched only so that it is left alone.
+        pattern = rf"(?<!\w)'[^']*'|\brow (\d+)|\b(?:{'|'.join(words)})\b"
+        raise Mistake(f"{path}: {re.sub(pattern, reword, str(error))}") from None

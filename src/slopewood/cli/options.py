@@ -1,0 +1,90 @@
+"""Groups of flags, declared once as dataclasses and shared by commands."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+Command = Callable[..., int | None]
+
+
+def flag_of(name: str) -> str:
+    """How a parameter is spelled on the command line."""
+    return "--" + name.replace("_", "-")
+
+
+def option(metavar: str, meaning: str, default: Any = None) -> Any:
+    """Declare a field as a flag. A sequence may be given several times."""
+    return field(default=default, metadata={"metavar": metavar, "meaning": meaning})
+
+
+def parameter(name: str, kind: Any, default: Any, *flags: str, **details: Any) -> inspect.Parameter:
+    """A flag as Typer reads it from a signature."""
+    annotation = Annotated[kind, typer.Option(*flags, **details)]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
+    )
+
+
+@dataclass(frozen=True)
+class Group:
+    """Flags, and the function that gathers the ones that were given into one argument."""
+
+    parameters: Sequence[inspect.Parameter]
+    gather: Callable[..., Any]
+
+    @classmethod
+    def of(cls, kind: Any, section: str) -> "Group":
+        """The flags of a dataclass's fields."""
+        return cls([_from_field(declared, section) for declared in fields(kind)], kind)
+
+
+def _from_field(declared: Field[Any], section: str) -> inspect.Parameter:
+    kind: Any = declared.type
+    default, meaning = declared.default, declared.metadata["meaning"]
+    if default == ():
+        kind = list[kind.__args__[0]] | None
+        default = None
+        meaning += " Repeatable."
+    details = {"help": meaning, "metavar": declared.metadata["metavar"], "rich_help_panel": section}
+    return parameter(declared.name, kind, default, flag_of(declared.name), **details)
+
+
+def with_groups(command: Command, groups: dict[str, Group]) -> Command:
+    """A command in which each argument that is named after a group is replaced by its flags."""
+    declared = inspect.signature(command).parameters
+    own = {name: groups[name] for name in declared if name in groups}
+
+    @functools.wraps(command)
+    def expanded(**values: Any) -> int | None:
+        for name, group in own.items():
+            given = {flag.name: values.pop(flag.name) for flag in group.parameters}
+            values[name] = group.gather(**{k: v for k, v in given.items() if v is not None})
+        return command(**values)
+
+    flags = [
+        flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name in declared
+        for flag in (own[name].parameters if name in own else [declared[name]])
+    ]
+    expanded.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {flag.name: flag.annotation for flag in flags}
+    return expanded
+
+
+class Sectioned(TyperCommand):
+    """Plain help in sections. Rich's panels would make the help half as slow again."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for own in self.get_params(ctx):
+            title = getattr(own, "rich_help_panel", None) or f"{own.param_type_name.title()}s"
+            if record := own.get_help_record(ctx):
+                sections.setdefault(title, []).append(record)
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records, col_max=28)

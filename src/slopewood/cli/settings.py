@@ -1,0 +1,154 @@
+"""A flag for every parameter in the library's table."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from typing import Any
+
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.options import Group, flag_of, parameter
+from slopewood.errors import ParameterError
+from slopewood.params import tasks
+from slopewood.params.declare import COLUMN, DICT, FUNCTION, LIST, STATE, Auto, describe_allowed
+
+# Each estimator's parameters, by the name of its class.
+ESTIMATORS: dict[str, Any] = {
+    "BoostRegressor": tasks.RegressorParams,
+    "BoostClassifier": tasks.ClassifierParams,
+    "BoostRanker": tasks.RankerParams,
+    "BoostSurvival": tasks.SurvivalParams,
+}
+_ONLY_IN_PYTHON = ("callbacks", "warm_start")
+_WORDS = {"none": None, "true": True, "false": False}
+
+
+@dataclass
+class Setting:
+    """A parameter, with all that any estimator allows for it."""
+
+    name: str
+    meaning: str
+    defaults: list[Any]
+    allowed: list[Any]
+    is_switch: bool
+
+    def allows(self, value: Any) -> bool:
+        """Whether some estimator takes a value."""
+        return any(value in option for option in self.allowed)
+
+    @property
+    def names_columns(self) -> bool:
+        """Whether the text in its values is the names of columns."""
+        return COLUMN in self.allowed or (LIST in self.allowed and self.name != "metric")
+
+    def describe(self) -> str:
+        """Its help."""
+        sentences = re.split(r"(?<=\.) ", self.meaning)
+        meaning = " ".join(own for own in sentences if not own.startswith("A function"))
+        meaning = as_flags(meaning.replace(", or a function of the round", "").replace("`", ""))
+        default = f" [default: {self.defaults[0]}]" if len(set(self.defaults)) == 1 else ""
+        return meaning + ("" if self.is_switch else f" Takes {self.choices()}.") + default
+
+    def choices(self) -> str:
+        """The allowed values, as they are typed."""
+        words = describe_allowed(self.allowed).replace("'", "")
+        return words.replace("a dict", "name=value,...").replace("a list", "a comma-separated list")
+
+
+def _collect() -> dict[str, Setting]:
+    settings: dict[str, Setting] = {}
+    for declared in (own for kind in ESTIMATORS.values() for own in fields(kind)):
+        if declared.name not in _ONLY_IN_PYTHON:
+            is_switch = declared.type in (bool, bool | Auto)
+            blank = Setting(declared.name, declared.metadata["meaning"], [], [], is_switch)
+            setting = settings.setdefault(declared.name, blank)
+            setting.defaults.append(declared.default)
+            listed = {*map(str, [*setting.allowed, FUNCTION, STATE])}
+            setting.allowed += [o for o in declared.metadata["allowed"] if str(o) not in listed]
+    return settings
+
+
+SETTINGS = _collect()
+
+
+def as_flags(message: str) -> str:
+    """The library's words about parameters, for the command line."""
+
+    def respell(found: re.Match[str]) -> str:
+        name, value = found[1], found[2]
+        is_meant = "_" in (name or "") or value or found.start() == 0
+        if name not in SETTINGS or not is_meant:
+            return found[0]
+        if value == "True" and SETTINGS[name].is_switch:
+            return flag_of(name)
+        return flag_of(name) + (" " + value.strip("'") if value else "")
+
+    # Quoted text is matched only so that it is left alone.
+    return re.sub(r"(?<!\w)'[^']*'|\b([a-z_]+)(?:=('\w+'|\w+))?", respell, message)
+
+
+@contextmanager
+def speaking_of_flags() -> Iterator[None]:
+    """Reword the library's complaints about parameters."""
+    try:
+        yield
+    except ParameterError as error:
+        raise Mistake(as_flags(str(error)).replace("column of X", "column of the table")) from None
+
+
+def _scalar(text: str) -> Any:
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return _WORDS.get(text.strip().lower(), text.strip())
+
+
+def _readings(setting: Setting, text: str) -> Iterator[Any]:
+    """What a value could mean, likeliest first."""
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            yield json.loads(text)
+    items = text.split(",")
+    if DICT in setting.allowed and "=" in text:
+        pairs = (item.rpartition("=") for item in items)
+        yield {name.strip(): _scalar(value) for name, _, value in pairs}
+    if len(items) == 1:
+        yield _scalar(text)
+    if len(items) > 1 or DICT not in setting.allowed:
+        yield [*map(_scalar, items)]
+    yield text
+
+
+def _parse(setting: Setting, given: Sequence[str]) -> Any:
+    text = ",".join(given)
+    if setting.name == "interaction_constraints" and not text.startswith("["):
+        return [[*map(_scalar, group.split(","))] for group in given]
+    if len(given) > 1 and not {LIST, DICT}.intersection(setting.allowed):
+        text = given[-1]
+    for value in _readings(setting, text):
+        if setting.allows(value):
+            return value
+    raise Mistake(f"{flag_of(setting.name)} must be {setting.choices()}; got {text!r}.")
+
+
+def _gather(**given: Any) -> dict[str, Any]:
+    return {
+        name: value if SETTINGS[name].is_switch else _parse(SETTINGS[name], value)
+        for name, value in given.items()
+    }
+
+
+def flags() -> Group:
+    """The flags, which are gathered into the estimator's keyword arguments."""
+    parameters = []
+    for name, setting in SETTINGS.items():
+        flag = flag_of(name)
+        details = {"help": setting.describe(), "rich_help_panel": "Model parameters"}
+        if setting.is_switch:
+            own = parameter(name, bool | None, None, f"{flag}/--no-{flag[2:]}", **details)
+        else:
+            own = parameter(name, list[str] | None, None, flag, metavar="VALUE", **details)
+        parameters.append(own)
+    return Group(parameters, _gather)

@@ -1,0 +1,1 @@
+"""Tables in files. Libraries split them into cells; these modules decide what the cells mean."""

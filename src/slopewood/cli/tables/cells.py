@@ -1,0 +1,81 @@
+"""Cells as a file holds them, with what is needed to point at one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from shlex import quote
+
+import polars as pl
+
+from slopewood.cli.mistakes import Mistake
+
+MISSING = ("", "?", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n")
+# These can be categories in their own right, but never numbers or dates.
+MISSING_UNLESS_TEXT = ("none", "nil", "missing", "(null)", "-nan", ".", "-", "--", "–", "—")
+_FEW_STRAYS = 3
+
+
+@dataclass(frozen=True)
+class Cells:
+    """Part of one column. Rows are numbered as a spreadsheet shows them."""
+
+    name: str
+    values: pl.Series
+    rows: pl.Series
+
+    def where(self, chosen: pl.Series) -> "Cells":
+        """Some of the cells."""
+        return Cells(self.name, self.values.filter(chosen), self.rows.filter(chosen))
+
+    def holding(self, values: pl.Series) -> "Cells":
+        """The same places with other contents."""
+        return replace(self, values=values)
+
+    def mistake(self, problem: str) -> Mistake:
+        """An error about the first cell."""
+        return Mistake(
+            f"row {self.rows[0]}, column {self.name!r}: {self.values[0]!r:.60} {problem}"
+        )
+
+    def stray(self, expected: str, remedies: Sequence[str] = ()) -> Mistake:
+        """The error for cells that are not what their column holds."""
+        others = f", nor are {len(self.rows) - 1:,} more" if len(self.rows) > 1 else ""
+        flags = [*remedies]
+        if self.values.n_unique() <= _FEW_STRAYS:
+            word = str(self.values[0]).strip()
+            flags = [f"--missing {quote(word[:60])}", f"--skip-row {self.rows[0]}", *remedies]
+        passing = f", or pass {' or '.join(flags)}" if flags else ""
+        return self.mistake(f"is not {expected}{others}. Correct it{passing}.")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A run of rows, with columns in the file's order."""
+
+    frame: pl.DataFrame
+    rows: pl.Series
+
+    @classmethod
+    def starting_at(cls, row: int, frame: pl.DataFrame) -> "Batch":
+        """Rows that follow each other."""
+        return cls(frame, pl.int_range(row, row + frame.height, eager=True))
+
+    def where(self, chosen: pl.Series) -> "Batch":
+        """Some of the rows."""
+        return Batch(self.frame.filter(chosen), self.rows.filter(chosen))
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """An opened file. Its batches can be read once, and there is at least one."""
+
+    names: list[str]
+    batches: Iterator[Batch]
+    separator: str | None = None
+    is_typed: bool = False  # whether the format itself says what each column holds
+
+
+def tidy(text: pl.Series, missing: Sequence[str]) -> pl.Series:
+    """Cells that should be numbers or dates, in plain characters, and null if they are missing."""
+    plain = text.str.normalize("NFKC").str.strip_chars()
+    spellings = [*MISSING, *MISSING_UNLESS_TEXT, *(word.strip().lower() for word in missing)]
+    return plain.set(plain.str.to_lowercase().is_in(spellings).fill_null(False), None)

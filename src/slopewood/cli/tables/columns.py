@@ -1,0 +1,154 @@
+"""What a column means: decided from its cells in training, and by the model afterwards."""
+
+from collections.abc import Callable
+from functools import partial
+from shlex import quote
+
+import polars as pl
+
+from slopewood.cli.tables.cells import Batch, Cells, Sheet, tidy
+from slopewood.cli.tables.dates import (
+    DATE,
+    DURATION,
+    Dates,
+    read_durations,
+    tidy_dates,
+    usual_order,
+)
+from slopewood.cli.tables.labels import Labels, learn_labels
+from slopewood.cli.tables.numbers import QUANTITY, Marks, Numbers, is_number, tidy_numbers
+from slopewood.cli.tables.options import Reading
+from slopewood.model.schema import Column, Kind
+
+Convert = Callable[[Cells], pl.Series]
+_SAMPLE_CELLS = 10_000
+_FEW_QUANTITIES = 10  # so few, as in "36 months" or "2nd", serve as well as categories
+_LEAST_CODE_SHARE = 0.2
+
+
+def _sample(values: pl.Series) -> pl.Series:
+    return values.gather_every(len(values) // _SAMPLE_CELLS + 1)
+
+
+def _is_mostly(sample: pl.Series, test: Callable[[pl.Series], pl.Series]) -> bool:
+    """By rows, or by distinct values, as one word may stand for "unknown" in most rows."""
+    distinct = sample.unique()
+    return 2 * test(sample).sum() >= len(sample) or 2 * test(distinct).sum() > len(distinct)
+
+
+def _holds_numbers(plain: pl.Series) -> bool:
+    if _is_mostly(plain, is_number):
+        return True
+    is_varied = plain.n_unique() > _FEW_QUANTITIES or plain.str.contains(r"\d[.,]\d|[$€£¥]").any()
+    return is_varied and _is_mostly(plain, lambda own: is_number(own) | own.str.contains(QUANTITY))
+
+
+class Meanings:
+    """Reads the columns of one file, whose first rows show its decimal mark and date order."""
+
+    def __init__(self, sheet: Sheet, first: Batch, reading: Reading) -> None:
+        self._reading, self._is_typed = reading, sheet.is_typed
+        self.notes: list[str] = []
+        text = first.frame.select(pl.selectors.string())
+        head = text.head(max(10, _SAMPLE_CELLS // max(text.width, 1)))
+        cells = (
+            head.unpivot() if head.width else pl.DataFrame(schema={"variable": str, "value": str})
+        )
+        plain = tidy_numbers(cells["value"], reading)
+        judged = cells.with_columns(plain=plain, is_number=is_number(plain))
+        numbers = judged.filter(pl.col("is_number").mean().over("variable") > 0.9)["plain"]
+        self._marks = Marks.of(numbers, sheet, reading.decimal)
+        self._order = usual_order(tidy_dates(cells["value"], reading), reading.dates)
+
+    def as_trained(self, column: Column, stored: pl.DataType) -> Convert:
+        """The reader for a column that a model knows."""
+        if column.kind is Kind.NOTHING:
+            return lambda cells: pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
+        if any(isinstance(label, str) for label in column.categories):
+            return Labels([*map(str, column.categories)], self._reading)
+        is_text = stored in (pl.String, pl.Categorical, pl.Enum)
+        if not is_text or (column.kind is Kind.CATEGORIES and not column.categories):
+            return self._as_stored
+        if column.kind in (Kind.DATES, Kind.ZONED_DATES):
+            return Dates(self._reading, self._order)
+        if column.kind is Kind.DURATIONS:
+            return partial(read_durations, reading=self._reading)
+        return Numbers(self._reading, self._marks)
+
+    def _as_stored(self, cells: Cells) -> pl.Series:
+        values = cells.values
+        if not (self._reading.missing and values.dtype.is_numeric()):
+            return values
+        sentinels = pl.Series(self._reading.missing).cast(values.dtype, strict=False).drop_nulls()
+        return values.set(values.is_in(sentinels.implode()).fill_null(False), None)
+
+    def learn(self, cells: Cells, forced: Kind | None = None, remedy: str = "") -> pl.Series:
+        """A whole training column. `remedy` is the flag that would make it categories."""
+        remedies = [remedy or f"--categories {quote(cells.name)}"]
+        if forced is Kind.CATEGORIES:
+            return learn_labels(cells.values.cast(pl.String), self._reading)
+        if forced is Kind.NUMBERS:
+            as_text = cells.holding(cells.values.cast(pl.String))
+            return Numbers(self._reading, self._marks)(as_text)
+        if cells.values.dtype != pl.String:
+            return self._as_stored(cells)
+        sample = _sample(cells.values.drop_nulls())
+        # Most columns are plain numbers, which are quick to recognise.
+        if len(sample) and not sample.cast(pl.Float64, strict=False).fill_nan(None).has_nulls():
+            if not self._holds_codes(cells, sample, remedies[0]):
+                return Numbers(self._reading, self._marks, remedies)(cells)
+            return self._as_labels(cells)
+        return self._learn_text(cells, remedies)
+
+    def _learn_text(self, cells: Cells, remedies: list[str]) -> pl.Series:
+        plain = self._present(cells.values)
+        if plain.is_empty():
+            return pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
+        numbers = Numbers(self._reading, self._marks, remedies)
+        if self._is_flag(plain) and self._is_flag(cells.values.unique()):
+            return numbers(cells).cast(pl.Boolean)
+        if _is_mostly(tidy_dates(plain, self._reading), lambda own: own.str.contains(DATE)):
+            return Dates(self._reading, self._order, remedies)(cells)
+        if _is_mostly(plain, lambda own: own.str.contains(DURATION)):
+            return read_durations(cells, self._reading, remedies)
+        plain = tidy_numbers(plain, self._reading).fill_null("")
+        if _holds_numbers(plain) and not self._holds_codes(cells, plain, remedies[0]):
+            return numbers(cells)
+        return self._as_labels(cells)
+
+    def _as_labels(self, cells: Cells) -> pl.Series:
+        # Python will be given the same Parquet text, and must find the same categories.
+        is_exact = self._is_typed and not self._reading.missing
+        return cells.values if is_exact else learn_labels(cells.values, self._reading)
+
+    def _is_flag(self, text: pl.Series) -> bool:
+        return tidy(text, self._reading.missing).str.contains("^(?i:true|false)$").all()
+
+    def _present(self, text: pl.Series) -> pl.Series:
+        """A sample of the cells that are not missing."""
+        sample = _sample(text.drop_nulls())
+        plain = tidy(sample, self._reading.missing).drop_nulls()
+        if len(plain) < len(sample) // 10 + 1:
+            plain = _sample(tidy(text, self._reading.missing).drop_nulls())
+        return plain
+
+    def _holds_codes(self, cells: Cells, plain: pl.Series, remedy: str) -> bool:
+        """Whether digits name things. The sample `plain` is mostly numbers."""
+        if plain.str.contains(r"[0-9][.,][0-9]").any():
+            return False
+        instead = f"--numbers {quote(cells.name)}"
+        is_padded = cells.values.str.contains(r"^\s*0[0-9]+\s*$")
+        if is_padded.any():
+            padded = cells.where(is_padded)
+            is_usual = is_padded.sum() >= _LEAST_CODE_SHARE * is_padded.count()
+            if not is_usual and plain.str.len_chars().n_unique() > 1:
+                raise padded.mistake(f"could be a code or a number. Pass {remedy} or {instead}.")
+            reason = f"has codes such as {padded.values[0].strip()}"
+        elif self._is_typed and is_number(plain).any():
+            reason = "is stored as text"
+        else:
+            return False
+        self.notes.append(
+            f"Column {cells.name!r} {reason}, so it is read as categories; or pass {instead}."
+        )
+        return True

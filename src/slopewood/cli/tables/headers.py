@@ -1,0 +1,102 @@
+"""Which row holds the names, and which name is which column."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Collection, Sequence
+
+from slopewood.cli.mistakes import Mistake
+
+HEAD_ROWS = 100
+Rows = Sequence[Sequence[str]]
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\s_.()\[\]\ufeff]|\b-\b", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def _n_filled(row: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def count_names(rows: Rows, wanted: Collection[str]) -> list[int]:
+    """How many of the wanted names each row has."""
+    keys = {_key(name) for name in wanted}
+    return [len(keys.intersection(map(_key, row))) for row in rows]
+
+
+def find_header(rows: Rows, wanted: Collection[str], given: int | None) -> tuple[int, list[str]]:
+    """How many rows come before the data, and the names. Rows above the names are a title."""
+    filled = [*map(_n_filled, rows)]
+    if not any(filled):
+        raise Mistake("the table is empty.")
+    if given == 0:
+        return 0, [f"x{position}" for position in range(len(rows[filled.index(max(filled))]))]
+    if given is not None:
+        if not 0 < given <= len(rows):
+            raise Mistake(f"--header must be 0 or a row up to {len(rows)}; got {given}.")
+        return given, list(rows[given - 1])
+    counts = count_names(rows, wanted)
+    if not any(counts):
+        index = next(
+            i for i, n_cells in enumerate(filled) if n_cells >= max(filled) - 1 and n_cells
+        )
+        _refuse_numbers(rows[index], index + 1)
+        return index + 1, list(rows[index])
+    index = max(range(len(rows)), key=lambda i: (counts[i] > max(counts) / 2, filled[i] > 1, -i))
+    # A line of export details, such as "Target, price", may have a wanted name too.
+    rivals = [i for i in range(index, len(rows)) if counts[i] >= counts[index]]
+    fullest = max(rivals, key=filled.__getitem__)
+    if filled[fullest] > filled[index] + 1:
+        index = fullest
+    if counts[index] == 1 < filled[index] <= max(filled[:index], default=0):
+        raise Mistake(
+            f"row {index + 1} seems to hold the column names, but a row above it is as full. Pass "
+            f"--header {index + 1} if it does, or else check the name of the column."
+        )
+    return index + 1, list(rows[index])
+
+
+def _refuse_numbers(row: Sequence[str], number: int) -> None:
+    cells = [cell.strip() for cell in row if cell.strip()]
+    is_positions = cells == [str(position) for position in range(len(cells))]
+    if not is_positions and all(re.fullmatch(r"[-+.,\d]+(e[-+]?\d+)?", cell) for cell in cells):
+        raise Mistake(
+            f"row {number} holds numbers, not column names. Add a row of names, or pass --header 0 "
+            "to call the columns x0, x1 and so on."
+        )
+
+
+def find_columns(names: Sequence[str], wanted: Sequence[str], role: str) -> list[int]:
+    """Each wanted name's position. Spaces, case and punctuation matter only if they must."""
+    exact: dict[str, list[int]] = {}
+    loose: dict[str, list[int]] = {}
+    taken = set(wanted)
+    for position, name in enumerate(names):
+        exact.setdefault(name, []).append(position)
+        if name not in taken:
+            loose.setdefault(_key(name), []).append(position)
+    found = {name: exact.get(name) or loose.get(_key(name), []) for name in wanted}
+    owners: dict[int, str] = {}
+    for name, positions in found.items():
+        if len(positions) > 1:
+            numbers = " and ".join(str(position + 1) for position in positions[:2])
+            raise Mistake(f"columns {numbers} are both named {name!r}; rename one.")
+        if positions and owners.setdefault(positions[0], name) != name:
+            raise Mistake(
+                f"column {names[positions[0]]!r} could be {owners[positions[0]]!r} or {name!r}."
+            )
+    if absent := [name for name, positions in found.items() if not positions]:
+        raise Mistake(f"no column is named {_list(absent)} ({role}). {_hint(absent[0], names)}")
+    return [found[name][0] for name in wanted]
+
+
+def _list(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 5:,} more" if len(names) > 5 else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:5]) + more
+
+
+def _hint(name: str, names: Sequence[str]) -> str:
+    if close := difflib.get_close_matches(name, names, n=1, cutoff=0.7):
+        return f"Did you mean {close[0]!r}?"
+    return f"The table has {_list(names)}."

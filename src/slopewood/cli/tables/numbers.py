@@ -1,0 +1,151 @@
+"""Numbers as people write them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from shlex import quote
+
+import polars as pl
+
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.tables.cells import Cells, Sheet, tidy
+from slopewood.cli.tables.options import Reading
+
+_OTHER_MARK = {".": ",", ",": "."}
+_MARK_NAMES = {"point": ".", "comma": ",", ".": ".", ",": ","}
+_TRUTH = {"true": "1", "false": "0"}
+_GLANCE = 1000  # cells that usually show a column's decimal mark
+_EXACT_INTEGERS = 2**53
+_SIGNS = r"[$€£¥₹₩]|[A-Z]{1,2}\$|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|kr\.?|Rs\.?) ?"
+_UNITS = r" ?([$€£¥₹%‰]|°[CF]?|[a-zμ][A-Za-zμ/]{0,7}[23]?)| ([A-Z][A-Za-z/]{0,7})"
+QUANTITY = rf"^[-(]?(?:({_SIGNS}) ?-?\d[\d., ]*\)?|\d(?:[\d., ]*\d)?(?:{_UNITS}))$"
+
+
+def _pattern(mark: str) -> str:
+    """Numbers with this decimal mark. India groups the higher digits in twos."""
+    gap = f"[{_OTHER_MARK[mark]} '’]"
+    whole = rf"[0-9]+|[1-9][0-9]{{0,2}}(?:{gap}[0-9]{{2,3}})*{gap}[0-9]{{3}}"
+    return rf"^[-+]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?$"
+
+
+def tidy_numbers(text: pl.Series, reading: Reading) -> pl.Series:
+    """Without units, and with any minus sign plain and in front."""
+    plain = tidy(text, reading.missing)
+    for unit in tidy(pl.Series(reading.unit, dtype=pl.String), ()).drop_nulls():
+        plain = plain.str.replace(unit, "", literal=True).str.strip_chars()
+    plain = plain.str.replace(r"^[−–]", "-")
+    return plain.str.replace(r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", "-${1}${2}")
+
+
+def is_number(plain: pl.Series) -> pl.Series:
+    """Which tidied cells are numbers, with either decimal mark."""
+    is_plain = plain.cast(pl.Float64, strict=False).is_not_null()
+    return is_plain | plain.str.contains(f"{_pattern('.')}|{_pattern(',')}")
+
+
+def _evidence(plain: pl.Series) -> dict[str, int]:
+    """How many cells are numbers only with a decimal point, and how many only with a comma."""
+    fits = {mark: plain.str.contains(_pattern(mark)) for mark in _OTHER_MARK}
+    return {mark: int((fits[mark] & ~fits[other]).sum()) for mark, other in _OTHER_MARK.items()}
+
+
+@dataclass(frozen=True)
+class Marks:
+    """The decimal mark to assume for 1.234, and for 1,234, where a column does not show its own."""
+
+    with_point: str | None
+    with_comma: str | None
+
+    @classmethod
+    def of(cls, sample: pl.Series, sheet: Sheet, given: str | None) -> "Marks":
+        """From the flag, or else from tidied cells of the file's numeric columns."""
+        if given is not None:
+            if given not in _MARK_NAMES:
+                raise Mistake(f"--decimal must be point or comma; got {given!r}.")
+            return cls(_MARK_NAMES[given], _MARK_NAMES[given])
+        seen = [mark for mark, count in _evidence(sample).items() if count]
+        if not seen:
+            is_point_usual = sheet.is_typed or sheet.separator not in (";", None)
+            return cls("." if is_point_usual else None, None)
+        # Programs that write decimal commas seldom put commas between cells too.
+        if len(seen) > 1 or seen == [sheet.separator]:
+            return cls(None, None)
+        return cls(seen[0], seen[0])
+
+
+class Numbers:
+    """Reads one column's batches. True and false are 1 and 0."""
+
+    def __init__(self, reading: Reading, marks: Marks, remedies: Sequence[str] = ()) -> None:
+        self._reading, self._marks, self._remedies = reading, marks, remedies
+        self._mark: str | None = None
+
+    def __call__(self, cells: Cells) -> pl.Series:
+        text = cells.values
+        if self._reading.missing:
+            is_missing = text.str.strip_chars().is_in([*self._reading.missing])
+            text = text.set(is_missing.fill_null(False), None)
+        if self._mark is None and self._marks.with_point != ".":
+            self._settle_mark(cells.holding(text))
+        numbers = self._parse(cells.holding(text))
+        largest = numbers.abs().max()
+        if isinstance(largest, float) and largest >= _EXACT_INTEGERS:
+            whole = text.str.strip_chars().cast(pl.Int64, strict=False)
+            if whole.null_count() == numbers.null_count():
+                return whole
+        return numbers
+
+    def _parse(self, cells: Cells) -> pl.Series:
+        text = cells.values
+        # Most cells need no more than this. After a decimal comma, "1.234" must not pass.
+        direct = text.str.replace_many([",", "."], [".", "_"]) if self._mark == "," else text
+        numbers = direct.cast(pl.Float64, strict=False)
+        if numbers.null_count() == text.null_count():
+            return numbers
+        is_odd = numbers.is_null() & text.is_not_null()
+        odd = cells.where(is_odd)
+        spellings = odd.values.unique()
+        plain = tidy_numbers(spellings, self._reading)
+        if self._mark is None and plain.str.contains("[.,]").any():
+            self._settle_mark(cells)
+            if self._mark == ",":
+                return self._parse(cells)
+        found = self._parse_tidied(plain)
+        if (is_stray := found.is_null() & plain.is_not_null()).any():
+            raise self._stray(odd.where(odd.values.is_in(spellings.filter(is_stray).implode())))
+        return numbers.scatter(is_odd.arg_true(), odd.values.replace_strict(spellings, found))
+
+    def _parse_tidied(self, plain: pl.Series) -> pl.Series:
+        mark = self._mark or "."
+        bare = plain.str.replace_all(f"[{_OTHER_MARK[mark]} '’]", "").str.replace(",", ".")
+        words = plain.str.to_lowercase().replace(_TRUTH).str.replace("[.,]", "_")
+        chosen = bare.zip_with(plain.str.contains(_pattern(mark)).fill_null(False), words)
+        return chosen.cast(pl.Float64, strict=False)
+
+    def _settle_mark(self, cells: Cells) -> None:
+        marked = cells.where(cells.values.str.contains_any([".", ",", "．", "，"]))
+        for part in (marked.values.head(_GLANCE), marked.values):
+            plain = tidy_numbers(part, self._reading)
+            if any((counts := _evidence(plain)).values()):
+                self._mark = max(counts, key=counts.__getitem__)
+                return
+        for sign, assumed in ((",", self._marks.with_comma), (".", self._marks.with_point)):
+            unclear = marked.where(is_number(plain) & plain.str.contains(sign, literal=True))
+            if len(unclear.rows):
+                if assumed is None:
+                    raise unclear.mistake(
+                        "could have a decimal mark or a thousands separator. Pass --decimal point "
+                        "or --decimal comma."
+                    )
+                self._mark = assumed
+                return
+
+    def _stray(self, strays: Cells) -> Mistake:
+        first = tidy_numbers(strays.values.head(1), self._reading)
+        if is_number(first).all():
+            name = "comma" if self._mark == "," else "point"
+            return strays.stray(f"a number with a decimal {name}, like the others", self._remedies)
+        quantity = re.match(QUANTITY, first[0])
+        units = filter(None, quantity.groups() if quantity else ())
+        flags = [f"--unit {quote(unit.strip())}" for unit in units]
+        return strays.stray("a number", [*flags, *self._remedies])

@@ -1,0 +1,167 @@
+"""A file's rows: whole for training, or in batches for a fitted model."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import polars as pl
+
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.tables import totals
+from slopewood.cli.tables.cells import Batch, Cells, Sheet
+from slopewood.cli.tables.columns import Convert, Meanings
+from slopewood.cli.tables.delimited import open_delimited
+from slopewood.cli.tables.headers import find_columns
+from slopewood.cli.tables.labels import Labels
+from slopewood.cli.tables.options import Reading
+from slopewood.cli.tables.parquet import open_parquet
+from slopewood.model.schema import Column
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_LAYOUT_FLAGS = {"separator", "encoding", "pad_rows", "header", "sheet"}
+
+
+def _refuse_flags(reading: Reading, idle: Collection[str], form: str) -> None:
+    for field in fields(reading):
+        if field.name in idle and getattr(reading, field.name) is not field.default:
+            raise Mistake(f"--{field.name.replace('_', '-')} has no meaning for {form}.")
+
+
+def _open(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
+    suffix = path.suffix.lower()
+    if suffix in PARQUET_SUFFIXES:
+        _refuse_flags(reading, _LAYOUT_FLAGS, "Parquet")
+        return open_parquet(path)
+    if suffix in (".xlsx", ".xlsm"):
+        from slopewood.cli.tables.workbook import open_workbook
+
+        _refuse_flags(reading, _LAYOUT_FLAGS - {"header", "sheet"}, "a workbook")
+        return open_workbook(path, wanted, reading)
+    if suffix in (".xls", ".xlsb", ".ods", ".json", ".jsonl", ".feather", ".zip", ".slope"):
+        raise Mistake(f"a table must be CSV, TSV, Parquet or xlsx, not {suffix}.")
+    _refuse_flags(reading, {"sheet"}, "a text file")
+    return open_delimited(path, wanted, reading)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Columns as the library takes them, beside the cells that they were read from."""
+
+    frame: pl.DataFrame
+    raw: Batch
+
+
+class Reader:
+    """One pass through a file. The `wanted` names show which row is the header."""
+
+    def __init__(self, path: Path, wanted: Collection[str], reading: Reading) -> None:
+        self._path, self._reading = path, reading
+        self._n_empty = 0
+        self._converters: dict[str, Convert] = {}
+        with self.naming_file():
+            self._sheet = _open(path, wanted, reading)
+            self._batches = self._filled_batches()
+            self._first = next(self._batches, None)
+            if self._first is None:
+                raise Mistake("the table has column names, but no rows.")
+            self.meanings = Meanings(self._sheet, self._first, reading)
+        self.is_typed = self._sheet.is_typed
+        self.names = [name if self.is_typed else name.strip() for name in self._sheet.names]
+
+    @contextmanager
+    def naming_file(self) -> Iterator[None]:
+        """Say which file a mistake is in."""
+        try:
+            yield
+        except Mistake as mistake:
+            raise Mistake(f"{self._path}: {mistake}") from None
+
+    def find(self, wanted: Sequence[str], role: str) -> list[int]:
+        """The positions of some columns; `role` says why they are needed."""
+        with self.naming_file():
+            return find_columns(self.names, wanted, role)
+
+    def notes(self) -> list[str]:
+        """What the user should know about the rows that have been read."""
+        notes = [f"Skipped {self._n_empty:,} empty rows."] if self._n_empty else []
+        return notes + self.meanings.notes
+
+    def new_categories(self) -> list[str]:
+        """A line for each column that has held categories which the model does not know."""
+        return [
+            f"Column {name!r} has categories that the model does not know, such as "
+            f"{labels.first_new!r:.60}, in {labels.n_new:,} rows."
+            for name, labels in self._converters.items()
+            if isinstance(labels, Labels) and labels.n_new
+        ]
+
+    def _filled_batches(self) -> Iterator[Batch]:
+        unmet = set(self._reading.skip_row)
+        for batch in self._sheet.batches:
+            if unmet:
+                is_skipped = batch.rows.is_in([*unmet])
+                unmet -= set(batch.rows.filter(is_skipped))
+                batch = batch.where(~is_skipped)
+            if not self._sheet.is_typed:
+                is_empty = pl.all().str.strip_chars().fill_null("") == ""
+                if batch.frame[:, :1].select(is_empty).to_series().any():
+                    is_filled = ~batch.frame.select(pl.all_horizontal(is_empty)).to_series()
+                    self._n_empty += int((~is_filled).sum())
+                    batch = batch.where(is_filled)
+            if len(batch.rows):
+                yield batch
+        if unmet:
+            raise Mistake(f"--skip-row {min(unmet)} is not one of the rows of data.")
+
+    def _marking_last(self) -> Iterator[tuple[Batch, bool]]:
+        batch, self._first = self._first, None
+        while batch is not None:
+            following = next(self._batches, None)
+            yield batch, following is None
+            batch = following
+
+    def cells(self, batch: Batch, position: int) -> Cells:
+        """One column of a batch."""
+        return Cells(self.names[position], batch.frame.to_series(position), batch.rows)
+
+    def read_raw(self) -> Batch:
+        """Every row, for training."""
+        with self.naming_file():
+            batches = [batch for batch, _ in self._marking_last()]
+            frame = pl.concat(batch.frame for batch in batches)
+            whole = Batch(frame, pl.concat([batch.rows for batch in batches], rechunk=True))
+            if not self.is_typed:
+                totals.check_label(whole, ())
+        return whole
+
+    def stream(self, columns: Mapping[str, tuple[int, Column]]) -> Iterator[Rows]:
+        """Batches in which each name's column, at its position, is read as it was in training."""
+        sums = totals.Sums()
+        with self.naming_file():
+            for batch, is_last in self._marking_last():
+                may_be_totals = is_last and not self.is_typed
+                if may_be_totals:
+                    known = {label for _, own in columns.values() for label in own.categories}
+                    totals.check_label(batch, known)
+                frame = pl.DataFrame(
+                    {name: self._convert(name, batch, *own) for name, own in columns.items()}
+                )
+                sums.add(frame)
+                if may_be_totals:
+                    sums.check(frame, batch.rows[-1])
+                yield Rows(frame, batch)
+
+    def _convert(self, name: str, batch: Batch, position: int, column: Column) -> pl.Series:
+        cells = self.cells(batch, position)
+        stored = cells.values.dtype
+        if stored.is_nested() or stored == pl.Binary:
+            raise Mistake(
+                f"column {name!r} is of type {stored}, but held {column.kind} in training."
+            )
+        if name not in self._converters:
+            self._converters[name] = self.meanings.as_trained(column, stored)
+        convert = self._converters[name]
+        if isinstance(convert, Labels) or stored in (pl.Categorical, pl.Enum):
+            cells = cells.holding(cells.values.cast(pl.String))
+        return convert(cells)

@@ -1,0 +1,74 @@
+"""A sheet of an Excel workbook, as the text that a CSV file of it would hold."""
+
+import zipfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import fastexcel
+import polars as pl
+
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.tables.cells import Batch, Sheet
+from slopewood.cli.tables.headers import HEAD_ROWS, count_names, find_header
+from slopewood.cli.tables.options import Reading
+
+MOST_UNPACKED_BYTES = 2**30
+
+
+def _load(book: fastexcel.ExcelReader, name: str, kind: Any) -> pl.DataFrame:
+    return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
+
+
+def _head(text: pl.DataFrame) -> list[tuple[str, ...]]:
+    return text.head(HEAD_ROWS).fill_null("").rows()
+
+
+def _choose_sheet(
+    book: fastexcel.ExcelReader, wanted: Collection[str], given: str | None
+) -> tuple[str, pl.DataFrame]:
+    if given is not None and given not in book.sheet_names:
+        raise Mistake(f"no sheet is named {given!r}; the workbook has {book.sheet_names}.")
+    sheets = {
+        name: _load(book, name, "string") for name in ([given] if given else book.sheet_names)
+    }
+    sheets = {name: text for name, text in sheets.items() if text.height}
+    if not sheets:
+        raise Mistake("the table is empty.")
+    counts = {name: max(count_names(_head(text), wanted)) for name, text in sheets.items()}
+    best = [name for name in sheets if counts[name] == max(counts.values())]
+    if len(best) > 1 and (counts[best[0]] or not wanted):
+        raise Mistake(f"sheets {best[0]!r} and {best[1]!r} could both be the table; pass --sheet.")
+    return best[0], sheets[best[0]]
+
+
+def _spell_out(text: pl.Series, numbers: pl.Series, is_not_text: pl.Series) -> pl.Series:
+    """fastexcel's own text for a number has only nine decimals."""
+    exact = numbers.cast(pl.String).str.strip_suffix(".0")
+    # A fourth decimal shows that the point does not separate thousands.
+    exact = exact.str.replace(r"^-?[1-9]\d{0,2}\.\d{3}$", "${0}0")
+    is_number = is_not_text & text.cast(pl.Float64, strict=False).is_not_null()
+    # A time of day is a date on Excel's day zero, and a date is a time at midnight.
+    plain = text.str.replace(r"^1899-12-31 (\d\d:)", "$1")
+    plain = plain.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", "$1")
+    return exact.zip_with(is_number, plain).alias(text.name)
+
+
+def open_workbook(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
+    """Find the sheet that has the wanted columns, and its header. It is read whole."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(part.file_size for part in archive.infolist()) > MOST_UNPACKED_BYTES:
+                raise Mistake(
+                    f"the workbook unpacks to over the limit of {MOST_UNPACKED_BYTES >> 30} GiB; "
+                    "save the table as CSV."
+                )
+        book = fastexcel.read_excel(path.read_bytes())
+        name, text = _choose_sheet(book, wanted, reading.sheet)
+        numbers = _load(book, name, "float")
+        is_not_text = _load(book, name, "boolean").select(pl.all().is_not_null())
+    except (zipfile.BadZipFile, NotImplementedError, fastexcel.FastExcelError) as error:
+        raise Mistake(f"the file is not a readable workbook ({error!s:.100}).") from None
+    n_above, names = find_header(_head(text), wanted, reading.header)
+    cells = pl.DataFrame([*map(_spell_out, text, numbers, is_not_text)])
+    return Sheet(names, iter([Batch.starting_at(n_above + 1, cells[n_above:])]))

@@ -1,0 +1,141 @@
+"""Which estimator a table and the flags ask for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+import slopewood as sw
+from slopewood.cli.examples import Examples
+from slopewood.cli.mistakes import Mistake
+from slopewood.cli.options import flag_of
+from slopewood.cli.settings import ESTIMATORS, SETTINGS
+from slopewood.cli.tables.headers import find_columns
+
+TASKS = {
+    "regression": "BoostRegressor",
+    "classification": "BoostClassifier",
+    "ranking": "BoostRanker",
+    "survival": "BoostSurvival",
+}
+_LARGEST_CLASS = 10
+_ROWS_PER_CLASS = 5
+_MOST_CLASSES = 100
+
+
+@dataclass(frozen=True)
+class Task:
+    """A task, and why it was chosen."""
+
+    name: str
+    reason: str
+
+
+def _takes(task: str, name: str, value: Any) -> bool:
+    declared = ESTIMATORS[TASKS[task]].__dataclass_fields__.get(name)
+    return declared is not None and any(value in option for option in declared.metadata["allowed"])
+
+
+def _is_numbering(target: pl.Series) -> bool:
+    """Whether numbers look like names of classes: two, or a few that begin at 0 or 1."""
+    values, counts = np.unique(target.to_numpy(), return_counts=True)
+    if (values % 1 != 0).any() or not 2 <= len(values) <= max(2, len(target) // _ROWS_PER_CLASS):
+        return False
+    # Counts of rare events also begin at 0, but each is much rarer than the one before.
+    is_count = values[0] == 0 and len(values) > 3 and (2 * counts[1:] <= counts[:-1] + 1).all()
+    is_small = abs(values[0]) <= 1 and values[-1] <= _LARGEST_CLASS
+    return len(values) == 2 or bool(is_small and not is_count)
+
+
+def _from_target(target: pl.Series) -> Task:
+    n_values = target.n_unique()
+    if not target.dtype.is_numeric():
+        return Task("classification", f"{target.name!r} has {n_values:,} classes")
+    if _is_numbering(target.cast(pl.Float64).clip(-1e300, 1e300)):
+        return Task("classification", f"{target.name!r} has only {n_values} whole numbers")
+    return Task("regression", f"{target.name!r} has {n_values:,} different numbers")
+
+
+def _infer(examples: Examples, settings: Mapping[str, Any]) -> Task:
+    if "event" in examples.roles:
+        return Task("survival", "--event is given")
+    targets = examples.targets
+    task = _from_target(targets[0])
+    if "group" in examples.roles and targets[0].dtype.is_numeric():
+        task = Task("ranking", "--group is given")
+    elif len(targets) > 1:
+        is_binary = all(
+            own.dtype != pl.String and own.cast(float).is_in([0.0, 1.0]).all() for own in targets
+        )
+        task = Task(
+            "classification" if is_binary else "regression", f"there are {len(targets)} targets"
+        )
+    for name, value in settings.items():
+        if not _takes(task.name, name, value):
+            other = next(own for own in TASKS if _takes(own, name, value))
+            return Task(other, f"of {flag_of(name)}")
+    return task
+
+
+def choose_task(examples: Examples, given: str | None, settings: Mapping[str, Any]) -> Task:
+    """The task that was given, or the one that the flags and the target suggest."""
+    for target in examples.targets:
+        if target.dtype.is_temporal() or target.dtype.is_nested():
+            raise Mistake(
+                f"the target {target.name!r} must hold numbers or classes, not {target.dtype}."
+            )
+    task = _infer(examples, settings) if given is None else Task(given, "")
+    for name, value in settings.items():
+        if not _takes(task.name, name, value):
+            shown = f" {value}" if isinstance(value, str) else ""
+            raise Mistake(f"{flag_of(name)}{shown} has no meaning for {task.name}.")
+    if "event" in examples.roles and (task.name != "survival" or len(examples.targets) > 1):
+        raise Mistake("--event needs --task survival, and one target.")
+    if task.name == "ranking" and "group" not in examples.roles:
+        raise Mistake("ranking needs --group, the column of each row's query.")
+    target = examples.targets[0]
+    is_many = target.n_unique() > min(_MOST_CLASSES, max(2, len(target) // 2))
+    if given is None and task.name == "classification" and is_many:
+        raise Mistake(
+            f"the target {target.name!r} has {target.n_unique():,} different values in "
+            f"{len(target):,} rows. Pass --task classification if they are all classes."
+        )
+    return task
+
+
+def with_whole_classes(examples: Examples) -> Examples:
+    """Classes that were written as 1 and 2 should not come back as 1.0 and 2.0."""
+    frame = examples.frame
+    for target in examples.targets:
+        if target.dtype == pl.Float64 and target.equals(
+            whole := target.cast(pl.Int64, strict=False)
+        ):
+            frame = frame.with_columns(whole)
+    return replace(examples, frame=frame)
+
+
+def _respell_columns(value: Any, names: Sequence[str], flag: str) -> Any:
+    if isinstance(value, dict):
+        return {_respell_columns(key, names, flag): own for key, own in value.items()}
+    if isinstance(value, list):
+        return [_respell_columns(item, names, flag) for item in value]
+    if not isinstance(value, str) or value == "auto" or value.isdecimal():
+        return value
+    return names[find_columns(names, [value], f"given to {flag}")[0]]
+
+
+def make_estimator(task: Task, examples: Examples, settings: Mapping[str, Any]) -> Any:
+    """An estimator whose parameters name columns and classes as the table does."""
+    respelled = dict(settings)
+    for name, value in settings.items():
+        if SETTINGS[name].names_columns:
+            respelled[name] = _respell_columns(value, examples.inputs, flag_of(name))
+        elif isinstance(value, dict):
+            classes = {str(label): label for label in examples.targets[0].unique()}
+            classes |= {
+                key.lower(): label for key, label in classes.items() if isinstance(label, bool)
+            }
+            respelled[name] = {classes.get(key, key): own for key, own in value.items()}
+    return getattr(sw, TASKS[task.name])(**respelled)
