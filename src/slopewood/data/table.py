@@ -1,7 +1,8 @@
 """Any accepted `X` behind one interface, with its columns in the model's order."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from slopewood.data.profiling import Profiler, profile_sparse
 from slopewood.data.values import Values, refuse_rows
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.profile import merge_profiles
-from slopewood.model.schema import PLAIN, Kind, Schema
+from slopewood.model.schema import PLAIN, Kind, Label, Schema
 
 MOST_ROWS = 2**31 - 1
 _CHUNK_CELLS = 2**22
@@ -144,6 +145,13 @@ class Table:
         schema = Schema(source.n_columns, source.names, encoded, profile=profiler.profile())
         return cls(source, schema, range(source.n_columns), categories)
 
+    @classmethod
+    def of_columns(cls, schema: Schema, columns: Mapping[int, Array], n_rows: int) -> "Table":
+        """A table of encoded columns, which need only be those that will be asked for."""
+        table = cls(Source(n_rows, schema.n_columns), schema, ())
+        table._overrides = dict(columns)
+        return table
+
     def profiled(self, weight: Floats | None) -> "Table":
         """The same rows, under a schema whose profile covers them too."""
         if self.schema.profile is None:
@@ -190,16 +198,31 @@ class Table:
             return self._overrides[index]
         if index >= self.schema.n_columns:
             derived = self.schema.derived[index - self.schema.n_columns]
-            return derive(derived, self.schema, [*map(self._kept_column, derived.sources)])
+            return derive(derived, self.schema, [*map(self.kept_column, derived.sources)])
         if self._source.sparse is not None:
             return self._source.sparse[:, [index]].toarray().ravel()
         if self.array is not None:
             return self.array[:, index]
-        assert self._source.read is not None
-        found = self._categories.get(index) or self._source.read(self._positions[index])
+        found = self._read(index)
         return encoding.encode(found, self.schema.column(index), self.schema.name(index))
 
-    def _kept_column(self, index: int) -> Array:
+    def _read(self, index: int) -> Values:
+        assert self._source.read is not None
+        return self._categories.get(index) or self._source.read(self._positions[index])
+
+    def present(self, index: int) -> Array:
+        """Which rows have a value in one of the table's own columns, whatever its type."""
+        return self._read(index).present() if self._source.read else ~np.isnan(self.column(index))
+
+    def labels(self, index: int, rows: Array) -> list[Label]:
+        """The distinct values of a column of categories in some rows, commonest first."""
+        found = self._read(index)
+        distinct, counts = np.unique(found.data[rows], return_counts=True)
+        ranked = distinct[np.argsort(-counts, kind="stable")].tolist()
+        return [found.labels[code] for code in ranked] if found.labels else ranked
+
+    def kept_column(self, index: int) -> Array:
+        """The same, read only once."""
         if index not in self._kept:
             self._kept[index] = self.column(index)
         return self._kept[index]
@@ -207,13 +230,17 @@ class Table:
     def distinct(self, index: int) -> Ints:
         """A number for each distinct value of one of the table's own columns, rare ones too."""
         if self.schema.column(index).kind is Kind.CATEGORIES and self._source.read:
-            found = self._categories.get(index) or self._source.read(self._positions[index])
-            return np.unique(found.data, return_inverse=True)[1]
+            return np.unique(self._read(index).data, return_inverse=True)[1]
         return np.unique(self.column(index), return_inverse=True)[1]
 
     def offsets(self) -> Floats | None:
         """What the offset and exposure columns add to each row's margins."""
-        schema, total = self.schema, None
+        parts = self.offsets_by_column().values()
+        return reduce(np.add, parts) if parts else None
+
+    def offsets_by_column(self) -> dict[int, Floats]:
+        """The same for each of those columns."""
+        schema, parts = self.schema, {}
         for role, index in (("offset", schema.offset), ("exposure", schema.exposure)):
             if index is not None:
                 values = self.column(index).astype(np.float64) + schema.column(index).origin
@@ -222,8 +249,8 @@ class Table:
                 if role == "exposure":
                     refuse_rows(values < 0, values, what, "zero or more")
                     values = np.log(values, out=np.full(len(values), -np.inf), where=values > 0)
-                total = values if total is None else total + values
-        return total
+                parts[index] = values
+        return parts
 
     def raw(self) -> Matrix | SparseMatrix:
         """Every cell, for kernels that read a few values of each row."""
@@ -238,12 +265,24 @@ class Table:
             array[:, index] = self.column(index)
         return as_matrix(array)
 
+    def cells(self, columns: Ints) -> Floats:
+        """A copy of some columns, as float64."""
+        if self.array is not None:
+            return self.array[:, columns].astype(np.float64, copy=False)
+        if self.sparse is not None:
+            return self.sparse[:, columns].toarray()
+        cells = np.empty((self.n_rows, len(columns)), order="F")
+        for start, part in self.chunks(columns):
+            cells[start : start + len(part)] = part
+        return cells
+
     def chunks(self, used: Array) -> Iterator[tuple[int, Array]]:
         """The first row and cells of each run of rows, with only the `used` columns."""
         n_rows = max(256, _CHUNK_CELLS // max(len(used), 1))
         if self.sparse is None:
             # Reading the unused columns too reports any that has changed its type.
-            picked: Any = {j: self._kept_column(j) for j in {*range(self.schema.n_columns), *used}}
+            checked = range(self.schema.n_columns) if self._source.read else ()
+            picked: Any = {j: self.kept_column(j) for j in {*checked, *used}}
         else:
             picked = self.sparse[:, used]
         for start in range(0, self.n_rows, n_rows):

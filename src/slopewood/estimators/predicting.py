@@ -11,6 +11,7 @@ from slopewood.arrays import Array, Floats
 from slopewood.boosting.callbacks import Scores
 from slopewood.data.table import Table, open_source
 from slopewood.estimators.reading import Reader, read_start_margin
+from slopewood.explain.unseen import warn_of_unseen
 from slopewood.losses.links import apply_link
 from slopewood.losses.user import by_row
 from slopewood.metrics.catalogue import bind_metrics
@@ -83,10 +84,14 @@ class Predicting(Reader):
             else predictions
         )
 
+    def _table(self, X: Any) -> Table:
+        schema = self._fitted().schema
+        return Table.match(open_source(X), schema, type(self).__name__)
+
     def _open(self, X: Any, start_margin: Any) -> tuple[Model, Table, Floats]:
-        model = self._fitted()
-        table = Table.match(open_source(X), model.schema, type(self).__name__)
+        model, table = self._fitted(), self._table(X)
         start = read_start_margin(model, table, start_margin)
+        warn_of_unseen(model, table)
         return model, table, model.ensemble.starting_margins(table.n_rows, start, table.offsets())
 
     def _margins(self, X: Any, start_margin: Any) -> Floats:

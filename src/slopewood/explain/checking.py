@@ -1,0 +1,201 @@
+"""What in new rows lies outside the training data."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Ints, Record
+from slopewood.data.table import Table
+from slopewood.model.profile import Profile
+from slopewood.model.schema import Column, Kind, Label, Schema
+from slopewood.model.text import plain_value, value_text
+
+_EXAMPLES = 5
+_SHOWN_FINDINGS = 40
+_FALSE_ALARM = 1e-4
+_SAMPLE_SLACK = 0.02  # a training share comes from 256 rows, which can miss one of this size
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One way in which one column differs from its training data.
+
+    `kind` is "below range", "above range", "new categories", "new missing", "more missing",
+    "more rare categories" or "new values" (in a column that was empty). `examples` has the farthest
+    values or the commonest categories, and `limit` the training value or share that they exceed.
+    """
+
+    column: str
+    kind: str
+    n_rows: int
+    first_rows: list[int]
+    examples: list[Label | None]
+    limit: Label | None
+    message: str
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """The result of `check`. `flagged` says which rows have any of the `findings`."""
+
+    findings: list[Finding]
+    flagged: Array = field(repr=False)
+    notes: list[str]  # on what could not be checked
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing was found."""
+        return not self.findings
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that have findings."""
+        return list(dict.fromkeys(finding.column for finding in self.findings))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, for JSON."""
+        return {
+            "ok": self.ok,
+            "n_rows": len(self.flagged),
+            "n_flagged": int(self.flagged.sum()),
+            "findings": [*map(asdict, self.findings)],
+            "notes": list(self.notes),
+        }
+
+    def __repr__(self) -> str:
+        n_rows = len(self.flagged)
+        lines = [f"Rows outside the training data: {self.flagged.sum():,} of {n_rows:,}."]
+        shown = self.findings[:_SHOWN_FINDINGS]
+        width = min(30, max((len(finding.column) for finding in shown), default=0))
+        digits = len(f"{max((finding.n_rows for finding in shown), default=0):,}")
+        for finding in shown:
+            rows = f"{finding.n_rows:>{digits},} {'row ' if finding.n_rows == 1 else 'rows'}"
+            lines.append(f"  {finding.column:<{width}}  {rows}  {finding.message}")
+        if len(shown) < len(self.findings):
+            lines.append(f"  and {len(self.findings) - len(shown):,} more, in `findings`")
+        return "\n".join([*lines, *self.notes])
+
+
+@dataclass(frozen=True)
+class _Found:
+    kind: str
+    is_bad: Array
+    message: str
+    examples: list[Label | None] = field(default_factory=list)
+    limit: Label | None = None
+
+
+def _has_surged(is_bad: Array, usual_share: float) -> bool:
+    """Whether a share is, beyond chance, more than twice what it was in training."""
+    from scipy.special import bdtrc
+
+    share = min(1.0, 2 * usual_share + _SAMPLE_SLACK, (1 + usual_share) / 2)
+    return bool(bdtrc(np.count_nonzero(is_bad) - 1, len(is_bad), share) < _FALSE_ALARM)
+
+
+def _check_missing(is_missing: Array, usual: float) -> Iterator[_Found]:
+    if usual == 0:
+        yield _Found("new missing", is_missing, "missing, which no training row was")
+    elif is_missing.any() and _has_surged(is_missing, usual):
+        message = f"missing: {is_missing.mean():.0%} of rows, against about {usual:.1%} in training"
+        yield _Found("more missing", is_missing, message, limit=usual)
+
+
+def _check_range(values: Array, column: Column, span: Record) -> Iterator[_Found]:
+    for side, sign, limit in ("below", -1, span["low"]), ("above", 1, span["high"]):
+        # A copy of the training data in single precision is not news.
+        with np.errstate(over="ignore"):
+            rounded = np.float32(limit) if values.dtype == np.float32 else limit
+        is_out = values < rounded if sign < 0 else values > rounded
+        if is_out.any():
+            farthest = (sign * np.unique(sign * values[is_out].astype(float))[::-1])[:_EXAMPLES]
+            digits = 6 if value_text(column, limit) != value_text(column, farthest[0]) else 17
+            edge, far = value_text(column, limit, digits), value_text(column, farthest[0], digits)
+            message = f"{side} {edge}, where the training data ends; as far as {far}"
+            examples = [plain_value(column, value) for value in farthest]
+            yield _Found(f"{side} range", is_out, message, examples, plain_value(column, limit))
+
+
+def quoted(labels: list[Label]) -> str:
+    """The first few labels."""
+    more = f" and {len(labels) - _EXAMPLES:,} more" if len(labels) > _EXAMPLES else ""
+    return ", ".join(f"{label!r:.60}" for label in labels[:_EXAMPLES]) + more
+
+
+def _check_categories(table: Table, index: int, codes: Array, rare: float) -> Iterator[_Found]:
+    is_new = codes == len(table.schema.column(index).categories)
+    if not is_new.any() or (rare and not _has_surged(is_new, rare)):
+        return
+    labels = table.labels(index, is_new)
+    examples: list[Label | None] = [*labels[:_EXAMPLES]]
+    if rare:
+        message = f"new or rare categories, against {rare:.1%} in training: {quoted(labels)}"
+        yield _Found("more rare categories", is_new, message, examples, rare)
+    else:
+        yield _Found("new categories", is_new, f"new categories: {quoted(labels)}", examples)
+
+
+def rare_share(schema: Schema, index: int) -> float:
+    """The share of training rows whose category the model does not list."""
+    at = schema.profile and schema.profile.find(index)
+    return 0.0 if at is None or not schema.profile else float(schema.profile.spans["rare"][at])
+
+
+def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
+    column, profile = table.schema.column(index), table.schema.profile
+    if column.kind is Kind.CATEGORIES:
+        yield from _check_categories(table, index, values, rare_share(table.schema, index))
+    if profile is None or (at := profile.find(index)) is None:
+        return
+    span = profile.spans[at]
+    if span["missing"] == 1 and np.isnan(span["low"]) and column.kind is not Kind.CATEGORIES:
+        message = "not missing, which every training row was"
+        yield _Found("new values", table.present(index), message)
+    else:
+        yield from _check_range(values, column, span)
+        yield from _check_missing(np.isnan(values), float(span["missing"]))
+
+
+def _sparse_suspects(rows: Any, profile: Profile) -> Ints:
+    """The columns that may have findings, without a visit to each."""
+    spans, cells = profile.spans, rows[:, profile.spans["column"]]
+    own = spans[["low", "high"]][cells.indices]
+    is_inside = (own["low"] <= cells.data) & (cells.data <= own["high"])
+    lacks_zero = ~((spans["low"] <= 0) & (spans["high"] >= 0))
+    return spans["column"][np.union1d(cells.indices[~is_inside], np.flatnonzero(lacks_zero))]
+
+
+def _columns(table: Table) -> Iterator[tuple[int, Array]]:
+    profile, rows = table.schema.profile, table.sparse
+    if rows is None:
+        yield from ((index, table.column(index)) for index in range(table.schema.n_columns))
+    elif profile is not None:
+        suspects = _sparse_suspects(rows, profile)
+        picked = rows[:, suspects].tocsc()
+        for place, index in enumerate(suspects.tolist()):
+            values, stored = np.zeros(table.n_rows), slice(*picked.indptr[place : place + 2])
+            values[picked.indices[stored]] = picked.data[stored]
+            yield index, values
+
+
+def _notes(schema: Schema) -> list[str]:
+    if schema.profile is None:
+        return ["Only categories were checked: the model has no record of its training data."]
+    if (n_listed := len(schema.profile.spans)) < schema.n_columns:
+        return [f"Only the {n_listed:,} fullest of the {schema.n_columns:,} columns were checked."]
+    return []
+
+
+def check(table: Table) -> Report:
+    """Compare each column with its training profile."""
+    findings, flagged = [], np.zeros(table.n_rows, bool)
+    for index, values in _columns(table):
+        for found in _check_column(table, index, values):
+            if len(rows := np.flatnonzero(found.is_bad)):
+                flagged[rows] = True
+                where = table.schema.name(index), found.kind, len(rows), rows[:_EXAMPLES].tolist()
+                findings.append(Finding(*where, found.examples, found.limit, found.message))
+    findings.sort(key=lambda finding: -finding.n_rows)
+    return Report(findings, flagged, _notes(table.schema))

@@ -1,0 +1,92 @@
+"""The result of `explain`."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Floats, Ints
+from slopewood.model.schema import Kind, Schema
+from slopewood.model.text import number_text, plain_value, value_text
+
+_SHOWN_COLUMNS = 10
+
+
+@dataclass(frozen=True, eq=False)
+class Explanation:
+    """Each column's share of each row's margin: `values.sum(axis=1) + base` is the margin.
+
+    Attributes
+    ----------
+    values : array of shape (n_rows, n_columns) or (n_rows, n_columns, n_outputs)
+    base : array of shape (n_rows,) or (n_rows, n_outputs)
+        The margin when no column is known. It differs between rows only with a start margin.
+    interactions : array of shape (n_rows, n_columns, n_columns), or with a last axis of outputs
+        Only if asked for. Each row's matrix is symmetric, and sums to `values` along either axis.
+    output_names : list of str
+        The classes, quantile levels or positions of the outputs.
+    columns : array of shape (n_columns,)
+        Each column's position in the training table.
+    data : array of shape (n_rows, n_columns)
+        The rows as trees see them: categories as codes, dates as seconds from an origin.
+    """
+
+    values: Floats
+    base: Floats
+    interactions: Floats | None
+    output_names: list[str]
+    columns: Ints
+    data: Floats
+    schema: Schema = field(repr=False)
+
+    @cached_property
+    def feature_names(self) -> list[str]:
+        """The columns' names."""
+        return [*map(self.schema.name, self.columns.tolist())]
+
+    def cell_text(self, row: int, column: int, digits: int = 6) -> str:
+        """One of the explained cells, as a person would write it."""
+        described = self.schema.column(int(self.columns[column]))
+        return value_text(described, self.data[row, column], digits)
+
+    def importance(self) -> dict[str, float]:
+        """The mean size of each column's values, summed over outputs, largest first."""
+        # A row without exposure has a margin of minus infinity.
+        sizes = np.abs(np.atleast_3d(self.values))
+        sizes = sizes.sum(axis=(0, 2), where=np.isfinite(sizes)) / max(len(sizes), 1)
+        return ranked(self.feature_names, sizes)
+
+    def to_shap(self) -> Any:
+        """The same as a `shap.Explanation`, for the plots of the shap package."""
+        import shap
+
+        data, shown = self.data.copy(), self.data.astype(object)
+        for place, index in enumerate(self.columns.tolist()):
+            if index in self.schema.encoded:
+                column = self.schema.column(index)
+                numbers, which = np.unique(data[:, place], return_inverse=True)
+                as_shown = plain_value if column.kind is Kind.NUMBERS else value_text
+                shown[:, place] = np.array([as_shown(column, x) for x in numbers], object)[which]
+                data[:, place] += column.origin
+        return shap.Explanation(
+            self.values,
+            self.base,
+            data,
+            shown if self.schema.encoded else None,
+            feature_names=self.feature_names,
+            output_names=self.output_names if self.values.ndim == 3 else None,
+        )
+
+    def __repr__(self) -> str:
+        shown = list(self.importance().items())[:_SHOWN_COLUMNS]
+        width = max((len(name) for name, _ in shown), default=0)
+        lines = [f"  {name:<{width}}  {number_text(size, 4)}" for name, size in shown]
+        title = f"Explanation with values of shape {self.values.shape}. Largest mean sizes:"
+        return "\n".join([title, *lines])
+
+
+def ranked(names: list[str], amounts: Floats) -> dict[str, float]:
+    """Amounts by name, largest first."""
+    order = np.argsort(-amounts, kind="stable").tolist()
+    return {names[index]: float(amounts[index]) for index in order}

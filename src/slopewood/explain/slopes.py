@@ -1,0 +1,89 @@
+"""How fast the margin changes with each numeric column."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data.table import Table
+from slopewood.explain.explainer import Explainer
+from slopewood.explain.inputs import new_result
+from slopewood.model.model import Model
+from slopewood.model.schema import Derived, Operation
+from slopewood.predict.predictor import Predictor
+
+
+def _partials(derived: Derived, columns: list[Floats]) -> list[Floats | float]:
+    """A derived column's derivative by each source. Lookups and whole days have none."""
+    match derived.operation:
+        case Operation.DIFFERENCE:
+            return [1.0, -1.0]
+        case Operation.SUM:
+            return [1.0, 1.0]
+        case Operation.PRODUCT:
+            return [columns[1], columns[0]]
+        case Operation.RATIO:
+            return [1 / columns[1], -columns[0] / columns[1] ** 2]
+        case Operation.HOUR:
+            return [1 / 3600]
+        case Operation.NONZERO:
+            return [1.0]
+    return [0.0] * len(columns)
+
+
+def _chain(derived: Derived, cells: Floats, slopes: Floats) -> Iterator[Floats]:
+    """What a derived column's slopes (rows, outputs) add to each of its sources'."""
+    with np.errstate(all="ignore"):
+        partials = _partials(derived, list(cells.T[:, :, None]))
+        added = [slopes * partial for partial in partials]
+    return (np.where(np.isfinite(own), own, 0.0) for own in added)
+
+
+def exact_slopes(model: Model, table: Table, n_jobs: int | None) -> Floats:
+    """Derivatives (rows, outputs, sources), by the chain rule through derived columns."""
+    schema, explainer = model.schema, Explainer.of(model)
+    inputs, n_direct = explainer.inputs, len(explainer.inputs.direct)
+    result = new_result((table.n_rows, model.ensemble.n_outputs, len(inputs.sources)), "slopes")
+    cells = table.cells(inputs.sources)
+    for rows, slopes in explainer.input_slopes(table, n_jobs):
+        result[rows, :, inputs.direct] = slopes[:, :, :n_direct]
+        for place in range(n_direct, len(inputs.used)):
+            derived = schema.derived[inputs.used[place] - schema.n_columns]
+            at = np.searchsorted(inputs.sources, derived.sources)
+            added = _chain(derived, cells[rows, at], slopes[:, :, place])
+            for source, own in zip(at, added, strict=True):
+                result[rows, :, source] += own
+    for index in table.offsets_by_column():
+        source = np.searchsorted(inputs.sources, index)
+        amounts = cells[:, source, None] + schema.column(index).origin
+        with np.errstate(divide="ignore"):
+            result[:, :, source] += 1.0 if index == schema.offset else 1 / amounts
+    return result
+
+
+def tree_sums(
+    model: Model, columns: Mapping[int, Array], n_rows: int, n_jobs: int | None
+) -> Floats:
+    """The margins (outputs, rows) without the baseline, from the encoded source columns."""
+    table = Table.of_columns(model.schema, columns, n_rows)
+    sums, offsets = np.zeros((model.ensemble.n_outputs, n_rows)), table.offsets()
+    Predictor.of(model.ensemble).add_to(sums, table, n_jobs)
+    return sums if offsets is None else sums + offsets
+
+
+def secant_slopes(
+    model: Model, table: Table, widths: Mapping[int, float], n_jobs: int | None
+) -> Floats:
+    """Slopes (rows, outputs, sources) across a window around each value, for some columns."""
+    sources = Explainer.of(model).inputs.sources
+    columns = dict(zip(sources.tolist(), table.cells(sources).T, strict=True))
+    result = exact_slopes(model, table, n_jobs)
+    for place, index in enumerate(sources.tolist()):
+        if width := widths.get(index):
+            low, high = (
+                tree_sums(model, columns | {index: columns[index] + shift}, table.n_rows, n_jobs)
+                for shift in (-width / 2, width / 2)
+            )
+            change = np.subtract(high, low, out=np.zeros_like(low), where=np.isfinite(low))
+            result[:, :, place] = change.T / width
+    return result

@@ -1,0 +1,260 @@
+"""Shapley values against their definition: every coalition of columns, on the public trees."""
+
+import math
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import smooth, trees_of, with_gaps
+from scipy import sparse
+
+import slopewood as sw
+from slopewood.model.ensemble import copy_records
+
+
+def goes_right(node, value):
+    if pd.isna(value):
+        return not node.missing_left
+    return value in node.categories if node.categories else value >= node.threshold
+
+
+def expected_output(node, cells, is_known):
+    """A tree's output for each coalition, with unknown columns following the cover."""
+    if not node.is_leaf:
+        share = node.right.hess_sum / (node.left.hess_sum + node.right.hess_sum)
+        right = np.where(is_known[node.column], goes_right(node, cells[node.column]), share)
+        left_output = expected_output(node.left, cells, is_known)
+        return (1 - right) * left_output + right * expected_output(node.right, cells, is_known)
+    return leaf_output(
+        node,
+        {s.column: np.where(is_known[s.column], cells[s.column], s.centre) for s in node.slopes},
+    )
+
+
+def leaf_output(leaf, cells):
+    if not leaf.slopes:
+        return leaf.value
+    terms = [s.slope * (np.clip(cells[s.column], s.low, s.high) - s.centre) for s in leaf.slopes]
+    line = leaf.intercept + np.sum(np.nan_to_num(terms) if leaf.fills_missing else terms, axis=0)
+    return np.where(np.isfinite(line), line, leaf.value)
+
+
+def coalitions(n_columns):
+    return (np.arange(2**n_columns)[:, None] >> np.arange(n_columns) & 1).astype(bool)
+
+
+def path_game(model, row):
+    """The worth (coalitions, outputs) of every coalition."""
+    is_known = dict(zip(row.index, coalitions(len(row)).T, strict=True))
+    baseline = model.model_.ensemble.baseline
+    worth = np.tile(baseline, (2 ** len(row), 1))
+    for index, root in enumerate(trees_of(model)):
+        worth[:, index % len(baseline)] += expected_output(root, row.to_dict(), is_known)
+    return worth
+
+
+def background_game(model, row, background):
+    is_known = coalitions(len(row))
+    mixed = background.iloc[np.tile(np.arange(len(background)), len(is_known))].copy()
+    for name, known in zip(row.index, is_known.T, strict=True):
+        mixed.loc[known.repeat(len(background)), name] = row[name]
+    return model.predict_margin(mixed).reshape(len(is_known), len(background), -1).mean(axis=1)
+
+
+def shapley(worth):
+    """Values (columns, outputs) and interactions (columns, columns, outputs), by definition."""
+    n = int(math.log2(len(worth)))
+    sets, sizes = np.arange(len(worth)), coalitions(n).sum(axis=1)
+    values, pairs = np.zeros((n, worth.shape[1])), np.zeros((n, n, worth.shape[1]))
+    for i in range(n):
+        rest = sets[sets >> i & 1 == 0]
+        weights = [1 / (n * math.comb(n - 1, size)) for size in sizes[rest]]
+        values[i] = weights @ (worth[rest | 1 << i] - worth[rest])
+    for i, j in combinations(range(n), 2):
+        rest = sets[sets & (1 << i | 1 << j) == 0]
+        weights = [1 / (2 * (n - 1) * math.comb(n - 2, size)) for size in sizes[rest]]
+        both = worth[rest | 1 << i | 1 << j] + worth[rest]
+        pairs[i, j] = pairs[j, i] = weights @ (both - worth[rest | 1 << i] - worth[rest | 1 << j])
+    pairs[range(n), range(n)] = values - pairs.sum(axis=1)
+    return values, pairs
+
+
+def messy(n_columns=10, n_rows=1500):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, n_columns - 1))
+    kind = rng.integers(14, size=n_rows)
+    y = X.sum(axis=1) + X[:, 0] * X[:, 1] + (kind % 3) * X[:, 2] + 2 * (kind % 2)
+    frame = pd.DataFrame(with_gaps(X, 0.1)).add_prefix("c")
+    return frame.assign(kind=pd.Series(kind.astype(str)).mask(rng.random(n_rows) < 0.1)), y
+
+
+def assert_plays(game, model, rows, background=None):
+    """Both in a block of rows and alone, which the kernel treats differently."""
+    together = model.explain(rows, background, interactions=True)
+    for i in range(len(rows)):
+        worth = game(model, rows.iloc[i])
+        values, pairs = shapley(worth)
+        for found, at in (
+            (together, i),
+            (model.explain(rows[i:][:1], background, interactions=True), 0),
+        ):
+            np.testing.assert_allclose(found.values[at].ravel(), values.ravel(), atol=1e-10)
+            np.testing.assert_allclose(found.interactions[at].ravel(), pairs.ravel(), atol=1e-10)
+            np.testing.assert_allclose(found.base[at], worth[0], atol=1e-10)
+    np.testing.assert_array_equal(model.explain(rows, background).values, together.values)
+
+
+def assert_adds_up(model, X, **options):
+    found = model.explain(X, **options)
+    margin = model.predict_margin(X, options.get("start_margin"))
+    np.testing.assert_allclose(
+        found.values.sum(axis=1) + found.base, margin, atol=1e-9, strict=True
+    )
+    if found.interactions is not None:
+        np.testing.assert_allclose(found.interactions.sum(axis=2), found.values, atol=1e-9)
+    return found
+
+
+MODELS = {
+    "depthwise": {},
+    "symmetric": {"growth": "symmetric"},
+    "deep": {"growth": "leafwise", "max_leaves": 150},
+    "linear": {"linear_leaves": True},
+    "deep linear": {"linear_leaves": True, "growth": "leafwise", "max_leaves": 60},
+    "unguarded": {"linear_leaves": True, "linear_guard": False, "max_depth": 4},
+    "trend": {"linear_leaves": True, "extrapolate": ["c0", "c3"], "max_depth": 3},
+    "dart": {"booster": "dart", "drop_rate": 0.5, "max_depth": 3},
+    "levels": {"loss": "quantile", "quantile": [0.1, 0.9], "max_depth": 3},
+}
+
+
+@pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
+def test_values_and_interactions_equal_brute_force(settings):
+    X, y = messy()
+    model = sw.BoostRegressor(n_estimators=3, **settings).fit(X, y)
+    rows = X[:6].copy()
+    rows.loc[0, "c0"] = 9.0
+    rows.loc[1, "c1"] = np.inf
+    assert_plays(path_game, model, rows)
+
+
+@pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
+def test_values_against_a_background_equal_brute_force(settings):
+    X, y = messy(6)
+    model, background = sw.BoostRegressor(n_estimators=3, **settings).fit(X, y), X[20:31]
+    assert_plays(lambda *args: background_game(*args, background), model, X[:9], background)
+
+
+def test_each_class_has_its_own_values():
+    X, y = messy(5)
+    model = sw.BoostClassifier(n_estimators=2, linear_leaves=True, max_depth=3)
+    model.fit(X, np.array(["low", "mid", "top"])[np.digitize(y, [0, 2])])
+    assert_plays(path_game, model, X[:4])
+    found = assert_adds_up(model, X)
+    assert (found.values.shape, found.output_names) == ((1500, 5, 3), ["low", "mid", "top"])
+
+
+def test_a_path_through_forty_columns_is_still_exact():
+    X = np.repeat(np.eye(41)[:, :40], 3, axis=0)
+    model = sw.BoostRegressor(n_estimators=1, max_depth=None, reg_lambda=0)
+    model.fit(X, X @ 1.5 ** np.arange(40) / 1e6)
+    assert model.tree_text().count("|  " * 30)
+    for rows in X, X[-1:]:
+        assert_adds_up(model, rows, interactions=True)
+
+
+@pytest.mark.parametrize("background", [None, slice(50)])
+def test_the_offset_and_exposure_are_credited_to_their_own_columns(background):
+    X, y = smooth(300)
+    X = np.column_stack([X, np.linspace(0.5, 2, 300)])
+    model = sw.BoostRegressor(n_estimators=5, loss="poisson", offset=3, exposure=4)
+    model.fit(X, np.exp(y), start_margin=X[:, 0])
+    others = background and X[background]
+    found = assert_adds_up(model, X, background=others, start_margin=X[:, 0], interactions=True)
+    added = np.column_stack([X[:, 3], np.log(X[:, 4])])
+    usual = added[background].mean(axis=0) if background else 0
+    np.testing.assert_allclose(found.values[:, 3:], added - usual)
+    assert np.ptp(found.base - X[:, 0]) < 1e-12
+    with pytest.raises(sw.DataError, match="start_margin is needed"):
+        model.explain(X)
+
+
+def test_a_line_gives_each_column_its_own_term():
+    X, y = smooth(300)
+    model = sw.BoostRegressor(n_estimators=20, booster="linear").fit(X, y)
+    found = assert_adds_up(model, X)
+    np.testing.assert_allclose(found.values, model.slopes(X) * (X - X.mean(axis=0)), atol=1e-9)
+
+
+def test_a_derived_columns_value_is_shared_equally_among_its_sources(derived_pair):
+    model, X, twin, wide = derived_pair
+    shares = np.vstack([np.eye(3), [[0.5, 0.5, 0], [0.5, 0, 0.5]]])
+    found, expected = assert_adds_up(model, X, interactions=True), twin.explain(wide)
+    assert np.abs(expected.values[:, 3:]).mean() > 0.01
+    np.testing.assert_allclose(found.values, expected.values @ shares, atol=1e-12)
+    for kind in "gain", "cover", "count":
+        by_input = [twin.importance(kind)[f"x{j}"] for j in range(5)]
+        by_source = [model.importance(kind)[f"x{j}"] for j in range(3)]
+        np.testing.assert_allclose(by_source, by_input @ shares)
+
+
+def test_an_average_of_unlike_models_adds_up():
+    X, y = messy(5)
+    X["when"] = pd.to_datetime(y * 1e8, unit="s")
+    kinds = {"target_statistics": ["kind"]}, {"linear_leaves": True}, {"extrapolate": "when"}
+    model = sw.average([sw.BoostRegressor(n_estimators=4, **own).fit(X, y) for own in kinds])
+    assert_adds_up(model, X, interactions=True)
+    assert_adds_up(model, X[:50], background=X[50:60])
+
+
+def test_models_without_splits_and_tables_without_rows():
+    X, y = smooth(50)
+    model = sw.BoostRegressor(n_estimators=2).fit(X, y)
+    for flat in model.slice(0, 0), sw.BoostRegressor(n_estimators=2, min_gain=1e9).fit(X, y):
+        assert not assert_adds_up(flat, X, interactions=True).values.any()
+        assert not flat.feature_importances_.any()
+        assert not flat.slopes(X).any()
+        assert not flat.apply(X).any()
+    assert model.explain(X[:0]).values.shape == model.slopes(X[:0]).shape == (0, 4)
+
+
+@pytest.mark.parametrize("lost", ["n_rows", "hess_sum"])
+def test_a_model_without_counts_or_cover_adds_up(lost):
+    X, y = smooth(200)
+    model = sw.BoostRegressor(n_estimators=3).fit(X, y)
+    nodes = copy_records(model.model_.ensemble.nodes)
+    nodes[lost][np.random.default_rng(0).random(len(nodes)) < 0.6] = 0
+    model.model_ = replace(model.model_, ensemble=replace(model.model_.ensemble, nodes=nodes))
+    assert_adds_up(model, X, interactions=True)
+
+
+def test_values_do_not_depend_on_threads_or_the_tables_form():
+    X, y = smooth(3000)
+    X = np.where(X > 0, X, 0).astype(np.float32)
+    model = sw.BoostRegressor(n_estimators=10, linear_leaves=True, n_jobs=1).fit(X, y)
+    expected = model.explain(X).values
+    for table in X, sparse.csr_array(X), pd.DataFrame(X).astype({0: float}):
+        np.testing.assert_array_equal(model.set_params(n_jobs=2).explain(table).values, expected)
+
+
+def test_a_very_wide_table_is_refused_whole_but_explained_in_part():
+    X, y = smooth(2000)
+    columns = np.tile([5, 999_999, 70, 900], len(X))
+    wide = sparse.csr_array((X.ravel(), columns, np.arange(len(X) + 1) * 4))
+    model = sw.BoostRegressor(n_estimators=2, max_depth=2).fit(wide, y)
+    with pytest.raises(sw.DataError, match="used_only=True"):
+        model.explain(wide)
+    assert assert_adds_up(model, wide, used_only=True).feature_names == ["x5", "x999999"]
+
+
+def test_bad_backgrounds_are_named():
+    X, y = messy(4, 100)
+    model = sw.BoostRegressor(n_estimators=1).fit(X, y)
+    with pytest.raises(sw.DataError, match="background has no rows"):
+        model.explain(X, X[:0])
+    with pytest.raises(sw.DataError, match=r"in background.*'c0'"):
+        model.explain(X, X.drop(columns="c0"))
+    with pytest.raises(sw.ColumnTypeError, match=r"in background.*'c1'"):
+        model.explain(X, X.assign(c1="text"))
