@@ -186,6 +186,11 @@ class Table:
                 f"{schema.n_columns} features as input."
             )
         if source.sparse is not None:
+            if schema.needs_dense:
+                raise ColumnTypeError(
+                    "X is sparse, and XGBoost, which made this model, reads an absent cell as "
+                    "missing; give a dense table with NaN there."
+                )
             for index, column in schema.encoded.items():
                 if column.kind is not Kind.NOTHING:
                     name = schema.name(index)
@@ -203,20 +208,21 @@ class Table:
             return self._source.sparse[:, [index]].toarray().ravel()
         if self.array is not None:
             return self.array[:, index]
-        found = self._read(index)
+        found = self.values(index)
         return encoding.encode(found, self.schema.column(index), self.schema.name(index))
 
-    def _read(self, index: int) -> Values:
+    def values(self, index: int) -> Values:
+        """One of a dense table's own columns, as it was read."""
         assert self._source.read is not None
         return self._categories.get(index) or self._source.read(self._positions[index])
 
     def present(self, index: int) -> Array:
         """Which rows have a value in one of the table's own columns, whatever its type."""
-        return self._read(index).present() if self._source.read else ~np.isnan(self.column(index))
+        return self.values(index).present() if self._source.read else ~np.isnan(self.column(index))
 
     def labels(self, index: int, rows: Array) -> list[Label]:
         """The distinct values of a column of categories in some rows, commonest first."""
-        found = self._read(index)
+        found = self.values(index)
         distinct, counts = np.unique(found.data[rows], return_counts=True)
         ranked = distinct[np.argsort(-counts, kind="stable")].tolist()
         return [found.labels[code] for code in ranked] if found.labels else ranked
@@ -230,7 +236,7 @@ class Table:
     def distinct(self, index: int) -> Ints:
         """A number for each distinct value of one of the table's own columns, rare ones too."""
         if self.schema.column(index).kind is Kind.CATEGORIES and self._source.read:
-            return np.unique(self._read(index).data, return_inverse=True)[1]
+            return np.unique(self.values(index).data, return_inverse=True)[1]
         return np.unique(self.column(index), return_inverse=True)[1]
 
     def offsets(self) -> Floats | None:

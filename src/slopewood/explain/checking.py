@@ -182,7 +182,10 @@ def _columns(table: Table) -> Iterator[tuple[int, Array]]:
 
 def _notes(schema: Schema) -> list[str]:
     if schema.profile is None:
-        return ["Only categories were checked: the model has no record of its training data."]
+        return [
+            "Only categories were checked, against those that the model names: it has no record "
+            "of its training data."
+        ]
     if (n_listed := len(schema.profile.spans)) < schema.n_columns:
         return [f"Only the {n_listed:,} fullest of the {schema.n_columns:,} columns were checked."]
     return []

@@ -18,13 +18,13 @@ _WATCHED: WeakKeyDictionary[Ensemble, set[int]] = WeakKeyDictionary()
 
 
 def watched_columns(model: Model) -> set[int]:
-    """The columns not yet warned of. One with rare categories in training expects new ones."""
+    """The columns not yet warned of, among those whose every training category is listed."""
     if (watched := _WATCHED.get(model.ensemble)) is None:
         schema = model.schema
         watched = _WATCHED[model.ensemble] = {
             index
             for index, column in schema.encoded.items()
-            if column.kind is Kind.CATEGORIES and not rare_share(schema, index)
+            if column.kind is Kind.CATEGORIES and schema.profile and not rare_share(schema, index)
         }
     return watched
 

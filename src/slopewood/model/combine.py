@@ -107,5 +107,8 @@ def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
             )
     unsplit = frozenset.intersection(*(schema.unsplit for schema in schemas))
     profile = merge_profiles([_recoded_profile(schema, shared) for schema in schemas])
-    schema = replace(shared, derived=tuple(derived), unsplit=unsplit, profile=profile)
+    needs_dense = any(schema.needs_dense for schema in schemas)
+    schema = replace(
+        shared, derived=tuple(derived), unsplit=unsplit, needs_dense=needs_dense, profile=profile
+    )
     return replace(first, schema=schema, ensemble=reduce(Ensemble.followed_by, ensembles))

@@ -97,6 +97,7 @@ class Schema:
     unsplit: frozenset[int] = frozenset()  # columns that trees do not use directly
     offset: int | None = None  # this column is added to the margins
     exposure: int | None = None  # and this one's logarithm
+    needs_dense: bool = False  # the model is XGBoost's, for which an absent cell is missing
     profile: Profile | None = field(default=None, compare=False)  # an imported model has none
 
     @property
