@@ -48,7 +48,7 @@ def test_a_model_without_trees_gives_its_baseline(format, verify):
     assert verify(fitted("binary").slice(0, 0), format, NEW) == 0
 
 
-@everywhere
+@pytest.mark.parametrize("format", [*RUNTIMES, "sql", "lightgbm"])
 def test_infinite_thresholds_tell_missing_and_infinite_values_apart(format, verify):
     x = np.repeat([-np.inf, 0.0, 1.0, np.inf, np.nan], 20)[:, None]
     model = sw.BoostRegressor(n_estimators=4).fit(x, np.repeat([3.0, 1, 0, 7, 20], 20))

@@ -1,6 +1,7 @@
 """A model in production: one record at a time, or in another format."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from slopewood.data.table import Table, open_source
@@ -47,8 +48,8 @@ class Exporting(Predicting):
             raise ParameterError(
                 "connection is needed to verify format='postgresql', and has no other use."
             )
-        has_predictions = type(self)._predictions is Predicting._predictions
-        exported, error = export.convert(model, format, has_predictions, connection), None
+        exported = export.convert(model, format, Path(path).suffix.lower(), connection)
+        error = None
         if verify is not None:
             table = Table.match(open_source(verify), model.schema, type(self).__name__)
             error = export.verify(exported, model, table, self._margins(verify, None))

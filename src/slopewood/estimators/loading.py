@@ -10,12 +10,15 @@ from slopewood.estimators.base import Booster
 from slopewood.estimators.kinds import KINDS
 from slopewood.estimators.saved import restore_params
 from slopewood.formats import native
+from slopewood.formats.peers import loading as peers
 from slopewood.model.model import Model, require
 from slopewood.params.declare import check_values
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Open a model that `save` wrote, as the estimator that it was. No code in it is ever run.
+
+    XGBoost's JSON and UBJSON files and LightGBM's text files open too, whatever their suffix.
 
     Raises
     ------
@@ -24,7 +27,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     try:
         with open(path, "rb") as file:
-            return _restore(*native.parse(file))
+            is_own = native.MAGIC.startswith(file.read(len(native.MAGIC)) or b"empty")
+            file.seek(0)
+            return _restore(*(native.parse(file) if is_own else peers.parse(file)))
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 

@@ -43,11 +43,20 @@ def choose_format(path: str | os.PathLike[str], format: str | None) -> str:
     return format
 
 
-def convert(model: Model, format: str, has_predictions: bool, connection: str | None) -> Exported:
-    """A model in a format. Without `has_predictions`, only its margins are written."""
+def convert(model: Model, format: str, suffix: str, connection: str | None) -> Exported:
+    """A model in a format, whose writer is imported only now."""
     if model.needs_start_margin:
         raise cannot_hold("an export", "a model fitted with start_margin; use an offset column")
     model = replace(model, ensemble=with_merged_lines(model.ensemble))
+    has_predictions = model.distribution is None  # else its margins are the parameters
+    if format == "xgboost":
+        from slopewood.formats.peers import xgboost_writer
+
+        return Exported(xgboost_writer.to_bytes(model, suffix == ".ubj"), xgboost_writer.run)
+    if format == "lightgbm":
+        from slopewood.formats.peers import lightgbm_writer
+
+        return Exported(lightgbm_writer.to_bytes(model), lightgbm_writer.run)
     if format == "onnx":
         from slopewood.formats.onnx import model as onnx
 

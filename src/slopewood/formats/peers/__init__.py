@@ -1,0 +1,1 @@
+"""XGBoost's and LightGBM's model files."""

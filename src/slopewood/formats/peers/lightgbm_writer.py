@@ -1,0 +1,185 @@
+"""Writing a model for LightGBM."""
+
+import json
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Records
+from slopewood.data.derived import LEAST_NONZERO
+from slopewood.data.table import Table
+from slopewood.formats.inputs import Outputs, cannot_hold
+from slopewood.formats.peers.lightgbm_reader import (
+    CATEGORICAL,
+    DEFAULT_LEFT,
+    NAN_IS_MISSING,
+    ZERO_IS_MISSING,
+)
+from slopewood.formats.peers.writing import (
+    PlainTree,
+    peer_labels,
+    peer_matrix,
+    plain_trees,
+    refuse_extras,
+)
+from slopewood.model.model import Link, Model
+
+_PEER = "LightGBM's format"
+
+
+def _lines(fields: dict[str, Any]) -> str:
+    def text(value: Any) -> str:
+        return " ".join(map(str, value.tolist())) if isinstance(value, np.ndarray) else str(value)
+
+    return "".join(f"{name}={text(value)}\n" for name, value in fields.items())
+
+
+def _refuse_slopes(model: Model) -> None:
+    schema, terms = model.schema, model.ensemble.terms
+    if np.isfinite([terms["low"], terms["high"]]).any():
+        raise cannot_hold(_PEER, "slopes that are clamped to a range (see linear_guard)")
+    if len(terms) and model.ensemble.is_line.any():
+        raise cannot_hold(_PEER, "a line that fills in missing values")
+    for index in terms["column"][terms["column"] >= schema.n_columns][:1]:
+        raise cannot_hold(_PEER, f"the derived column {schema.name(index)}")
+
+
+def _thresholds(model: Model, tests: Records, is_numeric: Any) -> Floats:
+    """The greatest value that goes left. LightGBM takes tiny ones for 0."""
+    sizes = np.abs(tests["threshold"])
+    for index in tests["column"][is_numeric & (sizes > 0) & (sizes < LEAST_NONZERO)][:1]:
+        name = model.schema.name(index)
+        raise cannot_hold(_PEER, f"column {name!r}, whose values it would take for 0")
+    return np.nextafter(np.where(sizes == 0, -LEAST_NONZERO, tests["threshold"]), -np.inf)
+
+
+def _slopes(tree: PlainTree, leaves: Records) -> dict[str, Any]:
+    terms, owners = tree.terms, np.arange(len(leaves)).repeat(leaves["size"])
+    shifts = np.bincount(owners, terms["slope"] * terms["centre"], len(leaves))
+    return {
+        "leaf_const": np.where(leaves["size"] > 0, leaves["intercept"] - shifts, leaves["value"]),
+        "num_features": leaves["size"],
+        "leaf_features": terms["column"],
+        "leaf_coeff": terms["slope"],
+    }
+
+
+def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
+    """A tree's block. Columns whose unseen categories change sides join `moved`."""
+    is_test = tree.nodes["left"] > 0
+    tests, leaves = tree.nodes[is_test], tree.nodes[~is_test]
+    ids = np.where(is_test, is_test.cumsum() - 1, -(~is_test).cumsum())
+    children = ids[[tests["left"], tests["left"] + 1]]
+    # No threshold there sends minus infinity right, but one keeps every number on the left.
+    is_turned = tests["threshold"] == -np.inf
+    is_turned[ids[[*tree.choices]]] = False
+    children[:, is_turned] = children[::-1, is_turned]
+    kinds = np.where(tree.misses_zero[is_test], ZERO_IS_MISSING, NAN_IS_MISSING)
+    kinds += DEFAULT_LEFT * (tests["missing_left"] != is_turned)
+    kinds[ids[[*tree.choices]]] = CATEGORICAL + NAN_IS_MISSING
+    thresholds = _thresholds(model, tests, kinds & CATEGORICAL == 0)
+    words: list[Array] = []
+    thresholds[is_turned] = np.inf
+    for node, (goes_right, is_unseen_right) in tree.choices.items():
+        # The listed categories go left, and missing ones always right.
+        test, is_missing_right = ids[node], not tree.nodes["missing_left"][node]
+        bits = np.append(goes_right != is_missing_right, np.zeros(32 - len(goes_right) % 32, bool))
+        thresholds[test] = len(words)
+        words.append(np.packbits(bits, bitorder="little").view("<u4"))
+        if not is_missing_right:
+            children[:, test] = children[::-1, test]
+        if is_unseen_right != is_missing_right:
+            moved.add(tests["column"][test])
+    fields = {
+        "num_leaves": len(leaves),
+        "num_cat": len(words),
+        "split_feature": tests["column"],
+        "split_gain": tests["gain"],
+        "threshold": thresholds,
+        "decision_type": kinds,
+        "left_child": children[0],
+        "right_child": children[1],
+    }
+    for name, part in ("leaf", leaves), ("internal", tests):
+        counts = np.where(part["n_rows"] > 0, part["n_rows"], np.ceil(part["hess_sum"]))
+        fields[f"{name}_value"] = part["value"]
+        fields[f"{name}_weight"] = part["hess_sum"]
+        fields[f"{name}_count"] = counts.clip(1, 2**31 - 1).astype(np.int64)
+    if words:
+        fields["cat_boundaries"] = np.cumsum([0, *map(len, words)])
+        fields["cat_threshold"] = np.concatenate(words)
+    # LightGBM takes either all trees or none for linear ones.
+    fields["is_linear"] = is_linear = int(len(model.ensemble.terms) > 0)
+    return _lines(fields | (_slopes(tree, leaves) if is_linear else {}) | {"shrinkage": 1})
+
+
+def _objective(model: Model) -> str:
+    """An objective with the model's link."""
+    n_outputs = model.ensemble.n_outputs
+    if model.link is Link.IDENTITY:
+        return "regression" if n_outputs == 1 else "custom"
+    if model.link is Link.SOFTMAX:
+        return f"multiclass num_class:{n_outputs}"
+    if model.link is Link.LOGIT and n_outputs > 1:
+        return f"multiclassova num_class:{n_outputs} sigmoid:1"
+    if model.link is Link.LOGIT:
+        return "cross_entropy" if model.classes is None else "binary sigmoid:1"
+    if n_outputs > 1:
+        raise cannot_hold(_PEER, "several targets with a log link")
+    return "poisson"
+
+
+def _warn_of_moved(names: Iterable[str]) -> None:
+    warnings.warn(
+        f"LightGBM treats an unseen category as a missing one, and this model tells them apart in "
+        f"{', '.join(map(repr, names))}. Only rows with unseen categories there will differ.",
+        UserWarning,
+        stacklevel=5,
+    )
+
+
+def to_bytes(model: Model) -> bytes:
+    """The file's contents."""
+    schema, n_outputs, labels = model.schema, model.ensemble.n_outputs, peer_labels(model.schema)
+    _refuse_slopes(model)
+    refuse_extras(model, _PEER)
+    moved: set[int] = set()
+    trees = enumerate(plain_trees(model, _PEER, has_zero_rule=True))
+    blocks = [f"Tree={index}\n{_tree(model, tree, moved)}\n\n" for index, tree in trees]
+    columns = range(schema.n_columns)
+    names = [re.sub(r"[\s\0]", "_", name) for name in schema.names or ()]
+    if len({*names} - {""}) < len(names):
+        raise cannot_hold(_PEER, "columns whose names are empty, or differ only in their spaces")
+    infos = (
+        ":".join(map(str, range(-1, len(labels[j])))) if j in labels else "[-inf:inf]"
+        for j in columns
+    )
+    header = {
+        "version": "v4",
+        "num_class": n_outputs,
+        "num_tree_per_iteration": n_outputs,
+        "label_index": 0,
+        "max_feature_idx": schema.n_columns - 1,
+        "objective": _objective(model),
+        "feature_names": " ".join(names or (f"Column_{j}" for j in columns)),
+        "feature_infos": " ".join(infos),
+        "tree_sizes": np.array([*map(len, blocks)]),
+    }
+    if moved:
+        _warn_of_moved(map(schema.name, sorted(moved)))
+    lists = json.dumps([*labels.values()] or None)
+    text = f"tree\n{_lines(header)}\n{''.join(blocks)}end of trees\n\npandas_categorical:{lists}\n"
+    return text.encode()
+
+
+def run(contents: bytes, model: Model, table: Table) -> Outputs:
+    """Predict with LightGBM."""
+    import lightgbm
+
+    booster, rows = lightgbm.Booster(model_str=contents.decode()), peer_matrix(model, table)
+    return Outputs(
+        np.asarray(booster.predict(rows, raw_score=True)), np.asarray(booster.predict(rows))
+    )

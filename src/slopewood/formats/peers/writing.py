@@ -1,0 +1,128 @@
+"""A model in the terms that XGBoost and LightGBM share: tests of a table's own columns."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood.data.derived import derive
+from slopewood.data.table import Table
+from slopewood.formats.inputs import Cell, cannot_hold, cell_of, own_columns, raw_columns
+from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree, copy_records
+from slopewood.model.model import Link, Model
+from slopewood.model.schema import LOOKUPS, Kind, Label, Operation, Schema
+
+_MOST_OWN_CODES = 2**16
+
+
+class Choice(NamedTuple):
+    """A test of categories."""
+
+    goes_right: Array  # by the peer's code
+    is_unseen_right: bool
+
+
+class PlainTree(NamedTuple):
+    """A tree whose tests name the table's own columns, and which of them do more than compare."""
+
+    nodes: Records
+    terms: Records
+    choices: dict[int, Choice]  # by node
+    misses_zero: Array  # by node: whether zero counts as missing
+
+
+def peer_labels(schema: Schema) -> dict[int, list[Label]]:
+    """Each column's categories in the order of the peer's codes, which is also pandas' order.
+
+    Small whole numbers are their own codes, so that arrays can hold them as they are.
+    """
+    labels: dict[int, list[Label]] = {}
+    for index, column in sorted(schema.encoded.items()):
+        if column.kind is Kind.CATEGORIES:
+            cell_of(schema, index)  # refuses a mix of types, which has no order
+            codes = [x for x in column.categories if type(x) is int and 0 <= x < _MOST_OWN_CODES]
+            is_coded = 0 < len(codes) == len(column.categories)
+            labels[index] = [*range(max(codes) + 1)] if is_coded else sorted(column.categories)
+    return labels
+
+
+def refuse_extras(model: Model, peer: str) -> None:
+    """Refuse what neither peer has."""
+    schema = model.schema
+    for role, index in ("offset", schema.offset), ("exposure", schema.exposure):
+        if index is not None:
+            raise cannot_hold(peer, f"the {role} column {schema.name(index)!r}")
+    for index in own_columns(model):
+        kind, name = schema.column(index).kind, schema.name(index)
+        if kind is not Kind.CATEGORIES and cell_of(schema, index) is not Cell.NUMBER:
+            held = "whole numbers beyond float64" if kind is Kind.NUMBERS else kind
+            raise cannot_hold(peer, f"column {name!r}, which holds {held}")
+    if model.n_levels > 1:
+        raise cannot_hold(peer, "several levels that are sorted so that they never cross")
+    if model.link is Link.LOG_1P:
+        raise cannot_hold(peer, "the link log1p")
+
+
+def _ensemble_without_baseline(ensemble: Ensemble) -> Ensemble:
+    """The first round's leaves take the baseline, which then needs no inverse of the link."""
+    if not ensemble.n_trees:
+        blank = Tree(np.zeros(1, NODE), NO_CATEGORIES, NO_TERMS)
+        ensemble = Ensemble.of(ensemble.baseline, [[blank] * ensemble.n_outputs])
+    ensemble = ensemble.scaled(1.0)  # a copy
+    for output, start in enumerate(ensemble.baseline):
+        for name in "value", "intercept":
+            ensemble.tree(output).nodes[name] += start
+    return ensemble
+
+
+def _values_by_code(schema: Schema, index: int, labels: list[Label]) -> Floats:
+    """What a test sees for each of the peer's codes, an unseen one and a missing one."""
+    column = schema.column(schema.sources(index)[0])
+    unseen = len(column.categories)
+    codes = np.array([*(column.codes.get(label, unseen) for label in labels), unseen, np.nan])
+    if index < schema.n_columns:
+        return codes
+    return derive(schema.derived[index - schema.n_columns], schema, [codes])
+
+
+def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainTree]:
+    """The trees, baseline included. A test of one column's statistic becomes one of categories."""
+    schema, labels = model.schema, peer_labels(model.schema)
+    ensemble = _ensemble_without_baseline(model.ensemble)
+    seen: dict[int, Floats] = {}
+    for tree in map(ensemble.tree, range(ensemble.n_trees)):
+        nodes, choices = copy_records(tree.nodes), {}
+        misses_zero = np.zeros(len(nodes), bool)
+        tests: Ints = np.flatnonzero(nodes["left"])
+        for node, index in zip(tests.tolist(), nodes["column"][tests].tolist(), strict=True):
+            test, (source, *others) = nodes[node], schema.sources(index)
+            if index >= schema.n_columns:
+                operation = schema.derived[index - schema.n_columns].operation
+                misses_zero[node] = has_zero_rule and operation is Operation.NONZERO
+                if others or not (misses_zero[node] or operation in LOOKUPS):
+                    raise cannot_hold(peer, f"the derived column {schema.name(index)}")
+                test["column"] = source
+            if source in labels:
+                if index not in seen:
+                    seen[index] = _values_by_code(schema, index, labels[source])
+                listed = tree.categories[test["first"] : test["first"] + test["size"]]
+                values = seen[index]
+                goes_right = np.isin(values, listed) if len(listed) else values >= test["threshold"]
+                goes_right[np.isnan(values)] = not test["missing_left"]
+                choices[node] = Choice(goes_right[:-2], goes_right[-2])
+                test["missing_left"] = not goes_right[-1]
+        yield PlainTree(nodes, tree.terms, choices, misses_zero)
+
+
+def peer_matrix(model: Model, table: Table) -> Floats:
+    """A table as the numbers and codes that a peer takes."""
+    matrix = np.full((table.n_rows, model.schema.n_columns), np.nan)
+    indices, labels = own_columns(model), peer_labels(model.schema)
+    for index, raw in zip(indices, raw_columns(table, indices), strict=True):
+        if index in labels:
+            codes = {label: code for code, label in enumerate(labels[index])}
+            found = [codes.get(label, len(codes)) for label in raw.tolist()]
+            raw = np.where(np.isnan(table.column(index)), np.nan, found)
+        matrix[:, index] = raw
+    return matrix

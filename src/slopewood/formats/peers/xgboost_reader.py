@@ -1,0 +1,198 @@
+"""Reading XGBoost's models."""
+
+import re
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.errors import ModelFileError
+from slopewood.formats.limits import MOST_TREES, check_limit, parse_json
+from slopewood.formats.peers import ubjson
+from slopewood.formats.peers.reading import Builder, Listed, Task, described, numbers
+from slopewood.model.ensemble import NODE, TERM
+from slopewood.model.model import Link, Model, require
+from slopewood.model.schema import Label, Schema
+
+_TASKS = {
+    "reg:squarederror": Task("BoostRegressor", "squared"),
+    "reg:squaredlogerror": Task("BoostRegressor", "squared"),  # its margin is not a logarithm
+    "reg:pseudohubererror": Task("BoostRegressor", "huber"),
+    "reg:absoluteerror": Task("BoostRegressor", "absolute"),
+    "reg:quantileerror": Task("BoostRegressor", "quantile"),
+    "reg:expectileerror": Task("BoostRegressor", "expectile"),
+    "reg:logistic": Task("BoostRegressor", "log", Link.LOGIT),
+    "count:poisson": Task("BoostRegressor", "poisson", Link.LOG),
+    "reg:gamma": Task("BoostRegressor", "gamma", Link.LOG),
+    "reg:tweedie": Task("BoostRegressor", "tweedie", Link.LOG),
+    "binary:logistic": Task("BoostClassifier", "log", Link.LOGIT),
+    "binary:logitraw": Task("BoostClassifier", "log", Link.LOGIT),
+    "binary:hinge": Task("BoostClassifier", "hinge"),
+    "multi:softprob": Task("BoostClassifier", "log", Link.SOFTMAX),
+    "multi:softmax": Task("BoostClassifier", "log", Link.SOFTMAX),
+    "rank:pairwise": Task("BoostRanker", "pairwise"),
+    "rank:ndcg": Task("BoostRanker", "ndcg"),
+    "rank:map": Task("BoostRanker", "map"),
+    "survival:cox": Task("BoostSurvival", "cox", Link.LOG),
+    "survival:aft": Task("BoostSurvival", "aft", Link.LOG),
+}
+_DEFAULT_RATE = 0.3  # the file does not keep the one that was used
+_JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
+
+
+def recognises(start: bytes) -> bool:
+    """Whether a file begins as JSON or UBJSON does."""
+    return bool(_JSON_START.match(start) or re.match(rb"\{[iUIlL#]", start))
+
+
+def _singles(values: Any, size: int | None = None) -> Floats:
+    """Numbers as XGBoost holds them, whatever digits the file has."""
+    return numbers(values, np.float32, size).astype(np.float64)
+
+
+def _listed_in(text: str) -> Floats:
+    return _singles(text.strip("[]()").split(","))
+
+
+def _boundaries(thresholds: Floats) -> Floats:
+    """The least float64 that reaches each threshold once it is rounded to float32."""
+    below = np.nextafter(thresholds.astype(np.float32), np.float32(-np.inf))
+    middle = (below + thresholds) / 2
+    return np.where(middle.astype(np.float32) >= thresholds, middle, np.nextafter(middle, np.inf))
+
+
+def _listed(tree: dict[str, Any]) -> Listed:
+    left = numbers(tree["left_children"], np.int64)
+    size, codes = len(left), {}
+    nodes = np.zeros(size, NODE)
+    nodes["column"] = numbers(tree["split_indices"], np.int32, size)
+    nodes["threshold"] = _boundaries(_singles(tree["split_conditions"], size))
+    nodes["missing_left"] = numbers(tree["default_left"], bool, size)
+    # Before version 3.2, trees with vector leaves have neither of these.
+    nodes["gain"] = _singles(tree.get("loss_changes", np.zeros(size)), size)
+    nodes["hess_sum"] = _singles(tree.get("sum_hessian", left < 0), size)
+    if len(owners := numbers(tree.get("categories_nodes", []), np.int64)):
+        every = numbers(tree["categories"], np.int32)
+        firsts = numbers(tree["categories_segments"], np.int64, len(owners))
+        stops = firsts + numbers(tree["categories_sizes"], np.int64, len(owners))
+        bounds = np.concatenate([[0], np.column_stack([firsts, stops]).ravel(), [len(every)]])
+        require((bounds[1:] >= bounds[:-1]).all() and (every >= 0).all(), "a stray list")
+        for node, first, stop in zip(owners.tolist(), firsts, stops, strict=True):
+            codes[node] = np.unique(every[first:stop])
+    children = np.column_stack([left, numbers(tree["right_children"], np.int64, size)])
+    return Listed(nodes, children, codes, rate=_DEFAULT_RATE)
+
+
+def _add_tree(builder: Builder, tree: dict[str, Any], output: int, weight: float) -> None:
+    listed, width = _listed(tree), int(tree["tree_param"]["size_leaf_vector"])
+    if width <= 1:
+        builder.add(listed, [output], weight * _singles(tree["split_conditions"])[:, None])
+        return
+    size, is_leaf = len(listed.nodes), listed.children[:, 0] < 0
+    values = _singles(tree["base_weights"], size * width).reshape(size, width)
+    if "leaf_weights" in tree:
+        vectors = _singles(tree["leaf_weights"]).reshape(-1, width)
+        values[is_leaf] = vectors[listed.children[is_leaf, 1]]
+    builder.add(listed, range(width), weight * values)
+
+
+def _add_lines(builder: Builder, weights: Array) -> None:
+    """The linear booster's weights are (columns and then a bias, outputs)."""
+    for output, (*slopes, bias) in enumerate(weights.T):
+        node, terms = np.zeros(1, NODE), np.zeros(len(slopes), TERM)
+        node["intercept"], node["fills_missing"] = bias, True
+        terms["slope"], terms["column"] = slopes, np.arange(len(slopes))
+        terms["low"], terms["high"] = -np.inf, np.inf
+        builder.add(
+            Listed(node, np.full((1, 2), -1), terms={0: terms}), [output], np.array([[bias]])
+        )
+
+
+def _labels(stored: dict[str, Any], version: list[int]) -> list[Label]:
+    if "offsets" not in stored:
+        return numbers(stored["values"], np.int64).tolist()
+    text = numbers(stored["values"], np.int64).astype(np.uint8).tobytes()
+    if version < [3, 4] and not text.isascii():
+        raise ModelFileError(
+            "XGBoost before 3.4 cuts the names of categories short if any is not ASCII, as in this "
+            "file. Fit the model with a later version."
+        )
+    offsets = numbers(stored["offsets"], np.int64)
+    require((offsets >= 0).all() and (offsets[1:] >= offsets[:-1]).all(), "bad categories")
+    return [text[first:stop].decode() for first, stop in pairwise(offsets.tolist())]
+
+
+def _baseline(learner: dict[str, Any], n_outputs: int, task: Task) -> Floats:
+    score = np.broadcast_to(_listed_in(learner["learner_model_param"]["base_score"]), n_outputs)
+    if learner["gradient_booster"]["name"] == "gblinear":  # which reads only the first
+        score = score[:1].repeat(n_outputs)
+    if task.link is Link.LOG:
+        return np.log(score)
+    is_chance = task.link is Link.LOGIT and learner["objective"]["name"] != "binary:logitraw"
+    return np.log(score / (1 - score)) if is_chance else score.copy()
+
+
+def _params(objective: dict[str, Any], task: Task) -> dict[str, Any]:
+    if task.loss in ("quantile", "expectile"):
+        levels = objective[f"{task.loss}_loss_param"][f"{task.loss}_alpha"]
+        return {"quantile": [round(level, 7) for level in _listed_in(levels).tolist()]}
+    if task.loss == "tweedie":
+        power = float(objective["tweedie_regression_param"]["tweedie_variance_power"])
+        return {"tweedie_power": round(power, 7)} if power > 1 else {}
+    if task.loss == "aft":
+        own = objective["aft_loss_param"]
+        scale = float(own["aft_loss_distribution_scale"])
+        return {"aft_distribution": own["aft_loss_distribution"], "aft_scale": scale}
+    return {}
+
+
+def _build(learner: dict[str, Any], version: list[int], task: Task) -> Model:
+    shape, booster = learner["learner_model_param"], learner["gradient_booster"]
+    n_columns = int(shape["num_feature"])
+    n_outputs = max(int(shape["num_class"]), int(shape.get("num_target", 1)))
+    stored = booster.get("gbtree", booster)["model"]
+    named = enumerate(_labels(own, version) for own in stored.get("cats", {}).get("enc", []))
+    builder = Builder(n_outputs, {column: labels for column, labels in named if labels})
+    for column, kind in enumerate(learner.get("feature_types", [])):
+        if kind == "c":
+            builder.know_codes(column, ())
+    if booster["name"] == "gblinear":
+        _add_lines(builder, _singles(stored["weights"]).reshape(n_columns + 1, n_outputs))
+    else:
+        trees = stored["trees"]
+        check_limit(len(trees), MOST_TREES, "trees")
+        outputs = numbers(stored["tree_info"], np.int64, len(trees)).tolist()
+        weights = booster.get("weight_drop", stored.get("weight_drop", np.ones(len(trees))))
+        for tree, output, weight in zip(trees, outputs, _singles(weights), strict=True):
+            _add_tree(builder, tree, output, weight)
+    schema = Schema(n_columns, tuple(learner.get("feature_names", ())) or None)
+    n_parallel = int(stored.get("gbtree_model_param", {}).get("num_parallel_tree", 1))
+    return builder.model(schema, _baseline(learner, n_outputs, task), task, n_parallel)
+
+
+def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
+    """A model, and its estimator's description."""
+    document = parse_json(contents) if _JSON_START.match(contents) else ubjson.loads(contents)
+    if "gradient_booster" not in document.get("learner", ()):
+        raise ModelFileError("this JSON is not a model that XGBoost's save_model wrote.")
+    learner, version = document["learner"], numbers(document["version"], int).tolist()
+    name, attributes = learner["objective"]["name"], learner.get("attributes", {})
+    if name not in _TASKS:
+        raise ModelFileError(f"XGBoost's objective {name!r:.60} is not supported.")
+    task = _TASKS[name]
+    model = _build(learner, version, task)
+    ensemble, params = model.ensemble, _params(learner["objective"], task)
+    n_levels = len(params.get("quantile", [0]))
+    require(ensemble.n_outputs % n_levels == 0, "bad levels")
+    if n_levels > 1 and task.loss == "expectile":
+        raise ModelFileError("XGBoost's expectiles are supported only one level at a time.")
+    if name.startswith("binary") and ensemble.n_outputs > 1:  # several labels
+        model = replace(model, classes=np.arange(2))
+    # XGBoost's estimators, unlike its Booster, predict with the best round.
+    if "scikit_learn" in attributes and "best_iteration" in attributes:
+        n_rounds = int(attributes["best_iteration"]) + 1
+        ensemble = ensemble.sliced(0, min(max(n_rounds, 1), ensemble.n_rounds))
+    n_sorted = n_levels if version >= [3, 4] else 1
+    return described(task, replace(model, ensemble=ensemble, n_levels=n_sorted), **params)
