@@ -9,10 +9,14 @@ if TYPE_CHECKING:
     from slopewood.boosting.callbacks import Round
     from slopewood.estimators.classifier import BoostClassifier
     from slopewood.estimators.combining import average, join
+    from slopewood.estimators.distribution import BoostDistribution
     from slopewood.estimators.loading import load
     from slopewood.estimators.ranker import BoostRanker
     from slopewood.estimators.regressor import BoostRegressor
     from slopewood.estimators.survival import BoostSurvival
+    from slopewood.explain.checking import Finding, Report
+    from slopewood.explain.explanation import Explanation
+    from slopewood.families.distribution import Distribution, Uncertainty
     from slopewood.losses.user import CustomLoss
     from slopewood.metrics.catalogue import Metric
     from slopewood.model.view import Node, Slope
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BoostClassifier",
+    "BoostDistribution",
     "BoostRanker",
     "BoostRegressor",
     "BoostSurvival",
@@ -29,14 +34,19 @@ __all__ = [
     "CrossValidation",
     "CustomLoss",
     "DataError",
+    "Distribution",
+    "Explanation",
+    "Finding",
     "ForwardFolds",
     "Metric",
     "ModelFileError",
     "Node",
     "ParameterError",
     "PurgedFolds",
+    "Report",
     "Round",
     "Slope",
+    "Uncertainty",
     "average",
     "cross_validate",
     "join",
@@ -46,17 +56,23 @@ __all__ = [
 # Imported on first use, so that the command line's help needs neither Numba nor scikit-learn.
 _HOMES = {
     "BoostClassifier": "estimators.classifier",
+    "BoostDistribution": "estimators.distribution",
     "BoostRanker": "estimators.ranker",
     "BoostRegressor": "estimators.regressor",
     "BoostSurvival": "estimators.survival",
     "CrossValidation": "validation.cross",
     "CustomLoss": "losses.user",
+    "Distribution": "families.distribution",
+    "Explanation": "explain.explanation",
+    "Finding": "explain.checking",
     "ForwardFolds": "validation.folds",
     "Metric": "metrics.catalogue",
     "Node": "model.view",
     "PurgedFolds": "validation.folds",
+    "Report": "explain.checking",
     "Round": "boosting.callbacks",
     "Slope": "model.view",
+    "Uncertainty": "families.distribution",
     "average": "estimators.combining",
     "cross_validate": "validation.cross",
     "join": "estimators.combining",

@@ -12,12 +12,14 @@ from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.data.values import refuse_rows
 from slopewood.errors import ParameterError
-from slopewood.estimators.base import Booster
+from slopewood.estimators.calibrating import Calibrating, Unseen
+from slopewood.families.conformal import class_scores
 from slopewood.losses.base import Loss, Truth
 from slopewood.losses.classification import Hinge, Logistic, Softmax
-from slopewood.losses.links import both_chances
+from slopewood.losses.links import apply_link, both_chances
 from slopewood.losses.user import user_loss
-from slopewood.model.model import Link
+from slopewood.model.calibration import Band, Calibration
+from slopewood.model.model import Link, Model
 from slopewood.params.declare import SHARE, Interval, documented
 from slopewood.params.tasks import ClassifierParams
 from slopewood.training.examples import Examples
@@ -42,7 +44,7 @@ def _by_class(given: Mapping[Any, float], classes: Array, name: str, allowed: In
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostClassifier(MultiOutputMixin, ClassifierMixin, Booster, ClassifierParams):  # type: ignore[misc]
+class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, ClassifierParams):  # type: ignore[misc]
     """Gradient-boosted trees for two classes or more, or for several labels that are 0 or 1.
 
     Examples
@@ -149,6 +151,35 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Booster, ClassifierPara
     def staged_predict_proba(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
         """Yield `predict_proba` after each round's trees."""
         return map(self._chances, self._staged_margins(X, start_margin))
+
+    def _check_calibration(self, loss: Loss, truth: Truth) -> None:
+        if len(truth.y) > 1:
+            raise ParameterError("intervals needs one class for each row, not several labels.")
+
+    def _outputs(self, margin: Floats, model: Model) -> Floats:
+        """Each class's probability or, for the hinge, margin."""
+        both = np.concatenate([-margin, margin]) if len(margin) == 1 else margin
+        assert model.classes is not None
+        # A fit that left some rows out may lack a class.
+        outputs = np.full((len(self.classes_), margin.shape[1]), -np.inf)
+        places = targets.match_classes(model.classes, len(both), self.classes_, "y")
+        outputs[places.astype(np.intp)] = apply_link(model.link, 1, both)
+        return outputs
+
+    def _calibration(self, unseen: Unseen) -> Calibration:
+        truth = unseen.examples.truth.take(unseen.rows)
+        scores = np.take_along_axis(class_scores(unseen.outputs), truth.y.astype(np.intp), axis=0)
+        return Calibration(self.model_.ensemble, (Band.of(scores[0], truth.weight),))
+
+    def predict_set(self, X: Any, level: float = 0.9, start_margin: Any = None) -> Array:
+        """Which classes cannot be ruled out, as booleans of shape (n_rows, n_classes).
+
+        At least `level` of new rows have their class in their set, which always holds the
+        predicted one. This needs `intervals=True`, or `calibrate`.
+        """
+        cutoff = self._cutoffs(level)[1][0]
+        outputs = self._outputs(self._margins(X, start_margin), self.model_)
+        return (class_scores(outputs) <= cutoff).T
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

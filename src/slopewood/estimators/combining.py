@@ -1,6 +1,7 @@
 """One estimator from several."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,14 +11,28 @@ from slopewood.data.targets import read_weight
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import Booster
 from slopewood.model.combine import weighted_sum
+from slopewood.model.ensemble import Ensemble
 
 Estimator = TypeVar("Estimator", bound=Booster)
+
+
+def _in_step(ensemble: Ensemble, n_rounds: Sequence[int]) -> Ensemble:
+    """Interleave the models' rounds, so that a virtual ensemble finds earlier states of all."""
+    progress = np.concatenate([np.linspace(0, 1, count) for count in n_rounds])
+    rounds = ensemble.rounds()
+    return Ensemble.of(ensemble.baseline, [rounds[i] for i in np.argsort(progress, kind="stable")])
 
 
 def _combine(models: Sequence[Estimator], weights: Floats) -> Estimator:
     if len({(type(model), getattr(model, "loss", None) == "cox") for model in models}) != 1:
         raise ParameterError("models must be a list of one or more estimators of the same kind.")
-    return models[0]._with(weighted_sum([model._fitted() for model in models], weights))
+    if len({model._fitted().distribution for model in models}) > 1:
+        raise ParameterError("the models cannot be combined: they differ in their distribution.")
+    total = weighted_sum([model._fitted() for model in models], weights)
+    if total.distribution:
+        n_rounds = [model.n_estimators_ for model in models]
+        total = replace(total, ensemble=_in_step(total.ensemble, n_rounds))
+    return models[0]._with(total)
 
 
 def average(models: Sequence[Estimator], weights: Any = None) -> Estimator:

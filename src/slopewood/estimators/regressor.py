@@ -1,22 +1,30 @@
 """Boosting for numeric targets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from slopewood.arrays import Array
+from slopewood.arrays import Array, Floats
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import NumericBooster
+from slopewood.estimators.calibrating import Calibrating, Unseen
+from slopewood.families import conformal, widths
 from slopewood.losses import regression
 from slopewood.losses.base import Loss, Truth
 from slopewood.losses.classification import Logistic, Softmax
-from slopewood.losses.user import user_loss
+from slopewood.losses.links import apply_link
+from slopewood.losses.user import by_row, user_loss
+from slopewood.model.calibration import Calibration
+from slopewood.model.model import Link, Model
 from slopewood.params.declare import (
     documented,
 )
 from slopewood.params.tasks import RegressorParams
+from slopewood.predict.predictor import Predictor
+from slopewood.training.columns import ColumnRules
+from slopewood.training.settings import seed_of
 
 _LOSSES: dict[str, Any] = {
     kind.name: kind
@@ -34,11 +42,18 @@ _LOSSES: dict[str, Any] = {
         Softmax,
     )
 }
+_LIMITS = {Link.LOG_1P: (-1.0, np.inf), Link.LOGIT: (0.0, 1.0)}
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostRegressor(MultiOutputMixin, RegressorMixin, NumericBooster, RegressorParams):  # type: ignore[misc]
+class BoostRegressor(
+    MultiOutputMixin,  # type: ignore[misc]
+    RegressorMixin,  # type: ignore[misc]
+    Calibrating,
+    NumericBooster,
+    RegressorParams,
+):
     """Gradient-boosted trees for one numeric target or several.
 
     Examples
@@ -70,3 +85,65 @@ class BoostRegressor(MultiOutputMixin, RegressorMixin, NumericBooster, Regressor
         elif self.loss == "tweedie":
             options["power"] = float(self.tweedie_power)
         return _LOSSES[self.loss](n_targets=n_targets, **options)
+
+    def _check_calibration(self, loss: Loss, truth: Truth) -> None:
+        if loss.link is Link.SOFTMAX or loss.n_outputs != len(truth.y) * loss.n_levels:
+            raise ParameterError(
+                f"intervals needs a prediction for each target alone; loss={loss.name!r} has none."
+            )
+
+    def _outputs(self, margin: Floats, model: Model) -> Floats:
+        return apply_link(model.link, model.n_levels, margin)
+
+    def _calibration(self, unseen: Unseen) -> Calibration:
+        model, train = self.model_, unseen.examples
+        truth = train.truth.take(unseen.rows)
+        constrained = ColumnRules.of(self, model.schema, unseen.loss).signs[
+            : model.schema.n_columns
+        ]
+        hidden = set(np.flatnonzero(constrained).tolist())
+        is_even = self.intervals == "split" or model.n_levels > 1
+        table = None if is_even else widths.noise_table(train.table, unseen.rows, hidden)
+        bands = []
+        for target, predicted in enumerate(np.split(unseen.outputs, len(truth.y))):
+            own = replace(truth, y=truth.y[[target]])
+            if table is None:
+                band = widths.even_band(predicted, own)
+            else:
+                errors = widths.Errors(table, own, predicted, bool(hidden))
+                band = errors.band(seed_of(self.random_state), self.n_jobs)
+            limits = np.array(_LIMITS.get(model.link, (-np.inf, np.inf)))
+            if not train.truth.mean(train.truth.y[target] < 0):
+                limits[0] = 0.0
+            bands.append(replace(band, width=replace(band.width, limits=limits)))
+        return Calibration(model.ensemble, tuple(bands), bool(hidden))
+
+    def predict_interval(
+        self, X: Any, level: float = 0.9, start_margin: Any = None
+    ) -> tuple[Floats, Floats]:
+        """Lower and upper bounds that hold about `level` of new targets, each shaped like y.
+
+        This needs `intervals=True`, or `calibrate`.
+
+        Examples
+        --------
+        >>> import numpy as np, slopewood as sw
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.uniform(size=(2000, 1))
+        >>> y = rng.normal(0, X[:, 0])
+        >>> model = sw.BoostRegressor(n_estimators=20, intervals=True).fit(X, y)
+        >>> lower, upper = model.predict_interval([[0.2], [0.9]], level=0.9)
+        >>> bool(upper[1] - lower[1] > 2 * (upper[0] - lower[0]))
+        True
+        """
+        calibration, cutoffs = self._cutoffs(level)
+        model, table, margin = self._open(X, start_margin)
+        Predictor.of(model.ensemble).add_to(margin, table, self.n_jobs)
+        predictions = np.split(self._outputs(margin, model), len(cutoffs))
+        bounds = np.empty((2, len(cutoffs), table.n_rows))
+        for target, band in enumerate(calibration.bands):
+            reach = cutoffs[target] * conformal.factors(band.width, table, self.n_jobs)
+            bounds[:, target] = conformal.interval(
+                band.width, reach, predictions[target], calibration.is_monotone
+            )
+        return by_row(bounds[0]), by_row(bounds[1])

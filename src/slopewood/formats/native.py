@@ -99,6 +99,7 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         "unsplit": sorted(schema.unsplit),
         "offset": schema.offset,
         "exposure": schema.exposure,
+        "needs_dense": schema.needs_dense,
         "link": model.link.name,
         "n_levels": model.n_levels,
         "classes": None if model.classes is None else _describe_classes(model.classes),
@@ -232,7 +233,12 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
     require(_is_count(description["n_levels"], 2**31), "bad levels")
     schema = _parse_schema(description, arrays.pop("keys"), arrays.pop("values"))
     profile = Profile(arrays.pop("spans"), arrays.pop("deciles").reshape(-1, N_DECILES))
-    schema = replace(schema, profile=profile if len(profile.spans) else None)
+    require(type(description["needs_dense"]) is bool, "a bad flag")
+    schema = replace(
+        schema,
+        profile=profile if len(profile.spans) else None,
+        needs_dense=description["needs_dense"],
+    )
     ensemble = Ensemble(**arrays)
     require(type(description["monotone_bands"]) is bool, "a bad flag")
     require(isinstance(description["distribution"], str | None), "a bad distribution")

@@ -12,6 +12,7 @@ from slopewood.arrays import Floats
 from slopewood.errors import DataError, ParameterError
 from slopewood.losses.base import Loss, Truth
 from slopewood.losses.classification import Hinge, indicators
+from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.losses.ranking import Ranking, check_relevance
 from slopewood.losses.regression import Huber, Quantile, Tweedie
 from slopewood.losses.survival import Cox, FailureTime, RiskSets, Survival
@@ -188,8 +189,14 @@ def _loss_change(truth: Truth, loss: UserLoss, _: object) -> Score:
     return score
 
 
+def _rescaled_log_loss(truth: Truth, loss: Likelihood, _: object) -> Score:
+    """The loss once the spread is corrected by the constant that suits these rows best."""
+    rescale = Rescaler(loss, truth)
+    return lambda m: -float(truth.mean(loss.log_density(truth.y[0], m + rescale(m)[:, None])))
+
+
 def _is_numeric(loss: Loss) -> bool:
-    is_aligned = loss.n_outputs == loss.n_targets * loss.n_levels
+    is_aligned = loss.n_outputs == loss.n_targets * loss.n_levels or isinstance(loss, Likelihood)
     return is_aligned and not isinstance(loss, Ranking | Survival | Hinge)
 
 
@@ -246,6 +253,15 @@ _CATALOGUE = {
         lambda truth, loss, _: survival_concordance(truth, isinstance(loss, Cox)),
         _is_a(Survival),
         -1,
+    ),
+    "nloglik": _Entry(
+        lambda truth, loss, _: lambda m: -float(truth.mean(loss.log_density(truth.y[0], m))),
+        _is_a(Likelihood),
+    ),
+    "rescaled-nloglik": _Entry(_rescaled_log_loss, _is_a(Likelihood)),
+    "crps": _Entry(
+        lambda truth, loss, _: lambda m: float(truth.mean(loss.crps(truth.y[0], m))),
+        _is_a(Likelihood),
     ),
     "loss-change": _Entry(_loss_change, _is_a(UserLoss)),
 }

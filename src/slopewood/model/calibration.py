@@ -32,9 +32,10 @@ class Band:
     width: Width
 
     @classmethod
-    def of(cls, scores: Floats, weight: Floats, width: Width | None = None) -> "Band":
+    def of(cls, scores: Floats, weight: Floats | None, width: Width | None = None) -> "Band":
         """Sort some rows' scores."""
         order = np.argsort(scores, kind="stable")
+        weight = np.ones(len(scores)) if weight is None else weight
         mass = np.cumsum(weight[order]) * (weight.sum() / (weight * weight).sum())
         return cls(scores[order], mass, width or Width())
 

@@ -1,7 +1,8 @@
 """The parameters that belong to one kind of target."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
 
 from slopewood.params.declare import (
     COLUMN,
@@ -11,6 +12,7 @@ from slopewood.params.declare import (
     FRACTION,
     FUNCTION,
     Auto,
+    Estimator,
     Interval,
     list_of,
     param,
@@ -32,6 +34,24 @@ REGRESSION_LOSSES = (
 )
 RANKING_LOSSES = ("pairwise", "ndcg", "map", "xe_ndcg")
 AFT_DISTRIBUTIONS = ("normal", "logistic", "extreme")
+DISTRIBUTIONS = ("normal", "lognormal", "gamma", "poisson", "negative_binomial", "student_t")
+
+
+def dropping(is_dropped: Callable[[str], bool]) -> Callable[[Estimator], Estimator]:
+    """Before `dataclass`: turn some inherited parameters into constants at their defaults.
+
+    The class must come first among an estimator's bases, or another would bring them back.
+    """
+
+    def drop(kind: Estimator) -> Estimator:
+        own = kind.__annotations__
+        inherited: Any = kind
+        for declared in fields(inherited):
+            if declared.name not in own and is_dropped(declared.name):
+                own[declared.name] = ClassVar
+        return kind
+
+    return drop
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -67,6 +87,12 @@ class RegressorParams(Params):
         [COLUMN, None],
         "A column that multiplies the prediction, in fitting and predicting: years insured, say.",
     )
+    intervals: bool | str = param(
+        False,
+        [FLAG, "split"],
+        "Calibrate `predict_interval` during `fit`, by further fits that leave some rows out. True "
+        'gives widths that follow the noise, and "split" one width for all rows.',
+    )
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -86,6 +112,11 @@ class ClassifierParams(Params):
     )
     class_subsample: Any = param(
         None, [DICT, None], "Share of each class's rows that a round sees, without reweighting."
+    )
+    intervals: bool = param(
+        False,
+        [FLAG],
+        "Calibrate `predict_set` during `fit`, by further fits that leave some rows out.",
     )
 
 
@@ -110,3 +141,23 @@ class SurvivalParams(Params):
     loss: str = param("cox", ["cox", "aft"], "Proportional hazards, or accelerated failure times.")
     aft_distribution: str = param("normal", AFT_DISTRIBUTIONS, "The noise in AFT's log time.")
     aft_scale: float = param(1.0, [Interval(above=0)], "The scale of that noise.")
+
+
+# Outputs that share a tree would add up gains in different units.
+@dataclass(kw_only=True, eq=False, repr=False)
+@dropping(lambda name: name in ("vector_leaves", "effort", "time_limit"))
+class DistributionParams(Params):
+    """For a whole distribution of a numeric target."""
+
+    distribution: str = param("normal", DISTRIBUTIONS, "The family of each row's distribution.")
+    exposure: str | int | None = param(
+        None,
+        [COLUMN, None],
+        "A column of how many units a count or a gamma amount is the sum over.",
+    )
+    intervals: bool = param(
+        False,
+        [FLAG],
+        "Make `predict_interval` hold its level even if the family is wrong, by further fits that "
+        "leave some rows out.",
+    )

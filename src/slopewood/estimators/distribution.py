@@ -1,0 +1,143 @@
+"""Boosting for the whole distribution of a numeric target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from slopewood.arrays import Array, Floats
+from slopewood.data import targets
+from slopewood.errors import ParameterError
+from slopewood.estimators.base import NumericBooster
+from slopewood.estimators.calibrating import OwnRecipe, Unseen, check_level
+from slopewood.families.conformal import tail_scores
+from slopewood.families.distribution import Distribution, Uncertainty
+from slopewood.families.spread import fit_spread
+from slopewood.losses.base import Loss, Truth
+from slopewood.losses.likelihood import FAMILIES, Likelihood
+from slopewood.model.calibration import Band, Calibration
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Link, Model
+from slopewood.params.declare import Interval, documented
+from slopewood.params.tasks import DistributionParams
+from slopewood.predict.predictor import Predictor
+from slopewood.recipes.plain import fit_plainly
+from slopewood.training.examples import Examples
+from slopewood.training.trainer import Fitted, Session
+
+_MEMBERS = Interval(whole=True, at_least=2)
+
+
+@documented
+@dataclass(kw_only=True, eq=False, repr=False)
+class BoostDistribution(DistributionParams, RegressorMixin, OwnRecipe, NumericBooster):  # type: ignore[misc]
+    """Gradient-boosted trees for each parameter of a distribution. `predict` gives its mean.
+
+    Examples
+    --------
+    >>> import numpy as np, slopewood as sw
+    >>> rng = np.random.default_rng(0)
+    >>> X = rng.integers(1, 4, size=(3000, 1))
+    >>> model = sw.BoostDistribution().fit(X, rng.normal(10, X[:, 0]))
+    >>> model.predict_distribution([[1], [3]]).parameters["scale"].round()
+    array([1., 3.])
+    """
+
+    def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
+        return targets.read_numbers(y, n_rows, "y")[None]
+
+    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+        return FAMILIES[self.distribution]
+
+    def _check_fit(self, has_eval_set: bool, has_group: bool) -> None:
+        super()._check_fit(has_eval_set, has_group)
+        family = FAMILIES[self.distribution]
+        for name in "offset", "exposure":
+            if getattr(self, name) is not None and family.link is not Link.LOG:
+                raise ParameterError(
+                    f"{name} needs distribution='poisson', 'negative_binomial' or 'gamma'."
+                )
+        if self.monotone_constraints is not None and family.n_outputs > 1:
+            raise ParameterError(
+                "monotone_constraints needs distribution='poisson', as a spread that varies would "
+                "turn some quantiles round. BoostRegressor(intervals=True) has monotone bounds."
+            )
+
+    def _learn(
+        self, X: Any, y: Any, weight: Any, start_margin: Any, group: Any
+    ) -> tuple[Model, Loss, Examples]:
+        model, loss, train = super()._learn(X, y, weight, start_margin, group)
+        return replace(model, distribution=self.distribution), loss, train
+
+    def _read_examples(self, model: Model, *arguments: Any, **named: Any) -> tuple[Loss, Examples]:
+        if self.distribution != model.distribution:
+            raise ParameterError(
+                f"distribution is {self.distribution!r}, but the model was fitted with "
+                f"{model.distribution!r}."
+            )
+        return super()._read_examples(model, *arguments, **named)
+
+    def _train(
+        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
+    ) -> Fitted:
+        if self.n_estimators == "auto" and earlier is None:
+            return fit_spread(session, sets, self)
+        return fit_plainly(session, sets, self, earlier)
+
+    @property
+    def _family(self) -> Likelihood:
+        return FAMILIES[str(self._fitted().distribution)]
+
+    def _predictions(self, margin: Floats) -> Floats:
+        return self._family.predictions(margin)[0]
+
+    def predict_distribution(self, X: Any, start_margin: Any = None) -> Distribution:
+        """Each row's distribution, for its mean, variance, quantiles, density and samples."""
+        return Distribution(self._family, self._margins(X, start_margin))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The mean log likelihood."""
+        return -self.evaluate(X, y, sample_weight, metric="nloglik")["nloglik"]
+
+    def _calibration(self, unseen: Unseen) -> Calibration:
+        truth, family = unseen.examples.truth.take(unseen.rows), self._family
+        scores = tail_scores(family.law(unseen.outputs), truth.y[0], family.is_discrete)
+        return Calibration(self.model_.ensemble, (Band.of(scores, truth.weight),))
+
+    def predict_interval(
+        self, X: Any, level: float = 0.9, start_margin: Any = None
+    ) -> tuple[Floats, Floats]:
+        """Each row's central interval; once calibrated, one that holds `level` of new targets."""
+        check_level(level)
+        if self.intervals or self._fitted().calibration:
+            tail = -self._cutoffs(level)[1][0]
+        else:
+            tail = (1 - level) / 2
+        law = self._family.law(self._margins(X, start_margin))
+        tail = min(tail * (1 - 1e-9), 0.5)  # a count that is just at the cutoff is inside
+        return np.maximum(law.ppf(tail), law.support()[0]), law.isf(tail)
+
+    def predict_uncertainty(
+        self, X: Any, n_members: int = 10, start_margin: Any = None
+    ) -> Uncertainty:
+        """Model and data uncertainty, from states of the model in the second half of its fit."""
+        family, n_rounds = self._family, self.n_estimators_
+        if n_members not in _MEMBERS:
+            raise ParameterError(f"n_members must be {_MEMBERS}; got {n_members!r}.")
+        if n_rounds < 2 * n_members:
+            raise ParameterError(
+                f"n_members={n_members} needs {2 * n_members} rounds, but the model has {n_rounds}."
+            )
+        if self.booster == "dart":
+            raise ParameterError("predict_uncertainty needs earlier states, which DART rescales.")
+        model, table, margin = self._open(X, start_margin)
+        members: list[Distribution] = []
+        first = 0
+        for later in reversed(range(n_members)):
+            stop = n_rounds - later * (n_rounds // (2 * n_members))
+            Predictor(model.ensemble.sliced(first, stop)).add_to(margin, table, self.n_jobs)
+            members.insert(0, Distribution(family, margin.copy()))
+            first = stop
+        return Uncertainty(tuple(members))

@@ -1,0 +1,1 @@
+"""Models that are built from ordinary fits: distributions, intervals and additive shapes."""

@@ -1,0 +1,111 @@
+"""Conformal prediction (Lei et al., 2018; Romano, Patterson and Candès, 2019).
+
+Each kind of answer has a family of nested sets. A row's score says which is the first to hold its
+target, so the set at the scores' quantile holds a new target with that chance.
+"""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.data.table import Table
+from slopewood.errors import DataError
+from slopewood.losses.base import Loss
+from slopewood.model.calibration import Width
+from slopewood.params.shared import Params
+from slopewood.predict.predictor import Predictor
+from slopewood.recipes.holdout import choose_holdout
+from slopewood.training.examples import Examples
+
+LEAST_ROWS = 10
+_FOLD_SHARE = 0.2
+_MOST_FOLDS = 4
+_WANTED_ROWS = 2000  # the coverage of a 90% interval is then known to 0.7%
+_MOST_ROWS = 20_000
+
+
+def choose_folds(train: Examples, params: Params, loss: Loss, seed: int) -> list[Array]:
+    """Separate sets of rows, each to be predicted by a fit to all the others."""
+    weight = train.truth.weight
+    n_rows = len(train.truth) if weight is None else np.count_nonzero(weight)
+    is_timed = params.validation_time is not None and params.validation_time is not False
+    share = min(_FOLD_SHARE, _MOST_ROWS / n_rows)
+    choice = copy(params)
+    folds: list[Array] = []
+    n_held = 0
+    while n_held < _WANTED_ROWS and len(folds) < (1 if is_timed else _MOST_FOLDS):
+        choice.validation_fraction = share / (1 - share * len(folds))
+        rows = choose_holdout(train, choice, loss, seed)
+        if not len(rows):
+            break
+        folds.append(rows)
+        n_held += len(rows)
+        train = replace(train, truth=train.truth.without(rows))
+    if n_held < LEAST_ROWS:
+        raise DataError(
+            f"intervals needs {LEAST_ROWS} rows to calibrate on, but only {n_held} of the "
+            f"{n_rows} can be held out."
+        )
+    return folds
+
+
+def factors(width: Width, table: Table, n_jobs: int | None) -> Floats:
+    """Each row's own multiple of the width's curves."""
+    logs = width.trees.starting_margins(table.n_rows, None, None)
+    if width.trees.n_trees:
+        Predictor.of(width.trees).add_to(logs, table, n_jobs)
+    return np.exp(logs[0])
+
+
+def _anchors(
+    width: Width, predicted: Floats, side: int, is_monotone: bool
+) -> Iterator[tuple[Floats, Floats]]:
+    """Predictions whose bounds a row's own must enclose, each with its curve's height.
+
+    A bound rises with the prediction if it encloses those of the knots on its inner side.
+    """
+    curve = width.above if side > 0 else width.below
+    yield predicted, np.interp(predicted, width.knots, curve)
+    for knot in width.knots if is_monotone else ():
+        anchor = np.minimum(predicted, knot) if side > 0 else np.maximum(predicted, knot)
+        yield anchor, np.interp(anchor, width.knots, curve)
+
+
+def interval_scores(
+    width: Width, factor: Floats, predicted: Floats, y: Floats, is_monotone: bool
+) -> Floats:
+    """How far each target is outside its predictions, which are (levels, rows) and sorted."""
+    below = [(at - y) / size for at, size in _anchors(width, predicted[0], -1, is_monotone)]
+    above = [(y - at) / size for at, size in _anchors(width, predicted[-1], 1, is_monotone)]
+    return np.maximum(np.min(below, axis=0), np.min(above, axis=0)) / factor
+
+
+def interval(
+    width: Width, reach: Floats, predicted: Floats, is_monotone: bool
+) -> tuple[Floats, Floats]:
+    """The bounds of the targets whose score, times their row's factor, is at most `reach`."""
+    lower = upper = middle = 0.5 * predicted[0] + 0.5 * predicted[-1]
+    for at, size in _anchors(width, predicted[0], -1, is_monotone):
+        lower = np.minimum(lower, at - reach * size)
+    for at, size in _anchors(width, predicted[-1], 1, is_monotone):
+        upper = np.maximum(upper, at + reach * size)
+    return (
+        np.maximum(lower, np.minimum(width.limits[0], middle)),
+        np.minimum(upper, np.maximum(width.limits[1], middle)),
+    )
+
+
+def class_scores(strength: Floats) -> Floats:
+    """The score of each class, as (classes, rows). The strongest is in every set."""
+    scores = -strength
+    np.put_along_axis(scores, strength.argmax(axis=0)[None], -np.inf, axis=0)
+    return scores
+
+
+def tail_scores(law: Any, y: Floats, is_discrete: bool) -> Floats:
+    """Minus the chance of the smaller tail that reaches each target."""
+    return -np.minimum(law.cdf(y), law.sf(y - is_discrete))
