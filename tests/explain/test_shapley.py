@@ -27,18 +27,14 @@ def expected_output(node, cells, is_known):
         right = np.where(is_known[node.column], goes_right(node, cells[node.column]), share)
         left_output = expected_output(node.left, cells, is_known)
         return (1 - right) * left_output + right * expected_output(node.right, cells, is_known)
-    return leaf_output(
-        node,
-        {s.column: np.where(is_known[s.column], cells[s.column], s.centre) for s in node.slopes},
-    )
-
-
-def leaf_output(leaf, cells):
-    if not leaf.slopes:
-        return leaf.value
-    terms = [s.slope * (np.clip(cells[s.column], s.low, s.high) - s.centre) for s in leaf.slopes]
-    line = leaf.intercept + np.sum(np.nan_to_num(terms) if leaf.fills_missing else terms, axis=0)
-    return np.where(np.isfinite(line), line, leaf.value)
+    if not node.slopes:
+        return node.value
+    terms = []
+    for own in node.slopes:
+        value = np.where(is_known[own.column], cells[own.column], own.centre)
+        terms.append(own.slope * (np.clip(value, own.low, own.high) - own.centre))
+    line = node.intercept + np.sum(np.nan_to_num(terms) if node.fills_missing else terms, axis=0)
+    return np.where(np.isfinite(line), line, node.value)
 
 
 def coalitions(n_columns):
@@ -125,6 +121,7 @@ MODELS = {
     "deep linear": {"linear_leaves": True, "growth": "leafwise", "max_leaves": 60},
     "unguarded": {"linear_leaves": True, "linear_guard": False, "max_depth": 4},
     "trend": {"linear_leaves": True, "extrapolate": ["c0", "c3"], "max_depth": 3},
+    "monotone": {"linear_leaves": True, "monotone_constraints": {"c0": 1}, "max_depth": 3},
     "dart": {"booster": "dart", "drop_rate": 0.5, "max_depth": 3},
     "levels": {"loss": "quantile", "quantile": [0.1, 0.9], "max_depth": 3},
 }
@@ -185,7 +182,8 @@ def test_a_line_gives_each_column_its_own_term():
     X, y = smooth(300)
     model = sw.BoostRegressor(n_estimators=20, booster="linear").fit(X, y)
     found = assert_adds_up(model, X)
-    np.testing.assert_allclose(found.values, model.slopes(X) * (X - X.mean(axis=0)), atol=1e-9)
+    slopes = model.slopes(X[:1] * 0)
+    np.testing.assert_allclose(found.values, slopes * (X - X.mean(axis=0)), atol=1e-9)
 
 
 def test_a_derived_columns_value_is_shared_equally_among_its_sources(derived_pair):

@@ -25,13 +25,14 @@ def differences(model, X, width):
         {"linear_leaves": True, "linear_guard": False},
         {"extrapolate": [0]},
         {"booster": "linear"},
+        {"linear_leaves": True, "monotone_constraints": [1, 0, 0, 0]},
         {"linear_leaves": True, "loss": "quantile", "quantile": [0.2, 0.8]},
     ],
     ids=str,
 )
 def test_slopes_equal_tiny_differences(settings):
     model = sw.BoostRegressor(n_estimators=5, **settings).fit(with_gaps(X), Y)
-    new = with_gaps(1.3 * smooth(100, seed=1)[0])
+    new = with_gaps(np.vstack([X, 1.3 * smooth(100, seed=1)[0]]))
     assert np.abs(model.slopes(new)).max() > 0.1
     np.testing.assert_allclose(model.slopes(new), differences(model, new, 1e-8), atol=1e-5)
 
@@ -73,7 +74,15 @@ def test_importance_adds_up_the_splits():
     assert not hasattr(sw.BoostClassifier(), "feature_importances_")
 
 
-@pytest.mark.parametrize("settings", [{"booster": "linear"}, {"extrapolate": [0]}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"booster": "linear"},
+        {"extrapolate": [0]},
+        {"linear_leaves": True, "monotone_constraints": {0: 1}},
+    ],
+    ids=str,
+)
 def test_a_line_earns_about_the_importance_that_splits_would(settings):
     y = X @ [3, 2, 1, 0]
     found = sw.BoostRegressor(n_estimators=60, **settings).fit(X, y).feature_importances_

@@ -271,15 +271,15 @@ class Table:
             array[:, index] = self.column(index)
         return as_matrix(array)
 
-    def cells(self, columns: Ints) -> Floats:
-        """A copy of some columns, as float64."""
+    def cells(self, columns: Ints, rows: Ints | slice = slice(None)) -> Floats:
+        """A copy of some rows and columns, as float64."""
         if self.array is not None:
-            return self.array[:, columns].astype(np.float64, copy=False)
+            return self.array[rows][:, columns].astype(np.float64, copy=False)
         if self.sparse is not None:
-            return self.sparse[:, columns].toarray()
-        cells = np.empty((self.n_rows, len(columns)), order="F")
-        for start, part in self.chunks(columns):
-            cells[start : start + len(part)] = part
+            return self.sparse[rows][:, columns].toarray()
+        cells = np.empty((len(np.arange(self.n_rows)[rows]), len(columns)), order="F")
+        for place, index in enumerate(columns.tolist()):
+            cells[:, place] = self.kept_column(index)[rows]
         return cells
 
     def chunks(self, used: Array) -> Iterator[tuple[int, Array]]:

@@ -69,7 +69,7 @@ class Explaining(Predicting):
     def _background(self, rows: Any) -> Table:
         try:
             table = self._table(rows)
-            table.cells(np.empty(0, np.int64))  # reports a column that has changed its type
+            next(table.chunks(np.empty(0, np.int64)), None)  # reports a retyped column
             table.offsets()
         except (DataError, ColumnTypeError) as error:
             raise type(error)(f"in background, {error}") from None
@@ -79,12 +79,12 @@ class Explaining(Predicting):
 
     def _output_names(self) -> list[str]:
         model = self._fitted()
-        n_outputs, levels = model.ensemble.n_outputs, np.ravel(getattr(self, "quantile", ()))
+        n_outputs = model.ensemble.n_outputs
         if model.classes is not None and len(model.classes) > 2:
             return [*map(str, model.classes)]
         if model.classes is not None and n_outputs == 1:
             return [str(model.classes[1])]
-        if 1 < model.n_levels == n_outputs == len(levels):
+        if 1 < model.n_levels == n_outputs == np.size(levels := getattr(self, "quantile", ())):
             return [*map(str, levels)]
         return [*map(str, range(n_outputs))]
 

@@ -1,7 +1,6 @@
 """Running the kernels on a table, and keeping what was prepared for them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
@@ -9,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Floats, aligned_zeros, as_matrix
+from slopewood.arrays import Floats, as_matrix
 from slopewood.data.table import Table
 from slopewood.explain.inputs import Inputs, new_result
 from slopewood.explain.plan import LANES, Plan, make_plan
@@ -18,7 +17,7 @@ from slopewood.explain.walks import TASK_ROWS, add_slopes, find_leaves
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 from slopewood.spread import Board
-from slopewood.threads import SOLO, Team, count_threads
+from slopewood.threads import Team, count_threads
 
 # Work is counted in visits of a row to a node, each about half a nanosecond.
 _WORK_PER_THREAD = 10**6
@@ -26,16 +25,13 @@ _WORK_PER_CALL = 10**9  # returning to Python this often lets Ctrl-C through
 _WORK_PER_WALK = 40
 _CELLS_PER_CALL = 2**22
 _LEAST_BLOCK_ROWS = 4
+_ALONE = Team(1)  # has no helpers, so all callers can share it
 _KEPT: WeakKeyDictionary[Ensemble, "Explainer"] = WeakKeyDictionary()
 
 
-@contextmanager
-def _threads(work: int, n_jobs: int | None) -> Iterator[tuple[Board, int]]:
-    if work < 2 * _WORK_PER_THREAD:
-        yield SOLO, 1
-    else:
-        with Team(min(work // _WORK_PER_THREAD, count_threads(n_jobs))) as team:
-            yield team.board, team.size
+def _team(work: int, n_jobs: int | None) -> Team:
+    wanted = work // _WORK_PER_THREAD
+    return _ALONE if wanted < 2 else Team(min(wanted, count_threads(n_jobs)))
 
 
 def _walk(board: Board, ensemble: Ensemble, cells: Floats, found: NDArray[np.int32]) -> None:
@@ -77,21 +73,21 @@ class Explainer:
         values = new_result(shape, "values")
         interactions = new_result((*shape, shape[2]), "interactions") if wants_pairs else None
         others = np.empty((0, n_inputs)) if background is None else inputs.cells(background)
-        n_pairs, n_others = n_inputs**2 * wants_pairs, max(len(others), 1)
-        row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * n_others
+        n_pairs = n_inputs**2 * wants_pairs
+        row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(others), 1)
         most_rows = min(_WORK_PER_CALL // row_work, _CELLS_PER_CALL // (shape[1] * n_pairs + 1))
-        with _threads(row_work * table.n_rows, n_jobs) as (board, n_threads):
-            size = scratch_size(plan, n_inputs, n_pairs)
-            scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, size)
+        with _team(row_work * table.n_rows, n_jobs) as team:
+            board, n_threads = team.board, team.size
+            scratch = np.zeros((n_threads, scratch_size(plan, n_inputs, n_pairs)))
             task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
             for rows, cells in inputs.chunks(table, LANES * max(n_threads, most_rows // LANES)):
                 earned = np.empty((len(cells), shape[1], n_inputs))
                 pairs = np.empty((len(cells), shape[1], n_pairs))
                 n_tasks = -(-len(cells) // task_rows)
                 sweep_rows(board, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch)
-                values[rows] = inputs.credited(earned) / n_others
+                values[rows] = inputs.credited(earned)
                 if interactions is not None:
-                    interactions[rows] = self._interactions(earned, pairs) / n_others
+                    interactions[rows] = self._interactions(earned, pairs)
         return values, interactions
 
     def _interactions(self, earned: Floats, pairs: Floats) -> Floats:
@@ -105,9 +101,9 @@ class Explainer:
         """The node at which each row ends in each tree."""
         ensemble, has_splits = self.inputs.ensemble, ~self._is_line
         found = np.zeros((table.n_rows, ensemble.n_trees), np.int32)
-        with _threads(found.size * _WORK_PER_WALK, n_jobs) as (board, _):
+        with _team(found.size * _WORK_PER_WALK, n_jobs) as team:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):
-                _walk(board, ensemble, cells, found[rows])
+                _walk(team.board, ensemble, cells, found[rows])
         if has_splits.all():
             return found
         every = np.zeros((table.n_rows, len(has_splits)), np.int32)
@@ -124,11 +120,11 @@ class Explainer:
         if not len(ensemble.terms):
             ensemble = replace(Ensemble.of(ensemble.baseline), nodes=ensemble.nodes)
         parts = ensemble.nodes, ensemble.terms, ensemble.starts
-        with _threads(table.n_rows * ensemble.n_trees * _WORK_PER_WALK, n_jobs) as (board, _):
+        with _team(table.n_rows * ensemble.n_trees * _WORK_PER_WALK, n_jobs) as team:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):
                 found = np.zeros((len(cells), ensemble.n_trees), np.int32)
                 slopes = np.zeros((len(cells), ensemble.n_outputs, cells.shape[1]))
-                _walk(board, ensemble, cells, found)
+                _walk(team.board, ensemble, cells, found)
                 n_tasks = -(-len(cells) // TASK_ROWS)
-                add_slopes(board, n_tasks, *parts, as_matrix(cells), found, slopes)
+                add_slopes(team.board, n_tasks, *parts, as_matrix(cells), found, slopes)
                 yield rows, slopes

@@ -1,12 +1,13 @@
 """The result of `explain`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from slopewood.arrays import Floats, Ints
+from slopewood.model.model import Link
 from slopewood.model.schema import Kind, Schema
 from slopewood.model.text import number_text, plain_value, value_text
 
@@ -38,7 +39,8 @@ class Explanation:
     output_names: list[str]
     columns: Ints
     data: Floats
-    schema: Schema = field(repr=False)
+    schema: Schema
+    link: Link
 
     @cached_property
     def feature_names(self) -> list[str]:

@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from slopewood.arrays import Floats, Records
+from slopewood.arrays import Floats, Ints, Records
 from slopewood.errors import ParameterError
 from slopewood.explain.explainer import Explainer
+from slopewood.explain.inputs import Inputs
 from slopewood.model.model import Model
 from slopewood.model.profile import N_DECILES, Profile
 
@@ -13,19 +14,30 @@ KINDS = ("gain", "cover", "count")
 _SHARES = np.array([0.005, *[0.11] * N_DECILES, 0.005])
 
 
-def _variances(terms: Records, columns: Records, profile: Profile | None) -> Floats:
-    """Roughly each term's variance in training: from deciles, or else as if even over its clamp."""
-    ends = np.where(np.isfinite(terms["high"] - terms["low"]), [terms["low"], terms["high"]], 0.0)
-    points = np.linspace(ends[0], ends[1], len(_SHARES), axis=1)
+def _typical_terms(terms: Records, columns: Ints, profile: Profile | None) -> Floats:
+    """Each term at its column's deciles and ends, or without those, evenly across its clamp."""
+    is_clamped = np.isfinite(terms["high"] - terms["low"])
+    low, high = (np.where(is_clamped, terms[end], 0.0)[:, None] for end in ("low", "high"))
+    points = low + (high - low) * np.linspace(0, 1, len(_SHARES))
     if profile is not None:
         is_listed = np.isin(columns, profile.spans["column"])
         at = np.searchsorted(profile.spans["column"], columns[is_listed])
         points[is_listed, 0] = profile.spans["low"][at]
         points[is_listed, 1:-1] = profile.deciles[at] if len(profile.deciles) else 0.0
         points[is_listed, -1] = profile.spans["high"][at]
-    points = np.where(np.isnan(points), terms["centre"][:, None], points).clip(*ends[:, :, None])
-    points *= terms["slope"][:, None]
-    return (points - (points @ _SHARES)[:, None]) ** 2 @ _SHARES
+    shifts = np.nan_to_num(points.clip(low, high) - terms["centre"][:, None])
+    return terms["slope"][:, None] * shifts
+
+
+def _line_parts(inputs: Inputs, profile: Profile | None) -> tuple[Ints, Floats]:
+    """Each output's inputs that its line slopes on, and roughly the variance that each adds."""
+    lines, n_inputs = inputs.ensemble.only(inputs.ensemble.is_line), max(len(inputs.used), 1)
+    keys = np.arange(lines.n_trees).repeat(lines.nodes["size"]) * n_inputs + lines.terms["column"]
+    terms = lines.terms[lines.terms["slope"] != 0]
+    keys, which = np.unique(keys[lines.terms["slope"] != 0], return_inverse=True)
+    curves = np.zeros((len(keys), len(_SHARES)))
+    np.add.at(curves, which, _typical_terms(terms, inputs.used[terms["column"]], profile))
+    return keys % n_inputs, (curves - (curves @ _SHARES)[:, None]) ** 2 @ _SHARES
 
 
 def importance(model: Model, kind: str) -> Floats:
@@ -36,22 +48,20 @@ def importance(model: Model, kind: str) -> Floats:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ParameterError(f"kind must be 'gain', 'cover' or 'count'; got {kind!r}.")
     inputs = Explainer.of(model).inputs
-    ensemble, is_line = inputs.ensemble, inputs.ensemble.is_line
+    ensemble, is_tree = inputs.ensemble, ~inputs.ensemble.is_line
     tests = ensemble.nodes[ensemble.nodes["left"] > 0]
-    terms = ensemble.only(is_line).terms
-    terms = terms[terms["slope"] != 0]
-    roots = ensemble.nodes["hess_sum"][ensemble.starts[:-1, 0][~is_line]]
+    sloped, variances = _line_parts(inputs, model.schema.profile)
+    roots = ensemble.nodes["hess_sum"][ensemble.starts[:-1, 0][is_tree]]
     cover = roots.mean() if len(roots) else 1.0
     if kind == "gain":
         # Steps of rate r report 1 / (2r - r²) times what they gain; a line is put on that scale.
-        rate = np.clip(ensemble.rates[~is_line].mean(), 1e-3, 1) if len(roots) else 1.0
-        variances = _variances(terms, inputs.used[terms["column"]], model.schema.profile)
+        rate = np.clip(ensemble.rates[is_tree].mean(), 1e-3, 1) if len(roots) else 1.0
         amounts = np.append(tests["gain"], variances * cover / (rate * (2 - rate)))
     elif kind == "cover":
-        amounts = np.append(tests["hess_sum"], np.full(len(terms), cover))
+        amounts = np.append(tests["hess_sum"], np.full(len(sloped), cover))
     else:
-        amounts = np.ones(len(tests) + len(terms))
-    earned = np.bincount(np.append(tests["column"], terms["column"]), amounts, len(inputs.used))
+        amounts = np.ones(len(tests) + len(sloped))
+    earned = np.bincount(np.append(tests["column"], sloped), amounts, len(inputs.used))
     totals = np.zeros(model.schema.n_columns)
     totals[inputs.sources] = inputs.credited(earned.astype(np.float64))
     return totals

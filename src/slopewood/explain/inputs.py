@@ -72,7 +72,7 @@ class Inputs:
                 cells: Array = part[start : start + size]
                 cells = cells if table.array is None else cells[:, self.used]
                 rows = slice(first + start, first + start + len(cells))
-                yield rows, np.array(cells, np.float64, order="C")
+                yield rows, np.ascontiguousarray(cells, np.float64)
 
     def cells(self, table: Table) -> Floats:
         """The inputs of all rows."""

@@ -69,4 +69,5 @@ def explain(
         columns,
         table.cells(columns),
         model.schema,
+        model.link,
     )

@@ -37,12 +37,14 @@ class Work(NamedTuple):
 
 
 def scratch_size(plan: Plan, n_inputs: int, n_pairs: int) -> int:
-    """The floats that one thread needs."""
-    return LANES * (2 * (plan.n_strips + plan.n_slots + plan.most_slopes) + n_inputs + n_pairs)
+    """The floats that one thread needs, with room to start on a cache line."""
+    return LANES * (2 * (plan.n_strips + plan.n_slots + plan.most_slopes) + n_inputs + n_pairs + 1)
 
 
 @rule
 def _carve(scratch: Floats, plan: Plan, n_inputs: int, has_background: bool) -> Work:
+    skipped = -(signed(scratch.ctypes.data) // 8) % LANES
+    scratch = scratch[skipped : skipped + len(scratch) - LANES]
     strips, slots, slopes = LANES * plan.n_strips, LANES * plan.n_slots, LANES * plan.most_slopes
     belief_at = 2 * strips
     effects_at = belief_at + 2 * slots
@@ -253,14 +255,16 @@ def sweep_rows(
 ) -> None:
     """Fill in `values` (rows, outputs, inputs) and `pairs` (rows, outputs, inputs² or 0).
 
-    With background rows these are sums over them. `scratch` starts as zeros.
+    `scratch` starts as zeros.
     """
     first_row, n_outputs, n_inputs = task * task_rows, values.shape[1], values.shape[2]
     n_rows, one = min(task_rows, len(cells) - first_row), signed(1)
     work = _carve(scratch[member], plan, n_inputs, len(background) > 0)
+    n_others = max(1, len(background))
+    row_share = 1.0 / n_others
     _fill_strips(work.strips, cells, first_row, n_rows)
     for output in range(n_outputs):
-        for other in range(max(1, len(background))):
+        for other in range(n_others):
             if len(background):
                 _fill_strips(work.others, background, other, one)
             for tree in range(output, len(plan.trees) - 1, n_outputs):
@@ -276,6 +280,6 @@ def sweep_rows(
                     else:
                         points = splat(plan.points[at], LANES)
                         weights = splat(plan.weights[at], LANES)
-                    _sweep(plan, tree, points, weights, work)
+                    _sweep(plan, tree, points, weights * row_share, work)
         _collect(work.sums, values, first_row, n_rows, output)
         _collect(work.pairs, pairs, first_row, n_rows, output)

@@ -44,8 +44,8 @@ def warn_of(model: Model, unseen: dict[int, list[Label]]) -> None:
     if len(parts) > _SHOWN_COLUMNS:
         parts[_SHOWN_COLUMNS:] = [f"{len(parts) - _SHOWN_COLUMNS} more columns have others"]
     warnings.warn(
-        f"X holds categories unseen in training: {'; '.join(parts)}. They are predicted as rare "
-        "ones. check(X) finds the rows; this warning comes once for each column.",
+        f"X holds categories unseen in training: {'; '.join(parts)}. check(X) finds those "
+        "rows, whose predictions are less reliable. This warning comes once for each column.",
         UserWarning,
         stacklevel=_depth_of_caller(),
     )

@@ -68,5 +68,7 @@ def add_slopes(
             own = terms[first : first + leaf.size]
             if leaf.fills_missing or _keeps_its_line(own, cells, row):
                 for term in own:
-                    if term.low <= read_cell(cells, row, term.column) <= term.high:
-                        slopes[row, output, term.column] += term.slope
+                    value = read_cell(cells, row, term.column)
+                    # At a clamp's very end, the mean of the slopes on either side.
+                    n_sides = int(term.low <= value < term.high) + (term.low < value <= term.high)
+                    slopes[row, output, term.column] += 0.5 * n_sides * term.slope

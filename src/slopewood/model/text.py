@@ -1,7 +1,7 @@
 """Values, tests and leaves in words, under the user's own names and units."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.model.schema import Column, Kind, Label, Schema
 
 DATE_KINDS = (Kind.DATES, Kind.ZONED_DATES)
+_FEW_LETTERS = 30
 _MOST_SECONDS = 2.0**62
 _UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
 
@@ -18,6 +19,11 @@ _UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
 def number_text(number: float, digits: int = 6) -> str:
     """Some significant digits, but all of those before the point in an everyday number."""
     return f"{number:.0f}" if 10**digits <= abs(number) < 1e15 else f"{number + 0.0:.{digits}g}"
+
+
+def time_unit(seconds: float) -> tuple[int, str]:
+    """The size and name of the unit that suits a duration."""
+    return next((own for own in _UNITS if abs(seconds) >= own[0]), (1, "s"))
 
 
 def plain_value(column: Column, number: float) -> Label | None:
@@ -46,7 +52,7 @@ def value_text(column: Column, number: float, digits: int = 6) -> str:
     if column.kind is Kind.CATEGORIES or not isinstance(value, float):
         return str(value)
     if column.kind is Kind.DURATIONS:
-        size, unit = next((own for own in _UNITS if abs(value) >= own[0]), (1, "s"))
+        size, unit = time_unit(value)
         return f"{number_text(value / size, digits)} {unit}"
     return number_text(value, digits)
 
@@ -57,12 +63,17 @@ def listed_categories(tree: Tree, node: Record, schema: Schema) -> tuple[Label, 
     return tuple(labels[code] for code in tree.categories[node["first"] :][: node["size"]])
 
 
-def branch_texts(tree: Tree, node: Record, schema: Schema) -> tuple[str, str]:
+def branch_texts(
+    tree: Tree, node: Record, schema: Schema, shorten: Callable[[str], str] | None = None
+) -> tuple[str, str]:
     """What the rows that go left satisfy, and those that go right."""
     index, threshold = int(node["column"]), float(node["threshold"])
-    name, missing_left = schema.name(index), bool(node["missing_left"])
+    name, missing_left = (shorten or str)(schema.name(index)), bool(node["missing_left"])
     if node["size"]:
-        listed = ", ".join(map(str, listed_categories(tree, node, schema)))
+        labels = [(shorten or str)(str(own)) for own in listed_categories(tree, node, schema)]
+        if shorten and sum(map(len, labels)) > _FEW_LETTERS and len(labels) > 3:
+            labels[2:] = [f"{len(labels) - 2:,} more"]
+        listed = ", ".join(labels)
         left, right = f"{name} not in {{{listed}}}", f"{name} in {{{listed}}}"
     elif threshold == -math.inf and missing_left:
         return f"{name} is missing", f"{name} is present"
@@ -72,12 +83,16 @@ def branch_texts(tree: Tree, node: Record, schema: Schema) -> tuple[str, str]:
     return (f"{left} or missing", right) if missing_left else (left, f"{right} or missing")
 
 
-def term_texts(tree: Tree, node: Record, schema: Schema, is_brief: bool = False) -> Iterator[str]:
-    """Each term of a linear leaf, with its sign. A brief one has three digits and no clamp."""
-    digits = 3 if is_brief else 6
+def term_texts(
+    tree: Tree, node: Record, schema: Schema, shorten: Callable[[str], str] | None = None
+) -> Iterator[str]:
+    """Each term of a linear leaf, with its sign. A shortened one has three digits and no clamp."""
+    digits = 3 if shorten else 6
     for slope, centre, low, high, index in tree.terms[node["first"] :][: node["size"]].tolist():
         column, name = schema.column(index), schema.name(index)
-        if not is_brief and (math.isfinite(low) or math.isfinite(high)):
+        if shorten:
+            name = shorten(name)
+        elif math.isfinite(low) or math.isfinite(high):
             name = f"clip({name}, {value_text(column, low)}, {value_text(column, high)})"
         shift = f"- {value_text(column, centre, digits)}".replace("- -", "+ ")
         unit = "/s" if column.kind in (*DATE_KINDS, Kind.DURATIONS) else ""

@@ -1,0 +1,23 @@
+"""Plots of a fitted model. Each draws on `ax`, or on a new figure, and returns the axes."""
+
+from importlib.util import find_spec
+
+if find_spec("matplotlib") is None:
+    raise ImportError("slopewood.plot needs matplotlib: pip install 'slopewood[plot]'")
+
+from slopewood.plot.contributions import beeswarm, importance, waterfall
+from slopewood.plot.diagram import tree
+from slopewood.plot.effects import effect
+from slopewood.plot.learning import learning_curve
+from slopewood.plot.trust import calibration, intervals
+
+__all__ = [
+    "beeswarm",
+    "calibration",
+    "effect",
+    "importance",
+    "intervals",
+    "learning_curve",
+    "tree",
+    "waterfall",
+]

@@ -1,0 +1,112 @@
+"""What all plots share: colours, axes, labels and the checks of their arguments."""
+
+import textwrap
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from slopewood.arrays import Ints
+from slopewood.errors import ParameterError
+from slopewood.estimators.explaining import Explaining
+from slopewood.model.model import Link, Model
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
+COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c8c8c")
+INK, GREY, SHADE = "#262626", "#8c8c8c", "#e6e6e6"
+WIDTH, HEIGHT = 7.0, 4.2
+_ROW_HEIGHT = 0.34
+_MARGINS = {
+    Link.IDENTITY: "margin",
+    Link.LOG: "margin (log scale)",
+    Link.LOG_1P: "margin (log scale)",
+    Link.LOGIT: "margin (log odds)",
+    Link.SOFTMAX: "margin (log odds)",
+}
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """A figure that pyplot shows."""
+    return plt.figure(figsize=(width, height), layout="constrained")
+
+
+def new_axes(ax: Axes | None, width: float = WIDTH, height: float = HEIGHT) -> Axes:
+    """The given axes or new ones, without a box."""
+    ax = new_figure(width, height).add_subplot() if ax is None else ax
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    return ax
+
+
+def row_axes(ax: Axes | None, labels: Sequence[str]) -> Axes:
+    """Axes with a row for each finished label, from the top down."""
+    width = WIDTH + 1.5 * any("\n" in own for own in labels)
+    ax = new_axes(ax, width, 1.2 + _ROW_HEIGHT * max(len(labels), 2))
+    ax.set_yticks(range(len(labels)), labels, fontsize=9)
+    ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
+    ax.tick_params(axis="y", length=0)
+    ax.spines["left"].set_visible(False)
+    return ax
+
+
+def shortened(text: str, most: int) -> str:
+    """Text on one line, cut in the middle, as names often differ at either end."""
+    text = " ".join(text.split())
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def literal(text: str) -> str:
+    """Text that matplotlib will not read as a formula."""
+    return text.replace("$", r"\$")
+
+
+def label(text: str, width: int = 36) -> str:
+    """A user's text on one line or two."""
+    text = shortened(text, 2 * width)
+    lines = textwrap.wrap(text, width)
+    return literal("\n".join(lines if len(lines) <= 2 else [text[:width], text[width:]]))
+
+
+def set_title(ax: Axes, text: str) -> None:
+    """A title at the left."""
+    ax.set_title(label(text, 60), loc="left", fontsize=11)
+
+
+def margin_name(link: Link) -> str:
+    """What to call a margin on an axis."""
+    return _MARGINS[link]
+
+
+def fitted(model: Any) -> Model:
+    """An estimator's model."""
+    if not isinstance(model, Explaining):
+        raise ParameterError(
+            f"model must be a fitted slopewood estimator; got {type(model).__name__}."
+        )
+    return model._fitted()
+
+
+def check_count(name: str, value: Any) -> None:
+    """Refuse anything but a whole number from 1 up."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ParameterError(f"{name} must be a whole number of at least 1; got {value!r}.")
+
+
+def find_output(names: Sequence[str], output: Any) -> int:
+    """The position of an output that is given by its class or level, or else by position."""
+    if str(output) in names:
+        return names.index(str(output))
+    if isinstance(output, Integral) and 0 <= int(output) < len(names):
+        return int(output)
+    listed = ", ".join(names[:10]) + ", ..." * (len(names) > 10)
+    raise ParameterError(f"output must be one of {listed}, or its position; got {output!r}.")
+
+
+def sample(n_rows: int, most: int) -> Ints:
+    """All rows, or a fixed random choice of them, in order."""
+    return np.sort(np.random.default_rng(0).choice(n_rows, min(n_rows, most), replace=False))

@@ -1,0 +1,196 @@
+"""What the plots draw, read back from their artists."""
+
+from dataclasses import replace
+
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+import pytest
+from samples import leaves_of, smooth, with_gaps
+from scipy import sparse
+from sklearn.exceptions import NotFittedError
+
+import slopewood as sw
+
+matplotlib.use("Agg")
+
+X, Y = smooth(280, noise=0.2)
+LONG = r"cost in $ of \frac{ or US$, " + "and a great deal more " * 6 + "to the end"
+FRAME = pd.DataFrame({"a": X[:, 0], LONG: X[:, 1], "gappy": with_gaps(X[:, 2])}).assign(
+    kind=np.where(X[:, 2] > 0, "_up", "$\\down$"),
+    day=pd.to_datetime(1e9 + 1e8 * X[:, 3], unit="s"),
+    wait=pd.to_timedelta(2 + X[:, 3], unit="h"),
+)
+LABELS = np.array(["$low", "_mid", "top$"])[np.digitize(Y, [0, 2])]
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="module")
+def model():
+    settings = {"max_depth": 3, "linear_leaves": True, "target_statistics": ["kind"]}
+    return sw.BoostRegressor(n_estimators=20, **settings).fit(FRAME, Y, eval_set=(FRAME, Y))
+
+
+@pytest.fixture(scope="module")
+def classifier():
+    return sw.BoostClassifier(n_estimators=5, max_depth=3).fit(FRAME, LABELS)
+
+
+def drawn(ax):
+    """Render, and see that no label leaves the figure."""
+    ax.figure.draw_without_rendering()
+    inner, outer = ax.get_tightbbox(), ax.figure.bbox.padded(1)
+    assert outer.contains(*inner.min)
+    assert outer.contains(*inner.max)
+    return ax
+
+
+def row_labels(ax):
+    return [own.get_text() for own in ax.get_yticklabels()]
+
+
+def test_a_learning_curve_is_the_same_recorded_or_scored_again(model, classifier):
+    recorded = drawn(sw.plot.learning_curve(model)).lines[0].get_ydata()
+    np.testing.assert_array_equal(recorded, model.evals_result_[0]["rmse"])
+    np.testing.assert_allclose(
+        sw.plot.learning_curve(model, FRAME, Y).lines[0].get_ydata(), recorded
+    )
+    with pytest.raises(sw.ParameterError, match="no record of scores"):
+        sw.plot.learning_curve(classifier)
+
+
+def test_importance_bars_have_the_models_figures(model):
+    ax = drawn(sw.plot.importance(model, top=3))
+    expected = np.sort(model.feature_importances_)[::-1][:3]
+    np.testing.assert_allclose([bar.get_width() for bar in ax.patches], expected)
+    assert row_labels(ax)[0] == "a"
+    assert row_labels(ax)[1].endswith("to the end")
+    why = model.explain(FRAME)
+    width = sw.plot.importance(why).patches[0].get_width()
+    assert width == pytest.approx(np.abs(why.values[:, 0]).mean())
+
+
+def test_a_waterfall_runs_from_the_base_to_the_margin(classifier):
+    why = classifier.explain(FRAME)
+    bars = drawn(sw.plot.waterfall(why, 7, output="_mid", top=2)).patches
+    assert len(bars) == 3
+    assert bars[0].get_x() == pytest.approx(why.base[7, 1])
+    end = bars[-1].get_x() + bars[-1].get_width()
+    assert end == pytest.approx(classifier.predict_margin(FRAME)[7, 1])
+    title = sw.plot.waterfall(why, 7).get_title("left")
+    assert classifier.predict(FRAME)[7].strip("$") in title
+
+
+def test_a_beeswarm_has_a_dot_for_each_row_in_its_own_lane(model):
+    why = model.explain(FRAME)
+    dots = drawn(sw.plot.beeswarm(why)).collections[0].get_offsets()
+    np.testing.assert_array_equal(dots[:, 0], why.values[:, 0])
+    assert np.abs(dots[:, 1]).max() <= 0.4
+
+
+def test_a_tree_shows_every_leafs_equation_without_overlaps(model):
+    ax = drawn(sw.plot.tree(model, 1))
+    outputs = [own.get_text() for own in ax.texts if "row" in own.get_text()[-6:]][1:]
+    leaves = leaves_of(model.tree(1))
+    assert sorted(own.count("·") for own in outputs) == sorted(len(own.slopes) for own in leaves)
+    boxes = [own.get_window_extent() for own in ax.texts]
+    assert all(box.count_overlaps(boxes) == 1 for box in boxes)
+    assert sum("node=" in own.get_text() for own in sw.plot.tree(model, max_leaves=2).texts) == 2
+
+
+def test_an_effect_is_the_mean_prediction_and_shades_what_was_not_seen(model):
+    ax = drawn(sw.plot.effect(model, FRAME, "a"))
+    for x, y in ax.lines[0].get_xydata()[::40]:
+        assert y == pytest.approx(model.predict(FRAME.assign(a=x)).mean())
+    below, above = ax.patches
+    assert below.get_x() + below.get_width() == pytest.approx(X[:, 0].min())
+    assert above.get_x() == X[:, 0].max()
+
+
+def test_the_effect_of_categories_passes_through_derived_columns(model):
+    ax = drawn(sw.plot.effect(model, FRAME, "kind"))
+    means = dict(zip(row_labels(ax), ax.lines[0].get_xdata(), strict=True))
+    assert means["_up"] == pytest.approx(model.predict(FRAME.assign(kind="_up")).mean())
+    assert means["(missing)"] == pytest.approx(model.predict(FRAME.assign(kind=None)).mean())
+
+
+@pytest.mark.parametrize("column", [LONG, "gappy", "day", "wait"], ids=lambda name: name[:5])
+def test_each_classs_effect_is_drawn_for_every_kind_of_column(classifier, column):
+    ax = drawn(sw.plot.effect(classifier, FRAME, column))
+    np.testing.assert_allclose(np.sum([line.get_ydata() for line in ax.lines[:3]], axis=0), 1)
+    assert "_mid" in [own.get_text() for own in ax.get_legend().texts]
+
+
+def test_effects_need_neither_a_dense_table_nor_a_profile():
+    model = sw.BoostRegressor(n_estimators=3, loss="poisson", exposure=3)
+    model.fit(sparse.csr_array(np.abs(X)), np.exp(Y))
+    x, y = sw.plot.effect(model, sparse.csr_array(np.abs(X)), 3).lines[0].get_xydata().T
+    np.testing.assert_allclose(y, x * y[-1] / x[-1])
+    model.model_ = replace(model.model_, schema=replace(model.model_.schema, profile=None))
+    legend = sw.plot.effect(model, np.abs(X), 0).get_legend()
+    assert legend.texts[-1].get_text() == "outside these rows"
+
+
+def test_calibration_compares_groups_means(model, classifier):
+    points = drawn(sw.plot.calibration(model, FRAME, Y, bins=4)).lines[1].get_xydata()
+    predicted = model.predict(FRAME)
+    groups = np.argsort(predicted).reshape(4, -1)
+    np.testing.assert_allclose(points.T, [predicted[groups].mean(1), Y[groups].mean(1)])
+    ax = drawn(sw.plot.calibration(classifier, FRAME, LABELS, bins=1))
+    assert ax.lines[1].get_ydata() == pytest.approx([classifier.score(FRAME, LABELS)])
+    ax = sw.plot.calibration(classifier, FRAME, LABELS, bins=1, output="top$")
+    assert ax.lines[1].get_ydata() == pytest.approx([np.mean(LABELS == "top$")])
+
+
+def test_calibration_of_quantiles_counts_the_targets_below():
+    model = sw.BoostRegressor(n_estimators=5, loss="quantile", quantile=[0.2, 0.7]).fit(X, Y)
+    x, y = sw.plot.calibration(model, X, Y).lines[1].get_data()
+    np.testing.assert_allclose([x, y], [[0.2, 0.7], (Y[:, None] <= model.predict(X)).mean(0)])
+
+
+def test_a_model_of_nothing_and_a_single_row_can_be_drawn():
+    flat = sw.BoostRegressor(n_estimators=1).fit(np.ones((5, 2)), np.ones(5))
+    why, (_, given) = flat.explain(np.ones((1, 2))), plt.subplots()
+    assert sw.plot.effect(flat, np.ones((1, 2)), 0, ax=given) is given
+    for ax in sw.plot.importance(flat), sw.plot.tree(flat), sw.plot.waterfall(why):
+        assert np.isfinite(drawn(ax).get_xlim()).all()
+    assert len(drawn(sw.plot.beeswarm(why)).collections[0].get_offsets()) == 1
+
+
+def test_bad_arguments_are_named_and_leave_no_figure(model, classifier):
+    why = classifier.explain(FRAME)
+    for message, plot in {
+        "Did you mean 'gappy'": lambda: sw.plot.effect(model, FRAME, "gapy"),
+        "output must be one of": lambda: sw.plot.beeswarm(why, output="high"),
+        "row must be": lambda: sw.plot.waterfall(why, 280),
+        "top must be": lambda: sw.plot.importance(model, top=0),
+        "kind must be": lambda: sw.plot.importance(model, "weight"),
+        "result of model.explain": lambda: sw.plot.waterfall(model),
+        "must be a fitted slopewood": lambda: sw.plot.tree(why),
+        "node must be": lambda: sw.plot.tree(model, node=99),
+        "has no rows": lambda: sw.plot.effect(model, FRAME[:0], "a"),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            plot()
+    with pytest.raises(NotFittedError):
+        sw.plot.importance(sw.BoostRegressor())
+    assert not plt.get_fignums()
+
+
+def test_shaps_own_plots_accept_an_explanation(classifier):
+    shap = pytest.importorskip("shap")
+    frame = FRAME.drop(columns=LONG).assign(kind=np.where(X[:, 2] > 0, "up", "down"))
+    why = sw.BoostClassifier(n_estimators=3).fit(frame, LABELS).explain(frame)
+    converted = why.to_shap()[:, :, "_mid"]
+    np.testing.assert_array_equal(converted.values, why.values[:, :, 1])
+    labels = row_labels(shap.plots.waterfall(converted[0], show=False))
+    assert any(f"{frame['kind'][0]} = kind" in own for own in labels)
+    plt.close("all")
+    assert "gappy" in row_labels(shap.plots.beeswarm(converted, show=False))
+    shap.plots.scatter(converted[:, "kind"], show=False)
