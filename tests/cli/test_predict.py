@@ -55,8 +55,9 @@ def test_a_column_is_read_as_it_was_in_training_whatever_it_looks_like(shell, pr
     new = TABLE.filter(zip_code="10001").with_columns(area=None, city=pl.lit("7"))
     new.write_csv("t.csv")
     found = shell.table(f"predict {prices} t.csv")["prediction"]
-    np.testing.assert_array_equal(found, sw.load(prices).predict(new))
-    assert f"does not know, such as '7', in {new.height} rows" in shell.errors
+    assert "column 'city' has '7'" in shell.errors
+    with pytest.warns(UserWarning, match="unseen"):
+        np.testing.assert_array_equal(found, sw.load(prices).predict(new))
 
 
 def test_a_model_from_python_finds_its_own_spellings(shell):
@@ -102,6 +103,26 @@ def test_classes_come_back_as_they_were_written(shell, labels):
     assert found.columns[2:] == [f"probability_{label}" for label in found["y"].unique().sort()]
     chances = sw.load("m.slope").predict_proba(table)
     np.testing.assert_array_equal(found[:, 2:].cast(pl.Float64), chances)
+
+
+@pytest.mark.parametrize("flags", ["--intervals", "--intervals split", "--distribution normal"])
+def test_intervals_are_the_librarys(shell, flags):
+    TABLE.write_csv("t.csv")
+    result = shell.json(f"fit {flags} t.csv --target price -o m.slope --n-estimators 5")
+    assert 0.75 < result["coverage"] <= 1
+    found = shell.table("predict m.slope t.csv --interval 0.8")
+    assert found.columns == ["prediction", "lower", "upper"]
+    np.testing.assert_array_equal(
+        found[:, 1:].to_numpy().T, sw.load("m.slope").predict_interval(TABLE, 0.8)
+    )
+
+
+def test_a_classifier_gives_sets_of_classes(shell):
+    TABLE.write_csv("t.csv")
+    shell("fit t.csv --target zip_code -o m.slope --n-estimators 3 --intervals --holdout 0")
+    found = shell.table("predict m.slope t.csv --interval 0.5").select("^possible_.*$")
+    assert found.columns == ["possible_00501", "possible_01234", "possible_10001"]
+    np.testing.assert_array_equal(found, sw.load("m.slope").predict_set(TABLE, 0.5))
 
 
 def test_several_targets_are_named(shell):
@@ -171,6 +192,7 @@ def test_an_interrupt_leaves_the_old_file_whole(shell, prices, monkeypatch, sent
         ("predict {} t.csv -o out.doc", "must end in .csv"),
         ("predict {} t.csv --keep id", "no column is named 'id'"),
         ("predict {} t.csv --interval 90", "--interval"),
+        ("predict {} t.csv --interval 0.9", "fitted with --intervals"),
         ("predict {}", "TABLE"),
         ("perdict", "perdict"),
     ],

@@ -8,7 +8,7 @@ from slopewood.cli import basic
 from slopewood.cli.mistakes import MISTAKES, Mistake, describe
 
 _TABLE_COMMANDS = ("fit", "predict", "evaluate", "explain", "check", "export")
-_EXTRA = ("typer", "rich", "polars", "fastexcel", "xlsxwriter")
+_EXTRA = ("typer", "rich", "polars", "fastexcel", "xlsxwriter", "matplotlib")
 _INSTALL = 'pip install "slopewood[cli]"'
 
 

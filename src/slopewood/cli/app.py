@@ -17,6 +17,7 @@ from slopewood.cli.mistakes import Mistake
 from slopewood.cli.options import Group, Sectioned, with_groups
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.cli.tables.options import Reading
+from slopewood.formats.names import FORMATS, SUFFIXES
 
 ModelFile = Annotated[
     Path, Argument(metavar="MODEL", help="A slopewood, XGBoost or LightGBM model file.")
@@ -45,7 +46,8 @@ def fit(
         str | None,
         Option(
             metavar="NAME",
-            help="regression, classification, ranking or survival. [default: inferred]",
+            help="regression, classification, ranking, survival or distribution. "
+            "[default: inferred]",
         ),
     ] = None,
     holdout: Annotated[
@@ -113,6 +115,65 @@ def evaluate(
     evaluating.run(model, table, roles, reading, metric or [], report, n_jobs, as_json)
 
 
+def explain(
+    model: ModelFile,
+    table: TableFile,
+    *,
+    output: Output = None,
+    keep: Keep = None,
+    row: Annotated[
+        int | None, Option(metavar="N", help="Explain only the row with this number in the file.")
+    ] = None,
+    n_jobs: Jobs = None,
+    as_json: Json = False,
+    reading: Reading,
+) -> None:
+    """Show which columns drive the predictions; with -o, for every row."""
+    from slopewood.cli import explaining, streaming
+
+    explaining.run(streaming.Job(model, table, output, keep or [], n_jobs, reading), row, as_json)
+
+
+def check(
+    model: ModelFile,
+    table: TableFile,
+    *,
+    strict: Annotated[
+        bool, Option("--strict", help="Exit with status 1 if anything is found.")
+    ] = False,
+    as_json: Json = False,
+    reading: Reading,
+) -> int:
+    """List what in a table lies outside the training data."""
+    from slopewood.cli import checking, streaming
+
+    is_ok = checking.run(streaming.Job(model, table, None, [], None, reading), as_json)
+    return int(strict and not is_ok)
+
+
+def export(
+    model: ModelFile,
+    output: Annotated[Path, Argument(metavar="FILE", help=f"Ends in {', '.join(SUFFIXES)}.")],
+    *,
+    format: Annotated[
+        str | None, Option(metavar="NAME", help=f"{', '.join(FORMATS)}. [default: by suffix]")
+    ] = None,
+    verify: Annotated[
+        Path | None,
+        Option(metavar="TABLE", help="First run the export on these rows, and compare."),
+    ] = None,
+    connection: Annotated[
+        str | None, Option(metavar="URI", help="The server on which postgresql is verified.")
+    ] = None,
+    as_json: Json = False,
+    reading: Reading,
+) -> None:
+    """Write a model as ONNX, SQL, C, or an XGBoost or LightGBM file."""
+    from slopewood.cli import exporting
+
+    exporting.run(model, output, format, verify, connection, reading, as_json)
+
+
 def _print_version(is_asked: bool) -> None:
     if is_asked:
         print(sw.__version__)
@@ -127,21 +188,17 @@ def _options(
     """Gradient boosting for any table as it is: from a file to predictions."""
 
 
-def _build(command: str) -> typer.Typer:
+def _build(settings: Group) -> typer.Typer:
     groups = {
         "roles": Group.of(Roles, "Columns"),
         "inputs": Group.of(Inputs, "Columns"),
         "reading": Group.of(Reading, "Reading the table"),
-        "settings": Group([], dict),
+        "settings": settings,
     }
-    if command == "fit":
-        from slopewood.cli import settings  # which imports NumPy
-
-        groups["settings"] = settings.flags()
     context = {"help_option_names": ["--help", "-h"], "max_content_width": 100}
     app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings=context)
     app.callback()(_options)
-    for function in (fit, predict, evaluate):
+    for function in (fit, predict, evaluate, explain, check, export):
         app.command(cls=Sectioned)(with_groups(function, groups))
     for name, meaning in basic.COMMANDS.items():  # only listed here; `main` runs them
         app.command(name, help=meaning)(lambda: None)
@@ -150,22 +207,21 @@ def _build(command: str) -> typer.Typer:
 
 @contextmanager
 def _tidy_process() -> Iterator[None]:
-    """Warnings are one line each, and being terminated removes half-written files."""
+    """Being terminated removes half-written files, and warnings come last, a line each."""
     is_main = threading.current_thread() is threading.main_thread()
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler) if is_main else None
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+        with warnings.catch_warnings(record=True) as caught:
             yield
     finally:
         if previous is not None:
             signal.signal(signal.SIGTERM, previous)
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        from slopewood.cli import settings, terminal
 
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    from slopewood.cli import settings, terminal
-
-    terminal.tell(f"Warning: {settings.as_flags(str(message))}")
+        message = message.replace("X holds", "the table holds").replace("check(X)", "`check`")
+        message = message.removesuffix(" This warning comes once for each column.")
+        terminal.tell(f"Warning: {settings.as_flags(message)}")
 
 
 def _hint(message: str) -> str:
@@ -181,7 +237,13 @@ def _hint(message: str) -> str:
 def run(arguments: list[str]) -> int:
     """Run a command, and return its exit status."""
     arguments = arguments or ["--help"]
-    command = typer.main.get_command(_build(arguments[0]))
+    flags = Group([], dict)
+    if arguments[0] == "fit":
+        from slopewood.cli import settings  # which imports NumPy
+
+        flags = settings.flags()
+        arguments = settings.spell_out_switches(arguments)
+    command = typer.main.get_command(_build(flags))
     try:
         with _tidy_process():
             return command.main(arguments, "slopewood", standalone_mode=False) or 0

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from slopewood.cli import scoring, terminal
 from slopewood.cli.examples import read_for
@@ -25,7 +24,7 @@ def run(
 ) -> None:
     """Score a saved model. Columns keep the roles of training, unless given others."""
     check_outputs([report], [model, table])
-    estimator: Any = load_model(model, n_jobs)
+    estimator = load_model(model, n_jobs)
     names = {**estimator.model_.roles, **roles.by_role()}
     names = {role: own for role, own in names.items() if own != ("",)}
     if "target" not in names:
@@ -34,8 +33,11 @@ def run(
     with speaking_of_flags():
         scores = scoring.score(estimator, examples, metrics)
     terminal.tell(*examples.notes)
-    title = f"Scores on the {len(examples):,} rows of {table.name}"
+    if report:
+        from slopewood.cli.report import sections
+
+        sections.write(report, model, estimator, examples, scores)
     if as_json:
         terminal.show_json({"target": names["target"], **scores.to_json()})
     else:
-        terminal.show_table(title, scoring.HEADS, scores.rows(), "lrrl")
+        scores.show(f"Scores on the {len(examples):,} rows of {table.name}")

@@ -96,7 +96,7 @@ def _labelled(examples: Examples, may_drop: bool) -> Examples:
             raise Mistake(f"{examples.path}: the event {name!r} must be 0 or 1, or true or false.")
     if not is_missing.any():
         return examples
-    note = f"Left out {is_missing.sum():,} rows without a target."
+    note = f"Rows left out for lack of a target: {is_missing.sum():,}."
     return replace(examples.where(~is_missing), notes=[*examples.notes, note])
 
 
@@ -162,8 +162,7 @@ def read_for(model: Model, path: Path, roles: Names, reading: Reading, may_drop:
             if role == "target" and any(position == own for own, _ in columns.values()):
                 raise Mistake(f"the target {name!r} is one of the model's inputs.")
             columns.setdefault(name, (position, kinds.get(role, PLAIN)))
-    parts = [(rows.frame, rows.raw.rows) for rows in reader.stream(columns)]
-    frame = pl.concat([frame for frame, _ in parts], how="vertical_relaxed")
-    rows = pl.concat([rows for _, rows in parts], rechunk=True)
-    notes = reader.notes() + reader.new_categories()
-    return _labelled(Examples(path, frame, rows, inputs, roles, notes), may_drop)
+    whole = reader.read(columns)
+    return _labelled(
+        Examples(path, whole.frame, whole.rows, inputs, roles, reader.notes()), may_drop
+    )

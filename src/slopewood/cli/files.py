@@ -35,6 +35,11 @@ def load_model(path: Path, n_jobs: int | None) -> Any:
     return sw.load(path).set_params(n_jobs=n_jobs)
 
 
+def has_intervals(estimator: Any) -> bool:
+    """Whether a fitted estimator can say how sure it is."""
+    return estimator.model_.calibration is not None or estimator.model_.distribution is not None
+
+
 def input_names(schema: Schema) -> list[str]:
     """The names of a model's own columns."""
     return [schema.name(index) for index in range(schema.n_columns)]

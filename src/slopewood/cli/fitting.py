@@ -1,8 +1,10 @@
 """`slopewood fit`."""
 
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,7 +29,8 @@ from slopewood.training.settings import seed_of
 
 _USUAL_HOLDOUT = 0.2
 _LEAST_HELD_OUT = 4
-_NAMES_SHOWN = 6
+_NAMES_SHOWN = 8
+_TRIAL_TIME_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,13 @@ class Request:
     roles: Roles
     inputs: Inputs
     reading: Reading
+
+    @property
+    def share(self) -> float:
+        """How much of the table is held out of a trial fit."""
+        if self.holdout is None:
+            return 0.0 if self.test else _USUAL_HOLDOUT
+        return self.holdout
 
 
 def _check(request: Request) -> Path:
@@ -91,33 +101,47 @@ def _steering_group(estimator: Any, examples: Examples) -> Any:
     return examples.arguments()["group"] if estimator._uses_group(False) else None
 
 
-def _fit(estimator: Any, examples: Examples, label: str, **changes: Any) -> Any:
-    is_shown = estimator.verbose is not False
-    fitted = copy(estimator)
+def _fit(estimator: Any, examples: Examples, time_share: float, is_trial: bool) -> Any:
+    is_shown = bool(estimator.verbose)
+    fitted = copy(estimator).set_params(verbose=False)
+    if limit := getattr(estimator, "time_limit", None):
+        fitted.time_limit = limit * time_share
+    if is_trial and estimator.checkpoint is not None:
+        fitted.checkpoint = Path(estimator.checkpoint, "trial")
     if is_shown:
-        terminal.tell(f"{label} {len(examples):,} rows")
+        terminal.tell(f"Fitting {'a trial to' if is_trial else 'to all'} {len(examples):,} rows")
     with terminal.progress("Boosting", "rounds", is_shown) as advance, examples.pointing_at_rows():
-        fitted.set_params(verbose=False, callbacks=lambda _: advance(1), **changes)
+        fitted.callbacks = lambda _: advance(1)
         fitted.fit(**examples.arguments() | {"group": _steering_group(estimator, examples)})
+    fitted.model_ = replace(fitted.model_, roles=examples.roles)
     return fitted
 
 
-def describe_columns(schema: Schema) -> Iterator[str]:
-    """How the columns were read, a kind at a time."""
+def _describe_columns(schema: Schema) -> Iterator[str]:
     kinds = [schema.column(index).kind for index in range(schema.n_columns)]
     for kind, count in Counter(kinds).items():
         names = [schema.name(index) for index, own in enumerate(kinds) if own is kind]
         more = f" and {count - _NAMES_SHOWN:,} more" if count > _NAMES_SHOWN else ""
-        yield f"{kind}: {', '.join(names[:_NAMES_SHOWN])}{more}"
+        yield f"  {kind}: {', '.join(names[:_NAMES_SHOWN])}{more}"
 
 
 def _announce(examples: Examples, task: Task, schema: Schema) -> None:
     terminal.tell(
         f"Read {len(examples):,} rows and {schema.n_columns:,} inputs from {examples.path}"
     )
-    terminal.tell(*(f"  {line}" for line in describe_columns(schema)), *examples.notes)
+    terminal.tell(*_describe_columns(schema), *examples.notes)
     why = f", because {task.reason}; --task chooses another" if task.reason else ""
     terminal.tell(f"Task: {task.name}{why}.")
+
+
+def _show(fitted: Any, scores: scoring.Scores | None, facts: dict[str, Any], as_json: bool) -> None:
+    shares = scoring.shares_of_gain(fitted)
+    if as_json:
+        terminal.show_json(facts | (scores.to_json() if scores else {}) | {"importance": shares})
+        return
+    if scores:
+        scores.show(f"Scores on {scores.n_rows:,} held-out rows")
+    terminal.show_ranking("Top columns", "share of gain", shares, "{:.1%}".format)
 
 
 def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
@@ -127,10 +151,9 @@ def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
     task = choose_task(examples, request.task, settings)
     if task.name == "classification":
         examples = with_whole_classes(examples)
-    share = _USUAL_HOLDOUT if request.holdout is None and not request.test else request.holdout or 0
     with speaking_of_flags():
         estimator = make_estimator(task, examples, settings)
-        blank, is_held = _prepare(estimator, examples, share)
+        blank, is_held = _prepare(estimator, examples, request.share)
         tested = None
         if request.test:
             may_drop = request.roles.drop_unlabelled
@@ -140,30 +163,20 @@ def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
         trial = None
         if is_held.sum() >= _LEAST_HELD_OUT:
             tested = examples.where(is_held)
-            trial = _fit(
-                estimator,
-                examples.where(~is_held),
-                "Fitting a trial to",
-                checkpoint=None,
-                checkpoint_every=10,
-            )
-        elif share:
+            trial = _fit(estimator, examples.where(~is_held), _TRIAL_TIME_SHARE, is_trial=True)
+        elif request.share:
             terminal.tell("There are too few rows to hold some out, so there are no scores.")
-        fitted = _fit(estimator, examples, "Fitting to all")
-        seconds = time.perf_counter() - start
-        fitted.model_ = replace(fitted.model_, roles=examples.roles)
+        fitted = _fit(estimator, examples, 1 - _TRIAL_TIME_SHARE if trial else 1, is_trial=False)
         fitted.save(output)
-        terminal.tell(f"Saved {output}: {fitted.model_.ensemble.n_trees:,} trees, {seconds:.1f} s")
-        scores = None if tested is None else scoring.score(trial or fitted, tested)
-    if as_json:
-        result = {
-            "model": output,
-            "task": task.name,
-            "target": examples.roles["target"],
-            "rows": len(examples),
-        }
-        terminal.show_json(result | (scores.to_json() if scores else {}))
-    elif scores:
-        terminal.show_table(
-            f"Scores on {scores.n_rows:,} held-out rows", scoring.HEADS, scores.rows(), "lrrl"
-        )
+        n_trees = fitted.model_.ensemble.n_trees
+        terminal.tell(f"Saved {output}: {n_trees:,} trees, in {time.perf_counter() - start:.1f} s")
+        # Held-out rows may have categories that the trial, but not the saved model, has not seen.
+        with warnings.catch_warnings(action="ignore") if trial else nullcontext():
+            scores = None if tested is None else scoring.score(trial or fitted, tested)
+            if request.report:
+                from slopewood.cli.report import sections
+
+                sections.write(request.report, output, fitted, examples, scores)
+    facts = {"model": output, "task": task.name, "target": examples.roles["target"]}
+    kinds = {name: blank.schema.column(i).kind for i, name in enumerate(examples.inputs)}
+    _show(fitted, scores, facts | {"rows": len(examples), "columns": kinds}, as_json)

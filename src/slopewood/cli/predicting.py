@@ -8,6 +8,7 @@ import polars as pl
 
 from slopewood.arrays import Array
 from slopewood.cli import terminal
+from slopewood.cli.files import has_intervals
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.settings import speaking_of_flags
 from slopewood.cli.streaming import Job, Stream
@@ -19,19 +20,20 @@ def label_text(label: object) -> str:
     return str(label).lower() if isinstance(label, bool) else str(label)
 
 
-def output_names(estimator: Any, n_outputs: int) -> list[str]:
+def output_names(estimator: Any, n_outputs: int, n_levels: int | None = None) -> list[str]:
     """What tells a model's outputs apart: classes, or targets and levels."""
     model = estimator.model_
     if model.classes is not None and len(model.classes) > 2:
         return [*map(label_text, model.classes.tolist())]
-    n_targets = n_outputs // model.n_levels
+    n_levels = n_levels or model.n_levels
+    n_targets = n_outputs // n_levels
     targets = model.roles.get("target", ())
     if len(targets) != n_targets:
         targets = [*map(str, range(n_targets))]
-    if model.n_levels == 1:
+    if n_levels == 1:
         return list(targets)
     levels = np.ravel(getattr(estimator, "quantile", ())).tolist()
-    levels = levels if len(levels) == model.n_levels else range(model.n_levels)
+    levels = levels if len(levels) == n_levels else range(n_levels)
     return [
         f"{target}_{level}" if n_targets > 1 else str(level)
         for target in targets
@@ -39,11 +41,13 @@ def output_names(estimator: Any, n_outputs: int) -> list[str]:
     ]
 
 
-def _columns(estimator: Any, name: str, values: Array) -> dict[str, Any]:
+def _columns(
+    estimator: Any, name: str, values: Array, n_levels: int | None = None
+) -> dict[str, Any]:
     flat = values.reshape(len(values), -1)
     if flat.shape[1] == 1:
         return {name: flat[:, 0].tolist() if flat.dtype == object else flat[:, 0]}
-    outputs = output_names(estimator, flat.shape[1])
+    outputs = output_names(estimator, flat.shape[1], n_levels)
     return {f"{name}_{output}": column for output, column in zip(outputs, flat.T, strict=True)}
 
 
@@ -53,9 +57,8 @@ def _classify(estimator: Any, X: pl.DataFrame) -> dict[str, Any]:
     classes = pl.Series(labels, strict=False)
     if len(labels) == 2 and model.ensemble.n_outputs > 1:
         guesses = model.classes.take(chances > 0.5)
-        return _columns(estimator, "prediction", guesses) | _columns(
-            estimator, "probability", chances
-        )
+        columns = _columns(estimator, "prediction", guesses)
+        return columns | _columns(estimator, "probability", chances)
     names = [f"probability_{label_text(label)}" for label in labels]
     return {
         "prediction": classes.gather(chances.argmax(axis=1)),
@@ -63,12 +66,20 @@ def _classify(estimator: Any, X: pl.DataFrame) -> dict[str, Any]:
     }
 
 
+def _bounds(estimator: Any, level: float, X: pl.DataFrame) -> dict[str, Any]:
+    if hasattr(estimator, "predict_set"):
+        names = [f"possible_{label_text(label)}" for label in estimator.classes_.tolist()]
+        return dict(zip(names, estimator.predict_set(X, level).T, strict=True))
+    lower, upper = estimator.predict_interval(X, level)
+    return _columns(estimator, "lower", lower, 1) | _columns(estimator, "upper", upper, 1)
+
+
 def _predict(estimator: Any, level: float | None, X: pl.DataFrame) -> dict[str, Any]:
     if hasattr(estimator, "predict_proba"):
         columns = _classify(estimator, X)
     else:
         columns = _columns(estimator, "prediction", estimator.predict(X))
-    return columns
+    return columns if level is None else columns | _bounds(estimator, level, X)
 
 
 def run(job: Job, level: float | None, as_json: bool) -> None:
@@ -77,10 +88,13 @@ def run(job: Job, level: float | None, as_json: bool) -> None:
         raise Mistake(f"--interval must be above 0 and below 1, such as 0.9; got {level}.")
     write = choose_writer(job.output, as_json)
     stream = Stream(job)
-    with speaking_of_flags():
-        write(
-            stream.results(partial(_predict, stream.estimator, level), "Predicting", not job.output)
+    if level is not None and not has_intervals(stream.estimator):
+        raise Mistake(
+            f"--interval needs a model that was fitted with --intervals; {job.model} was not."
         )
+    compute = partial(_predict, stream.estimator, level)
+    with speaking_of_flags():
+        write(stream.results(compute, "Predicting", is_printed=not job.output))
     stream.conclude()
     if as_json and job.output:
         terminal.show_json({"output": job.output, "rows": stream.n_rows, "columns": stream.columns})

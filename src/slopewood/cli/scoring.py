@@ -5,10 +5,13 @@ from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from slopewood.cli import terminal
 from slopewood.cli.examples import Examples
-from slopewood.errors import ParameterError
-from slopewood.losses.base import Loss
+from slopewood.cli.files import has_intervals
+from slopewood.errors import DataError, ParameterError
+from slopewood.losses.base import Loss, Truth
 from slopewood.metrics.catalogue import is_greater_better, list_metrics
 from slopewood.model.ensemble import Ensemble
 
@@ -27,10 +30,29 @@ _PLAIN_NAMES = {"mlogloss": "logloss", "error": "accuracy", "merror": "accuracy"
 class Scores:
     """Scores by metric, and which way each is better."""
 
-    n_rows: int
+    estimator: Any
+    examples: Examples
     model: dict[str, float]
     baseline: dict[str, float]
     is_greater_better: dict[str, bool]
+    coverage: float | None  # of the intervals or sets of `LEVEL`
+
+    @property
+    def n_rows(self) -> int:
+        """How many rows were scored."""
+        return len(self.examples)
+
+    def show(self, title: str) -> None:
+        """Print a table."""
+        terminal.show_table(title, HEADS, self.rows(), "lrrl")
+        terminal.show(*self.remarks())
+
+    def remarks(self) -> list[str]:
+        """What the table does not hold."""
+        if self.coverage is None:
+            return []
+        kind = "sets of classes" if hasattr(self.estimator, "classes_") else "intervals"
+        return [f"The {LEVEL:.0%} {kind} hold the truth in {self.coverage:.1%} of these rows."]
 
     def rows(self) -> list[tuple[str, ...]]:
         """The cells of a table, under `HEADS`."""
@@ -46,10 +68,12 @@ class Scores:
 
     def to_json(self) -> dict[str, Any]:
         """The part of a result for scripts."""
-        return {"scored_rows": self.n_rows, "scores": self.model, "baseline": self.baseline}
+        result = {"scored_rows": self.n_rows, "scores": self.model, "baseline": self.baseline}
+        return result if self.coverage is None else result | {"coverage": self.coverage}
 
 
 HEADS = ("metric", "model", "baseline", "better is")
+LEVEL = 0.9
 
 
 def _usual_metrics(loss: Loss) -> Sequence[str]:
@@ -61,6 +85,21 @@ def _usual_metrics(loss: Loss) -> Sequence[str]:
             continue
         return names
     return ()
+
+
+def _coverage(estimator: Any, X: Any, truth: Truth) -> float | None:
+    if not has_intervals(estimator):
+        return None
+    try:
+        if hasattr(estimator, "predict_set"):
+            sets = estimator.predict_set(X, LEVEL)
+            is_held = sets[np.arange(len(truth)), truth.y[0].astype(int)]
+        else:
+            lower, upper = (bound.T for bound in estimator.predict_interval(X, LEVEL))
+            is_held = (lower <= truth.y) & (truth.y <= upper)
+    except DataError:  # too few rows calibrated it for this level
+        return None
+    return float(truth.mean(is_held).mean())
 
 
 def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Scores:
@@ -78,7 +117,7 @@ def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Sc
         found = estimator.evaluate(**given, metric=names)
         constant = Ensemble.of(loss.baseline(read.truth, read.offset))
         flat = estimator._with(replace(model, ensemble=constant)).evaluate(**given, metric=names)
-    scores = Scores(len(examples), {}, {}, {})
+    scores = Scores(estimator, examples, {}, {}, {}, _coverage(estimator, examples.X, read.truth))
     for name in names:
         plain = _PLAIN_NAMES.get(name, name)
         is_accuracy = plain == "accuracy"
@@ -86,3 +125,10 @@ def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Sc
         scores.baseline[plain] = 1 - flat[name] if is_accuracy else flat[name]
         scores.is_greater_better[plain] = is_accuracy or is_greater_better(name, name)
     return scores
+
+
+def shares_of_gain(estimator: Any) -> dict[str, float]:
+    """How much each column's splits lowered the loss, largest first."""
+    gains = estimator.importance()
+    total = sum(gains.values()) or 1.0
+    return {name: gain / total for name, gain in gains.items()}

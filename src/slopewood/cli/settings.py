@@ -5,13 +5,23 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
+from itertools import pairwise
 from typing import Any
 
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.options import Group, flag_of, parameter
 from slopewood.errors import ParameterError
 from slopewood.params import tasks
-from slopewood.params.declare import COLUMN, DICT, FUNCTION, LIST, STATE, Auto, describe_allowed
+from slopewood.params.declare import (
+    COLUMN,
+    COUNT,
+    DICT,
+    FLAG,
+    FUNCTION,
+    LIST,
+    STATE,
+    describe_allowed,
+)
 
 # Each estimator's parameters, by the name of its class.
 ESTIMATORS: dict[str, Any] = {
@@ -19,6 +29,7 @@ ESTIMATORS: dict[str, Any] = {
     "BoostClassifier": tasks.ClassifierParams,
     "BoostRanker": tasks.RankerParams,
     "BoostSurvival": tasks.SurvivalParams,
+    "BoostDistribution": tasks.DistributionParams,
 }
 _ONLY_IN_PYTHON = ("callbacks", "warm_start")
 _WORDS = {"none": None, "true": True, "false": False}
@@ -32,7 +43,11 @@ class Setting:
     meaning: str
     defaults: list[Any]
     allowed: list[Any]
-    is_switch: bool
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether it can be true or false."""
+        return FLAG in self.allowed
 
     def allows(self, value: Any) -> bool:
         """Whether some estimator takes a value."""
@@ -49,11 +64,15 @@ class Setting:
         meaning = " ".join(own for own in sentences if not own.startswith("A function"))
         meaning = as_flags(meaning.replace(", or a function of the round", "").replace("`", ""))
         default = f" [default: {self.defaults[0]}]" if len(set(self.defaults)) == 1 else ""
-        return meaning + ("" if self.is_switch else f" Takes {self.choices()}.") + default
+        return f"{meaning} Takes {self.choices()}.{default}"
 
     def choices(self) -> str:
         """The allowed values, as they are typed."""
-        words = describe_allowed(self.allowed).replace("'", "")
+        words = (
+            describe_allowed(self.allowed)
+            .replace("'", "")
+            .replace(f" and at most {COUNT.at_most}", "")
+        )
         return words.replace("a dict", "name=value,...").replace("a list", "a comma-separated list")
 
 
@@ -61,8 +80,7 @@ def _collect() -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
     for declared in (own for kind in ESTIMATORS.values() for own in fields(kind)):
         if declared.name not in _ONLY_IN_PYTHON:
-            is_switch = declared.type in (bool, bool | Auto)
-            blank = Setting(declared.name, declared.metadata["meaning"], [], [], is_switch)
+            blank = Setting(declared.name, declared.metadata["meaning"], [], [])
             setting = settings.setdefault(declared.name, blank)
             setting.defaults.append(declared.default)
             listed = {*map(str, [*setting.allowed, FUNCTION, STATE])}
@@ -133,22 +151,36 @@ def _parse(setting: Setting, given: Sequence[str]) -> Any:
     raise Mistake(f"{flag_of(setting.name)} must be {setting.choices()}; got {text!r}.")
 
 
-def _gather(**given: Any) -> dict[str, Any]:
-    return {
-        name: value if SETTINGS[name].is_switch else _parse(SETTINGS[name], value)
-        for name, value in given.items()
-    }
+def _gather(**given: list[str]) -> dict[str, Any]:
+    return {name: _parse(SETTINGS[name], texts) for name, texts in given.items()}
 
 
 def flags() -> Group:
     """The flags, which are gathered into the estimator's keyword arguments."""
-    parameters = []
-    for name, setting in SETTINGS.items():
-        flag = flag_of(name)
-        details = {"help": setting.describe(), "rich_help_panel": "Model parameters"}
-        if setting.is_switch:
-            own = parameter(name, bool | None, None, f"{flag}/--no-{flag[2:]}", **details)
-        else:
-            own = parameter(name, list[str] | None, None, flag, metavar="VALUE", **details)
-        parameters.append(own)
+    parameters = [
+        parameter(
+            name,
+            list[str] | None,
+            None,
+            flag_of(name),
+            metavar="[VALUE]" if setting.is_switch else "VALUE",
+            help=setting.describe(),
+            rich_help_panel="Model parameters (a [VALUE] that is left out is true)",
+        )
+        for name, setting in SETTINGS.items()
+    ]
     return Group(parameters, _gather)
+
+
+def spell_out_switches(arguments: Sequence[str]) -> list[str]:
+    """Let --name stand for --name true, and --no-name for false. Typer has no optional values."""
+    switches = {flag_of(name): setting for name, setting in SETTINGS.items() if setting.is_switch}
+    spelled = []
+    for argument, following in pairwise([*arguments, "--"]):
+        if setting := switches.get(argument):
+            has_value = not following.startswith("-") and setting.allows(_scalar(following))
+            argument += "" if has_value else "=true"
+        elif (positive := argument.replace("--no-", "--", 1)) in switches:
+            argument = f"{positive}=false"
+        spelled.append(argument)
+    return spelled

@@ -11,6 +11,7 @@ import polars as pl
 from slopewood.cli import terminal
 from slopewood.cli.files import check_outputs, find_inputs, input_names, load_model
 from slopewood.cli.mistakes import Mistake, in_rows
+from slopewood.cli.tables.cells import Batch
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.reader import Reader, Rows
 
@@ -54,15 +55,18 @@ class Stream:
         self.n_rows = 0
         self.columns: list[str] = []
 
-    def batches(self) -> Iterator[Rows]:
-        """The model's columns."""
+    def whole(self) -> Batch:
+        """The model's columns, all at once."""
+        return self.reader.read(self._inputs)
+
+    def _batches(self) -> Iterator[Rows]:
         batches = self.reader.stream(self._inputs)
         return batches if self._job.n_jobs == 1 else _one_ahead(batches)
 
     def results(self, compute: Compute, label: str, is_printed: bool) -> Iterator[pl.DataFrame]:
         """The kept columns and the computed ones."""
         with terminal.progress(label, "rows", not is_printed) as advance:
-            for rows in self.batches():
+            for rows in self._batches():
                 with in_rows(self._job.table, rows.raw.rows):
                     computed = compute(rows.frame)
                 kept = {self.reader.names[i]: rows.raw.frame.to_series(i) for i in self._kept}
@@ -76,6 +80,6 @@ class Stream:
 
     def conclude(self) -> None:
         """Say what was read and written."""
-        terminal.tell(*self.reader.notes(), *self.reader.new_categories())
+        terminal.tell(*self.reader.notes())
         if self._job.output:
             terminal.tell(f"Wrote {self.n_rows:,} rows to {self._job.output}")

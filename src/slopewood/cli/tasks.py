@@ -1,7 +1,7 @@
 """Which estimator a table and the flags ask for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ TASKS = {
     "classification": "BoostClassifier",
     "ranking": "BoostRanker",
     "survival": "BoostSurvival",
+    "distribution": "BoostDistribution",
 }
 _LARGEST_CLASS = 10
 _ROWS_PER_CLASS = 5
@@ -34,7 +35,7 @@ class Task:
 
 
 def _takes(task: str, name: str, value: Any) -> bool:
-    declared = ESTIMATORS[TASKS[task]].__dataclass_fields__.get(name)
+    declared = next((own for own in fields(ESTIMATORS[TASKS[task]]) if own.name == name), None)
     return declared is not None and any(value in option for option in declared.metadata["allowed"])
 
 

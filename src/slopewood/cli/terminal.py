@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from rich.text import Text
 
 from slopewood.cli.mistakes import printable
 
+MOST_RANKED = 10
 _BAR_WIDTH = 24
 
 
@@ -42,7 +43,7 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 1e3 <= abs(value) < 1e12 else f"{value:#.4g}"
 
 
-def bar(share: float) -> str:
+def _bar(share: float) -> str:
     """A bar of a length from 0 to 1."""
     return ("█" if _encodable("█") == "█" else "#") * round(share * _BAR_WIDTH)
 
@@ -58,6 +59,15 @@ def show_table(title: str, heads: Sequence[str], rows: Sequence[Sequence[str]], 
         table.add_row(*(Text(_encodable(cell), "cyan" if "█" in cell else "") for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 200)
     console.print(Text(f"\n{_encodable(title)}", "bold"), table, sep="\n")
+
+
+def show_ranking(
+    title: str, head: str, amounts: Mapping[str, float], spell: Callable[[float], str]
+) -> None:
+    """Print the first of some columns, which come largest first, with bars."""
+    shown = [(name, amount) for name, amount in amounts.items() if amount > 0][:MOST_RANKED]
+    rows = [(name, spell(amount), _bar(amount / shown[0][1])) for name, amount in shown]
+    show_table(title, ["column", head, ""], rows, "lrl")
 
 
 def _finite(value: Any) -> Any:

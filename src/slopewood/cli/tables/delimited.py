@@ -11,6 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
@@ -18,9 +19,18 @@ from slopewood.cli.tables.cells import Batch, Sheet
 from slopewood.cli.tables.headers import HEAD_ROWS, count_names, find_header
 from slopewood.cli.tables.options import Reading
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 3 * 2**20
 MOST_ROW_BYTES = 2**24
 _SEPARATORS = "\t;,|"  # a tie goes to the first, as commas are also found in numbers and names
+
+
+def _count(block: bytes, character: str) -> int:
+    """Several times as fast as `bytes.count`."""
+    return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
+
+
+def _as_bytes(part: str | bytes) -> bytes:
+    return part.encode() if isinstance(part, str) else part
 
 
 def _blocks(path: Path, encoding: str | None) -> Iterator[bytes]:
@@ -30,20 +40,20 @@ def _blocks(path: Path, encoding: str | None) -> Iterator[bytes]:
         start = file.peek(1)
         if encoding or (b"\r" in start and b"\n" not in start):
             file = io.TextIOWrapper(file, encoding or "utf-8")
-        while parts := [*filter(None, [file.read(BLOCK_BYTES)])]:
-            quote = '"' if isinstance(parts[0], str) else b'"'
-            n_quotes = parts[0].count(quote) if quote in parts[0] else 0
+        while most := _as_bytes(file.read(BLOCK_BYTES)):
+            parts = [most]
+            n_quotes = _count(most, '"')
             room = MOST_ROW_BYTES
             # An odd number of quotes means that a quoted cell goes on in the next line.
             while (len(parts) == 1 or n_quotes % 2) and room > 0:
-                if not (line := file.readline(MOST_ROW_BYTES)):
+                if not (line := _as_bytes(file.readline(MOST_ROW_BYTES))):
                     break
-                if len(line) == MOST_ROW_BYTES:
+                if len(line) >= MOST_ROW_BYTES:
                     raise Mistake(f"a row is over the limit of {MOST_ROW_BYTES >> 20} MiB.")
                 parts.append(line)
-                n_quotes += line.count(quote)
+                n_quotes += line.count(b'"')
                 room -= len(line)
-            yield "".join(parts).encode() if isinstance(quote, str) else b"".join(parts)
+            yield b"".join(parts)
 
 
 def _records(block: bytes, separator: str, is_strict: bool = True) -> Any:
@@ -101,7 +111,7 @@ class _Parser:
         if any(column.count() for column in frame.get_columns()[self._n_named :]):
             return None
         if frame.to_series(-1).has_nulls():
-            n_between = block.count(separator.encode())
+            n_between = _count(block, separator)
             if has_quotes:
                 n_inside = pl.all().str.count_matches(separator, literal=True).sum()
                 n_between -= sum(frame.select(n_inside).row(0))

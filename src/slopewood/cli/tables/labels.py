@@ -19,9 +19,9 @@ def _is_among(plain: pl.Series, spellings: Sequence[str]) -> pl.Series:
 
 def _respell(text: pl.Series, old: pl.Series, new: pl.Series) -> pl.Series:
     is_changed = old.ne_missing(new)
-    return (
-        text.replace(old.filter(is_changed), new.filter(is_changed)) if is_changed.any() else text
-    )
+    if not is_changed.any():
+        return text
+    return text.replace(old.filter(is_changed), new.filter(is_changed))
 
 
 def learn_labels(text: pl.Series, reading: Reading) -> pl.Series:
@@ -52,18 +52,16 @@ def _as_code(plain: pl.Series) -> pl.Series:
 
 
 class Labels:
-    """Reads one column's batches as the categories of training, and counts the other ones."""
+    """Reads one column's batches as the categories of training."""
 
     def __init__(self, known: Sequence[str], reading: Reading) -> None:
         self._reading = reading
         self._known = pl.Series(known, dtype=pl.String)
         self._plain = _plain(self._known)
-        self.n_new = 0
-        self.first_new = ""
 
     def __call__(self, cells: Cells) -> pl.Series:
         text = cells.values
-        spellings = text.drop_nulls().unique(maintain_order=True)
+        spellings = text.drop_nulls().unique()
         is_known = spellings.is_in(self._known.implode())
         odd = spellings.filter(~is_known | _is_among(spellings, self._reading.missing))
         if odd.is_empty():
@@ -73,7 +71,4 @@ class Labels:
         found = found.fill_null(_look_up(_as_code(plain), _as_code(self._plain), self._known))
         is_missing = found.is_null() & _is_among(plain, [*MISSING, *MISSING_UNLESS_TEXT])
         is_missing |= _is_among(plain, self._reading.missing)
-        if len(new := odd.filter(found.is_null() & ~is_missing)):
-            self.n_new += int(text.is_in(new.implode()).sum())
-            self.first_new = self.first_new or new[0]
         return _respell(text, odd, found.fill_null(odd).set(is_missing, None))

@@ -98,7 +98,9 @@ class Numbers:
     def _parse(self, cells: Cells) -> pl.Series:
         text = cells.values
         # Most cells need no more than this. After a decimal comma, "1.234" must not pass.
-        direct = text.str.replace_many([",", "."], [".", "_"]) if self._mark == "," else text
+        direct = text
+        if self._mark == ",":
+            direct = text.str.replace(".", "_", literal=True).str.replace(",", ".", literal=True)
         numbers = direct.cast(pl.Float64, strict=False)
         if numbers.null_count() == text.null_count():
             return numbers

@@ -84,17 +84,8 @@ class Reader:
 
     def notes(self) -> list[str]:
         """What the user should know about the rows that have been read."""
-        notes = [f"Skipped {self._n_empty:,} empty rows."] if self._n_empty else []
+        notes = [f"Empty rows skipped: {self._n_empty:,}."] if self._n_empty else []
         return notes + self.meanings.notes
-
-    def new_categories(self) -> list[str]:
-        """A line for each column that has held categories which the model does not know."""
-        return [
-            f"Column {name!r} has categories that the model does not know, such as "
-            f"{labels.first_new!r:.60}, in {labels.n_new:,} rows."
-            for name, labels in self._converters.items()
-            if isinstance(labels, Labels) and labels.n_new
-        ]
 
     def _filled_batches(self) -> Iterator[Batch]:
         unmet = set(self._reading.skip_row)
@@ -151,6 +142,12 @@ class Reader:
                 if may_be_totals:
                     sums.check(frame, batch.rows[-1])
                 yield Rows(frame, batch)
+
+    def read(self, columns: Mapping[str, tuple[int, Column]]) -> Batch:
+        """All of `stream` at once."""
+        parts = [(rows.frame, rows.raw.rows) for rows in self.stream(columns)]
+        frame = pl.concat([frame for frame, _ in parts], how="vertical_relaxed")
+        return Batch(frame, pl.concat([rows for _, rows in parts], rechunk=True))
 
     def _convert(self, name: str, batch: Batch, position: int, column: Column) -> pl.Series:
         cells = self.cells(batch, position)

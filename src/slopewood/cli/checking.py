@@ -1,0 +1,28 @@
+"""`slopewood check`."""
+
+from slopewood.cli import terminal
+from slopewood.cli.mistakes import in_rows
+from slopewood.cli.streaming import Job, Stream
+
+
+def run(job: Job, as_json: bool) -> bool:
+    """Compare a table with the training data, and return whether nothing was found."""
+    stream = Stream(job)
+    whole = stream.whole()
+    with in_rows(job.table, whole.rows):
+        result = stream.estimator.check(whole.frame).to_dict()
+    stream.conclude()
+    for finding in result["findings"]:
+        finding["first_rows"] = whole.rows.gather(finding["first_rows"]).to_list()
+    if as_json:
+        terminal.show_json(result)
+        return result["ok"]
+    summary = f"Rows outside the training data: {result['n_flagged']:,} of {result['n_rows']:,}"
+    rows = [
+        (own["column"], f"{own['n_rows']:,}", str(own["first_rows"][0]), own["message"])
+        for own in result["findings"]
+    ]
+    if rows:
+        terminal.show_table(summary, ["column", "rows", "first row", "finding"], rows, "lrrl")
+    terminal.show(*([] if rows else [summary]), *result["notes"])
+    return result["ok"]

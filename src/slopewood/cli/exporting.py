@@ -1,0 +1,66 @@
+"""`slopewood export`."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from slopewood.cli import terminal
+from slopewood.cli.files import check_outputs, load_model
+from slopewood.cli.mistakes import Mistake, in_rows
+from slopewood.cli.streaming import Job, Stream
+from slopewood.cli.tables.options import Reading
+from slopewood.errors import ModelFileError, ParameterError
+from slopewood.formats.export import choose_format
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except (ParameterError, ModelFileError) as error:
+        raise Mistake(
+            re.sub(r"\bformat(?= must)|the format(?= ')", "--format", str(error))
+        ) from None
+    except ModuleNotFoundError as error:  # each format's library is optional
+        package = "slopewood[onnx]" if "onnx" in str(error.name) else error.name
+        raise Mistake(f'this export needs {error.name}: pip install "{package}"') from None
+
+
+def run(
+    model: Path,
+    output: Path,
+    format: str | None,
+    verify: Path | None,
+    connection: str | None,
+    reading: Reading,
+    as_json: bool,
+) -> None:
+    """Write a model in another format, if it passes any verification."""
+    check_outputs([output], [model, verify])
+    with _naming_flags():
+        format = choose_format(output, format)
+    if (connection is not None) != (format == "postgresql" and verify is not None):
+        raise Mistake("--connection is needed to verify --format postgresql, and has no other use.")
+    result: dict[str, object] = {"output": output, "format": format}
+    if verify is None:
+        if reading != Reading():
+            raise Mistake("the flags for reading a table need --verify.")
+        with _naming_flags():
+            load_model(model, None).export(output, format)
+        summary = f"Wrote {output}"
+    else:
+        stream = Stream(Job(model, verify, None, [], None, reading))
+        whole = stream.whole()
+        with _naming_flags(), in_rows(verify, whole.rows):
+            worst = stream.estimator.export(output, format, whole.frame, connection)
+        stream.conclude()
+        result |= {"verified_rows": len(whole.rows), "largest_error": worst}
+        summary = (
+            f"Wrote {output}. On {len(whole.rows):,} rows, its largest error is {worst:.1e} of the "
+            "margins' spread."
+        )
+    if as_json:
+        terminal.show_json(result)
+    else:
+        terminal.show(summary)
