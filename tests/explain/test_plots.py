@@ -194,3 +194,20 @@ def test_shaps_own_plots_accept_an_explanation(classifier):
     plt.close("all")
     assert "gappy" in row_labels(shap.plots.beeswarm(converted, show=False))
     shap.plots.scatter(converted[:, "kind"], show=False)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"loss": "quantile", "quantile": [0.1, 0.5, 0.9]}], ids=str
+)
+def test_intervals_are_drawn_in_order_and_their_coverage_counted(settings, classifier):
+    model = sw.BoostRegressor(n_estimators=10, **settings).fit(X[:140], Y[:140])
+    model = model.calibrate(X[140:], Y[140:])
+    lower, upper = model.predict_interval(X[80:], 0.8)
+    ax = drawn(sw.plot.intervals(model, X[80:], Y[80:], level=0.8))
+    np.testing.assert_allclose(sorted(bar.get_y() for bar in ax.patches), np.sort(lower))
+    assert (np.diff(ax.lines[0].get_ydata()) >= 0).all()
+    is_outside = (Y[80:] < lower) | (Y[80:] > upper)
+    assert len(ax.collections[1].get_offsets()) == is_outside.sum()
+    assert f"80% intervals hold {1 - is_outside.mean():.1%}" in ax.get_title("left")
+    with pytest.raises(sw.ParameterError, match="no prediction intervals"):
+        sw.plot.intervals(classifier, FRAME)

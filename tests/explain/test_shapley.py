@@ -256,3 +256,25 @@ def test_bad_backgrounds_are_named():
         model.explain(X, X.drop(columns="c0"))
     with pytest.raises(sw.ColumnTypeError, match=r"in background.*'c1'"):
         model.explain(X, X.assign(c1="text"))
+
+
+def test_a_loaded_xgboost_model_gets_xgboosts_own_values(tmp_path):
+    xgb = pytest.importorskip("xgboost")
+    X, y = smooth(300, noise=0.5)
+    X = with_gaps(X).astype(np.float32)
+    rows = xgb.DMatrix(X, y > 1, nthread=1)
+    peer = xgb.train({"objective": "binary:logistic", "nthread": 1}, rows, 10)
+    peer.save_model(tmp_path / "peer.json")
+    model = sw.load(tmp_path / "peer.json")
+    found, pairs = model.explain(X, interactions=True), peer.predict(rows, pred_interactions=True)
+    np.testing.assert_allclose(found.interactions, pairs[:, :-1, :-1], atol=1e-5)
+    np.testing.assert_allclose(found.base, pairs[:, -1, -1], atol=1e-5)
+    for kind, theirs in ("gain", "total_gain"), ("cover", "total_cover"), ("count", "weight"):
+        expected = {f"x{n[1:]}": own for n, own in peer.get_score(importance_type=theirs).items()}
+        assert model.importance(kind) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_distributions_outputs_are_its_parameters():
+    X, y = smooth(200, noise=0.5)
+    model = sw.BoostDistribution(n_estimators=3).fit(X, y)
+    assert assert_adds_up(model, X).output_names == ["mean", "scale"]

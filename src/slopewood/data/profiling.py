@@ -76,8 +76,9 @@ class Profiler:
 
     def _add_categories(self, index: int, values: Values, codes: Array, column: Column) -> None:
         self._is_categorical[index] = True
-        self._has_missing[index] = codes.min() < 0
-        self._sample[index, values.data[self._rows] >= 0] = 0.0
+        if codes.min() < 0:
+            self._has_missing[index] = True
+            self._sample[index, values.data[self._rows] >= 0] = 0.0
         if len(column.categories) < len(values.labels):
             is_rare = np.array([*(label not in column.codes for label in values.labels), False])
             self._rare[index] = np.count_nonzero(is_rare.take(codes)) / len(codes)
@@ -91,11 +92,14 @@ class Profiler:
         if low != low:
             self._has_missing[index] = True
             low = np.fmin.reduce(data)
-        picked = np.concatenate([(low, np.fmax.reduce(data)), values.data[self._rows]])
+        high, sample = np.fmax.reduce(data), values.data[self._rows]
         if column is not PLAIN:
-            picked = encode(replace(values, data=picked, missing=None), column, "")
-        self._low[index], self._high[index] = picked[:2]
-        self._sample[index] = picked[2:]
+            picked = replace(values, data=np.concatenate([(low, high), sample]), missing=None)
+            encoded = encode(picked, column, "")
+            low, high, sample = encoded[0], encoded[1], encoded[2:]
+        self._low[index] = low
+        self._high[index] = high
+        self._sample[index] = sample
         if values.missing is not None:
             self._sample[index, values.missing[self._rows]] = np.nan
 

@@ -80,6 +80,11 @@ class Explaining(Predicting):
     def _output_names(self) -> list[str]:
         model = self._fitted()
         n_outputs = model.ensemble.n_outputs
+        if model.distribution is not None:
+            from slopewood.losses.likelihood import FAMILIES
+
+            named = FAMILIES[model.distribution].parameters(np.zeros((n_outputs, 1)))
+            return sorted(named, key=lambda name: name == "df")  # whose margin is the last
         if model.classes is not None and len(model.classes) > 2:
             return [*map(str, model.classes)]
         if model.classes is not None and n_outputs == 1:
@@ -107,7 +112,7 @@ class Explaining(Predicting):
         """
         from slopewood.explain.explainer import Explainer
         from slopewood.explain.shapley import by_column
-        from slopewood.explain.slopes import secant_slopes
+        from slopewood.explain.slopes import find_slopes
 
         model, table = self._fitted(), self._table(X)
         if not isinstance(window, Mapping | None):
@@ -122,7 +127,7 @@ class Explaining(Predicting):
             widths[index] = float(width)
         sources = Explainer.of(model).inputs.sources
         n_columns = len(sources) if used_only else model.schema.n_columns
-        slopes = secant_slopes(model, table, widths, self.n_jobs)
+        slopes = find_slopes(model, table, widths, self.n_jobs)
         return by_column(slopes, sources, n_columns, "slopes")
 
     def check(self, X: Any) -> Report:

@@ -139,8 +139,9 @@ def _check_categories(table: Table, index: int, codes: Array, rare: float) -> It
 
 def rare_share(schema: Schema, index: int) -> float:
     """The share of training rows whose category the model does not list."""
-    at = schema.profile and schema.profile.find(index)
-    return 0.0 if at is None or not schema.profile else float(schema.profile.spans["rare"][at])
+    if schema.profile is None or (at := schema.profile.find(index)) is None:
+        return 0.0
+    return float(schema.profile.spans["rare"][at])
 
 
 def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
@@ -169,9 +170,10 @@ def _sparse_suspects(rows: Any, profile: Profile) -> Ints:
 
 def _columns(table: Table) -> Iterator[tuple[int, Array]]:
     profile, rows = table.schema.profile, table.sparse
-    if rows is None:
-        yield from ((index, table.column(index)) for index in range(table.schema.n_columns))
-    elif profile is not None:
+    if profile is None or rows is None:
+        indices = table.schema.encoded if profile is None else range(table.schema.n_columns)
+        yield from ((index, table.column(index)) for index in indices)
+    else:
         suspects = _sparse_suspects(rows, profile)
         picked = rows[:, suspects].tocsc()
         for place, index in enumerate(suspects.tolist()):

@@ -1,7 +1,6 @@
 """Running the kernels on a table, and keeping what was prepared for them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -115,10 +114,10 @@ class Explainer:
         return max(16 * TASK_ROWS, _CELLS_PER_CALL // (self.inputs.ensemble.n_trees + 1))
 
     def input_slopes(self, table: Table, n_jobs: int | None) -> Iterator[tuple[slice, Floats]]:
-        """Runs of rows, each with the trees' derivatives (rows, outputs, inputs)."""
+        """Runs of rows, each with its derivatives (rows, outputs, inputs); none if all are 0."""
         ensemble = self.inputs.ensemble
         if not len(ensemble.terms):
-            ensemble = replace(Ensemble.of(ensemble.baseline), nodes=ensemble.nodes)
+            return
         parts = ensemble.nodes, ensemble.terms, ensemble.starts
         with _team(table.n_rows * ensemble.n_trees * _WORK_PER_WALK, n_jobs) as team:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):

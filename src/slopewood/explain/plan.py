@@ -150,10 +150,11 @@ def _lookups(ensemble: Ensemble, paths: _Paths, chosen: Ints) -> tuple[Records, 
     lookups["last_bit"] = ensemble.categories[first_codes + sizes - 1].astype(np.int64) + 2
     lookups["first"] = np.cumsum(lookups["last_bit"] + 1) - lookups["last_bit"] - 1
     places = np.arange(sizes.sum()) + (first_codes - np.cumsum(sizes) + sizes).repeat(sizes)
-    bits = np.zeros((lookups["last_bit"] + 1).sum(), bool)
-    bits[lookups["first"].repeat(sizes) + ensemble.categories[places] + 1] = True
-    bits[lookups["first"]] = ~nodes["missing_left"][chosen]
-    return lookups, np.packbits(bits, bitorder="little")
+    ones = lookups["first"].repeat(sizes) + ensemble.categories[places] + 1
+    ones = np.append(ones, lookups["first"][~nodes["missing_left"][chosen]])
+    bits = np.zeros((lookups["last_bit"] + 1).sum() // 8 + 1, np.uint8)
+    np.add.at(bits, ones >> 3, (1 << (ones & 7)).astype(np.uint8))
+    return lookups, bits
 
 
 def _linear_leaves(ensemble: Ensemble, paths: _Paths, chosen: Ints) -> tuple[Records, Records]:

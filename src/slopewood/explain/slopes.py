@@ -39,12 +39,11 @@ def _chain(derived: Derived, cells: Floats, slopes: Floats) -> Iterator[Floats]:
     return (np.where(np.isfinite(own), own, 0.0) for own in added)
 
 
-def exact_slopes(model: Model, table: Table, n_jobs: int | None) -> Floats:
+def _derivatives(model: Model, table: Table, cells: Floats, n_jobs: int | None) -> Floats:
     """Derivatives (rows, outputs, sources), by the chain rule through derived columns."""
     schema, explainer = model.schema, Explainer.of(model)
     inputs, n_direct = explainer.inputs, len(explainer.inputs.direct)
     result = new_result((table.n_rows, model.ensemble.n_outputs, len(inputs.sources)), "slopes")
-    cells = table.cells(inputs.sources)
     for rows, slopes in explainer.input_slopes(table, n_jobs):
         result[rows, :, inputs.direct] = slopes[:, :, :n_direct]
         for place in range(n_direct, len(inputs.used)):
@@ -71,13 +70,14 @@ def tree_sums(
     return sums if offsets is None else sums + offsets
 
 
-def secant_slopes(
+def find_slopes(
     model: Model, table: Table, widths: Mapping[int, float], n_jobs: int | None
 ) -> Floats:
-    """Slopes (rows, outputs, sources) across a window around each value, for some columns."""
+    """Derivatives (rows, outputs, sources), or slopes across a window where one is given."""
     sources = Explainer.of(model).inputs.sources
-    columns = dict(zip(sources.tolist(), table.cells(sources).T, strict=True))
-    result = exact_slopes(model, table, n_jobs)
+    cells = table.cells(sources)
+    columns = dict(zip(sources.tolist(), cells.T, strict=True))
+    result = _derivatives(model, table, cells, n_jobs)
     for place, index in enumerate(sources.tolist()):
         if width := widths.get(index):
             low, high = (

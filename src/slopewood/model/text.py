@@ -78,7 +78,7 @@ def branch_texts(
     elif threshold == -math.inf and missing_left:
         return f"{name} is missing", f"{name} is present"
     else:
-        cut = value_text(schema.column(index), threshold)
+        cut = value_text(schema.column(index), threshold, 6 if shorten else 9)
         left, right = f"{name} < {cut}", f"{name} >= {cut}"
     return (f"{left} or missing", right) if missing_left else (left, f"{right} or missing")
 
