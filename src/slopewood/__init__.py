@@ -7,6 +7,7 @@ from slopewood.errors import ColumnTypeError, DataError, ModelFileError, Paramet
 
 if TYPE_CHECKING:
     from slopewood.boosting.callbacks import Round
+    from slopewood.estimators.additive import AdditiveClassifier, AdditiveRegressor
     from slopewood.estimators.classifier import BoostClassifier
     from slopewood.estimators.combining import average, join
     from slopewood.estimators.distribution import BoostDistribution
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from slopewood.explain.checking import Finding, Report
     from slopewood.explain.explanation import Explanation
     from slopewood.families.distribution import Distribution, Uncertainty
+    from slopewood.families.shapes import Axis, Shape
     from slopewood.losses.user import CustomLoss
     from slopewood.metrics.catalogue import Metric
     from slopewood.model.view import Node, Slope
@@ -25,6 +27,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AdditiveClassifier",
+    "AdditiveRegressor",
+    "Axis",
     "BoostClassifier",
     "BoostDistribution",
     "BoostRanker",
@@ -45,6 +50,7 @@ __all__ = [
     "PurgedFolds",
     "Report",
     "Round",
+    "Shape",
     "Slope",
     "Uncertainty",
     "average",
@@ -55,6 +61,9 @@ __all__ = [
 
 # Imported on first use, so that the command line's help needs neither Numba nor scikit-learn.
 _HOMES = {
+    "AdditiveClassifier": "estimators.additive",
+    "AdditiveRegressor": "estimators.additive",
+    "Axis": "families.shapes",
     "BoostClassifier": "estimators.classifier",
     "BoostDistribution": "estimators.distribution",
     "BoostRanker": "estimators.ranker",
@@ -71,6 +80,7 @@ _HOMES = {
     "PurgedFolds": "validation.folds",
     "Report": "explain.checking",
     "Round": "boosting.callbacks",
+    "Shape": "families.shapes",
     "Slope": "model.view",
     "Uncertainty": "families.distribution",
     "average": "estimators.combining",

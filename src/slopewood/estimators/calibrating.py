@@ -86,8 +86,7 @@ class Calibrating(Booster):
         whole._fit_once(X, y, sample_weight, eval_set, start_margin, group, eval_group)
         outputs = []
         for rows in folds:
-            twin = whole._twin()
-            watched = eval_set if twin.n_estimators == "auto" else None
+            twin, watched = whole._twin(eval_set)
             weight = train.truth.without(rows).weight
             try:
                 twin._fit_once(X, y, weight, watched, start_margin, group, None)
@@ -107,16 +106,17 @@ class Calibrating(Booster):
     def _fit_once(self, *given: Any) -> Self:
         return super().fit(*given)
 
-    def _twin(self) -> Self:
-        """An estimator that fits as this one did. Whatever ended a plain fit, it ends there too."""
+    def _twin(self, eval_set: Any) -> tuple[Self, Any]:
+        """An estimator that fits as this one did, and its eval_set. A plain fit ends as early."""
         twin = copy(self)
         twin.warm_start = False
-        if self.n_estimators != "auto":
-            twin.n_estimators = min(max(self.n_estimators_, 1), self.n_estimators)
-            twin.early_stopping_rounds = twin.callbacks = None
-            twin.validation_time = twin.validation_group = None
-            twin.validation_fraction = Params.validation_fraction
-        return twin
+        if isinstance(self.n_estimators, str):
+            return twin, eval_set
+        twin.n_estimators = max(self.n_estimators_, 1)
+        twin.early_stopping_rounds = twin.callbacks = None
+        twin.validation_time = twin.validation_group = None
+        twin.validation_fraction = Params.validation_fraction
+        return twin, None
 
     def _unweighted(self) -> Self:
         """A reader that keeps the user's own weights, as coverage is not about `class_weight`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from sklearn.base import RegressorMixin
+from sklearn.utils import column_or_1d
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
@@ -44,6 +45,13 @@ class BoostDistribution(DistributionParams, RegressorMixin, OwnRecipe, NumericBo
     >>> model.predict_distribution([[1], [3]]).parameters["scale"].round()
     array([1., 3.])
     """
+
+    def _learn_target(
+        self, y: Any, n_rows: int, weight: Floats | None
+    ) -> tuple[Array | None, Floats]:
+        numbers = self._read_target(y, n_rows, None)
+        column_or_1d(y, warn=True)  # scikit-learn's convention for a single target in a table
+        return None, numbers
 
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         return targets.read_numbers(y, n_rows, "y")[None]
@@ -141,3 +149,8 @@ class BoostDistribution(DistributionParams, RegressorMixin, OwnRecipe, NumericBo
             members.insert(0, Distribution(family, margin.copy()))
             first = stop
         return Uncertainty(tuple(members))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.regressor_tags.poor_score = True  # it is no R²
+        return tags

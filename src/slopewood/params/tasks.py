@@ -11,6 +11,8 @@ from slopewood.params.declare import (
     FLAG,
     FRACTION,
     FUNCTION,
+    LIST,
+    PENALTY,
     Auto,
     Estimator,
     Interval,
@@ -45,8 +47,7 @@ def dropping(is_dropped: Callable[[str], bool]) -> Callable[[Estimator], Estimat
 
     def drop(kind: Estimator) -> Estimator:
         own = kind.__annotations__
-        inherited: Any = kind
-        for declared in fields(inherited):
+        for declared in (field for base in kind.__bases__ for field in fields(base)):
             if declared.name not in own and is_dropped(declared.name):
                 own[declared.name] = ClassVar
         return kind
@@ -161,3 +162,67 @@ class DistributionParams(Params):
         "Make `predict_interval` hold its level even if the family is wrong, by further fits that "
         "leave some rows out.",
     )
+
+
+_ADDITIVE = """
+    reg_alpha monotone_constraints interaction_constraints offset metric early_stopping_rounds
+    validation_group callbacks random_state n_jobs verbose intervals
+    quantile huber_delta tweedie_power exposure class_weight
+"""
+
+
+def _is_for_trees(name: str) -> bool:
+    return name not in _ADDITIVE.split() and name not in AdditiveParams.__annotations__
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class AdditiveParams(Params):
+    """For explainable boosting."""
+
+    n_estimators: int | Auto = param(
+        "auto",
+        [COUNT, "auto"],
+        'Rounds for the columns, and again for the pairs. "auto" stops on the rows that each bag '
+        "does without.",
+    )
+    learning_rate: Any = param(
+        "auto",
+        [Interval(above=0), FUNCTION, "auto"],
+        'Share of each step that is taken; "auto" is 0.1.',
+    )
+    pairs: Any = param(
+        "auto",
+        [Interval(whole=True, at_least=0), LIST, "auto"],
+        'How many pairs of columns get a term, or a list of those pairs. "auto" is three times the '
+        "columns, up to 100 over all outputs.",
+    )
+    n_bags: int = param(
+        8,
+        [Interval(whole=True, at_least=1, at_most=1024)],
+        "Models that are averaged, each fitted without a share of the rows. 1 uses all rows.",
+    )
+    max_bins: int = param(
+        1024,
+        [Interval(whole=True, at_least=2, at_most=65535)],
+        "Most steps in a numeric column's shape. A pair has up to 64 along each column.",
+    )
+    min_child_weight: float = param(
+        1.0, [PENALTY], "Smallest sum of Hessians on each side of a cut."
+    )
+    reg_lambda: float = param(1.0, [PENALTY], "L2 penalty on each step.")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+@dropping(_is_for_trees)
+class AdditiveRegressorParams(AdditiveParams, RegressorParams):
+    """For explainable boosting of numeric targets."""
+
+    loss: Any = param("squared", REGRESSION_LOSSES, "What to minimise.")
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+@dropping(_is_for_trees)
+class AdditiveClassifierParams(AdditiveParams, ClassifierParams):
+    """For explainable boosting of class labels."""
+
+    loss: Any = param("log", ["log"], "What to minimise.")
