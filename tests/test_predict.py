@@ -6,6 +6,11 @@ import pytest
 from samples import smooth, trees_of, with_gaps
 
 import slopewood as sw
+from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree
+from slopewood.model.model import Model
+from slopewood.model.schema import Schema
+
+pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 
 
 def output_of(node, row):
@@ -41,6 +46,7 @@ def table(n_rows, seed, n_kinds):
         {"growth": "symmetric"},
         {"growth": "leafwise", "max_leaves": 256},
         {"max_depth": 12},
+        {"max_depth": 12, "linear_leaves": True},
         {"splits": "exact", "max_depth": 8},
     ],
     ids=str,
@@ -92,3 +98,26 @@ def test_each_stage_is_the_model_of_that_many_rounds():
 def test_no_rows_give_no_predictions():
     X, y = smooth()
     assert sw.BoostClassifier(n_estimators=2).fit(X, y > 1).predict_proba(X[:0]).shape == (0, 2)
+
+
+def test_trees_too_deep_for_pieces_are_walked():
+    """A chain of 600 tests, each of which gives one range of x its own number."""
+    x = np.arange(600.0)
+    nodes = np.zeros(1199, NODE)
+    nodes["left"][:-1:2], nodes["threshold"][:-1:2] = np.arange(1, 1199, 2), x[1:]
+    nodes["value"][1::2], nodes["value"][-1] = x[:-1], x[-1]
+    chain = Ensemble.of(np.zeros(1), [[Tree(nodes, NO_CATEGORIES, NO_TERMS)]] * 40)
+    model = sw.BoostRegressor()._with(Model(Schema(1), chain))
+    np.testing.assert_array_equal(model.predict(x[:, None]), 40 * x)
+
+
+def test_an_average_of_constant_and_linear_trees_for_several_outputs():
+    frame, y = table(1500, 0, 9)
+    both = np.column_stack([y, -y * y])
+    models = [
+        sw.BoostRegressor(n_estimators=n, max_depth=depth, linear_leaves=is_linear).fit(frame, both)
+        for n, depth, is_linear in [(5, 11, False), (3, 4, True), (2, 3, False), (2, 11, True)]
+    ]
+    together = sw.average(models).predict(table(2000, 1, 9)[0])
+    apart = [model.predict(table(2000, 1, 9)[0]) for model in models]
+    np.testing.assert_allclose(together, np.mean(apart, axis=0), atol=1e-12)

@@ -12,6 +12,7 @@ from samples import smooth, with_gaps
 import slopewood as sw
 from slopewood.formats import export
 
+pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 RUNTIMES = ["onnx", "c", "sqlite", "duckdb", "postgresql"]
 everywhere = pytest.mark.parametrize("format", RUNTIMES)
 

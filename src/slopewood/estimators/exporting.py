@@ -1,17 +1,115 @@
 """A model in production: one record at a time, or in another format."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary
 
+import numpy as np
+from sklearn.utils.metaestimators import available_if
+
+from slopewood.arrays import Array, Floats
 from slopewood.data.table import Table, open_source
-from slopewood.errors import ParameterError
+from slopewood.errors import ColumnTypeError, ParameterError
 from slopewood.estimators.predicting import Predicting
+from slopewood.explain.unseen import watched_columns
 from slopewood.formats import export, native
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Model
+from slopewood.model.schema import Schema
+from slopewood.predict.records import RecordReader, Unusual
+from slopewood.predict.row import RowPredictor
+
+
+class _Record(NamedTuple):
+    """Marks a mapping as one row, where a table is expected."""
+
+    fields: Mapping[str, Any]
+
+    def as_table(self, schema: Schema) -> Array:
+        names = [*map(str, self.fields)]
+        table = np.empty(1, [(name, object) for name in names])
+        for name, cell in zip(table.dtype.names or (), self.fields.values(), strict=True):
+            table[name][0] = cell
+        if schema.names:
+            return table
+        # A table would be matched by position, but the order of a record's keys means nothing.
+        wanted = tuple(map(schema.name, range(schema.n_columns)))
+        Table.match(open_source(table), replace(schema, names=wanted), "")
+        return table[[*wanted]]
+
+
+class _OneRow:
+    """What a model keeps for predicting single rows."""
+
+    def __init__(self, model: Model) -> None:
+        self.schema = schema = model.schema
+        self._reader = RecordReader(schema, watched_columns(model))
+        self._predictor = RowPredictor(model)
+        self._has_offset = schema.offset is not None or schema.exposure is not None
+
+    def margins(self, X: Any) -> Floats:
+        """Margins (outputs, 1) for a record, or for an array of one row."""
+        if type(X) is _Record:
+            cells = self._reader.encode(self._reader.cells_of(X.fields))
+        elif self.schema.encoded or self._has_offset:
+            cells = self._reader.encode(X[0].tolist())
+        else:
+            return self._predictor.margins(X)
+        return self._predictor.margins(cells, self._reader.offset(cells))
+
+
+_KEPT: WeakKeyDictionary[Ensemble, _OneRow] = WeakKeyDictionary()
+
+
+def _as_record(record: Any) -> _Record:
+    if not isinstance(record, dict | Mapping):
+        raise ColumnTypeError(
+            f"record must be a dict of values by column name; got {type(record).__name__}."
+        )
+    return _Record(record)
 
 
 class Exporting(Predicting):
     """Methods of every estimator."""
+
+    def _margins(self, X: Any, start_margin: Any) -> Floats:
+        model, is_record = self._fitted(), type(X) is _Record
+        is_row = type(X) is np.ndarray and X.shape == (1, model.schema.n_columns)
+        is_single = is_record or (is_row and X.dtype.kind == "f")
+        if is_single and start_margin is None and not model.needs_start_margin:
+            kept = _KEPT.get(model.ensemble)
+            if kept is None or kept.schema is not model.schema:
+                kept = _KEPT[model.ensemble] = _OneRow(model)
+            try:
+                return kept.margins(X)
+            except Unusual:
+                pass
+        return super()._margins(X.as_table(model.schema) if is_record else X, start_margin)
+
+    def predict_one(self, record: Mapping[str, Any], start_margin: Any = None) -> Any:
+        """`predict` for one raw record: a number or label, or an array if there are several.
+
+        The record has a value for each training column, by name or as "x0", "x1" and so on. None
+        is missing, and other keys are ignored.
+
+        Examples
+        --------
+        >>> import pandas as pd, slopewood as sw
+        >>> X = pd.DataFrame({"city": ["Oslo", "Rome"] * 20, "month": range(40)})
+        >>> model = sw.BoostClassifier(n_estimators=9).fit(X, ["cold", "warm"] * 20)
+        >>> model.predict_one({"city": "Rome", "month": None})
+        'warm'
+        """
+        predictions = cast("Any", self).predict(_as_record(record), start_margin)
+        return predictions.item() if predictions.ndim == 1 else predictions[0]
+
+    @available_if(lambda estimator: hasattr(estimator, "predict_proba"))  # type: ignore[untyped-decorator]
+    def predict_proba_one(self, record: Mapping[str, Any], start_margin: Any = None) -> Floats:
+        """A classifier's `predict_proba` for one raw record."""
+        return cast("Any", self).predict_proba(_as_record(record), start_margin)[0]
 
     def export(
         self,
@@ -51,7 +149,7 @@ class Exporting(Predicting):
         exported = export.convert(model, format, Path(path).suffix.lower(), connection)
         error = None
         if verify is not None:
-            table = Table.match(open_source(verify), model.schema, type(self).__name__)
+            table = self._table(verify)
             error = export.verify(exported, model, table, self._margins(verify, None))
         native.write(path, exported.contents)
         return error

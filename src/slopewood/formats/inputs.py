@@ -91,13 +91,7 @@ def raw_columns(table: Table, indices: list[int]) -> Iterator[Array]:
         if cell is Cell.NUMBER and table.schema.column(index).kind is not Kind.CATEGORIES:
             yield table.column(index).astype(np.float64)
         else:
-            yield _raw_column(_values(table, index), cell)
-
-
-def _values(table: Table, index: int) -> Values:
-    source = table._source
-    assert source.read is not None
-    return source.read(table._positions[index])
+            yield _raw_column(table.values(index), cell)
 
 
 def _raw_column(values: Values, cell: Cell) -> Array:

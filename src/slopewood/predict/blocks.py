@@ -2,15 +2,16 @@
 
 import numpy as np
 
-from slopewood.arrays import Bytes, Floats, Ints, Matrix, Records
+from slopewood.arrays import Bytes, Floats, Matrix
 from slopewood.data.search import bin_values
 from slopewood.jit import rule, step, unsigned
 from slopewood.predict.program import BLOCK, Program
-from slopewood.predict.walk import leaf_output, read_cell
+from slopewood.predict.slopes import Slopes, add_linear, fill_block
+from slopewood.predict.walk import read_cell
 from slopewood.simd import load, splat, store, where
 from slopewood.spread import parallel
 
-FUSED = 4  # trees that share a pass over the margins
+FUSED = 4  # pieces that share a pass over the margins
 
 
 @step
@@ -35,9 +36,9 @@ def _fill_strips(program: Program, cells: Matrix, start: int, n_rows: int, strip
 
 
 @step
-def _find_leaves(program: Program, tree: int, strips: Bytes, found: Bytes, at: int) -> None:
+def _find_leaves(program: Program, piece: int, strips: Bytes, found: Bytes, at: int) -> None:
     leaf = splat(np.uint8(0), BLOCK)
-    for index in range(program.test_starts[tree], program.test_starts[tree + 1]):
+    for index in range(program.test_starts[piece], program.test_starts[piece + 1]):
         test = program.tests[unsigned(index)]
         if test.n_masks:
             hits = splat(np.uint8(0), BLOCK)
@@ -53,9 +54,27 @@ def _find_leaves(program: Program, tree: int, strips: Bytes, found: Bytes, at: i
 
 
 @rule
-def _first_leaf(program: Program, tree: int) -> int:
-    """Past the last tree, this is a leaf of value 0."""
-    return program.leaf_starts[min(tree, len(program.leaf_starts) - 1)]
+def _first_leaf(program: Program, piece: int, stop: int) -> int:
+    """From `stop` on, this is a leaf of value 0."""
+    return program.leaf_starts[piece if piece < stop else len(program.leaf_starts) - 1]
+
+
+@step
+def _add_constants(program: Program, first: int, stop: int, strips: Bytes, sums: Floats) -> None:
+    """Add up to `FUSED` pieces without slopes."""
+    found, values = strips[program.n_strips * BLOCK :], program.leaf_values
+    for turn in range(FUSED):
+        if first + turn < stop:
+            _find_leaves(program, first + turn, strips, found, turn * BLOCK)
+        else:
+            store(found, turn * BLOCK, splat(np.uint8(0), BLOCK))
+    a, b = _first_leaf(program, first, stop), _first_leaf(program, first + 1, stop)
+    c, d = _first_leaf(program, first + 2, stop), _first_leaf(program, first + 3, stop)
+    for i in range(len(sums)):
+        total = sums[i] + values[unsigned(a + found[i])]
+        total += values[unsigned(b + found[unsigned(i + BLOCK)])]
+        total += values[unsigned(c + found[unsigned(i + 2 * BLOCK)])]
+        sums[i] = total + values[unsigned(d + found[unsigned(i + 3 * BLOCK)])]
 
 
 @parallel
@@ -63,44 +82,33 @@ def predict_block(
     block: int,
     member: int,
     program: Program,
-    nodes: Records,
-    terms: Records | None,
-    starts: Ints,
+    slopes: Slopes | None,
     cells: Matrix,
     n_rows: int,
     margin: Floats,
     offset: int,
-    scratch: Bytes,
+    all_strips: Bytes,
+    all_columns: Floats,
 ) -> None:
     """Add every tree's output for a block of rows to `margin[:, offset:]`, in the trees' order."""
-    start, n_outputs, n_trees = block * BLOCK, len(margin), len(starts) - 1
-    size, strips = min(BLOCK, n_rows - start), scratch[member]
-    found, values = strips[program.n_strips * BLOCK :], program.leaf_values
+    start, strips, columns = block * BLOCK, all_strips[member], all_columns[member]
+    size, found = min(BLOCK, n_rows - start), strips[program.n_strips * BLOCK :]
     _fill_strips(program, cells, start, size, strips)
-    for output in range(n_outputs):
+    if slopes is not None:
+        fill_block(slopes, cells, start, size, columns)
+    for output in range(len(margin)):
         sums = margin[output, offset + start : offset + start + size]
-        for first in range(output, n_trees, FUSED * n_outputs):
-            for turn in range(FUSED):
-                tree = first + turn * n_outputs
-                if tree >= n_trees:
-                    store(found, turn * BLOCK, splat(np.uint8(0), BLOCK))
+        first, last = program.output_starts[output], program.output_starts[output + 1]
+        while first < last:
+            stop = min(first + FUSED, last)
+            if slopes is not None:
+                for piece in range(stop - 1, first - 1, -1):
+                    stop = piece if slopes.is_linear[piece] else stop
+                if stop == first:
+                    _find_leaves(program, first, strips, found, 0)
+                    first_leaf = program.leaf_starts[first]
+                    add_linear(slopes, first_leaf, program.leaf_values, found, columns, sums)
+                    first += 1
                     continue
-                _find_leaves(program, tree, strips, found, turn * BLOCK)
-                if terms is not None:
-                    leaves, first_term = program.leaf_starts[tree], starts[tree, 2]
-                    for i in range(len(sums)):
-                        node = program.leaf_nodes[
-                            unsigned(leaves + found[unsigned(turn * BLOCK + i)])
-                        ]
-                        sums[i] += leaf_output(
-                            nodes[unsigned(node)], terms, first_term, cells, start + i
-                        )
-            if terms is None:
-                a, b = _first_leaf(program, first), _first_leaf(program, first + n_outputs)
-                c = _first_leaf(program, first + 2 * n_outputs)
-                d = _first_leaf(program, first + 3 * n_outputs)
-                for i in range(len(sums)):
-                    total = sums[i] + values[unsigned(a + found[i])]
-                    total += values[unsigned(b + found[unsigned(i + BLOCK)])]
-                    total += values[unsigned(c + found[unsigned(i + 2 * BLOCK)])]
-                    sums[i] = total + values[unsigned(d + found[unsigned(i + 3 * BLOCK)])]
+            _add_constants(program, first, stop, strips, sums)
+            first = stop

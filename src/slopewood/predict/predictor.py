@@ -8,34 +8,24 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, aligned_zeros, as_matrix
 from slopewood.data.table import Table
-from slopewood.model.ensemble import Ensemble, Tree, copy_records
+from slopewood.model.ensemble import Ensemble
+from slopewood.predict import lockstep
 from slopewood.predict.blocks import FUSED, predict_block
-from slopewood.predict.program import BLOCK, MOST_LEAVES, Program, compile_program
+from slopewood.predict.flat import narrowed, tree_columns, with_merged_lines
+from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, count_slots, walk_in_step
+from slopewood.predict.program import BLOCK, Program, compile_program
+from slopewood.predict.slopes import STRIDE, Slopes
 from slopewood.predict.walk import TASK_ROWS, walk_rows
 from slopewood.spread import Board
 from slopewood.threads import SOLO, Team, count_threads
 
 _LEAST_BLOCK_ROWS = 16
 _LEAST_BLOCK_WALKS = 20_000  # fewer walks through a tree are done before a program is compiled
+_MOST_MEAN_LEAVES = 2000  # in larger trees, a walk is faster than trying every test
 _WALKS_PER_THREAD = 400_000  # about twice what starting a thread costs
 _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
 _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
-
-
-def _merge_lines(lines: Ensemble) -> Ensemble:
-    """One line for each output, as the sum of all rounds' lines."""
-    trees, outputs = [], np.arange(lines.n_trees) % lines.n_outputs
-    for output in range(lines.n_outputs):
-        own = lines.only(outputs == output)
-        node, shapes = copy_records(own.nodes[:1]), copy_records(own.terms)
-        shapes["slope"] = 0.0
-        distinct, inverse = np.unique(shapes.view(f"V{shapes.itemsize}"), return_inverse=True)
-        terms = distinct.view(shapes.dtype)
-        terms["slope"] = np.bincount(inverse, own.terms["slope"], len(terms))
-        node["value"] = node["intercept"] = own.nodes["value"].sum()
-        node["size"] = len(terms)
-        trees.append(Tree(node, own.categories, terms))
-    return Ensemble.of(lines.baseline, [trees])
+_merge_lines = with_merged_lines
 
 
 class Predictor:
@@ -44,13 +34,12 @@ class Predictor:
     def __init__(self, ensemble: Ensemble) -> None:
         self._lines: Predictor | None = None
         if ensemble.n_trees > ensemble.n_outputs and (is_line := ensemble.is_line).any():
-            self._lines = Predictor(_merge_lines(ensemble.only(is_line)))
+            self._lines = Predictor(with_merged_lines(ensemble.only(is_line)))
             ensemble = ensemble.only(~is_line)
         self._ensemble = ensemble
-        self._n_walks = ensemble.n_trees + len(ensemble.terms) * (
-            ensemble.n_trees == len(ensemble.nodes)
-        )
-        self._programs: dict[np.dtype, Program] = {}
+        self._has_no_tests = ensemble.n_trees == len(ensemble.nodes)
+        self._n_walks = ensemble.n_trees + len(ensemble.terms) * self._has_no_tests
+        self._programs: dict[np.dtype, tuple[Program, Slopes | None] | None] = {}
 
     @staticmethod
     def of(ensemble: Ensemble) -> "Predictor":
@@ -61,17 +50,14 @@ class Predictor:
         return predictor
 
     @cached_property
-    def _fits_bytes(self) -> bool:
-        return bool(np.diff(self._ensemble.starts[:, 0]).max(initial=0) < 2 * MOST_LEAVES)
-
-    @cached_property
     def _narrowed(self) -> tuple[Array, "Predictor"]:
         """The columns that the trees use, and a predictor for a table of only those."""
-        nodes, terms = copy_records(self._ensemble.nodes), copy_records(self._ensemble.terms)
-        used = np.union1d(nodes["column"][nodes["left"] > 0], terms["column"])
-        nodes["column"] = np.searchsorted(used, nodes["column"])
-        terms["column"] = np.searchsorted(used, terms["column"])
-        return used, Predictor(replace(self._ensemble, nodes=nodes, terms=terms))
+        used = tree_columns(self._ensemble)
+        return np.array(used, np.int64), Predictor(narrowed(self._ensemble, used))
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return compile_steps(self._ensemble)
 
     def add_to(self, margin: Floats, table: Table, n_jobs: int | None) -> None:
         """Add the trees' outputs for a table to `margin`, which is (outputs, rows)."""
@@ -92,9 +78,9 @@ class Predictor:
         if table.array is not None:
             self._add_array(board, n_threads, margin, table.array, offset)
             return
-        used, narrowed = self._narrowed
+        used, predictor = self._narrowed
         for start, array in table.chunks(used):
-            narrowed._add_array(board, n_threads, margin, array, offset + start)
+            predictor._add_array(board, n_threads, margin, array, offset + start)
 
     def _add_array(
         self, board: Board, n_threads: int, margin: Floats, array: Array, offset: int
@@ -105,22 +91,29 @@ class Predictor:
             self._add_array(board, n_threads, margin, array[: n_rows // 2], offset)
             self._add_array(board, n_threads, margin, array[n_rows // 2 :], offset + n_rows // 2)
             return
-        rows = ensemble.starts, as_matrix(array), n_rows, margin, offset
-        is_worth_it = n_rows >= _LEAST_BLOCK_ROWS and (
-            n_walks >= _LEAST_BLOCK_WALKS or self._programs
-        )
-        if not (is_worth_it and self._fits_bytes):
-            n_tasks = -(-n_rows // TASK_ROWS)
-            walk_rows(board, n_tasks, ensemble.nodes, ensemble.categories, ensemble.terms, *rows)
-            return
-        if array.dtype not in self._programs:
-            self._programs[array.dtype] = compile_program(ensemble, array.dtype)
-        program, terms = (
-            self._programs[array.dtype],
-            ensemble.terms if len(ensemble.terms) else None,
-        )
-        scratch = aligned_zeros(n_threads * (program.n_strips + FUSED) * BLOCK, np.uint8)
-        n_tasks = -(-n_rows // BLOCK)
-        predict_block(
-            board, n_tasks, program, ensemble.nodes, terms, *rows, scratch.reshape(n_threads, -1)
-        )
+        rows = as_matrix(array), n_rows, margin, offset
+        is_prepared = bool(self._programs)
+        is_many = n_rows >= _LEAST_BLOCK_ROWS and (n_walks >= _LEAST_BLOCK_WALKS or is_prepared)
+        if not is_many or self._has_no_tests:
+            trees = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
+            walk_rows(board, -(-n_rows // TASK_ROWS), *trees, *rows)
+        elif compiled := self._program(array.dtype):
+            program, slopes = compiled
+            strips = aligned_zeros(n_threads * (program.n_strips + FUSED) * BLOCK, np.uint8)
+            columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
+            scratch = strips.reshape(n_threads, -1), columns
+            predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, *scratch)
+        else:
+            filled = np.zeros((n_threads, lockstep.TASK_ROWS * count_slots(self._steps)), np.int64)
+            places = np.zeros((n_threads, 2 * WALKERS), np.int64)  # a cache line apart
+            walk_in_step(
+                board, -(-n_rows // lockstep.TASK_ROWS), self._steps, *rows, filled, places
+            )
+
+    def _program(self, dtype: np.dtype) -> tuple[Program, Slopes | None] | None:
+        """None where walking is faster than trying every test, or a piece would not fit."""
+        if dtype not in self._programs:
+            ensemble = self._ensemble
+            is_large = len(ensemble.nodes) > 2 * _MOST_MEAN_LEAVES * ensemble.n_trees
+            self._programs[dtype] = None if is_large else compile_program(ensemble, dtype)
+        return self._programs[dtype]

@@ -3,6 +3,9 @@
 For a block of rows, each column is first turned into *strips* of one byte a row. A numeric column
 has two for each 254 thresholds: its bins with missing values lowest, and with them highest. A
 categorical column has one for each eight categories, with a bit for each.
+
+A row's leaf is a byte too, so a larger tree is cut into *pieces*. Each has a run of its leaves and
+the tests above them, and gives 0 for the rows that turn away from that run.
 """
 
 from typing import NamedTuple
@@ -14,9 +17,12 @@ from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.data.search import MOST_EDGES, ladders
 from slopewood.jit import kernel
 from slopewood.model.ensemble import Ensemble
+from slopewood.predict.flat import flat_nodes, tree_of_nodes
+from slopewood.predict.slopes import Slopes, compile_slopes
 
 BLOCK = 256
 MOST_LEAVES = 256
+_PIECE_LEAVES = 200  # of a larger tree; the other numbers are for the ways that lead elsewhere
 
 # Leaves are numbered from the left. A row stands at the first leaf under its current node.
 TEST = np.dtype(
@@ -32,7 +38,7 @@ TEST = np.dtype(
 
 
 class Program(NamedTuple):
-    """Strips to compute, and each tree's tests and leaves."""
+    """Strips to compute, and each piece's tests and leaves, output by output."""
 
     numeric: Ints  # the column of each pair of strips
     ladders: Array
@@ -40,9 +46,9 @@ class Program(NamedTuple):
     masks: Ints  # (entries, 2): a strip, and its bits that go right
     tests: Records
     test_starts: Ints
-    leaf_nodes: Ints
     leaf_values: Floats
     leaf_starts: Ints
+    output_starts: Ints  # each output's first piece
     n_strips: int
 
 
@@ -105,16 +111,64 @@ def _categorical_tests(
     return np.column_stack([columns, stops - n_strips, stops]), masks
 
 
-def compile_program(ensemble: Ensemble, dtype: DTypeLike) -> Program:
-    """The program for trees of at most `MOST_LEAVES` leaves, and cells of one float type."""
-    nodes, roots = ensemble.nodes, ensemble.starts[:, 0]
+class _Pieces(NamedTuple):
+    tests: Ints  # the node of each
+    sides: Ints  # (2, tests): the first leaf on the left and on the right, within the piece
+    test_starts: Ints
+    leaves: Ints  # the node of each, or -1 where it stands for other pieces' leaves
+    leaf_starts: Ints
+    output_starts: Ints
+
+
+def _cut_pieces(ensemble: Ensemble, nodes: Records) -> _Pieces | None:
+    """None if some tree is so deep that a piece has too many leaves."""
     n_leaves, first_leaf = np.zeros((2, len(nodes)), np.int64)
-    _number_leaves(nodes, ensemble.starts, n_leaves, first_leaf)
-    tree = np.repeat(np.arange(ensemble.n_trees), np.diff(roots))
-    inner, leaves = np.flatnonzero(nodes["left"]), np.flatnonzero(nodes["left"] == 0)
-    tests = np.zeros(len(nodes), TEST)
-    tests["first_leaf"] = first_leaf
-    tests["right_leaf"][inner] = first_leaf[roots[tree[inner]] + nodes["left"][inner] + 1]
+    _number_leaves(ensemble.nodes, ensemble.starts, n_leaves, first_leaf)
+    tree, totals = tree_of_nodes(ensemble), n_leaves[ensemble.starts[:-1, 0]]
+    runs = np.where(totals <= MOST_LEAVES, totals, _PIECE_LEAVES)
+    # Leaves are numbered so that a piece's own are those from its number times MOST_LEAVES on.
+    by_output = np.arange(ensemble.n_trees).reshape(-1, ensemble.n_outputs).T
+    stops = np.cumsum(-(-totals // runs)[by_output])
+    first_piece = np.empty(ensemble.n_trees, np.int64)
+    first_piece[by_output.ravel()] = np.append(0, stops[:-1])
+    pieces, ranks = np.divmod(first_leaf, runs[tree])
+    numbers = (first_piece[tree] + pieces) * MOST_LEAVES + ranks
+    spans = (first_leaf + n_leaves - 1) // runs[tree] - pieces + 1
+    if spans.sum() > 2 * len(nodes):
+        return None
+    # Each node is listed once for each piece that it has leaves in.
+    listed = np.arange(len(nodes)).repeat(spans)
+    piece = (
+        numbers[listed] // MOST_LEAVES + np.arange(len(listed)) - (spans.cumsum() - spans)[listed]
+    )
+    is_test = nodes["left"][listed] > 0
+    order = np.argsort(piece[is_test], kind="stable")
+    tests, owners = listed[is_test][order], piece[is_test][order]
+    n_numbers = stops[-1] * MOST_LEAVES
+    sides = [owners * n_numbers + numbers[own] for own in (tests, nodes["left"][tests] + 1)]
+    own_leaves = piece[~is_test] * n_numbers + numbers[listed[~is_test]]
+    reached, places = np.unique(np.concatenate([*sides, own_leaves]), return_inverse=True)
+    leaf_starts = np.searchsorted(reached, np.arange(stops[-1] + 1) * n_numbers)
+    if np.diff(leaf_starts).max() > MOST_LEAVES:
+        return None
+    leaves = np.full(len(reached), -1)
+    leaves[places[2 * len(tests) :]] = listed[~is_test]
+    return _Pieces(
+        tests,
+        places[: 2 * len(tests)].reshape(2, -1) - leaf_starts[owners],
+        np.searchsorted(owners, np.arange(stops[-1] + 1)),
+        leaves,
+        leaf_starts,
+        np.append(0, stops.reshape(by_output.shape)[:, -1]),
+    )
+
+
+def compile_program(ensemble: Ensemble, dtype: DTypeLike) -> tuple[Program, Slopes | None] | None:
+    """The program for cells of one float type, with its linear leaves; None for very deep trees."""
+    nodes = flat_nodes(ensemble)
+    if (pieces := _cut_pieces(ensemble, nodes)) is None:
+        return None
+    tests, inner = np.zeros(len(nodes), TEST), np.flatnonzero(nodes["left"])
     has_list = nodes["size"][inner] > 0
     numeric, edges = _numeric_tests(nodes, inner[~has_list], tests)
     n_strips = 2 * len(numeric)
@@ -123,18 +177,23 @@ def compile_program(ensemble: Ensemble, dtype: DTypeLike) -> Program:
         codes = ensemble.categories
         categorical, masks = _categorical_tests(nodes, inner[has_list], codes, n_strips, tests)
         n_strips = int(categorical[-1, 2])
-    leaf_starts = (roots + np.arange(len(roots))) // 2
-    leaf_nodes = np.empty(len(leaves), np.int64)
-    leaf_nodes[leaf_starts[tree[leaves]] + first_leaf[leaves]] = leaves
-    return Program(
+    tests = tests[pieces.tests]
+    tests["first_leaf"], tests["right_leaf"] = pieces.sides
+    leaves = {
+        name: np.append(nodes[name], 0)[pieces.leaves]
+        for name in ("value", "intercept", "first", "size")
+    }
+    program = Program(
         numeric,
         ladders(edges, dtype),
         categorical,
         masks,
-        tests[inner],
-        roots - leaf_starts,
-        leaf_nodes,
-        np.append(nodes["value"][leaf_nodes], 0.0),
-        leaf_starts,
+        tests,
+        pieces.test_starts,
+        np.append(leaves["value"], 0.0),
+        pieces.leaf_starts,
+        pieces.output_starts,
         n_strips,
     )
+    terms = ensemble.terms
+    return program, compile_slopes(leaves, pieces.leaf_starts, terms) if len(terms) else None

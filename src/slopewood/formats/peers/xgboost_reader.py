@@ -167,7 +167,7 @@ def _build(learner: dict[str, Any], version: list[int], task: Task) -> Model:
         weights = booster.get("weight_drop", stored.get("weight_drop", np.ones(len(trees))))
         for tree, output, weight in zip(trees, outputs, _singles(weights), strict=True):
             _add_tree(builder, tree, output, weight)
-    schema = Schema(n_columns, tuple(learner.get("feature_names", ())) or None)
+    schema = Schema(n_columns, tuple(learner.get("feature_names", ())) or None, needs_dense=True)
     n_parallel = int(stored.get("gbtree_model_param", {}).get("num_parallel_tree", 1))
     return builder.model(schema, _baseline(learner, n_outputs, task), task, n_parallel)
 

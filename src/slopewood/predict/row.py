@@ -1,0 +1,137 @@
+"""The margins of a single row, in one compiled call: derived columns, and all trees in step."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import numba
+import numpy as np
+
+from slopewood.arrays import Floats, Ints, Matrix, Record, Records
+from slopewood.data.derived import CALENDAR, DAY, LEAST_NONZERO, calendar_part
+from slopewood.jit import kernel, rule, unsigned
+from slopewood.model.model import Model
+from slopewood.model.schema import ARITHMETIC, KEY_BITS, LOOKUPS, Operation, Schema
+from slopewood.predict.flat import tree_columns, with_merged_lines
+from slopewood.predict.lockstep import (
+    WALKERS,
+    Steps,
+    compile_steps,
+    count_slots,
+    descend,
+    fill_slots,
+    output_at,
+)
+
+_OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.NONZERO, *LOOKUPS)
+_DIFFERENCE, _SUM, _PRODUCT, _RATIO, _NONZERO = range(len(CALENDAR), len(CALENDAR) + 5)
+RECIPE = np.dtype(
+    [
+        ("column", "i8"),
+        ("operation", "i8"),  # its place in _OPERATIONS
+        ("n_sources", "i8"),
+        ("sources", "i8", 3),
+        ("first", "i8"),  # a lookup's range among all keys
+        ("stop", "i8"),
+        ("default", "f8"),
+        ("origin_days", "f8"),
+        ("origin_seconds", "f8"),
+    ]
+)
+
+
+class Recipes(NamedTuple):
+    """How to compute the derived columns that trees use."""
+
+    recipes: Records
+    keys: Ints
+    values: Floats
+
+
+def _compile_recipes(schema: Schema, used: list[int]) -> Recipes:
+    chosen = {j: schema.derived[j - schema.n_columns] for j in used if j >= schema.n_columns}
+    recipes, first = np.zeros(len(chosen), RECIPE), 0
+    for at, (index, own) in enumerate(chosen.items()):
+        sources = len(own.sources), np.resize(own.sources, 3)
+        lookup = first, first + len(own.keys), own.default
+        origin = divmod(schema.column(own.sources[0]).origin, DAY)
+        recipes[at] = index, _OPERATIONS.index(own.operation), *sources, *lookup, *origin
+        first += len(own.keys)
+    keys = np.concatenate([np.empty(0, np.int64), *(own.keys for own in chosen.values())])
+    values = np.concatenate([np.empty(0), *(own.values for own in chosen.values())])
+    return Recipes(recipes, keys, values)
+
+
+@rule
+def _look_up(recipe: Record, tables: Recipes, row: Floats) -> float:
+    key = 0
+    for place in range(recipe.n_sources):
+        code = row[recipe.sources[place]]
+        key = key << KEY_BITS | (int(code) + 1 if code == code else 0)
+    at, size = recipe.first, recipe.stop - recipe.first
+    while size > 1:
+        half = size >> 1
+        at += half * (tables.keys[unsigned(at + half)] <= key)
+        size -= half
+    return tables.values[at] if tables.keys[at] == key else recipe.default
+
+
+@rule
+def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
+    first, second = row[recipe.sources[0]], row[recipe.sources[1]]
+    if recipe.operation < _DIFFERENCE:
+        return calendar_part(recipe.operation, first, recipe.origin_days, recipe.origin_seconds)
+    if recipe.operation == _DIFFERENCE:
+        return first - second
+    if recipe.operation == _SUM:
+        return first + second
+    if recipe.operation == _PRODUCT:
+        return first * second
+    if recipe.operation == _RATIO:
+        return first / second
+    if recipe.operation == _NONZERO:
+        return first if abs(first) > LEAST_NONZERO else np.nan
+    return _look_up(recipe, tables, row)
+
+
+@kernel
+def _add_trees(model: Steps, tables: Recipes, row: Floats, n_inputs: int, margin: Floats) -> None:
+    """`row` has the own columns, and then room for derived ones, walkers and slots."""
+    for index in range(len(tables.recipes)):
+        recipe = tables.recipes[index]
+        row[recipe.column] = _derive(recipe, tables, row)
+    cells, scratch, output = Matrix(row, 0, 1), row[n_inputs:].view(np.int64), 0
+    places, filled = scratch[:WALKERS], scratch[WALKERS:]
+    fill_slots(model.slots, cells, 0, filled, 0)
+    for first in range(0, len(model.roots), WALKERS):
+        size = min(WALKERS, len(model.roots) - first)
+        for i in range(WALKERS):
+            places[i] = model.roots[first + min(i, size - 1)]
+        descend(model, filled, 0, places)
+        for i in range(size):
+            margin[unsigned(output), 0] += output_at(model, places[i], cells, 0)
+            output = output + 1 if output + 1 < len(margin) else 0
+
+
+class RowPredictor:
+    """Gives the same bits as `Predictor`. Any number of threads may share one."""
+
+    def __init__(self, model: Model) -> None:
+        schema, ensemble = model.schema, with_merged_lines(model.ensemble)
+        self._steps = compile_steps(ensemble)
+        self._recipes = _compile_recipes(schema, tree_columns(ensemble))
+        self._n_columns, self._n_inputs = schema.n_columns, schema.n_inputs
+        self._size = schema.n_inputs + WALKERS + count_slots(self._steps)
+        self._baseline = ensemble.baseline[:, None].copy()
+        # Calling the compiled code itself spares looking at each array's type, which takes longer
+        # than the walk.
+        example = self._steps, self._recipes, np.empty(0), 0, self._baseline
+        compile_for = cast("Any", _add_trees).compile
+        self._add_trees: Callable[..., None] = compile_for(tuple(map(numba.typeof, example)))
+
+    def margins(self, cells: Any, offset: float = 0.0) -> Floats:
+        """Margins (outputs, 1), from the table's own columns as trees see them."""
+        row = np.empty(self._size)
+        row[: self._n_columns] = cells
+        margin = self._baseline + offset if offset else self._baseline.copy()
+        self._add_trees(self._steps, self._recipes, row, self._n_inputs, margin)
+        return margin
