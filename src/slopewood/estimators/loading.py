@@ -38,6 +38,8 @@ def _restore(model: Model, description: dict[str, Any]) -> Booster:
     try:
         kind, scores = KINDS[description["class"]], description["evals_result"]
         require(type(scores) is list and all(type(own) is dict for own in scores), "bad scores")
+        recipe = description.get("recipe", {})
+        require(type(recipe) is dict, "a bad recipe")
         estimator = kind(**restore_params(description["params"]))
         check_values(estimator)
         require(is_classifier(estimator) == (model.classes is not None), "bad classes")
@@ -46,4 +48,5 @@ def _restore(model: Model, description: dict[str, Any]) -> Booster:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"the model is corrupt: bad settings ({error!r:.120}).") from None
     estimator.model_, estimator.evals_result_ = model, scores
+    vars(estimator)["recipe_"] = recipe
     return estimator
