@@ -44,7 +44,7 @@ def classifier():
 
 def drawn(ax):
     """Render, and see that no label leaves the figure."""
-    ax.figure.draw_without_rendering()
+    ax.figure.figure.draw_without_rendering()
     inner, outer = ax.get_tightbbox(), ax.figure.bbox.padded(1)
     assert outer.contains(*inner.min)
     assert outer.contains(*inner.max)
@@ -211,3 +211,32 @@ def test_intervals_are_drawn_in_order_and_their_coverage_counted(settings, class
     assert f"80% intervals hold {1 - is_outside.mean():.1%}" in ax.get_title("left")
     with pytest.raises(sw.ParameterError, match="no prediction intervals"):
         sw.plot.intervals(classifier, FRAME)
+
+
+def test_long_names_that_differ_only_in_the_middle_stay_apart():
+    names = [f"{'reading of the sensor ' * 3}{j}{' in the second hall' * 3}" for j in range(4)]
+    frame = pd.DataFrame(X, columns=names)
+    model = sw.BoostRegressor(n_estimators=2).fit(frame, Y)
+    assert len(set(row_labels(drawn(sw.plot.importance(model))))) == 4
+    titles = {sw.plot.effect(model, frame[:3], name).get_title("left") for name in names}
+    assert len(titles) == 4
+
+
+def test_shapes_draw_each_terms_table(model):
+    pairs = [("gappy", "kind"), ("a", "day")]
+    additive = sw.AdditiveRegressor(n_estimators=20, n_bags=1, pairs=pairs).fit(FRAME, Y)
+    by_name = {shape.name: shape for shape in additive.shapes()}
+    steps, bars, pair = sw.plot.shapes(additive, ["a", "kind", "gappy × kind"]).axes
+    x, y = steps.lines[0].get_data()
+    np.testing.assert_array_equal(x[1:-1], by_name["a"].axes[0].edges)
+    np.testing.assert_array_equal(y[:-1], by_name["a"].values[:-1])
+    widths = [bar.get_width() for bar in bars.patches]
+    np.testing.assert_array_equal(widths, np.sort(by_name["kind"].values[:2]))
+    cells = pair.collections[0].get_array()
+    np.testing.assert_array_equal(cells, by_name["gappy × kind"].values[:, :2].T)
+    for ax in sw.plot.shapes(additive).axes[::3]:
+        drawn(ax)
+    with pytest.raises(sw.ParameterError, match="terms names 'b'"):
+        sw.plot.shapes(additive, "b")
+    with pytest.raises(sw.ParameterError, match="has no shapes"):
+        sw.plot.shapes(model)

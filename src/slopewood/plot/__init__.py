@@ -1,10 +1,14 @@
-"""Plots of a fitted model. Each draws on `ax`, or on a new figure, and returns the axes."""
+"""Plots of a fitted model. Each draws on `ax`, or on a new figure, and returns the axes.
+
+`shapes` has many panels, so it makes and returns a figure.
+"""
 
 from importlib.util import find_spec
 
 if find_spec("matplotlib") is None:
     raise ImportError("slopewood.plot needs matplotlib: pip install 'slopewood[plot]'")
 
+from slopewood.plot.additive import shapes
 from slopewood.plot.contributions import beeswarm, importance, waterfall
 from slopewood.plot.diagram import tree
 from slopewood.plot.effects import effect
@@ -18,6 +22,7 @@ __all__ = [
     "importance",
     "intervals",
     "learning_curve",
+    "shapes",
     "tree",
     "waterfall",
 ]

@@ -1,8 +1,9 @@
 """What all plots share: colours, axes, labels and the checks of their arguments."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from numbers import Integral
+from os.path import commonprefix
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -21,6 +22,7 @@ COLOURS = (BLUE, ORANGE, GREEN, "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#8c
 INK, GREY, SHADE = "#262626", "#8c8c8c", "#e6e6e6"
 WIDTH, HEIGHT = 7.0, 4.2
 _ROW_HEIGHT = 0.34
+_LABEL_WIDTH = 36  # in characters
 _MARGINS = {
     Link.IDENTITY: "margin",
     Link.LOG: "margin (log scale)",
@@ -43,12 +45,12 @@ def new_axes(ax: Axes | None, width: float = WIDTH, height: float = HEIGHT) -> A
     return ax
 
 
-def row_axes(ax: Axes | None, labels: Sequence[str]) -> Axes:
+def row_axes(ax: Axes | None, names: Sequence[str]) -> Axes:
     """Axes with a row for each finished label, from the top down."""
-    width = WIDTH + 1.5 * any("\n" in own for own in labels)
-    ax = new_axes(ax, width, 1.2 + _ROW_HEIGHT * max(len(labels), 2))
-    ax.set_yticks(range(len(labels)), labels, fontsize=9)
-    ax.set_ylim(max(len(labels), 1) - 0.4, -0.6)
+    width = WIDTH + 1.5 * any("\n" in own for own in names)
+    ax = new_axes(ax, width, 1.2 + _ROW_HEIGHT * max(len(names), 2))
+    ax.set_yticks(range(len(names)), names, fontsize=9)
+    ax.set_ylim(max(len(names), 1) - 0.4, -0.6)
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     return ax
@@ -60,12 +62,39 @@ def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
 
 
+def shortener(texts: Iterable[str], most: int) -> Callable[[str], str]:
+    """A function that shortens text, but keeps the part in which some of `texts` differ."""
+    alike: dict[str, list[str]] = {}
+    for text in dict.fromkeys(texts):
+        if len(text) > most:
+            alike.setdefault(shortened(text, most), []).append(text)
+    n_shared = {
+        short: len(commonprefix(own))  # noqa: RUF071, as these are no paths
+        for short, own in alike.items()
+        if len(own) > 1
+    }
+
+    def shorten(text: str) -> str:
+        if (short := shortened(text, most)) not in n_shared:
+            return short
+        head, start = most // 3, max(n_shared[short] - most // 6, 0)
+        kept = text if start <= head else f"{text[:head]}…{text[start:]}"
+        return shortened(kept if len(kept) <= most else f"{kept[: most - 1]}…", most)
+
+    return shorten
+
+
+def labels(texts: Iterable[str], among: Iterable[str]) -> list[str]:
+    """Some of a user's names, each on one line or two."""
+    return [*map(label, map(shortener(among, 2 * _LABEL_WIDTH), texts))]
+
+
 def literal(text: str) -> str:
     """Text that matplotlib will not read as a formula."""
     return text.replace("$", r"\$")
 
 
-def label(text: str, width: int = 36) -> str:
+def label(text: str, width: int = _LABEL_WIDTH) -> str:
     """A user's text on one line or two."""
     text = shortened(text, 2 * width)
     lines = textwrap.wrap(text, width)

@@ -59,7 +59,7 @@ def importance(
     names, sizes = list(amounts)[:top], np.array([*amounts.values()])
     is_share = measure.startswith("share")
     sizes = sizes / (sizes.sum() or 1) if is_share else sizes
-    ax = canvas.row_axes(ax, [*map(canvas.label, names)])
+    ax = canvas.row_axes(ax, canvas.labels(names, amounts))
     bars = ax.barh(range(len(names)), sizes[:top], 0.7, color=BLUE)
     texts = [f"{size:.1%}" if is_share else number_text(size, 3) for size in sizes[:top]]
     ax.bar_label(bars, texts, padding=3, fontsize=9)
@@ -124,9 +124,9 @@ def waterfall(
         raise DataError(f"row {row} has no exposure, so its margin is minus infinity.")
     order = np.argsort(-np.abs(values[row, :, chosen]), kind="stable")
     steps, base = values[row, order, chosen], bases[row, chosen]
-    labels = []
+    labels, shorten = [], canvas.shortener(explanation.feature_names, 40)
     for column in order[:top]:
-        name = canvas.shortened(explanation.feature_names[column], 40)
+        name = shorten(explanation.feature_names[column])
         cell = canvas.shortened(explanation.cell_text(row, column, 4), 36)
         gap = " " if len(name) + len(cell) < 36 else "\n"
         labels.append(canvas.literal(f"{name}{gap}= {cell}"))
@@ -187,7 +187,8 @@ def beeswarm(
     order = np.argsort(-np.abs(values[rows, :, chosen]).sum(axis=0), kind="stable")
     rows, shown = rows[canvas.sample(len(rows), _MOST_DOTS)], order[:top]
     effects = values[:, :, chosen][np.ix_(rows, shown)]
-    ax = canvas.row_axes(ax, [canvas.label(explanation.feature_names[j]) for j in shown])
+    names = explanation.feature_names
+    ax = canvas.row_axes(ax, canvas.labels([names[j] for j in shown], names))
     ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
     width, unranked = (np.abs(effects).max(initial=0) or 1.0) / _SWARM_BINS, {}
     for place, column in enumerate(shown):

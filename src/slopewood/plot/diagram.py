@@ -2,8 +2,8 @@
 
 import heapq
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -21,7 +21,14 @@ _FONT, _LINE, _ROW_GAP, _LEVEL_GAP, _LEAF_GAP = 8, 10, 9, 24, 10
 _CONDITION_WIDTH, _EQUATION_WIDTH = 24, 64  # in characters
 _MOST_TERMS = 12
 _MOST_LEVELS = 16
-_shorten = partial(canvas.shortened, most=30)
+_NAME_WIDTH = 30
+
+
+@dataclass(frozen=True)
+class _Subject:
+    tree: Tree
+    schema: Schema
+    shorten: Callable[[str], str]
 
 
 @dataclass
@@ -38,13 +45,14 @@ def _width(lines: list[str]) -> float:
     return max(text_to_path.get_text_width_height_descent(own, font, False)[0] for own in lines)
 
 
-def _choose_boxes(tree: Tree, schema: Schema, root: int, max_leaves: int) -> dict[int, _Box]:
+def _choose_boxes(subject: _Subject, root: int, max_leaves: int) -> dict[int, _Box]:
     """Open the splits of highest gain first."""
+    tree = subject.tree
     boxes, waiting = {root: _Box([f"node {root}" if root else "all rows"], 0)}, [(0.0, root)]
     while waiting and len(boxes) < 2 * max_leaves - 1:
         index = heapq.heappop(waiting)[1]
         if (left := int(tree.nodes["left"][index])) and boxes[index].depth < _MOST_LEVELS:
-            conditions = text.branch_texts(tree, tree.nodes[index], schema, _shorten)
+            conditions = text.branch_texts(tree, tree.nodes[index], subject.schema, subject.shorten)
             for child, condition in enumerate(conditions, left):
                 condition = condition.replace(" >= ", " ≥ ").replace("or missing", "or\xa0missing")
                 lines = textwrap.wrap(
@@ -55,12 +63,13 @@ def _choose_boxes(tree: Tree, schema: Schema, root: int, max_leaves: int) -> dic
     return boxes
 
 
-def _output_lines(tree: Tree, schema: Schema, index: int) -> list[str]:
+def _output_lines(subject: _Subject, index: int) -> list[str]:
+    tree = subject.tree
     node = tree.nodes[index]
     size = "" if node["fills_missing"] else f"   [{text.size_text(node)}]"
     if node["left"]:
         return [f"… splits further: node={index}{size}"]
-    terms = [*text.term_texts(tree, node, schema, _shorten)]
+    terms = [*text.term_texts(tree, node, subject.schema, subject.shorten)]
     if len(terms) > _MOST_TERMS:
         terms[_MOST_TERMS:] = [f"+ {len(terms) - _MOST_TERMS:,} more terms"]
     lines = [text.number_text(node["intercept" if terms else "value"], 4).replace("-", "−")]
@@ -73,14 +82,14 @@ def _output_lines(tree: Tree, schema: Schema, index: int) -> list[str]:
     return [*lines[:-1], lines[-1] + size]
 
 
-def _place(tree: Tree, schema: Schema, boxes: dict[int, _Box], index: int, top: float) -> float:
+def _place(subject: _Subject, boxes: dict[int, _Box], index: int, top: float) -> float:
     """Set the heights of a subtree's boxes, and return where it ends."""
-    box, left = boxes[index], int(tree.nodes["left"][index])
+    box, left = boxes[index], int(subject.tree.nodes["left"][index])
     if left and left in boxes:
-        bottom = _place(tree, schema, boxes, left + 1, _place(tree, schema, boxes, left, top))
+        bottom = _place(subject, boxes, left + 1, _place(subject, boxes, left, top))
         box.y = (boxes[left].y + boxes[left + 1].y) / 2
         return bottom
-    box.output = _output_lines(tree, schema, index)
+    box.output = _output_lines(subject, index)
     height = _LINE * max(len(box.condition), len(box.output)) + _ROW_GAP
     box.y = top + height / 2
     return top + height
@@ -113,8 +122,10 @@ def tree(
     canvas.check_count("max_leaves", max_leaves)
     if node not in range(len(own.nodes)):
         raise ParameterError(f"node must be a position below {len(own.nodes)}; got {node!r}.")
-    boxes = _choose_boxes(own, schema, node, max_leaves)
-    height = _place(own, schema, boxes, node, 0.0)
+    texts = [*(schema.names or ()), *map(schema.name, range(schema.n_columns, schema.n_inputs))]
+    subject = _Subject(own, schema, canvas.shortener(texts, _NAME_WIDTH))
+    boxes = _choose_boxes(subject, node, max_leaves)
+    height = _place(subject, boxes, node, 0.0)
     widths = {at: _width(box.condition) for at, box in boxes.items()}
     starts = [_LEAF_GAP / 2]
     for depth in range(max(box.depth for box in boxes.values())):

@@ -132,7 +132,7 @@ def _draw_categories(
     outputs, means = _outputs(model, predictions.shape[2], output), predictions.mean(axis=1)
     order = np.append(np.argsort(-means[:n_shown, min(outputs)]), [n_shown, n_shown + 1])
     names = [value_text(column, code) for code in codes[order[:n_shown]]]
-    ax = canvas.row_axes(ax, [*map(canvas.label, names), "(missing)", "(any other)"])
+    ax = canvas.row_axes(ax, [*canvas.labels(names, names), "(missing)", "(any other)"])
     places, dots = np.arange(len(codes)), []
     for colour, chosen in zip(COLOURS, outputs, strict=False):
         dots += ax.plot(means[order, chosen], places, "o", color=colour)
@@ -188,5 +188,6 @@ def effect(
         ax = _draw_categories(ax, model, index, values, predict, output, top)
     else:
         ax = _draw_numbers(ax, model, index, values, predict, output)
-    canvas.set_title(ax, f"Effect of {canvas.shortened(schema.name(index), 48)}")
+    shorten = canvas.shortener(schema.names or (), 48)
+    canvas.set_title(ax, f"Effect of {shorten(schema.name(index))}")
     return ax

@@ -25,13 +25,16 @@ def _recorded(model: Any, metric: Any) -> tuple[str, dict[str, list[float]]]:
     return name, {label: own[name] for label, own in zip(labels, sets, strict=True)}
 
 
-def _scored(model: Any, X: Any, y: Any, metric: Any, **given: Any) -> tuple[str, list[float]]:
+def _scored(
+    model: Any, X: Any, y: Any, metric: Any, start_margin: Any, group: Any
+) -> tuple[str, list[float]]:
     fitted = model.model_
-    loss, rows = model._read_examples(fitted, None, X, y, None, *given.values())
+    loss, rows = model._read_examples(fitted, None, X, y, None, start_margin, group)
     name, _, score = bind_metrics(model.metric if metric is None else metric, loss, rows.truth)[-1]
     # A metric of change is measured from its first call.
     score(fitted.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset))
-    stages = model._staged_margins(X, given["start_margin"])
+    stages = model._staged_margins(X, start_margin)
+    # Rows without exposure have no weight, but their infinite margins would spoil a sum.
     return name, [score(np.nan_to_num(margin, neginf=0.0)) for margin in stages]
 
 
@@ -61,7 +64,7 @@ def learning_curve(
     if X is None:
         name, curves = _recorded(model, metric)
     else:
-        name, scores = _scored(model, X, y, metric, start_margin=start_margin, group=group)
+        name, scores = _scored(model, X, y, metric, start_margin, group)
         curves = {"the rows given": scores}
     ax = canvas.new_axes(ax)
     for index, (which, scores) in enumerate(curves.items()):
