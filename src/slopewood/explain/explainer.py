@@ -106,7 +106,7 @@ class Explainer:
         if has_splits.all():
             return found
         every = np.zeros((table.n_rows, len(has_splits)), np.int32)
-        every[:, has_splits] = found[:, : has_splits.sum()]
+        every[:, has_splits] = found[:, ~ensemble.is_line]
         return every
 
     @property

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints
 from slopewood.data.table import Table
 from slopewood.errors import DataError
-from slopewood.model.ensemble import Ensemble, copy_records
+from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
-from slopewood.predict.predictor import _merge_lines
+from slopewood.predict.flat import narrowed, tree_columns, with_merged_lines
 
 MOST_RESULT_BYTES = 2**33
 _CHUNK_CELLS = 2**20
@@ -25,7 +25,7 @@ class Inputs:
     """
 
     used: Ints  # sorted, so the derived ones come last
-    ensemble: Ensemble  # which numbers its columns by their place in `used`, and has one line
+    ensemble: Ensemble  # which numbers its columns by their place in `used`, with any line first
     sources: Ints  # the table's columns that the margins depend on, offset and exposure included
     direct: Ints  # the place in `sources` of each input that is not derived
     shares: Floats  # (derived inputs, sources)
@@ -33,16 +33,8 @@ class Inputs:
     @classmethod
     def of(cls, model: Model) -> "Inputs":
         """Find a model's inputs."""
-        schema, ensemble = model.schema, model.ensemble
-        if (is_line := ensemble.is_line).any():
-            line = _merge_lines(ensemble.only(is_line))
-            ensemble = replace(
-                ensemble.only(~is_line).followed_by(line), baseline=ensemble.baseline
-            )
-        nodes, terms = copy_records(ensemble.nodes), copy_records(ensemble.terms)
-        used = np.union1d(nodes["column"][nodes["left"] > 0], terms["column"])
-        for part in nodes, terms:
-            part["column"] = np.searchsorted(used, part["column"])
+        schema, ensemble = model.schema, with_merged_lines(model.ensemble)
+        used = np.array(tree_columns(ensemble), np.int64)
         own = used[used < schema.n_columns]
         derived = [sorted(set(schema.sources(index))) for index in used[len(own) :].tolist()]
         others = [index for index in (schema.offset, schema.exposure) if index is not None]
@@ -51,8 +43,9 @@ class Inputs:
         shares = np.zeros((len(derived), len(sources)))
         for row, listed in zip(shares, derived, strict=True):
             row[np.searchsorted(sources, listed)] = 1 / len(listed)
-        narrowed = replace(ensemble, nodes=nodes, terms=terms)
-        return cls(used, narrowed, sources, np.searchsorted(sources, own), shares)
+        return cls(
+            used, narrowed(ensemble, used.tolist()), sources, np.searchsorted(sources, own), shares
+        )
 
     def credited(self, earned: Floats) -> Floats:
         """Amounts by source column, from amounts by input, along the last axis."""

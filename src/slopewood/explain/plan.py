@@ -12,6 +12,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Bytes, Floats, Ints, Records
 from slopewood.model.ensemble import Ensemble
+from slopewood.predict.flat import tree_of_nodes
 
 LANES = 8
 
@@ -81,7 +82,7 @@ class _Paths:
 
     def __init__(self, ensemble: Ensemble) -> None:
         nodes, self.roots = ensemble.nodes, ensemble.starts[:-1, 0]
-        self.tree = np.arange(ensemble.n_trees).repeat(np.diff(ensemble.starts[:, 0]))
+        self.tree = tree_of_nodes(ensemble)
         self.is_leaf = nodes["left"] == 0
         self.left = nodes["left"] + self.roots[self.tree]
         self.levels = [self.roots[~self.is_leaf[self.roots]]]
