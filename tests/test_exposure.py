@@ -10,7 +10,7 @@ import slopewood as sw
 RNG = np.random.default_rng(0)
 POLICIES = pd.DataFrame({"age": RNG.uniform(18, 80, 4000), "years": RNG.uniform(0.05, 3, 4000)})
 CLAIMS = RNG.poisson(POLICIES["years"] * np.where(POLICIES["age"] < 30, 0.8, 0.2))
-COUNTS = {"loss": "poisson", "n_estimators": 40, "max_depth": 2}
+COUNTS = {"loss": "poisson", "n_estimators": 100, "max_depth": 2}
 
 
 @pytest.mark.parametrize("n_estimators", [40, "auto"])

@@ -7,7 +7,7 @@ from scipy import sparse
 
 import slopewood as sw
 from slopewood.arrays import as_matrix
-from slopewood.backends.cpu.moments import leaf_moments
+from slopewood.backends.cpu.moments import MomentSummer
 from slopewood.backends.cpu.partition import new_partition
 from slopewood.growth.linear import Ridge, list_terms, solve_leaves
 from slopewood.growth.values import Limits
@@ -31,7 +31,7 @@ def solve_hand_case(ridge, with_nan_row=False):
     partition = new_partition([len(x)], 3, 1)
     partition.rows[:], partition.spans[0, 0, 1:] = range(len(x)), [[0, 1], [1, len(x)]]
     terms = list_terms(nodes, np.array([True]))
-    moments = leaf_moments(SOLO, partition, nodes, terms, as_matrix(x[:, None]), pairs)
+    moments = MomentSummer(1).sum(SOLO, partition, nodes, terms, as_matrix(x[:, None]), pairs)
     free = Limits(np.zeros(1), np.inf, 0.0), np.tile([-np.inf, np.inf], (3, 1))
     terms = solve_leaves(SOLO, nodes, terms, moments, Ridge(ridge, False, False), *free, 1.0)
 

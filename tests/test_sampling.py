@@ -3,6 +3,7 @@
 from collections import Counter
 
 import numpy as np
+import pandas as pd
 import pytest
 from samples import nodes_of, smooth, trees_of
 from scipy import stats
@@ -30,6 +31,22 @@ def test_level_and_node_draws_nest_within_the_trees():
     assert max(len(level) for tree in by_level for level in tree) == 2
     assert max(len(level) for tree in by_node for level in tree) == 4
     assert max(len(set().union(*tree)) for tree in by_level + by_node) == 4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"growth": "symmetric"}, {"monotone_constraints": {"x": -1}}, {"max_bins": 300}],
+)
+def test_a_tree_on_sampled_columns_is_the_tree_on_those_alone(settings):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(rng.integers(2, 400, 70), size=(3000, 70))).add_prefix("c")
+    table = table.astype(dict.fromkeys(table.columns[:9], str)).assign(x=rng.normal(size=3000))
+    y, kept = rng.normal(size=3000) + table["x"], list(table.columns[::2])
+    model = sw.BoostRegressor(n_estimators=3, **settings)
+    expected = model.fit(table[kept], y).predict(table)
+    weights = dict.fromkeys(table.columns.difference(kept), 0)
+    model.set_params(colsample=len(kept) / 71, feature_weights=weights)
+    np.testing.assert_allclose(model.fit(table, y).predict(table), expected)
 
 
 @pytest.mark.parametrize("name", ["colsample", "colsample_bylevel", "colsample_bynode"])

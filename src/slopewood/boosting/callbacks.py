@@ -21,11 +21,20 @@ Scores = dict[str, list[float]]  # by metric, then by round
 
 
 class Watch:
-    """Scores some rows after each round. With `patience`, stops when the last metric stalls."""
+    """Scores some rows after each round. With `patience`, stops when the last metric stalls.
+
+    It also counts as stalled if it moves by less than `tolerance` of its size and of its progress.
+    """
 
     def __init__(
-        self, rows: Rows, watched: Array | slice, scorers: Sequence[Scorer], patience: int | None
+        self,
+        rows: Rows,
+        watched: Array | slice,
+        scorers: Sequence[Scorer],
+        patience: int | None,
+        tolerance: float = 0.0,
     ) -> None:
+        self._tolerance = tolerance
         self._watched, self._scorers, self._patience = watched, scorers, patience
         # Each list begins with the score before the first round.
         self.scores: Scores = {name: [score(rows.margins(watched))] for name, _, score in scorers}
@@ -55,7 +64,12 @@ class Watch:
             )
         if sign * scores[-1] < sign * scores[self.n_best_rounds]:
             self.n_best_rounds = n_rounds
-        return self._patience is not None and n_rounds - self.n_best_rounds >= self._patience
+        if self._patience is None or n_rounds < self._patience:
+            return False
+        if n_rounds - self.n_best_rounds >= self._patience:
+            return True
+        best, earlier = scores[self.n_best_rounds], scores[n_rounds - self._patience]
+        return abs(earlier - best) < self._tolerance * min(abs(best), abs(scores[0] - best))
 
 
 @dataclass(frozen=True)
@@ -71,35 +85,61 @@ class Round:
     is_trial: bool
 
 
+class Clock:
+    """Ends a fit at its deadline, or when one of the user's functions returns True."""
+
+    def __init__(self, time_limit: float | None) -> None:
+        self._start, self._limit = time.monotonic(), time_limit or np.inf
+        self.is_stopped = False  # by the user, for good
+        self.share = 1.0  # of the time limit, at which the current fit ends
+
+    @property
+    def used(self) -> float:
+        """The share of the time that is gone."""
+        return 1.0 if self.is_stopped else (time.monotonic() - self._start) / self._limit
+
+    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
+        return self.used >= self.share
+
+
 @dataclass(frozen=True)
 class UserCallbacks:
-    """Calls the user's functions. Any that returns True stops the fit."""
+    """Calls the user's functions."""
 
     functions: Sequence[Callable[[Round], object]]
     watches: Sequence[Watch]
     is_trial: bool
+    clock: Clock
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
         latest = [{name: own[-1] for name, own in watch.scores.items()} for watch in self.watches]
         verdicts = [function(Round(round_, latest, self.is_trial)) for function in self.functions]
+        self.clock.is_stopped |= any(verdicts)
         return any(verdicts)
 
 
 class Progress:
     """A progress bar on standard error. With "auto", only if a person waits for a long fit."""
 
-    def __init__(self, verbose: object, label: str, total: int | None, watch: Watch | None):
+    def __init__(self, verbose: object) -> None:
         is_auto = verbose == "auto"
         self._is_shown = _is_interactive() if is_auto else bool(verbose)
         self._delay = _LONG_FIT_SECONDS if is_auto else 0.0
-        self._label, self._total, self._watch = label, total, watch
-        self._n_rounds, self._due = 0, 0.0
+        self._due: float | None = None
         self._bar: Any = None
+
+    def begin(self, label: str, total: int | None, watch: Watch | None) -> None:
+        """Count the rounds of another fit."""
+        self._label, self._total, self._watch, self._n_rounds = label, total, watch, 0
+        if self._bar is not None:
+            self._bar.total, self._bar.postfix, self._bar.initial = total, None, 0
+            self._bar.set_description_str(label, refresh=False)
+            self._bar.reset()
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
         if not self._is_shown:
             return False
-        if not self._n_rounds:  # the first round may have waited for the compiler
+        if self._due is None:  # the first round may have waited for the compiler
             self._due = time.monotonic() + self._delay
         self._n_rounds += 1
         if self._bar is not None:

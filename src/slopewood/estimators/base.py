@@ -1,11 +1,12 @@
 """What every boosting estimator does: fit and save."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
+from sklearn.utils import estimator_html_repr
 
 from slopewood.arrays import Floats
 from slopewood.errors import ParameterError
@@ -13,17 +14,24 @@ from slopewood.estimators.editing import Editing
 from slopewood.estimators.explaining import Explaining
 from slopewood.estimators.exporting import Exporting
 from slopewood.estimators.saved import describe_params
+from slopewood.estimators.summary import Summary, summarise
 from slopewood.formats import native
 from slopewood.metrics.catalogue import list_metrics
+from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
-from slopewood.params.conflicts import check_conflicts, stops_early
+from slopewood.params.conflicts import check_conflicts, stops_early, uses_recipe
 from slopewood.params.declare import check_names, check_values, is_set
 from slopewood.recipes import plain
+from slopewood.recipes.auto import fit_by_recipe
 from slopewood.training.columns import with_roles
+from slopewood.training.examples import Examples
+from slopewood.training.trainer import Fitted, Session
 
 
 class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[misc]
     """The base of the boosting estimators."""
+
+    recipe_: dict[str, Any]
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         if "__dataclass_fields__" in vars(cls):  # a user's subclass may take other arguments
@@ -69,19 +77,24 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         earlier = self.model_ if self.warm_start and hasattr(self, "model_") else None
         if earlier:
             self._check_warm_start(earlier)
-            model, (loss, train) = (
-                earlier,
-                self._match(earlier, None, X, y, sample_weight, start_margin, group),
-            )
+            model = earlier
+            loss, train = self._match(model, None, X, y, sample_weight, start_margin, group)
         else:
             model, loss, train = self._learn(X, y, sample_weight, start_margin, group)
         list_metrics(self.metric, loss)
         sets = [train, *self._eval_sets(model, loss, eval_set, eval_group)]
         with plain.open_session(train, loss, self) as session:
-            fitted = plain.fit_plainly(session, sets, self, earlier.ensemble if earlier else None)
+            fitted = self._train(session, sets, earlier.ensemble if earlier else None)
         self.model_ = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
-        self.evals_result_ = fitted.scores
+        self.evals_result_, self.recipe_ = fitted.scores, fitted.recipe
         return self
+
+    def _train(
+        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
+    ) -> Fitted:
+        if uses_recipe(self) and earlier is None:
+            return fit_by_recipe(session, sets, self)
+        return plain.fit_plainly(session, sets, self, earlier)
 
     def _uses_group(self, has_eval_set: bool) -> bool:
         holds_out = stops_early(self) and not has_eval_set and self.validation_group is None
@@ -102,6 +115,8 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
 
     def _check_warm_start(self, earlier: Model) -> None:
         n_rounds, schema = earlier.ensemble.n_rounds, earlier.schema
+        if is_set(self, "effort"):
+            raise ParameterError("effort needs a new fit; warm_start goes on with plain rounds.")
         if not isinstance(self.n_estimators, str) and self.n_estimators < n_rounds:
             raise ParameterError(
                 f"with warm_start, n_estimators must be at least the {n_rounds} rounds already "
@@ -110,6 +125,16 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         asked = with_roles(schema, self.offset, getattr(self, "exposure", None))
         if (asked.offset, asked.exposure) != (schema.offset, schema.exposure):
             raise ParameterError("with warm_start, offset and exposure must stay as they were.")
+
+    def summary(self) -> Summary:
+        """What was fitted and chosen. It prints as text, and shows as a table in a notebook."""
+        recipe = getattr(self, "recipe_", {})
+        return summarise(type(self).__name__, self._fitted(), self, recipe, self.evals_result_)
+
+    def _html_repr(self) -> str:
+        """scikit-learn's diagram, which a notebook shows, and then a fitted model's summary."""
+        diagram = estimator_html_repr(self)
+        return diagram + self.summary()._repr_html_() if hasattr(self, "model_") else diagram
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
@@ -120,6 +145,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             "class": kind.__name__,
             "params": describe_params(self),
             "evals_result": self.evals_result_,
+            "recipe": getattr(self, "recipe_", {}),
         }
         native.write(path, native.to_bytes(model, description))
 

@@ -48,5 +48,5 @@ def _restore(model: Model, description: dict[str, Any]) -> Booster:
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"the model is corrupt: bad settings ({error!r:.120}).") from None
     estimator.model_, estimator.evals_result_ = model, scores
-    vars(estimator)["recipe_"] = recipe
+    estimator.recipe_ = recipe
     return estimator

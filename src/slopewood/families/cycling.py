@@ -10,7 +10,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu import steps
 from slopewood.backends.cpu.bags import Bags
-from slopewood.boosting.callbacks import Progress, Scores, UserCallbacks, Watch
+from slopewood.boosting.callbacks import Clock, Progress, Scores, UserCallbacks, Watch
 from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import History, Schedule
 from slopewood.errors import DataError
@@ -115,14 +115,15 @@ def run_stage(
     watches = [Watch(rows, *own, patience if own is scored[-1] else None) for own in scored]
     n_rounds = _MOST_ROUNDS if isinstance(params.n_estimators, str) else int(params.n_estimators)
     shown = watches[-1] if watches else None
-    with closing(Progress(params.verbose, label, None if patience else n_rounds, shown)) as bar:
+    with closing(Progress(params.verbose)) as bar:
+        bar.begin(label, None if patience else n_rounds, shown)
         callbacks: list[Callback] = [*watches, bar]
         if patience:
             cycler.keep()
             callbacks.append(_Keeper(cycler, watches[-1], patience))
         if params.callbacks is not None:
             functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
-            callbacks.append(UserCallbacks(functions, watches, False))
+            callbacks.append(UserCallbacks(functions, watches, False, Clock(None)))
         history = History(Ensemble.of(np.zeros(1)))
         boost(rows, [cycler], Schedule(rate), callbacks, history, n_rounds, None)
     return [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]

@@ -66,6 +66,8 @@ class Grower:
         """Turn each categorical test's bins into the codes that go right."""
         splits = self._frontier.splits[: len(nodes)]
         tests = np.flatnonzero(splits["is_categorical"] & (nodes["left"] > 0))
+        if not len(tests):
+            return NO_CATEGORIES
         words = splits["right_bins"][tests].astype("<u8")
         bits = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
         test, offset = np.nonzero(bits[:, FIRST_CATEGORY_BIN:])

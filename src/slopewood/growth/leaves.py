@@ -43,8 +43,7 @@ class LeafFitter:
         if self.levels is not None:
             rows.leaf_quantiles(nodes, output, self.levels[output])
         set_steps(nodes, self.rules, self.levels is not None)
-        if self._is_limited or is_linear:
-            bounds = np.tile([-np.inf, np.inf], (len(nodes), 1))
+        bounds = np.empty((len(nodes) * self._is_limited, 2))
         if self._is_limited:
             apply_limits(nodes, self.limits, bounds)
         nodes["value"] *= rate

@@ -28,6 +28,7 @@ class Moments(NamedTuple):
 
     sums: Floats
     starts: Ints
+    most_terms: int
 
 
 class Ridge(NamedTuple):
@@ -38,12 +39,21 @@ class Ridge(NamedTuple):
     keeps_values: bool  # whether constants are more than a Newton step, and so become intercepts
 
 
+@kernel
+def _place_moments(nodes: Records, starts: Ints) -> int:
+    most_terms = 0
+    for index in range(len(nodes)):
+        size = 0 if nodes[index].left else nodes[index].size
+        starts[index + 1] = starts[index] + VECTORS + 2 * size * (size + 1)
+        most_terms = max(most_terms, size)
+    return most_terms
+
+
 def new_moments(nodes: Records) -> Moments:
     """Zeroed moments for a tree whose terms are listed."""
-    n_terms = np.where(nodes["left"], 0, nodes["size"]).astype(np.int64)
     starts = np.zeros(len(nodes) + 1, np.int64)
-    np.cumsum(VECTORS + 2 * n_terms * (n_terms + 1), out=starts[1:])
-    return Moments(np.zeros(starts[-1]), starts)
+    most_terms = _place_moments(nodes, starts)
+    return Moments(np.zeros(starts[-1]), starts, most_terms)
 
 
 def list_terms(nodes: Records, has_slope: Array) -> Records:
@@ -173,8 +183,9 @@ def _solve_leaf(
     is_solved, solution = _solve_with_signs(sums, at, terms, limits.signs), matrix + size * size
     for j in range(size):
         is_solved &= abs(sums[solution + j] * terms[j].slope) < np.inf
-    low = rate * max(bounds[index, 0], -limits.most_step)
-    high = rate * min(bounds[index, 1], limits.most_step)
+    low, high = -rate * limits.most_step, rate * limits.most_step
+    if len(bounds):
+        low, high = max(low, rate * bounds[index, 0]), min(high, rate * bounds[index, 1])
     is_bounded = low > -np.inf or high < np.inf
     for j in range(size):
         term = terms[j]
@@ -217,6 +228,6 @@ def solve_leaves(
     bounds: Floats,
     rate: float,
 ) -> Records:
-    """Fit every leaf, using up the moments; return the terms that got a slope."""
+    """Fit every leaf, using up the moments; return the terms with a slope. Bounds may be empty."""
     _solve_leaf(board, len(nodes), nodes, terms, moments, ridge, limits, bounds, rate)
     return copy_records(terms[: _drop_flat_terms(nodes, terms)])

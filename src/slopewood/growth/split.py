@@ -16,6 +16,7 @@ SPLIT = np.dtype(
     [
         ("gain", "f8"),  # beyond the least that is required; 0 means no split
         ("feature", "i4"),
+        ("place", "i4"),  # where a back end has put the feature for this tree
         ("column", "i4"),
         ("cut", "i4"),  # bins up to this one go left
         ("last_cut", "i4"),  # the bins after `cut` up to this one hold none of the node's rows

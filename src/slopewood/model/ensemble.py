@@ -119,20 +119,24 @@ class Ensemble:
         nodes, terms = _scaled(self.nodes, self.terms, *map(factors.repeat, sizes.T[::2]))
         return replace(self, nodes=nodes, terms=terms, rates=self.rates * factors)
 
+    def regrouped(self, trees: Ints, rounds: Ints) -> "Ensemble":
+        """A copy with the listed trees. `rounds` has a rising label for each one's round."""
+        sizes = np.diff(self.starts, axis=0)[trees]
+        starts, parts = _starts(sizes, (3,)), []
+        for j, part in enumerate((self.nodes, self.categories, self.terms)):
+            shifts = (self.starts[trees, j] - starts[:-1, j]).repeat(sizes[:, j])
+            cells = part.view(f"V{part.itemsize}").take(np.arange(len(shifts)) + shifts)
+            parts.append(cells.view(part.dtype))
+        round_starts = np.append(np.unique(rounds, return_index=True)[1], len(trees))
+        nodes, categories, terms = parts
+        return Ensemble(
+            self.baseline, nodes, categories, terms, starts, self.rates[trees], round_starts
+        )
+
     def only(self, is_kept: Array) -> "Ensemble":
         """A copy with only some trees, and the rounds that keep any."""
-        sizes = np.diff(self.starts, axis=0)
-        nodes, categories, terms = (
-            part.view(f"V{part.itemsize}")[is_kept.repeat(own)].view(part.dtype)
-            for part, own in zip((self.nodes, self.categories, self.terms), sizes.T, strict=True)
-        )
-        starts, round_starts = (
-            _starts(sizes[is_kept], (3,)),
-            np.unique(_starts(is_kept)[self.round_starts]),
-        )
-        return Ensemble(
-            self.baseline, nodes, categories, terms, starts, self.rates[is_kept], round_starts
-        )
+        trees = np.flatnonzero(is_kept)
+        return self.regrouped(trees, np.searchsorted(self.round_starts, trees, "right"))
 
     def sliced(self, first_round: int, stop_round: int) -> "Ensemble":
         """A copy with only a range of rounds."""

@@ -28,6 +28,16 @@ def stops_early(params: Params) -> bool:
     return params.n_estimators == "auto" or params.early_stopping_rounds is not None
 
 
+def uses_recipe(params: Params) -> bool:
+    """Whether several fits are tried and blended, rather than only the rounds found."""
+    is_usual = params.booster == "trees" and params.n_parallel_trees == 1
+    return params.n_estimators == "auto" and is_usual
+
+
+def _may_have_slopes(params: Params) -> bool:
+    return wants_slopes(params) or (uses_recipe(params) and params.linear_leaves == "auto")
+
+
 def wants_slopes(params: Params) -> bool:
     """Whether leaves are linear in a plain fit."""
     return params.linear_leaves != "auto" and bool(params.linear_leaves)
@@ -42,8 +52,10 @@ def _unmet_needs(params: Params) -> Iterator[tuple[str, str]]:
         yield from ((name, "a booster with trees") for name in _TREE_SETTINGS.split())
         if wants_slopes(params):
             yield "linear_leaves", "a booster with trees"
-    elif not wants_slopes(params):
+    elif not _may_have_slopes(params):
         yield "linear_features", "linear_leaves=True"
+    if not uses_recipe(params):
+        yield "effort", "n_estimators='auto', with booster='trees' and n_parallel_trees=1"
     if params.booster != "dart":
         yield from ((name, "booster='dart'") for name in ("drop_rate", "skip_drop", "one_drop"))
     if not is_set(params, "subsample") or params.subsample == 1:
@@ -54,7 +66,7 @@ def _unmet_needs(params: Params) -> Iterator[tuple[str, str]]:
         yield "feature_weights", "colsample, colsample_bylevel or colsample_bynode below 1"
     if not params.linear_guard and params.booster != "linear":
         yield "extrapolate", "linear_guard=True, as otherwise every slope goes on"
-    if not stops_early(params):
+    if not stops_early(params) and not getattr(params, "intervals", False):
         yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
     if params.validation_group is not None:
         yield "validation_time", "validation_group=None"
@@ -62,11 +74,13 @@ def _unmet_needs(params: Params) -> Iterator[tuple[str, str]]:
         yield "checkpoint_every", "checkpoint"
     elif params.random_state is None or hasattr(params.random_state, "randint"):
         yield "checkpoint", "an integer random_state"
+    if params.time_limit is not None:
+        yield "checkpoint", "time_limit=None, as a resumed fit could not be the same"
 
 
 def _idle_details(params: Params) -> Iterator[tuple[str, str]]:
     """Details of something that is switched off. A grid search passes these in good faith."""
-    if not wants_slopes(params) and params.booster != "linear":
+    if not _may_have_slopes(params) and params.booster != "linear":
         yield from ((name, "linear_leaves=True") for name in ("linear_guard", "linear_lambda"))
     if params.splits == "exact":
         yield "max_bins", "splits='histogram'"

@@ -36,7 +36,16 @@ class Params:
     n_estimators: int | Auto = param(
         "auto",
         [COUNT, "auto"],
-        'Boosting rounds. An integer is one plain fit on all rows; "auto" stops early.',
+        'Boosting rounds. An integer is one plain fit on all rows. "auto" lets a recipe choose the '
+        'rounds and every other parameter that is "auto", and blend several fits.',
+    )
+    effort: str = param(
+        "standard", ["fast", "standard", "best"], "How much time the recipe spends on accuracy."
+    )
+    time_limit: float | None = param(
+        None,
+        [Interval(above=0), None],
+        "Seconds after which boosting ends. The model then depends on the machine's speed.",
     )
     learning_rate: float | Callable[[int], float] | Auto = param(
         "auto",
@@ -50,9 +59,10 @@ class Params:
         "Add trees; add trees while some earlier ones are dropped; or fit one line and no trees.",
     )
     growth: str = param(
-        "depthwise",
-        ["depthwise", "leafwise", "symmetric"],
-        "Split a level at a time, the best leaf first, or a whole level by one shared test.",
+        "auto",
+        ["depthwise", "leafwise", "symmetric", "auto"],
+        "Split a level at a time, the best leaf first, or a whole level by one shared test. "
+        '"auto" is the first in a plain fit.',
     )
     max_depth: int | Auto | None = param(
         "auto",
@@ -65,8 +75,12 @@ class Params:
         'Most leaves in a tree. None is no limit; "auto" is 31 for leaf-wise trees, else no limit.',
     )
     min_samples_leaf: int = param(1, [COUNT], "Fewest rows of positive weight in a leaf.")
-    min_child_weight: float = param(1.0, [PENALTY], "Smallest sum of Hessians in a leaf.")
-    reg_lambda: float = param(1.0, [PENALTY], "L2 penalty on a leaf's constant.")
+    min_child_weight: float | Auto = param(
+        "auto", [PENALTY, "auto"], 'Smallest sum of Hessians in a leaf. "auto" is 1 in a plain fit.'
+    )
+    reg_lambda: float | Auto = param(
+        "auto", [PENALTY, "auto"], 'L2 penalty on a leaf\'s constant. "auto" is 1 in a plain fit.'
+    )
     reg_alpha: float = param(0.0, [PENALTY], "L1 penalty on a leaf's constant.")
     min_gain: float = param(0.0, [PENALTY], "Smallest gain for which a node splits.")
     max_delta_step: float | None = param(
@@ -77,19 +91,28 @@ class Params:
     path_smooth: float = param(
         0.0, [PENALTY], "Rows' worth of its parent's value that each node's is averaged with."
     )
-    extra_trees: bool = param(False, [FLAG], "Try one random cut in each column of a node.")
+    extra_trees: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        'Try one random cut in each column of a node. "auto" is False in a plain fit.',
+    )
     splits: str = param(
         "histogram",
         ["histogram", "approx", "exact"],
         "Try the cuts between fixed bins; between bins of equal Hessian, made anew each round; or "
         "between all distinct values.",
     )
-    max_bins: int = param(
-        255,
-        [Interval(whole=True, at_least=2, at_most=65535)],
-        "Most bins for a numeric column, not counting the one for missing values.",
+    max_bins: int | Auto = param(
+        "auto",
+        [Interval(whole=True, at_least=2, at_most=65535), "auto"],
+        "Most bins for a numeric column, not counting the one for missing values. "
+        '"auto" is 255 in a plain fit.',
     )
-    subsample: float = param(1.0, [SHARE], "Share of the rows that each round sees.")
+    subsample: float | Auto = param(
+        "auto",
+        [SHARE, "auto"],
+        'Share of the rows that each round sees. "auto" is 1 in a plain fit.',
+    )
     sampling: str = param(
         "uniform",
         ["uniform", "gradient", "group"],
@@ -99,7 +122,11 @@ class Params:
     colsample_bylevel: float = param(
         1.0, [SHARE], "Share of a tree's columns that each level sees."
     )
-    colsample_bynode: float = param(1.0, [SHARE], "Share of a level's columns that each node sees.")
+    colsample_bynode: float | Auto = param(
+        "auto",
+        [SHARE, "auto"],
+        'Share of a level\'s columns that each node sees. "auto" is 1 in a plain fit.',
+    )
     feature_weights: Any = param(
         None, [DICT, LIST, None], "Each column's weight in those draws; 1 if it is not listed."
     )
@@ -109,11 +136,16 @@ class Params:
     drop_rate: float = param(0.1, [CHANCE], "In DART, the chance that an earlier round is dropped.")
     skip_drop: float = param(0.0, [CHANCE], "In DART, the chance that a round drops nothing.")
     one_drop: bool = param(False, [FLAG], "In DART, drop at least one round unless skipping.")
-    vector_leaves: bool = param(False, [FLAG], "Let all outputs share each tree's splits.")
+    vector_leaves: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        'Let all outputs share each tree\'s splits. "auto" is False in a plain fit.',
+    )
     linear_leaves: bool | Auto = param(
         "auto",
         [FLAG, "auto"],
-        'Fit slopes in each leaf on the numeric columns of its path. "auto" keeps constants.',
+        "Fit slopes in each leaf on the numeric columns of its path. "
+        '"auto" is False in a plain fit.',
     )
     linear_guard: bool = param(
         True,

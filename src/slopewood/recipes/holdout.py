@@ -1,5 +1,8 @@
 """Which training rows are set aside to be scored."""
 
+from copy import copy
+from dataclasses import replace
+
 import numpy as np
 
 from slopewood.arrays import Array
@@ -57,3 +60,17 @@ def choose_holdout(train: Examples, params: Params, loss: Loss, seed: int) -> Ar
         return np.sort(_by_strata(rows, loss.strata(truth)[rows].astype(np.int32), share))
     first = np.quantile(keys, 1 - share, method="higher")
     return rows[keys >= first] if first > keys.min() else rows[keys > first]
+
+
+def choose_folds(
+    train: Examples, params: Params, loss: Loss, seed: int, n_folds: int, share: float
+) -> list[Array]:
+    """Holdouts that share no row, each a share of all rows. Time allows only one."""
+    is_timed = params.validation_time is not None and params.validation_time is not False
+    folds, own, left = list[Array](), copy(params), train
+    for index in range(1 if is_timed else min(n_folds, int(1 / share + 1e-9))):
+        own.validation_fraction = min(share / (1 - index * share), 1.0)
+        if len(rows := choose_holdout(left, own, loss, seed)):
+            folds.append(rows)
+            left = replace(left, truth=left.truth.without(rows))
+    return folds

@@ -1,17 +1,17 @@
 """Binning once, and then any number of plain fits."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu.bins import bin_tables
 from slopewood.backends.cpu.rows import Binned, CpuRows, Growth
-from slopewood.boosting.callbacks import Progress, Scores, UserCallbacks, Watch
+from slopewood.boosting.callbacks import Clock, Progress, Scores, UserCallbacks, Watch
 from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import Dart, Dropout, History, Schedule
 from slopewood.data.features import Recutter, find_features
@@ -30,6 +30,7 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.schema import Schema
 from slopewood.params.conflicts import wants_slopes
 from slopewood.params.shared import Params
+from slopewood.params.usual import settled
 from slopewood.predict.predictor import Predictor
 from slopewood.threads import Team
 from slopewood.training import settings
@@ -45,6 +46,8 @@ class Session:
     team: Team
     loss: Loss
     seed: int
+    clock: Clock
+    progress: Progress
     checkpoints: list[Path] = field(default_factory=list)  # to delete once all are done
 
 
@@ -57,6 +60,9 @@ class Run:
     patience: int | None = None  # on the last scored set
     held_out: Array | None = None  # training rows that are only scored, after the other sets
     refreshed: Ensemble | None = None  # whose splits are used instead of new ones
+    tolerance: float = 0.0
+    is_general: bool = False  # one of many kinds of fit, which had better share their kernels
+    label: str | None = None  # for the progress bar
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class Fitted:
     schema: Schema
     ensemble: Ensemble
     scores: list[Scores]
+    recipe: dict[str, Any] = field(default_factory=dict)  # what was chosen, as JSON holds it
 
 
 class Trainer:
@@ -73,16 +80,12 @@ class Trainer:
 
     def __init__(self, session: Session, sets: Sequence[Examples], params: Params) -> None:
         self._session, self._sets, self._loss = session, sets, session.loss
-        self._binning, self._schema = params, sets[0].table.schema
+        self._binning, self._schema = settled(params), sets[0].table.schema
 
     @cached_property
     def _binned(self) -> Binned:
-        params, team, seed, truth = (
-            self._binning,
-            self._session.team,
-            self._session.seed,
-            self._sets[0].truth,
-        )
+        params, truth = self._binning, self._sets[0].truth
+        team, seed = self._session.team, self._session.seed
         tables, features, recutter = [examples.table for examples in self._sets], [], None
         if params.booster != "linear":
             max_bins = None if params.splits == "exact" else int(params.max_bins)
@@ -92,50 +95,51 @@ class Trainer:
         return Binned(tables, features, bin_tables(team.board, tables, features), recutter)
 
     def fit(self, params: Params, run: Run) -> Fitted:
-        """One plain fit. The parameters' learning rate must be settled."""
-        train, loss, session = self._sets[0], self._loss, self._session
+        """One plain fit."""
+        params, train, loss, session = settled(params), self._sets[0], self._loss, self._session
         truth = train.truth if run.held_out is None else train.truth.without(run.held_out)
         columns = ColumnRules.of(params, self._schema, loss)
-        has_start = train.start_margin is not None
-        history = History(
-            run.earlier
-            or Ensemble.of(
-                np.zeros(loss.n_outputs) if has_start else loss.baseline(truth, train.offset)
-            )
-        )
+        history = History(run.earlier or Ensemble.of(self._baseline(truth)))
         margin, checkpoint = self._margins(history.earlier), None
         if params.checkpoint is not None:
             name = digest(self._sets, params, margin, run.held_out, run.n_rounds, run.patience)
-            checkpoint = Checkpoint(
-                Path(params.checkpoint), name, params.checkpoint_every, self._schema
-            )
+            folder = Path(params.checkpoint)
+            checkpoint = Checkpoint(folder, name, params.checkpoint_every, self._schema)
             checkpoint.load(history, margin)
             session.checkpoints.append(checkpoint.path)
-        growth = self._growth(params, truth, columns, run.refreshed)
+        growth = self._growth(params, truth, columns, run)
         rows = CpuRows(session.team, self._binned, truth, margin, loss, growth, session.seed)
         learners = self._learners(params, rows, growth, columns, history, run.refreshed)
         schedule, watches = self._schedule(params, history, run), self._watches(params, rows, run)
-        label, total = (
-            ("Finding the rounds", None)
-            if run.patience
-            else ("Boosting", run.n_rounds - len(history))
-        )
-        with closing(
-            Progress(params.verbose, label, total, watches[-1] if watches else None)
-        ) as bar:
-            callbacks: list[Callback] = [*watches, bar]
-            if params.callbacks is not None:
-                functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
-                callbacks.append(UserCallbacks(functions, watches, run.held_out is not None))
-            if checkpoint:
-                checkpoint.watch(watches)
-            if not (checkpoint and checkpoint.is_finished):
-                boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
+        callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
+        if checkpoint:
+            checkpoint.watch(watches)
+        if not (checkpoint and checkpoint.is_finished):
+            boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
         if not np.isfinite(margin).all():
             raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
         n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
         return Fitted(self._schema, schedule.result(history, n_grown), scores)
+
+    def _baseline(self, truth: Truth) -> Floats:
+        if self._sets[0].start_margin is not None:
+            return np.zeros(self._loss.n_outputs)
+        return self._loss.baseline(truth, self._sets[0].offset)
+
+    def _callbacks(
+        self, params: Params, run: Run, watches: list[Watch], n_rounds: int
+    ) -> list[Callback]:
+        clock, bar = self._session.clock, self._session.progress
+        label = run.label or ("Finding the rounds" if run.patience else "Boosting")
+        bar.begin(label, None if run.patience else n_rounds, watches[-1] if watches else None)
+        callbacks: list[Callback] = [*watches, bar]
+        if params.time_limit is not None:
+            callbacks.append(clock)
+        if params.callbacks is not None:
+            functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
+            callbacks.append(UserCallbacks(functions, watches, run.held_out is not None, clock))
+        return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:
         parts, team = [], self._session.team
@@ -145,10 +149,8 @@ class Trainer:
                 Predictor.of(earlier).add_with(team.board, team.size, parts[-1], own.table)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
-    def _growth(
-        self, params: Params, truth: Truth, columns: ColumnRules, refreshed: Ensemble | None
-    ) -> Growth:
-        policy = settings.policy_of(params, len(truth))
+    def _growth(self, params: Params, truth: Truth, columns: ColumnRules, run: Run) -> Growth:
+        policy, refreshed = settings.policy_of(params, len(truth)), run.refreshed
         if refreshed:
             policy = policy._replace(
                 max_leaves=int(np.diff(refreshed.starts[:, 0]).max(initial=1) + 1) // 2,
@@ -164,6 +166,7 @@ class Trainer:
             has_random_cuts=bool(params.extra_trees),
             n_planes=self._loss.n_outputs if params.vector_leaves and not refreshed else 1,
             needs_residuals=self._loss.refit_levels is not None,
+            is_general=run.is_general,
         )
 
     def _learners(
@@ -273,6 +276,7 @@ class Trainer:
                 where,
                 bind_metrics(params.metric, self._loss, truth),
                 run.patience if i == len(scored) else None,
+                run.tolerance,
             )
             for i, (where, truth) in enumerate(scored, 1)
         ]

@@ -15,21 +15,22 @@ from slopewood.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix
 from slopewood.data.features import Feature, stack_sparse
 from slopewood.data.search import MOST_EDGES, bin_values, ladders
 from slopewood.data.table import Table
-from slopewood.jit import rule, unsigned
+from slopewood.jit import rule, signed, unsigned
 from slopewood.spread import N_MEMBERS, Board, parallel
 from slopewood.threads import map_threads
 
-TILE, PANEL = 8, 32
+QUAD, TILE, PANEL = 4, 8, 32
 _TASK_ROWS = 4096
 _CACHED_ROWS = 256
 
 
 class DenseBins(NamedTuple):
-    """Every cell twice. Only training rows are in `panels`."""
+    """Every cell twice. Only training rows are in `panels`, and only the features in use."""
 
     columns: Array  # (features, rows)
     panels: Array
     n_train: int
+    n_packed: int
 
 
 class SparseBins(NamedTuple):
@@ -43,11 +44,16 @@ class SparseBins(NamedTuple):
     zero_bins: Array
 
 
-def tile_starts(features: Sequence[Feature]) -> Ints:
+def tile_starts(n_bins: Ints) -> Ints:
     """Where each tile's bins begin in a histogram. A tile is as long as its longest feature."""
-    n_bins = [feature.n_bins for feature in features]
-    longest = [max(n_bins[first : first + TILE]) for first in range(0, len(n_bins), TILE)]
-    return np.cumsum([0, *longest], dtype=np.int64)
+    starts = np.zeros(-(-len(n_bins) // TILE) + 1, np.int64)
+    np.cumsum(np.maximum.reduceat(n_bins, np.arange(0, len(n_bins), TILE)), out=starts[1:])
+    return starts
+
+
+def count_bins(features: Sequence[Feature]) -> Ints:
+    """Each feature's number of bins."""
+    return np.array([feature.n_bins for feature in features], np.int64)
 
 
 @rule
@@ -72,9 +78,14 @@ def bin_tables(
         start += table.n_rows
     n_full = max(len(features) - 1, 0) // PANEL
     panels = aligned_zeros(n_train * (n_full * PANEL + panel_stride(len(features), n_full)), dtype)
-    bins = DenseBins(columns, panels, n_train)
-    _fill_panels(board, -(-n_train // _TASK_ROWS), bins)
-    return bins
+    return pack(board, DenseBins(columns, panels, n_train, 0), np.arange(len(features)))
+
+
+def pack(board: Board, bins: DenseBins, features: Ints) -> DenseBins:
+    """Overwrite the panels with some of the features."""
+    quads = bins.panels.view(f"u{QUAD * bins.panels.itemsize}")
+    _fill_panels(board, -(-bins.n_train // _TASK_ROWS), bins.columns, features, bins.n_train, quads)
+    return bins._replace(n_packed=len(features))
 
 
 def _bin_dense(
@@ -126,16 +137,26 @@ def _bin_rows(
 
 
 @parallel
-def _fill_panels(task: int, member: int, bins: DenseBins) -> None:
-    n_features, panels = len(bins.columns), bins.panels
-    stop = min(bins.n_train, (task + 1) * _TASK_ROWS)
+def _fill_panels(
+    task: int, member: int, columns: Array, features: Ints, n_train: int, quads: Array
+) -> None:
+    last, bits = len(features) - 1, 8 * columns.itemsize
+    stop = min(n_train, (task + 1) * _TASK_ROWS)
     for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
-        for feature in range(n_features):
-            panel = feature // PANEL
-            stride, column = panel_stride(n_features, panel), bins.columns[feature]
-            first = panel * PANEL * bins.n_train + feature % PANEL
+        for first in range(0, len(features), QUAD):
+            panel, a, b = (
+                first // PANEL,
+                columns[features[first]],
+                columns[features[min(first + 1, last)]],
+            )
+            c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
+            stride = panel_stride(len(features), panel) // QUAD
+            origin = (panel * PANEL * n_train + first % PANEL) // QUAD
+            # Beyond the last feature, lanes repeat it, and so stay within its tile's bins.
             for row in range(start, min(start + _CACHED_ROWS, stop)):
-                panels[unsigned(first + row * stride)] = column[unsigned(row)]
+                i = unsigned(row)
+                low, high = signed(a[i]) | signed(b[i]) << bits, signed(c[i]) | signed(d[i]) << bits
+                quads[unsigned(origin + row * stride)] = low | high << 2 * bits
 
 
 def _bin_sparse(
@@ -149,7 +170,9 @@ def _bin_sparse(
         found = feature.bins(np.append(picked.data[stored], 0.0))
         bins[stored], zero_bins[index] = found[:-1], found[-1]
     numbers = np.arange(len(features))
-    first_cells = (tile_starts(features)[numbers // TILE] * TILE + numbers % TILE).astype(np.uint32)
+    first_cells = (
+        tile_starts(count_bins(features))[numbers // TILE] * TILE + numbers % TILE
+    ).astype(np.uint32)
     cells = np.repeat(first_cells, np.diff(picked.indptr)) + bins * np.uint32(TILE)
     by_row = sparse.csc_array((cells, picked.indices, picked.indptr), picked.shape).tocsr()
     return SparseBins(

@@ -9,23 +9,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array, Ints, Records
+from slopewood.arrays import Ints, Records
 from slopewood.backends.cpu.bins import DenseBins, SparseBins
 from slopewood.backends.cpu.categories import Group
 from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms, combine, fill
 from slopewood.backends.cpu.packing import CHUNK, Packed
-from slopewood.backends.cpu.partition import Partition, count_rows, split_batch
+from slopewood.backends.cpu.partition import Partition, count_rows
 from slopewood.backends.cpu.search import Search, search_tile
-from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy, advance
+from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy
 from slopewood.growth.sampling import node_features
 from slopewood.growth.split import Rules, beats
-from slopewood.jit import kernel, rule, signed, step
+from slopewood.jit import rule, signed, step
 from slopewood.spread import N_MEMBERS, Board, spread
 
 JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
 MOST_JOBS = 1024
-_SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
+SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
 _LEAST_PART_ROWS = 500
 
 
@@ -104,13 +104,13 @@ def _plan_parts(plan: Plan, n_jobs: int, n_panels: int, n_threads: int) -> int:
     """Cut up the jobs that would keep other threads waiting; count the parts."""
     total = n_parts = 0
     for index in range(n_jobs):
-        total += (plan.jobs[index].n_rows + _SEARCH_ROWS) * n_panels
+        total += (plan.jobs[index].n_rows + SEARCH_ROWS) * n_panels
     fair = total // n_threads
     share = max(2 * total // max(len(plan.parts), 1) + 1, CHUNK // 2)
     for index in range(n_jobs if n_threads > 1 else 0):
         job = plan.jobs[index]
         wanted = -(-job.n_rows // share)
-        if job.n_rows + _SEARCH_ROWS > fair + fair // 2:
+        if job.n_rows + SEARCH_ROWS > fair + fair // 2:
             wanted = max(wanted, job.n_rows // _LEAST_PART_ROWS, 1)
         elif wanted < 2:
             continue
@@ -199,7 +199,7 @@ def pick_best(best: Records, index: int, splits: Records, node: int) -> None:
 
 
 @step
-def _find_splits(
+def find_splits(
     board: Board,
     frontier: Frontier,
     plan: Plan,
@@ -235,35 +235,3 @@ def _find_splits(
             for side in range(1 + (job.sibling >= 0)):
                 node = job.sibling if side else job.node
                 pick_best(plan.best, 2 * index + side, frontier.splits, node)
-
-
-_spread_split = spread(split_batch)
-
-
-@kernel
-def expand(
-    board: Board,
-    frontier: Frontier,
-    plan: Plan,
-    histograms: Histograms,
-    bins: DenseBins | SparseBins,
-    partition: Partition,
-    search: Search,
-    packed: Packed,
-    rules: Rules,
-    extras: Extras | None,
-    scratch: Array,
-    most_rows: int,
-) -> None:
-    """Route the batch's rows and search its children; then go on while that took few rows."""
-    while True:
-        if frontier.sizes[N_BATCH]:
-            _spread_split(board, len(partition.spans), (partition, bins, frontier, scratch))
-        _find_splits(
-            board, frontier, plan, histograms, bins, partition, search, packed, rules, extras
-        )
-        for i in range(max(frontier.sizes[N_BATCH], 1)):
-            node = frontier.batch[i] if frontier.sizes[N_BATCH] else 0
-            most_rows -= frontier.nodes[node].n_rows + _SEARCH_ROWS
-        if most_rows <= 0 or not advance(frontier):
-            return

@@ -17,9 +17,9 @@ from slopewood.growth.values import (
     required_sign,
     root_bounds,
 )
-from slopewood.jit import step
+from slopewood.jit import signed, step
 from slopewood.rng import uniform
-from slopewood.simd import Vector, lane, load, splat, where
+from slopewood.simd import Vector, lane, load, splat, store, where
 
 _GRAD, _HESS, _VALUE, _LOW, _HIGH = range(5)
 STATE_SIZE = 5
@@ -30,7 +30,7 @@ class Extras(NamedTuple):
 
     limits: Limits
     is_limited: bool
-    signs: Floats  # by feature, in whole tiles
+    signs: Floats  # by place, in whole tiles
     choices: Choices
     has_random_cuts: bool
     nodes: Records
@@ -84,5 +84,21 @@ def random_cuts(
         drawn = uniform(
             extras.choices.key[0] ^ 1, group.nodes[0] * len(extras.signs) + tile * TILE + j
         )
-        extras.cuts[member, j] = np.floor(low + drawn * (high - low))
+        extras.cuts[member, j] = np.floor(low + drawn * (high - low)) if low < high else 0.0
     return load(extras.cuts[member], 0, TILE)
+
+
+@step
+def around_cuts(group: Group, at: int, cuts: Vector, target: int) -> Group:
+    """Copy the tile at `at` as three bins: missing values, those up to the cut, and the rest."""
+    pool, bin_size, last = group.pool, group.bin_size, group.n_bins - 1
+    for plane in range(group.n_planes):
+        for word in range(0, bin_size, TILE):
+            source = at + plane * group.n_bins * bin_size + word
+            own = target + 3 * plane * bin_size + word
+            store(pool, own, load(pool, source, TILE))
+            for j in range(TILE):
+                cut = int(min(lane(cuts, j), last))
+                pool[own + bin_size + j] = pool[source + cut * bin_size + j]
+            store(pool, own + 2 * bin_size, load(pool, source + last * bin_size, TILE))
+    return Group(pool, group.nodes, group.starts, group.offset, signed(3), bin_size, group.n_planes)

@@ -9,14 +9,13 @@ counted, one of counts. With vector leaves, each tile holds one such *plane* for
 from typing import NamedTuple
 
 from slopewood.arrays import Floats, Ints
-from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, panel_stride
+from slopewood.backends.cpu.bins import PANEL, QUAD, TILE, DenseBins, SparseBins, panel_stride
 from slopewood.backends.cpu.packing import CHUNK, COUNT_BITS, Packed
 from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
 from slopewood.simd import Vector, lane, load, prefetch, splat, store, to_float, unzip, vector
 
 AHEAD = 24  # rows between a prefetch and its use
-_QUAD = 4
 _WIDE_TILE = 2 * TILE
 
 
@@ -58,7 +57,7 @@ def _add_quads(
 ) -> None:
     """Add rows to runs of four features, from a tile's first on."""
     panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
-    stride, panels = panel_stride(len(bins.columns), panel), bins.panels
+    stride, panels = panel_stride(bins.n_packed, panel), bins.panels
     origin, last = panel * PANEL * bins.n_train + skipped, len(starts) - 1
     own = starts[tile], starts[tile + 1], starts[min(tile + 2, last)], starts[min(tile + 3, last)]
     first_cells = (vector(own) - starts[tile - skipped // TILE]) * TILE
@@ -67,11 +66,11 @@ def _add_quads(
         prefetch(panels, origin + ahead * stride)
         prefetch(words, (1 + is_wide) * ahead)
         packed = _read_row(words, row, is_wide)
-        for quad in range(PANEL // _QUAD // (1 + is_wide)):  # a fixed count, so it is unrolled
+        for quad in range(PANEL // QUAD // (1 + is_wide)):  # a fixed count, so it is unrolled
             if quad < n_quads:
-                at = origin + row * stride + quad * _QUAD
-                cell = lane(first_cells, quad >> 1) + (quad & 1) * _QUAD
-                for j in range(_QUAD):
+                at = origin + row * stride + quad * QUAD
+                cell = lane(first_cells, quad >> 1) + (quad & 1) * QUAD
+                for j in range(QUAD):
                     bin_ = signed(panels[unsigned(at + j)])
                     _add(cells, cell + j + TILE * bin_, packed, is_wide)
 
@@ -87,7 +86,7 @@ def _add_dense(
     cells: Ints,
 ) -> None:
     for tile in range(tiles[0], tiles[1], 2 if is_wide else 4):
-        n_quads = -(-(len(bins.columns) - tile * TILE) // _QUAD)
+        n_quads = -(-(bins.n_packed - tile * TILE) // QUAD)
         if is_wide:  # half a panel of wide cells is all that L1 can serve
             _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, True)
         else:

@@ -133,20 +133,28 @@ def _sum_moments(
     _move_to_means(own, moments.sums, at)
 
 
-def leaf_moments(
-    board: Board,
-    partition: Partition,
-    nodes: Records,
-    terms: Records,
-    raw: Matrix | SparseMatrix,
-    pairs: Floats,
-) -> Moments:
-    """Every leaf's moments."""
-    n_threads, size = (
-        len(partition.spare),
-        FIRST_COLUMN + RUN * nodes["size"][nodes["left"] == 0].max(),
-    )
-    scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, -1)
-    chunks, moments = np.empty((n_threads, RUN), np.uint32), new_moments(nodes)
-    _sum_moments(board, len(nodes), partition, nodes, terms, raw, pairs, moments, chunks, scratch)
-    return moments
+class MomentSummer:
+    """Keeps each thread's scratch space from tree to tree."""
+
+    def __init__(self, n_threads: int) -> None:
+        self._chunks, self._scratch = (
+            np.empty((n_threads, RUN), np.uint32),
+            np.empty((n_threads, 0)),
+        )
+
+    def sum(
+        self,
+        board: Board,
+        partition: Partition,
+        nodes: Records,
+        terms: Records,
+        raw: Matrix | SparseMatrix,
+        pairs: Floats,
+    ) -> Moments:
+        """Every leaf's moments."""
+        moments, n_threads = new_moments(nodes), len(self._chunks)
+        if (size := FIRST_COLUMN + RUN * moments.most_terms) > self._scratch.shape[1]:
+            self._scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, -1)
+        rows = partition, nodes, terms, raw, pairs
+        _sum_moments(board, len(nodes), *rows, moments, self._chunks, self._scratch)
+        return moments

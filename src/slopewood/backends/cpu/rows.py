@@ -6,19 +6,27 @@ from functools import cached_property
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Matrix, Records, SparseMatrix, aligned_zeros, read_only
+from slopewood.arrays import (
+    Array,
+    Floats,
+    Ints,
+    Matrix,
+    Records,
+    SparseMatrix,
+    aligned_zeros,
+    read_only,
+)
 from slopewood.backends.cpu import lines, ramps
-from slopewood.backends.cpu.bins import TILE, DenseBins, SparseBins, bin_tables
+from slopewood.backends.cpu.bins import TILE, DenseBins, SparseBins, bin_tables, pack
 from slopewood.backends.cpu.draws import Drawer
-from slopewood.backends.cpu.expand import expand
 from slopewood.backends.cpu.extras import STATE_SIZE, Extras
 from slopewood.backends.cpu.gradients import Gradients, gradient_pass
+from slopewood.backends.cpu.grow import expand
 from slopewood.backends.cpu.leaves import add_leaves, set_quantiles, sum_leaves
-from slopewood.backends.cpu.moments import leaf_moments
+from slopewood.backends.cpu.moments import MomentSummer
 from slopewood.backends.cpu.packing import choose_scale
 from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
-from slopewood.backends.cpu.symmetric import share_split
-from slopewood.backends.cpu.workspace import new_workspace
+from slopewood.backends.cpu.workspace import narrowed, new_workspace
 from slopewood.data.features import Feature, Recutter
 from slopewood.data.table import Table
 from slopewood.growth.frontier import Frontier, Policy
@@ -36,7 +44,10 @@ from slopewood.threads import Team
 _CELLS_PER_CALL = 2**28  # returning to Python this often lets Ctrl-C through
 
 
-@dataclass(frozen=True)
+_PACKED_SHARE = 0.8  # below this share of the columns, packing a tree's own saves time
+
+
+@dataclass
 class Binned:
     """Some tables, of which the first is trained on, with their features and bins."""
 
@@ -44,6 +55,7 @@ class Binned:
     features: Sequence[Feature]
     bins: DenseBins | SparseBins
     recutter: Recutter | None = None
+    is_narrowed: bool = False  # whether the panels hold only the last tree's features
 
     @cached_property
     def raw(self) -> list[Matrix | SparseMatrix]:
@@ -62,6 +74,7 @@ class Growth:
     has_random_cuts: bool
     n_planes: int  # outputs that share a tree
     needs_residuals: bool
+    is_general: bool  # whether to use the kernel that can do everything, and so compile no other
 
 
 class CpuRows:
@@ -86,12 +99,19 @@ class CpuRows:
         )
         self._n_blocks, n_train_blocks = len(self._partition.spans), self._partition.n_train_blocks
         self._has_extras = growth.limits.is_active or growth.choices.differ_by_node
-        self._has_extras |= growth.has_random_cuts or growth.n_planes > 1
+        self._has_extras |= growth.has_random_cuts or growth.n_planes > 1 or growth.is_general
         self._extras: Extras | None = None
+        self._packs_trees = (
+            isinstance(self._bins, DenseBins) and growth.choices.shares[0] < _PACKED_SHARE
+        )
+        if isinstance(self._bins, DenseBins) and binned.is_narrowed:
+            pack(team.board, self._bins, np.arange(len(features)))
+        binned.is_narrowed = self._packs_trees
         layout = growth.rules.least_count > 0, growth.n_planes, self._has_extras, team.size
         self._plan, self._histograms, self._search = new_workspace(
             features, self._bins, n_train, policy, *layout
         )
+        self._whole = self._histograms, self._search
         self._gradients = self._sampled = Gradients(
             pairs=aligned_zeros(len(margin) * 2 * n_train, np.float64).reshape(len(margin), -1),
             peaks=np.zeros((len(margin), n_train_blocks, 2)),
@@ -103,9 +123,11 @@ class CpuRows:
             growth.n_planes, -1
         )
         self._sums = np.zeros(2 * n_train_blocks * n_nodes)
-        self._level = np.zeros((2, len(self._plan.owners)), np.int64)
+        self._level = None
+        if policy.is_symmetric or growth.is_general:
+            self._level = np.zeros((2, len(self._plan.owners)), np.int64)
         n_cells = (len(features) + TILE) * growth.n_planes
-        self._rows_per_call = 0 if policy.is_symmetric else _CELLS_PER_CALL // n_cells
+        self._rows_per_call = _CELLS_PER_CALL // n_cells
         # Sparse bins are spread out a block at a time, to be partitioned like dense ones.
         if isinstance(self._bins, DenseBins):
             self._column: Array = np.zeros((team.size, 0), self._bins.columns.dtype)
@@ -116,9 +138,8 @@ class CpuRows:
         self._derive(round_)
         if self._growth.needs_residuals:
             y = self._truth.y
-            self._residuals = y[:, None] - self._margin[:, : y.shape[1]].reshape(
-                len(y), -1, y.shape[1]
-            )
+            margin = self._margin[:, : y.shape[1]]
+            self._residuals = y[:, None] - margin.reshape(len(y), -1, y.shape[1])
 
     def recut(self) -> Sequence[Feature]:
         assert self._binned.recutter
@@ -143,8 +164,15 @@ class CpuRows:
         )
         self._scaled_rules = rules.rescaled(packed.grad_scale, packed.hess_scale)
         self._search.allowed[0] = allowed
+        if self._packs_trees and allowed.any():
+            self._pack(np.flatnonzero(allowed))
         rows = self._partition, pairs, packed, sampled.weight
         fill_root(self._board, self._n_blocks, *rows, *self._share_and_key)
+
+    def _pack(self, features: Ints) -> None:
+        assert isinstance(self._bins, DenseBins)
+        self._histograms, self._search = narrowed(self._plan, *self._whole, features)
+        self._bins, self._extras = pack(self._board, self._bins, self._search.features), None
 
     def _scaled_extras(self, frontier: Frontier) -> Extras:
         growth, limits, columns = self._growth, self._growth.limits, self._search.columns
@@ -159,6 +187,8 @@ class CpuRows:
             states=np.zeros((len(frontier.nodes), growth.n_planes, STATE_SIZE)),
             cuts=np.zeros((self._team.size, 2 * TILE)),
         )
+        if limits.most_step == np.inf:
+            return self._extras
         most_step = limits.most_step * self._packed.grad_scale / self._packed.hess_scale
         return self._extras._replace(limits=limits._replace(most_step=most_step))
 
@@ -166,9 +196,8 @@ class CpuRows:
         board, plan, histograms, search = self._board, self._plan, self._histograms, self._search
         rows = self._bins, self._partition, search, self._packed
         rules = self._scaled_rules, self._scaled_extras(frontier) if self._has_extras else None
-        expand(board, frontier, plan, histograms, *rows, *rules, self._column, self._rows_per_call)
-        if frontier.policy.is_symmetric:
-            share_split(board, frontier, plan, histograms, search, *rules, self._level)
+        scratch = self._level, self._column
+        expand(board, frontier, plan, histograms, *rows, *rules, *scratch, self._rows_per_call)
 
     def follow(self, nodes: Records, categories: Array) -> None:
         follow_tree(
@@ -188,21 +217,31 @@ class CpuRows:
         starts = np.zeros(len(nodes) + 1, np.int64)
         set_quantiles(self._board, self._partition, nodes, *rows, level, starts, self._selection)
 
+    @cached_property
+    def _moments(self) -> MomentSummer:
+        return MomentSummer(self._team.size)
+
     def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
         rows = self._binned.raw[0], self._sampled.pairs[output]
-        return leaf_moments(self._board, self._partition, nodes, terms, *rows)
+        return self._moments.sum(self._board, self._partition, nodes, terms, *rows)
 
     def add(self, tree: Tree, output: int) -> None:
         shared, margin = (self._partition, tree.nodes, tree.terms), self._margin[output]
         if not len(tree.terms):
             add_leaves(self._board, self._n_blocks, *shared, None, 0, 0, margin)
             return
-        first_row = 0
-        for table, raw in zip(self._binned.tables, self._binned.raw, strict=True):
-            rows = first_row, first_row + table.n_rows
-            first, stop = np.searchsorted(self._partition.block_starts, rows).tolist()
-            add_leaves(self._board, stop - first, *shared, raw, first_row, first, margin)
-            first_row += table.n_rows
+        for n_blocks, *where in self._tables:
+            add_leaves(self._board, n_blocks, *shared, *where, margin)
+
+    @cached_property
+    def _tables(self) -> list[tuple[int, Matrix | SparseMatrix, int, int]]:
+        """Each table's number of blocks, cells, first row and first block."""
+        rows = np.cumsum([0, *(table.n_rows for table in self._binned.tables)]).tolist()
+        blocks = np.searchsorted(self._partition.block_starts, rows).tolist()
+        return [
+            (blocks[i + 1] - blocks[i], raw, rows[i], blocks[i])
+            for i, raw in enumerate(self._binned.raw)
+        ]
 
     def open_line(self, columns: Array, is_clamped: Array) -> tuple[Records, Floats]:
         found = lines.standardise(self._binned.tables, self._truth.weight, columns, is_clamped)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from slopewood.arrays import Array, Floats, Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group, choose_sides, pooled_hess, reorder, sort_bins
-from slopewood.backends.cpu.extras import Extras, random_cuts
+from slopewood.backends.cpu.extras import Extras, around_cuts, random_cuts
 from slopewood.backends.cpu.scan import scan
 from slopewood.data.features import MISSING_BIN
 from slopewood.growth.split import Rules, beats
@@ -14,8 +14,9 @@ from slopewood.simd import count, lane, load, splat
 
 
 class Search(NamedTuple):
-    """The features, and each thread's scratch space."""
+    """The features in use, by place, and each thread's scratch space."""
 
+    features: Ints
     columns: Ints
     n_bins: Ints
     n_numeric: int  # categorical features come after these
@@ -55,8 +56,8 @@ def search_tile(
     first, orders = tile * TILE, search.orders[member]
     n_lanes, n_numeric = min(TILE, len(search.columns) - first), max(search.n_numeric - first, 0)
     n_allowed = 0
-    for feature in range(first, first + n_lanes):
-        n_allowed += allowed[feature]
+    for place in range(first, first + n_lanes):
+        n_allowed += allowed[search.features[place]]
     if n_allowed == 0 and tile > 0:  # the first tile's scan also records the nodes' bounds
         return
     for j in range(n_numeric, n_lanes):
@@ -77,12 +78,18 @@ def search_tile(
             if n_numeric < n_lanes:
                 reorder(group, at, n_numeric, n_lanes, orders, reordered)
                 at = reordered
-            gain, cut = scan(group, i, at, tile, direction == 0, only, gains, rules, extras)
+            scanned, wanted, room = group, only, gains
+            if extras is not None:  # noqa: SIM102 (Numba compiles away only a bare test for None)
+                if extras.has_random_cuts:
+                    scanned, wanted = around_cuts(group, at, only, gains), min(only, 1.0)
+                    at, room = gains, gains + 3 * group.n_planes * group.bin_size
+            gain, cut = scan(scanned, i, at, tile, direction == 0, wanted, room, rules, extras)
         for j in range(n_lanes):
-            feature, column = first + j, search.columns[first + j]
+            feature, column = search.features[first + j], search.columns[first + j]
             if allowed[feature] and beats(lane(gain, j), column, feature, best):
                 best.gain, best.feature, best.column = lane(gain, j), feature, column
-                best.cut, best.missing_left, winner = lane(cut, j), direction == 0, j
+                best.cut = lane(cut, j) if lane(only, j) < 0 else lane(only, j)
+                best.place, best.missing_left, winner = first + j, direction == 0, j
     if winner >= 0:
         best.is_categorical = winner >= n_numeric
         if best.is_categorical:

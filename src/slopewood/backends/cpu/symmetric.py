@@ -11,7 +11,7 @@ from slopewood.backends.cpu.search import Search, search_tile
 from slopewood.growth.frontier import N_OPEN, Frontier
 from slopewood.growth.sampling import node_features
 from slopewood.growth.split import Rules, category_goes_right, number_goes_right
-from slopewood.jit import kernel, rule, signed, step
+from slopewood.jit import rule, signed, step
 from slopewood.simd import lane, splat, store
 from slopewood.spread import Board, spread
 
@@ -50,7 +50,7 @@ def _own_gain(
     group: Group, split: Record, spare: int, rules: Rules, extras: Extras | None
 ) -> float:
     """What the shared split gains in one node, from a histogram of three bins with cut 1 for it."""
-    pool, bin_size, own = group.pool, group.bin_size, split.feature % TILE
+    pool, bin_size, own = group.pool, group.bin_size, split.place % TILE
     for plane in range(group.n_planes):
         for word in range(0, bin_size, TILE):
             at = group.starts[0] + group.offset + plane * group.n_bins * bin_size + word + own
@@ -66,17 +66,12 @@ def _own_gain(
             store(pool, target + bin_size, splat(left, TILE))
             store(pool, target + 2 * bin_size, splat(whole, TILE))
     small = Group(pool, group.nodes, group.starts, signed(0), signed(3), bin_size, group.n_planes)
-    gains, tile, any_cut = (
-        spare + 3 * group.n_planes * bin_size,
-        split.feature // TILE,
-        splat(-1.0, TILE),
-    )
-    return lane(
-        scan(small, signed(0), spare, tile, tile >= 0, any_cut, gains, rules, extras)[0], own
-    )
+    gains, tile = spare + 3 * group.n_planes * bin_size, split.place // TILE
+    found = scan(small, signed(0), spare, tile, tile >= 0, splat(-1.0, TILE), gains, rules, extras)
+    return lane(found[0], own)
 
 
-@kernel
+@step
 def share_split(
     board: Board,
     frontier: Frontier,
@@ -105,5 +100,5 @@ def share_split(
         splits[nodes[i]] = splits[last]
         split = splits[nodes[i]]
         if split.gain > 0:
-            group = _tile_of(histograms, nodes[i : i + 1], starts[i : i + 1], split.feature // TILE)
+            group = _tile_of(histograms, nodes[i : i + 1], starts[i : i + 1], split.place // TILE)
             split.gain = _own_gain(group, split, search.spare_starts[0], rules, extras)

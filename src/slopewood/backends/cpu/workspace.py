@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slopewood.arrays import aligned_zeros
-from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, tile_starts
+from slopewood.arrays import Ints, aligned_zeros
+from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, count_bins, tile_starts
 from slopewood.backends.cpu.categories import MOST_BINS
 from slopewood.backends.cpu.expand import JOB, MOST_JOBS, Plan
 from slopewood.backends.cpu.histogram import AHEAD, Histograms
@@ -39,6 +39,24 @@ def _count_slots(policy: Policy, n_train: int, least_kept_rows: int, histogram_b
     return n_slots
 
 
+def _longest_panel(starts: Ints, panel_tiles: int) -> int:
+    return int(np.diff(np.append(starts[::panel_tiles], starts[-1])).max())
+
+
+def narrowed(
+    plan: Plan, histograms: Histograms, search: Search, features: Ints
+) -> tuple[Histograms, Search]:
+    """The same memory for some of the features, or for all if those few would need more."""
+    n_bins = search.n_bins[features]
+    starts, n_planes = tile_starts(n_bins), histograms.n_planes
+    panel_size = _longest_panel(starts, plan.panel_tiles) * histograms.bin_size * n_planes
+    if starts[-1] > histograms.tile_starts[-1] or panel_size > plan.scratch_size:
+        return histograms, search
+    n_numeric = int(np.searchsorted(features, search.n_numeric))
+    own = Search(features, search.columns[features], n_bins, n_numeric, *search[4:])
+    return histograms._replace(tile_starts=starts), own
+
+
 def new_workspace(
     features: Sequence[Feature],
     bins: DenseBins | SparseBins,
@@ -50,13 +68,13 @@ def new_workspace(
     n_threads: int,
 ) -> tuple[Plan, Histograms, Search]:
     """Lay out one pool: slots, then parts, then each thread's panel and its spare tiles."""
-    starts, bin_size = tile_starts(features), TILE * (2 + counts_rows)
+    starts, bin_size = tile_starts(count_bins(features)), TILE * (2 + counts_rows)
     n_tiles, n_bins = len(starts) - 1, int(starts[-1])
     is_dense = isinstance(bins, DenseBins)
     panel_tiles = PANEL // TILE if is_dense else max(n_tiles, 1)
-    panel_bins = int(np.diff(np.append(starts[::panel_tiles], n_bins)).max())
+    panel_bins = _longest_panel(starts, panel_tiles)
     size, scratch_size = n_bins * bin_size * n_planes, panel_bins * bin_size * n_planes
-    spare_size = (n_planes + 2) * int(np.diff(starts).max(initial=3)) * bin_size
+    spare_size = (n_planes + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
     # Subtraction pays once filling the larger child costs more than passing over the histogram.
     row_cells = len(features) if isinstance(bins, DenseBins) else len(bins.cells) / n_train
     least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
@@ -88,8 +106,9 @@ def new_workspace(
         chunks=np.zeros((n_threads, CHUNK + AHEAD), np.uint32),
     )
     search = Search(
+        features=np.arange(len(features)),
         columns=np.array([feature.column for feature in features], np.int64),
-        n_bins=np.array([feature.n_bins for feature in features], np.int64),
+        n_bins=count_bins(features),
         n_numeric=sum(feature.edges is not None for feature in features),
         allowed=np.zeros((1 + 2 * n_jobs * has_extras, len(features)), bool),
         keys=np.zeros((n_threads, MOST_BINS)),

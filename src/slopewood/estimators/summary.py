@@ -1,0 +1,96 @@
+"""What was fitted and chosen, for people to read."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from slopewood.boosting.callbacks import Scores
+from slopewood.model.model import Model
+from slopewood.model.schema import Kind
+from slopewood.params.declare import is_set
+from slopewood.params.shared import Params
+
+_MOST_LISTED = 8
+
+
+class Summary(str):
+    """Text with a line for each of `facts`."""
+
+    facts: dict[str, str]
+
+    @classmethod
+    def of(cls, facts: dict[str, str]) -> "Summary":
+        """Lay out some facts."""
+        width = max(map(len, facts))
+        summary = cls("\n".join(f"{name:{width}}  {fact}" for name, fact in facts.items()))
+        summary.facts = facts
+        return summary
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        cell = '<{0} style="text-align: left; vertical-align: top">{1}</{0}>'.format
+        rows = (
+            cell("th", escape(name)) + cell("td", escape(fact)) for name, fact in self.facts.items()
+        )
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in rows) + "</table>"
+
+
+def _listed(items: Sequence[object]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(map(str, items[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _shown(value: Any) -> str:
+    """Any value, as a file's recipe may hold anything."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name}={_shown(own)}" for name, own in value.items())
+    return f"{value:.5g}" if isinstance(value, float) else str(getattr(value, "__name__", value))
+
+
+def _columns(model: Model) -> Iterator[tuple[str, str]]:
+    schema, nodes = model.schema, model.ensemble.nodes
+    kinds = Counter(column.kind for column in schema.encoded.values())
+    kinds[Kind.NUMBERS] += schema.n_columns - len(schema.encoded)
+    yield "Columns", ", ".join(f"{count} of {kind}" for kind, count in kinds.most_common() if count)
+    if schema.derived:
+        tests = nodes[nodes["left"] > 0]
+        gain = np.bincount(tests["column"], tests["gain"], schema.n_inputs)[schema.n_columns :]
+        ranked = schema.n_columns + np.argsort(-gain, kind="stable")
+        yield "Derived columns", _listed([*map(schema.name, ranked.tolist())])
+
+
+def summarise(
+    name: str, model: Model, params: Params, recipe: Mapping[str, Any], scores: Sequence[Scores]
+) -> Summary:
+    """The summary of a fitted estimator."""
+    ensemble, facts = model.ensemble, {"Model": name}
+    leaves = ensemble.nodes["size"][ensemble.nodes["left"] == 0]
+    given = {
+        own.name: getattr(params, own.name) for own in fields(params) if is_set(params, own.name)
+    }
+    if given:
+        facts["Your settings"] = _shown(given)
+    if model.classes is not None:
+        facts["Classes"] = _listed(model.classes.tolist())
+    facts.update(_columns(model))
+    facts["Trees"] = (
+        f"{ensemble.n_trees:,} in {ensemble.n_rounds:,} rounds, with {len(leaves):,} leaves, "
+        f"{np.count_nonzero(leaves):,} of them linear"
+    )
+    if recipe.get("n_trees") == ensemble.n_trees:  # else the model has been edited since
+        for key, value in recipe.items():
+            label = key.replace("_", " ").capitalize()
+            if isinstance(value, list):
+                facts |= {f"{label[:-1]} {i}": _shown(own) for i, own in enumerate(value, 1)}
+            elif key != "n_trees":
+                facts[label] = _shown(value)
+    elif scores:
+        kept = {metric: own[: ensemble.n_rounds][-1:] for metric, own in scores[-1].items()}
+        facts["Held-out score"] = _shown({metric: own[0] for metric, own in kept.items() if own})
+    return Summary.of(facts)

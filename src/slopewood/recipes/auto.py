@@ -1,0 +1,191 @@
+"""The default recipe: derive columns, try several kinds of fit, and blend the ones that help."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Link
+from slopewood.model.schema import Schema
+from slopewood.params.shared import Params
+from slopewood.params.usual import settled
+from slopewood.recipes import blend, derive, members, plain
+from slopewood.recipes.holdout import choose_folds
+from slopewood.recipes.members import Member
+from slopewood.recipes.plan import Plan, plan_for
+from slopewood.recipes.trials import Bench, Judge, Trial
+from slopewood.training.columns import ColumnRules, with_statistics
+from slopewood.training.examples import Examples
+from slopewood.training.trainer import Fitted, Run, Session
+
+_SCOUT = {"learning_rate": 0.3, "reg_lambda": 5.0, "min_child_weight": 3.0}
+_SCOUT_ROUNDS, _SCOUT_PATIENCE = 40, 8
+_TRIALS_SHARE = 0.5  # of a time limit
+_LEAST_EVIDENCE = 4.0  # a score must fall by this over the number of scored rows, as a share
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A member, and how it did."""
+
+    settings: dict[str, Any]
+    bench: Bench
+    trial: Trial
+
+
+def fit_by_recipe(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
+    """Fit to the first set of examples. The last of any others takes the place of a holdout."""
+    plan = plan_for(sets[0], session.loss, params)
+    folds: Sequence[Array | None] = [None]
+    if len(sets) == 1:
+        folds = choose_folds(sets[0], params, session.loss, session.seed, plan.n_folds, plan.share)
+        if sum(len(rows) for rows in folds if rows is not None) < plain.LEAST_HELD_OUT:
+            return plain.fit_plainly(session, sets, params, None)
+    return Recipe(session, sets, params, plan, folds).fit()
+
+
+class Recipe:
+    """One run of the recipe."""
+
+    def __init__(
+        self,
+        session: Session,
+        sets: Sequence[Examples],
+        params: Params,
+        plan: Plan,
+        folds: Sequence[Array | None],
+    ) -> None:
+        self._session, self._sets, self._plan, self._folds = session, sets, plan, folds
+        self._params, self._loss, self._clock = params, session.loss, session.clock
+        self._rules = ColumnRules.of(params, sets[0].table.schema, session.loss)
+
+    def _settled(self, settings: dict[str, Any]) -> Params:
+        return settled(self._params, **self._plan.settings | settings)
+
+    def _bench(self, schema: Schema) -> Bench:
+        return Bench(self._session, self._sets, self._settled({}), schema, self._folds)
+
+    def fit(self) -> Fitted:
+        """The blend, with a record of what was chosen."""
+        self._clock.share = _TRIALS_SHARE
+        single = self._bench(self._single_schema())
+        paired = self._with_pairs(single)
+        entrants = self._contest(single, paired)
+        baselines = [ensemble.baseline for ensemble in entrants[0].trial.ensembles]
+        judge = Judge(self._session, self._sets, self._params.metric, self._folds, baselines)
+        outputs = [entrant.trial.output for entrant in entrants]
+        weights = blend.choose_weights(outputs, judge)
+        output = np.tensordot(weights, outputs, 1)
+        scale = self._scale(output, judge)
+        self._clock.share = 1.0
+        chosen = [i for i in np.argsort(-weights, kind="stable").tolist() if weights[i]]
+        finals = {i: self._final(entrants[i], bool(scale)) for i in chosen}
+        ensemble = blend.blended([*finals.values()], weights[chosen], scale)
+        schema, ensemble = derive.pruned(paired.learned, ensemble)
+        record = {
+            "effort": self._params.effort,
+            "scored_on": self._describe_folds(len(judge)),
+            "held-out_score": {judge.name: judge.sign * judge(scale * output)},
+            "scale": scale,
+            "members": [
+                {
+                    "weight": float(weights[i]),
+                    "rounds": finals[i].n_rounds if i in finals else 0,
+                    judge.name: judge.sign * judge(outputs[i]),
+                    "pairs": entrant.bench is not single,
+                    **entrant.settings,
+                }
+                for i, entrant in enumerate(entrants)
+            ],
+            "n_trees": ensemble.n_trees,
+        }
+        return Fitted(schema, ensemble, entrants[chosen[0]].trial.scores, record)
+
+    def _describe_folds(self, n_rows: int) -> str:
+        if len(self._sets) > 1:
+            return f"the {n_rows:,} rows of eval_set"
+        return f"{n_rows:,} held-out rows" + f" in {len(self._folds)} folds" * (
+            len(self._folds) > 1
+        )
+
+    def _single_schema(self) -> Schema:
+        train = self._sets[0]
+        params = settled(self._params, target_statistics=self._plan.takes_statistics)
+        schema = with_statistics(train.table.schema, params, self._loss.n_statistics)
+        return derive.extended(schema, derive.single_columns(train, schema, self._rules))
+
+    def _scout(self, bench: Bench) -> Floats:
+        """Each column's gain in a short, rough fit."""
+        scout = next(members.suited([members.SCOUT], self._params, True))
+        params = self._settled(scout.settings | _SCOUT)
+        trial = bench.attempt(params, _SCOUT_ROUNDS, _SCOUT_PATIENCE, "Choosing columns", 1)
+        return derive.gains(trial.ensembles[0], bench.schema)
+
+    def _with_pairs(self, single: Bench) -> Bench:
+        plan, schema, rules = self._plan, single.schema, self._rules
+        if not plan.n_paired or schema.n_columns < 2:
+            return single
+        ranked = derive.strongest(schema, rules, self._scout(single))
+        pairs = derive.number_pairs(self._sets[0], rules, ranked, plan.n_paired)
+        if self._params.target_statistics is True or plan.takes_statistics:
+            n_statistics = self._loss.n_statistics
+            pairs += derive.category_pairs(
+                schema, rules, ranked, plan.n_paired_categories, n_statistics
+            )
+        if len(pairs) > plan.n_kept and self._clock.used < _TRIALS_SHARE / 4:
+            gain = self._scout(self._bench(derive.extended(schema, pairs)))[schema.n_inputs :]
+            pairs = derive.best_of(pairs, gain, plan.n_kept, plan.n_kept_lookups)
+        elif len(pairs) > plan.n_kept:
+            pairs = []
+        return self._bench(derive.extended(schema, pairs)) if pairs else single
+
+    def _contest(self, single: Bench, paired: Bench) -> list[Entrant]:
+        """Try members in turn, until the plan's work or the time is used up."""
+        plan, entrants, work = self._plan, list[Entrant](), self._plan.work
+        for member in members.suited(plan.members, self._params, paired is not single):
+            bench = paired if member.uses_pairs else single
+            settings = self._settings_of(member)
+            params = self._settled(settings)
+            cost = plan.round_cost(params, bench.schema.n_inputs) * len(self._folds)
+            n_rounds = int(min(work / cost, plan.most_rounds))
+            if entrants and n_rounds < max(own.trial.n_rounds for own in entrants) / 2 + 1:
+                continue
+            patience = params.early_stopping_rounds or plan.patience
+            label, n_rounds = f"Trial {len(entrants) + 1}", max(n_rounds, plan.least_rounds)
+            trial = bench.attempt(params, n_rounds, patience, label, len(self._folds))
+            entrants.append(Entrant(settings, bench, trial))
+            work -= cost * min(trial.n_rounds + patience, n_rounds)
+            if len(entrants) == plan.n_members or self._clock.used >= _TRIALS_SHARE:
+                break
+        return entrants
+
+    def _settings_of(self, member: Member) -> dict[str, Any]:
+        settings = self._plan.settings | member.settings
+        if "learning_rate" in settings:
+            settings["learning_rate"] = round(settings["learning_rate"] * member.pace, 3)
+        return settings
+
+    def _scale(self, output: Floats, judge: Judge) -> float:
+        """0 if the trees are no better than luck; for probabilities, what calibrates them."""
+        has_chances = self._loss.link in (Link.LOGIT, Link.SOFTMAX)
+        is_own_metric = judge.name == self._loss.metric != "loss-change"
+        is_ratio = is_own_metric and (has_chances or self._loss.has_unit) and len(self._sets) == 1
+        least_fall = min(_LEAST_EVIDENCE / len(judge), 0.1)
+        if is_ratio and judge(output) > judge(0 * output) * (1 - least_fall):
+            return 0.0
+        return blend.choose_scale(output, judge) if has_chances and is_own_metric else 1.0
+
+    def _final(self, entrant: Entrant, is_useful: bool) -> Ensemble:
+        """A refit on all rows if it can be finished; else the folds' own ensembles."""
+        trial, plan = entrant.trial, self._plan
+        n_rounds = round(trial.n_rounds * plan.stretch) * is_useful
+        if len(self._sets) == 1 and (plan.refits or not n_rounds) and self._clock.used < 1:
+            run = Run(n_rounds, is_general=True, label="Boosting")
+            final = entrant.bench.whole.fit(self._settled(entrant.settings), run).ensemble
+            if final.n_rounds == n_rounds:
+                return final
+        shares = np.full(len(trial.ensembles), 1 / len(trial.ensembles))
+        return blend.blended(trial.ensembles, shares, 1.0)
