@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+import xlsxwriter
 from cli.shell import houses
 
 from slopewood.cli.examples import read_training
@@ -136,6 +137,15 @@ def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
     (tmp_path / "t.csv").write_text("x,y\n1," + "2" * 2**21)
     with pytest.raises(Mistake, match="limit of 1 MiB"):
         Reader(tmp_path / "t.csv", ["y"], Reading())
+
+
+def test_a_sheet_with_a_far_cell_is_refused_before_it_is_read(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write("A1", "y")
+        sheet.write("XFD9999", 1)
+    with pytest.raises(Mistake, match="XFD9999, over the limit"):
+        Reader(tmp_path / "t.xlsx", ["y"], Reading())
 
 
 def test_parquet_text_that_looks_like_numbers_is_never_a_silent_category(tmp_path):

@@ -74,6 +74,8 @@ def test_flags_become_the_parameters_that_python_takes(shell):
         ([0, 1, 2], "--group zip_code", "ranking"),
         (["cheap", "dear"], "--group tax", "classification"),
         ([3, 9, 20], "--event garden", "survival"),
+        ([3.5, 9, 20], "--distribution gamma", "distribution"),
+        ([3.5, 9, 20], "--additive --n-bags 1 --pairs area,tax", "regression"),
     ],
 )
 def test_the_task_is_inferred_and_told_and_remembered(shell, y, flags, task):
@@ -170,6 +172,9 @@ def test_rows_without_a_target_are_left_out_only_on_request(shell):
         ("--target price --monotone-constraints aria=1", "Did you mean 'area'"),
         ("--target price --task regression --class-weight balanced", "no meaning for regression"),
         ("--target price --task ranking", "--group"),
+        ("--target price --n-bags 2", "--n-bags needs --additive"),
+        ("--target price --additive --subsample 0.5", "no meaning with --additive"),
+        ("--target price --monotone-constraints area=2", "must be -1, 0 or 1"),
         ("--target price --holdout 1", "--holdout"),
         ("--target price --sheet Data", "--sheet has no meaning"),
         ("--target price --skip-row 500", "--skip-row 500"),

@@ -55,6 +55,7 @@ def test_a_column_is_read_as_it_was_in_training_whatever_it_looks_like(shell, pr
     new = TABLE.filter(zip_code="10001").with_columns(area=None, city=pl.lit("7"))
     new.write_csv("t.csv")
     found = shell.table(f"predict {prices} t.csv")["prediction"]
+    assert "'area' is missing in every row" in shell.errors
     assert "column 'city' has '7'" in shell.errors
     with pytest.warns(UserWarning, match="unseen"):
         np.testing.assert_array_equal(found, sw.load(prices).predict(new))

@@ -50,6 +50,9 @@ def fit(
             "[default: inferred]",
         ),
     ] = None,
+    additive: Annotated[
+        bool, Option("--additive", help="Fit a sum of one curve a column, and some pairs.")
+    ] = False,
     holdout: Annotated[
         float | None,
         Option(
@@ -71,7 +74,9 @@ def fit(
     """Fit a model, score it on held-out rows and save it."""
     from slopewood.cli import fitting
 
-    request = fitting.Request(table, output, report, task, holdout, test, roles, inputs, reading)
+    request = fitting.Request(
+        table, output, report, task, additive, holdout, test, roles, inputs, reading
+    )
     fitting.run(request, settings, as_json)
 
 

@@ -12,7 +12,7 @@ from slopewood.cli.files import find_inputs, input_names
 from slopewood.cli.mistakes import Mistake, in_rows
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.cli.tables import totals
-from slopewood.cli.tables.cells import Batch
+from slopewood.cli.tables.cells import Batch, present
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.reader import Reader
 from slopewood.model.model import Model
@@ -81,7 +81,7 @@ def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
 def _labelled(examples: Examples, may_drop: bool) -> Examples:
     is_missing = pl.repeat(False, len(examples), eager=True)
     for target in examples.targets:
-        own = (target.fill_nan(None) if target.dtype.is_float() else target).is_null()
+        own = ~present(target)
         if own.all():
             raise Mistake(f"{examples.path}: the target {target.name!r} has no values.")
         if own.any() and not may_drop:

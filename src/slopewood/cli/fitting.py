@@ -25,6 +25,7 @@ from slopewood.metrics.catalogue import list_metrics
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
 from slopewood.recipes.holdout import choose_holdout
+from slopewood.training.columns import ColumnRules
 from slopewood.training.settings import seed_of
 
 _USUAL_HOLDOUT = 0.2
@@ -41,6 +42,7 @@ class Request:
     output: Path | None
     report: Path | None
     task: str | None
+    is_additive: bool
     holdout: float | None
     test: Path | None
     roles: Roles
@@ -85,6 +87,7 @@ def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, A
             given["X"], given["y"], given["sample_weight"], None, given["group"]
         )
         list_metrics(estimator.metric, loss)
+        ColumnRules.of(estimator, model.schema, loss)
         is_held = np.zeros(len(examples), bool)
         if share:
             params = copy(estimator)
@@ -148,7 +151,7 @@ def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
     """Fit to every row and save; the scores are of a trial fit that did not see its test rows."""
     output = _check(request)
     examples = read_training(request.table, request.roles, request.inputs, request.reading)
-    task = choose_task(examples, request.task, settings)
+    task = choose_task(examples, request.task, request.is_additive, settings)
     if task.name == "classification":
         examples = with_whole_classes(examples)
     with speaking_of_flags():

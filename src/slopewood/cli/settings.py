@@ -30,6 +30,8 @@ ESTIMATORS: dict[str, Any] = {
     "BoostRanker": tasks.RankerParams,
     "BoostSurvival": tasks.SurvivalParams,
     "BoostDistribution": tasks.DistributionParams,
+    "AdditiveRegressor": tasks.AdditiveRegressorParams,
+    "AdditiveClassifier": tasks.AdditiveClassifierParams,
 }
 _ONLY_IN_PYTHON = ("callbacks", "warm_start")
 _WORDS = {"none": None, "true": True, "false": False}
@@ -41,7 +43,7 @@ class Setting:
 
     name: str
     meaning: str
-    defaults: list[Any]
+    default: Any
     allowed: list[Any]
 
     @property
@@ -63,7 +65,7 @@ class Setting:
         sentences = re.split(r"(?<=\.) ", self.meaning)
         meaning = " ".join(own for own in sentences if not own.startswith("A function"))
         meaning = as_flags(meaning.replace(", or a function of the round", "").replace("`", ""))
-        default = f" [default: {self.defaults[0]}]" if len(set(self.defaults)) == 1 else ""
+        default = f" [default: {self.default}]" if self.name != "loss" else ""
         return f"{meaning} Takes {self.choices()}.{default}"
 
     def choices(self) -> str:
@@ -80,9 +82,8 @@ def _collect() -> dict[str, Setting]:
     settings: dict[str, Setting] = {}
     for declared in (own for kind in ESTIMATORS.values() for own in fields(kind)):
         if declared.name not in _ONLY_IN_PYTHON:
-            blank = Setting(declared.name, declared.metadata["meaning"], [], [])
+            blank = Setting(declared.name, declared.metadata["meaning"], declared.default, [])
             setting = settings.setdefault(declared.name, blank)
-            setting.defaults.append(declared.default)
             listed = {*map(str, [*setting.allowed, FUNCTION, STATE])}
             setting.allowed += [o for o in declared.metadata["allowed"] if str(o) not in listed]
     return settings
@@ -141,7 +142,10 @@ def _readings(setting: Setting, text: str) -> Iterator[Any]:
 
 def _parse(setting: Setting, given: Sequence[str]) -> Any:
     text = ",".join(given)
-    if setting.name == "interaction_constraints" and not text.startswith("["):
+    is_nested = setting.name == "interaction_constraints" or (
+        setting.name == "pairs" and "," in text
+    )
+    if is_nested and not text.startswith("["):
         return [[*map(_scalar, group.split(","))] for group in given]
     if len(given) > 1 and not {LIST, DICT}.intersection(setting.allowed):
         text = given[-1]

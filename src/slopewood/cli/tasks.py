@@ -21,6 +21,7 @@ TASKS = {
     "survival": "BoostSurvival",
     "distribution": "BoostDistribution",
 }
+_ADDITIVE = {"regression": "AdditiveRegressor", "classification": "AdditiveClassifier"}
 _LARGEST_CLASS = 10
 _ROWS_PER_CLASS = 5
 _MOST_CLASSES = 100
@@ -32,17 +33,25 @@ class Task:
 
     name: str
     reason: str
+    is_additive: bool = False
+
+    @property
+    def estimator(self) -> str:
+        """The name of the class."""
+        return (_ADDITIVE if self.is_additive else TASKS)[self.name]
 
 
-def _takes(task: str, name: str, value: Any) -> bool:
-    declared = next((own for own in fields(ESTIMATORS[TASKS[task]]) if own.name == name), None)
+def _takes(estimator: str, name: str, value: Any) -> bool:
+    declared = next((own for own in fields(ESTIMATORS[estimator]) if own.name == name), None)
     return declared is not None and any(value in option for option in declared.metadata["allowed"])
 
 
 def _is_numbering(target: pl.Series) -> bool:
     """Whether numbers look like names of classes: two, or a few that begin at 0 or 1."""
-    values, counts = np.unique(target.to_numpy(), return_counts=True)
-    if (values % 1 != 0).any() or not 2 <= len(values) <= max(2, len(target) // _ROWS_PER_CLASS):
+    values, counts = np.unique(target.to_numpy().astype(float), return_counts=True)
+    if (values != values.round()).any() or not 2 <= len(values) <= max(
+        2, len(target) // _ROWS_PER_CLASS
+    ):
         return False
     # Counts of rare events also begin at 0, but each is much rarer than the one before.
     is_count = values[0] == 0 and len(values) > 3 and (2 * counts[1:] <= counts[:-1] + 1).all()
@@ -54,7 +63,7 @@ def _from_target(target: pl.Series) -> Task:
     n_values = target.n_unique()
     if not target.dtype.is_numeric():
         return Task("classification", f"{target.name!r} has {n_values:,} classes")
-    if _is_numbering(target.cast(pl.Float64).clip(-1e300, 1e300)):
+    if _is_numbering(target):
         return Task("classification", f"{target.name!r} has only {n_values} whole numbers")
     return Task("regression", f"{target.name!r} has {n_values:,} different numbers")
 
@@ -68,19 +77,32 @@ def _infer(examples: Examples, settings: Mapping[str, Any]) -> Task:
         task = Task("ranking", "--group is given")
     elif len(targets) > 1:
         is_binary = all(
-            own.dtype != pl.String and own.cast(float).is_in([0.0, 1.0]).all() for own in targets
+            own.dtype != pl.String and own.alias("").cast(float).is_in([0.0, 1.0]).all()
+            for own in targets
         )
         task = Task(
             "classification" if is_binary else "regression", f"there are {len(targets)} targets"
         )
     for name, value in settings.items():
-        if not _takes(task.name, name, value):
-            other = next(own for own in TASKS if _takes(own, name, value))
-            return Task(other, f"of {flag_of(name)}")
+        suited = [own for own, estimator in TASKS.items() if _takes(estimator, name, value)]
+        if suited and task.name not in suited:
+            return Task(suited[0], f"of {flag_of(name)}")
     return task
 
 
-def choose_task(examples: Examples, given: str | None, settings: Mapping[str, Any]) -> Task:
+def _check_settings(task: Task, settings: Mapping[str, Any]) -> None:
+    for name, value in settings.items():
+        if not _takes(task.estimator, name, value):
+            flag = flag_of(name) + (f" {value}" if isinstance(value, str) else "")
+            if task.name in _ADDITIVE and _takes(_ADDITIVE[task.name], name, value):
+                raise Mistake(f"{flag} needs --additive.")
+            where = "with --additive" if task.is_additive else f"for {task.name}"
+            raise Mistake(f"{flag} has no meaning {where}.")
+
+
+def choose_task(
+    examples: Examples, given: str | None, is_additive: bool, settings: Mapping[str, Any]
+) -> Task:
     """The task that was given, or the one that the flags and the target suggest."""
     for target in examples.targets:
         if target.dtype.is_temporal() or target.dtype.is_nested():
@@ -88,10 +110,10 @@ def choose_task(examples: Examples, given: str | None, settings: Mapping[str, An
                 f"the target {target.name!r} must hold numbers or classes, not {target.dtype}."
             )
     task = _infer(examples, settings) if given is None else Task(given, "")
-    for name, value in settings.items():
-        if not _takes(task.name, name, value):
-            shown = f" {value}" if isinstance(value, str) else ""
-            raise Mistake(f"{flag_of(name)}{shown} has no meaning for {task.name}.")
+    if is_additive and task.name not in _ADDITIVE:
+        raise Mistake(f"--additive has no meaning for {task.name}.")
+    task = replace(task, is_additive=is_additive)
+    _check_settings(task, settings)
     if "event" in examples.roles and (task.name != "survival" or len(examples.targets) > 1):
         raise Mistake("--event needs --task survival, and one target.")
     if task.name == "ranking" and "group" not in examples.roles:
@@ -110,9 +132,7 @@ def with_whole_classes(examples: Examples) -> Examples:
     """Classes that were written as 1 and 2 should not come back as 1.0 and 2.0."""
     frame = examples.frame
     for target in examples.targets:
-        if target.dtype == pl.Float64 and target.equals(
-            whole := target.cast(pl.Int64, strict=False)
-        ):
+        if target.dtype.is_float() and target.equals(whole := target.cast(int, strict=False)):
             frame = frame.with_columns(whole)
     return replace(examples, frame=frame)
 
@@ -139,4 +159,4 @@ def make_estimator(task: Task, examples: Examples, settings: Mapping[str, Any]) 
                 key.lower(): label for key, label in classes.items() if isinstance(label, bool)
             }
             respelled[name] = {classes.get(key, key): own for key, own in value.items()}
-    return getattr(sw, TASKS[task.name])(**respelled)
+    return getattr(sw, task.estimator)(**respelled)

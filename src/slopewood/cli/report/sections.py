@@ -21,6 +21,7 @@ from slopewood.cli.options import flag_of
 from slopewood.cli.predicting import label_text
 from slopewood.cli.report import markup
 from slopewood.cli.settings import SETTINGS
+from slopewood.cli.tables.cells import present
 from slopewood.errors import DataError, ParameterError
 from slopewood.formats import native
 from slopewood.model.schema import Kind
@@ -121,21 +122,17 @@ def _drivers(estimator: Any, examples: Examples) -> Iterator[str]:
 
 
 def _describe(column: pl.Series, kind: Kind) -> list[str]:
-    present = (column.fill_nan(None) if column.dtype.is_float() else column).drop_nulls()
+    filled = column.filter(present(column)).alias("value")
     values = ""
-    if len(present) and kind is Kind.CATEGORIES:
-        counts = (
-            present.rename("value")
-            .value_counts(name="n")
-            .sort("n", "value", descending=[True, False])
-        )
+    if len(filled) and kind is Kind.CATEGORIES:
+        counts = filled.value_counts(name="n").sort("n", "value", descending=[True, False])
         commonest = ", ".join(str(label)[:40] for label in counts["value"][:4])
         values = f"{counts.height:,}: {commonest}{', …' if counts.height > 4 else ''}"
-    elif len(present):
-        ends = (present.min(), present.max())
+    elif len(filled):
+        ends = (filled.min(), filled.max())
         texts = (number_text(end) if isinstance(end, float) else str(end) for end in ends)
         values = " to ".join(text.removesuffix(" 00:00:00") for text in texts)
-    return [column.name, kind, f"{len(column) - len(present):,}", values]
+    return [column.name, kind, f"{len(column) - len(filled):,}", values]
 
 
 def _columns(estimator: Any, examples: Examples) -> str:

@@ -74,6 +74,12 @@ class Sheet:
     is_typed: bool = False  # whether the format itself says what each column holds
 
 
+def present(values: pl.Series) -> pl.Series:
+    """Which values are neither null nor NaN."""
+    values = values.alias("")  # polars reads some names as patterns
+    return values.is_not_nan().fill_null(False) if values.dtype.is_float() else values.is_not_null()
+
+
 def tidy(text: pl.Series, missing: Sequence[str]) -> pl.Series:
     """Cells that should be numbers or dates, in plain characters, and null if they are missing."""
     plain = text.str.normalize("NFKC").str.strip_chars()

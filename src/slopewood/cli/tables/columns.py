@@ -64,10 +64,10 @@ class Meanings:
         """The reader for a column that a model knows."""
         if column.kind is Kind.NOTHING:
             return lambda cells: pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
-        if any(isinstance(label, str) for label in column.categories):
+        is_numbered = column.categories and not any(isinstance(c, str) for c in column.categories)
+        if column.kind is Kind.CATEGORIES and not is_numbered:
             return Labels([*map(str, column.categories)], self._reading)
-        is_text = stored in (pl.String, pl.Categorical, pl.Enum)
-        if not is_text or (column.kind is Kind.CATEGORIES and not column.categories):
+        if stored not in (pl.String, pl.Categorical, pl.Enum):
             return self._as_stored
         if column.kind in (Kind.DATES, Kind.ZONED_DATES):
             return Dates(self._reading, self._order)
@@ -82,14 +82,16 @@ class Meanings:
         sentinels = pl.Series(self._reading.missing).cast(values.dtype, strict=False).drop_nulls()
         return values.set(values.is_in(sentinels.implode()).fill_null(False), None)
 
-    def learn(self, cells: Cells, forced: Kind | None = None, remedy: str = "") -> pl.Series:
-        """A whole training column. `remedy` is the flag that would make it categories."""
-        remedies = [remedy or f"--categories {quote(cells.name)}"]
+    def learn(self, cells: Cells, forced: Kind | None = None) -> pl.Series:
+        """A whole training column."""
+        remedies = [f"--categories {quote(cells.name)}"]
         if forced is Kind.CATEGORIES:
             return learn_labels(cells.values.cast(pl.String), self._reading)
         if forced is Kind.NUMBERS:
             as_text = cells.holding(cells.values.cast(pl.String))
             return Numbers(self._reading, self._marks)(as_text)
+        if cells.values.dtype in (pl.Categorical, pl.Enum):
+            return self._as_labels(cells.holding(cells.values.cast(pl.String)))
         if cells.values.dtype != pl.String:
             return self._as_stored(cells)
         sample = _sample(cells.values.drop_nulls())

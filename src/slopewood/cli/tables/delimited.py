@@ -16,11 +16,13 @@ import polars as pl
 
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.tables.cells import Batch, Sheet
-from slopewood.cli.tables.headers import HEAD_ROWS, count_names, find_header
+from slopewood.cli.tables.headers import Rows, count_names, find_header, head_of
 from slopewood.cli.tables.options import Reading
 
 BLOCK_BYTES = 3 * 2**20
 MOST_ROW_BYTES = 2**24
+_COLUMNS_PER_BLOCK = 100
+_MOST_JOINED_BLOCKS = 4
 _SEPARATORS = "\t;,|"  # a tie goes to the first, as commas are also found in numbers and names
 
 
@@ -62,8 +64,8 @@ def _records(block: bytes, separator: str, is_strict: bool = True) -> Any:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=is_strict)
 
 
-def _head(block: bytes, separator: str) -> list[list[str]]:
-    return [*islice(_records(block, separator, is_strict=False), HEAD_ROWS)]
+def _head(block: bytes, separator: str) -> Rows:
+    return head_of(_records(block, separator, is_strict=False))
 
 
 def _choose_separator(block: bytes, wanted: Collection[str], given: str | None) -> str:
@@ -164,8 +166,11 @@ def _read(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Any
             next(above)
         start = sum(map(len, first.splitlines(keepends=True)[: above.line_num]))
         parser, row = _Parser(separator, names, reading), n_above + 1
-        for block in chain([first[start:]], blocks):
-            yield (batch := parser.parse(block, row))
+        # Each batch costs time for each column, so a wide table's batches are larger.
+        n_joined = min(1 + len(names) // _COLUMNS_PER_BLOCK, _MOST_JOINED_BLOCKS)
+        blocks = chain([first[start:]], blocks)
+        while joined := [*islice(blocks, n_joined)]:
+            yield (batch := parser.parse(b"".join(joined), row))
             row += len(batch.rows)
     except UnicodeError:
         raise Mistake(

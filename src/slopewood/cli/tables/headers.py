@@ -3,16 +3,30 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import islice
 
 from slopewood.cli.mistakes import Mistake
 
-HEAD_ROWS = 100
+_HEAD_ROWS = 100
+_HEAD_CELLS = 20_000
 Rows = Sequence[Sequence[str]]
 
 
 def _key(name: str) -> str:
     return re.sub(r"[\s_.()\[\]\ufeff]|\b-\b", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+def head_of(rows: Iterable[Sequence[str]]) -> Rows:
+    """The rows among which the header is looked for."""
+    head = []
+    n_cells = 0
+    for row in islice(rows, _HEAD_ROWS):
+        head.append(row)
+        n_cells += _n_filled(row)
+        if n_cells > _HEAD_CELLS:
+            break
+    return head
 
 
 def _n_filled(row: Sequence[str]) -> int:

@@ -88,8 +88,8 @@ class Numbers:
         if self._mark is None and self._marks.with_point != ".":
             self._settle_mark(cells.holding(text))
         numbers = self._parse(cells.holding(text))
-        largest = numbers.abs().max()
-        if isinstance(largest, float) and largest >= _EXACT_INTEGERS:
+        ends = (numbers.min(), numbers.max())
+        if any(isinstance(end, float) and abs(end) >= _EXACT_INTEGERS for end in ends):
             whole = text.str.strip_chars().cast(pl.Int64, strict=False)
             if whole.null_count() == numbers.null_count():
                 return whole

@@ -16,7 +16,7 @@ from slopewood.cli.tables.headers import find_columns
 from slopewood.cli.tables.labels import Labels
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.parquet import open_parquet
-from slopewood.model.schema import Column
+from slopewood.model.schema import Column, Kind
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _LAYOUT_FLAGS = {"separator", "encoding", "pad_rows", "header", "sheet"}
@@ -58,6 +58,7 @@ class Reader:
     def __init__(self, path: Path, wanted: Collection[str], reading: Reading) -> None:
         self._path, self._reading = path, reading
         self._n_empty = 0
+        self._unfilled: list[str] = []
         self._converters: dict[str, Convert] = {}
         with self.naming_file():
             self._sheet = _open(path, wanted, reading)
@@ -85,6 +86,7 @@ class Reader:
     def notes(self) -> list[str]:
         """What the user should know about the rows that have been read."""
         notes = [f"Empty rows skipped: {self._n_empty:,}."] if self._n_empty else []
+        notes += [f"Column {name!r} is missing in every row." for name in self._unfilled[:5]]
         return notes + self.meanings.notes
 
     def _filled_batches(self) -> Iterator[Batch]:
@@ -114,7 +116,15 @@ class Reader:
 
     def cells(self, batch: Batch, position: int) -> Cells:
         """One column of a batch."""
-        return Cells(self.names[position], batch.frame.to_series(position), batch.rows)
+        name = self.names[position]
+        values = batch.frame.to_series(position).alias("")  # polars reads some names as patterns
+        if values.dtype.is_nested() or values.dtype == pl.Binary:
+            raise Mistake(
+                f"column {name!r} is of type {values.dtype}; it must hold numbers, text or dates."
+            )
+        return Cells(
+            name, values.cast(pl.Float64) if values.dtype.is_decimal() else values, batch.rows
+        )
 
     def read_raw(self) -> Batch:
         """Every row, for training."""
@@ -129,6 +139,9 @@ class Reader:
     def stream(self, columns: Mapping[str, tuple[int, Column]]) -> Iterator[Rows]:
         """Batches in which each name's column, at its position, is read as it was in training."""
         sums = totals.Sums()
+        self._unfilled = [
+            name for name, (_, own) in columns.items() if own.kind is not Kind.NOTHING
+        ]
         with self.naming_file():
             for batch, is_last in self._marking_last():
                 may_be_totals = is_last and not self.is_typed
@@ -138,6 +151,7 @@ class Reader:
                 frame = pl.DataFrame(
                     {name: self._convert(name, batch, *own) for name, own in columns.items()}
                 )
+                self._unfilled = [name for name in self._unfilled if not frame[name].count()]
                 sums.add(frame)
                 if may_be_totals:
                     sums.check(frame, batch.rows[-1])
@@ -152,10 +166,6 @@ class Reader:
     def _convert(self, name: str, batch: Batch, position: int, column: Column) -> pl.Series:
         cells = self.cells(batch, position)
         stored = cells.values.dtype
-        if stored.is_nested() or stored == pl.Binary:
-            raise Mistake(
-                f"column {name!r} is of type {stored}, but held {column.kind} in training."
-            )
         if name not in self._converters:
             self._converters[name] = self.meanings.as_trained(column, stored)
         convert = self._converters[name]

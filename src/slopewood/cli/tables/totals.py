@@ -3,13 +3,15 @@
 import math
 from collections import Counter
 from collections.abc import Collection
+from itertools import islice
 
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
-from slopewood.cli.tables.cells import Batch
+from slopewood.cli.tables.cells import Batch, present
 
 _LABEL = r"^\s*(?i:(?:grand |sub)?totals?|sum|summe|gesamt|totaal|totale|合計|合计|итого):?\s*$"
+_MOST_COLUMNS = 20
 _LEAST_TERMS = 8  # fewer numbers could add up to the next by chance
 
 
@@ -29,7 +31,7 @@ def check_label(last: Batch, categories: Collection[object]) -> None:
 
 
 class Sums:
-    """Running sums of a table's numeric columns."""
+    """Running sums of a table's first numeric columns."""
 
     def __init__(self) -> None:
         self._sums: dict[str, float] = {}
@@ -37,9 +39,9 @@ class Sums:
 
     def add(self, frame: pl.DataFrame) -> None:
         """Count a batch in."""
-        for column in frame.select(pl.selectors.float()):
+        for column in islice((own for own in frame if own.dtype.is_float()), _MOST_COLUMNS):
             total = column.sum()
-            total = column.fill_nan(None).sum() if math.isnan(total) else total
+            total = column.filter(present(column)).sum() if math.isnan(total) else total
             self._sums[column.name] = self._sums.get(column.name, 0.0) + float(total)
             if self._n_terms[column.name] <= _LEAST_TERMS:
                 self._n_terms[column.name] += int((column != 0).sum())

@@ -1,27 +1,34 @@
 """A sheet of an Excel workbook, as the text that a CSV file of it would hold."""
 
+import math
+import re
 import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import fastexcel
 import polars as pl
+from xlsxwriter.utility import xl_cell_to_rowcol
 
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.tables.cells import Batch, Sheet
-from slopewood.cli.tables.headers import HEAD_ROWS, count_names, find_header
+from slopewood.cli.tables.headers import Rows, count_names, find_header, head_of
 from slopewood.cli.tables.options import Reading
 
 MOST_UNPACKED_BYTES = 2**30
+MOST_CELLS = 2**26
+# zipfile raises RuntimeError for a password, and for an unknown compression.
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, fastexcel.FastExcelError)
 
 
 def _load(book: fastexcel.ExcelReader, name: str, kind: Any) -> pl.DataFrame:
     return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
 
 
-def _head(text: pl.DataFrame) -> list[tuple[str, ...]]:
-    return text.head(HEAD_ROWS).fill_null("").rows()
+def _head(text: pl.DataFrame) -> Rows:
+    return head_of(text.fill_null("").iter_rows())
 
 
 def _choose_sheet(
@@ -54,20 +61,33 @@ def _spell_out(text: pl.Series, numbers: pl.Series, is_not_text: pl.Series) -> p
     return exact.zip_with(is_number, plain).alias(text.name)
 
 
+def _check_size(path: Path) -> None:
+    """fastexcel holds every cell up to the farthest, and aborts the process if it cannot."""
+    with zipfile.ZipFile(path) as archive:
+        if sum(part.file_size for part in archive.infolist()) > MOST_UNPACKED_BYTES:
+            raise Mistake(
+                f"the workbook unpacks to over the limit of {MOST_UNPACKED_BYTES >> 30} GiB; save "
+                "the table as CSV."
+            )
+        for name in filter(re.compile(r"xl/worksheets/[^/]+$").match, archive.namelist()):
+            with archive.open(name) as sheet:
+                span = re.search(rb'dimension ref="\w+:([A-Z]{1,3}\d{1,7})"', sheet.read(4096))
+            if span and math.prod(i + 1 for i in xl_cell_to_rowcol(span[1].decode())) > MOST_CELLS:
+                raise Mistake(
+                    f"a sheet reaches to {span[1].decode()}, over the limit of {MOST_CELLS:,} "
+                    "cells. Delete the cells outside the table, or save it as CSV."
+                )
+
+
 def open_workbook(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
     """Find the sheet that has the wanted columns, and its header. It is read whole."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MOST_UNPACKED_BYTES:
-                raise Mistake(
-                    f"the workbook unpacks to over the limit of {MOST_UNPACKED_BYTES >> 30} GiB; "
-                    "save the table as CSV."
-                )
+        _check_size(path)
         book = fastexcel.read_excel(path.read_bytes())
         name, text = _choose_sheet(book, wanted, reading.sheet)
         numbers = _load(book, name, "float")
         is_not_text = _load(book, name, "boolean").select(pl.all().is_not_null())
-    except (zipfile.BadZipFile, NotImplementedError, fastexcel.FastExcelError) as error:
+    except _DAMAGE as error:
         raise Mistake(f"the file is not a readable workbook ({error!s:.100}).") from None
     n_above, names = find_header(_head(text), wanted, reading.header)
     cells = pl.DataFrame([*map(_spell_out, text, numbers, is_not_text)])

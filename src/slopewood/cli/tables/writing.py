@@ -50,7 +50,8 @@ def _write_delimited(frames: Frames, file: BinaryIO, separator: str = ",") -> No
 
 def _write_json(frames: Frames, file: BinaryIO) -> None:
     for index, frame in enumerate(frames):
-        file.write((b"," if index else b"[") + frame.write_json().encode()[1:-1])
+        rows = pl.DataFrame([*map(_flat, frame)]).write_json().encode()[1:-1]
+        file.write((b"," if index else b"[") + rows)
     file.write(b"]\n")
 
 
