@@ -1,5 +1,6 @@
 """`explain`, `check` and `export`, and other libraries' models."""
 
+import io
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 from cli.shell import houses
 
 import slopewood as sw
-from slopewood.cli import main
+from slopewood.cli import main, terminal
 from slopewood.cli.tables import delimited
 
 TABLE = houses()
@@ -46,6 +47,14 @@ def test_one_row_is_found_by_its_number_in_the_file(shell, prices):
     assert result["base"] + sum(result["values"].values()) == pytest.approx(expected)
     assert f"{expected:,.0f}" in shell(f"explain {prices} t.csv --row 60").splitlines()[-1]
     assert "from 3 to 82" in shell.mistake(f"explain {prices} t.csv --row 1")
+
+
+def test_names_reach_any_terminal_as_plain_text(monkeypatch):
+    screen = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", screen)
+    terminal.show_table("[b]é", ["\x1b[2Jü"], [["[/b] :smile: ö"]], "l")
+    words = screen.buffer.getvalue().decode().split()
+    assert words[:2] + words[3:] == [r"[b]\xe9", r"\x1b[2J\xfc", "[/b]", ":smile:", r"\xf6"]
 
 
 def test_check_names_the_files_rows(shell, prices):

@@ -51,7 +51,7 @@ def find_inputs(
     """Where a model's columns are. Those without names are the ones that have no other role."""
     names = input_names(schema)
     if schema.names or set(names) <= set(reader.names):
-        positions = reader.find(names, "the model needs it")
+        positions = reader.find(names, "needed by the model")
     else:
         positions = [i for i, name in enumerate(reader.names) if name and i not in others]
         if len(positions) != len(names):

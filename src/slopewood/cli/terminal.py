@@ -51,7 +51,7 @@ def _bar(share: float) -> str:
 def show_table(title: str, heads: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> None:
     """Print a result. `align` has an l or an r for each column. No text is taken as markup."""
     columns = [
-        Column(Text(head), justify="right" if side == "r" else "left", overflow="fold")
+        Column(Text(_encodable(head)), justify="right" if side == "r" else "left", overflow="fold")
         for head, side in zip(heads, align, strict=True)
     ]
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False)

@@ -21,7 +21,7 @@ def _refuse(row: int, sign: str) -> Mistake:
 
 def check_label(last: Batch, categories: Collection[object]) -> None:
     """Refuse a last row that begins with "Total", unless that is a category like any other."""
-    if last.frame.height < 3:
+    if last.frame.height < 2:
         return
     column = next((column for column in last.frame if column[-1] is not None), None)
     if column is None or column.dtype != pl.String or not column.tail(1).str.contains(_LABEL).all():
