@@ -15,7 +15,7 @@ from slopewood.estimators.base import NumericBooster
 from slopewood.estimators.calibrating import OwnRecipe, Unseen, check_level
 from slopewood.families.conformal import tail_scores
 from slopewood.families.distribution import Distribution, Uncertainty
-from slopewood.families.spread import fit_spread
+from slopewood.families.spread import fit_distribution
 from slopewood.losses.base import Loss, Truth
 from slopewood.losses.likelihood import FAMILIES, Likelihood
 from slopewood.model.calibration import Band, Calibration
@@ -90,9 +90,7 @@ class BoostDistribution(DistributionParams, RegressorMixin, OwnRecipe, NumericBo
     def _train(
         self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
     ) -> Fitted:
-        if self.n_estimators == "auto" and earlier is None:
-            return fit_spread(session, sets, self)
-        return fit_plainly(session, sets, self, earlier)
+        return fit_distribution(session, sets, self, earlier)
 
     @property
     def _family(self) -> Likelihood:

@@ -1,8 +1,8 @@
-"""The automatic fit of a distribution.
+"""Fitting a distribution without becoming overconfident.
 
 Trees learn the spread from training residuals, which shrink faster than those of new rows. Plain
 early stopping would end the fit as soon as that shows, long before the centre is learned. So the
-held-out rows are scored after a constant correction of the spread, which the model then keeps.
+automatic fit scores held-out rows after a constant correction of the spread, which the model then keeps.
 """
 
 from collections.abc import Sequence
@@ -13,10 +13,11 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.model.ensemble import Ensemble
+from slopewood.params.conflicts import stops_early
 from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
 from slopewood.recipes.holdout import choose_holdout
-from slopewood.recipes.plain import LEAST_HELD_OUT, settled
+from slopewood.recipes.plain import LEAST_HELD_OUT, fit_plainly, settled
 from slopewood.training.columns import with_statistics
 from slopewood.training.examples import Examples, with_schema
 from slopewood.training.trainer import Fitted, Run, Session, Trainer
@@ -25,16 +26,29 @@ _MOST_ROUNDS = 2000
 _PATIENCE = 30
 _ROUNDS_WITHOUT_HOLDOUT = 10
 # Chosen by the held-out likelihood on seven real tables.
-_TREES = {"growth": "symmetric", "linear_leaves": True, "reg_lambda": 8.0, "subsample": 0.7}
+_TREES = {"growth": "symmetric", "reg_lambda": 8.0, "subsample": 0.5}
+_RECIPE_TREES = {"linear_leaves": True, "max_bins": 100, "target_statistics": True}
+_PLAIN_DEPTH = 4
+_PLAIN_RATE = 0.1
+_PLAIN_DISTANCE = 7.0  # rounds times their rate; much further, small tables' spreads collapse
 
 
-def _settings(params: Params, is_corrected: bool) -> Params:
-    choices: dict[str, object] = {"metric": "rescaled-nloglik"} if is_corrected else {}
-    if params.booster != "linear":
-        choices |= _TREES | {"target_statistics": True}
-        if params.max_depth is None or params.max_leaves != "auto":
-            del choices["growth"]
-    return settled(params, **choices)
+def _settings(params: Params, **choices: object) -> Params:
+    if params.booster == "linear":
+        return settled(params)
+    if params.max_depth is not None and params.max_leaves == "auto":
+        return settled(params, **_TREES | choices)
+    return settled(params, **_TREES | choices | {"growth": "depthwise"})
+
+
+def _plain_settings(params: Params) -> Params:
+    """Nothing corrects a plain fit's spread, so whatever the user leaves open is cautious."""
+    choices: dict[str, object] = {}
+    if params.growth != "leafwise" and params.max_leaves == "auto":
+        choices["max_depth"] = _PLAIN_DEPTH
+    if not stops_early(params):
+        choices["learning_rate"] = min(_PLAIN_RATE, _PLAIN_DISTANCE / int(params.n_estimators))
+    return _settings(params, **choices)
 
 
 def _correction(
@@ -46,12 +60,14 @@ def _correction(
     return Rescaler(loss, scored.truth.take(rows), tolerance=1e-4)(margin.take(rows, axis=1))
 
 
-def fit_spread(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
+def _fit_corrected(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
     """Find the rounds and the correction on the last set or a holdout, and fit to all rows."""
     train, loss, seed = sets[0], session.loss, session.seed
     assert isinstance(loss, Likelihood)
     is_corrected = train.start_margin is None  # which would replace the corrected baseline
-    params = _settings(params, is_corrected)
+    params = _settings(params, **_RECIPE_TREES)
+    if is_corrected:
+        params = settled(params, metric="rescaled-nloglik")
     schema = with_statistics(train.table.schema, params, loss.n_statistics)
     derived = with_schema(sets, schema, loss, seed)
     trainer = whole = Trainer(session, derived, params)
@@ -69,3 +85,12 @@ def fit_spread(session: Session, sets: Sequence[Examples], params: Params) -> Fi
         shift = _correction(session, loss, trial.ensemble, derived[-1], held_out)
         ensemble = replace(ensemble, baseline=ensemble.baseline + shift)
     return replace(final, ensemble=ensemble, scores=trial.scores)
+
+
+def fit_distribution(
+    session: Session, sets: Sequence[Examples], params: Params, earlier: Ensemble | None
+) -> Fitted:
+    """The automatic fit, or a plain one."""
+    if params.n_estimators == "auto" and earlier is None:
+        return _fit_corrected(session, sets, params)
+    return fit_plainly(session, sets, _plain_settings(params), earlier)
