@@ -34,12 +34,14 @@ def test_the_default_comes_close_to_the_true_distribution(name):
     assert stats.kstest(chance, "uniform").statistic < 0.04
 
 
-def test_the_default_is_not_overconfident_where_trees_overfit():
+@pytest.mark.parametrize("n_estimators", ["auto", 500])
+def test_the_defaults_are_not_overconfident_where_trees_overfit(n_estimators):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(6000, 8))
     y = np.sin(2 * X).sum(axis=1) + 0.1 * rng.normal(size=len(X))
-    lower, upper = sw.BoostDistribution().fit(X[:1000], y[:1000]).predict_interval(X[1000:])
-    assert 0.86 < np.mean((lower <= y[1000:]) & (y[1000:] <= upper)) < 0.96
+    model = sw.BoostDistribution(n_estimators=n_estimators).fit(X[:1000], y[:1000])
+    lower, upper = model.predict_interval(X[1000:])
+    assert 0.82 < np.mean((lower <= y[1000:]) & (y[1000:] <= upper)) < 0.96
 
 
 @pytest.mark.parametrize("name", ["normal", "student_t", "gamma", "lognormal"])

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -127,6 +128,44 @@ def test_groups_are_held_out_whole():
     model = sw.BoostRegressor(n_estimators=8, learning_rate=1, max_depth=12, intervals=True)
     model.fit(X[group], y[group], group=group)
     assert covered(model, X[400:], y[400:]).mean() > 0.84
+
+
+def test_the_latest_rows_calibrate_when_there_is_a_time():
+    X, y = noisy(3000)  # so the noise is greatest in the latest rows
+    model = sw.BoostRegressor(**QUICK, intervals="split", validation_time=1).fit(X, y)
+    X, y = noisy(10_000, seed=1)
+    assert covered(model, X, y)[X[:, 1] > 0.8].mean() == pytest.approx(0.9, abs=0.03)
+
+
+def test_the_default_recipe_is_covered_and_unchanged():
+    model = sw.BoostRegressor(effort="fast", intervals=True).fit(*noisy(2000))
+    X, y = noisy(5000, seed=1)
+    assert covered(model, X, y).mean() == pytest.approx(0.9, abs=0.03)
+    expected = sw.BoostRegressor(effort="fast").fit(*noisy(2000))
+    np.testing.assert_array_equal(model.predict(X), expected.predict(X))
+    assert model.recipe_ == expected.recipe_
+
+
+def test_a_damaged_calibration_is_refused_or_safe(model, tmp_path):
+    model.save(tmp_path / "m.slope")
+    contents = (tmp_path / "m.slope").read_bytes()
+    band = model.model_.calibration.bands[0]
+    places = [contents.index(b'"bands"'), contents.index(band.width.knots.tobytes())]
+    rng = np.random.default_rng(0)
+    n_refused = 0
+    for turn in range(300):
+        damaged = bytearray(contents)
+        damaged[places[turn % 2] + rng.integers(900)] = rng.choice(list(b"0179-\x7f\xff"))
+        damaged[12:16] = zlib.crc32(damaged[32:]).to_bytes(4, "little")
+        (tmp_path / "m.slope").write_bytes(damaged)
+        try:
+            loaded = sw.load(tmp_path / "m.slope")
+        except sw.ModelFileError as error:
+            n_refused += "checksum" not in str(error)
+        else:
+            with np.errstate(all="ignore"):
+                assert not np.greater(*loaded.predict_interval(noisy(5)[0])).any()
+    assert 30 < n_refused < 300
 
 
 def test_text_dates_derived_columns_and_sparse_tables(tmp_path):

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from slopewood.arrays import Floats
 from slopewood.errors import ParameterError
-from slopewood.estimators.calibrating import OwnRecipe
+from slopewood.estimators.calibrating import Calibrating
 from slopewood.estimators.classifier import BoostClassifier
 from slopewood.estimators.regressor import BoostRegressor
 from slopewood.families.additive import fit_additive
@@ -20,7 +20,7 @@ from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
 
 
-class Additive(AdditiveParams, OwnRecipe):
+class Additive(AdditiveParams, Calibrating):
     """What both estimators share. Each round of the fitted model is one term."""
 
     def _uses_group(self, has_eval_set: bool) -> bool:

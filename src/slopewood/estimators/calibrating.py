@@ -1,6 +1,5 @@
 """Measuring a model's errors on rows that it has not seen."""
 
-from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,19 +9,16 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import Booster
-from slopewood.families.conformal import choose_folds
+from slopewood.families.conformal import calibration_folds
 from slopewood.losses.base import Loss, Truth
 from slopewood.model.calibration import Calibration
-from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 from slopewood.params.declare import FRACTION, check_values
 from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
 from slopewood.recipes.holdout import groups_of
-from slopewood.recipes.plain import open_session
 from slopewood.training.examples import Examples
 from slopewood.training.settings import seed_of
-from slopewood.training.trainer import Fitted, Session
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Calibrating(Booster):
     ) -> Self:
         check_values(self)
         if not self.intervals:
-            return self._fit_once(X, y, sample_weight, eval_set, start_margin, group, eval_group)
+            return super().fit(X, y, sample_weight, eval_set, start_margin, group, eval_group)
         if self.warm_start and hasattr(self, "model_"):
             raise ParameterError(
                 "intervals needs warm_start=False, as the fitted trees have seen the training "
@@ -80,16 +76,18 @@ class Calibrating(Booster):
         self._check_fit(eval_set is not None, group is not None)
         _, loss, train = self._unweighted()._learn(X, y, sample_weight, start_margin, group)
         self._check_calibration(loss, train.truth)
-        folds = choose_folds(train, self, loss, seed_of(self.random_state))
+        folds = calibration_folds(train, self, loss, seed_of(self.random_state))
         # The model itself learns from every row. Its twins each leave some out to be scored.
         whole = copy(self)
-        whole._fit_once(X, y, sample_weight, eval_set, start_margin, group, eval_group)
+        whole.time_limit = self.time_limit and self.time_limit / (1 + len(folds))
+        Booster.fit(whole, X, y, sample_weight, eval_set, start_margin, group, eval_group)
         outputs = []
         for rows in folds:
             twin, watched = whole._twin(eval_set)
+            twin.warm_start = False
             weight = train.truth.without(rows).weight
             try:
-                twin._fit_once(X, y, weight, watched, start_margin, group, None)
+                Booster.fit(twin, X, y, weight, watched, start_margin, group)
             except DataError as error:
                 raise DataError(f"without the rows that intervals holds out, {error}") from None
             ensemble = twin.model_.ensemble
@@ -99,22 +97,18 @@ class Calibrating(Booster):
         truth = replace(train.truth, group=groups_of(train, self))
         train = replace(train, table=whole._table(X), truth=truth)
         unseen = Unseen(loss, train, np.concatenate(folds), np.concatenate(outputs, axis=1))
-        whole.model_ = replace(whole.model_, calibration=whole._calibration(unseen))
-        self.__dict__.update(vars(whole))
+        self.model_ = replace(whole.model_, calibration=whole._calibration(unseen))
+        self.evals_result_ = whole.evals_result_
+        self.recipe_ = whole.recipe_
         return self
-
-    def _fit_once(self, *given: Any) -> Self:
-        return super().fit(*given)
 
     def _twin(self, eval_set: Any) -> tuple[Self, Any]:
         """An estimator that fits as this one did, and its eval_set. A plain fit ends as early."""
         twin = copy(self)
-        twin.warm_start = False
         if isinstance(self.n_estimators, str):
             return twin, eval_set
         twin.n_estimators = max(self.n_estimators_, 1)
         twin.early_stopping_rounds = twin.callbacks = None
-        twin.validation_time = twin.validation_group = None
         twin.validation_fraction = Params.validation_fraction
         return twin, None
 
@@ -153,25 +147,3 @@ class Calibrating(Booster):
 
 
 Calibrating.fit.__doc__ = Booster.fit.__doc__
-
-
-class OwnRecipe(Calibrating):
-    """The base of the estimators that do not use the default recipe."""
-
-    def _train(
-        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
-    ) -> Fitted:
-        raise NotImplementedError
-
-    def _fit_once(self, *given: Any) -> Self:
-        if self.warm_start and hasattr(self, "model_"):
-            return super()._fit_once(*given)
-        X, y, sample_weight, eval_set, start_margin, group, eval_group = given
-        self._check_fit(eval_set is not None, group is not None)
-        model, loss, train = self._learn(X, y, sample_weight, start_margin, group)
-        sets = [train, *self._eval_sets(model, loss, eval_set, eval_group)]
-        with open_session(train, loss, self) as session:
-            fitted = self._train(session, sets, None)
-        self.model_ = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
-        self.evals_result_ = fitted.scores
-        return self

@@ -19,8 +19,9 @@ Estimator = TypeVar("Estimator", bound=Booster)
 def _in_step(ensemble: Ensemble, n_rounds: Sequence[int]) -> Ensemble:
     """Interleave the models' rounds, so that a virtual ensemble finds earlier states of all."""
     progress = np.concatenate([np.linspace(0, 1, count) for count in n_rounds])
-    rounds = ensemble.rounds()
-    return Ensemble.of(ensemble.baseline, [rounds[i] for i in np.argsort(progress, kind="stable")])
+    ranks = np.argsort(np.argsort(progress, kind="stable")).repeat(np.diff(ensemble.round_starts))
+    trees = np.argsort(ranks, kind="stable")
+    return ensemble.regrouped(trees, ranks[trees])
 
 
 def _combine(models: Sequence[Estimator], weights: Floats) -> Estimator:

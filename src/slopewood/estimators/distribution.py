@@ -1,8 +1,9 @@
 """Boosting for the whole distribution of a numeric target."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import RegressorMixin
@@ -12,7 +13,7 @@ from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import NumericBooster
-from slopewood.estimators.calibrating import OwnRecipe, Unseen, check_level
+from slopewood.estimators.calibrating import Calibrating, Unseen, check_level
 from slopewood.families.conformal import tail_scores
 from slopewood.families.distribution import Distribution, Uncertainty
 from slopewood.families.spread import fit_distribution
@@ -24,7 +25,6 @@ from slopewood.model.model import Link, Model
 from slopewood.params.declare import Interval, documented
 from slopewood.params.tasks import DistributionParams
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes.plain import fit_plainly
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
 
@@ -33,7 +33,7 @@ _MEMBERS = Interval(whole=True, at_least=2)
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostDistribution(DistributionParams, RegressorMixin, OwnRecipe, NumericBooster):  # type: ignore[misc]
+class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, NumericBooster):  # type: ignore[misc]
     """Gradient-boosted trees for each parameter of a distribution. `predict` gives its mean.
 
     Examples
@@ -91,6 +91,9 @@ class BoostDistribution(DistributionParams, RegressorMixin, OwnRecipe, NumericBo
         self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
     ) -> Fitted:
         return fit_distribution(session, sets, self, earlier)
+
+    def _twin(self, eval_set: Any) -> tuple[Self, Any]:
+        return copy(self), eval_set  # other rounds would mean another learning rate
 
     @property
     def _family(self) -> Likelihood:

@@ -28,12 +28,10 @@ from slopewood.recipes.holdout import groups_of
 from slopewood.rng import Stream, generator
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
-from slopewood.training.settings import rate_of
 from slopewood.training.trainer import Fitted, Session
 
 MOST_CELLS = 2**32  # rows times columns, at two bytes each
 _MOST_BINS = 2**16 - 1 - N_SPARE
-_RATE = 0.1
 _PAIRS_PER_COLUMN = 3
 _MOST_PAIR_TREES = 100
 _PAIR_CELLS = 60_000  # in all, which makes a file of about 9 MB
@@ -203,10 +201,8 @@ class _Fit:
         """Fit some terms to what the earlier ones leave, and return their tables."""
         if not terms:
             return []
-        params = self._params
         cycler = Cycler(self._bags, terms, self._columns.signs, self._rules, self._session.seed)
-        rate = rate_of(_RATE if params.learning_rate == "auto" else params.learning_rate)
-        scores = run_stage(self._bags, cycler, params, rate, self._scored(), label)
+        scores = run_stage(self._session, cycler, self._params, self._scored(), label)
         for earlier, own in zip(self.scores, scores, strict=False):
             for name in own:
                 own[name] = earlier[name] + own[name]
@@ -248,6 +244,8 @@ def fit_additive(session: Session, sets: Sequence[Examples], params: AdditivePar
     fit.named_pairs()  # so that a wrong name is reported at once
     terms = fit.main_terms()
     tables = fit.boost(terms, "Fitting the shapes")
-    pairs = fit.pair_terms(terms, tables)
+    pairs = [] if session.clock.is_stopped else fit.pair_terms(terms, tables)
     tables += fit.boost(pairs, "Fitting the pairs")
-    return Fitted(table.schema, fit.ensemble(terms + pairs, tables), fit.scores)
+    ensemble = fit.ensemble(terms + pairs, tables)
+    record = {"terms": {"columns": len(terms), "pairs": len(pairs)}, "n_trees": ensemble.n_trees}
+    return Fitted(table.schema, ensemble, fit.scores, record)

@@ -4,9 +4,8 @@ Each kind of answer has a family of nested sets. A row's score says which is the
 target, so the set at the scores' quantile holds a new target with that chance.
 """
 
+import math
 from collections.abc import Iterator
-from copy import copy
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from slopewood.losses.base import Loss
 from slopewood.model.calibration import Width
 from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes.holdout import choose_holdout
+from slopewood.recipes.holdout import choose_folds
 from slopewood.training.examples import Examples
 
 LEAST_ROWS = 10
@@ -28,23 +27,14 @@ _WANTED_ROWS = 2000  # the coverage of a 90% interval is then known to 0.7%
 _MOST_ROWS = 20_000
 
 
-def choose_folds(train: Examples, params: Params, loss: Loss, seed: int) -> list[Array]:
+def calibration_folds(train: Examples, params: Params, loss: Loss, seed: int) -> list[Array]:
     """Separate sets of rows, each to be predicted by a fit to all the others."""
     weight = train.truth.weight
-    n_rows = len(train.truth) if weight is None else np.count_nonzero(weight)
-    is_timed = params.validation_time is not None and params.validation_time is not False
+    n_rows = len(train.truth) if weight is None else int(np.count_nonzero(weight))
     share = min(_FOLD_SHARE, _MOST_ROWS / n_rows)
-    choice = copy(params)
-    folds: list[Array] = []
-    n_held = 0
-    while n_held < _WANTED_ROWS and len(folds) < (1 if is_timed else _MOST_FOLDS):
-        choice.validation_fraction = share / (1 - share * len(folds))
-        rows = choose_holdout(train, choice, loss, seed)
-        if not len(rows):
-            break
-        folds.append(rows)
-        n_held += len(rows)
-        train = replace(train, truth=train.truth.without(rows))
+    n_folds = min(math.ceil(_WANTED_ROWS / (share * n_rows)), _MOST_FOLDS)
+    folds = choose_folds(train, params, loss, seed, n_folds, share)
+    n_held = sum(map(len, folds))
     if n_held < LEAST_ROWS:
         raise DataError(
             f"intervals needs {LEAST_ROWS} rows to calibrate on, but only {n_held} of the "

@@ -1,7 +1,6 @@
 """Boosting a set of terms in the one loop."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu import steps
 from slopewood.backends.cpu.bags import Bags
-from slopewood.boosting.callbacks import Clock, Progress, Scores, UserCallbacks, Watch
+from slopewood.boosting.callbacks import Scores, UserCallbacks, Watch
 from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import History, Schedule
 from slopewood.errors import DataError
@@ -21,7 +20,10 @@ from slopewood.metrics.catalogue import Scorer
 from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.params.conflicts import stops_early
 from slopewood.params.shared import Params
+from slopewood.params.usual import settled
 from slopewood.rng import Stream, draw_key
+from slopewood.training.settings import rate_of
+from slopewood.training.trainer import Session
 
 _MOST_ROUNDS = 5000
 _PATIENCE = 40
@@ -43,7 +45,7 @@ class Cycler:
     def __init__(
         self, bags: Bags, terms: Sequence[Term], signs: Floats, rules: Rules, seed: int
     ) -> None:
-        self._bags = bags
+        self.bags = bags
         self._seed = seed
         self._shapes = [term.shape for term in terms]
         self._is_pairs = len(terms[0].grids) == 2
@@ -66,7 +68,7 @@ class Cycler:
     def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
         key = draw_key(self._seed, Stream.CUTS, round_, self._is_pairs)
         plan = steps.Plan(-(-_LEAST_STEPS // len(self._shapes)), rate, key)
-        self._bags.take_steps(self._terms, plan, self._work)
+        self.bags.take_steps(self._terms, plan, self._work)
         return []
 
     def keep(self) -> None:
@@ -75,7 +77,7 @@ class Cycler:
 
     def tables(self, n_outputs: int) -> list[Floats]:
         """Each term's kept values (outputs, height, width), averaged over the bags."""
-        means = self._kept.reshape(n_outputs, -1, self._kept.shape[1]).sum(1) / self._bags.n_bags
+        means = self._kept.reshape(n_outputs, -1, self._kept.shape[1]).sum(1) / self.bags.n_bags
         if not np.isfinite(means).all():
             raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
         parts = np.split(means, self._firsts[1:], axis=1)
@@ -84,46 +86,40 @@ class Cycler:
 
 @dataclass(frozen=True)
 class _Keeper:
-    """Keeps the best round's tables, and stops once the score hardly moves."""
+    """Keeps the best round's tables."""
 
     cycler: Cycler
     watch: Watch
-    patience: int
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
-        scores = self.watch.decisive
-        n_best = self.watch.n_best_rounds
-        if n_best == round_ + 1:
+        if self.watch.n_best_rounds == round_ + 1:
             self.cycler.keep()
-        if n_best <= self.patience:
-            return False
-        progress = abs(scores[n_best] - scores[n_best - self.patience])
-        return progress < _TOLERANCE * min(abs(scores[n_best]), abs(scores[n_best] - scores[0]))
+        return False
 
 
 def run_stage(
-    bags: Bags,
+    session: Session,
     cycler: Cycler,
     params: Params,
-    rate: Callable[[int], float],
     scored: Sequence[tuple[Array | slice, list[Scorer]]],
     label: str,
 ) -> list[Scores]:
     """Boost, and return the scores of each set of rows. The last may stop it."""
-    rows = cast("Rows", bags)  # of which the loop and its callbacks use only a part
+    rows = cast("Rows", cycler.bags)  # of which the loop and its callbacks use only a part
     patience = (params.early_stopping_rounds or _PATIENCE) if stops_early(params) else None
-    watches = [Watch(rows, *own, patience if own is scored[-1] else None) for own in scored]
+    tolerance = 0.0 if params.early_stopping_rounds else _TOLERANCE
+    watches = [
+        Watch(rows, *own, patience if own is scored[-1] else None, tolerance) for own in scored
+    ]
     n_rounds = _MOST_ROUNDS if isinstance(params.n_estimators, str) else int(params.n_estimators)
-    shown = watches[-1] if watches else None
-    with closing(Progress(params.verbose)) as bar:
-        bar.begin(label, None if patience else n_rounds, shown)
-        callbacks: list[Callback] = [*watches, bar]
-        if patience:
-            cycler.keep()
-            callbacks.append(_Keeper(cycler, watches[-1], patience))
-        if params.callbacks is not None:
-            functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
-            callbacks.append(UserCallbacks(functions, watches, False, Clock(None)))
-        history = History(Ensemble.of(np.zeros(1)))
-        boost(rows, [cycler], Schedule(rate), callbacks, history, n_rounds, None)
+    session.progress.begin(label, None if patience else n_rounds, watches[-1] if watches else None)
+    callbacks: list[Callback] = [*watches, session.progress]
+    if patience:
+        cycler.keep()
+        callbacks.append(_Keeper(cycler, watches[-1]))
+    if params.callbacks is not None:
+        functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
+        callbacks.append(UserCallbacks(functions, watches, False, session.clock))
+    schedule = Schedule(rate_of(settled(params).learning_rate))
+    boost(rows, [cycler], schedule, callbacks, History(Ensemble.of(np.zeros(1))), n_rounds, None)
     return [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]

@@ -2,7 +2,7 @@
 
 Trees learn the spread from training residuals, which shrink faster than those of new rows. Plain
 early stopping would end the fit as soon as that shows, long before the centre is learned. So the
-automatic fit scores held-out rows after a constant correction of the spread, which the model then keeps.
+automatic fit scores held-out rows after a constant correction of the spread, which the model keeps.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,10 @@ from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.model.ensemble import Ensemble
 from slopewood.params.conflicts import stops_early
 from slopewood.params.shared import Params
+from slopewood.params.usual import settled
 from slopewood.predict.predictor import Predictor
 from slopewood.recipes.holdout import choose_holdout
-from slopewood.recipes.plain import LEAST_HELD_OUT, fit_plainly, settled
+from slopewood.recipes.plain import LEAST_HELD_OUT, fit_plainly
 from slopewood.training.columns import with_statistics
 from slopewood.training.examples import Examples, with_schema
 from slopewood.training.trainer import Fitted, Run, Session, Trainer
@@ -79,7 +80,9 @@ def _fit_corrected(session: Session, sets: Sequence[Examples], params: Params) -
         trainer = Trainer(session, derived, params)
     patience = params.early_stopping_rounds or _PATIENCE
     trial = trainer.fit(params, Run(_MOST_ROUNDS, None, patience, held_out))
-    final = trial if held_out is None else whole.fit(params, Run(trial.ensemble.n_rounds))
+    final = trial
+    if held_out is not None and not session.clock.is_stopped:
+        final = whole.fit(params, Run(trial.ensemble.n_rounds))
     ensemble = final.ensemble
     if is_corrected:
         shift = _correction(session, loss, trial.ensemble, derived[-1], held_out)

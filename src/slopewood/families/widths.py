@@ -11,7 +11,8 @@ from slopewood.losses.base import Truth
 from slopewood.losses.regression import Gamma, quantile_of
 from slopewood.model.calibration import Band, Width
 from slopewood.params.shared import Params
-from slopewood.recipes.plain import open_session, settled
+from slopewood.params.usual import settled
+from slopewood.recipes.plain import open_session
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Run, Trainer
 
