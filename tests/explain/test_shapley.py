@@ -278,3 +278,11 @@ def test_a_distributions_outputs_are_its_parameters():
     X, y = smooth(200, noise=0.5)
     model = sw.BoostDistribution(n_estimators=3).fit(X, y)
     assert assert_adds_up(model, X).output_names == ["mean", "scale"]
+
+
+def test_the_default_recipes_model_adds_up():
+    X, y = messy(4, 1200)
+    model = sw.BoostRegressor(effort="fast").fit(X, y)
+    assert assert_adds_up(model, X[:40], interactions=True).feature_names == list(X)
+    assert_adds_up(model, X[:9], background=X[9:14])
+    assert model.check(X).ok

@@ -71,11 +71,13 @@ def learning_curve(
         colour = canvas.COLOURS[index % len(canvas.COLOURS)]
         marker = "." if len(scores) < 30 else ""
         ax.plot(np.arange(len(scores)) + 1, scores, marker=marker, color=colour, label=which)
-    if n_rounds < len(scores):
+    # A blend records the trial of its heaviest member, whose rounds are not the model's.
+    is_trial = X is None and "members" in getattr(model, "recipe_", {})
+    if n_rounds < len(scores) and not is_trial:
         ax.axvline(n_rounds, color=canvas.GREY, linestyle="--", label=f"{n_rounds:,} rounds kept")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
     ax.grid(axis="y", color=canvas.SHADE)
     ax.set(xlabel="round", ylabel=canvas.label(name))
     ax.legend(frameon=False)
-    canvas.set_title(ax, "Learning curve")
+    canvas.set_title(ax, "Learning curve" + " of the main member's trial" * is_trial)
     return ax
