@@ -15,6 +15,7 @@ from slopewood.spread import Board, parallel
 GUARD_RIDGE = 10.0
 _EPSILON = 2.0**-52
 _NEGLIGIBLE_SLOPE = 1e-35
+_ROUNDING = 1e-13
 COUNT, HESS, GRAD, VECTORS = range(4)
 
 
@@ -193,6 +194,8 @@ def _solve_leaf(
         if not ridge.is_guarded and not is_bounded:
             term.low, term.high = -np.inf, np.inf
             slope = slope if abs(slope) > _NEGLIGIBLE_SLOPE else 0.0
+        elif abs(slope) * (term.high - term.low) < _ROUNDING * abs(sums[at + GRAD]) / hess:
+            slope = 0.0  # a pure leaf's, which would only cost time
         term.slope = rate * smoothed(slope, node.n_rows, 0.0, limits)
     node.intercept = node.value if ridge.keeps_values else -rate * sums[at + GRAD] / hess
     if is_bounded:

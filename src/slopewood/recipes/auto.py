@@ -10,19 +10,20 @@ from slopewood.arrays import Array, Floats
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
 from slopewood.model.schema import Schema
+from slopewood.params.declare import is_set
 from slopewood.params.shared import Params
 from slopewood.params.usual import settled
 from slopewood.recipes import blend, derive, members, plain
 from slopewood.recipes.holdout import choose_folds
-from slopewood.recipes.members import Member
 from slopewood.recipes.plan import Plan, plan_for
 from slopewood.recipes.trials import Bench, Judge, Trial
 from slopewood.training.columns import ColumnRules, with_statistics
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Run, Session
 
-_SCOUT = {"learning_rate": 0.3, "reg_lambda": 5.0, "min_child_weight": 3.0}
-_SCOUT_ROUNDS, _SCOUT_PATIENCE = 40, 8
+_SCOUT_RATE, _SCOUT_ROUNDS, _SCOUT_PATIENCE = 0.3, 40, 8
+_LEAST_RATE, _WANTED_ROUNDS = 0.03, 150
+_PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 12, 40
 _TRIALS_SHARE = 0.5  # of a time limit
 _LEAST_EVIDENCE = 4.0  # a score must fall by this over the number of scored rows, as a share
 
@@ -38,7 +39,7 @@ class Entrant:
 
 def fit_by_recipe(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
     """Fit to the first set of examples. The last of any others takes the place of a holdout."""
-    plan = plan_for(sets[0], session.loss, params)
+    plan = plan_for(sets[0], session.loss, params, len(sets) > 1)
     folds: Sequence[Array | None] = [None]
     if len(sets) == 1:
         folds = choose_folds(sets[0], params, session.loss, session.seed, plan.n_folds, plan.share)
@@ -60,6 +61,7 @@ class Recipe:
     ) -> None:
         self._session, self._sets, self._plan, self._folds = session, sets, plan, folds
         self._params, self._loss, self._clock = params, session.loss, session.clock
+        self._rate = plan.rate
         self._rules = ColumnRules.of(params, sets[0].table.schema, session.loss)
 
     def _settled(self, settings: dict[str, Any]) -> Params:
@@ -117,56 +119,58 @@ class Recipe:
         schema = with_statistics(train.table.schema, params, self._loss.n_statistics)
         return derive.extended(schema, derive.single_columns(train, schema, self._rules))
 
-    def _scout(self, bench: Bench) -> Floats:
-        """Each column's gain in a short, rough fit."""
-        scout = next(members.suited([members.SCOUT], self._params, True))
-        params = self._settled(scout.settings | _SCOUT)
-        trial = bench.attempt(params, _SCOUT_ROUNDS, _SCOUT_PATIENCE, "Choosing columns", 1)
-        return derive.gains(trial.ensembles[0], bench.schema)
+    def _scout(self, bench: Bench) -> Ensemble:
+        """A short, rough fit."""
+        settings = next(members.suited([members.SCOUT], self._params, True)).settings
+        settings |= {"learning_rate": _SCOUT_RATE, "vector_leaves": self._loss.n_outputs > 1}
+        params = self._settled(settings | {"subsample": self._plan.scout_share})
+        n_rounds = max(_SCOUT_ROUNDS // max(self._loss.n_outputs // 6, 1), _SCOUT_PATIENCE)
+        return bench.scout(params, n_rounds, _SCOUT_PATIENCE)
 
     def _with_pairs(self, single: Bench) -> Bench:
+        """Also lowers the learning rate if the rows have little to teach."""
         plan, schema, rules = self._plan, single.schema, self._rules
-        if not plan.n_paired or schema.n_columns < 2:
+        if not plan.takes_pairs:
             return single
-        ranked = derive.strongest(schema, rules, self._scout(single))
-        pairs = derive.number_pairs(self._sets[0], rules, ranked, plan.n_paired)
+        scout = self._scout(single)
+        if scout.n_rounds < _SCOUT_ROUNDS - _SCOUT_PATIENCE and self._loss.n_outputs < 12:
+            slow = max(_SCOUT_RATE * scout.n_rounds / _WANTED_ROUNDS, _LEAST_RATE)
+            self._rate = min(self._rate, slow * plan.effort.pace)
+        ranked = derive.strongest(schema, rules, derive.gains(scout, schema))
+        pairs = derive.number_pairs(self._sets[0], rules, ranked, plan.effort.n_paired)
         if self._params.target_statistics is True or plan.takes_statistics:
             n_statistics = self._loss.n_statistics
-            pairs += derive.category_pairs(
-                schema, rules, ranked, plan.n_paired_categories, n_statistics
-            )
-        if len(pairs) > plan.n_kept and self._clock.used < _TRIALS_SHARE / 4:
-            gain = self._scout(self._bench(derive.extended(schema, pairs)))[schema.n_inputs :]
-            pairs = derive.best_of(pairs, gain, plan.n_kept, plan.n_kept_lookups)
-        elif len(pairs) > plan.n_kept:
-            pairs = []
+            pairs += derive.category_pairs(schema, rules, ranked, _PAIRED_CATEGORIES, n_statistics)
+        if not pairs or self._clock.used > _TRIALS_SHARE / 4:
+            return single
+        wide = derive.extended(schema, pairs)
+        gain = derive.gains(self._scout(self._bench(wide)), wide)[schema.n_inputs :]
+        pairs = derive.best_of(pairs, gain, _KEPT_NUMBERS, _KEPT_LOOKUPS)
         return self._bench(derive.extended(schema, pairs)) if pairs else single
 
     def _contest(self, single: Bench, paired: Bench) -> list[Entrant]:
         """Try members in turn, until the plan's work or the time is used up."""
-        plan, entrants, work = self._plan, list[Entrant](), self._plan.work
+        plan, entrants, work = self._plan, list[Entrant](), 0.0
         for member in members.suited(plan.members, self._params, paired is not single):
-            bench = paired if member.uses_pairs else single
-            settings = self._settings_of(member)
+            bench, rate = (
+                paired if member.uses_pairs else single,
+                round(self._rate * member.pace, 3),
+            )
+            settings = {} if is_set(self._params, "learning_rate") else {"learning_rate": rate}
+            settings |= member.settings
             params = self._settled(settings)
             cost = plan.round_cost(params, bench.schema.n_inputs) * len(self._folds)
-            n_rounds = int(min(work / cost, plan.most_rounds))
-            if entrants and n_rounds < max(own.trial.n_rounds for own in entrants) / 2 + 1:
+            work = work if entrants else plan.work(cost / len(self._folds))
+            n_rounds = int(np.clip(work / cost, plan.effort.least_rounds, plan.effort.most_rounds))
+            if entrants and work / cost < np.median([own.trial.n_rounds for own in entrants]) / 2:
                 continue
-            patience = params.early_stopping_rounds or plan.patience
-            label, n_rounds = f"Trial {len(entrants) + 1}", max(n_rounds, plan.least_rounds)
-            trial = bench.attempt(params, n_rounds, patience, label, len(self._folds))
+            patience = params.early_stopping_rounds or int(np.clip(2.5 / rate, 15, 50))
+            trial = bench.attempt(params, n_rounds, patience, f"Trial {len(entrants) + 1}")
             entrants.append(Entrant(settings, bench, trial))
             work -= cost * min(trial.n_rounds + patience, n_rounds)
-            if len(entrants) == plan.n_members or self._clock.used >= _TRIALS_SHARE:
+            if self._clock.used >= _TRIALS_SHARE:
                 break
         return entrants
-
-    def _settings_of(self, member: Member) -> dict[str, Any]:
-        settings = self._plan.settings | member.settings
-        if "learning_rate" in settings:
-            settings["learning_rate"] = round(settings["learning_rate"] * member.pace, 3)
-        return settings
 
     def _scale(self, output: Floats, judge: Judge) -> float:
         """0 if the trees are no better than luck; for probabilities, what calibrates them."""
@@ -181,7 +185,7 @@ class Recipe:
     def _final(self, entrant: Entrant, is_useful: bool) -> Ensemble:
         """A refit on all rows if it can be finished; else the folds' own ensembles."""
         trial, plan = entrant.trial, self._plan
-        n_rounds = round(trial.n_rounds * plan.stretch) * is_useful
+        n_rounds = round(trial.n_rounds / (1 - plan.share)) * is_useful
         if len(self._sets) == 1 and (plan.refits or not n_rounds) and self._clock.used < 1:
             run = Run(n_rounds, is_general=True, label="Boosting")
             final = entrant.bench.whole.fit(self._settled(entrant.settings), run).ensemble

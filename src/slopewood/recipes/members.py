@@ -1,7 +1,7 @@
 """The kinds of fit that the recipe tries. docs/defaults.md has the evidence for each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slopewood.params.declare import is_set
@@ -30,19 +30,42 @@ def _member(growth: str, size: int, flags: str, pace: float = 1.0, **others: Any
     return Member(settings | others, "pairs" in flags, pace)
 
 
-SCOUT = _member("depthwise", 5, "", colsample_bynode=0.7)
-ONE_OUTPUT = [
-    _member("symmetric", 6, "linear random pairs"),
-    _member("symmetric", 6, "linear"),
+SCOUT = _member("depthwise", 5, "", colsample_bynode=0.7, min_child_weight=3.0)
+_RANDOM = _member("symmetric", 6, "linear random pairs")
+_STEADY = _member("symmetric", 6, "linear")
+_CAUTIOUS = _member("depthwise", 4, "", reg_lambda=10.0, colsample_bynode=0.4, subsample=0.7)
+# In the order in which each added most to the blend of those before it.
+_USUAL = [
+    _RANDOM,
+    _STEADY,
     _member("leafwise", 24, "linear random pairs", min_child_weight=2.0),
+    _member("symmetric", 6, "", colsample_bynode=0.7),
+    _CAUTIOUS,
     _member("leafwise", 24, "linear random", min_child_weight=2.0),
-    _member("symmetric", 6, ""),
     _member("leafwise", 48, "random pairs", 0.7),
-    _member("symmetric", 7, "random pairs"),
-    _member("depthwise", 4, "", reg_lambda=10.0, colsample_bynode=0.4, subsample=0.8),
+    _member("symmetric", 7, "random"),
+    _member("symmetric", 6, "linear pairs"),
+    _member("leafwise", 63, "pairs", 0.7, colsample_bynode=0.4, subsample=0.8),
 ]
-MANY_OUTPUTS = ONE_OUTPUT
-LARGE = ONE_OUTPUT
+_MANY_ROWS = _member("leafwise", 63, "linear pairs", min_child_weight=20.0)
+
+
+def _for_outputs(member: Member, n_outputs: int, is_shared: bool) -> Member:
+    """The more classes share a tree, the less Hessian each has in a leaf."""
+    settings = member.settings | {"vector_leaves": is_shared}
+    if is_shared:
+        least = settings.get("min_child_weight", 1.0)
+        settings["min_child_weight"] = round(least * min(4 / n_outputs, 1), 3)
+        settings["reg_lambda"] = round(settings["reg_lambda"] * min(8 / n_outputs, 1), 3)
+    return replace(member, settings=settings)
+
+
+def for_table(n_outputs: int, is_large: bool, is_alone: bool) -> list[Member]:
+    """The members, in the order in which to try them."""
+    listed = [_MANY_ROWS] * is_large + [_STEADY] * is_alone + _USUAL
+    if n_outputs == 1:
+        return listed
+    return [_for_outputs(own, n_outputs, own.settings["growth"] == "symmetric") for own in listed]
 
 
 def _adapted(member: Member, params: Params) -> Member:

@@ -1,6 +1,6 @@
 """How much the recipe does, from the table's size and the effort asked for.
 
-Work is counted in cells, never in seconds, so that the model does not depend on the machine.
+Work is counted in histogram updates, never in seconds, so the model does not depend on the machine.
 """
 
 import math
@@ -10,85 +10,98 @@ from typing import Any
 import numpy as np
 
 from slopewood.losses.base import Loss
+from slopewood.params.conflicts import wants_slopes
 from slopewood.params.declare import is_set
 from slopewood.params.shared import Params
 from slopewood.recipes import members
 from slopewood.recipes.members import Member
 from slopewood.training.examples import Examples
 
-_ROW_CELLS = 20  # a row costs about as much as this many of its cells
-_LINEAR_ROW_CELLS = 80
+# What else a round costs, with constant and with linear leaves, as measured on two cores.
+_ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
+_MOST_HELD_OUT, _LEAST_REFIT_SHARE = 50_000, 0.075
+_TINY, _SMALL, _LARGE = 200, 10_000, 100_000
+_MOST_STATISTICS = 10
+_SCOUTED_ROWS = 50_000
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What one level of effort allows."""
+
+    n_members: int
+    pace: float  # multiplies the learning rate
+    n_scored: int  # held-out rows are gathered from up to five folds until there are this many
+    least_rounds: int  # that the first member may take
+    most_rounds: int  # that any may
+    n_rounds: int  # of the first member's cost, for all trials
+    least_work: float
+    most_work: float  # refits included
+    n_paired: int  # numeric columns whose pairs are tried
+
+
+EFFORTS = {
+    "fast": Effort(1, 1.7, 100, 300, 500, 500, 1e9, 1e10, 0),
+    "standard": Effort(8, 1.0, 600, 600, 1500, 1300, 3e9, 8e10, 6),
+    "best": Effort(10, 0.5, 20_000, 2000, 5000, 40_000, 1e11, 1e12, 8),
+}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """See `plan_for`."""
+    """The recipe's choices for one training set."""
 
+    effort: Effort
     members: list[Member]
-    n_members: int
     settings: dict[str, Any]  # for all members
+    rate: float
     n_folds: int
     share: float  # of the rows, in each fold
     refits: bool
-    stretch: float  # the refit's rounds over the trial's
-    patience: int
-    least_rounds: int
-    most_rounds: int
-    work: float  # for all trials
-    row_work: float  # rows times outputs
-    density: float
     takes_statistics: bool
-    n_paired: int  # numeric columns whose pairs are tried
-    n_paired_categories: int
-    n_kept: int
-    n_kept_lookups: int
+    takes_pairs: bool
+    scout_share: float
+    n_rows: int
+    n_outputs: int
+    density: float
 
     def round_cost(self, params: Params, n_columns: int) -> float:
         """The work of one round."""
-        is_linear = params.linear_leaves != "auto" and params.linear_leaves
-        return self.row_work * (
-            self.density * n_columns + (_LINEAR_ROW_CELLS if is_linear else _ROW_CELLS)
-        )
+        is_linear, n_cells = wants_slopes(params), self.n_rows * self.density
+        n_bins = min(int(params.max_bins), n_cells + 1)
+        trees = n_columns * (n_cells + _BIN_WORK * n_bins) + self.n_rows * _ROW_WORK[is_linear]
+        return self.n_outputs * (trees + _TREE_WORK[is_linear])
+
+    def work(self, first_cost: float) -> float:
+        """The work for all trials, given the cost of the first one's round."""
+        effort = self.effort
+        most = effort.most_work / (2.2 if self.refits else 1)
+        return min(max(effort.n_rounds * first_cost, effort.least_work), most)
 
 
-def plan_for(train: Examples, loss: Loss, params: Params) -> Plan:
+def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) -> Plan:
     """The plan for a training set."""
-    table, weight, level = (
-        train.table,
-        train.truth.weight,
-        ["fast", "standard", "best"].index(params.effort),
-    )
+    effort, weight, cells = EFFORTS[params.effort], train.truth.weight, train.table.sparse
     n_rows = len(train.truth) if weight is None else int(np.count_nonzero(weight))
-    is_sparse = table.sparse is not None
-    density = 1.0 if table.sparse is None else table.sparse.nnz / math.prod(table.sparse.shape)
-    rate = float(np.interp(np.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.2])) * [1.6, 1, 0.6][level]
-    settings: dict[str, Any] = {
-        "learning_rate": rate,
-        "max_bins": 127 if n_rows < 10_000 else 255,
-        "vector_leaves": loss.n_outputs > 1,
-    }
-    share = (
-        params.validation_fraction
-        if is_set(params, "validation_fraction")
-        else min(0.2, 50_000 / n_rows)
-    )
+    share = params.validation_fraction
+    if not is_set(params, "validation_fraction"):
+        share = min(share, _MOST_HELD_OUT / n_rows)
+    rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
+    rate *= effort.pace * min(max(loss.n_outputs / 6, 1), 2)
+    listed = members.for_table(loss.n_outputs, n_rows >= _LARGE, effort.n_members == 1)
     return Plan(
-        members=members.ONE_OUTPUT,
-        n_members=[1, 3, 8][level],
-        settings={name: value for name, value in settings.items() if not is_set(params, name)},
-        n_folds=int(np.clip(np.ceil([100, 600, 10_000][level] / (share * n_rows)), 1, 5)),
+        effort=effort,
+        members=listed[: min(effort.n_members, 3 if n_rows < _TINY else len(listed))],
+        settings={"max_bins": 127 if n_rows < _SMALL else 255},
+        rate=min(rate, 0.3),
+        n_folds=min(math.ceil(effort.n_scored / (share * n_rows)), 5),
         share=share,
-        refits=share > 0.075,
-        stretch=1 / (1 - share),
-        patience=int(max(20, 3 / rate)),
-        least_rounds=300,
-        most_rounds=[400, 2000, 5000][level],
-        work=[1e10, 1e11, 1e12][level],
-        row_work=n_rows * loss.n_outputs,
-        density=density,
-        takes_statistics=not is_set(params, "target_statistics") and loss.n_statistics <= 10,
-        n_paired=0 if is_sparse else [0, 6, 8][level],
-        n_paired_categories=9,
-        n_kept=12,
-        n_kept_lookups=40,
+        refits=share > _LEAST_REFIT_SHARE and not has_eval_set,
+        takes_statistics=not is_set(params, "target_statistics")
+        and loss.n_statistics <= _MOST_STATISTICS,
+        takes_pairs=cells is None and effort.n_paired > 0 and n_rows >= _TINY,
+        scout_share=min(_SCOUTED_ROWS / n_rows, 1.0),
+        n_rows=n_rows,
+        n_outputs=loss.n_outputs,
+        density=1.0 if cells is None else cells.nnz / math.prod(cells.shape),
     )

@@ -80,13 +80,16 @@ class Bench:
             self._scored[fold] = table
         return self._scored[fold]
 
-    def attempt(
-        self, params: Params, n_rounds: int, patience: int, label: str, n_folds: int
-    ) -> Trial:
-        """Fit to each of the first folds, for as long as there is time."""
+    def scout(self, params: Params, n_rounds: int, patience: int) -> Ensemble:
+        """A fit to the first fold alone."""
+        run = Run(n_rounds, None, patience, self._folds[0], is_general=True, label="Scouting")
+        return self._prepare(0)[0].fit(params, run).ensemble
+
+    def attempt(self, params: Params, n_rounds: int, patience: int, label: str) -> Trial:
+        """Fit to each fold."""
         tolerance = 0.0 if params.early_stopping_rounds else _TOLERANCE
         fits, outputs, team = [], [], self._session.team
-        for fold, held_out in enumerate(self._folds[:n_folds]):
+        for fold, held_out in enumerate(self._folds):
             run = Run(
                 n_rounds,
                 None,

@@ -15,6 +15,7 @@ from slopewood.data import targets
 from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import Booster
+from slopewood.explain.unseen import watched_columns
 from slopewood.metrics.catalogue import is_greater_better
 from slopewood.params.declare import LIST, Interval
 
@@ -181,6 +182,7 @@ def cross_validate(
             if not stop_on_mean:
                 models.append(clone(estimator).fit(**train))
             model: Any = models[fold]
+            watched_columns(model.model_).clear()  # a fold often meets a new category
             scores.append(model.evaluate(**test, metric=metric))
         except DataError as error:
             raise DataError(f"in fold {fold}, counting its own rows, {error}") from None
