@@ -21,6 +21,9 @@ from slopewood.training.examples import Examples
 from slopewood.training.settings import seed_of
 
 
+_MOST_SEEN_ROWS = 80_000
+
+
 @dataclass(frozen=True)
 class Unseen:
     """What was predicted for some rows by models that had not seen them."""
@@ -29,6 +32,13 @@ class Unseen:
     examples: Examples
     rows: Array  # of positive weight
     outputs: Floats  # (outputs, these rows)
+    # Further rows, which such a model was fitted to.
+    seen_rows: Array
+    seen_outputs: Floats
+
+
+def _counted(truth: Truth) -> Array:
+    return np.arange(len(truth)) if truth.weight is None else np.flatnonzero(truth.weight)
 
 
 def check_level(level: float) -> None:
@@ -96,7 +106,11 @@ class Calibrating(Booster):
             outputs.append(whole._outputs(margin.take(rows, axis=1), twin.model_))
         truth = replace(train.truth, group=groups_of(train, self))
         train = replace(train, table=whole._table(X), truth=truth)
-        unseen = Unseen(loss, train, np.concatenate(folds), np.concatenate(outputs, axis=1))
+        rows = np.concatenate(folds)
+        seen = np.setdiff1d(_counted(truth), rows, assume_unique=True)
+        seen = seen[:: len(seen) // _MOST_SEEN_ROWS + 1]
+        seen_outputs = whole._outputs(margin.take(seen, axis=1), twin.model_)
+        unseen = Unseen(loss, train, rows, np.hstack(outputs), seen, seen_outputs)
         self.model_ = replace(whole.model_, calibration=whole._calibration(unseen))
         self.evals_result_ = whole.evals_result_
         self.recipe_ = whole.recipe_
@@ -127,11 +141,10 @@ class Calibrating(Booster):
         given = X, y, sample_weight, start_margin, None
         loss, examples = self._unweighted()._read_examples(model, None, *given)
         self._check_calibration(loss, examples.truth)
-        weight = examples.truth.weight
-        rows = np.arange(len(examples.truth)) if weight is None else np.flatnonzero(weight)
+        rows = _counted(examples.truth)
         outputs = self._outputs(self._margins(X, start_margin).take(rows, axis=1), model)
         calibrated = copy(self)
-        calibration = self._calibration(Unseen(loss, examples, rows, outputs))
+        calibration = self._calibration(Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0]))
         calibrated.model_ = replace(model, calibration=calibration)
         return calibrated
 

@@ -1,5 +1,6 @@
 """Boosting for numeric targets."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from slopewood.losses.base import Loss, Truth
 from slopewood.losses.classification import Logistic, Softmax
 from slopewood.losses.links import apply_link
 from slopewood.losses.user import by_row, user_loss
-from slopewood.model.calibration import Calibration
+from slopewood.model.calibration import Band, Calibration
 from slopewood.model.model import Link, Model
 from slopewood.params.declare import (
     documented,
@@ -95,28 +96,35 @@ class BoostRegressor(
     def _outputs(self, margin: Floats, model: Model) -> Floats:
         return apply_link(model.link, model.n_levels, margin)
 
+    def _even_bands(self, unseen: Unseen) -> Iterator[Band]:
+        truth = unseen.examples.truth.take(unseen.rows)
+        for y, predicted in zip(truth.y, np.split(unseen.outputs, len(truth.y)), strict=True):
+            yield widths.even_band(predicted, replace(truth, y=y[None]))
+
+    def _varying_bands(self, unseen: Unseen, constrained: set[int]) -> Iterator[Band]:
+        rows = np.append(unseen.rows, unseen.seen_rows)
+        truth = unseen.examples.truth.take(rows)
+        table = widths.noise_table(unseen.examples.table, rows, constrained)
+        outputs = np.hstack([unseen.outputs, unseen.seen_outputs])
+        for y, predicted in zip(truth.y, outputs, strict=True):
+            own = replace(truth, y=y[None])
+            errors = widths.Errors(table, own, predicted[None], len(unseen.rows), bool(constrained))
+            yield errors.band(seed_of(self.random_state), self.n_jobs)
+
     def _calibration(self, unseen: Unseen) -> Calibration:
-        model, train = self.model_, unseen.examples
-        truth = train.truth.take(unseen.rows)
-        constrained = ColumnRules.of(self, model.schema, unseen.loss).signs[
-            : model.schema.n_columns
-        ]
-        hidden = set(np.flatnonzero(constrained).tolist())
-        is_even = self.intervals == "split" or model.n_levels > 1
-        table = None if is_even else widths.noise_table(train.table, unseen.rows, hidden)
+        model, truth = self.model_, unseen.examples.truth
+        signs = ColumnRules.of(self, model.schema, unseen.loss).signs[: model.schema.n_columns]
+        if self.intervals == "split" or model.n_levels > 1:
+            found = self._even_bands(unseen)
+        else:
+            found = self._varying_bands(unseen, set(np.flatnonzero(signs).tolist()))
         bands = []
-        for target, predicted in enumerate(np.split(unseen.outputs, len(truth.y))):
-            own = replace(truth, y=truth.y[[target]])
-            if table is None:
-                band = widths.even_band(predicted, own)
-            else:
-                errors = widths.Errors(table, own, predicted, bool(hidden))
-                band = errors.band(seed_of(self.random_state), self.n_jobs)
+        for y, band in zip(truth.y, found, strict=True):
             limits = np.array(_LIMITS.get(model.link, (-np.inf, np.inf)))
-            if not train.truth.mean(train.truth.y[target] < 0):
+            if not truth.mean(y < 0):
                 limits[0] = 0.0
             bands.append(replace(band, width=replace(band.width, limits=limits)))
-        return Calibration(model.ensemble, tuple(bands), bool(hidden))
+        return Calibration(model.ensemble, tuple(bands), bool(signs.any()))
 
     def predict_interval(
         self, X: Any, level: float = 0.9, start_margin: Any = None

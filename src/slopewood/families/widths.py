@@ -1,4 +1,4 @@
-"""Learning how the noise varies, from a model's errors on rows that it has not seen."""
+"""Learning how the noise varies, from a model's errors."""
 
 from dataclasses import dataclass, replace
 
@@ -26,9 +26,8 @@ _DAMPING = 0.8
 _MOST_ROUNDS = 300
 _PATIENCE = 15
 _TREES = {
-    "growth": "symmetric",
-    "max_depth": 4,
-    "learning_rate": 0.05,
+    "max_depth": 5,
+    "learning_rate": 0.08,
     "reg_lambda": 60.0,
     "subsample": 0.6,
 }
@@ -70,43 +69,56 @@ def even_band(predicted: Floats, truth: Truth) -> Band:
 
 @dataclass(frozen=True)
 class Errors:
-    """One target's predictions for unseen rows, all of positive weight."""
+    """One target's predictions for rows of positive weight, of which the first were unseen.
+
+    The other rows' errors are too small to calibrate on, but they too show where the noise is.
+    """
 
     table: Table
     truth: Truth
     predicted: Floats  # (1, rows)
+    n_unseen: int
     is_monotone: bool
 
     def _scores(self, width: Width, factor: Floats) -> Floats:
         return interval_scores(width, factor, self.predicted, self.truth.y[0], self.is_monotone)
 
+    def _sizes(self, width: Width) -> Truth:
+        """What the curves leave. The more a model has memorised, the less its own rows count."""
+        sizes = self._scores(width, np.ones(len(self.truth))).clip(0.01, 10)
+        weight = np.ones(len(sizes)) if self.truth.weight is None else self.truth.weight.copy()
+        seen = slice(self.n_unseen, None)
+        if self.n_unseen < len(sizes):
+            ratio = sizes[seen].mean() / sizes[: self.n_unseen].mean()
+            sizes[seen] /= ratio
+            weight[seen] *= min(ratio, 1.0) ** 2
+        return Truth(sizes[None], weight)
+
     def _fit_width(self, params: Params, run: Run) -> Width:
         """Curves, and then trees for the mean of the scores that the curves leave."""
-        seen = np.arange(len(self.truth))
+        rows = np.arange(self.n_unseen)
         if run.held_out is not None:
-            seen = np.delete(seen, run.held_out)
-        width = _fit_curves(self.predicted[0, seen], self.truth.take(seen))
-        sizes = self._scores(width, np.ones(len(self.truth))).clip(0.01, 10)
-        train = Examples(self.table, replace(self.truth, y=sizes[None]))
+            rows = np.delete(rows, run.held_out)
+        width = _fit_curves(self.predicted[0, rows], self.truth.take(rows))
+        train = Examples(self.table, self._sizes(width))
         with open_session(train, Gamma(), params) as session:
             trees = Trainer(session, [train], params).fit(params, run).ensemble
         return replace(width, trees=replace(trees, baseline=np.zeros(1)))
 
     def band(self, seed: int, n_jobs: int | None) -> Band:
-        """A width, and each row's score under one that was learned without it."""
-        n_rows = len(self.truth)
-        units = np.arange(n_rows) if self.truth.group is None else self.truth.group
+        """A width, and each unseen row's score under one that was learned without it."""
+        unseen = self.truth.take(np.arange(self.n_unseen))
+        units = np.arange(self.n_unseen) if unseen.group is None else unseen.group
         distinct, units = np.unique(units, return_inverse=True)
         folds = np.random.default_rng(seed).permutation(len(distinct))[units] % _N_FOLDS
         if np.bincount(folds, minlength=_N_FOLDS).min() < _LEAST_FOLD_ROWS:
-            return even_band(self.predicted, self.truth)
+            return even_band(self.predicted[:, : self.n_unseen], unseen)
         params = settled(Params(n_jobs=n_jobs, random_state=seed, verbose=False), **_TREES)
-        scores = np.empty(n_rows)
+        scores = np.empty(self.n_unseen)
         n_rounds = 0
         for fold in range(_N_FOLDS):
             held_out = np.flatnonzero(folds == fold)
             width = self._fit_width(params, Run(_MOST_ROUNDS, None, _PATIENCE, held_out))
             scores[held_out] = self._scores(width, factors(width, self.table, n_jobs))[held_out]
             n_rounds += width.trees.n_rounds
-        width = self._fit_width(params, Run(n_rounds // _N_FOLDS))
-        return Band.of(scores, self.truth.weight, width)
+        return Band.of(scores, unseen.weight, self._fit_width(params, Run(n_rounds // _N_FOLDS)))
