@@ -20,7 +20,6 @@ from slopewood.recipes.holdout import groups_of
 from slopewood.training.examples import Examples
 from slopewood.training.settings import seed_of
 
-
 _MOST_SEEN_ROWS = 80_000
 
 
@@ -144,7 +143,9 @@ class Calibrating(Booster):
         rows = _counted(examples.truth)
         outputs = self._outputs(self._margins(X, start_margin).take(rows, axis=1), model)
         calibrated = copy(self)
-        calibration = self._calibration(Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0]))
+        calibration = self._calibration(
+            Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0])
+        )
         calibrated.model_ = replace(model, calibration=calibration)
         return calibrated
 

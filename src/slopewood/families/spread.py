@@ -26,6 +26,7 @@ from slopewood.training.trainer import Fitted, Run, Session, Trainer
 _MOST_ROUNDS = 2000
 _PATIENCE = 30
 _ROUNDS_WITHOUT_HOLDOUT = 10
+_DOUBT_ROWS = 100
 # Chosen by the held-out likelihood on seven real tables.
 _TREES = {"growth": "symmetric", "reg_lambda": 8.0, "subsample": 0.5}
 _RECIPE_TREES = {"linear_leaves": True, "max_bins": 100, "target_statistics": True}
@@ -58,7 +59,10 @@ def _correction(
     margin = ensemble.starting_margins(len(scored.truth), None, scored.offset)
     Predictor.of(ensemble).add_with(session.team.board, session.team.size, margin, scored.table)
     rows = np.arange(len(scored.truth)) if rows is None else rows
-    return Rescaler(loss, scored.truth.take(rows), tolerance=1e-4)(margin.take(rows, axis=1))
+    shift = Rescaler(loss, scored.truth.take(rows), tolerance=1e-4)(margin.take(rows, axis=1))
+    # Overfitting calls for a wider spread. Any other change is luck, unless many rows agree.
+    is_widening = (np.arange(len(shift)) == 1) & (shift * loss.widening > 0)
+    return np.where(is_widening, shift, shift * len(rows) / (len(rows) + _DOUBT_ROWS))
 
 
 def _fit_corrected(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:

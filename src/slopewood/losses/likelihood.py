@@ -40,6 +40,7 @@ class Likelihood(Loss):
     derivatives: ClassVar[Callable[..., fisher.Pairs]]
     n_parameters: ClassVar[int] = 2
     is_discrete: ClassVar[bool] = False
+    widening: ClassVar[int] = 1  # the way in which the second margin makes the spread wider
 
     @property
     def metric(self) -> str:
@@ -230,6 +231,8 @@ class StudentT(Likelihood):
 @dataclass(frozen=True)
 class _Logarithmic(Likelihood):
     """Margins are the parameters' logarithms. An exposure multiplies each, as in a sum of draws."""
+
+    widening = -1
 
     @property
     def link(self) -> Link:

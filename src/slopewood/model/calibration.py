@@ -47,9 +47,9 @@ class Band:
             needed = math.ceil(level / (1 - level) * (1 - 1e-9))
             highest = math.floor(1e5 * n_rows / (n_rows + 1)) / 1e5
             raise DataError(
-                f"level={level} needs {needed:,} calibration rows, but the model has the weight of "
-                f"{math.floor(n_rows + 1e-6):,}, which allows up to {highest}. Lower the level, or "
-                "calibrate on more rows."
+                f"level={level} needs {needed:,} calibration rows, but the model has "
+                f"{math.floor(n_rows + 1e-6):,}, counted by weight. That allows up to {highest}; "
+                "lower the level, or calibrate on more rows."
             )
         return float(self.scores[rank])
 
