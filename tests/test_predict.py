@@ -6,9 +6,10 @@ import pytest
 from samples import smooth, trees_of, with_gaps
 
 import slopewood as sw
+from slopewood.data.derived import derive
 from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree
 from slopewood.model.model import Model
-from slopewood.model.schema import Schema
+from slopewood.model.schema import Column, Derived, Kind, Operation, Schema
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 
@@ -121,3 +122,17 @@ def test_an_average_of_constant_and_linear_trees_for_several_outputs():
     together = sw.average(models).predict(table(2000, 1, 9)[0])
     apart = [model.predict(table(2000, 1, 9)[0]) for model in models]
     np.testing.assert_allclose(together, np.mean(apart, axis=0), atol=1e-12)
+
+
+def test_calendar_parts_are_pandas_own():
+    when = pd.Series(np.random.default_rng(0).integers(-2e10, 2e10, 20_000).astype("M8[s]"))
+    origin = 1_234_567_890
+    schema = Schema(1, encoded={0: Column(Kind.DATES, origin=origin)})
+    seconds = when.to_numpy().view(np.int64) - float(origin)
+    for operation, expected in {
+        Operation.HOUR: when.dt.hour + when.dt.minute / 60 + when.dt.second / 3600,
+        Operation.WEEKDAY: when.dt.day_of_week,
+        Operation.DAY: when.dt.day,
+        Operation.DAY_OF_YEAR: when.dt.day_of_year,
+    }.items():
+        np.testing.assert_allclose(derive(Derived(operation, (0,)), schema, [seconds]), expected)

@@ -250,7 +250,8 @@ def _with_baseline(model: Model, factor: float) -> Model:
 def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     """A model, and its estimator's description."""
     body, end, tail = contents.decode("utf-8-sig").replace("\r\n", "\n").partition("\nend of trees")
-    if not end or ("\nparameters:" in tail and "\nend of parameters" not in tail):
+    is_open = "\nparameters:" in tail and "\nend of parameters" not in tail
+    if not end or is_open or not (tail.endswith("\n") or _FRAME_MARK in tail):
         raise ModelFileError("the file is truncated.")
     check_limit(body.count("\nTree="), MOST_TREES, "trees")
     head, *blocks = body.split("\nTree=")
