@@ -8,7 +8,7 @@ from slopewood.formats.inputs import cannot_hold, refuse_zero_bytes
 from slopewood.model.schema import Label
 
 DOUBLE = "DOUBLE PRECISION"
-_MOST_OPERANDS = 32  # in a row: each adds a level to an expression, and 1,000 is the limit
+_MOST_OPERANDS = 8  # in a row: each adds a level, which slows planning, and 1,000 is the limit
 # SQLite reads the word as 0, and the others refuse the number.
 INFINITY = (
     f"CAST(CASE WHEN CAST('Infinity' AS {DOUBLE}) > 0 THEN 'Infinity' ELSE '9e999' END AS {DOUBLE})"
@@ -31,6 +31,8 @@ class Dialect:
     # SQLite compares each constant operand with all earlier ones, unless it hangs on a column.
     hides_constants: bool = True
     escapes_backslashes: bool = False
+    # Of a UNION. DuckDB plans large parts slowly, and PostgreSQL many; SQLite allows 500.
+    most_parts: int = 48
 
     def literal(self, label: Label) -> str:
         """A category or class."""
@@ -63,6 +65,7 @@ DIALECTS = {
         duration="epoch_us({0})",
         preamble="",
         hides_constants=False,
+        most_parts=200,
     ),
     "postgresql": Dialect(
         "PostgreSQL 14 or later",
@@ -76,6 +79,7 @@ DIALECTS = {
         preamble="SET jit = off; -- compiling costs more than it saves\n",
         hides_constants=False,
         escapes_backslashes=True,
+        most_parts=8,
     ),
 }
 

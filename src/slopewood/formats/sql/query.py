@@ -31,8 +31,7 @@ from slopewood.model.model import Model
 from slopewood.model.schema import KEY_BITS, LOOKUPS, Derived, Kind, Operation, Schema
 from slopewood.predict.flat import tree_columns
 
-_MOST_PARTS = 400  # SQLite allows 500 terms in a UNION
-_PART_SIZE = 300  # nodes and terms; DuckDB took three times as long to plan parts of 20,000
+_PART_SIZE = 1000  # nodes and terms; DuckDB planned both 300 and 20,000 more slowly
 _MOST_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLite's planning
 
 
@@ -145,7 +144,9 @@ def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) 
     is_large = n_constants * int(sizes[-1]) > _MOST_COMPARISONS
     operand = hidden if dialect.hides_constants and is_large else str
     parts = defaultdict[int, list[list[str]]](lambda: [["0"] for _ in range(n_outputs)])
-    for index, part in enumerate(sizes[:-1] // max(_PART_SIZE, sizes[-1] // _MOST_PARTS + 1)):
+    for index, part in enumerate(
+        sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.most_parts + 1)
+    ):
         parts[part][index % n_outputs].append(tree_expression(ensemble.tree(index), operand))
     margins = [f"m{k}" for k in range(n_outputs)]
     starts = (f"CAST({number(x)} AS {DOUBLE}) AS m{k}" for k, x in enumerate(ensemble.baseline))

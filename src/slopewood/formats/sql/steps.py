@@ -41,7 +41,9 @@ class Steps:
             for key, rows, taken in tables[start : start + _MOST_JOINS]:
                 table = f"sw_table{len(self.steps)}"
                 names = ", ".join(["k", *(f"v{i}" for i in range(len(taken)))])
-                self.steps.append(f"{table}({names}) AS (VALUES\n({'),('.join(rows)}))")
+                self.steps.append(
+                    f"{table}({names}) AS MATERIALIZED (VALUES\n({'),('.join(rows)}))"
+                )
                 joins.append(f"LEFT JOIN {table} ON {table}.k = {key}")
                 for i, (column, value) in enumerate(taken.items()):
                     values[column] = value.format(f"{table}.v{i}")
