@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from slopewood.arrays import Ints, Records
+from slopewood.arrays import Floats, Ints, Records
 from slopewood.model.ensemble import Ensemble, Tree, copy_records
 
 
@@ -35,6 +35,20 @@ def narrowed(ensemble: Ensemble, columns: list[int]) -> Ensemble:
     nodes["column"] = np.where(nodes["left"] > 0, np.searchsorted(columns, nodes["column"]), 0)
     terms["column"] = np.searchsorted(columns, terms["column"])
     return replace(ensemble, nodes=nodes, terms=terms)
+
+
+def linear_intercepts(leaves: Records) -> Floats:
+    """What each leaf's terms are added to, if one without terms counts as linear too."""
+    return np.where(leaves["size"] > 0, leaves["intercept"], leaves["value"])
+
+
+def padded_terms(leaves: Records, terms: Records, zeros_column: int) -> Records:
+    """Some leaves' terms as (leaves, most terms), filled up with ones that add nothing."""
+    is_real = np.arange(leaves["size"].max()) < leaves["size"][:, None]
+    padded = np.zeros(is_real.shape, terms.dtype)
+    padded["column"] = zeros_column
+    padded[is_real] = terms
+    return padded
 
 
 def with_merged_lines(ensemble: Ensemble) -> Ensemble:

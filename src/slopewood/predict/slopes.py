@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Records, aligned_zeros
 from slopewood.jit import signed, step, unsigned
+from slopewood.predict.flat import linear_intercepts
 from slopewood.predict.walk import read_cell
 from slopewood.simd import lane, load, vector
 
@@ -34,7 +35,7 @@ def compile_slopes(leaves: dict[str, Array], leaf_starts: Ints, terms: Records) 
     usual = np.minimum(most, -(-np.add.reduceat(n_pairs, leaf_starts[:-1]) // n_leaves) + 1)
     n_pairs = np.maximum(n_pairs, usual.repeat(n_leaves))
     laid_out = np.zeros(len(sizes), LEAF)
-    laid_out["intercept"] = np.where(sizes > 0, leaves["intercept"], leaves["value"])
+    laid_out["intercept"] = linear_intercepts(leaves)
     laid_out["stop"] = n_pairs.cumsum()
     laid_out["first"] = laid_out["stop"] - n_pairs
     ranks = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)

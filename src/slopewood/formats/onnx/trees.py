@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood.arrays import Array, Floats, Ints
 from slopewood.formats.onnx.graph import DOUBLE, INT64, ML, Graph, Tensor
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.flat import flat_nodes, tree_of_nodes
+from slopewood.predict.flat import flat_nodes, linear_intercepts, padded_terms, tree_of_nodes
 
 # Codes are given as halves. With whole ones, onnxruntime compares the subtrees of each pair of
 # neighbouring equality tests, which takes time exponential in the trees' depth.
@@ -80,15 +80,6 @@ def _terms(graph: Graph, values: Tensor, fields: dict[str, Tensor | Array]) -> T
     return (clamped - fields["centre"]) * fields["slope"]
 
 
-def _padded_terms(ensemble: Ensemble, leaves: Records, zeros_column: int) -> Records:
-    """The terms as (leaves, most terms), filled up with ones that add nothing."""
-    is_real = np.arange(leaves["size"].max()) < leaves["size"][:, None]
-    padded = np.zeros(is_real.shape, ensemble.terms.dtype)
-    padded["column"] = zeros_column
-    padded[is_real] = ensemble.terms
-    return padded
-
-
 def _linear_block(graph: Graph, cells: Tensor, ensemble: Ensemble, zeros_column: int) -> Tensor:
     """Each tree's output, as (rows, trees). The tree node only finds the leaves."""
     is_leaf, tree = ensemble.nodes["left"] == 0, tree_of_nodes(ensemble)
@@ -96,14 +87,14 @@ def _linear_block(graph: Graph, cells: Tensor, ensemble: Ensemble, zeros_column:
     firsts = before[ensemble.starts[:-1, 0]].astype(np.float64)
     found = _tree_node(graph, cells, ensemble, np.arange(ensemble.n_trees), before - firsts[tree])
     found = (found + firsts).cast(INT64)
-    terms = _padded_terms(ensemble, leaves, zeros_column)
+    terms = padded_terms(leaves, ensemble.terms, zeros_column)
     fields: dict[str, Tensor | Array] = {
         name: graph.add("Gather", terms[name], found).reshaped(0, -1)
         for name in ("column", "low", "high", "centre", "slope")
     }
     values = graph.add("GatherElements", cells, fields["column"], axis=1)
     products = _terms(graph, values, fields).reshaped(0, ensemble.n_trees, -1)
-    intercepts = np.where(leaves["size"] > 0, leaves["intercept"], leaves["value"])
+    intercepts = linear_intercepts(leaves)
     totals = graph.add("ReduceSum", products, [2], keepdims=0)
     totals = totals + graph.add("Gather", intercepts, found)
     is_finite = graph.add("Less", graph.add("Abs", totals), np.inf)

@@ -26,6 +26,7 @@ from slopewood.formats.peers.writing import (
     refuse_extras,
 )
 from slopewood.model.model import Link, Model
+from slopewood.predict.flat import linear_intercepts
 
 _PEER = "LightGBM's format"
 
@@ -60,7 +61,7 @@ def _slopes(tree: PlainTree, leaves: Records) -> dict[str, Any]:
     terms, owners = tree.terms, np.arange(len(leaves)).repeat(leaves["size"])
     shifts = np.bincount(owners, terms["slope"] * terms["centre"], len(leaves))
     return {
-        "leaf_const": np.where(leaves["size"] > 0, leaves["intercept"] - shifts, leaves["value"]),
+        "leaf_const": linear_intercepts(leaves) - shifts,
         "num_features": leaves["size"],
         "leaf_features": terms["column"],
         "leaf_coeff": terms["slope"],

@@ -33,6 +33,7 @@ class Dialect:
     escapes_backslashes: bool = False
     # Of a UNION. DuckDB plans large parts slowly, and PostgreSQL many; SQLite allows 500.
     most_parts: int = 48
+    brackets: str | None = None  # around the text of an array
 
     def literal(self, label: Label) -> str:
         """A category or class."""
@@ -66,6 +67,7 @@ DIALECTS = {
         preamble="",
         hides_constants=False,
         most_parts=200,
+        brackets="[]",
     ),
     "postgresql": Dialect(
         "PostgreSQL 14 or later",
@@ -80,6 +82,7 @@ DIALECTS = {
         hides_constants=False,
         escapes_backslashes=True,
         most_parts=8,
+        brackets="{}",
     ),
 }
 

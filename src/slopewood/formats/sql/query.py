@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
+from slopewood.arrays import Ints
 from slopewood.data.derived import CALENDAR, LEAST_NONZERO, calendar_column, look_up
 from slopewood.errors import ParameterError
 from slopewood.formats.formulas import SYMBOLS, Formula
@@ -24,8 +25,16 @@ from slopewood.formats.sql.dialects import (
     number,
 )
 from slopewood.formats.sql.results import named, result_columns
-from slopewood.formats.sql.steps import ROW, TABLE, Steps
-from slopewood.formats.sql.trees import NOTHING, hidden, tree_expression
+from slopewood.formats.sql.steps import MOST_COLUMNS, ROW, TABLE, Steps
+from slopewood.formats.sql.trees import (
+    NOTHING,
+    Operand,
+    from_arrays,
+    hidden,
+    row_arrays,
+    suits_arrays,
+    tree_expression,
+)
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 from slopewood.model.schema import KEY_BITS, LOOKUPS, Derived, Kind, Operation, Schema
@@ -137,28 +146,51 @@ def _offset(schema: Schema) -> str:
     return " + ".join(parts)
 
 
+def _part(
+    ensemble: Ensemble,
+    trees: Ints,
+    source: str,
+    operand: Operand,
+    brackets: str | None,
+    sloped: list[int],
+) -> str:
+    """A SELECT of each row's sums over some trees. `sloped` has the columns in the row's arrays."""
+    sums, inner = [["0"] for _ in range(ensemble.n_outputs)], [ROW, "xs", "gaps"]
+    for index in trees.tolist():
+        tree, name = ensemble.tree(index), f"tree{index}"
+        if brackets and suits_arrays(tree):
+            case, output = from_arrays(tree, name, sloped, brackets)
+        else:
+            case = tree_expression(tree, operand)
+            output = name if brackets else case
+        inner.append(f"{case} AS {name}")
+        sums[index % ensemble.n_outputs].append(output)
+    if brackets:  # OFFSET keeps a CASE from being copied into each of its uses
+        source = "(SELECT " + ",\n".join(inner) + f"\nFROM {source} OFFSET 0) t"
+    totals = ",\n".join(chain(" +\n", outputs) for outputs in sums)
+    return f"SELECT {ROW}, NULL,\n{totals}\nFROM {source}"
+
+
 def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) -> None:
     """Sum parts of the ensemble, each in a SELECT of its own."""
-    n_outputs, sizes = ensemble.n_outputs, ensemble.starts[:, 0] + ensemble.starts[:, 2]
+    sizes = ensemble.starts[:, 0] + ensemble.starts[:, 2]
     n_constants = len(np.unique(ensemble.nodes["threshold"])) + 4 * len(ensemble.terms)
     is_large = n_constants * int(sizes[-1]) > _MOST_COMPARISONS
     operand = hidden if dialect.hides_constants and is_large else str
-    parts = defaultdict[int, list[list[str]]](lambda: [["0"] for _ in range(n_outputs)])
-    for index, part in enumerate(
-        sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.most_parts + 1)
-    ):
-        parts[part][index % n_outputs].append(tree_expression(ensemble.tree(index), operand))
-    margins = [f"m{k}" for k in range(n_outputs)]
+    sloped, trees = np.unique(ensemble.terms["column"]).tolist(), np.arange(ensemble.n_trees)
+    parts = sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.most_parts + 1)
+    if brackets := dialect.brackets if sloped else None:
+        query.assign("arrays", row_arrays(sloped))
+        parts += trees // (MOST_COLUMNS - 3)  # each tree is a column
     starts = (f"CAST({number(x)} AS {DOUBLE}) AS m{k}" for k, x in enumerate(ensemble.baseline))
     selects = [f"SELECT {ROW}, {offset} AS shift, {', '.join(starts)} FROM {query.last}"]
-    for outputs in parts.values():
-        totals = ",\n".join(chain(" +\n", trees) for trees in outputs)
-        selects.append(f"SELECT {ROW}, NULL,\n{totals}\nFROM {query.last}")
+    for part in np.unique(parts):
+        selects.append(_part(ensemble, trees[parts == part], query.last, operand, brackets, sloped))
+    margins = [f"m{k}" for k in range(ensemble.n_outputs)]
     totals = ", ".join(f"sum({margin}) + sum(shift) AS {margin}" for margin in margins)
     union = "\nUNION ALL\n".join(selects)
-    query.add(
-        "trees", f"SELECT {ROW}, {totals} FROM (\n{union}\n) t GROUP BY {ROW}", [ROW, *margins]
-    )
+    select = f"SELECT {ROW}, {totals} FROM (\n{union}\n) t GROUP BY {ROW}"
+    query.add("trees", select, [ROW, *margins])
 
 
 def to_bytes(model: Model, has_predictions: bool, dialect: Dialect) -> bytes:

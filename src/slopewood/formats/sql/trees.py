@@ -4,8 +4,12 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
+from slopewood.arrays import Array
 from slopewood.formats.sql.dialects import DOUBLE, chain, exact, number
 from slopewood.model.ensemble import Tree
+from slopewood.predict.flat import linear_intercepts, padded_terms
 
 NOTHING = "sw_null"  # a column that is always NULL
 _LARGEST = exact(sys.float_info.max)
@@ -70,13 +74,55 @@ def _leaf(tree: Tree, index: int, operand: Operand) -> str:
     return f"coalesce({chain(' + ', [operand(number(leaf['intercept'])), *terms])},{value})"
 
 
-def tree_expression(tree: Tree, operand: Operand) -> str:
-    """A tree's output. `operand` wraps the constants that are compared or computed with."""
+def _case(tree: Tree, operand: Operand, result: Callable[[int], str], sql_type: str) -> str:
+    """The result for the node of a row's leaf."""
     *cases, (last, _) = _paths(tree, operand)
     # Without the cast, PostgreSQL would add the leaves up as slow decimals.
-    otherwise = f"CAST({_leaf(tree, last, operand)} AS {DOUBLE})"
-    whens = [
-        f"\nWHEN {chain(' AND ', conditions)} THEN {_leaf(tree, index, operand)}"
-        for index, conditions in cases
-    ]
+    otherwise = f"CAST({result(last)} AS {sql_type})"
+    whens = [f"\nWHEN {chain(' AND ', tests)} THEN {result(index)}" for index, tests in cases]
     return f"CASE{''.join(whens)}\nELSE {otherwise} END" if whens else otherwise
+
+
+def tree_expression(tree: Tree, operand: Operand) -> str:
+    """A tree's output. `operand` wraps the constants that are compared or computed with."""
+    return _case(tree, operand, lambda index: _leaf(tree, index, operand), DOUBLE)
+
+
+def row_arrays(columns: list[int]) -> dict[str, str]:
+    """What `from_arrays` reads: a 0 and the columns with slopes, and NULL or 0 for each."""
+    values = "".join(f", x{j}" for j in columns)
+    gaps = "".join(f", CASE WHEN x{j} IS NOT NULL THEN 0 END" for j in columns)
+    zero = f"CAST(0 AS {DOUBLE})"
+    return {"xs": f"ARRAY[{zero}{values}]", "gaps": f"ARRAY[{zero}{gaps}]"}
+
+
+def suits_arrays(tree: Tree) -> bool:
+    """Whether a tree has linear leaves, whose outputs are sure to be finite."""
+    is_clamped = np.isfinite([tree.terms["low"], tree.terms["high"]]).all()
+    return bool(len(tree.terms) and len(tree.nodes) > 1 and is_clamped)
+
+
+def from_arrays(tree: Tree, name: str, columns: list[int], brackets: str) -> tuple[str, str]:
+    """A row's leaf, and the tree's output from a column of that name.
+
+    All leaves share one formula, whose constants come from arrays. That is several times less to
+    plan than a formula for each leaf.
+    """
+    is_leaf = tree.nodes["left"] == 0
+    leaves, positions = tree.nodes[is_leaf], is_leaf.cumsum().tolist()
+
+    def picked(values: Array) -> str:
+        listed = ",".join(map(repr, values.tolist())).join(brackets)
+        return (
+            f"(CAST('{listed}' AS {DOUBLE if values.dtype.kind == 'f' else 'INTEGER'}[]))[{name}]"
+        )
+
+    parts = [picked(linear_intercepts(leaves))]
+    for terms in padded_terms(leaves, tree.terms, -1).T:
+        place = picked(np.searchsorted(columns, terms["column"], "right") + 1)
+        low, high, centre, slope = (picked(terms[x]) for x in ("low", "high", "centre", "slope"))
+        # least and greatest skip NULL, so the gap puts it back.
+        clamped = f"least(greatest(xs[{place}], {low}), {high})"
+        parts.append(f"\n{slope} * ({clamped} - {centre} + gaps[{place}])")
+    leaf = _case(tree, str, lambda index: str(positions[index]), "INTEGER")
+    return leaf, f"coalesce({chain(' + ', parts)},\n{picked(leaves['value'])})"
