@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints
+from slopewood.data.search import search_edges
 from slopewood.jit import rule
 from slopewood.model.schema import KEY_BITS, LOOKUPS, Derived, Operation, Schema
 
@@ -31,7 +32,10 @@ def lookup_keys(columns: Sequence[Array]) -> Ints:
 
 def look_up(derived: Derived, keys: Ints) -> Floats:
     """A lookup's value for each key."""
-    at = np.searchsorted(derived.keys, keys).clip(max=len(derived.keys) - 1)
+    if len(derived.sources) * KEY_BITS <= 53:  # exact as floats, whose search is much faster
+        at = search_edges(derived.keys.astype(np.float64), keys) - 1
+    else:
+        at = np.searchsorted(derived.keys, keys).clip(max=len(derived.keys) - 1)
     return np.where(derived.keys[at] == keys, derived.values[at], derived.default)
 
 

@@ -25,7 +25,6 @@ _MOST_MEAN_LEAVES = 2000  # in larger trees, a walk is faster than trying every 
 _WALKS_PER_THREAD = 400_000  # about twice what starting a thread costs
 _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
 _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
-_merge_lines = with_merged_lines
 
 
 class Predictor:
