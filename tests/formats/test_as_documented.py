@@ -78,10 +78,14 @@ def test_postgresql_reads_booleans_and_reals_whatever_backslashes_mean(
 
 
 @pytest.mark.parametrize("format", ["sql", "sqlite"])
-def test_sqlite_reads_the_text_that_an_imported_csv_holds(format, classifier, tmp_path):
+@pytest.mark.parametrize("no_number", ["", "N/A"])
+def test_sqlite_reads_the_text_that_an_imported_csv_holds(format, no_number, classifier, tmp_path):
     query = exported(classifier, tmp_path / "model.sql", format)
     rows = SIMPLE.round(6).astype({"flag": int}).assign(id=range(len(SIMPLE)))
-    texts = {name: rows[name].map(repr).replace("nan", "") for name in ("a", NAME, "grade", "flag")}
+    texts = {
+        name: rows[name].map(repr).replace("nan", no_number)
+        for name in ("a", NAME, "grade", "flag")
+    }
     with closing(sqlite3.connect(":memory:")) as database:
         rows.assign(**texts).to_sql("input", database, index=False)
         assert_scored(pd.read_sql(query, database), classifier, rows)

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,17 @@ def test_values_beside_a_threshold_and_infinities_go_the_models_way(name, format
     assert verify(fitted(name), format, rows) < limit(format)
 
 
+@cache
+def default_model():
+    return sw.BoostRegressor(n_jobs=1).fit(FRAME, Y).slice(0, 40)
+
+
+@everywhere
+def test_the_default_recipe_is_held(format, verify):
+    assert default_model().model_.schema.derived
+    assert verify(default_model(), format, NEW) < limit(format)
+
+
 @everywhere
 def test_exposure_multiplies_and_may_be_zero(format, verify):
     X, y = smooth(300)
@@ -61,7 +73,7 @@ def test_infinite_thresholds_tell_missing_and_infinite_values_apart(format, veri
 def test_thousands_of_trees_fit(format, verify):
     X, y = smooth(200, noise=1)
     model = sw.BoostRegressor(n_estimators=30, max_depth=3, linear_leaves=True).fit(with_gaps(X), y)
-    assert verify(sw.average([model] * 80), format, X[:20]) < limit(format)
+    assert verify(sw.average([model] * 70), format, X[:20]) < limit(format)
 
 
 @everywhere

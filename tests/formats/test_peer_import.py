@@ -9,6 +9,7 @@ import pytest
 import xgboost
 from exchange_samples import beside_thresholds
 from samples import smooth, with_gaps
+from scipy import sparse
 
 import slopewood as sw
 
@@ -157,6 +158,21 @@ def test_a_loaded_model_is_saved_and_exported_like_any_other(tmp_path, verify):
     assert_matches(sw.load(tmp_path / "model.slope").predict(FRAME), model.predict(FRAME), 0)
     for format in "onnx", "sql", "lightgbm", "c":
         assert verify(model, format, FRAME) < 1e-6
+
+
+def test_explanations_are_the_librarys_own(tmp_path):
+    peer = fitted_lightgbm(FRAME, Y)
+    found = loaded(peer, tmp_path / "model.txt").explain(FRAME[:50]).values
+    assert_matches(found, peer.predict(FRAME[:50], pred_contrib=True)[:, :-1], 1e-9)
+    peer = xgboost.XGBRegressor(n_estimators=4, n_jobs=1).fit(X, Y)
+    expected = peer.get_booster().predict(xgboost.DMatrix(X[:50]), pred_contribs=True)[:, :-1]
+    assert_matches(loaded(peer, tmp_path / "model.ubj").explain(X[:50]).values, expected, 1e-5)
+
+
+def test_xgboost_models_refuse_sparse_rows(tmp_path):
+    model = loaded(xgboost.XGBRegressor(n_estimators=1, n_jobs=1).fit(X, Y), tmp_path / "m.json")
+    with pytest.raises(sw.ColumnTypeError, match="absent cell as missing"):
+        model.predict(sparse.csr_array(X))
 
 
 def test_what_has_no_equal_here_is_named(tmp_path):

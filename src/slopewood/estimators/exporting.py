@@ -104,7 +104,8 @@ class Exporting(Predicting):
         'warm'
         """
         predictions = cast("Any", self).predict(_as_record(record), start_margin)
-        return predictions.item() if predictions.ndim == 1 else predictions[0]
+        is_plain = predictions.ndim == 1 and predictions.dtype.kind not in "Mm"
+        return predictions.item() if is_plain else predictions[0]
 
     @available_if(lambda estimator: hasattr(estimator, "predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba_one(self, record: Mapping[str, Any], start_margin: Any = None) -> Floats:

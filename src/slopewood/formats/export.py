@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,6 +59,8 @@ def convert(model: Model, format: str, suffix: str, connection: str | None) -> E
 
         return Exported(lightgbm_writer.to_bytes(model), lightgbm_writer.run)
     if format == "onnx":
+        if not find_spec("onnx"):
+            raise ModuleNotFoundError("ONNX needs the extra: pip install 'slopewood[onnx]'")
         from slopewood.formats.onnx import model as onnx
 
         return Exported(onnx.to_bytes(model, has_predictions), onnx.run)

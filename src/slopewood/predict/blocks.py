@@ -8,10 +8,21 @@ from slopewood.jit import rule, step, unsigned
 from slopewood.predict.program import BLOCK, Program
 from slopewood.predict.slopes import Slopes, add_linear, fill_block
 from slopewood.predict.walk import read_cell
-from slopewood.simd import load, splat, store, where
+from slopewood.simd import load, prefetch, splat, store, where
 from slopewood.spread import parallel
 
 FUSED = 4  # pieces that share a pass over the margins
+_WIDE_ROW = 64
+
+
+@step
+def _prefetch_rows(program: Program, cells: Matrix, start: int, n_rows: int) -> None:
+    """Strips read a column at a time, which the processor cannot foresee in wide rows."""
+    row_step = cells.row_step
+    # Not where most of a row's cache lines hold no tested column.
+    if cells.column_step == 1 and _WIDE_ROW <= row_step <= 8 * len(program.numeric):
+        for at in range(start * row_step, (start + n_rows) * row_step, 64 // cells.cells.itemsize):
+            prefetch(cells.cells, at)
 
 
 @step
@@ -93,6 +104,7 @@ def predict_block(
     """Add every tree's output for a block of rows to `margin[:, offset:]`, in the trees' order."""
     start, strips, columns = block * BLOCK, all_strips[member], all_columns[member]
     size, found = min(BLOCK, n_rows - start), strips[program.n_strips * BLOCK :]
+    _prefetch_rows(program, cells, start, size)
     _fill_strips(program, cells, start, size, strips)
     if slopes is not None:
         fill_block(slopes, cells, start, size, columns)

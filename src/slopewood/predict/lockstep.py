@@ -17,7 +17,7 @@ from slopewood.simd import reinterpret
 from slopewood.spread import parallel
 
 WALKERS = 16  # enough to hide a step's latency; more would wait longer for the deepest
-TASK_ROWS = 8 * WALKERS
+TASK_ROWS = 64 * WALKERS  # many, as each task must fetch every tree anew
 # A slot holds a whole number that sorts as its value does, or else a category's code plus 1.
 _MISSING_LOWEST, _MISSING_HIGHEST, _CODE = range(3)
 _LARGEST = 2**63 - 1

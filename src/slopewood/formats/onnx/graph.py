@@ -9,12 +9,7 @@ import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 ML = "ai.onnx.ml"
-DOUBLE, INT64, STRING, BOOL = (
-    TensorProto.DOUBLE,
-    TensorProto.INT64,
-    TensorProto.STRING,
-    TensorProto.BOOL,
-)
+DOUBLE, INT64, STRING = TensorProto.DOUBLE, TensorProto.INT64, TensorProto.STRING
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,11 @@ class Dialect:
     """Templates of a column's value. The defaults hold in all three databases."""
 
     title: str = "SQLite 3.35, DuckDB or PostgreSQL 12, or later ones"
-    # SQLite takes any text for 0, and the others put NaN above every number.
+    # SQLite takes any word for 0, and the others put NaN above every number.
     number: str = (
-        "CASE WHEN CAST({0} AS TEXT) NOT IN ('', 'NA', 'NaN', 'nan', '-nan') "
-        f"THEN CAST({{0}} AS {DOUBLE}) END"
+        "CASE WHEN CAST({0} AS TEXT) IN ('NaN', 'nan', '-nan') THEN NULL "
+        "WHEN CAST({0} AS TEXT) LIKE '%0%' OR CAST({0} AS TEXT) = 'false' "
+        f"THEN CAST({{0}} AS {DOUBLE}) ELSE NULLIF(CAST({{0}} AS {DOUBLE}), 0) END"
     )
     date: str | None = None  # as microseconds
     duration: str | None = None
