@@ -9,7 +9,7 @@ import polars as pl
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.tables.cells import Batch, Sheet
 
-BATCH_CELLS = 2**21
+BATCH_CELLS = 2**20
 
 
 @contextmanager
