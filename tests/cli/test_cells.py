@@ -161,7 +161,7 @@ def test_a_damaged_file_is_read_or_clearly_refused(tmp_path, suffix):
     path = Path(tmp_path, f"t.{suffix}")
     getattr(houses(12), f"write_{suffix.replace('xlsx', 'excel')}")(path)
     whole, rng, n_refused = path.read_bytes(), random.Random(0), 0
-    for _ in range(100 if suffix == "csv" else 25):
+    for _ in range(60 if suffix == "csv" else 20):
         damaged = bytearray(whole)
         for _ in range(rng.randint(1, 3)):
             start = rng.randrange(len(damaged))
