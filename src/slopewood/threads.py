@@ -79,6 +79,10 @@ class Team:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.dismiss()
+
+    def dismiss(self) -> None:
+        """End the helpers. Whoever posts tasks after this does them all."""
         self.board[CLOSED] = 1
         for helper in self._helpers:
             helper.join()

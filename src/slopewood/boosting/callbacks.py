@@ -127,9 +127,12 @@ class Progress:
         self._delay = _LONG_FIT_SECONDS if is_auto else 0.0
         self._due: float | None = None
         self._bar: Any = None
+        self.is_held = False  # whether further fits count on, under the same label
 
     def begin(self, label: str, total: int | None, watch: Watch | None) -> None:
         """Count the rounds of another fit."""
+        if self.is_held:
+            return
         self._label, self._total, self._watch, self._n_rounds = label, total, watch, 0
         if self._bar is not None:
             self._bar.total, self._bar.postfix, self._bar.initial = total, None, 0
@@ -147,6 +150,7 @@ class Progress:
                 self._bar.set_postfix_str(f"held-out score {self._watch.decisive[-1]:.5g}", False)
             self._bar.update()
         elif time.monotonic() >= self._due:
+            self._due = np.inf
             from tqdm import tqdm
 
             # tqdm's monitor thread would outlive the fit, and make forking unsafe.

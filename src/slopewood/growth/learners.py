@@ -6,11 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from slopewood.arrays import Array, Records
+from slopewood.data.encoding import CATEGORIES_PER_FEATURE
 from slopewood.data.features import FIRST_CATEGORY_BIN, Feature
 from slopewood.growth.frontier import N_NODES, Policy, advance, new_frontier, thresholds_of
 from slopewood.growth.leaves import LeafFitter
 from slopewood.growth.sampling import Draw, Sampler
 from slopewood.growth.seams import Rows
+from slopewood.growth.split import category_goes_right
+from slopewood.jit import kernel
 from slopewood.model.ensemble import NO_CATEGORIES, Ensemble, Tree, copy_records
 
 
@@ -22,6 +25,23 @@ class Forest:
     n_members: int
     is_linear: bool
     recuts: bool
+
+
+@kernel
+def _list_categories(nodes: Records, splits: Records, first_codes: Array, codes: Array) -> int:
+    """Without room for the codes, only count them."""
+    n_codes = 0
+    for index in range(len(nodes)):
+        node, split = nodes[index], splits[index]
+        if node.left and split.is_categorical:
+            node.first = n_codes
+            for bin_ in range(FIRST_CATEGORY_BIN, FIRST_CATEGORY_BIN + CATEGORIES_PER_FEATURE):
+                if category_goes_right(bin_, split):
+                    if len(codes):
+                        codes[n_codes] = first_codes[split.feature] + bin_ - FIRST_CATEGORY_BIN
+                    n_codes += 1
+            node.size = n_codes - node.first
+    return n_codes
 
 
 class Grower:
@@ -64,17 +84,11 @@ class Grower:
 
     def _list_categories(self, nodes: Records) -> Array:
         """Turn each categorical test's bins into the codes that go right."""
-        splits = self._frontier.splits[: len(nodes)]
-        tests = np.flatnonzero(splits["is_categorical"] & (nodes["left"] > 0))
-        if not len(tests):
-            return NO_CATEGORIES
-        words = splits["right_bins"][tests].astype("<u8")
-        bits = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little")
-        test, offset = np.nonzero(bits[:, FIRST_CATEGORY_BIN:])
-        sizes = np.bincount(test, minlength=len(tests))
-        nodes["first"][tests], nodes["size"][tests] = np.cumsum(sizes) - sizes, sizes
-        codes: Array = self._first_category[splits["feature"][tests]][test] + offset
-        return codes.astype(np.int32)
+        splits, first = self._frontier.splits, self._first_category
+        codes = np.empty(_list_categories(nodes, splits, first, NO_CATEGORIES), np.int32)
+        if len(codes):
+            _list_categories(nodes, splits, first, codes)
+        return codes
 
 
 class Refresher:

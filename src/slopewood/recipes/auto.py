@@ -1,7 +1,10 @@
 """The default recipe: derive columns, try several kinds of fit, and blend the ones that help."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,9 +17,10 @@ from slopewood.params.declare import is_set
 from slopewood.params.shared import Params
 from slopewood.params.usual import settled
 from slopewood.recipes import blend, derive, members, plain
+from slopewood.recipes.crew import Crew, open_crew
 from slopewood.recipes.holdout import choose_folds
 from slopewood.recipes.plan import Plan, plan_for
-from slopewood.recipes.trials import Bench, Judge, Trial
+from slopewood.recipes.trials import Bench, Judge, Part, Trial, joined
 from slopewood.training.columns import ColumnRules, with_statistics
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Run, Session
@@ -24,17 +28,34 @@ from slopewood.training.trainer import Fitted, Run, Session
 _SCOUT_RATE, _SCOUT_ROUNDS, _SCOUT_PATIENCE = 0.3, 40, 8
 _LEAST_RATE, _WANTED_ROUNDS = 0.03, 150
 _PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 12, 40
+_TOLERANCE = 1e-3
+_LEAST_OF_USUAL = (
+    0.5  # a member starts if the work that is left buys this share of the usual rounds
+)
 _TRIALS_SHARE = 0.5  # of a time limit
 _LEAST_EVIDENCE = 4.0  # a score must fall by this over the number of scored rows, as a share
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entrant:
     """A member, and how it did."""
 
-    settings: dict[str, Any]
+    settings: dict[str, Any]  # those that the recipe chose
+    params: Params
     bench: Bench
-    trial: Trial
+    patience: int
+    cost: float  # of a round on every fold
+    parts: list[Future[Part]] = field(default_factory=list)
+
+    @cached_property
+    def trial(self) -> Trial:
+        """Waits for the fits."""
+        return joined(self.parts)
+
+    @property
+    def n_tried(self) -> float:
+        """About the rounds that each fold took."""
+        return self.trial.n_rounds + self.patience
 
 
 def fit_by_recipe(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
@@ -45,6 +66,8 @@ def fit_by_recipe(session: Session, sets: Sequence[Examples], params: Params) ->
         folds = choose_folds(sets[0], params, session.loss, session.seed, plan.n_folds, plan.share)
         if sum(len(rows) for rows in folds if rows is not None) < plain.LEAST_HELD_OUT:
             return plain.fit_plainly(session, sets, params, None)
+    session.progress.begin("Trying and blending fits", None, None)
+    session.progress.is_held = True
     return Recipe(session, sets, params, plan, folds).fit()
 
 
@@ -68,25 +91,27 @@ class Recipe:
         return settled(self._params, **self._plan.settings | settings)
 
     def _bench(self, schema: Schema) -> Bench:
-        return Bench(self._session, self._sets, self._settled({}), schema, self._folds)
+        return Bench(self._sets, self._settled({}), schema, self._folds)
 
     def fit(self) -> Fitted:
         """The blend, with a record of what was chosen."""
         self._clock.share = _TRIALS_SHARE
         single = self._bench(self._single_schema())
         paired = self._with_pairs(single)
-        entrants = self._contest(single, paired)
-        baselines = [ensemble.baseline for ensemble in entrants[0].trial.ensembles]
-        judge = Judge(self._session, self._sets, self._params.metric, self._folds, baselines)
-        outputs = [entrant.trial.output for entrant in entrants]
-        weights = blend.choose_weights(outputs, judge)
-        output = np.tensordot(weights, outputs, 1)
-        scale = self._scale(output, judge)
-        self._clock.share = 1.0
-        chosen = [i for i in np.argsort(-weights, kind="stable").tolist() if weights[i]]
-        finals = {i: self._final(entrants[i], bool(scale)) for i in chosen}
+        with open_crew(self._session, self._params, self._plan.n_abreast > 1) as crew:
+            entrants = self._contest(crew, single, paired)
+            baselines = [ensemble.baseline for ensemble in entrants[0].trial.ensembles]
+            judge = Judge(self._session, self._sets, self._params.metric, self._folds, baselines)
+            outputs = [entrant.trial.output for entrant in entrants]
+            weights = blend.choose_weights(outputs, judge)
+            output = np.tensordot(weights, outputs, 1)
+            scale = self._scale(output, judge)
+            self._clock.share = 1.0
+            chosen = [i for i in np.argsort(-weights, kind="stable").tolist() if weights[i]]
+            refits = {i: crew.submit(partial(self._final, entrants[i], scale > 0)) for i in chosen}
+            finals = {i: refit.result() for i, refit in refits.items()}
         ensemble = blend.blended([*finals.values()], weights[chosen], scale)
-        schema, ensemble = derive.pruned(paired.learned, ensemble)
+        schema, ensemble = derive.pruned(paired.learned(self._session), ensemble)
         record = {
             "effort": self._params.effort,
             "scored_on": self._describe_folds(len(judge)),
@@ -125,7 +150,7 @@ class Recipe:
         settings |= {"learning_rate": _SCOUT_RATE, "vector_leaves": self._loss.n_outputs > 1}
         params = self._settled(settings | {"subsample": self._plan.scout_share})
         n_rounds = max(_SCOUT_ROUNDS // max(self._loss.n_outputs // 6, 1), _SCOUT_PATIENCE)
-        return bench.scout(params, n_rounds, _SCOUT_PATIENCE)
+        return bench.scout(self._session, params, Run(n_rounds, patience=_SCOUT_PATIENCE))
 
     def _with_pairs(self, single: Bench) -> Bench:
         """Also lowers the learning rate if the rows have little to teach."""
@@ -148,29 +173,39 @@ class Recipe:
         pairs = derive.best_of(pairs, gain, _KEPT_NUMBERS, _KEPT_LOOKUPS)
         return self._bench(derive.extended(schema, pairs)) if pairs else single
 
-    def _contest(self, single: Bench, paired: Bench) -> list[Entrant]:
+    def _contest(self, crew: Crew, single: Bench, paired: Bench) -> list[Entrant]:
         """Try members in turn, until the plan's work or the time is used up."""
         plan, entrants, work = self._plan, list[Entrant](), 0.0
         for member in members.suited(plan.members, self._params, paired is not single):
-            bench, rate = (
-                paired if member.uses_pairs else single,
-                round(self._rate * member.pace, 3),
-            )
-            settings = {} if is_set(self._params, "learning_rate") else {"learning_rate": rate}
-            settings |= member.settings
-            params = self._settled(settings)
-            cost = plan.round_cost(params, bench.schema.n_inputs) * len(self._folds)
-            work = work if entrants else plan.work(cost / len(self._folds))
-            n_rounds = int(np.clip(work / cost, plan.effort.least_rounds, plan.effort.most_rounds))
-            if entrants and work / cost < np.median([own.trial.n_rounds for own in entrants]) / 2:
+            entrant = self._entrant(member, paired if member.uses_pairs else single)
+            work = work if entrants else plan.work(entrant.cost / len(self._folds))
+            # Only the members that are sure to have finished count, however many threads run.
+            done = entrants[: len(entrants) + 1 - plan.n_abreast]
+            left = work - sum(own.cost * own.n_tried for own in done)
+            running = sum(own.cost for own in entrants[len(done) :])
+            n_rounds = left / (entrant.cost + running)
+            if done and n_rounds < np.median([own.n_tried for own in done]) * _LEAST_OF_USUAL:
                 continue
-            patience = params.early_stopping_rounds or int(np.clip(2.5 / rate, 15, 50))
-            trial = bench.attempt(params, n_rounds, patience, f"Trial {len(entrants) + 1}")
-            entrants.append(Entrant(settings, bench, trial))
-            work -= cost * min(trial.n_rounds + patience, n_rounds)
-            if self._clock.used >= _TRIALS_SHARE:
+            if entrants and self._clock.used >= _TRIALS_SHARE:
                 break
+            n_rounds = min(max(n_rounds, plan.effort.least_rounds), plan.effort.most_rounds)
+            tolerance = 0.0 if self._params.early_stopping_rounds else _TOLERANCE
+            run = Run(int(n_rounds), patience=entrant.patience, tolerance=tolerance)
+            for fold in range(len(self._folds)):
+                task = partial(entrant.bench.attempt, fold=fold, params=entrant.params, run=run)
+                entrant.parts.append(crew.submit(task))
+            entrants.append(entrant)
         return entrants
+
+    def _entrant(self, member: members.Member, bench: Bench) -> Entrant:
+        rate = round(self._rate * member.pace, 3)
+        settings = {} if is_set(self._params, "learning_rate") else {"learning_rate": rate}
+        params = self._settled(settings | member.settings)
+        if isinstance(params.learning_rate, Real):
+            rate = float(params.learning_rate)
+        patience = params.early_stopping_rounds or int(np.clip(2 / rate, 15, 40))
+        cost = self._plan.round_cost(params, bench.schema.n_inputs) * len(self._folds)
+        return Entrant(settings | member.settings, params, bench, patience, cost)
 
     def _scale(self, output: Floats, judge: Judge) -> float:
         """0 if the trees are no better than luck; for probabilities, what calibrates them."""
@@ -182,13 +217,12 @@ class Recipe:
             return 0.0
         return blend.choose_scale(output, judge) if has_chances and is_own_metric else 1.0
 
-    def _final(self, entrant: Entrant, is_useful: bool) -> Ensemble:
+    def _final(self, entrant: Entrant, is_useful: bool, session: Session) -> Ensemble:
         """A refit on all rows if it can be finished; else the folds' own ensembles."""
         trial, plan = entrant.trial, self._plan
         n_rounds = round(trial.n_rounds / (1 - plan.share)) * is_useful
         if len(self._sets) == 1 and (plan.refits or not n_rounds) and self._clock.used < 1:
-            run = Run(n_rounds, is_general=True, label="Boosting")
-            final = entrant.bench.whole.fit(self._settled(entrant.settings), run).ensemble
+            final = entrant.bench.refit(session, entrant.params, n_rounds)
             if final.n_rounds == n_rounds:
                 return final
         shares = np.full(len(trial.ensembles), 1 / len(trial.ensembles))

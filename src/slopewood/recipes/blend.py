@@ -10,7 +10,7 @@ from slopewood.arrays import Floats
 from slopewood.model.ensemble import Ensemble
 
 Objective = Callable[[Floats], float]  # from what trees add to the margins; lower is better
-_STEPS = 8
+_STEPS = 6
 _SCALES = np.arange(0.8, 1.41, 0.05)
 
 

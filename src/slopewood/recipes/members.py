@@ -65,7 +65,10 @@ def for_table(n_outputs: int, is_large: bool, is_alone: bool) -> list[Member]:
     listed = [_MANY_ROWS] * is_large + [_STEADY] * is_alone + _USUAL
     if n_outputs == 1:
         return listed
-    return [_for_outputs(own, n_outputs, own.settings["growth"] == "symmetric") for own in listed]
+    return [
+        _for_outputs(own, n_outputs, n_outputs > 8 or own.settings["growth"] == "symmetric")
+        for own in listed
+    ]
 
 
 def _adapted(member: Member, params: Params) -> Member:

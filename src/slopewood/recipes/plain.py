@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import copy
+from dataclasses import replace
 
 from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.errors import ParameterError
@@ -39,7 +40,7 @@ def open_session(train: Examples, loss: Loss, params: Params) -> Iterator[Sessio
 def refresh(session: Session, sets: Sequence[Examples], params: Params, old: Ensemble) -> Fitted:
     """New leaves on an ensemble's trees."""
     params = copy(params)
-    params.time_limit = params.callbacks = None  # stopping would lose trees
+    params.callbacks, session = None, replace(session, clock=Clock(None))  # a stop would lose trees
     sets = with_schema(sets, sets[0].table.schema, session.loss, session.seed)
     return Trainer(session, sets, params).fit(params, Run(old.n_rounds, refreshed=old))
 

@@ -42,7 +42,7 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(1, 1.7, 100, 300, 500, 500, 1e9, 1e10, 0),
-    "standard": Effort(8, 1.0, 600, 600, 1500, 1300, 3e9, 8e10, 6),
+    "standard": Effort(8, 1.0, 600, 600, 1500, 1000, 2e9, 8e10, 6),
     "best": Effort(10, 0.5, 20_000, 2000, 5000, 40_000, 1e11, 1e12, 8),
 }
 
@@ -55,6 +55,7 @@ class Plan:
     members: list[Member]
     settings: dict[str, Any]  # for all members
     rate: float
+    n_abreast: int  # members that may run at once
     n_folds: int
     share: float  # of the rows, in each fold
     refits: bool
@@ -76,7 +77,14 @@ class Plan:
         """The work for all trials, given the cost of the first one's round."""
         effort = self.effort
         most = effort.most_work / (2.2 if self.refits else 1)
-        return min(max(effort.n_rounds * first_cost, effort.least_work), most)
+        return min(
+            max(effort.n_rounds / _haste(self.n_outputs) ** 2 * first_cost, effort.least_work), most
+        )
+
+
+def _haste(n_outputs: int) -> float:
+    """Many outputs take longer steps, and fewer."""
+    return min(max(n_outputs / 6, 1), 2)
 
 
 def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) -> Plan:
@@ -87,13 +95,14 @@ def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) ->
     if not is_set(params, "validation_fraction"):
         share = min(share, _MOST_HELD_OUT / n_rows)
     rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
-    rate *= effort.pace * min(max(loss.n_outputs / 6, 1), 2)
+    rate *= effort.pace * _haste(loss.n_outputs)
     listed = members.for_table(loss.n_outputs, n_rows >= _LARGE, effort.n_members == 1)
     return Plan(
         effort=effort,
         members=listed[: min(effort.n_members, 3 if n_rows < _TINY else len(listed))],
         settings={"max_bins": 127 if n_rows < _SMALL else 255},
         rate=min(rate, 0.3),
+        n_abreast=2 if n_rows < _SCOUTED_ROWS and effort.n_members > 1 else 1,
         n_folds=min(math.ceil(effort.n_scored / (share * n_rows)), 5),
         share=share,
         refits=share > _LEAST_REFIT_SHARE and not has_eval_set,

@@ -1,7 +1,9 @@
 """Fits that are scored on rows they have not seen."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,10 +16,9 @@ from slopewood.model.schema import LOOKUPS, Schema
 from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
 from slopewood.training.examples import Examples, with_schema
-from slopewood.training.trainer import Run, Session, Trainer
+from slopewood.training.trainer import Fitted, Run, Session, Trainer
 
 _PATH_STEPS = 4
-_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -34,76 +35,82 @@ class Trial:
         return float(np.mean([ensemble.n_rounds for ensemble in self.ensembles]))
 
 
+@dataclass(frozen=True)
+class Part:
+    """The same for one fold."""
+
+    ensemble: Ensemble
+    output: Floats
+    scores: list[Scores]
+
+
+def joined(parts: Sequence[Future[Part]]) -> Trial:
+    """Wait for all folds."""
+    done = [part.result() for part in parts]
+    output = np.hstack([own.output for own in done])
+    return Trial([own.ensemble for own in done], output, done[0].scores)
+
+
 class Bench:
     """The rows under one schema, binned for each fold. A fold of None is the last `eval_set`."""
 
     def __init__(
         self,
-        session: Session,
         sets: Sequence[Examples],
         params: Params,
         schema: Schema,
         folds: Sequence[Array | None],
     ) -> None:
-        self.schema, self._session, self._sets, self._params = schema, session, sets, params
-        self._folds, self._has_lookups = folds, any(d.operation in LOOKUPS for d in schema.derived)
+        self.schema, self._sets, self._params, self._folds = schema, sets, params, folds
+        self._has_lookups = any(own.operation in LOOKUPS for own in schema.derived)
         self._prepared: dict[int | None, tuple[Trainer, list[Examples]]] = {}
         self._scored: dict[int, Table] = {}
+        self._lock = threading.RLock()
 
-    def _prepare(self, fold: int | None) -> tuple[Trainer, list[Examples]]:
+    def _prepare(self, session: Session, fold: int | None) -> tuple[Trainer, list[Examples]]:
         """Lookups must not learn from held-out rows. Without any, all folds share their bins."""
         held_out = self._folds[fold] if fold is not None and self._has_lookups else None
         key = None if held_out is None else fold
-        if key not in self._prepared:
-            loss, seed = self._session.loss, self._session.seed
-            sets = with_schema(self._sets, self.schema, loss, seed, held_out)
-            self._prepared[key] = Trainer(self._session, sets, self._params), sets
-        return self._prepared[key]
+        with self._lock:
+            if key not in self._prepared:
+                sets = with_schema(self._sets, self.schema, session.loss, session.seed, held_out)
+                self._prepared[key] = Trainer(session, sets, self._params), sets
+            return self._prepared[key]
 
-    @property
-    def whole(self) -> Trainer:
-        """For fits to all rows."""
-        return self._prepare(None)[0]
+    def _fit(self, session: Session, fold: int | None, params: Params, run: Run) -> Fitted:
+        with self._lock:
+            trainer = self._prepare(session, fold)[0].on(session)
+        held_out = None if fold is None else self._folds[fold]
+        return trainer.fit(params, replace(run, held_out=held_out, is_general=True))
 
-    @property
-    def learned(self) -> Schema:
+    def _scored_table(self, session: Session, fold: int) -> Table:
+        with self._lock:
+            if fold not in self._scored:
+                table, rows = self._prepare(session, fold)[1][-1].table, self._folds[fold]
+                if rows is not None:
+                    cells = _cells(table, rows)
+                    table = Table.match(open_source(cells), Schema(cells.shape[1]), "")
+                self._scored[fold] = table
+            return self._scored[fold]
+
+    def learned(self, session: Session) -> Schema:
         """The schema, with its lookups learned from all rows."""
-        return self._prepare(None)[1][0].table.schema
+        return self._prepare(session, None)[1][0].table.schema
 
-    def _scored_table(self, fold: int) -> Table:
-        if fold not in self._scored:
-            sets, rows = self._prepare(fold)[1], self._folds[fold]
-            table = sets[-1].table
-            if rows is not None:
-                cells = _cells(table, rows)
-                table = Table.match(open_source(cells), Schema(cells.shape[1]), "")
-            self._scored[fold] = table
-        return self._scored[fold]
+    def scout(self, session: Session, params: Params, run: Run) -> Ensemble:
+        """A fit to the first fold."""
+        return self._fit(session, 0, params, run).ensemble
 
-    def scout(self, params: Params, n_rounds: int, patience: int) -> Ensemble:
-        """A fit to the first fold alone."""
-        run = Run(n_rounds, None, patience, self._folds[0], is_general=True, label="Scouting")
-        return self._prepare(0)[0].fit(params, run).ensemble
+    def attempt(self, session: Session, fold: int, params: Params, run: Run) -> Part:
+        """A fit to one fold, and its output for the scored rows."""
+        fitted, table = self._fit(session, fold, params, run), self._scored_table(session, fold)
+        output = np.zeros((session.loss.n_outputs, table.n_rows))
+        Predictor(fitted.ensemble).add_with(session.team.board, session.team.size, output, table)
+        return Part(fitted.ensemble, output, fitted.scores)
 
-    def attempt(self, params: Params, n_rounds: int, patience: int, label: str) -> Trial:
-        """Fit to each fold."""
-        tolerance = 0.0 if params.early_stopping_rounds else _TOLERANCE
-        fits, outputs, team = [], [], self._session.team
-        for fold, held_out in enumerate(self._folds):
-            run = Run(
-                n_rounds,
-                None,
-                patience,
-                held_out,
-                tolerance=tolerance,
-                is_general=True,
-                label=label,
-            )
-            fits.append(self._prepare(fold)[0].fit(params, run))
-            table = self._scored_table(fold)
-            outputs.append(np.zeros((self._session.loss.n_outputs, table.n_rows)))
-            Predictor(fits[-1].ensemble).add_with(team.board, team.size, outputs[-1], table)
-        return Trial([fit.ensemble for fit in fits], np.hstack(outputs), fits[0].scores)
+    def refit(self, session: Session, params: Params, n_rounds: int) -> Ensemble:
+        """A fit to all rows."""
+        return self._fit(session, None, params, Run(n_rounds)).ensemble
 
 
 def _cells(table: Table, rows: Array) -> Array:

@@ -1,6 +1,7 @@
 """Binning once, and then any number of plain fits."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -62,7 +63,6 @@ class Run:
     refreshed: Ensemble | None = None  # whose splits are used instead of new ones
     tolerance: float = 0.0
     is_general: bool = False  # one of many kinds of fit, which had better share their kernels
-    label: str | None = None  # for the progress bar
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,13 @@ class Trainer:
         if params.splits == "approx" and not settings.has_unit_hessians(self._loss, truth):
             recutter = Recutter(tables[0], features, truth.weight, int(params.max_bins), seed)
         return Binned(tables, features, bin_tables(team.board, tables, features), recutter)
+
+    def on(self, session: Session) -> "Trainer":
+        """A trainer with the same bins, for another thread."""
+        own = copy(self)
+        own._session = session
+        self._binned = own._binned
+        return own
 
     def fit(self, params: Params, run: Run) -> Fitted:
         """One plain fit."""
@@ -131,11 +138,9 @@ class Trainer:
         self, params: Params, run: Run, watches: list[Watch], n_rounds: int
     ) -> list[Callback]:
         clock, bar = self._session.clock, self._session.progress
-        label = run.label or ("Finding the rounds" if run.patience else "Boosting")
+        label = "Finding the rounds" if run.patience else "Boosting"
         bar.begin(label, None if run.patience else n_rounds, watches[-1] if watches else None)
-        callbacks: list[Callback] = [*watches, bar]
-        if params.time_limit is not None:
-            callbacks.append(clock)
+        callbacks: list[Callback] = [*watches, bar, clock]
         if params.callbacks is not None:
             functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
             callbacks.append(UserCallbacks(functions, watches, run.held_out is not None, clock))

@@ -83,18 +83,18 @@ def sort_bins(
 
 @step
 def reorder(
-    group: Group, at: int, first_lane: int, n_lanes: int, orders: Ints, target: int
+    group: Group, at: int, first_lane: int, n_bins: Ints, orders: Ints, target: int
 ) -> None:
     """Copy a tile's running sums, retaking those of its categorical lanes in sorted order."""
     pool, bin_size, size = group.pool, group.bin_size, group.n_bins * group.bin_size
     for i in range(0, group.n_planes * size, TILE):
         store(pool, target + i, load(pool, at + i, TILE))
     for plane in range(group.n_planes):
-        for lane in range(first_lane, n_lanes):
+        for lane in range(first_lane, len(n_bins)):
             order = orders[lane]
             for word in range(plane * size + lane, plane * size + bin_size, TILE):
                 total = pool[at + word]
-                for rank in range(1, group.n_bins):
+                for rank in range(1, n_bins[lane]):  # later bins hold the total already
                     if rank < order[0]:
                         total += bin_sum(pool, at + word, order[rank], bin_size)
                     pool[unsigned(target + word + rank * bin_size)] = total

@@ -76,7 +76,9 @@ def search_tile(
         for i in range(len(group.starts)):
             at = group.starts[i] + group.offset
             if n_numeric < n_lanes:
-                reorder(group, at, n_numeric, n_lanes, orders, reordered)
+                reorder(
+                    group, at, n_numeric, search.n_bins[first : first + n_lanes], orders, reordered
+                )
                 at = reordered
             scanned, wanted, room = group, only, gains
             if extras is not None:  # noqa: SIM102 (Numba compiles away only a bare test for None)
