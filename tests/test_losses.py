@@ -165,7 +165,7 @@ def test_a_ranker_learns_from_groups_in_any_order(loss):
         ({"loss": "gamma"}, lambda y, p: y / p + np.log(p)),
         ({"loss": "tweedie"}, lambda y, p: y / p**0.5 + p**0.5),
     ],
-    ids=str,
+    ids=lambda value: "" if callable(value) else str(value),
 )
 def test_each_side_of_a_split_reaches_the_losses_minimum(settings, formula):
     rng = np.random.default_rng(0)
