@@ -9,10 +9,10 @@ import slopewood
 
 PACKAGE = Path(slopewood.__file__).parent
 LAYERS = """
-    errors arrays jit simd spread threads rng ordering params
+    errors arrays jit simd spread threads rng ordering shards params
     model data losses metrics predict growth
     boosting backends formats explain
-    training recipes families estimators validation plot
+    training recipes families cluster estimators validation plot
     __init__ playground cli __main__
 """.split()  # noqa: SIM905
 APART = {"boosting", "backends", "formats", "explain"}

@@ -65,6 +65,7 @@ def test_ctrl_c_ends_an_endless_fit_and_leaves_the_old_model_and_no_thread():
     model = sw.BoostRegressor(n_estimators=2, n_jobs=2).fit(X, Y)
     before, n_threads = model.predict(X), threading.active_count()
     timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     timer.start()
     with pytest.raises(KeyboardInterrupt):
         model.set_params(n_estimators=10**9).fit(X, Y)

@@ -3,7 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from slopewood.errors import ColumnTypeError, DataError, ModelFileError, ParameterError
+from slopewood.errors import (
+    ClusterError,
+    ColumnTypeError,
+    DataError,
+    ModelFileError,
+    ParameterError,
+)
 
 if TYPE_CHECKING:
     from slopewood.boosting.callbacks import Round
@@ -35,6 +41,7 @@ __all__ = [
     "BoostRanker",
     "BoostRegressor",
     "BoostSurvival",
+    "ClusterError",
     "ColumnTypeError",
     "CrossValidation",
     "CustomLoss",

@@ -1,5 +1,7 @@
 """Array types, and the few layouts that kernels accept."""
 
+import tempfile
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +23,21 @@ def aligned_zeros(size: int, dtype: DTypeLike) -> Array:
     raw = np.zeros(n_bytes + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + n_bytes].view(dtype)
+
+
+def spilled(size: int, dtype: DTypeLike, runs: Iterable[tuple[int, Array]] = ()) -> Array:
+    """A flat array in a temporary file, zero but for some runs, each with its start.
+
+    The system keeps in memory as much of it as fits.
+    """
+    itemsize = np.dtype(dtype).itemsize
+    with tempfile.TemporaryFile() as file:
+        file.truncate(max(size, 1) * itemsize)
+        for start, run in runs:
+            file.seek(start * itemsize)
+            file.write(np.ascontiguousarray(run, dtype).data)
+        file.flush()
+        return np.asarray(np.memmap(file, dtype, "r+"))[:size]
 
 
 def read_only(array: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The errors that bad input raises. Each is a ValueError or a TypeError."""
+"""The errors that slopewood raises. Those for bad input are a ValueError or a TypeError."""
 
 
 class ParameterError(ValueError, TypeError):
@@ -11,6 +11,10 @@ class DataError(ValueError):
 
 class ColumnTypeError(TypeError, ValueError):
     """A column is of a type that cannot be used, or not the type it had in training."""
+
+
+class ClusterError(RuntimeError):
+    """There is no cluster, or it lost a worker."""
 
 
 class ModelFileError(ValueError):

@@ -2,6 +2,7 @@
 
 import hashlib
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -32,9 +33,12 @@ def draw_key(seed: int, stream: Stream, *keys: int) -> int:
 
 
 @rule
-def uniform(key: int, index: int) -> float:
-    """Draw number `index` of a stream, in [0, 1): SplitMix64 (Steele, Lea and Flood, 2014)."""
+def uniform(key: int, index: Any) -> Any:
+    """Draw number `index` of a stream, in [0, 1): SplitMix64 (Steele, Lea and Flood, 2014).
+
+    Outside kernels, `index` is an array.
+    """
     state = np.uint64(key) + np.uint64(index) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return float(np.int32(state >> np.uint64(33))) * 2.0**-31
+    return np.int32(state >> np.uint64(33)) * 2.0**-31

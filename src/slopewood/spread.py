@@ -54,7 +54,9 @@ _add, _swap = _atomic("add"), _atomic("xchg")
 
 
 @primitive
-def _call(_: Any, function: Any, arguments: Any, task: Any, member: Any) -> Any:
+def call(_: Any, function: Any, arguments: Any, task: Any, member: Any) -> Any:
+    """Call the C function at an address with three integers."""
+
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.call(builder.inttoptr(args[0], _TASK.as_pointer()), args[1:])
 
@@ -72,7 +74,7 @@ def _work(board: Board, member: int) -> bool:
             word = _add(board, at, 1)
             if word & 0xFFFFFFFF < word >> 32:
                 # The job cannot end while we hold a task, so these two words are its own.
-                _call(board[_FUNCTION], board[_ARGUMENTS], word & 0xFFFFFFFF, member)
+                call(board[_FUNCTION], board[_ARGUMENTS], word & 0xFFFFFFFF, member)
                 n_done += 1
                 word += 1
     if n_done:
@@ -85,7 +87,7 @@ def _run(board: Board, n_tasks: int, function: int, arguments: int) -> None:
     n_members = board[N_MEMBERS]
     if n_members == 1 or n_tasks == 1:
         for task in range(n_tasks):
-            _call(function, arguments, task, 0)
+            call(function, arguments, task, 0)
         return
     board[_FUNCTION] = function
     board[_ARGUMENTS] = arguments
@@ -98,7 +100,7 @@ def _run(board: Board, n_tasks: int, function: int, arguments: int) -> None:
     while _read(board, _UNFINISHED):
         spins += 1
         if spins > _EAGER_SPINS:
-            _call(board[YIELD], 0, 0, 0)
+            call(board[YIELD], 0, 0, 0)
 
 
 @kernel
@@ -108,7 +110,7 @@ def serve(board: Board, member: int) -> None:
     while spins < _PATIENT_SPINS and not _read(board, CLOSED):
         spins = 0 if _work(board, member) else spins + 1
         if spins > _EAGER_SPINS:
-            _call(board[YIELD], 0, 0, 0)
+            call(board[YIELD], 0, 0, 0)
 
 
 def _compiled(function: Any, argument_types: tuple[Any, ...]) -> Any:

@@ -98,7 +98,7 @@ def test_a_model_without_names_takes_the_columns_in_order(shell):
 def test_classes_come_back_as_they_were_written(shell, labels):
     table = TABLE.select("tax", y=pl.Series(labels).gather(TABLE["tax"] * len(labels) // 90_000))
     table.write_csv("t.csv")
-    shell("fit t.csv --target y -o m.slope --n-estimators 20 --holdout 0")
+    shell("fit t.csv --target y -o m.slope --n-estimators 20 --holdout 0 --max-bins 1000")
     found = shell.table("predict m.slope t.csv --keep y", infer_schema=False)
     assert found["prediction"].equals(found["y"])
     assert found.columns[2:] == [f"probability_{label}" for label in found["y"].unique().sort()]

@@ -74,7 +74,7 @@ HUGE = b"L" + (2**62).to_bytes(8)
         (b"{i\1a[$d#" + HUGE, "truncated"),
         (b"{i\1a[$Z#" + HUGE, "corrupt"),
         (b"{i\1a[#" + HUGE, "truncated"),
-        (b"tree\n" + b"\nTree=" * (10**6 + 1) + b"\nend of trees", "1,000,000 trees"),
+        (b"tree\n" + b"\nTree=" * (10**6 + 1) + b"\nend of trees\n", "1,000,000 trees"),
         (b'{"name": "tree", "tree_info": []}', "not a model that XGBoost's save_model wrote"),
         (b"binf\0\0\0?", "XGBoost's JSON or UBJSON, or LightGBM's text"),
     ],

@@ -98,7 +98,7 @@ UNUSABLE = {
     "limit of 3,000 rows": as_csv(flowers(n_rows=3001)),
     "limit of 200 columns": as_csv([["a"] * 201]),
     "limit of 2 MB": CLEAN * 2000,
-    "Line 4 cannot be read as CSV": with_cell('"' + "x" * 200_000),
+    "Line 4 (cannot be read as CSV|has 1 cells)": with_cell('"' + "x" * 200_000),
 }
 
 

@@ -13,6 +13,7 @@ from slopewood.boosting.schedules import History
 from slopewood.errors import DataError
 from slopewood.growth.seams import Rows
 from slopewood.metrics.catalogue import Scorer
+from slopewood.shards import WHOLE, Shard
 
 _LONG_FIT_SECONDS = 2.0
 
@@ -88,15 +89,17 @@ class Round:
 class Clock:
     """Ends a fit at its deadline, or when one of the user's functions returns True."""
 
-    def __init__(self, time_limit: float | None) -> None:
-        self._start, self._limit = time.monotonic(), time_limit or np.inf
+    def __init__(self, time_limit: float | None, shard: Shard = WHOLE) -> None:
+        self._start, self._limit, self._shard = time.monotonic(), time_limit, shard
         self.is_stopped = False  # by the user, for good
         self.share = 1.0  # of the time limit, at which the current fit ends
 
     @property
     def used(self) -> float:
         """The share of the time that is gone."""
-        return 1.0 if self.is_stopped else (time.monotonic() - self._start) / self._limit
+        if self.is_stopped or self._limit is None:
+            return float(self.is_stopped)
+        return self._shard.max(time.monotonic() - self._start) / self._limit
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
         return self.used >= self.share
@@ -123,7 +126,7 @@ class Progress:
 
     def __init__(self, verbose: object) -> None:
         is_auto = verbose == "auto"
-        self._is_shown = _is_interactive() if is_auto else bool(verbose)
+        self.is_shown = _is_interactive() if is_auto else bool(verbose)
         self._delay = _LONG_FIT_SECONDS if is_auto else 0.0
         self._due: float | None = None
         self._bar: Any = None
@@ -140,15 +143,20 @@ class Progress:
             self._bar.reset()
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
-        if not self._is_shown:
-            return False
+        self.advance()
+        return False
+
+    def advance(self, n_rounds: int = 1) -> None:
+        """Count some rounds."""
+        if not self.is_shown:
+            return
         if self._due is None:  # the first round may have waited for the compiler
             self._due = time.monotonic() + self._delay
-        self._n_rounds += 1
+        self._n_rounds += n_rounds
         if self._bar is not None:
             if self._watch:
                 self._bar.set_postfix_str(f"held-out score {self._watch.decisive[-1]:.5g}", False)
-            self._bar.update()
+            self._bar.update(n_rounds)
         elif time.monotonic() >= self._due:
             self._due = np.inf
             from tqdm import tqdm
@@ -158,7 +166,6 @@ class Progress:
             self._bar = bar(
                 desc=self._label, total=self._total, initial=self._n_rounds, unit=" rounds"
             )
-        return False
 
     def close(self) -> None:
         """Finish the bar's line."""

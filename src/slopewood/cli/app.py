@@ -22,7 +22,10 @@ from slopewood.formats.names import FORMATS, SUFFIXES
 ModelFile = Annotated[
     Path, Argument(metavar="MODEL", help="A slopewood, XGBoost or LightGBM model file.")
 ]
-TableFile = Annotated[Path, Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file.")]
+TableFile = Annotated[
+    Path,
+    Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file, or a folder of Parquet."),
+]
 Output = Annotated[
     Path | None,
     Option("--output", "-o", metavar="FILE", help="A .csv, .tsv, .parquet or .xlsx file to write."),
@@ -64,6 +67,13 @@ def fit(
     test: Annotated[
         Path | None, Option(metavar="TABLE", help="Score on this table, and make no trial fit.")
     ] = None,
+    scheduler: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Fit on this Dask cluster, with no trial unless --holdout is given.",
+        ),
+    ] = None,
     report: Report = None,
     as_json: Json = False,
     roles: Roles,
@@ -75,7 +85,7 @@ def fit(
     from slopewood.cli import fitting
 
     request = fitting.Request(
-        table, output, report, task, additive, holdout, test, roles, inputs, reading
+        table, output, report, task, additive, holdout, test, scheduler, roles, inputs, reading
     )
     fitting.run(request, settings, as_json)
 

@@ -15,6 +15,7 @@ from slopewood.cli.tables import totals
 from slopewood.cli.tables.cells import Batch, present
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.reader import Reader
+from slopewood.data.streams import Stream
 from slopewood.model.model import Model
 from slopewood.model.schema import PLAIN, Column, Kind
 
@@ -23,7 +24,7 @@ Names = Mapping[str, tuple[str, ...]]  # of the columns that have each role
 
 @dataclass(frozen=True)
 class Examples:
-    """A file's rows, with their numbers in it."""
+    """A file's rows, with their numbers in it. With a `stream`, the frame lacks the inputs."""
 
     path: Path
     frame: pl.DataFrame
@@ -31,13 +32,16 @@ class Examples:
     inputs: list[str]
     roles: Names
     notes: list[str]
+    stream: Stream | None = None
 
     def __len__(self) -> int:
         return self.frame.height
 
     @property
-    def X(self) -> pl.DataFrame:
+    def X(self) -> Any:
         """The inputs."""
+        if self.stream is not None:
+            return self.stream.select(self.inputs)
         return pl.DataFrame([self.frame[name] for name in self.inputs])
 
     @property
@@ -62,7 +66,20 @@ class Examples:
 
     def where(self, chosen: Any) -> "Examples":
         """Some of the rows."""
-        return replace(self, frame=self.frame.filter(chosen), rows=self.rows.filter(chosen))
+        stream = None if self.stream is None else self.stream.where(chosen)
+        return replace(
+            self, frame=self.frame.filter(chosen), rows=self.rows.filter(chosen), stream=stream
+        )
+
+    def column(self, name: str) -> pl.Series:
+        """One of the inputs."""
+        return self.frame[name] if self.stream is None else self.stream.column(name)
+
+    def loaded(self) -> "Examples":
+        """The same, all in memory."""
+        if self.stream is None:
+            return self
+        return replace(self, frame=self.frame.hstack(self.X.collect()), stream=None)
 
     def pointing_at_rows(self) -> AbstractContextManager[None]:
         """Make the library's errors name the file's rows."""
@@ -112,6 +129,27 @@ def _usable(reader: Reader, raw: Batch, dropped: list[int], notes: list[str]) ->
     return positions
 
 
+def _read_stream(
+    reader: Reader, forced: Mapping[int, Kind], positions: list[int], others: set[int]
+) -> tuple[Batch, Stream]:
+    """The columns that have roles, and the rest left on disk unless their cells need reading."""
+    stream, held = reader.lazy, dict[str, pl.Series]()
+    assert stream is not None
+    rows = pl.int_range(1, len(stream) + 1, dtype=pl.UInt32, eager=True)
+    n_notes = len(reader.meanings.notes)
+    for position in positions:
+        name, head = reader.names[position], reader.cells(reader.head, position)
+        is_as_stored = reader.meanings.learn(head, forced.get(position)) is head.values
+        if position in others or not is_as_stored:
+            del reader.meanings.notes[n_notes:]
+            whole = Batch(stream.column(name).to_frame(), rows)
+            values = reader.meanings.learn(reader.cells(whole, position, 0), forced.get(position))
+            stream = stream if is_as_stored else stream.holding(values.alias(name))
+            held |= {name: values} if position in others else {}
+        n_notes = len(reader.meanings.notes)
+    return Batch(pl.DataFrame(held), rows), stream
+
+
 def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> Examples:
     """Read a table whole, and decide what each column holds."""
     named = [name for names in roles.by_role().values() for name in names]
@@ -127,24 +165,29 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
         raise Mistake(f"column {reader.names[position]!r} is given two roles.")
     forced |= dict.fromkeys(numbers, Kind.NUMBERS)
     forced |= dict.fromkeys(found.get("group", ()), Kind.CATEGORIES)
-    raw = reader.read_raw()
+    if reader.lazy is not None and reading.skip_row:
+        raise Mistake("--skip-row has no meaning for a table that is streamed.")
+    raw = reader.read_raw() if reader.lazy is None else reader.head
     notes: list[str] = []
     positions = _usable(reader, raw, dropped, notes)
     if not (names := [reader.names[i] for i in positions if i not in others]):
         raise Mistake(f"{path}: the table has no column to predict from.")
     with reader.naming_file():
-        frame = pl.DataFrame(
-            {
+        if reader.lazy is not None:
+            raw, stream = _read_stream(reader, forced, positions, others)
+            frame = raw.frame
+        else:
+            learned = {
                 reader.names[i]: reader.meanings.learn(reader.cells(raw, i), forced.get(i))
                 for i in positions
             }
-        )
+            frame, stream = pl.DataFrame(learned), None
         if not reader.is_typed:
             sums = totals.Sums()
             sums.add(frame)
             sums.check(frame, raw.rows[-1])
     by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
-    examples = Examples(path, frame, raw.rows, names, by_role, reader.notes() + notes)
+    examples = Examples(path, frame, raw.rows, names, by_role, reader.notes() + notes, stream)
     return _labelled(examples, roles.drop_unlabelled)
 
 

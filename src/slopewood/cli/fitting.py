@@ -1,5 +1,6 @@
 """`slopewood fit`."""
 
+import sys
 import time
 import warnings
 from collections import Counter
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from slopewood.arrays import Array
-from slopewood.cli import scoring, terminal
+from slopewood.cli import cluster, scoring, terminal
 from slopewood.cli.examples import Examples, read_for, read_training
 from slopewood.cli.files import check_outputs
 from slopewood.cli.mistakes import Mistake
@@ -21,6 +22,8 @@ from slopewood.cli.roles import Inputs, Roles
 from slopewood.cli.settings import speaking_of_flags
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tasks import TASKS, Task, choose_task, make_estimator, with_whole_classes
+from slopewood.data.streams import BATCH_CELLS, batches_of
+from slopewood.data.table import Table, open_source
 from slopewood.metrics.catalogue import list_metrics
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
@@ -30,6 +33,7 @@ from slopewood.training.settings import seed_of
 
 _USUAL_HOLDOUT = 0.2
 _LEAST_HELD_OUT = 4
+_MOST_STREAMED_SCORES = 100_000
 _NAMES_SHOWN = 8
 _TRIAL_TIME_SHARE = 0.4
 
@@ -45,6 +49,7 @@ class Request:
     is_additive: bool
     holdout: float | None
     test: Path | None
+    scheduler: str | None
     roles: Roles
     inputs: Inputs
     reading: Reading
@@ -53,7 +58,7 @@ class Request:
     def share(self) -> float:
         """How much of the table is held out of a trial fit."""
         if self.holdout is None:
-            return 0.0 if self.test else _USUAL_HOLDOUT
+            return 0.0 if self.test or self.scheduler else _USUAL_HOLDOUT
         return self.holdout
 
 
@@ -81,8 +86,10 @@ def _check(request: Request) -> Path:
 def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, Array]:
     """Have the library check everything, and choose the rows that a trial fit may not see."""
     given = examples.arguments()
+    if examples.stream is not None:
+        given["X"], share = examples.X.source(), min(share, _MOST_STREAMED_SCORES / len(examples))
     with examples.pointing_at_rows():
-        estimator._check_fit(False, _steering_group(estimator, examples) is not None)
+        estimator._check_fit(False, "group" in examples.roles and estimator._uses_group(False))
         model, loss, train = estimator._learn(
             given["X"], given["y"], given["sample_weight"], None, given["group"]
         )
@@ -99,12 +106,7 @@ def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, A
     return model, is_held
 
 
-def _steering_group(estimator: Any, examples: Examples) -> Any:
-    """A plain fit has no use for groups, which then only keep the trial's rows apart."""
-    return examples.arguments()["group"] if estimator._uses_group(False) else None
-
-
-def _fit(estimator: Any, examples: Examples, time_share: float, is_trial: bool) -> Any:
+def _fit(estimator: Any, examples: Examples, time_share: float, is_trial: bool, client: Any) -> Any:
     is_shown = bool(estimator.verbose)
     fitted = copy(estimator).set_params(verbose=False)
     if limit := getattr(estimator, "time_limit", None):
@@ -114,8 +116,11 @@ def _fit(estimator: Any, examples: Examples, time_share: float, is_trial: bool) 
     if is_shown:
         terminal.tell(f"Fitting {'a trial to' if is_trial else 'to all'} {len(examples):,} rows")
     with terminal.progress("Boosting", "rounds", is_shown) as advance, examples.pointing_at_rows():
-        fitted.callbacks = lambda _: advance(1)
-        fitted.fit(**examples.arguments() | {"group": _steering_group(estimator, examples)})
+        if is_shown and sys.stderr.isatty():
+            fitted.callbacks = lambda _: advance(1)
+        given = cluster.arguments_on(client, examples) if client else examples.arguments()
+        # A plain fit has no use for groups, which then only keep the trial's rows apart.
+        fitted.fit(**given | ({} if estimator._uses_group(False) else {"group": None}))
     fitted.model_ = replace(fitted.model_, roles=examples.roles)
     return fitted
 
@@ -154,22 +159,29 @@ def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
     task = choose_task(examples, request.task, request.is_additive, settings)
     if task.name == "classification":
         examples = with_whole_classes(examples)
-    with speaking_of_flags():
+    joined = cluster.connected(request.scheduler) if request.scheduler else nullcontext()
+    with speaking_of_flags(), joined as client:
         estimator = make_estimator(task, examples, settings)
-        blank, is_held = _prepare(estimator, examples, request.share)
-        tested = None
+        tested, is_held = None, np.zeros(0, bool)
+        if examples.stream is None or request.share or request.test:
+            blank, is_held = _prepare(estimator, examples, request.share)
+            schema = blank.schema
+        else:  # the fit will check every row, and a cluster's are not to be read here
+            schema = Table.learn(
+                open_source(next(batches_of(examples.X, BATCH_CELLS))), None
+            ).schema
         if request.test:
             may_drop = request.roles.drop_unlabelled
             tested = read_for(blank, request.test, examples.roles, request.reading, may_drop)
-        _announce(examples, task, blank.schema)
+        _announce(examples, task, schema)
         start = time.perf_counter()
         trial = None
         if is_held.sum() >= _LEAST_HELD_OUT:
-            tested = examples.where(is_held)
-            trial = _fit(estimator, examples.where(~is_held), _TRIAL_TIME_SHARE, is_trial=True)
+            tested = examples.where(is_held).loaded()
+            trial = _fit(estimator, examples.where(~is_held), _TRIAL_TIME_SHARE, True, client)
         elif request.share:
             terminal.tell("There are too few rows to hold some out, so there are no scores.")
-        fitted = _fit(estimator, examples, 1 - _TRIAL_TIME_SHARE if trial else 1, is_trial=False)
+        fitted = _fit(estimator, examples, 1 - _TRIAL_TIME_SHARE if trial else 1, False, client)
         fitted.save(output)
         n_trees = fitted.model_.ensemble.n_trees
         terminal.tell(f"Saved {output}: {n_trees:,} trees, in {time.perf_counter() - start:.1f} s")
@@ -181,5 +193,5 @@ def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
 
                 sections.write(request.report, output, fitted, examples, scores)
     facts = {"model": output, "task": task.name, "target": examples.roles["target"]}
-    kinds = {name: blank.schema.column(i).kind for i, name in enumerate(examples.inputs)}
+    kinds = {name: fitted.model_.schema.column(i).kind for i, name in enumerate(examples.inputs)}
     _show(fitted, scores, facts | {"rows": len(examples), "columns": kinds}, as_json)

@@ -5,14 +5,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from slopewood.errors import ColumnTypeError, DataError, ModelFileError, ParameterError
+from slopewood.errors import (
+    ClusterError,
+    ColumnTypeError,
+    DataError,
+    ModelFileError,
+    ParameterError,
+)
 
 
 class Mistake(ValueError):
     """Something in a command or its files that the user can correct."""
 
 
-MISTAKES = (Mistake, DataError, ColumnTypeError, ModelFileError, ParameterError, OSError)
+MISTAKES = (
+    Mistake,
+    DataError,
+    ColumnTypeError,
+    ModelFileError,
+    ParameterError,
+    ClusterError,
+    OSError,
+)
 
 
 def printable(text: str) -> str:

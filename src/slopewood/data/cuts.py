@@ -8,7 +8,8 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints
 from slopewood.jit import kernel, rule
-from slopewood.rng import Stream, generator
+from slopewood.rng import Stream, draw_key, generator, uniform
+from slopewood.shards import WHOLE, Shard
 
 SAMPLE_ROWS = 2**16  # 256 rows a bin place a cut within about 6% of a bin's width
 
@@ -85,31 +86,46 @@ def sorted_edges(values: Floats, weight: Floats, max_bins: int) -> Floats:
 
 
 def sample_rows(
-    n_rows: int, weight: Floats | None, max_bins: int, seed: int, size: int = SAMPLE_ROWS
+    n_rows: int,
+    weight: Floats | None,
+    max_bins: int,
+    seed: int,
+    size: int = SAMPLE_ROWS,
+    shard: Shard = WHOLE,
 ) -> Ints | None:
     """Rows drawn in proportion to their weight, or None if all rows are few enough."""
     size = max(size, 32 * max_bins)
-    if (n_rows if weight is None else np.count_nonzero(weight)) <= size:
+    n_counted = shard.sum(n_rows if weight is None else np.count_nonzero(weight))
+    if n_counted <= size:
         return None
+    if weight is not None:
+        drawn = uniform(draw_key(seed, Stream.CUTS), shard.number(np.arange(n_rows)))
+        drawn += weight * (size / shard.sum(weight.sum()))
+        return np.arange(n_rows).repeat(drawn.astype(np.intp))
     # One draw from each of many equal strata is even, yet cannot lock on to a period.
     shares = (np.arange(size) + generator(seed, Stream.CUTS).random(size)) / size
-    if weight is None:
-        return np.minimum(shares * n_rows, n_rows - 1).astype(np.int64)
-    reached = np.cumsum(weight)
-    return np.searchsorted(reached, shares * reached[-1])
+    return shard.find(np.minimum(shares * n_counted, n_counted - 1).astype(np.int64))
 
 
 def quantile_edges(
-    values: Array, weight: Floats | None, max_bins: int, sample: Ints | None = None
+    values: Array,
+    weight: Floats | None,
+    max_bins: int,
+    sample: Ints | None = None,
+    shard: Shard = WHOLE,
 ) -> Floats:
     """Edges of at most `max_bins` bins of equal weight, from the rows of positive weight."""
     if sample is not None:
-        edges = sorted_edges(*_sorted(values[sample], None), max_bins)
+        edges = sorted_edges(*_sorted(shard.joined(values[sample]), None), max_bins)
         # With bins to spare, a rare value that the sample missed deserves one.
         if len(edges) == max_bins:
             return edges
     if weight is not None:
         values, weight = values[weight > 0], weight[weight > 0]
+    if not shard.is_whole:
+        values, weight = _sorted(values, weight)
+        n_distinct = _merge_ties(values, weight)
+        values, weight = shard.joined(values[:n_distinct]), shard.joined(weight[:n_distinct])
     return sorted_edges(*_sorted(values, weight), max_bins)
 
 

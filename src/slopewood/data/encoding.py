@@ -1,11 +1,14 @@
 """Learning what a column is, and turning its values into the numbers that trees see."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError
-from slopewood.model.schema import KEY_BITS, PLAIN, Column, Kind
+from slopewood.model.schema import KEY_BITS, PLAIN, Column, Kind, Label
+from slopewood.shards import Shard
 
 CATEGORIES_PER_FEATURE = 254  # a byte also holds "missing" and "any other"
 MOST_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
@@ -13,32 +16,36 @@ _LEAST_SHARE = 5e-5  # below this a whole further feature would serve about 1% o
 _EXACT_INTEGERS = 2**53
 
 
-def describe(values: Values, weight: Floats | None, keeps_rare: bool) -> Column:
+def describe(values: Values, weight: Floats | None, keeps_rare: bool, shard: Shard) -> Column:
     """Describe a training column from its rows of positive weight.
 
     Only target statistics can use rare categories, so they are listed only with `keeps_rare`.
     """
     counted = values.present() if weight is None else values.present() & (weight > 0)
-    if not counted.any():
+    if not shard.any(counted.any()):
         return Column(Kind.NOTHING)
     if values.kind is Kind.CATEGORIES:
-        return _describe_categories(values, counted, weight, keeps_rare)
+        return _describe_categories(values, counted, weight, keeps_rare, shard)
     if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
         return PLAIN
     whole = values.data[counted]
-    if values.kind is Kind.NUMBERS and max(-int(whole.min()), int(whole.max())) < _EXACT_INTEGERS:
+    largest = max(-int(whole.min(initial=0)), int(whole.max(initial=0)))
+    if values.kind is Kind.NUMBERS and not shard.any(largest >= _EXACT_INTEGERS):
         return PLAIN
     # The median, as a sentinel such as the smallest int64 would make a useless origin.
-    median = int(np.partition(whole, len(whole) // 2)[len(whole) // 2])
+    median = int(shard.quantile(whole, None, 0.5))
     return Column(values.kind, origin=median // values.ticks_per_second)
 
 
 def _describe_categories(
-    values: Values, counted: Array, weight: Floats | None, keeps_rare: bool
+    values: Values, counted: Array, weight: Floats | None, keeps_rare: bool, shard: Shard
 ) -> Column:
-    codes, labels = values.data[counted], values.labels
+    codes = values.data[counted]
+    labels: Sequence[Label] = values.labels
     n_rows = np.bincount(codes, minlength=len(labels))
     mass = n_rows if weight is None else np.bincount(codes, weight[counted], len(labels))
+    labels, (n_rows, mass) = shard.tally(labels, np.array([n_rows, mass], float))
+    mass = mass.astype(np.float32)  # so that the order of a sum cannot break a tie
     kept = np.flatnonzero(n_rows)
     if len(kept) > CATEGORIES_PER_FEATURE:
         kept = np.flatnonzero((n_rows > 1) & (keeps_rare | (mass >= _LEAST_SHARE * mass.sum())))

@@ -17,6 +17,7 @@ from slopewood.data.encoding import CATEGORIES_PER_FEATURE, MOST_CATEGORIES
 from slopewood.data.search import search_edges
 from slopewood.data.table import Table
 from slopewood.model.schema import Kind
+from slopewood.shards import WHOLE, Shard
 from slopewood.threads import map_threads
 
 MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
@@ -61,12 +62,14 @@ def find_features(
     With `max_bins=None` each value of every table gets a bin, so that any threshold between
     training values can route all rows by their bins.
     """
-    train = tables[0]
+    train, shard = tables[0], tables[0].shard
     if train.sparse is not None:
         features = _sparse_features(tables, weight, max_bins)
         features = [feature for feature in features if feature.column not in train.schema.unsplit]
     else:
-        sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed) if max_bins else None
+        sample = None
+        if max_bins:
+            sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard)
 
         def features_of(index: int) -> list[Feature]:
             column = train.schema.column(index)
@@ -76,12 +79,14 @@ def find_features(
                 return _category_features(index, min(len(column.categories), MOST_CATEGORIES))
             values = train.column(index)
             if max_bins:
-                edges = cuts.quantile_edges(values, weight, max_bins, sample)
+                edges = cuts.quantile_edges(values, weight, max_bins, sample, shard)
             else:
                 edges = cuts.exact_edges(np.concatenate([t.column(index) for t in tables]))
-            return _numeric_features(index, edges, values)
+            return _numeric_features(index, edges, values, shard)
 
-        n_threads = n_threads if train.n_rows >= 10_000 else 1
+        # Shards must keep in step, and a stream has room for one column at a time.
+        is_serial = train.n_rows < 10_000 or not shard.is_whole or train.is_spilled
+        n_threads = 1 if is_serial else n_threads
         found = map_threads(features_of, range(train.schema.n_inputs), n_threads)
         features = [feature for own in found for feature in own]
     return sorted(features, key=lambda feature: (feature.edges is None, -feature.n_bins))
@@ -120,8 +125,10 @@ class Recutter:
         return features
 
 
-def _numeric_features(column: int, edges: Floats, values: Array) -> list[Feature]:
-    if len(edges) == 1 and not np.isnan(values).any():
+def _numeric_features(
+    column: int, edges: Floats, values: Array, shard: Shard = WHOLE
+) -> list[Feature]:
+    if len(edges) == 1 and not shard.any(np.isnan(values).any()):
         return []
     return [Feature(column, len(edges) + 1, edges)]
 

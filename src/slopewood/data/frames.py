@@ -1,5 +1,6 @@
-"""Reading pandas, polars and Arrow. No other module knows about these libraries."""
+"""Reading pandas, polars and Arrow tables that are in memory."""
 
+import os
 import sys
 from collections import Counter
 from typing import Any
@@ -42,6 +43,22 @@ class Frame:
 
 
 _ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
+
+
+DASK = "a Dask collection"
+
+
+def lazy_kind(table: Any) -> str:
+    """What a table is, if its rows are not in memory."""
+    if hasattr(type(table), "__dask_graph__"):
+        return DASK
+    if isinstance(table, str | os.PathLike):
+        return "a path"
+    return (
+        "a lazy frame"
+        if nw.dependencies.is_polars_lazyframe(table)
+        else getattr(type(table), "lazy_kind", "")
+    )
 
 
 def open_frame(table: Any) -> Frame | None:

@@ -8,8 +8,9 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.data.encoding import encode
 from slopewood.data.values import Values
-from slopewood.model.profile import N_DECILES, SPAN, Profile
+from slopewood.model.profile import N_DECILES, SPAN, Profile, merge_profiles
 from slopewood.model.schema import PLAIN, Column, Kind
+from slopewood.shards import Shard
 
 MOST_SPARSE_COLUMNS = 2**14  # half a megabyte of the model file
 _SAMPLE_ROWS = 256
@@ -79,7 +80,7 @@ class Profiler:
         if codes.min() < 0:
             self._has_missing[index] = True
             self._sample[index, values.data[self._rows] >= 0] = 0.0
-        if len(column.categories) < len(values.labels):
+        if any(label not in column.codes for label in values.labels):
             is_rare = np.array([*(label not in column.codes for label in values.labels), False])
             self._rare[index] = np.count_nonzero(is_rare.take(codes)) / len(codes)
 
@@ -88,6 +89,8 @@ class Profiler:
             missing = values.missing[slice(None) if self._is_counted is None else self._is_counted]
             self._has_missing[index] = missing.any()
             data = data[~missing] if self._has_missing[index] else data
+        if not len(data):  # other shards have the values
+            return
         low = data.min()
         if low != low:
             self._has_missing[index] = True
@@ -111,8 +114,8 @@ class Profiler:
             self._is_categorical[index] = True
             self._rare[index] = np.mean(counted == len(column.categories))
 
-    def profile(self) -> Profile:
-        """The profile of what was taken."""
+    def profile(self, shard: Shard) -> Profile:
+        """The profile of what was taken, in all shards."""
         self._sample.sort()
         n_columns, size = self._sample.shape
         n_present = np.full(n_columns, size)
@@ -127,7 +130,12 @@ class Profiler:
         spans["high"] = self._high
         spans["missing"] = np.maximum(1 - n_present / size, self._has_missing / self._n_rows)
         spans["rare"] = self._rare
-        return Profile(spans, deciles)
+        if shard.is_whole:
+            return Profile(spans, deciles)
+        profiles, sizes = zip(*shard.gather((Profile(spans, deciles), self._n_rows)), strict=True)
+        merged = merge_profiles(profiles, sizes)
+        assert merged
+        return merged
 
 
 def profile_sparse(rows: Any, weight: Floats | None) -> Profile:

@@ -13,11 +13,12 @@ from slopewood.data.derived import lookup_keys
 from slopewood.data.table import Table
 from slopewood.jit import kernel, unsigned
 from slopewood.model.schema import Derived, Operation
-from slopewood.rng import Stream, generator
+from slopewood.rng import Stream, draw_key, uniform
 
 PRIOR_ROWS = 1.0
 _RARE_PRIOR_ROWS = 50.0  # categories seen once share a mean with all new ones, so it must be sure
 N_ORDERS = 4  # more would approach leaving one row out, which leaks
+_N_RUNS = 48
 
 
 @kernel
@@ -38,26 +39,50 @@ class Statistics:
         self, table: Table, values: Floats, weight: Floats, mass: Floats | None, seed: int
     ) -> None:
         counted, mass = np.flatnonzero(weight), weight if mass is None else weight * mass
-        self._table, self._weight, self._mass = table, weight, mass / mass[counted].mean()
-        self._priors = (values * self._mass).sum(axis=1) / len(counted)
+        self._table, self._weight, self._shard = table, weight, table.shard
+        n_counted, whole = self._shard.sums(len(counted), mass.sum())
+        self._mass = mass / (whole / n_counted)
+        self._priors = self._shard.sum((values * self._mass).sum(axis=1)) / n_counted
         self._values = values - self._priors[:, None]
-        rng = generator(seed, Stream.STATISTICS)
-        self._orders = [rng.permutation(counted) for _ in range(N_ORDERS)]
+        self._orders = [
+            self._order(counted, n_counted, draw_key(seed, Stream.STATISTICS, turn))
+            for turn in range(N_ORDERS)
+        ]
         self._cells = lru_cache(1)(self._find_cells)
+
+    def _order(self, rows: Ints, n_counted: int, key: int) -> list[Ints]:
+        """The rows in random order: all at once, or in runs after each of which shards meet."""
+        places = uniform(key, self._shard.number(rows))
+        order = np.argsort(places)
+        if self._shard.is_whole:
+            return [rows[order]]
+        stops = np.geomspace(1 / n_counted, 1, _N_RUNS)[:-1]
+        return np.split(rows[order], np.searchsorted(places[order], stops))
 
     def _find_cells(self, sources: tuple[int, ...]) -> tuple[Ints, Ints, Floats]:
         """The distinct keys, each row's place among them, and their weights."""
-        keys = lookup_keys([self._table.column(source) for source in sources])
-        keys, cells = (
-            (np.arange(keys.max() + 1), keys)
-            if len(sources) == 1
-            else np.unique(keys, return_inverse=True)
-        )
-        return (
-            keys,
-            cells,
-            np.bincount(cells, self._weight, len(keys)).astype(np.float64, copy=False),
-        )
+        keys, shard = lookup_keys([self._table.column(source) for source in sources]), self._shard
+        if len(sources) == 1:
+            keys, cells = np.arange(shard.max(keys.max()) + 1), keys
+        else:
+            own, cells = np.unique(keys, return_inverse=True)
+            keys = shard.reduce(own, np.union1d)
+            cells = np.searchsorted(keys, own)[cells]
+        return keys, cells, shard.sum(np.bincount(cells, self._weight, len(keys)).astype(float))
+
+    def _follow(
+        self, runs: list[Ints], cells: Ints, values: Floats, sums: Floats, out: Floats
+    ) -> None:
+        """Add each row's mean of the earlier ones to `out`, and all rows to `sums`."""
+        if self._shard.is_whole:
+            _add_running_means(runs[0], cells, values, self._mass, sums, out)
+            return
+        # A row must not see its own shard's rows sooner than others', as shards may be sorted by y.
+        for rows in runs:
+            own, mass = cells[rows], self._mass[rows]
+            out[rows] += sums[own, 0] / sums[own, 1]
+            added = [np.bincount(own, part, len(sums)) for part in (mass * values[rows], mass)]
+            sums += self._shard.sum(np.column_stack(added))
 
     def _rare_key(self, sources: tuple[int, ...]) -> int:
         return (
@@ -71,7 +96,7 @@ class Statistics:
         for order in self._orders:
             sums = np.tile([0.0, PRIOR_ROWS], (len(keys), 1))
             sums[keys == self._rare_key(sources), 1] = _RARE_PRIOR_ROWS
-            _add_running_means(order, cells, self._values[statistic], self._mass, sums, ordered)
+            self._follow(order, cells, self._values[statistic], sums, ordered)
         final = prior + sums[:, 0] / sums[:, 1]
         derived = Derived(
             Operation.MEAN, sources, keys[weight > 0], final[weight > 0], prior, statistic

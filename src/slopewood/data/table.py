@@ -17,6 +17,7 @@ from slopewood.arrays import (
     as_matrix,
     is_viewable,
     read_only,
+    spilled,
 )
 from slopewood.data import encoding, frames, values
 from slopewood.data.derived import derive
@@ -25,6 +26,7 @@ from slopewood.data.values import Values, refuse_rows
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.profile import merge_profiles
 from slopewood.model.schema import PLAIN, Kind, Label, Schema
+from slopewood.shards import WHOLE, Shard
 
 MOST_ROWS = 2**31 - 1
 _CHUNK_CELLS = 2**22
@@ -40,12 +42,21 @@ class Source:
     read: Callable[[int], Values] | None = None
     array: Array | None = None  # floats that kernels can read in place
     sparse: Any = None  # compressed rows of float64, sorted and without duplicates
+    shard: Shard = WHOLE
+    spilled_type: type | None = None  # if it is too large to hold: a float type for all its cells
 
 
 def open_source(table: Any) -> Source:
     """Recognise a table without converting it."""
     if isinstance(table, np.ndarray):
         return _open_array(table)
+    if isinstance(table, Source):
+        return table
+    if lazy := frames.lazy_kind(table):
+        raise ColumnTypeError(
+            f"X is {lazy}, which fit, the predict methods and explain take; here it must be a "
+            "table in memory."
+        )
     if sparse.issparse(table):
         return _open_sparse(table)
     if frame := frames.open_frame(table):
@@ -108,7 +119,8 @@ class Table:
         positions: Sequence[int],
         categories: dict[int, Values] | None = None,
     ) -> None:
-        self.schema, self.n_rows = schema, source.n_rows
+        self.schema, self.n_rows, self.shard = schema, source.n_rows, source.shard
+        self.is_spilled = source.spilled_type is not None
         self.sparse = None if schema.derived else source.sparse
         self._source, self._positions = source, positions
         self._categories = categories or {}  # kept, as hashing text twice is slow
@@ -137,12 +149,13 @@ class Table:
             assert source.read is not None
             for index in range(source.n_columns):
                 found = source.read(index)
-                if (column := encoding.describe(found, weight, keeps_rare)) != PLAIN:
+                if (column := encoding.describe(found, weight, keeps_rare, source.shard)) != PLAIN:
                     encoded[index] = column
                 if found.kind is Kind.CATEGORIES:
                     categories[index] = found
                 profiler.add_column(index, found, column)
-        schema = Schema(source.n_columns, source.names, encoded, profile=profiler.profile())
+        profile = profiler.profile(source.shard)
+        schema = Schema(source.n_columns, source.names, encoded, profile=profile)
         return cls(source, schema, range(source.n_columns), categories)
 
     @classmethod
@@ -165,7 +178,7 @@ class Table:
             else:
                 for index in range(self.schema.n_columns):
                     profiler.add_encoded(index, self.column(index), self.schema.column(index))
-            own = profiler.profile()
+            own = profiler.profile(self.shard)
         merged = merge_profiles([self.schema.profile, own])
         return self.with_schema(replace(self.schema, profile=merged))
 
@@ -230,7 +243,8 @@ class Table:
     def kept_column(self, index: int) -> Array:
         """The same, read only once."""
         if index not in self._kept:
-            self._kept[index] = self.column(index)
+            own = self.column(index)
+            self._kept[index] = spilled(len(own), own.dtype, [(0, own)]) if self.is_spilled else own
         return self._kept[index]
 
     def distinct(self, index: int) -> Ints:
@@ -258,16 +272,22 @@ class Table:
                 parts[index] = values
         return parts
 
-    def raw(self) -> Matrix | SparseMatrix:
-        """Every cell, for kernels that read a few values of each row."""
+    def raw(self, needed: Array | None = None) -> Matrix | SparseMatrix:
+        """The cells, for kernels that read a few of each row. Those not `needed` may be zero."""
         if self.sparse is not None:
             rows = self.sparse
             columns, starts = rows.indices.astype(np.int32), rows.indptr.astype(np.int64)
             return SparseMatrix(read_only(rows.data), columns, starts)
         if self.array is not None:
             return as_matrix(self.array)
-        array = np.empty((self.n_rows, self.schema.n_inputs))
-        for index in range(self.schema.n_inputs):
+        n_rows, n_inputs = self.n_rows, self.schema.n_inputs
+        if dtype := self._source.spilled_type:
+            listed = range(n_inputs) if needed is None else np.flatnonzero(needed).tolist()
+            runs = ((index * n_rows, self.column(index)) for index in listed)
+            cells = spilled(n_rows * n_inputs, np.float64 if self.schema.derived else dtype, runs)
+            return as_matrix(cells.reshape(n_inputs, n_rows).T)
+        array = np.empty((n_rows, n_inputs))
+        for index in range(n_inputs):
             array[:, index] = self.column(index)
         return as_matrix(array)
 
@@ -303,7 +323,7 @@ class Table:
 
 def check_trainable(source: Source, what: str = "X") -> None:
     """Refuse a table with nothing to learn from, or with more rows than can be numbered."""
-    shape = source.n_rows, source.n_columns
+    shape = source.shard.sum(source.n_rows), source.n_columns
     for size, unit in zip(shape, ("sample", "feature"), strict=True):
         if size == 0:
             raise DataError(

@@ -12,6 +12,7 @@ from slopewood.data.frames import open_frame
 from slopewood.data.values import refuse_rows
 from slopewood.errors import DataError
 from slopewood.model.schema import Kind
+from slopewood.shards import WHOLE, Shard
 
 LARGEST_NUMBER = 1e290  # sums over all rows must stay finite
 _MOST_FRACTIONAL_CLASSES = 32
@@ -52,21 +53,26 @@ def read_numbers(given: Any, n_rows: int, what: str) -> Floats:
     return numbers
 
 
-def read_weight(given: Any, n_rows: int, what: str = "sample_weight") -> Floats | None:
+def read_weight(
+    given: Any, n_rows: int, what: str = "sample_weight", shard: Shard = WHOLE
+) -> Floats | None:
     """Weights whose positive ones average 1, or None if all are equal."""
     if given is None:
         return None
     weight = read_numbers(np.full(n_rows, given) if np.isscalar(given) else given, n_rows, what)
     refuse_rows(weight < 0, weight, what, "zero or more")
-    if not weight.any():
+    if not shard.any(weight.any()):
         raise DataError(f"{what} is zero in every row.")
-    return normalised(weight)
+    return normalised(weight, shard)
 
 
-def normalised(weight: Floats) -> Floats | None:
+def normalised(weight: Floats, shard: Shard = WHOLE) -> Floats | None:
     """Weights scaled so that the positive ones average 1, or None if all are equal."""
-    weight = weight / weight.max()
-    return None if weight.min() == 1 else weight / (weight.sum() / np.count_nonzero(weight))
+    weight = weight / shard.max(weight.max(initial=0))
+    total, n_counted, n_lighter = shard.sums(
+        weight.sum(), np.count_nonzero(weight), (weight < 1).sum()
+    )
+    return weight / (total / n_counted) if n_lighter else None
 
 
 def target_columns(given: Any) -> list[Any]:
@@ -150,7 +156,7 @@ def read_labels(
         refuse_rows(np.asarray(unusable), labels, what, rule)
         # Sorting is several times faster than np.unique's hash table when labels are few.
         ordered = np.sort(labels)
-        distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+        distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
         return distinct, np.searchsorted(distinct, labels)
     codes, items = values.factorize(labels, what)
     refuse_rows(np.array([*map(values.is_missing, items)])[codes], labels, what, rule)
@@ -161,16 +167,22 @@ def read_labels(
     return np.fromiter(items, object)[order], np.argsort(order)[codes]
 
 
-def read_classes(given: Any, n_rows: int, weight: Floats | None) -> tuple[Array, Floats]:
+def read_classes(
+    given: Any, n_rows: int, weight: Floats | None, shard: Shard = WHOLE
+) -> tuple[Array, Floats]:
     """The classes of the rows of positive weight, and each row's class as a number."""
     classes, codes = read_labels(given, n_rows, "y")
+    if not shard.is_whole:
+        own, listed = classes, shard.joined(classes)
+        classes, n_rows = read_labels(listed, len(listed), "y")[0], shard.sum(n_rows)
+        codes = match_classes(own, len(own), classes, "y").astype(np.intp)[codes]
     is_fractional = any(isinstance(c, float) and c % 1 for c in classes.tolist())
     if is_fractional and len(classes) > min(_MOST_FRACTIONAL_CLASSES, n_rows // 2):
         raise DataError(
             f"Unknown label type: y is continuous, with {len(classes)} distinct values. "
             "Use BoostRegressor for a numeric target, with loss='log' for soft labels."
         )
-    counted = np.bincount(codes, weight, len(classes)) > 0
+    counted = shard.sum(np.bincount(codes, weight, len(classes))) > 0
     if counted.sum() < 2:
         only = classes[counted].tolist()[0]
         raise DataError(f"y has only one class, {only!r}; a classifier needs at least two.")

@@ -23,6 +23,8 @@ from slopewood.training.trainer import Fitted, Session
 class Additive(AdditiveParams, Calibrating):
     """What both estimators share. Each round of the fitted model is one term."""
 
+    _fits_on_clusters = False
+
     def _uses_group(self, has_eval_set: bool) -> bool:
         return self.validation_group is None and (self.n_bags > 1 or bool(self.intervals))
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,7 +10,11 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import estimator_html_repr
 
 from slopewood.arrays import Floats
+from slopewood.boosting.callbacks import Scores
+from slopewood.data.frames import DASK, lazy_kind
+from slopewood.data.given import Given, list_eval_sets
 from slopewood.errors import ParameterError
+from slopewood.estimators.batches import by_batches
 from slopewood.estimators.editing import Editing
 from slopewood.estimators.explaining import Explaining
 from slopewood.estimators.exporting import Exporting
@@ -23,15 +28,25 @@ from slopewood.params.conflicts import check_conflicts, stops_early, uses_recipe
 from slopewood.params.declare import check_names, check_values, is_set
 from slopewood.recipes import plain
 from slopewood.recipes.auto import fit_by_recipe
+from slopewood.training.checkpoints import Store
 from slopewood.training.columns import with_roles
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
+
+
+def _opened(given: Given, stack: ExitStack) -> Given:
+    if lazy_kind(given.X) in ("", DASK):
+        return given
+    from slopewood.data.streams import open_given
+
+    return open_given(given, stack)
 
 
 class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[misc]
     """The base of the boosting estimators."""
 
     recipe_: dict[str, Any]
+    _fits_on_clusters = True
 
     def __new__(cls, *args: Any, **settings: Any) -> Self:
         if "__dataclass_fields__" in vars(cls):  # a user's subclass may take other arguments
@@ -59,6 +74,8 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_rows, n_columns)
+            Also a Dask collection, a lazy polars frame, or the path of a Parquet file or folder.
+            With those, `y`, `sample_weight` and `group` may be names of its columns.
         y : array of shape (n_rows,) or (n_rows, n_targets)
         sample_weight : array of shape (n_rows,), optional
             Only the ratios matter. A row of weight 0 has no effect.
@@ -74,20 +91,44 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             A ranker's `group` for each evaluation set.
         """
         self._check_fit(eval_set is not None, group is not None)
+        sets = [
+            Given(X, y, sample_weight, start_margin, group),
+            *list_eval_sets(eval_set, eval_group),
+        ]
+        if lazy_kind(X) == DASK:
+            from slopewood.cluster.fitting import fit_on_cluster
+
+            if not self._fits_on_clusters:
+                raise ParameterError(
+                    f"{type(self).__name__} needs a table on one machine, not {DASK}."
+                )
+            found = fit_on_cluster(self, sets, type(self)._fit_sets)
+        else:
+            with ExitStack() as stack:
+                found = self._fit_sets([_opened(own, stack) for own in sets], None)
+        self.model_, self.evals_result_, self.recipe_ = found
+        return self
+
+    def _fit_sets(
+        self, given: Sequence[Given], store: Store | None
+    ) -> tuple[Model, list[Scores], dict[str, Any]]:
+        """Fit to the first set, which may be one worker's shard."""
         earlier = self.model_ if self.warm_start and hasattr(self, "model_") else None
         if earlier:
             self._check_warm_start(earlier)
             model = earlier
-            loss, train = self._match(model, None, X, y, sample_weight, start_margin, group)
+            loss, train = self._match(model, None, *given[0])
         else:
-            model, loss, train = self._learn(X, y, sample_weight, start_margin, group)
+            model, loss, train = self._learn(*given[0])
         list_metrics(self.metric, loss)
-        sets = [train, *self._eval_sets(model, loss, eval_set, eval_group)]
-        with plain.open_session(train, loss, self) as session:
+        sets = [train, *self._eval_sets(model, loss, given[1:])]
+        with plain.open_session(train, loss, self, store) as session:
             fitted = self._train(session, sets, earlier.ensemble if earlier else None)
-        self.model_ = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
-        self.evals_result_, self.recipe_ = fitted.scores, fitted.recipe
-        return self
+        return (
+            replace(model, schema=fitted.schema, ensemble=fitted.ensemble),
+            fitted.scores,
+            fitted.recipe,
+        )
 
     def _train(
         self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
@@ -158,6 +199,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
 class NumericBooster(Booster):
     """An estimator whose predictions are numbers."""
 
+    @by_batches
     def predict(self, X: Any, start_margin: Any = None) -> Floats:
         """Predictions of shape (n_rows,), with a further axis for several targets or levels."""
         return self._predictions(self._margins(X, start_margin))

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from slopewood.arrays import Array, Floats
+from slopewood.data.frames import lazy_kind
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import Booster
 from slopewood.families.conformal import calibration_folds
@@ -77,6 +78,11 @@ class Calibrating(Booster):
         check_values(self)
         if not self.intervals:
             return super().fit(X, y, sample_weight, eval_set, start_margin, group, eval_group)
+        if kind := lazy_kind(X):
+            raise ParameterError(
+                f"intervals needs a table in memory, not {kind}. Fit without it, and then call "
+                "calibrate with some other rows."
+            )
         if self.warm_start and hasattr(self, "model_"):
             raise ParameterError(
                 "intervals needs warm_start=False, as the fitted trees have seen the training "

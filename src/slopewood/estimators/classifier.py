@@ -12,6 +12,7 @@ from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.data.values import refuse_rows
 from slopewood.errors import ParameterError
+from slopewood.estimators.batches import by_batches
 from slopewood.estimators.calibrating import Calibrating, Unseen
 from slopewood.families.conformal import class_scores
 from slopewood.losses.base import Loss, Truth
@@ -22,6 +23,7 @@ from slopewood.model.calibration import Band, Calibration
 from slopewood.model.model import Link, Model
 from slopewood.params.declare import SHARE, Interval, documented
 from slopewood.params.tasks import ClassifierParams
+from slopewood.shards import Shard
 from slopewood.training.examples import Examples
 
 
@@ -57,14 +59,14 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
     """
 
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None
+        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
     ) -> tuple[Array | None, Floats]:
         if len(columns := targets.target_columns(y)) > 1:
             dtype = np.asarray(y).dtype
             return np.array([0, 1], dtype if dtype.kind in "biuf" else int), self._read_target(
                 y, n_rows, None
             )
-        classes, codes = targets.read_classes(columns[0], n_rows, weight)
+        classes, codes = targets.read_classes(columns[0], n_rows, weight, shard)
         return classes, codes[None]
 
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
@@ -102,14 +104,14 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         if self.class_weight is None:
             return examples
         if self.class_weight == "balanced":
-            factors = 1 / np.bincount(codes, truth.weight).clip(1e-300)
+            factors = 1 / truth.shard.sum(np.bincount(codes, truth.weight, len(classes))).clip(
+                1e-300
+            )
         else:
             factors = _by_class(self.class_weight, classes, "class_weight", Interval(at_least=0))
         weight = factors[codes] * (1.0 if truth.weight is None else truth.weight)
-        return replace(
-            examples,
-            truth=replace(truth, weight=targets.read_weight(weight, len(codes), "class_weight")),
-        )
+        scaled = targets.read_weight(weight, len(codes), "class_weight", truth.shard)
+        return replace(examples, truth=replace(truth, weight=scaled))
 
     @property
     def classes_(self) -> Array:
@@ -129,11 +131,13 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
     def _chances(self, margin: Floats) -> Floats:
         return both_chances(margin[0]) if len(margin) == 1 else self._predictions(margin)
 
+    @by_batches
     def predict(self, X: Any, start_margin: Any = None) -> Array:
         """Each row's likeliest label, or labels."""
         return self._likeliest(self._margins(X, start_margin))
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
+    @by_batches
     def predict_proba(self, X: Any, start_margin: Any = None) -> Floats:
         """Probabilities of shape (n_rows, n_classes) or (n_rows, n_labels). The hinge has none."""
         return self._chances(self._margins(X, start_margin))
@@ -171,6 +175,7 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         scores = np.take_along_axis(class_scores(unseen.outputs), truth.y.astype(np.intp), axis=0)
         return Calibration(self.model_.ensemble, (Band.of(scores[0], truth.weight),))
 
+    @by_batches
     def predict_set(self, X: Any, level: float = 0.9, start_margin: Any = None) -> Array:
         """Which classes cannot be ruled out, as booleans of shape (n_rows, n_classes).
 

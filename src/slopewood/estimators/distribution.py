@@ -13,6 +13,7 @@ from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import NumericBooster
+from slopewood.estimators.batches import by_batches
 from slopewood.estimators.calibrating import Calibrating, Unseen, check_level
 from slopewood.families.conformal import tail_scores
 from slopewood.families.distribution import Distribution, Uncertainty
@@ -25,6 +26,7 @@ from slopewood.model.model import Link, Model
 from slopewood.params.declare import Interval, documented
 from slopewood.params.tasks import DistributionParams
 from slopewood.predict.predictor import Predictor
+from slopewood.shards import Shard
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
 
@@ -46,8 +48,10 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
     array([1., 3.])
     """
 
+    _fits_on_clusters = False
+
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None
+        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
     ) -> tuple[Array | None, Floats]:
         numbers = self._read_target(y, n_rows, None)
         column_or_1d(y, warn=True)  # scikit-learn's convention for a single target in a table
@@ -115,6 +119,7 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
         scores = tail_scores(family.law(unseen.outputs), truth.y[0], family.is_discrete)
         return Calibration(self.model_.ensemble, (Band.of(scores, truth.weight),))
 
+    @by_batches
     def predict_interval(
         self, X: Any, level: float = 0.9, start_margin: Any = None
     ) -> tuple[Floats, Floats]:

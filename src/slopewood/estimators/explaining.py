@@ -10,6 +10,7 @@ from slopewood.arrays import Floats
 from slopewood.data.references import find_column
 from slopewood.data.table import Table
 from slopewood.errors import ColumnTypeError, DataError, ParameterError
+from slopewood.estimators.batches import by_batches
 from slopewood.estimators.predicting import Predicting
 from slopewood.estimators.reading import read_start_margin
 from slopewood.explain.checking import Report, check
@@ -21,6 +22,7 @@ from slopewood.params.declare import Interval
 class Explaining(Predicting):
     """Methods of every estimator. Kernels are imported on first use, as a fit needs none."""
 
+    @by_batches
     def explain(
         self,
         X: Any,
@@ -93,6 +95,7 @@ class Explaining(Predicting):
             return [*map(str, levels)]
         return [*map(str, range(n_outputs))]
 
+    @by_batches
     def slopes(
         self, X: Any, window: Mapping[Any, float] | None = None, *, used_only: bool = False
     ) -> Floats:
@@ -158,6 +161,7 @@ class Explaining(Predicting):
         gains = importance(self._fitted(), "gain")
         return gains / (gains.sum() or 1.0)
 
+    @by_batches
     def apply(self, X: Any) -> NDArray[np.int32]:
         """The leaf (n_rows, n_trees) that each row reaches, as its `node` in `tree_table`."""
         from slopewood.explain.explainer import Explainer

@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from slopewood.arrays import Array, Floats
 from slopewood.boosting.callbacks import Scores
 from slopewood.data.table import Table, open_source
+from slopewood.estimators.batches import by_batches
 from slopewood.estimators.reading import Reader, read_start_margin
 from slopewood.explain.unseen import warn_of_unseen
 from slopewood.losses.links import apply_link
@@ -66,6 +67,7 @@ class Predicting(Reader):
         model = self._fitted()
         return link_nodes(model.ensemble.tree(self._tree_index(index)), model.schema)
 
+    @by_batches
     def predict_margin(self, X: Any, start_margin: Any = None) -> Floats:
         """Raw scores of shape (n_rows,), or (n_rows, n_outputs) if there are several outputs."""
         return by_row(self._margins(X, start_margin))

@@ -1,6 +1,6 @@
 """From `fit`'s arguments to examples, a loss and an empty model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
+from slopewood.data.given import Given
 from slopewood.data.table import Table, check_trainable, open_source
 from slopewood.data.values import refuse_rows
 from slopewood.errors import DataError, ParameterError
@@ -15,6 +16,7 @@ from slopewood.losses.base import Loss, Truth
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
 from slopewood.params.shared import Params
+from slopewood.shards import Shard
 from slopewood.training.columns import with_roles
 from slopewood.training.examples import Examples
 
@@ -23,7 +25,7 @@ class Reader(Params):
     """Subclasses say how targets are read and which loss is meant."""
 
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None
+        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
     ) -> tuple[Array | None, Floats]:
         """The classes, if any, and the target as (targets, rows)."""
         return None, self._read_target(y, n_rows, None)
@@ -44,9 +46,10 @@ class Reader(Params):
         """Read a first training set."""
         source = open_source(X)
         check_trainable(source)
-        weight = targets.read_weight(weight, source.n_rows)
-        classes, numbers = self._learn_target(y, source.n_rows, weight)
-        truth = Truth(numbers, weight, targets.read_group(group, source.n_rows))
+        n_rows, shard = source.n_rows, source.shard
+        weight = targets.read_weight(weight, n_rows, shard=shard)
+        classes, numbers = self._learn_target(y, n_rows, weight, shard)
+        truth = Truth(numbers, weight, targets.read_group(group, n_rows), shard)
         loss, is_plain = (
             self._make_loss(truth, classes),
             isinstance(self.target_statistics, str) and self.target_statistics == "auto",
@@ -101,9 +104,8 @@ class Reader(Params):
         check_trainable(source)
         table, n_rows = Table.match(source, model.schema, type(self).__name__), source.n_rows
         numbers = self._read_target(y, n_rows, model.classes)
-        truth = Truth(
-            numbers, targets.read_weight(weight, n_rows), targets.read_group(group, n_rows)
-        )
+        weight = targets.read_weight(weight, n_rows, shard=source.shard)
+        truth = Truth(numbers, weight, targets.read_group(group, n_rows), source.shard)
         own = self._make_loss(truth, model.classes)
         if own.n_outputs != model.ensemble.n_outputs:
             raise DataError(
@@ -120,7 +122,8 @@ class Reader(Params):
         self, model: Model, loss: Loss, table: Table, truth: Truth, start_margin: Any
     ) -> Examples:
         loss.check(truth)
-        if (offset := table.offsets()) is not None and (is_unexposed := offset == -np.inf).any():
+        offset, shard = table.offsets(), truth.shard
+        if offset is not None and shard.any((is_unexposed := offset == -np.inf).any()):
             refuse_rows(
                 is_unexposed & truth.y.any(axis=0),
                 truth.y.max(axis=0),
@@ -128,30 +131,16 @@ class Reader(Params):
                 "0",
             )
             truth, offset = truth.without(is_unexposed), np.where(is_unexposed, 0.0, offset)
-            truth = replace(truth, weight=targets.read_weight(truth.weight, len(truth), "exposure"))
+            truth = replace(
+                truth, weight=targets.read_weight(truth.weight, len(truth), "exposure", shard)
+            )
         start = read_start_margin(model, table, start_margin)
         return self._weigh(Examples(table, truth, start, offset), model.classes)
 
-    def _eval_sets(
-        self, model: Model, loss: Loss, eval_set: Any, eval_group: Any
-    ) -> Iterator[Examples]:
-        is_single = isinstance(eval_set, tuple) and eval_set and not isinstance(eval_set[0], tuple)
-        listed = [] if eval_set is None else [eval_set] if is_single else eval_set
-        if not isinstance(listed, list | tuple) or not all(
-            isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in listed
-        ):
-            raise ParameterError("eval_set must be a tuple (X, y), or a list of such tuples.")
-        groups = [None] * len(listed) if eval_group is None else eval_group
-        if len(groups) != len(listed) or (
-            eval_group is not None and np.isscalar(next(iter(groups), 0))
-        ):
-            groups = [eval_group]
-        if len(groups) != len(listed):
-            raise ParameterError("eval_group must have one entry for each eval_set.")
-        for index, (entry, group) in enumerate(zip(listed, groups, strict=True)):
-            X, y, weight, start_margin = (*entry, None, None)[:4]
+    def _eval_sets(self, model: Model, loss: Loss, sets: Sequence[Given]) -> Iterator[Examples]:
+        for index, given in enumerate(sets):
             try:
-                yield self._read_examples(model, loss, X, y, weight, start_margin, group)[1]
+                yield self._read_examples(model, loss, *given)[1]
             except DataError as error:
                 raise DataError(f"in eval_set {index}, {error}") from None
 

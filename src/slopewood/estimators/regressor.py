@@ -10,6 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from slopewood.arrays import Array, Floats
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import NumericBooster
+from slopewood.estimators.batches import by_batches
 from slopewood.estimators.calibrating import Calibrating, Unseen
 from slopewood.families import conformal, widths
 from slopewood.losses import regression
@@ -126,6 +127,7 @@ class BoostRegressor(
             bands.append(replace(band, width=replace(band.width, limits=limits)))
         return Calibration(model.ensemble, tuple(bands), bool(signs.any()))
 
+    @by_batches
     def predict_interval(
         self, X: Any, level: float = 0.9, start_margin: Any = None
     ) -> tuple[Floats, Floats]:

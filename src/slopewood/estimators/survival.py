@@ -11,6 +11,7 @@ from slopewood.losses.base import Loss, Truth
 from slopewood.losses.survival import Cox, FailureTime
 from slopewood.params.declare import documented
 from slopewood.params.tasks import SurvivalParams
+from slopewood.shards import Shard
 
 
 @documented
@@ -30,8 +31,10 @@ class BoostSurvival(NumericBooster, SurvivalParams):
     array([3.])
     """
 
+    _fits_on_clusters = False
+
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None
+        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
     ) -> tuple[Array | None, Floats]:
         times = targets.read_times(y, n_rows)
         if not Truth(times, weight).mean(times[1] < float("inf")):

@@ -12,6 +12,7 @@ from slopewood.model.schema import Kind, Schema
 from slopewood.model.text import number_text, plain_value, value_text
 
 _SHOWN_COLUMNS = 10
+ROW_FIELDS = ("values", "base", "interactions", "data")
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,6 +57,35 @@ def new_moments(nodes: Records) -> Moments:
     return Moments(np.zeros(starts[-1]), starts, most_terms)
 
 
+@kernel
+def merge_moments(
+    nodes: Records, starts: Ints, terms: Records, sums: Floats, more_terms: Records, more: Floats
+) -> None:
+    """Add the moments of further rows, moving both about their common means (Chan et al., 1979)."""
+    for index in range(len(nodes)):
+        node, at = nodes[index], starts[index]
+        if node.left or more[at + COUNT] == 0:
+            continue
+        own, others, size = terms[node.first :], more_terms[node.first :], node.size
+        hess, vector = sums[at + HESS] + more[at + HESS], at + VECTORS
+        share = more[at + HESS] / hess if hess > 0 else 0.0
+        for j in range(size if sums[at + COUNT] == 0 else 0):
+            own[j] = others[j]
+        for j in range(size):
+            gap = others[j].centre - own[j].centre
+            pull = (1 - share) * more[at + GRAD] - share * sums[at + GRAD]
+            sums[vector + j] += more[vector + j] + pull * gap
+            for k in range(size):
+                cell, spread = vector + size * (j + 1) + k, gap * (others[k].centre - own[k].centre)
+                sums[cell] += more[cell] + sums[at + HESS] * share * spread
+        for j in range(size):
+            term, other = own[j], others[j]
+            term.centre += share * (other.centre - term.centre)
+            term.low, term.high = min(term.low, other.low), max(term.high, other.high)
+        for total in range(at, vector):
+            sums[total] += more[total]
+
+
 def list_terms(nodes: Records, has_slope: Array) -> Records:
     """Give each leaf a term for every distinct column on its path for which `has_slope`."""
     parents = np.zeros(len(nodes), np.int64)

@@ -11,10 +11,12 @@ import numpy as np
 
 from slopewood.arrays import Floats
 from slopewood.jit import kernel
+from slopewood.shards import Shard
 
 MOST_KNOTS = 16
 HESS, HESS_T, HESS_TT, GRAD, GRAD_T = range(5)  # t is how far up its own ramp a row is
 _SWEEPS = 200
+_GATHERED_VALUES = 2**18
 
 
 class Curve(NamedTuple):
@@ -26,10 +28,15 @@ class Curve(NamedTuple):
     centres: Floats  # by ramp: its mean over the rows, from 0 to 1
 
 
-def curve_of(column: int, sign: float, values: Floats, weight: Floats | None) -> Curve | None:
+def curve_of(
+    column: int, sign: float, values: Floats, weight: Floats | None, shard: Shard
+) -> Curve | None:
     """Knots at even quantiles, or None if the column has no range."""
     counted = np.isfinite(values) & (True if weight is None else weight > 0)
     values = np.sort(values[counted]).astype(np.float64)
+    if not shard.is_whole:
+        stride = shard.sum(len(values)) // _GATHERED_VALUES + 1
+        values = np.sort(shard.joined(np.append(values[:-1:stride], values[-1:])))
     n_knots = min(round(len(values) ** (1 / 3)), MOST_KNOTS)
     knots = np.unique(values[np.linspace(0, len(values) - 1, n_knots).astype(np.intp)])
     if len(knots) < 2 or not np.isfinite(knots[-1] - knots[0]):

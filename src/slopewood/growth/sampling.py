@@ -18,7 +18,7 @@ class Draw(NamedTuple):
     share: float
     key: int = 0
     shares: Floats | None = None  # by row
-    groups: Ints | None = None  # drawn for in place of the row
+    groups: Ints | None = None  # drawn for in place of the row: its number, or its group's first
     by_gradient: bool = (
         False  # the chance follows the size of the gradient, and kept rows weigh more
     )

@@ -10,6 +10,7 @@ from slopewood.arrays import Array, Floats, Ints
 from slopewood.errors import DataError
 from slopewood.losses.links import apply_link
 from slopewood.model.model import Link
+from slopewood.shards import WHOLE, Shard
 from slopewood.spread import Board
 
 SMALLEST_HESS = 1e-16
@@ -25,6 +26,7 @@ class Truth:
     y: Floats  # (targets, rows)
     weight: Floats | None = None
     group: Ints | None = None  # numbered from 0
+    shard: Shard = WHOLE
 
     def __len__(self) -> int:
         return self.y.shape[1]
@@ -33,7 +35,22 @@ class Truth:
         """Some of the rows."""
         weight = None if self.weight is None else self.weight[rows]
         group = None if self.group is None else self.group[rows]
-        return Truth(np.ascontiguousarray(self.y[:, rows]), weight, group)
+        return Truth(np.ascontiguousarray(self.y[:, rows]), weight, group, self.shard.take(rows))
+
+    def gathered(self) -> "Truth":
+        """The rows of all shards, in the order of `shard.joined`."""
+        if (shard := self.shard).is_whole:
+            return self
+        weight = None if self.weight is None else shard.joined(self.weight)
+        group = None if self.group is None else shard.joined(shard.first_numbers(self.group))
+        return Truth(shard.joined(self.y), weight, group)
+
+    @property
+    def n_counted(self) -> int:
+        """Rows of positive weight, in all shards."""
+        return self.shard.sum(
+            len(self) if self.weight is None else int(np.count_nonzero(self.weight))
+        )
 
     def without(self, rows: Array) -> "Truth":
         """The same rows, with a weight of 0 for some."""
@@ -42,10 +59,13 @@ class Truth:
         return replace(self, weight=weight)
 
     def mean(self, values: Array) -> Floats:
-        """The weighted mean over the last axis."""
+        """The weighted mean over the last axis, and over all shards."""
         if self.weight is None:
-            return values.mean(axis=-1)
-        return (np.where(self.weight > 0, values, 0.0) * self.weight).sum(-1) / self.weight.sum()
+            total, mass = self.shard.sums(values.sum(axis=-1), values.shape[-1])
+        else:
+            weighted = np.where(self.weight > 0, values, 0.0) * self.weight
+            total, mass = self.shard.sums(weighted.sum(axis=-1), self.weight.sum())
+        return total / mass
 
 
 @dataclass(frozen=True)

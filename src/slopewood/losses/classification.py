@@ -141,5 +141,6 @@ class Softmax(Loss):
             mass: Array = truth.mean(truth.y)
         else:
             mass = np.bincount(truth.y[0].astype(np.intp), truth.weight, self.n_outputs)
+            mass = truth.shard.sum(mass)
         logs = np.log(np.maximum(mass / mass.sum(), _LEAST_SHARE))
         return logs - logs.mean()

@@ -43,7 +43,7 @@ def list_groups(truth: Truth, kind: str, cutoff: int) -> Groups:
     starts = np.append(np.flatnonzero(np.diff(truth.group[rows], prepend=-1)), len(rows))
     sizes = np.diff(starts)
     positions = np.arange(len(rows)) - starts[:-1].repeat(sizes)
-    discounts = 1 / np.log2(np.arange(sizes.max()) + 2.0)
+    discounts = 1 / np.log2(np.arange(sizes.max(initial=1)) + 2.0)
     if kind == "pairwise":
         gains = np.unique(y, return_inverse=True)[1].astype(np.float64)
         return Groups(rows, starts, gains, np.ones(len(sizes)), discounts)
@@ -184,7 +184,7 @@ class Ranking(Loss):
         elif self.kind != "pairwise":
             check_relevance(truth, self)
         if truth.weight is not None:
-            heaviest = np.zeros(truth.group.max() + 1)
+            heaviest = np.zeros(truth.group.max(initial=0) + 1)
             np.maximum.at(heaviest, truth.group, truth.weight)
             if (differs := (truth.weight > 0) & (truth.weight < heaviest[truth.group])).any():
                 raise DataError(

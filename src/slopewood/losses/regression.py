@@ -68,7 +68,7 @@ def tweedie_derivatives(y: float, margin: float, power: float, scale: float) -> 
 
 def quantile_of(values: Floats, truth: Truth, level: float) -> float:
     """The first value at which the running weight reaches a share of the total."""
-    return float(np.quantile(values, level, method="inverted_cdf", weights=truth.weight))
+    return float(truth.shard.quantile(values, truth.weight, level))
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,9 @@ class Squared(Pointwise):
     def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
         y = self.signal(truth, offset)[0]
         # Measured from a member, the mean of a constant target is exact.
-        anchor = y[:, 0 if truth.weight is None else np.argmax(truth.weight > 0)]
+        first = 0 if truth.weight is None else np.argmax(truth.weight > 0)
+        is_member = truth.weight is None or truth.weight[first] > 0
+        anchor = truth.shard.sum([y[:, first]] * int(is_member))[0]
         return anchor + truth.mean(y - anchor[:, None])
 
 
@@ -186,7 +188,8 @@ def typical_deviations(truth: Truth) -> tuple[float, ...]:
     for y in truth.y:
         distance = np.abs(y - quantile_of(y, truth, 0.5))
         away = np.flatnonzero(distance * (1.0 if truth.weight is None else truth.weight > 0))
-        found.append(quantile_of(distance[away], truth.take(away), 0.5) if len(away) else 1.0)
+        is_spread = truth.shard.any(len(away))
+        found.append(quantile_of(distance[away], truth.take(away), 0.5) if is_spread else 1.0)
     return tuple(found)
 
 

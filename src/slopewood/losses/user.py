@@ -83,6 +83,7 @@ class UserLoss(Loss):
     def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
         if self.custom.baseline is None:
             return np.zeros(self.n_outputs)
+        truth = truth.gathered()
         found = np.ravel(self.custom.baseline(by_row(truth.y).copy(), truth.weight)).astype(float)
         if len(found) not in (1, self.n_outputs) or not np.isfinite(found).all():
             raise DataError(

@@ -74,7 +74,8 @@ def _mean_of(formula: Formula) -> Callable[[Truth, Loss, float | None], Score]:
 def _root_mean_square(transform: Callable[[Floats], Floats]) -> Callable[..., Score]:
     def bind(truth: Truth, loss: Loss, _: object) -> Score:
         y = transform(_targets(truth, loss))
-        unit = float(np.abs(y).max()) or 1.0  # keeps the squares within float64's range
+        # This keeps the squares within float64's range.
+        unit = float(truth.shard.max(np.abs(y).max(initial=0))) or 1.0
 
         def score(margin: Floats) -> float:
             errors = (transform(loss.predictions(margin)) - y) / unit
@@ -83,6 +84,16 @@ def _root_mean_square(transform: Callable[[Floats], Floats]) -> Callable[..., Sc
         return score
 
     return bind
+
+
+def _on_all_rows(bind: Callable[..., Score]) -> Callable[..., Score]:
+    """For a metric that is no mean: every shard gets all targets and margins."""
+
+    def bind_all(truth: Truth, *others: Any) -> Score:
+        score = bind(truth.gathered(), *others)
+        return lambda margin: score(truth.shard.joined(margin))
+
+    return bind_all
 
 
 def _log(chance: Floats) -> Floats:
@@ -143,7 +154,7 @@ def _area(area: Callable[[Floats, Floats, Floats | None], float]) -> Callable[..
             ).filled(np.nan)[0]
         )
 
-    return bind
+    return _on_all_rows(bind)
 
 
 def _top(kind: str, usual: int) -> Callable[..., Score]:
@@ -155,6 +166,7 @@ def _top(kind: str, usual: int) -> Callable[..., Score]:
     return bind
 
 
+@_on_all_rows
 def _pair_accuracy(truth: Truth, loss: Loss, _: object) -> Score:
     weight = None if truth.weight is None else np.sqrt(truth.weight)
     return lambda m: ordering.concordance(
@@ -285,8 +297,8 @@ def _look_up(name: str, loss: Loss) -> tuple[_Entry, float | None]:
     return suited[stem], float(suffix)
 
 
-def _bind_own(metric: Metric, truth: Truth, loss: Loss) -> Scorer:
-    name = metric.name or getattr(metric.function, "__name__", "metric")
+@_on_all_rows
+def _bind_own(truth: Truth, loss: Loss, metric: Metric, name: str) -> Score:
     weights = {} if truth.weight is None else {"sample_weight": truth.weight}
 
     def score(margin: Floats) -> float:
@@ -296,7 +308,7 @@ def _bind_own(metric: Metric, truth: Truth, loss: Loss) -> Scorer:
             raise DataError(f"the metric {name!r} must return one number; got {found!r:.60}.")
         return float(found)
 
-    return Scorer(name, -1.0 if metric.greater_is_better else 1.0, score)
+    return score
 
 
 def list_metrics(metric: Any, loss: Loss) -> list[str | Metric]:
@@ -329,7 +341,9 @@ def bind_metrics(metric: Any, loss: Loss, truth: Truth) -> list[Scorer]:
     scorers: dict[str, Scorer] = {}
     for item in list_metrics(metric, loss):
         if isinstance(item, Metric):
-            scorer = _bind_own(item, truth, loss)
+            name = item.name or str(getattr(item.function, "__name__", "metric"))
+            sign = -1.0 if item.greater_is_better else 1.0
+            scorer = Scorer(name, sign, _bind_own(truth, loss, item, name))
         else:
             entry, number = _look_up(item, loss)
             scorer = Scorer(item, entry.sign, entry.bind(truth, loss, number))

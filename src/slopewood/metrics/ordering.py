@@ -60,7 +60,7 @@ def ranking_scorer(truth: Truth, kind: str, cutoff: int) -> Callable[[Floats], f
             best = np.minimum(sizes, cutoff)
         # With nothing relevant, any order is the best.
         shares = np.divide(np.add.reduceat(gains, firsts), best, np.ones(len(best)), where=best > 0)
-        return float(np.average(shares, weights=weight))
+        return float(Truth(shares[None], weight, shard=truth.shard).mean(shares))
 
     return score
 

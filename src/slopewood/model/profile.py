@@ -44,7 +44,9 @@ class Profile:
         return Profile(spans, self.deciles + shift[: len(self.deciles), None])
 
 
-def merge_profiles(profiles: Sequence[Profile | None]) -> Profile | None:
+def merge_profiles(
+    profiles: Sequence[Profile | None], sizes: Sequence[int] | None = None
+) -> Profile | None:
     """The profile of several tables' rows together, or None if that of one is unknown."""
     known = [profile for profile in profiles if profile is not None]
     if len(known) < len(profiles):
@@ -54,8 +56,9 @@ def merge_profiles(profiles: Sequence[Profile | None]) -> Profile | None:
     parts = np.stack([p.spans[own] for p, own in zip(known, is_shared, strict=True)])
     spans = parts[0].copy()
     spans["low"] = np.fmin.reduce(parts["low"])
-    for name in "high", "missing", "rare":
-        spans[name] = np.fmax.reduce(parts[name])
+    spans["high"] = np.fmax.reduce(parts["high"])
+    for name in "missing", "rare":
+        spans[name] = np.average(parts[name], 0, sizes) if sizes else np.fmax.reduce(parts[name])
     # Deciles only mark a plot's axis, so those of one table serve.
     deciles = known[0].deciles
     return Profile(spans, deciles[is_shared[0]] if len(deciles) else deciles)

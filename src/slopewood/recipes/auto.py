@@ -64,7 +64,8 @@ def fit_by_recipe(session: Session, sets: Sequence[Examples], params: Params) ->
     folds: Sequence[Array | None] = [None]
     if len(sets) == 1:
         folds = choose_folds(sets[0], params, session.loss, session.seed, plan.n_folds, plan.share)
-        if sum(len(rows) for rows in folds if rows is not None) < plain.LEAST_HELD_OUT:
+        n_held = sum(len(rows) for rows in folds if rows is not None)
+        if sets[0].truth.shard.sum(n_held) < plain.LEAST_HELD_OUT:
             return plain.fit_plainly(session, sets, params, None)
     session.progress.begin("Trying and blending fits", None, None)
     session.progress.is_held = True
@@ -98,7 +99,8 @@ class Recipe:
         self._clock.share = _TRIALS_SHARE
         single = self._bench(self._single_schema())
         paired = self._with_pairs(single)
-        with open_crew(self._session, self._params, self._plan.n_abreast > 1) as crew:
+        is_abreast = self._plan.n_abreast > 1 and self._sets[0].truth.shard.is_whole
+        with open_crew(self._session, self._params, is_abreast) as crew:
             entrants = self._contest(crew, single, paired)
             baselines = [ensemble.baseline for ensemble in entrants[0].trial.ensembles]
             judge = Judge(self._session, self._sets, self._params.metric, self._folds, baselines)

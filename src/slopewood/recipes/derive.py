@@ -45,7 +45,9 @@ def single_columns(train: Examples, schema: Schema, rules: ColumnRules) -> list[
     for column, described in schema.encoded.items():
         if described.kind in (Kind.DATES, Kind.ZONED_DATES) and _is_free(schema, rules, column):
             seconds = train.table.column(column)
-            span = np.ptp(seconds[np.isfinite(seconds) & (True if weight is None else weight > 0)])
+            seconds = seconds[np.isfinite(seconds) & (True if weight is None else weight > 0)]
+            ends = np.array([seconds.max(initial=-np.inf), -seconds.min(initial=np.inf)])
+            span = train.truth.shard.max(ends).sum()
             found += [Derived(part, (column,)) for part, own in _CYCLES.items() if span > 1.5 * own]
     return found
 
@@ -69,12 +71,14 @@ def number_pairs(
     train: Examples, rules: ColumnRules, ranked: list[int], n_columns: int
 ) -> list[Derived]:
     """Arithmetic on each two of the first numeric columns, and the time between two dates."""
-    schema, numbers = train.table.schema, list[int]()
+    schema, numbers, shard = train.table.schema, list[int](), train.truth.shard
+    n_rows = shard.sum(len(train.truth))
+    probes = shard.find(np.arange(0, n_rows, n_rows // 1000 + 1))
     for column in ranked:
         if len(numbers) < n_columns and schema.column(column).kind is not Kind.CATEGORIES:
-            values = train.table.column(column)
+            values = shard.joined(train.table.column(column)[probes])
             # A split on a flag does all that arithmetic with it could.
-            if len(np.unique(values[:: len(values) // 1000 + 1])) > 2:
+            if len(np.unique(values)) > 2:
                 numbers.append(column)
     found = []
     for pair in filter(rules.may_interact, combinations(numbers, 2)):

@@ -1,22 +1,24 @@
 """Which training rows are set aside to be scored."""
 
+import math
 from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
-from slopewood.arrays import Array
+from slopewood.arrays import Array, Floats, Ints
 from slopewood.data.references import find_column
 from slopewood.data.values import refuse_rows
 from slopewood.losses.base import Loss
 from slopewood.params.shared import Params
-from slopewood.rng import Stream, generator
+from slopewood.rng import Stream, draw_key, uniform
+from slopewood.shards import Shard
 from slopewood.training.examples import Examples
 
 
 def _times(train: Examples, reference: str | int) -> Array:
     if reference is True:
-        return np.arange(len(train.truth))
+        return train.truth.shard.number(np.arange(len(train.truth)))
     schema = train.table.schema
     column = find_column(schema, reference, "validation_time", is_ordered=True)
     times, weight = train.table.column(column), train.truth.weight
@@ -34,19 +36,18 @@ def groups_of(train: Examples, params: Params) -> Array | None:
     )
 
 
-def _by_strata(rows: Array, strata: Array, share: float) -> Array:
-    """The first share of each stratum, which always keeps a training row."""
-    sizes = np.bincount(strata)
+def _by_strata(keys: Floats, strata: Ints, share: float, shard: Shard) -> Array:
+    """Which keys are in the lowest share of their stratum, which always keeps a training row."""
+    sizes = shard.sum(np.bincount(strata, minlength=shard.max(strata.max(initial=0)) + 1))
     n_held = np.minimum(np.rint(share * sizes), sizes - 1)
-    rank = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-    return rows[np.argsort(strata, kind="stable")][rank < np.repeat(n_held, sizes)]
+    return keys <= np.where(n_held > 0, shard.select(keys, None, strata, n_held), -1.0)[strata]
 
 
 def choose_holdout(train: Examples, params: Params, loss: Loss, seed: int) -> Array:
     """About `validation_fraction` of the rows of positive weight: the latest, or random ones."""
-    truth, share, rng = train.truth, params.validation_fraction, generator(seed, Stream.HOLDOUT)
+    truth, share, shard = train.truth, params.validation_fraction, train.truth.shard
     rows = np.arange(len(truth)) if truth.weight is None else np.flatnonzero(truth.weight)
-    groups = groups_of(train, params)
+    groups, key = groups_of(train, params), draw_key(seed, Stream.HOLDOUT)
     if params.validation_time is not None and params.validation_time is not False:
         keys = _times(train, params.validation_time)[rows].astype(np.float64)
         if groups is not None:
@@ -54,12 +55,13 @@ def choose_holdout(train: Examples, params: Params, loss: Loss, seed: int) -> Ar
             np.maximum.at(latest, groups[rows], keys)
             keys = latest[groups[rows]]
     elif groups is not None:
-        keys = rng.permutation(groups.max() + 1)[groups[rows]]
+        keys = uniform(key, shard.first_numbers(groups)[rows])
     else:
-        rows = rng.permutation(rows)
-        return np.sort(_by_strata(rows, loss.strata(truth)[rows].astype(np.int32), share))
-    first = np.quantile(keys, 1 - share, method="higher")
-    return rows[keys >= first] if first > keys.min() else rows[keys > first]
+        strata = loss.strata(truth)[rows].astype(np.intp)
+        return rows[_by_strata(uniform(key, shard.number(rows)), strata, share, shard)]
+    rank = math.ceil((shard.sum(len(rows)) - 1) * (1 - share)) + 1
+    first = shard.select(keys, None, np.zeros(len(keys), np.intp), [rank])[0]
+    return rows[keys >= first] if shard.any((keys < first).any()) else rows[keys > first]
 
 
 def choose_folds(
@@ -70,7 +72,7 @@ def choose_folds(
     folds, own, left = list[Array](), copy(params), train
     for index in range(1 if is_timed else min(n_folds, int(1 / share + 1e-9))):
         own.validation_fraction = min(share / (1 - index * share), 1.0)
-        if len(rows := choose_holdout(left, own, loss, seed)):
+        if train.truth.shard.any(len(rows := choose_holdout(left, own, loss, seed))):
             folds.append(rows)
             left = replace(left, truth=left.truth.without(rows))
     return folds

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import replace
+from pathlib import Path
 
 from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.errors import ParameterError
@@ -13,6 +14,7 @@ from slopewood.params.shared import Params
 from slopewood.params.usual import settled as settled
 from slopewood.recipes.holdout import choose_holdout
 from slopewood.threads import Team, count_threads
+from slopewood.training.checkpoints import Folder, Store
 from slopewood.training.columns import with_statistics
 from slopewood.training.examples import Examples, with_schema
 from slopewood.training.settings import seed_of
@@ -26,15 +28,19 @@ _CELLS_PER_THREAD = 10_000
 
 
 @contextmanager
-def open_session(train: Examples, loss: Loss, params: Params) -> Iterator[Session]:
+def open_session(
+    train: Examples, loss: Loss, params: Params, store: Store | None = None
+) -> Iterator[Session]:
     """Threads for the fits inside; their checkpoints are deleted if all succeed."""
     n_cells = train.table.n_rows * train.table.schema.n_columns
     team = Team(min(count_threads(params.n_jobs), n_cells // _CELLS_PER_THREAD + 1))
+    if params.checkpoint is not None:
+        store = store or Folder(Path(params.checkpoint))
     with team, closing(Progress(params.verbose)) as bar:
-        session = Session(team, loss, seed_of(params.random_state), Clock(params.time_limit), bar)
-        yield session
-    for path in session.checkpoints:
-        path.unlink(missing_ok=True)
+        clock = Clock(params.time_limit, train.truth.shard)
+        yield Session(team, loss, seed_of(params.random_state), clock, bar, store)
+    if store:
+        store.clear()
 
 
 def refresh(session: Session, sets: Sequence[Examples], params: Params, old: Ensemble) -> Fitted:
@@ -67,11 +73,11 @@ def fit_plainly(
             "training row. Pass one, or set n_estimators to an integer."
         )
     held_out = choose_holdout(train, params, loss, session.seed)
-    if len(held_out) < LEAST_HELD_OUT:
+    if (n_held := train.truth.shard.sum(len(held_out))) < LEAST_HELD_OUT:
         if params.early_stopping_rounds:
             raise ParameterError(
                 f"early_stopping_rounds needs {LEAST_HELD_OUT} held-out rows, but "
-                f"validation_fraction={params.validation_fraction} gives {len(held_out)}."
+                f"validation_fraction={params.validation_fraction} gives {n_held}."
             )
         return whole.fit(params, Run(_ROUNDS_WITHOUT_HOLDOUT))
     part = whole

@@ -4,7 +4,7 @@ Work is counted in histogram updates, never in seconds, so the model does not de
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,14 +89,17 @@ def _haste(n_outputs: int) -> float:
 
 def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) -> Plan:
     """The plan for a training set."""
-    effort, weight, cells = EFFORTS[params.effort], train.truth.weight, train.table.sparse
-    n_rows = len(train.truth) if weight is None else int(np.count_nonzero(weight))
+    effort, n_rows, cells = EFFORTS[params.effort], train.truth.n_counted, train.table.sparse
+    # Slopes and pairs need raw cells, which a table that is larger than memory has only on disk.
+    is_spilled = train.table.is_spilled
     share = params.validation_fraction
     if not is_set(params, "validation_fraction"):
         share = min(share, _MOST_HELD_OUT / n_rows)
     rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
     rate *= effort.pace * _haste(loss.n_outputs)
     listed = members.for_table(loss.n_outputs, n_rows >= _LARGE, effort.n_members == 1)
+    if is_spilled:
+        listed = [replace(own, settings=own.settings | {"linear_leaves": False}) for own in listed]
     return Plan(
         effort=effort,
         members=listed[: min(effort.n_members, 3 if n_rows < _TINY else len(listed))],
@@ -108,7 +111,7 @@ def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) ->
         refits=share > _LEAST_REFIT_SHARE and not has_eval_set,
         takes_statistics=not is_set(params, "target_statistics")
         and loss.n_statistics <= _MOST_STATISTICS,
-        takes_pairs=cells is None and effort.n_paired > 0 and n_rows >= _TINY,
+        takes_pairs=cells is None and not is_spilled and effort.n_paired > 0 and n_rows >= _TINY,
         scout_share=min(_SCOUTED_ROWS / n_rows, 1.0),
         n_rows=n_rows,
         n_outputs=loss.n_outputs,

@@ -142,7 +142,7 @@ class Judge:
         self.name, self.sign, self._score = bind_metrics(metric, self._loss, self._truth)[-1]
 
     def __len__(self) -> int:
-        return len(self._truth)
+        return self._truth.shard.sum(len(self._truth))
 
     def __call__(self, output: Floats) -> float:
         """Lower is better."""

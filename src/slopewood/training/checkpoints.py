@@ -4,10 +4,9 @@ import hashlib
 import io
 import zipfile
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -54,33 +53,69 @@ def digest(sets: Sequence[Examples], params: Params, *others: Any) -> str:
     return found.hexdigest()[:20]
 
 
-class Checkpoint:
-    """Saves the grown rounds, every row's margins and the scores."""
+class Store(Protocol):
+    """Where one call of `fit` keeps its checkpoints."""
 
-    def __init__(self, folder: Path, name: str, every: int, schema: Schema) -> None:
+    def read(self, name: str) -> tuple[str, bytes | None]:
+        """A checkpoint's place, and its contents if there are any."""
+
+    def write(self, name: str, contents: bytes) -> None:
+        """Replace a checkpoint whole."""
+
+    def clear(self) -> None:
+        """Delete those that were asked for."""
+
+
+class Folder:
+    """A store on this machine's disk."""
+
+    def __init__(self, folder: Path, prefix: str = "") -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.path, self._every, self._schema = folder / f"{name}.checkpoint", every, schema
+        self._folder, self._prefix, self._paths = folder, prefix, dict[str, Path]()
+
+    def read(self, name: str) -> tuple[str, bytes | None]:
+        path = self._paths[name] = self._folder / f"{self._prefix}{name}.checkpoint"
+        return str(path), path.read_bytes() if path.exists() else None
+
+    def write(self, name: str, contents: bytes) -> None:
+        native.write(self._paths[name], contents)
+
+    def clear(self) -> None:
+        for path in self._paths.values():
+            path.unlink(missing_ok=True)
+
+
+class Checkpoint:
+    """Saves the grown rounds, the scores and, unless `margin` is None, every row's margins."""
+
+    def __init__(
+        self, store: Store, name: str, every: int, schema: Schema, margin: Floats | None
+    ) -> None:
+        self._store, self._name, self._every = store, name, every
+        self._schema, self._margin = schema, margin
         self._watches: Sequence[Watch] = ()
         self._scores: list[Scores] = []
         self.is_finished = False
 
-    def load(self, history: History, margin: Floats) -> None:
+    def load(self, history: History) -> None:
         """Restore what was saved, if anything was."""
-        with suppress(FileNotFoundError), self.path.open("rb") as file:
-            try:
-                with np.load(file) as saved:
-                    model, state = native.parse(io.BytesIO(saved["model"].tobytes()))
-                    fits = model.schema.n_inputs == self._schema.n_inputs
-                    require(
-                        fits and model.ensemble.n_outputs == len(margin), "it is of another fit"
-                    )
-                    margin[:] = saved["margin"]
-                self._scores, self.is_finished = state["scores"], state["is_finished"]
-            except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile) as error:
-                raise ModelFileError(
-                    f"the checkpoint {self.path} is damaged; delete it to start again."
-                ) from error
-            history.grown = model.ensemble.rounds()
+        place, contents = self._store.read(self._name)
+        if contents is None:
+            return
+        try:
+            with np.load(io.BytesIO(contents)) as saved:
+                model, state = native.parse(io.BytesIO(saved["model"].tobytes()))
+                shape = model.schema.n_inputs, model.ensemble.n_outputs
+                wanted = self._schema.n_inputs, history.earlier.n_outputs
+                require(shape == wanted, "it is of another fit")
+                if self._margin is not None:
+                    self._margin[:] = saved["margin"]
+            self._scores, self.is_finished = state["scores"], state["is_finished"]
+        except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile) as error:
+            raise ModelFileError(
+                f"the checkpoint {place} is damaged; delete it to start again."
+            ) from error
+        history.grown = model.ensemble.rounds()
 
     def watch(self, watches: Sequence[Watch]) -> None:
         """Give the watches their saved scores, and keep those from now on."""
@@ -94,5 +129,7 @@ class Checkpoint:
         model = Model(self._schema, Ensemble.of(history.earlier.baseline, history.grown))
         state = {"scores": [watch.scores for watch in self._watches], "is_finished": is_finished}
         contents, trees = io.BytesIO(), np.frombuffer(native.to_bytes(model, state), np.uint8)
-        np.savez(contents, model=trees, margin=rows.margins(slice(None)))
-        native.write(self.path, contents.getvalue())
+        np.savez(
+            contents, model=trees, margin=() if self._margin is None else rows.margins(slice(None))
+        )
+        self._store.write(self._name, contents.getvalue())

@@ -44,7 +44,7 @@ def policy_of(params: Params, n_rows: int) -> Policy:
 def has_unit_hessians(loss: Loss, truth: Truth) -> bool:
     """Whether every row's Hessian is 1, or else 0."""
     is_even = truth.weight is None or bool(((truth.weight == 0) | (truth.weight == 1)).all())
-    return isinstance(loss, Pointwise) and loss.counts_rows and is_even
+    return isinstance(loss, Pointwise) and loss.counts_rows and not truth.shard.any(not is_even)
 
 
 def rules_of(params: Params, loss: Loss, truth: Truth) -> Rules:
@@ -62,7 +62,10 @@ def draw_of(params: Params, train: Examples) -> Draw:
     if is_grouped and train.truth.group is None:
         raise ParameterError("sampling='group' needs fit's group.")
     shares = None if train.shares is None else share * train.shares
-    groups = train.truth.group if is_grouped else None
+    truth = train.truth
+    groups = truth.shard.numbers
+    if is_grouped and truth.group is not None:
+        groups = truth.shard.first_numbers(truth.group)
     return Draw(share, 0, shares, groups, params.sampling == "gradient")
 
 

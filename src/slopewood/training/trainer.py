@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu.bins import bin_tables
 from slopewood.backends.cpu.rows import Binned, CpuRows, Growth
+from slopewood.backends.cpu.sharing import SharedRows
 from slopewood.boosting.callbacks import Clock, Progress, Scores, UserCallbacks, Watch
 from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import Dart, Dropout, History, Schedule
@@ -35,7 +35,7 @@ from slopewood.params.usual import settled
 from slopewood.predict.predictor import Predictor
 from slopewood.threads import Team
 from slopewood.training import settings
-from slopewood.training.checkpoints import Checkpoint, digest
+from slopewood.training.checkpoints import Checkpoint, Store, digest
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
 
@@ -49,7 +49,7 @@ class Session:
     seed: int
     clock: Clock
     progress: Progress
-    checkpoints: list[Path] = field(default_factory=list)  # to delete once all are done
+    store: Store | None = None  # for checkpoints
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,14 @@ class Trainer:
             features = find_features(tables, truth.weight, max_bins, seed, team.size)
         if params.splits == "approx" and not settings.has_unit_hessians(self._loss, truth):
             recutter = Recutter(tables[0], features, truth.weight, int(params.max_bins), seed)
-        return Binned(tables, features, bin_tables(team.board, tables, features), recutter)
+        has_slope = (
+            ColumnRules.of(params, self._schema, self._loss).has_slope
+            if tables[0].is_spilled
+            else None
+        )
+        return Binned(
+            tables, features, bin_tables(team.board, tables, features), recutter, has_slope
+        )
 
     def on(self, session: Session) -> "Trainer":
         """A trainer with the same bins, for another thread."""
@@ -107,17 +114,16 @@ class Trainer:
         truth = train.truth if run.held_out is None else train.truth.without(run.held_out)
         columns = ColumnRules.of(params, self._schema, loss)
         history = History(run.earlier or Ensemble.of(self._baseline(truth)))
-        margin, checkpoint = self._margins(history.earlier), None
-        if params.checkpoint is not None:
-            name = digest(self._sets, params, margin, run.held_out, run.n_rounds, run.patience)
-            folder = Path(params.checkpoint)
-            checkpoint = Checkpoint(folder, name, params.checkpoint_every, self._schema)
-            checkpoint.load(history, margin)
-            session.checkpoints.append(checkpoint.path)
+        margin = self._margins(history.earlier)
+        checkpoint = self._checkpoint(params, run, margin, history)
+        schedule = self._schedule(params, history, run)
+        if history.grown and not truth.shard.is_whole:
+            margin = self._margins(schedule.result(history, len(history.grown)))
         growth = self._growth(params, truth, columns, run)
-        rows = CpuRows(session.team, self._binned, truth, margin, loss, growth, session.seed)
+        back_end = CpuRows if truth.shard.is_whole else SharedRows
+        rows = back_end(session.team, self._binned, truth, margin, loss, growth, session.seed)
         learners = self._learners(params, rows, growth, columns, history, run.refreshed)
-        schedule, watches = self._schedule(params, history, run), self._watches(params, rows, run)
+        watches = self._watches(params, rows, run)
         callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
         if checkpoint:
             checkpoint.watch(watches)
@@ -128,6 +134,22 @@ class Trainer:
         n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
         return Fitted(self._schema, schedule.result(history, n_grown), scores)
+
+    def _checkpoint(
+        self, params: Params, run: Run, margin: Floats, history: History
+    ) -> Checkpoint | None:
+        """Shards may be laid out anew, so they keep no margins; their store names the data."""
+        if params.checkpoint is None or (store := self._session.store) is None:
+            return None
+        is_whole = self._sets[0].truth.shard.is_whole
+        sets, rows = (self._sets, (margin, run.held_out)) if is_whole else ((), ())
+        name, every = (
+            digest(sets, params, *rows, run.n_rounds, run.patience),
+            params.checkpoint_every,
+        )
+        checkpoint = Checkpoint(store, name, every, self._schema, margin if is_whole else None)
+        checkpoint.load(history)
+        return checkpoint
 
     def _baseline(self, truth: Truth) -> Floats:
         if self._sets[0].start_margin is not None:
@@ -155,7 +177,7 @@ class Trainer:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _growth(self, params: Params, truth: Truth, columns: ColumnRules, run: Run) -> Growth:
-        policy, refreshed = settings.policy_of(params, len(truth)), run.refreshed
+        policy, refreshed = settings.policy_of(params, truth.shard.sum(len(truth))), run.refreshed
         if refreshed:
             policy = policy._replace(
                 max_leaves=int(np.diff(refreshed.starts[:, 0]).max(initial=1) + 1) // 2,
@@ -231,7 +253,9 @@ class Trainer:
         train = self._sets[0]
         for column in np.flatnonzero(rules.signs * rules.has_slope).tolist():
             values = train.table.column(column)
-            curve = curve_of(column, rules.signs[column], values, train.truth.weight)
+            curve = curve_of(
+                column, rules.signs[column], values, train.truth.weight, train.truth.shard
+            )
             if curve and column not in rules.extrapolated:
                 yield CurveLearner(curve, float(params.reg_lambda), most_change, earlier)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from slopewood.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix
+from slopewood.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, spilled
 from slopewood.data.features import Feature, stack_sparse
 from slopewood.data.search import MOST_EDGES, bin_values, ladders
 from slopewood.data.table import Table
@@ -29,7 +29,15 @@ class DenseBins(NamedTuple):
 
     columns: Array  # (features, rows)
     panels: Array
-    n_train: int
+    n_rows: int  # in a panel
+    n_packed: int
+
+
+class PanelBins(NamedTuple):
+    """Every cell once, for a table that is larger than memory. Partitioning is slower."""
+
+    panels: Array
+    n_rows: int
     n_packed: int
 
 
@@ -42,6 +50,9 @@ class SparseBins(NamedTuple):
     rows: NDArray[np.int32]
     feature_starts: Ints
     zero_bins: Array
+
+
+Bins = DenseBins | PanelBins | SparseBins
 
 
 def tile_starts(n_bins: Ints) -> Ints:
@@ -63,28 +74,49 @@ def panel_stride(n_features: int, panel: int) -> int:
     return 4 if width <= 4 else 8 if width <= 8 else 16 if width <= 16 else PANEL
 
 
-def bin_tables(
-    board: Board, tables: Sequence[Table], features: Sequence[Feature]
-) -> DenseBins | SparseBins:
+def bin_tables(board: Board, tables: Sequence[Table], features: Sequence[Feature]) -> Bins:
     """Bin the training table, followed by any others."""
     dtype = np.min_scalar_type(max((feature.n_bins for feature in features), default=1) - 1)
     if tables[0].sparse is not None:
         return _bin_sparse(tables, features, dtype)
     n_rows, n_train = sum(table.n_rows for table in tables), tables[0].n_rows
+    n_full = max(len(features) - 1, 0) // PANEL
+    width = n_full * PANEL + panel_stride(len(features), n_full)
+    if tables[0].is_spilled:
+        bins = PanelBins(spilled(n_rows * width, dtype), n_rows, len(features))
+        _bin_panels(board, tables, features, bins)
+        return bins
     columns = np.empty((len(features), n_rows), dtype)
+    _bin_columns(board, tables, features, columns)
+    panels = aligned_zeros(n_train * width, dtype)
+    return pack(board, DenseBins(columns, panels, n_train, 0), np.arange(len(features)))
+
+
+def _bin_columns(
+    board: Board, tables: Sequence[Table], features: Sequence[Feature], columns: Array
+) -> None:
     start = 0
     for table in tables:
         _bin_dense(board, table, features, columns, start)
         start += table.n_rows
-    n_full = max(len(features) - 1, 0) // PANEL
-    panels = aligned_zeros(n_train * (n_full * PANEL + panel_stride(len(features), n_full)), dtype)
-    return pack(board, DenseBins(columns, panels, n_train, 0), np.arange(len(features)))
+
+
+def _bin_panels(
+    board: Board, tables: Sequence[Table], features: Sequence[Feature], bins: PanelBins
+) -> None:
+    """A panel at a time. Its columns take less room than the gradients later will."""
+    columns = np.empty((min(len(features), PANEL), bins.n_rows), bins.panels.dtype)
+    for first in range(0, len(features), PANEL):
+        own = features[first : first + PANEL]
+        _bin_columns(board, tables, own, columns)
+        panel = DenseBins(columns, bins.panels[first * bins.n_rows :], bins.n_rows, 0)
+        pack(board, panel, np.arange(len(own)))
 
 
 def pack(board: Board, bins: DenseBins, features: Ints) -> DenseBins:
     """Overwrite the panels with some of the features."""
     quads = bins.panels.view(f"u{QUAD * bins.panels.itemsize}")
-    _fill_panels(board, -(-bins.n_train // _TASK_ROWS), bins.columns, features, bins.n_train, quads)
+    _fill_panels(board, -(-bins.n_rows // _TASK_ROWS), bins.columns, features, bins.n_rows, quads)
     return bins._replace(n_packed=len(features))
 
 
@@ -114,7 +146,11 @@ def _bin_dense(
         columns[index, start : start + table.n_rows] = features[index].bins(values)
 
     others = [index for index in range(len(features)) if index not in quick]
-    map_threads(bin_slowly, others, int(board[N_MEMBERS]) if table.n_rows > _TASK_ROWS else 1)
+    map_threads(
+        bin_slowly,
+        others,
+        1 if table.n_rows <= _TASK_ROWS or table.is_spilled else int(board[N_MEMBERS]),
+    )
 
 
 @parallel

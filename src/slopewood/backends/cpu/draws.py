@@ -7,6 +7,7 @@ from slopewood.backends.cpu.gradients import Gradients, weigh
 from slopewood.growth.sampling import Draw
 from slopewood.jit import unsigned
 from slopewood.rng import uniform
+from slopewood.shards import Shard
 from slopewood.spread import Board, parallel
 
 _PROBES = 4096
@@ -39,6 +40,7 @@ def _draw_by_gradient(
     grad_scale: float,
     hess_scale: float,
     key: int,
+    numbers: Ints,
     factors: Floats,
     drawn: Gradients,
 ) -> None:
@@ -55,18 +57,21 @@ def _draw_by_gradient(
             )
     for i in range(len(own)):
         chance = min(np.sqrt(own[i]), 1.0)
-        own[i] = 1.0 / chance if uniform(key, start + i) < chance else 0.0
+        number = numbers[start + i] if len(numbers) else start + i
+        own[i] = 1.0 / chance if uniform(key, number) < chance else 0.0
     weigh(drawn, block)
 
 
-def _gradient_scales(source: Gradients, share: float) -> tuple[float, float]:
+def _gradient_scales(
+    source: Gradients, share: float, shard: Shard, probes: Ints
+) -> tuple[float, float]:
     """Factors that make a row's chance the length of its scaled gradients and Hessians.
 
     They come from evenly spaced rows. Sums stay unbiased whatever the factors are.
     """
-    pairs, stride = source.pairs, 2 * (source.pairs.shape[1] // (2 * _PROBES) | 1)
-    grad_unit, hess_unit = source.peaks.max(axis=(0, 1)).clip(1e-300)
-    grad, hess = np.abs(pairs[:, ::stride]) / grad_unit, pairs[:, 1::stride] / hess_unit
+    grad_unit, hess_unit = shard.max(source.peaks.max(axis=(0, 1))).clip(1e-300)
+    grad, hess = shard.joined(np.stack([source.pairs[:, 2 * probes + part] for part in (0, 1)]))
+    grad, hess = np.abs(grad) / grad_unit, hess / hess_unit
     typical_step = np.sqrt(_HESS_SHARE) * (grad.sum() / (hess.sum() or 1.0) or 1.0)
     sizes = np.sort(np.sqrt((grad**2 + (typical_step * hess) ** 2).sum(axis=0)))
     sizes = sizes[sizes > 0]
@@ -81,7 +86,9 @@ def _gradient_scales(source: Gradients, share: float) -> tuple[float, float]:
 class Drawer:
     """Gives the gradients that a tree learns from. Their `weight` is positive in sampled rows."""
 
-    def __init__(self, board: Board, source: Gradients) -> None:
+    def __init__(self, board: Board, source: Gradients, shard: Shard) -> None:
+        n_rows = shard.sum(source.pairs.shape[1] // 2)
+        self._shard, self._probes = shard, shard.find(np.arange(0, n_rows, n_rows // _PROBES | 1))
         self._board, self._source, self._kept = board, source, np.zeros(source.pairs.shape[1] // 2)
         pairs = aligned_zeros(source.pairs.size, np.float64).reshape(source.pairs.shape)
         self._drawn = Gradients(
@@ -91,11 +98,13 @@ class Drawer:
     def draw(self, draw: Draw) -> Gradients:
         """Sample the source's current gradients."""
         board, source, n_blocks = self._board, self._source, self._source.peaks.shape[1]
+        groups = np.empty(0, np.int64) if draw.groups is None else draw.groups
         if draw.by_gradient:
-            scales = _gradient_scales(source, draw.share)
-            _draw_by_gradient(board, n_blocks, source, *scales, draw.key, self._kept, self._drawn)
+            scales = _gradient_scales(source, draw.share, self._shard, self._probes)
+            _draw_by_gradient(
+                board, n_blocks, source, *scales, draw.key, groups, self._kept, self._drawn
+            )
             return self._drawn
         shares = np.empty(0) if draw.shares is None else draw.shares
-        groups = np.empty(0, np.int64) if draw.groups is None else draw.groups
         _draw_units(board, n_blocks, source, draw.share, draw.key, shares, groups, self._kept)
         return source._replace(weight=self._drawn.weight)

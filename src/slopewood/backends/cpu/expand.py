@@ -10,23 +10,25 @@ from typing import NamedTuple
 import numpy as np
 
 from slopewood.arrays import Ints, Records
-from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.backends.cpu.bins import Bins
 from slopewood.backends.cpu.categories import Group
 from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms, combine, fill
 from slopewood.backends.cpu.packing import CHUNK, Packed
 from slopewood.backends.cpu.partition import Partition, count_rows
 from slopewood.backends.cpu.search import Search, search_tile
-from slopewood.growth.frontier import N_BATCH, N_OPEN, Frontier, Policy
+from slopewood.growth.frontier import N_BATCH, N_NODES, N_OPEN, Frontier, Policy
 from slopewood.growth.sampling import node_features
 from slopewood.growth.split import Rules, beats
 from slopewood.jit import rule, signed, step
-from slopewood.spread import N_MEMBERS, Board, spread
+from slopewood.spread import N_MEMBERS, Board, call, spread
 
 JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
 MOST_JOBS = 1024
 SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
+PARTS_PER_THREAD = 4
 _LEAST_PART_ROWS = 500
+COUNTS, HISTOGRAMS = range(2)  # what shards exchange
 
 
 class Plan(NamedTuple):
@@ -44,6 +46,7 @@ class Plan(NamedTuple):
     scratch_size: int
     panel_tiles: int
     least_kept_rows: int
+    exchange: int  # a function that sums the new nodes' counts or the jobs' parts over shards; or 0
 
 
 @rule
@@ -54,11 +57,12 @@ def _may_split(frontier: Frontier, policy: Policy, node: int) -> bool:
 
 @step
 def _add_job(
-    plan: Plan, frontier: Frontier, policy: Policy, index: int, node: int, sibling: int
+    plan: Plan, frontier: Frontier, policy: Policy, index: int, node: int, sibling: int, n_here: int
 ) -> None:
     job = plan.jobs[index]
-    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, frontier.nodes[node].n_rows, 0
-    has_heirs = frontier.depth[node] + 1 < policy.max_depth and job.n_rows >= plan.least_kept_rows
+    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, n_here, 0
+    is_large = frontier.nodes[node].n_rows >= plan.least_kept_rows
+    has_heirs = frontier.depth[node] + 1 < policy.max_depth and is_large
     if _may_split(frontier, policy, node) and (has_heirs or policy.is_symmetric):
         for slot in range(len(plan.owners)):
             if plan.owners[slot] < 0:
@@ -83,9 +87,7 @@ def _plan_jobs(
         if not is_root:
             slot, small = slots[frontier.batch[i]], signed(frontier.nodes[frontier.batch[i]].left)
             large = small + 1
-        if count_rows(partition, frontier.nodes, small) > count_rows(
-            partition, frontier.nodes, large
-        ):
+        if frontier.nodes[small].n_rows > frontier.nodes[large].n_rows:
             small, large = large, small
         slots[small] = slots[large] = -1
         is_wanted = _may_split(frontier, policy, large)
@@ -94,27 +96,32 @@ def _plan_jobs(
         for side in range(is_wanted * (1 if is_root or slot >= 0 else 2)):
             node = large if side else small
             if slot >= 0 or _may_split(frontier, policy, node):
-                _add_job(plan, frontier, policy, n_jobs, node, large if slot >= 0 else -1)
+                sibling, n_here = large if slot >= 0 else -1, count_rows(partition, node)
+                _add_job(plan, frontier, policy, n_jobs, node, sibling, n_here)
                 n_jobs += 1
     return int(n_jobs)
 
 
 @step
 def _plan_parts(plan: Plan, n_jobs: int, n_panels: int, n_threads: int) -> int:
-    """Cut up the jobs that would keep other threads waiting; count the parts."""
+    """Cut up the jobs that would keep other threads waiting; count the parts.
+
+    Among shards every job has a part, which is what they exchange.
+    """
     total = n_parts = 0
     for index in range(n_jobs):
         total += (plan.jobs[index].n_rows + SEARCH_ROWS) * n_panels
     fair = total // n_threads
-    share = max(2 * total // max(len(plan.parts), 1) + 1, CHUNK // 2)
-    for index in range(n_jobs if n_threads > 1 else 0):
+    share = max(2 * total // (PARTS_PER_THREAD * n_threads) + 1, CHUNK // 2)
+    for index in range(n_jobs if n_threads > 1 or plan.exchange else 0):
         job = plan.jobs[index]
         wanted = -(-job.n_rows // share)
         if job.n_rows + SEARCH_ROWS > fair + fair // 2:
             wanted = max(wanted, job.n_rows // _LEAST_PART_ROWS, 1)
-        elif wanted < 2:
+        elif wanted < 2 and not plan.exchange:
             continue
-        job.first_part, job.n_parts = n_parts, min(wanted, n_threads, len(plan.parts) - n_parts)
+        room = len(plan.parts) - n_parts - (n_jobs - 1 - index if plan.exchange else 0)
+        job.first_part, job.n_parts = n_parts, min(max(wanted, 1), n_threads, room)
         n_parts += job.n_parts
     # In this order a thread tends to get the rows that it has just partitioned.
     n_listed = 0
@@ -135,7 +142,7 @@ def _work(
     searches: bool,
     plan: Plan,
     histograms: Histograms,
-    bins: DenseBins | SparseBins,
+    bins: Bins,
     partition: Partition,
     search: Search,
     packed: Packed,
@@ -204,7 +211,7 @@ def find_splits(
     frontier: Frontier,
     plan: Plan,
     histograms: Histograms,
-    bins: DenseBins | SparseBins,
+    bins: Bins,
     partition: Partition,
     search: Search,
     packed: Packed,
@@ -214,8 +221,14 @@ def find_splits(
     """Build the histograms of the new leaves and, unless they share one, find their splits."""
     n_tiles, n_parents = len(histograms.tile_starts) - 1, max(frontier.sizes[N_BATCH], 1)
     n_panels, policy = -(-n_tiles // plan.panel_tiles), frontier.policy
-    for start in range(0, n_parents, MOST_JOBS // 2):
-        stop = min(start + MOST_JOBS // 2, n_parents)
+    n_nodes, stride = frontier.sizes[N_NODES], max(len(plan.jobs) // 2, 1)
+    first_new = n_nodes - max(2 * frontier.sizes[N_BATCH], 1)
+    for node in range(first_new, n_nodes):
+        frontier.nodes[node].n_rows = count_rows(partition, node)
+    if plan.exchange:
+        call(plan.exchange, COUNTS, first_new, n_nodes)
+    for start in range(0, n_parents, stride):
+        stop = min(start + stride, n_parents)
         n_jobs = _plan_jobs(plan, partition, frontier, policy, start, stop)
         if extras is not None:
             for i in range(0 if policy.is_symmetric else 2 * n_jobs):
@@ -230,6 +243,8 @@ def find_splits(
             flags = phase == 0, not policy.is_symmetric
             shared = plan, histograms, bins, partition, search, packed, rules, extras
             _spread_work(board, n_tasks, flags + shared)
+            if plan.exchange and phase == 0:
+                call(plan.exchange, HISTOGRAMS, n_jobs, n_parts)
         for index in range(n_jobs):
             job = plan.jobs[index]
             for side in range(1 + (job.sibling >= 0)):

@@ -142,12 +142,12 @@ def gradient_pass(
             (gradients, read_only(loss.targets(truth)), margin),
             np.empty((len(margin), n_blocks)),
         )
-        mass = len(truth) if truth.weight is None else truth.weight.sum()
+        mass = truth.shard.sum(len(truth) if truth.weight is None else truth.weight.sum())
 
         def run_rule(_: int) -> None:
             if loss.is_smoothed:
                 _sum_roots(board, n_blocks, *rows, sums)
-                settings[:, 1] = (sums.sum(axis=1) / mass) ** 2
+                settings[:, 1] = (truth.shard.sum(sums.sum(axis=1)) / mass) ** 2
             run(board, n_blocks, *rows, settings)
 
         return run_rule

@@ -1,7 +1,7 @@
 """Growing as much of a tree as is quick in one compiled call."""
 
 from slopewood.arrays import Array, Ints
-from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.backends.cpu.bins import Bins
 from slopewood.backends.cpu.expand import SEARCH_ROWS, Plan, find_splits
 from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms
@@ -23,7 +23,7 @@ def expand(
     frontier: Frontier,
     plan: Plan,
     histograms: Histograms,
-    bins: DenseBins | SparseBins,
+    bins: Bins,
     partition: Partition,
     search: Search,
     packed: Packed,

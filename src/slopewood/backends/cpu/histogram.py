@@ -9,7 +9,16 @@ counted, one of counts. With vector leaves, each tile holds one such *plane* for
 from typing import NamedTuple
 
 from slopewood.arrays import Floats, Ints
-from slopewood.backends.cpu.bins import PANEL, QUAD, TILE, DenseBins, SparseBins, panel_stride
+from slopewood.backends.cpu.bins import (
+    PANEL,
+    QUAD,
+    TILE,
+    Bins,
+    DenseBins,
+    PanelBins,
+    SparseBins,
+    panel_stride,
+)
 from slopewood.backends.cpu.packing import CHUNK, COUNT_BITS, Packed
 from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
@@ -58,7 +67,7 @@ def _add_quads(
     """Add rows to runs of four features, from a tile's first on."""
     panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
     stride, panels = panel_stride(bins.n_packed, panel), bins.panels
-    origin, last = panel * PANEL * bins.n_train + skipped, len(starts) - 1
+    origin, last = panel * PANEL * bins.n_rows + skipped, len(starts) - 1
     own = starts[tile], starts[tile + 1], starts[min(tile + 2, last)], starts[min(tile + 3, last)]
     first_cells = (vector(own) - starts[tile - skipped // TILE]) * TILE
     for i in range(n_rows):
@@ -125,7 +134,9 @@ def _add_sparse(
         _add(cells, zero, total, is_wide)
 
 
-_add_rows = by_first_argument({DenseBins: _add_dense, SparseBins: _add_sparse})
+_add_rows = by_first_argument(
+    {DenseBins: _add_dense, PanelBins: _add_dense, SparseBins: _add_sparse}
+)
 
 
 @step
@@ -167,7 +178,7 @@ def _flush(
 def fill(
     histograms: Histograms,
     member: int,
-    bins: DenseBins | SparseBins,
+    bins: Bins,
     partition: Partition,
     packed: Packed,
     node: int,

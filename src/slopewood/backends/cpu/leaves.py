@@ -4,9 +4,10 @@ import numpy as np
 
 from slopewood.arrays import Floats, Ints, Matrix, Records, SparseMatrix
 from slopewood.backends.cpu.partition import SAMPLED, Partition
-from slopewood.jit import kernel, unsigned
+from slopewood.jit import kernel, rule, unsigned
 from slopewood.ordering import select
 from slopewood.predict.walk import leaf_output, prefetch_cell
+from slopewood.shards import REACHED
 from slopewood.simd import lane, load, prefetch, splat, store
 from slopewood.spread import Board, parallel, spread
 
@@ -45,6 +46,12 @@ def sum_leaves(
             nodes[index].grad_sum, nodes[index].hess_sum = lane(total, 0), lane(total, 1)
 
 
+@rule
+def quantile_rank(level: float, size: float, weight: float, is_even: bool) -> float:
+    """Equal weights interpolate at this rank; others take the first value that reaches it."""
+    return min(max((size + 1) * level, 1.0), size) if is_even else level * weight * REACHED
+
+
 def _leaf_quantile(
     index: int,
     member: int,
@@ -69,7 +76,7 @@ def _leaf_quantile(
     for i in range(size if len(weight) else 0):
         whole, is_even = whole + masses[i], is_even and masses[i] == masses[0]
     if size:
-        rank = min(max((size + 1) * level, 1.0), size) if is_even else level * whole
+        rank = quantile_rank(level, size, whole, is_even)
         whole_rank = np.floor(rank) if is_even else rank
         low, high = select(values[:size], masses[: 0 if is_even else size], whole_rank)
         nodes[index].value = low + (rank - whole_rank) * (high - low)
@@ -89,10 +96,7 @@ def set_quantiles(
     starts: Ints,
     scratch: Floats,
 ) -> None:
-    """Set each leaf's value to a quantile of all its training rows, sampled or not.
-
-    Equal weights interpolate at rank (n + 1) * level; others take the first value that reaches it.
-    """
+    """Set each leaf's value to a quantile of all its training rows, sampled or not."""
     for index in range(len(nodes)):
         starts[index + 1] = starts[index]
         for block in range(0 if nodes[index].left else partition.n_train_blocks):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from slopewood.arrays import Floats, Matrix, Records, SparseMatrix, aligned_zeros
-from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
+from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
 from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, new_moments
 from slopewood.jit import signed, step, unsigned
 from slopewood.predict.walk import prefetch_cell, read_cell
@@ -124,8 +124,9 @@ def _sum_moments(
     if leaf.left:
         return
     own = terms[leaf.first : leaf.first + leaf.size]
-    for done in range(0, leaf.n_rows if leaf.size else 0, RUN):
-        n_rows = min(RUN, leaf.n_rows - done)
+    size = count_rows(partition, index) if leaf.size else 0
+    for done in range(0, size, RUN):
+        n_rows = min(RUN, size - done)
         gather_rows(partition, index, done, n_rows, rows)
         n_kept = _copy_run(raw, pairs, rows, n_rows, own, scratch[member])
         if n_kept:

@@ -52,15 +52,14 @@ def pack_rows(pairs: Floats, start: int, stop: int, packed: Packed) -> None:
 
 
 @kernel
-def _survey(pairs: Floats, peaks: Floats, faint: float) -> tuple[float, float, bool]:
+def _survey(pairs: Floats, stride: int, peaks: Floats, faint: float) -> tuple[float, float, bool]:
     """The two peaks, and whether over a quarter of the rows are below `faint` times one."""
     grad = hess = 0.0
     for plane in range(len(peaks)):
         for block in range(peaks.shape[1]):
             grad, hess = max(grad, peaks[plane, block, 0]), max(hess, peaks[plane, block, 1])
-    n_rows = pairs.shape[1] // 2
     n_counted = n_faint = 0
-    for row in range(0, n_rows, n_rows // _PROBES | 1):
+    for row in range(0, pairs.shape[1] // 2, stride):
         size = curvature = 0.0
         for plane in range(len(pairs)):
             size = max(size, abs(pairs[plane, 2 * row]))
@@ -70,11 +69,18 @@ def _survey(pairs: Floats, peaks: Floats, faint: float) -> tuple[float, float, b
     return grad, hess, 4 * n_faint > n_counted
 
 
-def choose_scale(pairs: Floats, peaks: Floats, needs_counts: bool, words: Ints) -> Packed:
+def probe_stride(n_rows: int) -> int:
+    """Every so many rows are looked at to choose a cell."""
+    return n_rows // _PROBES | 1
+
+
+def choose_scale(
+    pairs: Floats, stride: int, n_rows: int, peaks: Floats, needs_counts: bool, words: Ints
+) -> Packed:
     """The finest scale that cannot overflow, in the narrowest cell that keeps rows apart."""
-    row_bits = (pairs.shape[1] // 2 - 1).bit_length()
+    row_bits = (n_rows - 1).bit_length()
     bits = 31 - min(max(row_bits, 1), CHUNK_BITS)
-    grad, hess, is_uneven = _survey(pairs, peaks, 2.0 ** (4 - bits))
+    grad, hess, is_uneven = _survey(pairs, stride, peaks, 2.0 ** (4 - bits))
     if not math.isfinite(grad * 2.0**32 + hess * 2.0**32):
         raise DataError("the gradients overflowed; lower learning_rate or rescale the target.")
     is_wide = is_uneven or needs_counts

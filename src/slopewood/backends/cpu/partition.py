@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records, SparseMatrix
-from slopewood.backends.cpu.bins import DenseBins, SparseBins
+from slopewood.backends.cpu.bins import PANEL, Bins, DenseBins, PanelBins, SparseBins, panel_stride
 from slopewood.backends.cpu.packing import Packed, pack_rows
 from slopewood.growth.frontier import N_BATCH, Frontier
 from slopewood.growth.split import category_goes_right, number_goes_right
@@ -101,6 +101,17 @@ def _dense_column(
     return bins.columns[feature], signed(0)
 
 
+def _panel_column(
+    bins: PanelBins, feature: int, start: int, stop: int, scratch: Array
+) -> tuple[Array, int]:
+    panel = feature // PANEL
+    first, stride = (
+        panel * PANEL * bins.n_rows + feature % PANEL,
+        panel_stride(bins.n_packed, panel),
+    )
+    return bins.panels[first::stride], signed(0)
+
+
 def _sparse_column(
     bins: SparseBins, feature: int, start: int, stop: int, scratch: Array
 ) -> tuple[Array, int]:
@@ -119,7 +130,9 @@ def _sparse_column(
 
 
 # A feature's bins for a range of rows, and the row that the array begins with.
-_column = by_first_argument({DenseBins: _dense_column, SparseBins: _sparse_column})
+_column = by_first_argument(
+    {DenseBins: _dense_column, PanelBins: _panel_column, SparseBins: _sparse_column}
+)
 
 
 @step
@@ -146,7 +159,7 @@ def split_batch(
     block: int,
     member: int,
     partition: Partition,
-    bins: DenseBins | SparseBins,
+    bins: Bins,
     frontier: Frontier,
     scratch: Array,
 ) -> None:
@@ -191,14 +204,13 @@ def follow_tree(
 
 
 @step
-def count_rows(partition: Partition, nodes: Records, node: int) -> int:
-    """Record how many sampled rows a node has."""
+def count_rows(partition: Partition, node: int) -> int:
+    """How many sampled rows a node has here."""
     n_rows = 0
     for block in range(partition.n_train_blocks):
         n_rows += (
             partition.spans[block, SAMPLED, node, 1] - partition.spans[block, SAMPLED, node, 0]
         )
-    nodes[node].n_rows = n_rows
     return n_rows
 
 

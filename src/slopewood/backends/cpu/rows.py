@@ -17,14 +17,14 @@ from slopewood.arrays import (
     read_only,
 )
 from slopewood.backends.cpu import lines, ramps
-from slopewood.backends.cpu.bins import TILE, DenseBins, SparseBins, bin_tables, pack
+from slopewood.backends.cpu.bins import TILE, Bins, DenseBins, SparseBins, bin_tables, pack
 from slopewood.backends.cpu.draws import Drawer
 from slopewood.backends.cpu.extras import STATE_SIZE, Extras
 from slopewood.backends.cpu.gradients import Gradients, gradient_pass
 from slopewood.backends.cpu.grow import expand
 from slopewood.backends.cpu.leaves import add_leaves, set_quantiles, sum_leaves
 from slopewood.backends.cpu.moments import MomentSummer
-from slopewood.backends.cpu.packing import choose_scale
+from slopewood.backends.cpu.packing import choose_scale, probe_stride
 from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
 from slopewood.backends.cpu.workspace import narrowed, new_workspace
 from slopewood.data.features import Feature, Recutter
@@ -53,14 +53,15 @@ class Binned:
 
     tables: Sequence[Table]
     features: Sequence[Feature]
-    bins: DenseBins | SparseBins
+    bins: Bins
     recutter: Recutter | None = None
+    has_slope: Array | None = None  # by column, if the others' raw cells are not to be kept
     is_narrowed: bool = False  # whether the panels hold only the last tree's features
 
     @cached_property
     def raw(self) -> list[Matrix | SparseMatrix]:
         """Each table's cells."""
-        return [table.raw() for table in self.tables]
+        return [table.raw(self.has_slope) for table in self.tables]
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class Growth:
 class CpuRows:
     """`margin` covers the rows of all tables."""
 
+    _exchange = 0  # see `Plan`
+
     def __init__(
         self,
         team: Team,
@@ -93,7 +96,7 @@ class CpuRows:
         self._team, self._board, self._binned, self._bins = team, team.board, binned, binned.bins
         self._truth, self._margin, self._growth = truth, margin, growth
         policy, features, n_train = growth.policy, binned.features, len(truth)
-        n_nodes = 2 * policy.max_leaves - 1
+        n_nodes, self._n_rows = 2 * policy.max_leaves - 1, truth.shard.sum(n_train)
         self._partition = new_partition(
             [table.n_rows for table in binned.tables], n_nodes, team.size
         )
@@ -109,7 +112,7 @@ class CpuRows:
         binned.is_narrowed = self._packs_trees
         layout = growth.rules.least_count > 0, growth.n_planes, self._has_extras, team.size
         self._plan, self._histograms, self._search = new_workspace(
-            features, self._bins, n_train, policy, *layout
+            features, self._bins, self._n_rows, policy, *layout, self._exchange
         )
         self._whole = self._histograms, self._search
         self._gradients = self._sampled = Gradients(
@@ -129,10 +132,10 @@ class CpuRows:
         n_cells = (len(features) + TILE) * growth.n_planes
         self._rows_per_call = _CELLS_PER_CALL // n_cells
         # Sparse bins are spread out a block at a time, to be partitioned like dense ones.
-        if isinstance(self._bins, DenseBins):
-            self._column: Array = np.zeros((team.size, 0), self._bins.columns.dtype)
+        if isinstance(self._bins, SparseBins):
+            self._column: Array = np.zeros(self._partition.spare.shape, self._bins.bins.dtype)
         else:
-            self._column = np.zeros(self._partition.spare.shape, self._bins.bins.dtype)
+            self._column = np.zeros((team.size, 0), self._bins.panels.dtype)
 
     def compute_gradients(self, round_: int) -> None:
         self._derive(round_)
@@ -149,7 +152,7 @@ class CpuRows:
 
     @cached_property
     def _drawer(self) -> Drawer:
-        return Drawer(self._board, self._gradients)
+        return Drawer(self._board, self._gradients, self._truth.shard)
 
     def sample(self, draw: Draw) -> None:
         is_uniform = draw.shares is None and draw.groups is None and not draw.by_gradient
@@ -159,8 +162,9 @@ class CpuRows:
     def open_root(self, outputs: range, allowed: Array) -> None:
         sampled, own, rules = self._sampled, slice(outputs.start, outputs.stop), self._growth.rules
         pairs = sampled.pairs[own]
+        probes, stride, peaks = self._probes(pairs, sampled.peaks[own])
         packed = self._packed = choose_scale(
-            pairs, sampled.peaks[own], rules.least_count > 0, self._words
+            probes, stride, self._n_rows, peaks, rules.least_count > 0, self._words
         )
         self._scaled_rules = rules.rescaled(packed.grad_scale, packed.hess_scale)
         self._search.allowed[0] = allowed
@@ -168,6 +172,9 @@ class CpuRows:
             self._pack(np.flatnonzero(allowed))
         rows = self._partition, pairs, packed, sampled.weight
         fill_root(self._board, self._n_blocks, *rows, *self._share_and_key)
+
+    def _probes(self, pairs: Floats, peaks: Floats) -> tuple[Floats, int, Floats]:
+        return pairs, probe_stride(self._n_rows), peaks
 
     def _pack(self, features: Ints) -> None:
         assert isinstance(self._bins, DenseBins)

@@ -5,9 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from slopewood.arrays import Ints, aligned_zeros
-from slopewood.backends.cpu.bins import PANEL, TILE, DenseBins, SparseBins, count_bins, tile_starts
+from slopewood.backends.cpu.bins import (
+    PANEL,
+    TILE,
+    Bins,
+    SparseBins,
+    count_bins,
+    tile_starts,
+)
 from slopewood.backends.cpu.categories import MOST_BINS
-from slopewood.backends.cpu.expand import JOB, MOST_JOBS, Plan
+from slopewood.backends.cpu.expand import JOB, MOST_JOBS, PARTS_PER_THREAD, Plan
 from slopewood.backends.cpu.histogram import AHEAD, Histograms
 from slopewood.backends.cpu.packing import CHUNK
 from slopewood.backends.cpu.search import Search
@@ -16,9 +23,9 @@ from slopewood.errors import ParameterError
 from slopewood.growth.frontier import Policy
 from slopewood.growth.split import SPLIT
 
-_PARTS_PER_THREAD = 4
 _KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept for subtraction
 _MOST_SYMMETRIC_BYTES = 2**33
+_MESSAGE_BYTES = 2**26
 
 
 def _count_slots(policy: Policy, n_train: int, least_kept_rows: int, histogram_bytes: int) -> int:
@@ -59,30 +66,36 @@ def narrowed(
 
 def new_workspace(
     features: Sequence[Feature],
-    bins: DenseBins | SparseBins,
+    bins: Bins,
     n_train: int,
     policy: Policy,
     counts_rows: bool,
     n_planes: int,
     has_extras: bool,
     n_threads: int,
+    exchange: int,
 ) -> tuple[Plan, Histograms, Search]:
     """Lay out one pool: slots, then parts, then each thread's panel and its spare tiles."""
     starts, bin_size = tile_starts(count_bins(features)), TILE * (2 + counts_rows)
     n_tiles, n_bins = len(starts) - 1, int(starts[-1])
-    is_dense = isinstance(bins, DenseBins)
+    is_dense = not isinstance(bins, SparseBins)
     panel_tiles = PANEL // TILE if is_dense else max(n_tiles, 1)
     panel_bins = _longest_panel(starts, panel_tiles)
     size, scratch_size = n_bins * bin_size * n_planes, panel_bins * bin_size * n_planes
     spare_size = (n_planes + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
     # Subtraction pays once filling the larger child costs more than passing over the histogram.
-    row_cells = len(features) if isinstance(bins, DenseBins) else len(bins.cells) / n_train
+    row_cells = len(bins.cells) / n_train if isinstance(bins, SparseBins) else len(features)
     least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
     n_slots = _count_slots(policy, n_train, least_kept_rows, 8 * max(size, 1))
-    n_parts = _PARTS_PER_THREAD * n_threads if n_threads > 1 else 0
+    n_parts, n_jobs = (
+        PARTS_PER_THREAD * n_threads * (n_threads > 1),
+        min(MOST_JOBS, policy.max_leaves),
+    )
+    if exchange:
+        n_jobs = min(n_jobs, max(_MESSAGE_BYTES // (8 * max(size, 1)), 2))
+        n_parts += n_jobs
     scratch_start = (n_slots + n_parts) * size
     spare_start = scratch_start + n_threads * scratch_size
-    n_jobs = min(MOST_JOBS, policy.max_leaves)
     plan = Plan(
         jobs=np.zeros(n_jobs, JOB),
         parts=np.zeros((n_parts, 2), np.int64),
@@ -96,6 +109,7 @@ def new_workspace(
         scratch_size=scratch_size,
         panel_tiles=panel_tiles,
         least_kept_rows=least_kept_rows,
+        exchange=exchange,
     )
     histograms = Histograms(
         pool=aligned_zeros(spare_start + n_threads * spare_size, np.float64),

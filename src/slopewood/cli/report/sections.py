@@ -99,7 +99,7 @@ def _scores(scores: scoring.Scores, estimator: Any) -> Iterator[str]:
 
 
 def _drivers(estimator: Any, examples: Examples) -> Iterator[str]:
-    X = examples.where(sampled(len(examples), _EXPLAINED_ROWS)).X
+    X = examples.where(sampled(len(examples), _EXPLAINED_ROWS)).loaded().X
     why = estimator.explain(X)
     remark = (
         f"Shapley values of {len(X):,} rows: what each column adds to the {scale_of(estimator)}."
@@ -139,7 +139,7 @@ def _columns(estimator: Any, examples: Examples) -> str:
     schema, shares = estimator.model_.schema, scoring.shares_of_gain(estimator)
     kinds = {name: schema.column(index).kind for index, name in enumerate(examples.inputs)}
     rows = [
-        [*_describe(examples.frame[name], kinds[name]), f"{share:.1%}"]
+        [*_describe(examples.column(name), kinds[name]), f"{share:.1%}"]
         for name, share in [*shares.items()][:_MOST_COLUMNS]
     ]
     remarks = [f"As they were read from {examples.path.name}.", *examples.notes]

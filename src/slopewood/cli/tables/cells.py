@@ -7,6 +7,7 @@ from shlex import quote
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
+from slopewood.data.streams import Stream
 
 MISSING = ("", "?", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n")
 # These can be categories in their own right, but never numbers or dates.
@@ -72,6 +73,7 @@ class Sheet:
     batches: Iterator[Batch]
     separator: str | None = None
     is_typed: bool = False  # whether the format itself says what each column holds
+    stream: Stream | None = None  # the same rows, if training is not to hold them all
 
 
 def present(values: pl.Series) -> pl.Series:

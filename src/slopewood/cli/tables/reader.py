@@ -30,7 +30,7 @@ def _refuse_flags(reading: Reading, idle: Collection[str], form: str) -> None:
 
 def _open(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
     suffix = path.suffix.lower()
-    if suffix in PARQUET_SUFFIXES:
+    if suffix in PARQUET_SUFFIXES or path.is_dir():
         _refuse_flags(reading, _LAYOUT_FLAGS, "Parquet")
         return open_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
@@ -67,7 +67,7 @@ class Reader:
             if self._first is None:
                 raise Mistake("the table has column names, but no rows.")
             self.meanings = Meanings(self._sheet, self._first, reading)
-        self.is_typed = self._sheet.is_typed
+        self.is_typed, self.lazy, self.head = self._sheet.is_typed, self._sheet.stream, self._first
         self.names = [name if self.is_typed else name.strip() for name in self._sheet.names]
 
     @contextmanager
@@ -114,10 +114,10 @@ class Reader:
             yield batch, following is None
             batch = following
 
-    def cells(self, batch: Batch, position: int) -> Cells:
-        """One column of a batch."""
-        name = self.names[position]
-        values = batch.frame.to_series(position).alias("")  # polars reads some names as patterns
+    def cells(self, batch: Batch, position: int, place: int | None = None) -> Cells:
+        """One of the file's columns, which a batch may have at another `place`."""
+        name, place = self.names[position], position if place is None else place
+        values = batch.frame.to_series(place).alias("")  # polars reads some names as patterns
         if values.dtype.is_nested() or values.dtype == pl.Binary:
             raise Mistake(
                 f"column {name!r} is of type {values.dtype}; it must hold numbers, text or dates."

@@ -1,0 +1,119 @@
+"""`Rows` for one shard among several. Every sum is over all shards, so all grow the same trees."""
+
+import ctypes
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood.backends.cpu.expand import COUNTS
+from slopewood.backends.cpu.leaves import quantile_rank
+from slopewood.backends.cpu.packing import probe_stride
+from slopewood.backends.cpu.rows import CpuRows
+from slopewood.growth.frontier import Frontier
+from slopewood.growth.linear import Moments, merge_moments
+from slopewood.growth.ramps import Curve
+from slopewood.model.ensemble import copy_records
+
+_EXCHANGE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+
+
+class SharedRows(CpuRows):
+    """The compiled grower calls back for each level's counts and histograms."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self._errors: list[BaseException] = []
+        self._callback = _EXCHANGE(self._serve)
+        self._exchange = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        super().__init__(*arguments)
+        self._shard = self._truth.shard
+
+    def _serve(self, what: int, first: int, second: int) -> None:
+        """A kernel cannot be interrupted, so after an error it finishes on this shard's sums."""
+        try:
+            if not self._errors:
+                (self._sum_counts if what == COUNTS else self._sum_parts)(first, second)
+        except BaseException as error:
+            self._errors.append(error)
+
+    def _sum_counts(self, start: int, stop: int) -> None:
+        counts = self._nodes["n_rows"][start:stop]
+        counts[:] = self._shard.sum(counts.copy())
+
+    def _sum_parts(self, n_jobs: int, n_parts: int) -> None:
+        """Leave each job one part, which holds its whole histogram."""
+        plan, histograms, jobs = self._plan, self._histograms, self._plan.jobs[:n_jobs]
+        size = plan.histogram_size
+        used = histograms.tile_starts[-1] * histograms.bin_size * histograms.n_planes
+        pool = histograms.pool[plan.first_part_slot * size :]
+        parts = pool[: n_parts * size].reshape(n_parts, size)[:, :used]
+        own = parts.copy() if n_parts == n_jobs else np.add.reduceat(parts, jobs["first_part"])
+        parts[:n_jobs] = self._shard.sum(own)
+        jobs["first_part"], jobs["n_parts"] = np.arange(n_jobs), 1
+
+    def expand(self, frontier: Frontier) -> None:
+        self._nodes = frontier.nodes
+        super().expand(frontier)
+        if self._errors:
+            raise self._errors.pop()
+
+    @cached_property
+    def _probed(self) -> Array:
+        rows = self._shard.find(np.arange(0, self._n_rows, probe_stride(self._n_rows)))
+        return np.column_stack([2 * rows, 2 * rows + 1]).ravel()
+
+    def _probes(self, pairs: Floats, peaks: Floats) -> tuple[Floats, int, Floats]:
+        own = pairs.take(self._probed, axis=1), peaks.max(axis=1, keepdims=True)
+        probes, tops = zip(*self._shard.gather(own), strict=True)
+        return np.hstack(probes), 1, np.hstack(tops)
+
+    def leaf_sums(self, nodes: Records, output: int) -> None:
+        super().leaf_sums(nodes, output)
+        own = np.array([nodes["grad_sum"], nodes["hess_sum"]])
+        nodes["grad_sum"], nodes["hess_sum"] = self._shard.sum(own)
+
+    def _leaf_of_rows(self, leaves: Ints) -> Ints:
+        """Each training row's place among the leaves."""
+        partition, owners = self._partition, np.empty(len(self._truth), np.int64)
+        spans = partition.spans[: partition.n_train_blocks, :, leaves].reshape(-1, 2).astype(int)
+        order = np.argsort(spans[:, 0], kind="stable")
+        owners[partition.rows[: len(owners)]] = (order % len(leaves)).repeat(
+            np.diff(spans)[order, 0]
+        )
+        return owners
+
+    def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
+        shard, leaves, given = self._shard, np.flatnonzero(nodes["left"] == 0), self._truth.weight
+        rows = np.arange(len(self._truth)) if given is None else np.flatnonzero(given)
+        owners, weight = (
+            self._leaf_of_rows(leaves)[rows],
+            np.ones(len(rows)) if given is None else given[rows],
+        )
+        residual = self._residuals.reshape(len(self._margin), -1)[output, rows]
+        heaviest = np.zeros(len(leaves))
+        np.maximum.at(heaviest, owners, weight)
+        is_lighter = weight < shard.max(heaviest)[owners]
+        tallies = [np.bincount(owners, own, len(leaves)) for own in (None, weight, is_lighter)]
+        sizes, totals, n_lighter = shard.sum(np.array(tallies, float))
+        is_even = n_lighter == 0
+        ranks: Floats = np.vectorize(quantile_rank)(level, sizes, totals, is_even)
+        whole: Floats = np.where(is_even, np.floor(ranks), ranks)
+        weight = np.where(is_even[owners], 1.0, weight)
+        low, high = (shard.select(residual, weight, owners, whole + turn) for turn in (0, 1))
+        nodes["value"][leaves[sizes > 0]] = (low + (ranks - whole) * (high - low))[sizes > 0]
+
+    def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
+        moments = super().leaf_moments(nodes, terms, output)
+
+        def merged(*sides: tuple[Records, Floats]) -> tuple[Records, Floats]:
+            left, right = ((copy_records(own), sums.copy()) for own, sums in sides)
+            merge_moments(nodes, moments.starts, *left, *right)
+            return left
+
+        own = copy_records(terms), moments.sums.copy()
+        terms[:], moments.sums[:] = self._shard.reduce(own, merged)
+        return moments
+
+    def ramp_sums(self, curve: Curve, output: int) -> Floats:
+        return self._shard.sum(super().ramp_sums(curve, output))

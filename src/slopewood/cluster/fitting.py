@@ -1,0 +1,187 @@
+"""One task on each worker, which fits to its shard in step with the others."""
+
+import hashlib
+import re
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import distributed
+import numpy as np
+
+from slopewood.arrays import Ints
+from slopewood.boosting.callbacks import Progress
+from slopewood.cluster import partitions
+from slopewood.cluster.links import Links, accept_links
+from slopewood.cluster.placing import Placed, Spread
+from slopewood.cluster.relay import Desk, Relay
+from slopewood.cluster.watching import LostWorkerError, Watcher
+from slopewood.data.given import Given
+from slopewood.errors import ClusterError, DataError, ParameterError
+from slopewood.params.shared import Params
+from slopewood.shards import Shard
+from slopewood.training.checkpoints import Folder, Store
+from slopewood.training.settings import seed_of
+
+Train = Callable[[Any, Sequence[Given], Store | None], Any]  # from the parameters and the sets
+_MOST_LOSSES = 3
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every worker is told."""
+
+    name: str
+    addresses: list[str]
+    train: Train
+    params: Params
+    forms: list[dict[str, partitions.Form | None]]  # by set
+    services: list[str]
+
+
+def _unsupported(params: Params, sets: Sequence[Given]) -> Iterator[str]:
+    if params.splits != "histogram":
+        yield f"splits={params.splits!r}"
+    if params.booster == "linear":
+        yield "booster='linear'"
+    if params.extrapolate is not None:
+        yield "extrapolate"
+    if params.validation_group is not None and sets[0].group is not None:
+        yield "validation_group together with group"
+
+
+def _renumbered(message: str, numbers: Sequence[Ints]) -> str:
+    """An error counts a shard's own rows."""
+    which = re.match(r"in eval_set (\d+)", message)
+    own = numbers[int(which[1]) + 1 if which else 0]
+    return re.sub(
+        r"(?<!\w)'[^']*'|\brow (\d+)",
+        lambda found: f"row {own[int(found[1])]}" if found[1] else found[0],
+        message,
+    )
+
+
+def _work(
+    job: Job, rank: int, held: list[list[partitions.Partition]], firsts: list[list[int]]
+) -> Any:
+    worker, params = distributed.get_worker(), copy(job.params)
+    distributed.secede()  # or two fits at once could each wait for the other's thread
+    params.n_jobs = worker.state.nthreads if params.n_jobs is None else params.n_jobs
+    numbers = [
+        np.concatenate([first + own.places for own, first in zip(*pair, strict=True)])
+        for pair in zip(held, firsts, strict=True)
+    ]
+    with closing(Links(job.name, rank, job.addresses)) as links:
+        relay = Relay(job.name, links) if job.services else None
+        if relay:
+            hooks = {"call_back": relay.call_back, "advance": relay.count}
+            params.callbacks = [hooks[name] for name in hooks if name in job.services] or None
+        sets = [
+            partitions.join(own, forms, Shard(links.all_reduce, places))
+            for own, forms, places in zip(held, job.forms, numbers, strict=True)
+        ]
+        try:
+            result = job.train(params, sets, relay if "read" in job.services else None)
+        except DataError as error:
+            raise DataError(_renumbered(str(error), numbers)) from None
+    worker.log_event("slopewood", {"rank": rank, "bytes": links.n_bytes, "sums": links.n_sums})
+    return None if rank else result
+
+
+def _place(
+    spreads: Sequence[Spread], sets: Sequence[Given], params: Params, workers: list[str]
+) -> list[dict[str, list[Placed]]]:
+    """Each set's partitions, by worker. Only those with training rows take part."""
+    found: list[dict[str, list[Placed]]] = []
+    for spread, given in zip(spreads, sets, strict=True):
+        is_grouped = given.group is not None or params.validation_group is not None
+        placed = (
+            spread.place_groups(workers, params.validation_group)
+            if is_grouped
+            else spread.place(workers)
+        )
+        if not any(placed.values()):
+            which = f"eval_set {len(found) - 1}" if found else "X"
+            detail = " of positive weight" if spread.n_rows else ""
+            raise DataError(f"{which} has no rows{detail}.")
+        workers = workers if found else [worker for worker in workers if placed[worker]]
+        found.append({worker: placed[worker] or spread.empty() for worker in workers})
+    return found
+
+
+def _attempt(
+    watcher: Watcher, job: Job, placed: list[dict[str, list[Placed]]], services: dict[str, Any]
+) -> Any:
+    client, futures = watcher.client, list[Any]()
+    with ExitStack() as stack:
+        desk = stack.enter_context(closing(Desk(client, job.name, services))) if services else None
+        stack.callback(lambda: client.cancel(futures))
+        try:
+            client.run(accept_links, workers=job.addresses)
+        except OSError as error:
+            raise LostWorkerError(f"a worker cannot be reached ({error}).") from None
+        for rank, address in enumerate(job.addresses):
+            held = [[own.future for own in by_worker[address]] for by_worker in placed]
+            firsts = [[own.first_number for own in by_worker[address]] for by_worker in placed]
+            key = f"slopewood-fit-{job.name}{rank}"
+            futures.append(
+                client.submit(_work, job, rank, held, firsts, key=key, workers=[address])
+            )
+        watcher.wait(futures, job.addresses, desk.serve if desk else None)
+        return futures[0].result()
+
+
+def _services(params: Params, bar: Progress, folder: Folder | None) -> dict[str, Any]:
+    services: dict[str, Any] = {"advance": bar.advance} if bar.is_shown else {}
+    if params.callbacks is not None:
+        functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
+        services["call_back"] = lambda round_: any([function(round_) for function in functions])  # noqa: C419
+    return services | ({"read": folder.read, "write": folder.write} if folder else {})
+
+
+def fit_on_cluster(params: Params, sets: Sequence[Given], train: Train) -> Any:
+    """What `train` gives. With a checkpoint, it goes on when a worker is lost."""
+    for setting in _unsupported(params, sets):
+        raise ParameterError(f"{setting} needs a table on one machine, not a Dask collection.")
+    try:
+        watcher = Watcher(distributed.get_client())
+    except ValueError:
+        raise ClusterError(
+            "a Dask collection needs a cluster; start a distributed.Client()."
+        ) from None
+    places = ["", *(f"in eval_set {index}, " for index in range(len(sets) - 1))]
+    spreads = [
+        Spread(watcher, *own, params.checkpoint is not None)
+        for own in zip(sets, places, strict=True)
+    ]
+    folder, sent = None, copy(params)
+    if params.checkpoint is not None:
+        data = b"".join(facts.fingerprint for spread in spreads for facts in spread.facts)
+        folder = Folder(Path(params.checkpoint), hashlib.sha256(data).hexdigest()[:12] + "-")
+    sent.callbacks, sent.verbose, sent.random_state = None, False, seed_of(params.random_state)
+    with closing(Progress(params.verbose)) as bar:
+        bar.begin("Boosting on the cluster", None, None)
+        services, n_losses = _services(params, bar, folder), 0
+        while True:
+            try:
+                placed = _place(spreads, sets, params, watcher.await_workers())
+                forms = [spread.forms for spread in spreads]
+                job = Job(uuid.uuid4().hex, [*placed[0]], train, sent, forms, [*services])
+                result = _attempt(watcher, job, placed, services)
+                break
+            except LostWorkerError as error:
+                n_losses += 1
+                if not folder or n_losses > _MOST_LOSSES:
+                    advice = (
+                        "The same fit resumes from its checkpoint."
+                        if folder
+                        else "With checkpoint set, a fit goes on without it."
+                    )
+                    raise ClusterError(f"{error} {advice}") from None
+    if folder:
+        folder.clear()
+    return result

@@ -1,0 +1,79 @@
+"""What stays on the client: callbacks, the progress bar and the folder of checkpoints."""
+
+import pickle
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import distributed
+
+from slopewood.boosting.callbacks import Round
+from slopewood.cluster.links import POLL_SECONDS, Links
+from slopewood.shards import Shard
+
+_SERVING_SECONDS = 0.05
+_REPORT_SECONDS = 0.2
+
+
+class Desk:
+    """The client's end. It calls `services` by name for the first worker."""
+
+    def __init__(self, client: Any, fit: str, services: dict[str, Callable[..., Any]]) -> None:
+        self._requests, self._replies = (distributed.Queue(fit + end, client) for end in "?!")
+        self._services = services
+
+    def serve(self) -> None:
+        """Answer a request, if one comes soon."""
+        try:
+            name, arguments = pickle.loads(self._requests.get(_SERVING_SECONDS))
+        except TimeoutError:
+            return
+        self._replies.put(pickle.dumps(self._services[name](*arguments)))
+
+    def close(self) -> None:
+        """Have the scheduler forget the queues."""
+        self._requests.close()
+        self._replies.close()
+
+
+class Relay:
+    """A worker's end. It is a `Store`, whose names count the plain fits that have begun."""
+
+    def __init__(self, fit: str, links: Links) -> None:
+        self._links, self._shard, self._n_fits = links, Shard(links.all_reduce), 0
+        self._n_rounds, self._due = 0, 0.0
+        if links.rank == 0:
+            client = distributed.get_client()
+            self._requests, self._replies = (distributed.Queue(fit + end, client) for end in "?!")
+
+    def _ask(self, name: str, *arguments: Any) -> list[Any]:
+        """The answer on the first worker, and nothing on the others."""
+        if self._links.rank:
+            return []
+        self._requests.put(pickle.dumps((name, arguments)))
+        while True:
+            self._links.check()
+            with suppress(TimeoutError):
+                return [pickle.loads(self._replies.get(POLL_SECONDS))]
+
+    def call_back(self, round_: Round) -> bool:
+        """The verdict of the user's callbacks."""
+        return self._shard.sum(self._ask("call_back", round_))[0]
+
+    def count(self, _: Round) -> None:
+        """Tell the progress bar, now and then."""
+        self._n_rounds += 1
+        if time.monotonic() > self._due:
+            self._ask("advance", self._n_rounds)
+            self._n_rounds, self._due = 0, time.monotonic() + _REPORT_SECONDS
+
+    def read(self, name: str) -> tuple[str, bytes | None]:
+        self._n_fits += 1
+        return self._shard.sum(self._ask("read", f"{self._n_fits}-{name}"))[0]
+
+    def write(self, name: str, contents: bytes) -> None:
+        self._ask("write", f"{self._n_fits}-{name}", contents)
+
+    def clear(self) -> None:
+        """The client does this, once it has the model."""

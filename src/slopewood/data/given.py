@@ -1,0 +1,46 @@
+"""The rows that `fit` is given, as they came."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slopewood.errors import ParameterError
+
+
+class Given(NamedTuple):
+    """A table, and what comes with each of its rows."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    start_margin: Any = None
+    group: Any = None
+
+    def named_columns(self, names: list[Any]) -> dict[str, list[Any]]:
+        """The arguments that name columns of a table that is not in memory."""
+        found = {}
+        for role, value in zip(self._fields[1:], self[1:], strict=True):
+            is_list = role == "y" and isinstance(value, list) and 0 < len(value) < len(names)
+            listed = value if is_list else [value]
+            if all(isinstance(name, str) for name in listed):
+                for name in set(listed) - set(names):
+                    raise ParameterError(f"{role} names {name!r}, which is not a column of X.")
+                found[role] = listed
+        return found
+
+
+def list_eval_sets(eval_set: Any, eval_group: Any) -> list[Given]:
+    """The evaluation sets, from any form that `fit` takes."""
+    is_single = isinstance(eval_set, tuple) and eval_set and not isinstance(eval_set[0], tuple)
+    listed = [] if eval_set is None else [eval_set] if is_single else eval_set
+    if not isinstance(listed, list | tuple) or not all(
+        isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in listed
+    ):
+        raise ParameterError("eval_set must be a tuple (X, y), or a list of such tuples.")
+    groups = [None] * len(listed) if eval_group is None else eval_group
+    is_list = isinstance(groups, list | tuple) and len(groups) == len(listed)
+    if not is_list or any(np.isscalar(own) and not isinstance(own, str) for own in groups[:1]):
+        groups = [eval_group]
+    if len(groups) != len(listed):
+        raise ParameterError("eval_group must have one entry for each eval_set.")
+    return [Given(*entry)._replace(group=own) for entry, own in zip(listed, groups, strict=True)]
