@@ -75,11 +75,17 @@ def step(function: Function) -> Function:
     return cast("Function", numba.njit(**_INNER)(function))
 
 
-def kernel(function: Function) -> Function:
-    """Mark a compiled entry point: cached on disk, and run without the GIL."""
+def stamp(function: Callable[..., Any]) -> tuple[str, str]:
+    """End a function's name in a digest of its sources; return the rest, and the digest."""
     # Numba checks only a function's own file, and would keep a callee's old code.
     stem, digest = f"{function.__qualname__}.{_STAMP}", _digest(_homes(function))
     function.__qualname__ = stem + digest + "_checked" * CHECKS_BOUNDS
+    return stem, digest
+
+
+def kernel(function: Function) -> Function:
+    """Mark a compiled entry point: cached on disk, and run without the GIL."""
+    stem, digest = stamp(function)
     compiled: Any = numba.njit(nogil=True, pipeline_class=_KernelCompiler, **OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
         compiled.enable_caching()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slopewood.arrays import Floats
-from slopewood.jit import kernel
+from slopewood.jit import kernel, rule
 from slopewood.shards import Shard
 
 MOST_KNOTS = 16
@@ -43,6 +43,16 @@ def curve_of(
         return None
     places = np.interp(values[:: len(values) // 4096 + 1], knots, np.arange(len(knots)))
     return Curve(column, sign, knots, (places - np.c_[: len(knots) - 1]).clip(0, 1).mean(axis=1))
+
+
+@rule
+def place_on_ramp(value: float, knots: Floats) -> tuple[int, float]:
+    """A value's ramp, and how far up it is. Missing values come after the last ramp."""
+    ramp = 0
+    for j in range(1, len(knots) - 1):
+        ramp += knots[j] <= value
+    share = min(max((value - knots[ramp]) / (knots[ramp + 1] - knots[ramp]), 0.0), 1.0)
+    return (ramp, share) if value == value else (len(knots) - 1, 0.0)
 
 
 @kernel

@@ -7,7 +7,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints
 from slopewood.growth.frontier import N_NODES, Frontier
-from slopewood.jit import kernel, step
+from slopewood.jit import kernel, rule, step
 from slopewood.ordering import select
 from slopewood.rng import Stream, draw_key, uniform
 
@@ -94,6 +94,12 @@ def node_features(frontier: Frontier, node: int, choices: Choices, tree: Array, 
     _keep_share(choices, choices.shares[2], 2 * node + 2)
     for feature in range(len(tree)):
         own[feature] = choices.is_kept[choices.ranks[feature]]
+
+
+@rule
+def random_cut(key: int, draw: int, low: float, high: float) -> float:
+    """For extra trees, one of the cuts from `low` to just below `high`, by a tree's key."""
+    return np.floor(low + uniform(key ^ 1, draw) * (high - low)) if low < high else 0.0
 
 
 class Sampler:

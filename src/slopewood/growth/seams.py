@@ -1,16 +1,33 @@
 """What the boosting loop and its learners ask of a back end."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from slopewood.arrays import Array, Floats, Records
 from slopewood.data.features import Feature
-from slopewood.growth.frontier import Frontier
+from slopewood.growth.frontier import Frontier, Policy
 from slopewood.growth.linear import Moments
 from slopewood.growth.lines import Descent
 from slopewood.growth.ramps import Curve
-from slopewood.growth.sampling import Draw
+from slopewood.growth.sampling import Choices, Draw
+from slopewood.growth.split import Rules
+from slopewood.growth.values import Limits
 from slopewood.model.ensemble import Ensemble, Tree
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Everything that decides a split."""
+
+    policy: Policy
+    rules: Rules
+    limits: Limits
+    choices: Choices
+    has_random_cuts: bool
+    n_planes: int  # outputs that share a tree
+    needs_residuals: bool
+    is_general: bool  # whether to use the kernel that can do everything, and so compile no other
 
 
 class Rows(Protocol):

@@ -7,6 +7,7 @@ import numpy as np
 from slopewood.arrays import Floats, Records
 from slopewood.growth.split import Rules, leaf_value, node_score
 from slopewood.jit import kernel, rule
+from slopewood.shards import REACHED
 
 Bounds = tuple[float, float, float]  # a node's value, and the lowest and highest of those under it
 
@@ -60,6 +61,12 @@ def child_bounds(own: float, other: float, side: float, parent: Bounds) -> Bound
 def required_sign(node: Records, limits: Limits) -> float:
     """1 if a test's right side must be the higher. Missing values are in no order."""
     return limits.signs[node.column] if node.threshold > -np.inf else 0.0
+
+
+@rule
+def quantile_rank(level: float, size: float, weight: float, is_even: bool) -> float:
+    """Equal weights interpolate at this rank; others take the first value that reaches it."""
+    return min(max((size + 1) * level, 1.0), size) if is_even else level * weight * REACHED
 
 
 @kernel

@@ -10,7 +10,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu.bins import bin_tables
-from slopewood.backends.cpu.rows import Binned, CpuRows, Growth
+from slopewood.backends.cpu.rows import Binned, CpuRows
 from slopewood.backends.cpu.sharing import SharedRows
 from slopewood.boosting.callbacks import Clock, Progress, Scores, UserCallbacks, Watch
 from slopewood.boosting.loop import Callback, boost
@@ -22,7 +22,7 @@ from slopewood.growth.leaves import LeafFitter
 from slopewood.growth.linear import Ridge
 from slopewood.growth.ramps import curve_of
 from slopewood.growth.sampling import Sampler
-from slopewood.growth.seams import Learner, Rows
+from slopewood.growth.seams import Growth, Learner, Rows
 from slopewood.growth.trends import CurveLearner, Line, LineLearner
 from slopewood.growth.values import Limits
 from slopewood.losses.base import Loss, Truth

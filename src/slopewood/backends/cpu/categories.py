@@ -2,12 +2,9 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from slopewood.arrays import Floats, Ints, Record
+from slopewood.arrays import Floats, Ints
 from slopewood.backends.cpu.bins import TILE
-from slopewood.data.features import MISSING_BIN, OTHER_BIN
-from slopewood.growth.split import Rules, category_goes_right, category_key
+from slopewood.growth.split import Rules, category_key
 from slopewood.jit import rule, signed, step, unsigned
 from slopewood.ordering import sort_by
 from slopewood.simd import load, store
@@ -98,36 +95,3 @@ def reorder(
                     if rank < order[0]:
                         total += bin_sum(pool, at + word, order[rank], bin_size)
                     pool[unsigned(target + word + rank * bin_size)] = total
-
-
-@rule
-def _flip(split: Record, bin_: int) -> None:
-    split.right_bins[bin_ >> 6] ^= np.uint64(1) << np.uint64(bin_ & 63)
-
-
-@step
-def choose_sides(group: Group, lane: int, order: Ints, split: Record) -> None:
-    """Turn a cut in sorted order into a set of bins that go right.
-
-    Categories that the node has not seen go left: with the rare ones if it has any, and otherwise
-    with most of its rows.
-    """
-    for word in range(len(split.right_bins)):
-        split.right_bins[word] = 0
-    lean = missing = pooled_hess(group, lane, signed(MISSING_BIN))
-    if not split.missing_left:
-        _flip(split, MISSING_BIN)
-        lean = -missing
-    for rank in range(1, order[0]):
-        hess = pooled_hess(group, lane, order[rank])
-        lean += hess if rank <= split.cut else -hess
-        if rank > split.cut:
-            _flip(split, order[rank])
-    has_rare = pooled_hess(group, lane, signed(OTHER_BIN)) > 0
-    if category_goes_right(OTHER_BIN, split) if has_rare else lean < 0:
-        for rank in range(1, order[0]):
-            _flip(split, order[rank])
-        _flip(split, MISSING_BIN)
-    if missing == 0 and category_goes_right(MISSING_BIN, split):
-        _flip(split, MISSING_BIN)
-    split.missing_left = not category_goes_right(MISSING_BIN, split)

@@ -7,7 +7,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group
-from slopewood.growth.sampling import Choices
+from slopewood.growth.sampling import Choices, random_cut
 from slopewood.growth.split import Rules, leaf_value
 from slopewood.growth.values import (
     Bounds,
@@ -18,7 +18,6 @@ from slopewood.growth.values import (
     root_bounds,
 )
 from slopewood.jit import signed, step
-from slopewood.rng import uniform
 from slopewood.simd import Vector, lane, load, splat, store, where
 
 _GRAD, _HESS, _VALUE, _LOW, _HIGH = range(5)
@@ -81,10 +80,8 @@ def random_cuts(
         low, high = lane(first, j), lane(stop, j)
         if j >= n_numeric:
             low, high = min(low, 1.0), orders[j, 0] - 1.0
-        drawn = uniform(
-            extras.choices.key[0] ^ 1, group.nodes[0] * len(extras.signs) + tile * TILE + j
-        )
-        extras.cuts[member, j] = np.floor(low + drawn * (high - low)) if low < high else 0.0
+        draw = group.nodes[0] * len(extras.signs) + tile * TILE + j
+        extras.cuts[member, j] = random_cut(extras.choices.key[0], draw, low, high)
     return load(extras.cuts[member], 0, TILE)
 
 

@@ -4,10 +4,10 @@ import numpy as np
 
 from slopewood.arrays import Floats, Ints, Matrix, Records, SparseMatrix
 from slopewood.backends.cpu.partition import SAMPLED, Partition
-from slopewood.jit import kernel, rule, unsigned
+from slopewood.growth.values import quantile_rank
+from slopewood.jit import kernel, unsigned
 from slopewood.ordering import select
 from slopewood.predict.walk import leaf_output, prefetch_cell
-from slopewood.shards import REACHED
 from slopewood.simd import lane, load, prefetch, splat, store
 from slopewood.spread import Board, parallel, spread
 
@@ -44,12 +44,6 @@ def sum_leaves(
             for block in range(partition.n_train_blocks):
                 total += load(sums, 2 * (block * len(nodes) + index), 2)
             nodes[index].grad_sum, nodes[index].hess_sum = lane(total, 0), lane(total, 1)
-
-
-@rule
-def quantile_rank(level: float, size: float, weight: float, is_even: bool) -> float:
-    """Equal weights interpolate at this rank; others take the first value that reaches it."""
-    return min(max((size + 1) * level, 1.0), size) if is_even else level * weight * REACHED
 
 
 def _leaf_quantile(

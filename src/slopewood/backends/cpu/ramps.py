@@ -1,22 +1,11 @@
 """Passes over the rows for a monotone column's curve."""
 
 from slopewood.arrays import Floats, Ints, Matrix, SparseMatrix
-from slopewood.growth.ramps import GRAD, GRAD_T, HESS, HESS_T, HESS_TT, Curve
-from slopewood.jit import rule
+from slopewood.growth.ramps import GRAD, GRAD_T, HESS, HESS_T, HESS_TT, Curve, place_on_ramp
 from slopewood.predict.walk import read_cell
 from slopewood.spread import parallel
 
 TASK_ROWS = 8192
-
-
-@rule
-def _place(value: float, knots: Floats) -> tuple[int, float]:
-    """A value's ramp, and how far up it is. Missing values come after the last ramp."""
-    ramp = 0
-    for j in range(1, len(knots) - 1):
-        ramp += knots[j] <= value
-    share = min(max((value - knots[ramp]) / (knots[ramp + 1] - knots[ramp]), 0.0), 1.0)
-    return (ramp, share) if value == value else (len(knots) - 1, 0.0)
 
 
 @parallel
@@ -31,7 +20,7 @@ def sum_ramps(
 ) -> None:
     """Add a block's rows to `sums[block]`, ramp by ramp."""
     for row in range(block_starts[block], block_starts[block + 1]):
-        ramp, share = _place(read_cell(raw, row, curve.column), curve.knots)
+        ramp, share = place_on_ramp(read_cell(raw, row, curve.column), curve.knots)
         own, grad, hess = sums[block, ramp], pairs[2 * row], pairs[2 * row + 1]
         own[HESS] += hess
         own[HESS_T] += hess * share
@@ -52,5 +41,5 @@ def add_ramps(
 ) -> None:
     """Add a curve, given each ramp's foot and rise, to some of a table's margins."""
     for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, len(margin))):
-        ramp, share = _place(read_cell(raw, row, curve.column), curve.knots)
+        ramp, share = place_on_ramp(read_cell(raw, row, curve.column), curve.knots)
         margin[row] += feet[ramp] + share * rises[ramp]

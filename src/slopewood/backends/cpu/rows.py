@@ -24,18 +24,18 @@ from slopewood.backends.cpu.gradients import Gradients, gradient_pass
 from slopewood.backends.cpu.grow import expand
 from slopewood.backends.cpu.leaves import add_leaves, set_quantiles, sum_leaves
 from slopewood.backends.cpu.moments import MomentSummer
-from slopewood.backends.cpu.packing import choose_scale, probe_stride
+from slopewood.backends.cpu.packing import Packed
 from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
 from slopewood.backends.cpu.workspace import narrowed, new_workspace
 from slopewood.data.features import Feature, Recutter
 from slopewood.data.table import Table
-from slopewood.growth.frontier import Frontier, Policy
+from slopewood.growth.frontier import Frontier
 from slopewood.growth.linear import Moments
 from slopewood.growth.lines import Descent
 from slopewood.growth.ramps import Curve
-from slopewood.growth.sampling import Choices, Draw
-from slopewood.growth.split import Rules
-from slopewood.growth.values import Limits
+from slopewood.growth.rounding import choose_scale, probe_stride
+from slopewood.growth.sampling import Draw
+from slopewood.growth.seams import Growth
 from slopewood.losses.base import Loss, Truth
 from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.predict.predictor import Predictor
@@ -62,20 +62,6 @@ class Binned:
     def raw(self) -> list[Matrix | SparseMatrix]:
         """Each table's cells."""
         return [table.raw(self.has_slope) for table in self.tables]
-
-
-@dataclass(frozen=True)
-class Growth:
-    """Everything that decides a split."""
-
-    policy: Policy
-    rules: Rules
-    limits: Limits
-    choices: Choices
-    has_random_cuts: bool
-    n_planes: int  # outputs that share a tree
-    needs_residuals: bool
-    is_general: bool  # whether to use the kernel that can do everything, and so compile no other
 
 
 class CpuRows:
@@ -163,9 +149,8 @@ class CpuRows:
         sampled, own, rules = self._sampled, slice(outputs.start, outputs.stop), self._growth.rules
         pairs = sampled.pairs[own]
         probes, stride, peaks = self._probes(pairs, sampled.peaks[own])
-        packed = self._packed = choose_scale(
-            probes, stride, self._n_rows, peaks, rules.least_count > 0, self._words
-        )
+        scale = choose_scale(probes, stride, self._n_rows, peaks, rules.least_count > 0)
+        packed = self._packed = Packed(self._words, *scale)
         self._scaled_rules = rules.rescaled(packed.grad_scale, packed.hess_scale)
         self._search.allowed[0] = allowed
         if self._packs_trees and allowed.any():

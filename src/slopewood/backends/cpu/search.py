@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from slopewood.arrays import Array, Floats, Ints, Record
 from slopewood.backends.cpu.bins import TILE
-from slopewood.backends.cpu.categories import Group, choose_sides, pooled_hess, reorder, sort_bins
+from slopewood.backends.cpu.categories import Group, pooled_hess, reorder, sort_bins
 from slopewood.backends.cpu.extras import Extras, around_cuts, random_cuts
 from slopewood.backends.cpu.scan import scan
 from slopewood.data.features import MISSING_BIN
+from slopewood.growth.sides import choose_sides
 from slopewood.growth.split import Rules, beats
 from slopewood.jit import signed, step
 from slopewood.simd import count, lane, load, splat
@@ -95,6 +96,9 @@ def search_tile(
     if winner >= 0:
         best.is_categorical = winner >= n_numeric
         if best.is_categorical:
-            choose_sides(group, winner, orders[winner], best)
+            hess = search.keys[member]
+            for bin_ in range(search.n_bins[first + winner]):
+                hess[bin_] = pooled_hess(group, winner, bin_)
+            choose_sides(hess, orders[winner], best)
         else:
             _settle_numeric(group, winner, search.n_bins[first + winner], best)

@@ -8,12 +8,12 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.backends.cpu.expand import COUNTS
-from slopewood.backends.cpu.leaves import quantile_rank
-from slopewood.backends.cpu.packing import probe_stride
 from slopewood.backends.cpu.rows import CpuRows
 from slopewood.growth.frontier import Frontier
 from slopewood.growth.linear import Moments, merge_moments
 from slopewood.growth.ramps import Curve
+from slopewood.growth.rounding import probe_stride
+from slopewood.growth.values import quantile_rank
 from slopewood.model.ensemble import copy_records
 
 _EXCHANGE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
