@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,32 @@ Names = Mapping[str, tuple[str, ...]]  # of the columns that have each role
 
 
 @dataclass(frozen=True)
+class RowNumbers:
+    """A stream's rows, counted from 1. They are listed only for a message, as a list is large."""
+
+    n_rows: int
+    masks: tuple[pl.Series, ...] = ()
+
+    def __len__(self) -> int:
+        return int(self.masks[-1].sum()) if self.masks else self.n_rows
+
+    def __getitem__(self, index: int) -> int:
+        return (
+            reduce(pl.Series.filter, self.masks, pl.int_range(self.n_rows, eager=True))[index] + 1
+        )
+
+    def filter(self, chosen: Any) -> "RowNumbers":
+        """Some of them."""
+        return RowNumbers(self.n_rows, (*self.masks, pl.Series(chosen)))
+
+
+@dataclass(frozen=True)
 class Examples:
     """A file's rows, with their numbers in it. With a `stream`, the frame lacks the inputs."""
 
     path: Path
     frame: pl.DataFrame
-    rows: pl.Series
+    rows: "pl.Series | RowNumbers"
     inputs: list[str]
     roles: Names
     notes: list[str]
@@ -186,8 +207,9 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
             sums = totals.Sums()
             sums.add(frame)
             sums.check(frame, raw.rows[-1])
+    rows = raw.rows if stream is None else RowNumbers(len(stream))
     by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
-    examples = Examples(path, frame, raw.rows, names, by_role, reader.notes() + notes, stream)
+    examples = Examples(path, frame, rows, names, by_role, reader.notes() + notes, stream)
     return _labelled(examples, roles.drop_unlabelled)
 
 

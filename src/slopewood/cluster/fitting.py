@@ -16,7 +16,7 @@ import numpy as np
 from slopewood.arrays import Ints
 from slopewood.boosting.callbacks import Progress
 from slopewood.cluster import partitions
-from slopewood.cluster.links import Links, accept_links
+from slopewood.cluster.links import Links
 from slopewood.cluster.placing import Placed, Spread
 from slopewood.cluster.relay import Desk, Relay
 from slopewood.cluster.watching import LostWorkerError, Watcher
@@ -76,7 +76,7 @@ def _work(
         for pair in zip(held, firsts, strict=True)
     ]
     with closing(Links(job.name, rank, job.addresses)) as links:
-        relay = Relay(job.name, links) if job.services else None
+        relay = Relay(links) if job.services else None
         if relay:
             hooks = {"call_back": relay.call_back, "advance": relay.count}
             params.callbacks = [hooks[name] for name in hooks if name in job.services] or None
@@ -118,12 +118,8 @@ def _attempt(
 ) -> Any:
     client, futures = watcher.client, list[Any]()
     with ExitStack() as stack:
-        desk = stack.enter_context(closing(Desk(client, job.name, services))) if services else None
+        desk = Desk(stack, client, job.name, services) if services else None
         stack.callback(lambda: client.cancel(futures))
-        try:
-            client.run(accept_links, workers=job.addresses)
-        except OSError as error:
-            raise LostWorkerError(f"a worker cannot be reached ({error}).") from None
         for rank, address in enumerate(job.addresses):
             held = [[own.future for own in by_worker[address]] for by_worker in placed]
             firsts = [[own.first_number for own in by_worker[address]] for by_worker in placed]

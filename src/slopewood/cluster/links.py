@@ -1,65 +1,54 @@
-"""Sums across workers, over Dask's own connections to the ports that workers already have."""
+"""Sums across workers, over Dask's own connections and under its security settings.
+
+The task that fits also drives its connections. Handing each message to the worker's own event
+loop took three times as long.
+"""
 
 import asyncio
-import queue
+import operator
+import pickle
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import distributed
-from distributed.comm import CommClosedError, connect
+import numpy as np
+from distributed.comm import connect, get_local_address_for, listen
 from distributed.protocol import to_serialize
 
 from slopewood.errors import ClusterError
 
-_OPERATION = "slopewood_link"
-_CLOSED = object()
 POLL_SECONDS = 0.5
-# By fit, receiver and sender. Workers that are threads of one process share this.
-_INBOXES: dict[tuple[str, int, int], queue.SimpleQueue[Any]] = {}
+_COPIED_BYTES = 2**16  # a larger array is sent from where it is
 
 
 class BrokenLinkError(ClusterError):
     """Another worker has failed or gone, or the fit was called off."""
 
 
-@dataclass(frozen=True)
-class _Message:
-    """Dask pickles this whole, where it would take a list apart."""
-
-    value: Any
-
-
-def _inbox(route: tuple[str, int, int]) -> queue.SimpleQueue[Any]:
-    return _INBOXES.setdefault(route, queue.SimpleQueue())
-
-
-async def _listen(comm: Any, fit: str, receiver: int, sender: int) -> None:
-    inbox = _inbox((fit, receiver, sender))
-    try:
-        with suppress(CommClosedError):
-            while True:
-                inbox.put((await comm.read()).value)
-    finally:
-        inbox.put(_CLOSED)
-        comm.abort()
-
-
-def accept_links(dask_worker: Any) -> None:
-    """Let other workers open links to this one."""
-    dask_worker.handlers[_OPERATION] = _listen
+def open_queue(stack: ExitStack, client: Any, fit: str, purpose: object) -> Any:
+    """A queue on the scheduler, which lasts while any process has it open."""
+    return stack.enter_context(closing(distributed.Queue(f"slopewood-{fit}-{purpose}", client)))
 
 
 class Links:
-    """One task's links to those of the other workers."""
+    """One task's links to those of the other workers, for recursive doubling.
+
+    Ranks beyond the largest power of two are served by a partner within it.
+    """
 
     def __init__(self, fit: str, rank: int, addresses: Sequence[str]) -> None:
         self._fit, self.rank, self._addresses = fit, rank, addresses
-        self._worker = distributed.get_worker()
+        self._worker, self._client = distributed.get_worker(), distributed.get_client()
         self._task = self._worker.state.tasks[self._worker.get_current_task()]
+        core = 1 << len(addresses).bit_length() - 1
+        self._levels = [rank ^ 1 << level for level in range(core.bit_length() - 1) if rank < core]
+        self._outer = [rank ^ core] if rank ^ core < len(addresses) else []
         self._comms: dict[int, Any] = {}
+        self._loop = asyncio.new_event_loop()
+        self._loop.call_later(POLL_SECONDS, self._watch)
+        self._stack = ExitStack()
         self.n_bytes = self.n_sums = 0
 
     def check(self) -> None:
@@ -67,57 +56,109 @@ class Links:
         if self._task.state not in ("executing", "long-running"):
             raise BrokenLinkError("the fit was called off.")
 
-    def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
-        return asyncio.run_coroutine_threadsafe(work, self._worker.loop.asyncio_loop)
+    def _watch(self) -> None:
+        try:
+            self.check()
+            self._loop.call_later(POLL_SECONDS, self._watch)
+        except BrokenLinkError:
+            for task in asyncio.all_tasks(self._loop):
+                task.cancel()
 
-    async def _write(self, rank: int, value: Any) -> None:
-        if rank not in self._comms:
-            self._comms[rank] = await connect(self._addresses[rank], **self._worker.connection_args)
-            route = {"fit": self._fit, "receiver": rank, "sender": self.rank}
-            await self._comms[rank].write({"op": _OPERATION, "reply": False, **route})
-        self.n_bytes += await self._comms[rank].write(to_serialize(_Message(value)))
+    def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
+        try:
+            return self._loop.run_until_complete(work)
+        except (OSError, asyncio.CancelledError) as error:
+            raise BrokenLinkError(f"a link between workers broke ({error!r}).") from None
 
-    def _wait(self, get: Callable[..., Any], rank: int) -> Any:
+    def queue(self, purpose: object) -> Any:
+        """One of this fit's queues. That of a rank says where its worker listens."""
+        return open_queue(self._stack, self._client, self._fit, purpose)
+
+    def take(self, queue: Any) -> Any:
+        """Wait for a queue's next item."""
         while True:
             self.check()
-            try:
-                if (value := get(timeout=POLL_SECONDS)) is not _CLOSED:
-                    return value
-            except (queue.Empty, TimeoutError):
-                continue
-            except OSError:
-                pass
-            raise BrokenLinkError(f"the link to the worker at {self._addresses[rank]} broke.")
+            with suppress(TimeoutError):
+                return queue.get(POLL_SECONDS)
 
-    def _send(self, rank: int, value: Any) -> None:
-        self._wait(self._start(self._write(rank, value)).result, rank)
+    def _announce(self, address: str, n_callers: int) -> None:
+        queue = self.queue(self.rank)
+        for _ in range(n_callers):
+            queue.put(address)
 
-    def _receive(self, rank: int) -> Any:
-        return self._wait(_inbox((self._fit, self.rank, rank)).get, rank)
+    async def _open(self) -> None:
+        """Call the lower ranks. Listen, on the worker's own host, until the others have called."""
+        worker, partners = self._worker, [*self._levels, *self._outer]
+        callers: dict[int, asyncio.Future[Any]] = defaultdict(self._loop.create_future)
+
+        async def accept(comm: Any) -> None:
+            fit, rank = await comm.read()
+            callers[rank].set_result(comm) if fit == self._fit else comm.abort()
+
+        here, settings = (
+            get_local_address_for(worker.address),
+            worker.security.get_listen_args("worker"),
+        )
+        async with listen(here, accept, **settings) as listener:
+            n_callers = sum(rank > self.rank for rank in partners)
+            await asyncio.to_thread(self._announce, listener.contact_address, n_callers)
+            for rank in sorted(partners):
+                if rank < self.rank:
+                    address = await asyncio.to_thread(lambda own: self.take(self.queue(own)), rank)
+                    self._comms[rank] = await connect(address, **worker.connection_args)
+                    await self._comms[rank].write((self._fit, self.rank))
+                else:
+                    self._comms[rank] = await callers[rank]
+                self._comms[rank].allow_offload = False
+
+    async def _swap(self, rank: int, *sent: Any, receives: bool = True) -> Any:
+        """Once this returns, what was sent has left, and what came is this worker's own."""
+        comm, received = self._comms[rank], None
+        stream = getattr(comm, "stream", None)
+        for value in sent:
+            is_large = stream and type(value) is np.ndarray and value.nbytes > _COPIED_BYTES
+            self.n_bytes += await comm.write(
+                to_serialize(value) if is_large else pickle.dumps(value)
+            )
+        if receives:
+            received = await comm.read()
+        if stream and stream.writing():
+            await stream.write(b"")
+        return pickle.loads(received) if type(received) is bytes else received
+
+    async def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+        def fold(rank: int, other: Any) -> Any:
+            is_alike = type(value) is type(other) is np.ndarray and value.dtype == other.dtype
+            if combine is operator.add and is_alike:
+                return np.add(value, other, out=other)  # as fresh pages cost more than the sum
+            return combine(value, other) if self.rank < rank else combine(other, value)
+
+        for rank in self._outer:
+            if rank < self.rank:
+                return await self._swap(rank, value)
+            value = fold(rank, await self._swap(rank))
+        for rank in self._levels:
+            value = fold(rank, await self._swap(rank, value))
+        for rank in self._outer:
+            await self._swap(rank, value, receives=False)
+        return value
 
     def all_reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-        """Recursive doubling. Ranks beyond the largest power of two are served by a partner."""
+        """All workers' values, folded in the same order on each."""
         self.check()
         self.n_sums += 1
-        rank, size = self.rank, len(self._addresses)
-        core = 1 << size.bit_length() - 1
-        if rank >= core:
-            self._send(rank - core, value)
-            return self._receive(rank - core)
-        if rank + core < size:
-            value = combine(value, self._receive(rank + core))
-        for level in range(core.bit_length() - 1):
-            partner = rank ^ 1 << level
-            self._send(partner, value)
-            other = self._receive(partner)
-            value = combine(value, other) if rank < partner else combine(other, value)
-        if rank + core < size:
-            self._send(rank + core, value)
-        return value
+        if len(self._addresses) == 1:
+            return value
+        if not self._comms:
+            self._run(self._open())
+        return self._run(self._all_reduce(value, combine))
+
+    async def _close(self) -> None:
+        for comm in self._comms.values():
+            comm.abort()
 
     def close(self) -> None:
         """End the links, which tells any worker that still waits on one."""
-        for comm in self._comms.values():
-            self._worker.loop.add_callback(comm.close)
-        for sender in range(len(self._addresses)):
-            _INBOXES.pop((self._fit, self.rank, sender), None)
+        self._loop.run_until_complete(self._close())
+        self._loop.close()
+        self._stack.close()

@@ -71,15 +71,28 @@ class Spread:
             for label, *own in zip(labels, tables, *others, strict=True)
         ]
         self._futures = self._client.compute(opened)
+        watcher.wait(self._futures)
+        holders, inspect = self._client.who_has(self._futures), partitions.inspect
+        # A partition only refers to its rows, so Dask would think it cheap to move.
         self.facts = self._gather(
-            partitions.inspect, labels, self._futures, [needs_fingerprint] * len(labels)
+            [
+                self._client.submit(
+                    inspect,
+                    label,
+                    own,
+                    needs_fingerprint,
+                    workers=[*holders[own.key]] or None,
+                    allow_other_workers=True,
+                    pure=False,
+                )
+                for label, own in zip(labels, self._futures, strict=True)
+            ]
         )
         self.forms = partitions.agree(self.facts, where)
         self._firsts = np.cumsum([0, *(own.n_rows for own in self.facts)]).tolist()
         self.n_rows = self._firsts[-1]
 
-    def _gather(self, function: Any, *arguments: Sequence[Any]) -> list[Any]:
-        futures = self._client.map(function, *arguments, pure=False)
+    def _gather(self, futures: list[Any]) -> list[Any]:
         self._watcher.wait(futures)
         return self._client.gather(futures)
 
@@ -129,7 +142,9 @@ class Spread:
             submit(partitions.split_by_group, own.future, column, len(workers), pure=False)
             for own in counted
         ]
-        sizes = self._gather(lambda pieces: [own.n_counted for own in pieces], splits)
+        sizes = self._gather(
+            self._client.map(lambda pieces: [own.n_counted for own in pieces], splits)
+        )
         return {
             worker: [
                 Placed(submit(operator.getitem, split, piece), own.first_number, size[piece])

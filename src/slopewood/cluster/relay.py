@@ -3,15 +3,14 @@
 import pickle
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
-import distributed
-
 from slopewood.boosting.callbacks import Round
-from slopewood.cluster.links import POLL_SECONDS, Links
+from slopewood.cluster.links import Links, open_queue
 from slopewood.shards import Shard
 
+_ENDS = ("requests", "replies")
 _SERVING_SECONDS = 0.05
 _REPORT_SECONDS = 0.2
 
@@ -19,8 +18,10 @@ _REPORT_SECONDS = 0.2
 class Desk:
     """The client's end. It calls `services` by name for the first worker."""
 
-    def __init__(self, client: Any, fit: str, services: dict[str, Callable[..., Any]]) -> None:
-        self._requests, self._replies = (distributed.Queue(fit + end, client) for end in "?!")
+    def __init__(
+        self, stack: ExitStack, client: Any, fit: str, services: dict[str, Callable[..., Any]]
+    ) -> None:
+        self._requests, self._replies = (open_queue(stack, client, fit, end) for end in _ENDS)
         self._services = services
 
     def serve(self) -> None:
@@ -31,31 +32,22 @@ class Desk:
             return
         self._replies.put(pickle.dumps(self._services[name](*arguments)))
 
-    def close(self) -> None:
-        """Have the scheduler forget the queues."""
-        self._requests.close()
-        self._replies.close()
-
 
 class Relay:
     """A worker's end. It is a `Store`, whose names count the plain fits that have begun."""
 
-    def __init__(self, fit: str, links: Links) -> None:
+    def __init__(self, links: Links) -> None:
         self._links, self._shard, self._n_fits = links, Shard(links.all_reduce), 0
         self._n_rounds, self._due = 0, 0.0
         if links.rank == 0:
-            client = distributed.get_client()
-            self._requests, self._replies = (distributed.Queue(fit + end, client) for end in "?!")
+            self._requests, self._replies = map(links.queue, _ENDS)
 
     def _ask(self, name: str, *arguments: Any) -> list[Any]:
         """The answer on the first worker, and nothing on the others."""
         if self._links.rank:
             return []
         self._requests.put(pickle.dumps((name, arguments)))
-        while True:
-            self._links.check()
-            with suppress(TimeoutError):
-                return [pickle.loads(self._replies.get(POLL_SECONDS))]
+        return [pickle.loads(self._links.take(self._replies))]
 
     def call_back(self, round_: Round) -> bool:
         """The verdict of the user's callbacks."""

@@ -31,6 +31,7 @@ class DenseBins(NamedTuple):
     panels: Array
     n_rows: int  # in a panel
     n_packed: int
+    width: int  # of all panels, with the last one's padding
 
 
 class PanelBins(NamedTuple):
@@ -39,6 +40,7 @@ class PanelBins(NamedTuple):
     panels: Array
     n_rows: int
     n_packed: int
+    width: int
 
 
 class SparseBins(NamedTuple):
@@ -67,11 +69,16 @@ def count_bins(features: Sequence[Feature]) -> Ints:
     return np.array([feature.n_bins for feature in features], np.int64)
 
 
+def _padded_width(n_features: int) -> int:
+    """The last panel's is a power of two, so that no row straddles a cache line."""
+    whole = max(n_features - 1, 0) // PANEL * PANEL
+    return whole + max(1 << (n_features - whole - 1).bit_length(), QUAD)
+
+
 @rule
-def panel_stride(n_features: int, panel: int) -> int:
-    """Bins stored for each row of a panel: a power of two, so that none straddles a line."""
-    width = n_features - panel * PANEL
-    return 4 if width <= 4 else 8 if width <= 8 else 16 if width <= 16 else PANEL
+def panel_stride(width: int, panel: int) -> int:
+    """Bins stored for each row of a panel."""
+    return min(width - panel * PANEL, PANEL)
 
 
 def bin_tables(board: Board, tables: Sequence[Table], features: Sequence[Feature]) -> Bins:
@@ -80,16 +87,12 @@ def bin_tables(board: Board, tables: Sequence[Table], features: Sequence[Feature
     if tables[0].sparse is not None:
         return _bin_sparse(tables, features, dtype)
     n_rows, n_train = sum(table.n_rows for table in tables), tables[0].n_rows
-    n_full = max(len(features) - 1, 0) // PANEL
-    width = n_full * PANEL + panel_stride(len(features), n_full)
     if tables[0].is_spilled:
-        bins = PanelBins(spilled(n_rows * width, dtype), n_rows, len(features))
-        _bin_panels(board, tables, features, bins)
-        return bins
+        return _bin_panels(board, tables, features, n_rows, dtype)
     columns = np.empty((len(features), n_rows), dtype)
     _bin_columns(board, tables, features, columns)
-    panels = aligned_zeros(n_train * width, dtype)
-    return pack(board, DenseBins(columns, panels, n_train, 0), np.arange(len(features)))
+    panels = aligned_zeros(n_train * _padded_width(len(features)), dtype)
+    return pack(board, DenseBins(columns, panels, n_train, 0, 0), np.arange(len(features)))
 
 
 def _bin_columns(
@@ -102,22 +105,27 @@ def _bin_columns(
 
 
 def _bin_panels(
-    board: Board, tables: Sequence[Table], features: Sequence[Feature], bins: PanelBins
-) -> None:
-    """A panel at a time. Its columns take less room than the gradients later will."""
-    columns = np.empty((min(len(features), PANEL), bins.n_rows), bins.panels.dtype)
-    for first in range(0, len(features), PANEL):
-        own = features[first : first + PANEL]
-        _bin_columns(board, tables, own, columns)
-        panel = DenseBins(columns, bins.panels[first * bins.n_rows :], bins.n_rows, 0)
-        pack(board, panel, np.arange(len(own)))
+    board: Board, tables: Sequence[Table], features: Sequence[Feature], n_rows: int, dtype: np.dtype
+) -> PanelBins:
+    """Four features at a time, so that little else is ever in memory."""
+    width, word = -(-len(features) // QUAD) * QUAD, f"u{QUAD * dtype.itemsize}"
+    quad = DenseBins(np.empty((QUAD, n_rows), dtype), np.empty(QUAD * n_rows, dtype), n_rows, 0, 0)
+    panels = spilled(n_rows * width, dtype)
+    for first in range(0, len(features), QUAD):
+        own, panel = features[first : first + QUAD], first // PANEL
+        _bin_columns(board, tables, own, quad.columns)
+        rows = panels[panel * PANEL * n_rows :][: panel_stride(width, panel) * n_rows]
+        packed = pack(board, quad, np.arange(len(own))).panels
+        rows.view(word).reshape(n_rows, -1)[:, first % PANEL // QUAD] = packed.view(word)
+    return PanelBins(panels, n_rows, len(features), width)
 
 
 def pack(board: Board, bins: DenseBins, features: Ints) -> DenseBins:
     """Overwrite the panels with some of the features."""
-    quads = bins.panels.view(f"u{QUAD * bins.panels.itemsize}")
-    _fill_panels(board, -(-bins.n_rows // _TASK_ROWS), bins.columns, features, bins.n_rows, quads)
-    return bins._replace(n_packed=len(features))
+    quads, width = bins.panels.view(f"u{QUAD * bins.panels.itemsize}"), _padded_width(len(features))
+    n_tasks = -(-bins.n_rows // _TASK_ROWS)
+    _fill_panels(board, n_tasks, bins.columns, features, bins.n_rows, width, quads)
+    return bins._replace(n_packed=len(features), width=width)
 
 
 def _bin_dense(
@@ -174,7 +182,7 @@ def _bin_rows(
 
 @parallel
 def _fill_panels(
-    task: int, member: int, columns: Array, features: Ints, n_train: int, quads: Array
+    task: int, member: int, columns: Array, features: Ints, n_train: int, width: int, quads: Array
 ) -> None:
     last, bits = len(features) - 1, 8 * columns.itemsize
     stop = min(n_train, (task + 1) * _TASK_ROWS)
@@ -186,7 +194,7 @@ def _fill_panels(
                 columns[features[min(first + 1, last)]],
             )
             c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
-            stride = panel_stride(len(features), panel) // QUAD
+            stride = panel_stride(width, panel) // QUAD
             origin = (panel * PANEL * n_train + first % PANEL) // QUAD
             # Beyond the last feature, lanes repeat it, and so stay within its tile's bins.
             for row in range(start, min(start + _CACHED_ROWS, stop)):

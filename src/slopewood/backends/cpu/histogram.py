@@ -66,7 +66,7 @@ def _add_quads(
 ) -> None:
     """Add rows to runs of four features, from a tile's first on."""
     panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
-    stride, panels = panel_stride(bins.n_packed, panel), bins.panels
+    stride, panels = panel_stride(bins.width, panel), bins.panels
     origin, last = panel * PANEL * bins.n_rows + skipped, len(starts) - 1
     own = starts[tile], starts[tile + 1], starts[min(tile + 2, last)], starts[min(tile + 3, last)]
     first_cells = (vector(own) - starts[tile - skipped // TILE]) * TILE

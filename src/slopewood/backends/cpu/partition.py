@@ -107,7 +107,7 @@ def _panel_column(
     panel = feature // PANEL
     first, stride = (
         panel * PANEL * bins.n_rows + feature % PANEL,
-        panel_stride(bins.n_packed, panel),
+        panel_stride(bins.width, panel),
     )
     return bins.panels[first::stride], signed(0)
 

@@ -195,7 +195,10 @@ class CpuRows:
         follow_tree(
             self._board, self._n_blocks, self._partition, nodes, categories, self._binned.raw[0]
         )
-        nodes["n_rows"] = np.diff(self._partition.spans[:, SAMPLED, : len(nodes)]).sum(axis=(0, 2))
+        nodes["n_rows"] = self._count_rows(len(nodes))
+
+    def _count_rows(self, n_nodes: int) -> Array:
+        return np.diff(self._partition.spans[:, SAMPLED, :n_nodes]).sum(axis=(0, 2))
 
     def leaf_sums(self, nodes: Records, output: int) -> None:
         sum_leaves(self._board, self._partition, nodes, self._sampled.pairs[output], self._sums)

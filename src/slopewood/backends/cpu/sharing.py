@@ -7,16 +7,45 @@ from typing import Any
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.expand import COUNTS
 from slopewood.backends.cpu.rows import CpuRows
-from slopewood.growth.frontier import Frontier
+from slopewood.growth.frontier import N_OPEN, Frontier
 from slopewood.growth.linear import Moments, merge_moments
 from slopewood.growth.ramps import Curve
 from slopewood.growth.rounding import probe_stride
 from slopewood.growth.values import quantile_rank
+from slopewood.jit import kernel
 from slopewood.model.ensemble import copy_records
+from slopewood.simd import load, store
 
 _EXCHANGE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+
+
+@kernel
+def _difference(running: Floats, runs: Ints, width: int, own: Array) -> int:
+    """Turn each run's running sums into each bin's own; return a bound on their size."""
+    bits = 0
+    for run in range(len(runs)):
+        sums, out = running[runs[run, 0] : runs[run, 1]], own[runs[run, 0] :]
+        for i in range(width):
+            out[i] = value = int(sums[i])
+            bits |= abs(value)
+        later, out = sums[width:], out[width:]
+        for i in range(len(later)):
+            out[i] = value = int(later[i] - sums[i])
+            bits |= abs(value)
+    return bits
+
+
+@kernel
+def _accumulate(own: Array, runs: Ints, width: int, running: Floats) -> None:
+    for run in range(len(runs)):
+        sums, given = running[runs[run, 0] : runs[run, 1]], own[runs[run, 0] :]
+        for i in range(len(sums)):
+            sums[i] = given[i]
+        for at in range(width, len(sums), TILE):
+            store(sums, at, load(sums, at, TILE) + load(sums, at - width, TILE))
 
 
 class SharedRows(CpuRows):
@@ -27,7 +56,9 @@ class SharedRows(CpuRows):
         self._callback = _EXCHANGE(self._serve)
         self._exchange = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
         super().__init__(*arguments)
-        self._shard = self._truth.shard
+        self._shard, plan = self._truth.shard, self._plan
+        self._n_shards = self._shard.sum(1)
+        self._message = np.zeros(len(plan.jobs) * plan.histogram_size, np.int32)
 
     def _serve(self, what: int, first: int, second: int) -> None:
         """A kernel cannot be interrupted, so after an error it finishes on this shard's sums."""
@@ -38,22 +69,30 @@ class SharedRows(CpuRows):
             self._errors.append(error)
 
     def _sum_counts(self, start: int, stop: int) -> None:
-        counts = self._nodes["n_rows"][start:stop]
-        counts[:] = self._shard.sum(counts.copy())
+        if self._frontier.sizes[N_OPEN]:  # the last leaves' counts go with their sums
+            counts = self._frontier.nodes["n_rows"][start:stop]
+            counts[:] = self._shard.sum(counts)
 
     def _sum_parts(self, n_jobs: int, n_parts: int) -> None:
         """Leave each job one part, which holds its whole histogram."""
         plan, histograms, jobs = self._plan, self._histograms, self._plan.jobs[:n_jobs]
-        size = plan.histogram_size
-        used = histograms.tile_starts[-1] * histograms.bin_size * histograms.n_planes
+        size, width = plan.histogram_size, histograms.bin_size
         pool = histograms.pool[plan.first_part_slot * size :]
-        parts = pool[: n_parts * size].reshape(n_parts, size)[:, :used]
-        own = parts.copy() if n_parts == n_jobs else np.add.reduceat(parts, jobs["first_part"])
-        parts[:n_jobs] = self._shard.sum(own)
+        if n_parts > n_jobs:
+            parts = pool[: n_parts * size].reshape(n_parts, size)
+            parts[:n_jobs] = np.add.reduceat(parts, jobs["first_part"])
+        lengths = np.diff(histograms.tile_starts).repeat(histograms.n_planes) * width
+        starts = np.add.outer(np.arange(n_jobs) * size, np.cumsum(lengths) - lengths)
+        runs = np.stack([starts, starts + lengths], axis=-1).reshape(-1, 2)
+        # A bin's own sums mostly fit in half the bytes.
+        own: Array = self._message[: n_jobs * size]
+        if _difference(pool, runs, width, own) * self._n_shards >= 2**31:
+            _difference(pool, runs, width, own := np.zeros(len(own), np.int64))
+        _accumulate(self._shard.sum(own), runs, width, pool)
         jobs["first_part"], jobs["n_parts"] = np.arange(n_jobs), 1
 
     def expand(self, frontier: Frontier) -> None:
-        self._nodes = frontier.nodes
+        self._frontier = frontier
         super().expand(frontier)
         if self._errors:
             raise self._errors.pop()
@@ -70,8 +109,8 @@ class SharedRows(CpuRows):
 
     def leaf_sums(self, nodes: Records, output: int) -> None:
         super().leaf_sums(nodes, output)
-        own = np.array([nodes["grad_sum"], nodes["hess_sum"]])
-        nodes["grad_sum"], nodes["hess_sum"] = self._shard.sum(own)
+        own = np.array([nodes["grad_sum"], nodes["hess_sum"], self._count_rows(len(nodes))])
+        nodes["grad_sum"], nodes["hess_sum"], nodes["n_rows"] = self._shard.sum(own)
 
     def _leaf_of_rows(self, leaves: Ints) -> Ints:
         """Each training row's place among the leaves."""
