@@ -100,9 +100,11 @@ def test_a_pipeline_holds_out_whole_groups(n_estimators):
     table = pd.DataFrame(X.repeat(10, axis=0), columns=[*"abc", "patient"])
     noise = np.random.default_rng(1).normal(size=100).repeat(10)
 
-    def spread(**settings):
-        model = sw.BoostRegressor(n_estimators=n_estimators, early_stopping_rounds=10, **settings)
-        pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), model)
-        return pipeline.fit(table, noise).predict(table).std()
+    def rows_held_of_each(**settings):
+        seen = []
+        model = sw.BoostRegressor(n_estimators=n_estimators, early_stopping_rounds=1, **settings)
+        model.set_params(metric=lambda held, _: seen.append(held) or 1.0)
+        make_pipeline(StandardScaler().set_output(transform="pandas"), model).fit(table, noise)
+        return {count for held in seen for count in np.unique(held, return_counts=True)[1]}
 
-    assert spread(validation_group="patient") < 0.4 < 0.8 < spread()
+    assert rows_held_of_each(validation_group="patient") == {10} != rows_held_of_each()

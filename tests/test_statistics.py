@@ -8,7 +8,7 @@ from samples import relative_error
 import slopewood as sw
 from slopewood.data.statistics import N_ORDERS, Statistics
 from slopewood.data.table import Table, open_source
-from slopewood.rng import Stream, generator
+from slopewood.rng import Stream, draw_key, uniform
 
 
 def shops(n_rows, n_shops, seed=0):
@@ -21,8 +21,8 @@ def test_a_row_gets_the_mean_of_earlier_rows_of_its_category():
     y = np.random.default_rng(1).normal(size=60)
     table = Table.learn(open_source(frame), None, keeps_rare=True)
     derived, found = Statistics(table, y[None], np.ones(60), None, 0).mean((0,), 0)
-    expected, rng = np.zeros(60), generator(0, Stream.STATISTICS)
-    for order in [rng.permutation(60) for _ in range(N_ORDERS)]:
+    expected, keys = np.zeros(60), [draw_key(0, Stream.STATISTICS, i) for i in range(N_ORDERS)]
+    for order in [np.argsort(uniform(key, np.arange(60))) for key in keys]:
         for place, row in enumerate(order):
             earlier = [y[other] for other in order[:place] if codes[other] == codes[row]]
             expected[row] += np.mean([*earlier, y.mean()]) / N_ORDERS

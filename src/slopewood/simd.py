@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from slopewood.jit import CHECKS_BOUNDS
+from slopewood.jit import CHECKS_BOUNDS, rule
 
 Vector: TypeAlias = Any
 _WORD = ir.IntType(32)
@@ -106,6 +106,25 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         builder.call(function, [pointer, _WORD(0), _WORD(3), _WORD(1)])
 
     return types.void(array, index), emit
+
+
+@primitive
+def _touch(_: Any, array: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        pointer = _checked_address(context, builder, signature, args, 1)
+        # An atomic load is not optimised away.
+        builder.load_atomic(
+            builder.bitcast(pointer, cgutils.voidptr_t), "monotonic", 1, typ=ir.IntType(8)
+        )
+
+    return types.void(array, index), emit
+
+
+@rule
+def fetch(array: Any, start: int, stop: int) -> None:
+    """Bring a range into the cache. The processor would drop a long run of prefetches."""
+    for index in range(start, min(stop, len(array)), 64 // array.itemsize):
+        _touch(array, index)
 
 
 @primitive

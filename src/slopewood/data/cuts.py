@@ -94,8 +94,8 @@ def sample_rows(
     shard: Shard = WHOLE,
 ) -> Ints | None:
     """Rows drawn in proportion to their weight, or None if all rows are few enough."""
-    size = max(size, 32 * max_bins)
     n_counted = shard.sum(n_rows if weight is None else np.count_nonzero(weight))
+    size = max(min(size, max(n_counted // 8, SAMPLE_ROWS // 2)), 32 * max_bins)
     if n_counted <= size:
         return None
     if weight is not None:

@@ -8,7 +8,7 @@ from slopewood.jit import rule, step, unsigned
 from slopewood.predict.program import BLOCK, Program
 from slopewood.predict.slopes import Slopes, add_linear, fill_block
 from slopewood.predict.walk import read_cell
-from slopewood.simd import load, prefetch, splat, store, where
+from slopewood.simd import fetch, load, splat, store, where
 from slopewood.spread import parallel
 
 FUSED = 4  # pieces that share a pass over the margins
@@ -21,8 +21,7 @@ def _prefetch_rows(program: Program, cells: Matrix, start: int, n_rows: int) -> 
     row_step = cells.row_step
     # Not where most of a row's cache lines hold no tested column.
     if cells.column_step == 1 and _WIDE_ROW <= row_step <= 8 * len(program.numeric):
-        for at in range(start * row_step, (start + n_rows) * row_step, 64 // cells.cells.itemsize):
-            prefetch(cells.cells, at)
+        fetch(cells.cells, start * row_step, (start + n_rows) * row_step)
 
 
 @step

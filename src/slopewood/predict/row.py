@@ -47,7 +47,7 @@ class Recipes(NamedTuple):
     values: Floats
 
 
-def _compile_recipes(schema: Schema, used: list[int]) -> Recipes:
+def _compile_recipes(schema: Schema, used: list[int]) -> Recipes | None:
     chosen = {j: schema.derived[j - schema.n_columns] for j in used if j >= schema.n_columns}
     recipes, first = np.zeros(len(chosen), RECIPE), 0
     for at, (index, own) in enumerate(chosen.items()):
@@ -58,7 +58,7 @@ def _compile_recipes(schema: Schema, used: list[int]) -> Recipes:
         first += len(own.keys)
     keys = np.concatenate([np.empty(0, np.int64), *(own.keys for own in chosen.values())])
     values = np.concatenate([np.empty(0), *(own.values for own in chosen.values())])
-    return Recipes(recipes, keys, values)
+    return Recipes(recipes, keys, values) if chosen else None
 
 
 @rule
@@ -94,11 +94,14 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
 
 
 @kernel
-def _add_trees(model: Steps, tables: Recipes, row: Floats, n_inputs: int, margin: Floats) -> None:
+def _add_trees(
+    model: Steps, tables: Recipes | None, row: Floats, n_inputs: int, margin: Floats
+) -> None:
     """`row` has the own columns, and then room for derived ones, walkers and slots."""
-    for index in range(len(tables.recipes)):
-        recipe = tables.recipes[index]
-        row[recipe.column] = _derive(recipe, tables, row)
+    if tables is not None:
+        for index in range(len(tables.recipes)):
+            recipe = tables.recipes[index]
+            row[recipe.column] = _derive(recipe, tables, row)
     cells, scratch, output = Matrix(row, 0, 1), row[n_inputs:].view(np.int64), 0
     places, filled = scratch[:WALKERS], scratch[WALKERS:]
     fill_slots(model.slots, cells, 0, filled, 0)

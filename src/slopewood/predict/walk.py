@@ -5,10 +5,11 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood.jit import by_first_argument, rule, step, unsigned
-from slopewood.simd import prefetch
+from slopewood.simd import fetch
 from slopewood.spread import parallel
 
 TASK_ROWS = 256
+_MOST_FETCHED_BYTES = 256
 
 
 @rule
@@ -30,16 +31,25 @@ def _sparse_cell(matrix: SparseMatrix, row: int, column: int) -> float:
     return matrix.cells[at] if at >= 0 else 0.0
 
 
-def _prefetch_dense(matrix: Matrix, row: int, column: int) -> None:
-    prefetch(matrix.cells, row * matrix.row_step + column * matrix.column_step)
+def _fetch_dense(matrix: Matrix, start: int, stop: int) -> None:
+    if matrix.column_step == 1 and matrix.row_step * matrix.cells.itemsize <= _MOST_FETCHED_BYTES:
+        fetch(matrix.cells, start * matrix.row_step, stop * matrix.row_step)
 
 
-def _prefetch_sparse(matrix: SparseMatrix, row: int, column: int) -> None:
-    prefetch(matrix.columns, matrix.row_starts[row])
+def _fetch_sparse(matrix: SparseMatrix, start: int, stop: int) -> None:
+    pass
 
 
-prefetch_cell = by_first_argument({Matrix: _prefetch_dense, SparseMatrix: _prefetch_sparse})
+# Fetching a range of narrow rows in order is much faster than missing on each in turn.
+fetch_rows = by_first_argument({Matrix: _fetch_dense, SparseMatrix: _fetch_sparse})
 read_cell = by_first_argument({Matrix: _dense_cell, SparseMatrix: _sparse_cell})
+
+
+@rule
+def term_output(value: float, low: float, high: float, centre: float, slope: float) -> float:
+    """What one term adds. NaN passes through."""
+    value = low if value < low else value
+    return slope * ((high if value > high else value) - centre)
 
 
 @rule
@@ -51,10 +61,8 @@ def leaf_output(
     for j in range(leaf.size):
         term = terms[unsigned(first_term + leaf.first + j)]
         value = read_cell(cells, row, term.column)
-        value = term.low if value < term.low else value  # NaN passes through both
-        value = term.high if value > term.high else value
         value = term.centre if leaf.fills_missing and value != value else value
-        total += term.slope * (value - term.centre)
+        total += term_output(value, term.low, term.high, term.centre, term.slope)
     return total if leaf.size and abs(total) < np.inf else leaf.value
 
 

@@ -29,11 +29,9 @@ _SCOUT_RATE, _SCOUT_ROUNDS, _SCOUT_PATIENCE = 0.3, 40, 8
 _LEAST_RATE, _WANTED_ROUNDS = 0.03, 150
 _PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 12, 40
 _TOLERANCE = 1e-3
-_LEAST_OF_USUAL = (
-    0.5  # a member starts if the work that is left buys this share of the usual rounds
-)
+_LEAST_OF_USUAL = 0.5  # a member starts if the work left buys this share of the usual rounds
 _TRIALS_SHARE = 0.5  # of a time limit
-_LEAST_EVIDENCE = 4.0  # a score must fall by this over the number of scored rows, as a share
+_LEAST_EVIDENCE = 8.0  # a score must fall by this over the number of scored rows, as a share
 
 
 @dataclass

@@ -9,7 +9,7 @@ from slopewood.arrays import Array, Floats
 from slopewood.data.statistics import Statistics
 from slopewood.data.table import Table
 from slopewood.losses.base import Loss, Truth
-from slopewood.model.schema import LOOKUPS, Operation, Schema
+from slopewood.model.schema import LOOKUPS, Derived, Operation, Schema
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Examples:
     shares: Floats | None = None  # each row's own chance of being sampled
 
 
+def _is_same(one: Derived, other: Derived) -> bool:
+    return np.array_equal(one.keys, other.keys) and np.allclose(one.values, other.values, 1e-9, 0)
+
+
 def with_schema(
     sets: Sequence[Examples],
     schema: Schema,
@@ -34,6 +38,7 @@ def with_schema(
     """Give the sets a schema's derived columns, with lookups learned from the first set.
 
     Its own rows get values that their targets have not reached. Those `held_out` count as new.
+    With `keeps_lookups`, so do all, unless they are the rows that the lookups were learned from.
     """
     train, derived, own_values = sets[0], list(schema.derived), {}
     if lookups := [index for index, own in enumerate(derived) if own.operation in LOOKUPS]:
@@ -48,7 +53,10 @@ def with_schema(
                 if is_mean
                 else statistics.count(sources)
             )
-            derived[index] = derived[index] if keeps_lookups else learned
+            if not keeps_lookups:
+                derived[index] = learned
+            elif not _is_same(learned, derived[index]):
+                del own_values[schema.n_columns + index]
     schema = replace(schema, derived=tuple(derived))
     return [
         replace(own, table=own.table.with_schema(schema, own_values if own is train else {}))

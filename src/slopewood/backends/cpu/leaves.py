@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints, Matrix, Records, SparseMatrix
-from slopewood.backends.cpu.partition import SAMPLED, Partition
 from slopewood.growth.values import quantile_rank
-from slopewood.jit import kernel, unsigned
+from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
+from slopewood.backends.cpu.partition import SAMPLED, Partition, RowIds
+from slopewood.jit import kernel, rule, signed, step, unsigned
 from slopewood.ordering import select
-from slopewood.predict.walk import leaf_output, prefetch_cell
-from slopewood.simd import lane, load, prefetch, splat, store
+from slopewood.predict.walk import fetch_rows, read_cell, term_output
+from slopewood.shards import REACHED
+from slopewood.simd import fetch, lane, load, splat, store
 from slopewood.spread import Board, parallel, spread
 
-_AHEAD = 16
+RUN = 256  # rows whose cells stay in L1 from one term to the next
 
 
 def _sum_block(
@@ -19,8 +20,7 @@ def _sum_block(
 ) -> None:
     rows, spans = partition.rows, partition.spans[block, SAMPLED]
     # Leaves read their rows out of order, which the hardware cannot foresee.
-    for row in range(partition.block_starts[block], partition.block_starts[block + 1], 4):
-        prefetch(pairs, 2 * row)
+    fetch(pairs, 2 * partition.block_starts[block], 2 * partition.block_starts[block + 1])
     for index in range(len(nodes)):
         if not nodes[index].left:
             total = splat(0.0, 2)
@@ -101,6 +101,29 @@ def set_quantiles(
     _spread_quantiles(board, len(nodes), shared)
 
 
+@step
+def _add_linear(
+    leaf: Record,
+    terms: Records,
+    raw: Matrix | SparseMatrix,
+    rows: RowIds,
+    first_row: int,
+    totals: Floats,
+    margin: Floats,
+) -> None:
+    """What `leaf_output` gives, a term at a time, so that no row waits for another's cells."""
+    for i in range(len(rows)):
+        totals[i] = leaf.intercept
+    for term in terms[leaf.first : leaf.first + leaf.size]:
+        column, low, high, centre, slope = term.column, term.low, term.high, term.centre, term.slope
+        for i in range(len(rows)):
+            value = read_cell(raw, signed(rows[i]) - first_row, column)
+            totals[i] += term_output(value, low, high, centre, slope)
+    constant = leaf.value
+    for i in range(len(rows)):
+        margin[unsigned(rows[i])] += totals[i] if abs(totals[i]) < np.inf else constant
+
+
 @parallel
 def add_leaves(
     block: int,
@@ -112,20 +135,26 @@ def add_leaves(
     first_row: int,
     first_block: int,
     margin: Floats,
+    scratch: Floats,
 ) -> None:
     """Add a tree's outputs to a block's margins; `raw` holds the rows from `first_row` on."""
     rows, starts = partition.rows, partition.block_starts[first_block + block :]
-    for row in range(starts[0], starts[1], 8):
-        prefetch(margin, row)
+    fetch(margin, starts[0], starts[1])
+    if raw is not None:
+        fetch_rows(raw, starts[0] - first_row, starts[1] - first_row)
     for group in range(2):
         spans = partition.spans[first_block + block, group]
         for index in range(len(nodes)):
             leaf = nodes[index]
-            value = leaf.value
-            for i in range(spans[index, 0], spans[index, 0 if leaf.left else 1]):
-                if raw is not None:
-                    ahead = rows[min(i + _AHEAD, starts[1] - 1)] - first_row
-                    for j in range(leaf.first, leaf.first + leaf.size):
-                        prefetch_cell(raw, ahead, terms[unsigned(j)].column)
-                    value = leaf_output(leaf, terms, 0, raw, rows[i] - first_row)
-                margin[unsigned(rows[i])] += value
+            value, start, stop = (
+                leaf.value,
+                signed(spans[index, 0]),
+                signed(spans[index, 0 if leaf.left else 1]),
+            )
+            if raw is not None:
+                while leaf.size and start < stop:
+                    run = rows[start : min(start + RUN, stop)]
+                    _add_linear(leaf, terms, raw, run, first_row, scratch[member], margin)
+                    start += RUN
+            for i in range(start, stop):
+                margin[unsigned(rows[unsigned(i)])] += value

@@ -2,17 +2,19 @@
 
 import numpy as np
 
-from slopewood.arrays import Floats, Matrix, Records, SparseMatrix, aligned_zeros
+from slopewood.arrays import Floats, Ints, Matrix, Records, SparseMatrix, aligned_zeros
+from slopewood.backends.cpu.leaves import RUN
 from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
-from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, new_moments
+from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, merge_moments, new_moments
 from slopewood.jit import signed, step, unsigned
-from slopewood.predict.walk import prefetch_cell, read_cell
-from slopewood.simd import lane, load, prefetch, splat, store, total
+from slopewood.predict.walk import fetch_rows, read_cell
+from slopewood.simd import fetch, lane, load, splat, store, total
 from slopewood.spread import Board, parallel
 
-RUN = 256  # rows whose values are copied out, column by column, to stay in L1
 _WIDTH = 8
-_AHEAD = 16
+_CACHED_ROWS = 60_000
+_LEAST_RUN = 64  # rows of a stretch for each node
+_MOST_SUMS = 2**21
 _ONES, _GRAD, _HESS, _WEIGHTED, FIRST_COLUMN = (RUN * i for i in range(5))
 
 
@@ -35,20 +37,23 @@ def _copy_run(
     scratch: Floats,
 ) -> int:
     """Copy out the rows that have a finite value for every term; count them."""
-    n_kept = 0
     for i in range(n_rows):
-        row, spoilt = signed(rows[i]), 0.0
-        ahead = signed(rows[min(i + _AHEAD, n_rows - 1)])
-        prefetch(pairs, 2 * ahead)
-        for j in range(len(terms)):
-            prefetch_cell(raw, ahead, terms[j].column)
-            value = read_cell(raw, row, terms[j].column)
-            scratch[unsigned(FIRST_COLUMN + j * RUN + n_kept)] = value
-            spoilt += value - value
-        scratch[unsigned(_GRAD + n_kept)] = pairs[unsigned(2 * row)]
-        scratch[unsigned(_HESS + n_kept)] = pairs[unsigned(2 * row + 1)]
-        if spoilt == 0:
-            n_kept += 1
+        pair = load(pairs, 2 * signed(rows[i]), 2)
+        scratch[unsigned(_GRAD + i)], scratch[unsigned(_HESS + i)] = lane(pair, 0), lane(pair, 1)
+    n_spoilt = 0
+    for j in range(len(terms)):  # a term at a time, so that no row waits for another's cells
+        column, values = terms[j].column, scratch[FIRST_COLUMN + j * RUN :]
+        for i in range(n_rows):
+            values[i] = read_cell(raw, signed(rows[i]), column)
+        for i in range(n_rows):
+            n_spoilt += not abs(values[i]) < np.inf
+    n_kept = 0 if n_spoilt else n_rows
+    for i in range(n_kept, n_rows):
+        is_whole = True
+        for at in range(_GRAD, FIRST_COLUMN + len(terms) * RUN, RUN):
+            value = scratch[unsigned(at + n_kept)] = scratch[unsigned(at + i)]
+            is_whole &= (abs(value) < np.inf) | (at < FIRST_COLUMN)
+        n_kept += is_whole
     return n_kept
 
 
@@ -108,40 +113,48 @@ def _move_to_means(terms: Records, sums: Floats, at: int) -> None:
 
 @parallel
 def _sum_moments(
-    index: int,
+    task: int,
     member: int,
-    partition: Partition,
+    whole: Partition,
     nodes: Records,
     terms: Records,
     raw: Matrix | SparseMatrix,
     pairs: Floats,
-    moments: Moments,
+    starts: Ints,
+    sums: Floats,
     chunks: RowIds,
     scratch: Floats,
 ) -> None:
-    """Fill one leaf's moments, and its terms' centres and ranges."""
-    leaf, rows, at = nodes[index], chunks[member], moments.starts[index]
+    """Fill one leaf's moments over one stretch of blocks, and its terms' centres and ranges."""
+    (stretch, index), n_blocks = divmod(task, len(nodes)), whole.n_train_blocks // len(sums)
+    first = stretch * n_blocks
+    partition = Partition(
+        whole.rows, whole.block_starts[first:], whole.spans[first:], whole.spare, n_blocks
+    )
+    leaf, rows, at = nodes[index], chunks[member], starts[index]
+    if index == 0 and len(sums) > 1:
+        start, stop = partition.block_starts[0], partition.block_starts[n_blocks]
+        fetch_rows(raw, start, stop)
+        fetch(pairs, 2 * start, 2 * stop)
     if leaf.left:
         return
-    own = terms[leaf.first : leaf.first + leaf.size]
+    own = terms[stretch, leaf.first : leaf.first + leaf.size]
     size = count_rows(partition, index) if leaf.size else 0
     for done in range(0, size, RUN):
         n_rows = min(RUN, size - done)
         gather_rows(partition, index, done, n_rows, rows)
         n_kept = _copy_run(raw, pairs, rows, n_rows, own, scratch[member])
         if n_kept:
-            _add_run(scratch[member], n_kept, own, moments.sums, at)
-    _move_to_means(own, moments.sums, at)
+            _add_run(scratch[member], n_kept, own, sums[stretch], at)
+    _move_to_means(own, sums[stretch], at)
 
 
 class MomentSummer:
-    """Keeps each thread's scratch space from tree to tree."""
+    """Sums stretches of rows that fit in the cache apart, and keeps the space for that."""
 
     def __init__(self, n_threads: int) -> None:
-        self._chunks, self._scratch = (
-            np.empty((n_threads, RUN), np.uint32),
-            np.empty((n_threads, 0)),
-        )
+        self._chunks = np.empty((n_threads, RUN), np.uint32)
+        self._scratch, self._sums = np.empty((n_threads, 0)), np.empty(0)
 
     def sum(
         self,
@@ -156,6 +169,17 @@ class MomentSummer:
         moments, n_threads = new_moments(nodes), len(self._chunks)
         if (size := FIRST_COLUMN + RUN * moments.most_terms) > self._scratch.shape[1]:
             self._scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, -1)
-        rows = partition, nodes, terms, raw, pairs
-        _sum_moments(board, len(nodes), *rows, moments, self._chunks, self._scratch)
+        n_rows, parts, sums = len(pairs) // 2, terms[None], moments.sums[None]
+        n_stretches = 1
+        if n_rows > _CACHED_ROWS:
+            most = max(min(n_rows // (_LEAST_RUN * len(nodes)), _MOST_SUMS // sums.size), 1)
+            n_stretches = min(partition.n_train_blocks, 1 << most.bit_length() - 1)
+            self._sums = self._sums if len(self._sums) else np.empty(_MOST_SUMS)
+        if n_stretches > 1:
+            sums = self._sums[: n_stretches * sums.size].reshape(n_stretches, -1)
+            sums[:], parts = 0.0, np.tile(terms.view(np.uint8), (n_stretches, 1)).view(terms.dtype)
+        rows = partition, nodes, parts, raw, pairs, moments.starts, sums
+        _sum_moments(board, n_stretches * len(nodes), *rows, self._chunks, self._scratch)
+        for part in range(n_stretches if n_stretches > 1 else 0):
+            merge_moments(nodes, moments.starts, terms, moments.sums, parts[part], sums[part])
         return moments

@@ -22,7 +22,7 @@ from slopewood.backends.cpu.draws import Drawer
 from slopewood.backends.cpu.extras import STATE_SIZE, Extras
 from slopewood.backends.cpu.gradients import Gradients, gradient_pass
 from slopewood.backends.cpu.grow import expand
-from slopewood.backends.cpu.leaves import add_leaves, set_quantiles, sum_leaves
+from slopewood.backends.cpu.leaves import RUN, add_leaves, set_quantiles, sum_leaves
 from slopewood.backends.cpu.moments import MomentSummer
 from slopewood.backends.cpu.packing import Packed
 from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
@@ -112,7 +112,7 @@ class CpuRows:
             growth.n_planes, -1
         )
         self._sums = np.zeros(2 * n_train_blocks * n_nodes)
-        self._level = None
+        self._totals, self._level = np.zeros((team.size, RUN)), None
         if policy.is_symmetric or growth.is_general:
             self._level = np.zeros((2, len(self._plan.owners)), np.int64)
         n_cells = (len(features) + TILE) * growth.n_planes
@@ -223,10 +223,10 @@ class CpuRows:
     def add(self, tree: Tree, output: int) -> None:
         shared, margin = (self._partition, tree.nodes, tree.terms), self._margin[output]
         if not len(tree.terms):
-            add_leaves(self._board, self._n_blocks, *shared, None, 0, 0, margin)
+            add_leaves(self._board, self._n_blocks, *shared, None, 0, 0, margin, self._totals)
             return
         for n_blocks, *where in self._tables:
-            add_leaves(self._board, n_blocks, *shared, *where, margin)
+            add_leaves(self._board, n_blocks, *shared, *where, margin, self._totals)
 
     @cached_property
     def _tables(self) -> list[tuple[int, Matrix | SparseMatrix, int, int]]:
