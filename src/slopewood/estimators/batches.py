@@ -35,7 +35,9 @@ def by_batches(method: Method) -> Method:
 
     @wraps(method)
     def wrapper(self: Any, X: Any, *others: Any, **named: Any) -> Any:
-        if type(X) is np.ndarray or not (kind := lazy_kind(X)):
+        if type(X) is np.ndarray and not (others or named):  # unpacking would slow a single row
+            return method(self, X)
+        if not (kind := lazy_kind(X)):
             return method(self, X, *others, **named)
         if self._fitted().needs_start_margin:
             raise DataError(f"a model that needs start_margin cannot take {kind}; fit with offset.")

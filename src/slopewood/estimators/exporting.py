@@ -47,20 +47,18 @@ class _OneRow:
     def __init__(self, model: Model) -> None:
         self.schema = schema = model.schema
         self._reader = RecordReader(schema, watched_columns(model))
-        self._predictor = RowPredictor(model)
-        self._has_offset = schema.offset is not None or schema.exposure is not None
+        self.predictor = RowPredictor(model)
+        self.is_plain = not schema.encoded and schema.offset is None and schema.exposure is None
 
     def margins(self, X: Any) -> Floats:
         """Margins (outputs, 1) for a record, or for an array of one row."""
-        if type(X) is _Record:
-            cells = self._reader.encode(self._reader.cells_of(X.fields))
-        elif self.schema.encoded or self._has_offset:
-            cells = self._reader.encode(X[0].tolist())
-        else:
-            return self._predictor.margins(X)
-        return self._predictor.margins(cells, self._reader.offset(cells))
+        cells = self._reader.encode(
+            self._reader.cells_of(X.fields) if type(X) is _Record else X[0].tolist()
+        )
+        return self.predictor.margins(np.array([cells], np.float64), self._reader.offset(cells))
 
 
+_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 _KEPT: WeakKeyDictionary[Ensemble, _OneRow] = WeakKeyDictionary()
 
 
@@ -77,12 +75,15 @@ class Exporting(Predicting):
 
     def _margins(self, X: Any, start_margin: Any) -> Floats:
         model, is_record = self._fitted(), type(X) is _Record
-        is_row = type(X) is np.ndarray and X.shape == (1, model.schema.n_columns)
-        is_single = is_record or (is_row and X.dtype.kind == "f")
+        is_single = is_record or (
+            type(X) is np.ndarray and X.shape == (1, model.schema.n_columns) and X.dtype in _FLOATS
+        )
         if is_single and start_margin is None and not model.needs_start_margin:
             kept = _KEPT.get(model.ensemble)
             if kept is None or kept.schema is not model.schema:
                 kept = _KEPT[model.ensemble] = _OneRow(model)
+            if kept.is_plain and not is_record:
+                return kept.predictor.margins(X)
             try:
                 return kept.margins(X)
             except Unusual:

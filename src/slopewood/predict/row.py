@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numba
 import numpy as np
 
-from slopewood.arrays import Floats, Ints, Matrix, Record, Records
+from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records
 from slopewood.data.derived import CALENDAR, DAY, LEAST_NONZERO, calendar_part
 from slopewood.jit import kernel, rule, unsigned
 from slopewood.model.model import Model
@@ -95,9 +95,13 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
 
 @kernel
 def _add_trees(
-    model: Steps, tables: Recipes | None, row: Floats, n_inputs: int, margin: Floats
+    model: Steps, tables: Recipes | None, given: Array, n_inputs: int, work: Floats
 ) -> None:
-    """`row` has the own columns, and then room for derived ones, walkers and slots."""
+    """`work` has the margins, and then room for the own and derived columns, walkers and slots."""
+    n_outputs = work.shape[0] - n_inputs - WALKERS - max(len(model.slots), 1)
+    margin, row = work[:n_outputs], work[n_outputs:]
+    for column in range(given.shape[1]):
+        row[column] = given[0, column]
     if tables is not None:
         for index in range(len(tables.recipes)):
             recipe = tables.recipes[index]
@@ -111,7 +115,7 @@ def _add_trees(
             places[i] = model.roots[first + min(i, size - 1)]
         descend(model, filled, 0, places)
         for i in range(size):
-            margin[unsigned(output), 0] += output_at(model, places[i], cells, 0)
+            margin[unsigned(output)] += output_at(model, places[i], cells, 0)
             output = output + 1 if output + 1 < len(margin) else 0
 
 
@@ -122,19 +126,21 @@ class RowPredictor:
         schema, ensemble = model.schema, with_merged_lines(model.ensemble)
         self._steps = compile_steps(ensemble)
         self._recipes = _compile_recipes(schema, tree_columns(ensemble))
-        self._n_columns, self._n_inputs = schema.n_columns, schema.n_inputs
-        self._size = schema.n_inputs + WALKERS + count_slots(self._steps)
-        self._baseline = ensemble.baseline[:, None].copy()
-        # Calling the compiled code itself spares looking at each array's type, which takes longer
-        # than the walk.
-        example = self._steps, self._recipes, np.empty(0), 0, self._baseline
-        compile_for = cast("Any", _add_trees).compile
-        self._add_trees: Callable[..., None] = compile_for(tuple(map(numba.typeof, example)))
+        self._n_inputs, self._n_outputs = schema.n_inputs, ensemble.n_outputs
+        room = np.zeros(schema.n_inputs + WALKERS + count_slots(self._steps))
+        self._work = np.append(ensemble.baseline, room)
+        self._compiled: dict[np.dtype, Callable[..., None]] = {}
 
-    def margins(self, cells: Any, offset: float = 0.0) -> Floats:
-        """Margins (outputs, 1), from the table's own columns as trees see them."""
-        row = np.empty(self._size)
-        row[: self._n_columns] = cells
-        margin = self._baseline + offset if offset else self._baseline.copy()
-        self._add_trees(self._steps, self._recipes, row, self._n_inputs, margin)
-        return margin
+    def _compile(self, dtype: np.dtype) -> Callable[..., None]:
+        """Calling the compiled code itself spares a look at each array's type, which is slow."""
+        steps, tables, work = map(numba.typeof, (self._steps, self._recipes, self._work))
+        given = numba.types.Array(numba.from_dtype(dtype), 2, "A", readonly=True, aligned=False)
+        found = cast("Any", _add_trees).compile((steps, tables, given, numba.int64, work))
+        return self._compiled.setdefault(dtype, found)
+
+    def margins(self, cells: Array, offset: float = 0.0) -> Floats:
+        """Margins (outputs, 1), from (1, own columns) of float32 or float64 as trees see them."""
+        work = self._work + offset if offset else self._work.copy()
+        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype)
+        add_trees(self._steps, self._recipes, cells, self._n_inputs, work)
+        return work[: self._n_outputs, None]

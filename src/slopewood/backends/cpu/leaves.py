@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from slopewood.growth.values import quantile_rank
 from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood.backends.cpu.partition import SAMPLED, Partition, RowIds
-from slopewood.jit import kernel, rule, signed, step, unsigned
+from slopewood.growth.values import quantile_rank
+from slopewood.jit import kernel, signed, step, unsigned
 from slopewood.ordering import select
 from slopewood.predict.walk import fetch_rows, read_cell, term_output
-from slopewood.shards import REACHED
 from slopewood.simd import fetch, lane, load, splat, store
 from slopewood.spread import Board, parallel, spread
 
