@@ -82,13 +82,18 @@ def find_features(
                 edges = cuts.quantile_edges(values, weight, max_bins, sample, shard)
             else:
                 edges = cuts.exact_edges(np.concatenate([t.column(index) for t in tables]))
-            return _numeric_features(index, edges, values, shard)
+            return numeric_features(index, edges, values, shard)
 
         # Shards must keep in step, and a stream has room for one column at a time.
         is_serial = train.n_rows < 10_000 or not shard.is_whole or train.is_spilled
         n_threads = 1 if is_serial else n_threads
         found = map_threads(features_of, range(train.schema.n_inputs), n_threads)
         features = [feature for own in found for feature in own]
+    return widest_first(features)
+
+
+def widest_first(features: Sequence[Feature]) -> list[Feature]:
+    """Numeric features and then categorical ones, each by falling number of bins."""
     return sorted(features, key=lambda feature: (feature.edges is None, -feature.n_bins))
 
 
@@ -125,9 +130,10 @@ class Recutter:
         return features
 
 
-def _numeric_features(
+def numeric_features(
     column: int, edges: Floats, values: Array, shard: Shard = WHOLE
 ) -> list[Feature]:
+    """A column's one feature, or none if it is constant."""
     if len(edges) == 1 and not shard.any(np.isnan(values).any()):
         return []
     return [Feature(column, len(edges) + 1, edges)]
@@ -155,5 +161,5 @@ def _sparse_features(
         edges = (
             cuts.quantile_edges(values, mass, max_bins) if max_bins else cuts.exact_edges(values)
         )
-        features += _numeric_features(index, edges, values)
+        features += numeric_features(index, edges, values)
     return features

@@ -1,5 +1,7 @@
 """Rows' chances under minimal variance sampling (Ibragimov and Gusev, 2019)."""
 
+import math
+
 import numpy as np
 
 from slopewood.arrays import Floats
@@ -37,5 +39,5 @@ def gradient_scales(peaks: Floats, probes: Floats, share: float) -> tuple[float,
 @rule
 def drawn_factor(squared_length: float, key: int, number: int) -> float:
     """What a row's gradients are multiplied by: 1 over its chance if it is drawn, or else 0."""
-    chance = min(np.sqrt(squared_length), 1.0)
+    chance = min(math.sqrt(squared_length), 1.0)
     return 1.0 / chance if uniform(key, number) < chance else 0.0

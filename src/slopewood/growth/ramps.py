@@ -55,6 +55,16 @@ def place_on_ramp(value: float, knots: Floats) -> tuple[int, float]:
     return (ramp, share) if value == value else (len(knots) - 1, 0.0)
 
 
+@rule
+def add_to_ramp(sums: Floats, grad: float, hess: float, share: float) -> None:
+    """Add a row to its ramp's sums."""
+    sums[HESS] += hess
+    sums[HESS_T] += hess * share
+    sums[HESS_TT] += hess * share * share
+    sums[GRAD] += grad
+    sums[GRAD_T] += grad * share
+
+
 @kernel
 def solve_ramps(
     sums: Floats, curve: Curve, heights: Floats, ridge: float, gram: Floats, steps: Floats

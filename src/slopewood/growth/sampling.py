@@ -97,9 +97,9 @@ def node_features(frontier: Frontier, node: int, choices: Choices, tree: Array, 
 
 
 @rule
-def random_cut(key: int, draw: int, low: float, high: float) -> float:
+def random_cut(key: int, draw: int, low: float, high: float) -> int:
     """For extra trees, one of the cuts from `low` to just below `high`, by a tree's key."""
-    return np.floor(low + uniform(key ^ 1, draw) * (high - low)) if low < high else 0.0
+    return int(low + uniform(key ^ 1, draw) * (high - low)) if low < high else 0
 
 
 class Sampler:

@@ -1,7 +1,11 @@
 """Passes over the rows for a monotone column's curve."""
 
 from slopewood.arrays import Floats, Ints, Matrix, SparseMatrix
-from slopewood.growth.ramps import GRAD, GRAD_T, HESS, HESS_T, HESS_TT, Curve, place_on_ramp
+from slopewood.growth.ramps import (
+    Curve,
+    add_to_ramp,
+    place_on_ramp,
+)
 from slopewood.predict.walk import read_cell
 from slopewood.spread import parallel
 
@@ -21,12 +25,7 @@ def sum_ramps(
     """Add a block's rows to `sums[block]`, ramp by ramp."""
     for row in range(block_starts[block], block_starts[block + 1]):
         ramp, share = place_on_ramp(read_cell(raw, row, curve.column), curve.knots)
-        own, grad, hess = sums[block, ramp], pairs[2 * row], pairs[2 * row + 1]
-        own[HESS] += hess
-        own[HESS_T] += hess * share
-        own[HESS_TT] += hess * share * share
-        own[GRAD] += grad
-        own[GRAD_T] += grad * share
+        add_to_ramp(sums[block, ramp], pairs[2 * row], pairs[2 * row + 1], share)
 
 
 @parallel
