@@ -7,6 +7,7 @@ from slopewood.errors import (
     ClusterError,
     ColumnTypeError,
     DataError,
+    DeviceError,
     ModelFileError,
     ParameterError,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "CrossValidation",
     "CustomLoss",
     "DataError",
+    "DeviceError",
     "Distribution",
     "Explanation",
     "Finding",

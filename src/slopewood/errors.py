@@ -17,5 +17,9 @@ class ClusterError(RuntimeError):
     """There is no cluster, or it lost a worker."""
 
 
+class DeviceError(RuntimeError):
+    """There is no usable GPU, or it has too little memory."""
+
+
 class ModelFileError(ValueError):
     """A model file is damaged, foreign or too new, or a model cannot be saved."""

@@ -9,6 +9,7 @@ from slopewood.errors import (
     ClusterError,
     ColumnTypeError,
     DataError,
+    DeviceError,
     ModelFileError,
     ParameterError,
 )
@@ -21,6 +22,7 @@ class Mistake(ValueError):
 MISTAKES = (
     Mistake,
     DataError,
+    DeviceError,
     ColumnTypeError,
     ModelFileError,
     ParameterError,

@@ -44,6 +44,8 @@ class Job:
 
 
 def _unsupported(params: Params, sets: Sequence[Given]) -> Iterator[str]:
+    if params.device != "cpu":
+        yield f"device={params.device!r}"
     if params.splits != "histogram":
         yield f"splits={params.splits!r}"
     if params.booster == "linear":

@@ -61,6 +61,14 @@ def lazy_kind(table: Any) -> str:
     )
 
 
+def is_on_gpu(array: Any) -> bool:
+    """Whether something is an array in a GPU's memory, such as CuPy's or PyTorch's."""
+    # Asking the class first spares a frame the search among its columns.
+    name = "__cuda_array_interface__"
+    is_declared = hasattr(type(array), name) or name in getattr(array, "__dict__", ())
+    return is_declared and hasattr(array, name)
+
+
 def open_frame(table: Any) -> Frame | None:
     """A frame, or None for anything else."""
     if nw.dependencies.is_pandas_dataframe(table):

@@ -1,11 +1,11 @@
 """Measuring a training table's profile: exact ranges, and the rest from a small sample."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Array, Floats, Ints
 from slopewood.data.encoding import encode
 from slopewood.data.values import Values
 from slopewood.model.profile import N_DECILES, SPAN, Profile, merge_profiles
@@ -18,6 +18,16 @@ _BLOCK_CELLS = 2**17  # a block stays in the cache for all the passes over it
 _LEAST_BLOCK_ROWS = 2**12
 _FOLDED_ROWS = 32
 _GOLDEN = (5**0.5 - 1) / 2
+
+
+class Remote(Protocol):
+    """A table of floats in a device's memory."""
+
+    def take(self, rows: Ints) -> Floats:
+        """A host copy of some rows."""
+
+    def extremes(self, is_counted: Array | None) -> Floats:
+        """A few rows with the same ranges as the counted ones, and NaN in the same columns."""
 
 
 def _reduce_rows(operation: np.ufunc, block: Array) -> Array:
@@ -56,6 +66,11 @@ class Profiler:
             whole = len(block) - len(block) % _FOLDED_ROWS
             for part in filter(len, (block[:whole], block[whole:])):
                 self._add_block(part)
+
+    def add_remote(self, cells: Remote) -> None:
+        """The same for a table that is measured where it is."""
+        self._sample[:] = cells.take(self._rows).T
+        self._add_block(cells.extremes(self._is_counted))
 
     def _add_block(self, block: Array) -> None:
         low = _reduce_rows(np.minimum, block)

@@ -21,7 +21,7 @@ from slopewood.arrays import (
 )
 from slopewood.data import encoding, frames, values
 from slopewood.data.derived import derive
-from slopewood.data.profiling import Profiler, profile_sparse
+from slopewood.data.profiling import Profiler, Remote, profile_sparse
 from slopewood.data.values import Values, refuse_rows
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.profile import merge_profiles
@@ -44,6 +44,7 @@ class Source:
     sparse: Any = None  # compressed rows of float64, sorted and without duplicates
     shard: Shard = WHOLE
     spilled_type: type | None = None  # if it is too large to hold: a float type for all its cells
+    remote: Remote | None = None  # floats that a GPU's kernels can read in place
 
 
 def open_source(table: Any) -> Source:
@@ -63,6 +64,11 @@ def open_source(table: Any) -> Source:
         array = frame.as_floats()
         array = array if array is not None and is_viewable(array) else None
         return Source(frame.n_rows, len(frame.names), frame.names, frame.read, array)
+    if frames.is_on_gpu(table):
+        raise ColumnTypeError(
+            "X is on a GPU, where an estimator with device='cuda' takes it; here it must be on "
+            "the host."
+        )
     try:
         array = np.asarray(table)
     except ValueError as error:
@@ -71,7 +77,8 @@ def open_source(table: Any) -> Source:
     return _open_array(np.asarray(table, object) if array.dtype.kind in "US" else array)
 
 
-def _check_dimensions(table: Any) -> None:
+def check_dimensions(table: Any) -> None:
+    """Refuse an array that is not two-dimensional."""
     if table.ndim != 2:
         raise DataError(
             f"X must be a table of rows and columns; got shape {table.shape}. Reshape your data "
@@ -87,7 +94,7 @@ def _open_array(array: Array) -> Source:
             names,
             lambda j: values.from_array(array[names[j]], f"column {names[j]!r}"),
         )
-    _check_dimensions(array)
+    check_dimensions(array)
     is_masked = isinstance(array, np.ma.MaskedArray)
     array = array if is_masked else np.asarray(array)
     return Source(
@@ -99,7 +106,7 @@ def _open_array(array: Array) -> Source:
 
 
 def _open_sparse(table: Any) -> Source:
-    _check_dimensions(table)
+    check_dimensions(table)
     if table.dtype.kind == "c":
         raise DataError("Complex data not supported: X holds complex numbers.")
     rows = sparse.csr_array(table, dtype=np.float64)
@@ -128,6 +135,7 @@ class Table:
         self._kept: dict[int, Array] = {}
         in_place = isinstance(positions, range) and not schema.encoded and not schema.derived
         self.array = source.array if in_place else None
+        self.remote = source.remote if in_place else None
 
     def with_schema(self, schema: Schema, overrides: dict[int, Floats] | None = None) -> "Table":
         """The same rows with other derived columns or roles, and given values for some columns."""
@@ -145,6 +153,8 @@ class Table:
         profiler = Profiler(source.n_rows, source.n_columns, weight)
         if source.array is not None:
             profiler.add_array(source.array)
+        elif source.remote is not None:
+            profiler.add_remote(source.remote)
         else:
             assert source.read is not None
             for index in range(source.n_columns):
@@ -175,6 +185,8 @@ class Table:
             profiler = Profiler(self.n_rows, self.schema.n_columns, weight)
             if self.array is not None:
                 profiler.add_array(self.array)
+            elif self.remote is not None:
+                profiler.add_remote(self.remote)
             else:
                 for index in range(self.schema.n_columns):
                     profiler.add_encoded(index, self.column(index), self.schema.column(index))

@@ -28,6 +28,7 @@ from slopewood.params.conflicts import check_conflicts, stops_early, uses_recipe
 from slopewood.params.declare import check_names, check_values, is_set
 from slopewood.recipes import plain
 from slopewood.recipes.auto import fit_by_recipe
+from slopewood.training import devices
 from slopewood.training.checkpoints import Store
 from slopewood.training.columns import with_roles
 from slopewood.training.examples import Examples
@@ -122,6 +123,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             model, loss, train = self._learn(*given[0])
         list_metrics(self.metric, loss)
         sets = [train, *self._eval_sets(model, loss, given[1:])]
+        devices.check_fit(self, loss, [own.table for own in sets], type(self).__name__)
         with plain.open_session(train, loss, self, store) as session:
             fitted = self._train(session, sets, earlier.ensemble if earlier else None)
         return (

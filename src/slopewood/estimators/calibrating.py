@@ -14,6 +14,7 @@ from slopewood.families.conformal import calibration_folds
 from slopewood.losses.base import Loss, Truth
 from slopewood.model.calibration import Calibration
 from slopewood.model.model import Model
+from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import FRACTION, check_values
 from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
@@ -143,6 +144,7 @@ class Calibrating(Booster):
         """A copy whose intervals or sets are calibrated on rows that the model has never seen."""
         model = self._fitted()
         check_values(self)
+        require_cpu(self, "calibrate")
         given = X, y, sample_weight, start_margin, None
         loss, examples = self._unweighted()._read_examples(model, None, *given)
         self._check_calibration(loss, examples.truth)

@@ -23,6 +23,7 @@ from slopewood.losses.likelihood import FAMILIES, Likelihood
 from slopewood.model.calibration import Band, Calibration
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
+from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import Interval, documented
 from slopewood.params.tasks import DistributionParams
 from slopewood.predict.predictor import Predictor
@@ -137,6 +138,7 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
         self, X: Any, n_members: int = 10, start_margin: Any = None
     ) -> Uncertainty:
         """Model and data uncertainty, from states of the model in the second half of its fit."""
+        require_cpu(self, "predict_uncertainty")
         family, n_rounds = self._family, self.n_estimators_
         if n_members not in _MEMBERS:
             raise ParameterError(f"n_members must be {_MEMBERS}; got {n_members!r}.")

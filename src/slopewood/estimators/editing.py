@@ -7,6 +7,7 @@ import numpy as np
 
 from slopewood.errors import ParameterError
 from slopewood.estimators.predicting import Predicting
+from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import Interval, check_values
 from slopewood.recipes import plain
 
@@ -36,6 +37,7 @@ class Editing(Predicting):
         """A copy with the same splits, whose baseline and leaves are fitted to other rows."""
         model = self._fitted()
         check_values(self)
+        require_cpu(self, "refresh")
         loss, train = self._match(model, None, X, y, sample_weight, start_margin, group)
         with plain.open_session(train, loss, self) as session:
             fitted = plain.refresh(session, [train], self, model.ensemble)

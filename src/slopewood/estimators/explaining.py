@@ -1,6 +1,7 @@
 """Why a model predicts what it does."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from slopewood.estimators.reading import read_start_margin
 from slopewood.explain.checking import Report, check
 from slopewood.explain.explanation import Explanation, ranked
 from slopewood.model import text
+from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import Interval
+from slopewood.training import devices
 
 
 class Explaining(Predicting):
@@ -60,13 +63,16 @@ class Explaining(Predicting):
         >>> next(iter(why.importance()))
         'x1'
         """
-        from slopewood.explain.shapley import explain
+        from slopewood.explain.shapley import Means, explain
 
         model, table = self._fitted(), self._table(X)
         start = read_start_margin(model, table, start_margin)
         others = None if background is None else self._background(background)
         options = bool(interactions), bool(used_only), self._output_names()
-        return explain(model, table, start, others, *options, self.n_jobs)
+        is_on_gpu = devices.uses_gpu(self, [table] if others is None else [table, others])
+        sweeper = devices.gpu_sweeper if is_on_gpu else None
+        means = Means(self.n_jobs, partial(devices.add_trees, self), sweeper)
+        return explain(model, table, start, others, *options, means)
 
     def _background(self, rows: Any) -> Table:
         try:
@@ -117,6 +123,7 @@ class Explaining(Predicting):
         from slopewood.explain.shapley import by_column
         from slopewood.explain.slopes import find_slopes
 
+        require_cpu(self, "slopes")
         model, table = self._fitted(), self._table(X)
         if not isinstance(window, Mapping | None):
             raise ParameterError(f"window must be a dict of widths by column; got {window!r}.")
@@ -166,6 +173,7 @@ class Explaining(Predicting):
         """The leaf (n_rows, n_trees) that each row reaches, as its `node` in `tree_table`."""
         from slopewood.explain.explainer import Explainer
 
+        require_cpu(self, "apply")
         return Explainer.of(self._fitted()).leaves(self._table(X), self.n_jobs)
 
     def tree_text(self, index: int | None = None) -> str:

@@ -78,6 +78,7 @@ class Exporting(Predicting):
         is_single = is_record or (
             type(X) is np.ndarray and X.shape == (1, model.schema.n_columns) and X.dtype in _FLOATS
         )
+        is_single = is_single and self.device == "cpu"
         if is_single and start_margin is None and not model.needs_start_margin:
             kept = _KEPT.get(model.ensemble)
             if kept is None or kept.schema is not model.schema:

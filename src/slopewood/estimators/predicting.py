@@ -9,7 +9,7 @@ from sklearn.exceptions import NotFittedError
 
 from slopewood.arrays import Array, Floats
 from slopewood.boosting.callbacks import Scores
-from slopewood.data.table import Table, open_source
+from slopewood.data.table import Table
 from slopewood.estimators.batches import by_batches
 from slopewood.estimators.reading import Reader, read_start_margin
 from slopewood.explain.unseen import warn_of_unseen
@@ -19,7 +19,7 @@ from slopewood.metrics.catalogue import bind_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
 from slopewood.model.view import Node, link_nodes
-from slopewood.predict.predictor import Predictor
+from slopewood.training.devices import add_trees, open_table
 
 _IDENTITY = Link.IDENTITY
 
@@ -92,7 +92,7 @@ class Predicting(Reader):
 
     def _table(self, X: Any) -> Table:
         schema = self._fitted().schema
-        return Table.match(open_source(X), schema, type(self).__name__)
+        return Table.match(open_table(X, self), schema, type(self).__name__)
 
     def _open(self, X: Any, start_margin: Any) -> tuple[Model, Table, Floats]:
         model, table = self._fitted(), self._table(X)
@@ -102,7 +102,7 @@ class Predicting(Reader):
 
     def _margins(self, X: Any, start_margin: Any) -> Floats:
         model, table, margin = self._open(X, start_margin)
-        Predictor.of(model.ensemble).add_to(margin, table, self.n_jobs)
+        add_trees(self, model.ensemble, margin, table)
         return margin
 
     def _staged_margins(self, X: Any, start_margin: Any) -> Iterator[Floats]:
@@ -110,9 +110,7 @@ class Predicting(Reader):
 
         def stages(ensemble: Ensemble) -> Iterator[Floats]:
             for trees in ensemble.rounds():
-                Predictor(Ensemble.of(ensemble.baseline, [trees])).add_to(
-                    margin, table, self.n_jobs
-                )
+                add_trees(self, Ensemble.of(ensemble.baseline, [trees]), margin, table)
                 yield margin.copy()
 
         return stages(model.ensemble)
@@ -134,5 +132,5 @@ class Predicting(Reader):
         for scorer in scorers:
             if scorer.name == "loss-change":  # which is measured from here
                 scorer.score(margin)
-        Predictor.of(model.ensemble).add_to(margin, rows.table, self.n_jobs)
+        add_trees(self, model.ensemble, margin, rows.table)
         return {name: score(margin) for name, _, score in scorers}

@@ -9,7 +9,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.data.given import Given
-from slopewood.data.table import Table, check_trainable, open_source
+from slopewood.data.table import Table, check_trainable
 from slopewood.data.values import refuse_rows
 from slopewood.errors import DataError, ParameterError
 from slopewood.losses.base import Loss, Truth
@@ -18,6 +18,7 @@ from slopewood.model.model import Link, Model
 from slopewood.params.shared import Params
 from slopewood.shards import Shard
 from slopewood.training.columns import with_roles
+from slopewood.training.devices import on_host, open_table
 from slopewood.training.examples import Examples
 
 
@@ -44,7 +45,8 @@ class Reader(Params):
         self, X: Any, y: Any, weight: Any, start_margin: Any, group: Any
     ) -> tuple[Model, Loss, Examples]:
         """Read a first training set."""
-        source = open_source(X)
+        source = open_table(X, self)
+        y, weight, group = map(on_host, (y, weight, group))
         check_trainable(source)
         n_rows, shard = source.n_rows, source.shard
         weight = targets.read_weight(weight, n_rows, shard=shard)
@@ -100,7 +102,8 @@ class Reader(Params):
         group: Any,
     ) -> tuple[Loss, Examples]:
         """Read rows for a model whose columns and classes are settled."""
-        source = open_source(X)
+        source = open_table(X, self)
+        y, weight, group = map(on_host, (y, weight, group))
         check_trainable(source)
         table, n_rows = Table.match(source, model.schema, type(self).__name__), source.n_rows
         numbers = self._read_target(y, n_rows, model.classes)
@@ -153,4 +156,4 @@ def read_start_margin(model: Model, table: Table, given: Any) -> Floats | None:
         raise DataError(f"start_margin {now}, as the model is fitted {was}.")
     if given is None:
         return None
-    return targets.read_start_margin(given, table.n_rows, model.ensemble.n_outputs)
+    return targets.read_start_margin(on_host(given), table.n_rows, model.ensemble.n_outputs)

@@ -20,6 +20,7 @@ from slopewood.losses.links import apply_link
 from slopewood.losses.user import by_row, user_loss
 from slopewood.model.calibration import Band, Calibration
 from slopewood.model.model import Link, Model
+from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import (
     documented,
 )
@@ -146,6 +147,7 @@ class BoostRegressor(
         >>> bool(upper[1] - lower[1] > 2 * (upper[0] - lower[0]))
         True
         """
+        require_cpu(self, "predict_interval")
         calibration, cutoffs = self._cutoffs(level)
         model, table, margin = self._open(X, start_margin)
         Predictor.of(model.ensemble).add_to(margin, table, self.n_jobs)

@@ -12,7 +12,7 @@ from slopewood.params.declare import LIST
 from slopewood.params.shared import Params
 
 # These describe a machine or a moment, not a model.
-_UNSAVED = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every")
+_UNSAVED = ("n_jobs", "device", "verbose", "callbacks", "checkpoint", "checkpoint_every")
 
 
 def _lost_function(*_: Any, **__: Any) -> Any:

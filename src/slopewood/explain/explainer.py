@@ -1,6 +1,7 @@
 """Running the kernels on a table, and keeping what was prepared for them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cached_property
 from weakref import WeakKeyDictionary
 
@@ -26,11 +27,23 @@ _CELLS_PER_CALL = 2**22
 _LEAST_BLOCK_ROWS = 4
 _ALONE = Team(1)  # has no helpers, so all callers can share it
 _KEPT: WeakKeyDictionary[Ensemble, "Explainer"] = WeakKeyDictionary()
+Sweep = Callable[[Floats, Floats, Floats], None]  # from rows' inputs, fills in values and pairs
+Sweeper = Callable[[Plan, Floats], Sweep]  # from a plan and the background's inputs
 
 
 def _team(work: int, n_jobs: int | None) -> Team:
     wanted = work // _WORK_PER_THREAD
     return _ALONE if wanted < 2 else Team(min(wanted, count_threads(n_jobs)))
+
+
+def _sweep_on(team: Team, plan: Plan, others: Floats, n_pairs: int, task_rows: int) -> Sweep:
+    scratch = np.zeros((team.size, scratch_size(plan, others.shape[1], n_pairs)))
+
+    def sweep(cells: Floats, earned: Floats, pairs: Floats) -> None:
+        n_tasks = -(-len(cells) // task_rows)
+        sweep_rows(team.board, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch)
+
+    return sweep
 
 
 def _walk(board: Board, ensemble: Ensemble, cells: Floats, found: NDArray[np.int32]) -> None:
@@ -63,7 +76,12 @@ class Explainer:
         return self._planned[1]
 
     def shapley(
-        self, table: Table, background: Table | None, wants_pairs: bool, n_jobs: int | None
+        self,
+        table: Table,
+        background: Table | None,
+        wants_pairs: bool,
+        n_jobs: int | None,
+        sweeper: Sweeper | None,
     ) -> tuple[Floats, Floats | None]:
         """The trees' values (rows, outputs, sources), and their interactions if wanted."""
         inputs, plan = self.inputs, self._planned[0]
@@ -74,16 +92,19 @@ class Explainer:
         others = np.empty((0, n_inputs)) if background is None else inputs.cells(background)
         n_pairs = n_inputs**2 * wants_pairs
         row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(others), 1)
-        most_rows = min(_WORK_PER_CALL // row_work, _CELLS_PER_CALL // (shape[1] * n_pairs + 1))
-        with _team(row_work * table.n_rows, n_jobs) as team:
-            board, n_threads = team.board, team.size
-            scratch = np.zeros((n_threads, scratch_size(plan, n_inputs, n_pairs)))
-            task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
-            for rows, cells in inputs.chunks(table, LANES * max(n_threads, most_rows // LANES)):
+        most_rows = _CELLS_PER_CALL // (shape[1] * n_pairs + 1)
+        with ExitStack() as stack:
+            if sweeper:
+                sweep, size = sweeper(plan, others), most_rows
+            else:
+                team = stack.enter_context(_team(row_work * table.n_rows, n_jobs))
+                task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
+                sweep = _sweep_on(team, plan, others, n_pairs, task_rows)
+                size = LANES * max(team.size, min(_WORK_PER_CALL // row_work, most_rows) // LANES)
+            for rows, cells in inputs.chunks(table, size):
                 earned = np.empty((len(cells), shape[1], n_inputs))
                 pairs = np.empty((len(cells), shape[1], n_pairs))
-                n_tasks = -(-len(cells) // task_rows)
-                sweep_rows(board, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch)
+                sweep(cells, earned, pairs)
                 values[rows] = inputs.credited(earned)
                 if interactions is not None:
                     interactions[rows] = self._interactions(earned, pairs)

@@ -1,16 +1,25 @@
 """From the trees' Shapley values to an explanation of the whole margin."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slopewood.arrays import Floats, Ints
 from slopewood.data.table import Table
-from slopewood.explain.explainer import Explainer
+from slopewood.explain.explainer import Explainer, Sweeper
 from slopewood.explain.explanation import Explanation
 from slopewood.explain.inputs import check_size, new_result
+from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
-from slopewood.predict.predictor import Predictor
+
+
+class Means(NamedTuple):
+    """What does the work."""
+
+    n_jobs: int | None
+    add_trees: Callable[[Ensemble, Floats, Table], None]
+    sweeper: Sweeper | None  # on a GPU
 
 
 def by_column(amounts: Floats, sources: Ints, n_columns: int, what: str) -> Floats:
@@ -38,7 +47,7 @@ def explain(
     wants_pairs: bool,
     used_only: bool,
     output_names: list[str],
-    n_jobs: int | None,
+    means: Means,
 ) -> Explanation:
     """Explain a table's margins. The offset and the exposure are credited to their own columns."""
     explainer, ensemble = Explainer.of(model), model.ensemble
@@ -46,13 +55,13 @@ def explain(
     columns = sources.copy() if used_only else np.arange(model.schema.n_columns)
     n_outputs = ensemble.n_outputs
     check_size((table.n_rows, *[len(columns)] * (1 + wants_pairs), n_outputs), "an explanation")
-    values, pairs = explainer.shapley(table, background, wants_pairs, n_jobs)
+    values, pairs = explainer.shapley(table, background, wants_pairs, means.n_jobs, means.sweeper)
     base = ensemble.starting_margins(table.n_rows, start_margin, None)
     if background is None:
         base += explainer.expected_sums[:, None]
     else:
         sums = np.zeros((n_outputs, background.n_rows))
-        Predictor.of(ensemble).add_to(sums, background, n_jobs)
+        means.add_trees(ensemble, sums, background)
         base += sums.mean(axis=1, keepdims=True)
     usual = {} if background is None else background.offsets_by_column()
     for index, offsets in table.offsets_by_column().items():

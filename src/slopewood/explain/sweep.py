@@ -7,7 +7,8 @@ known given that arrival. The derivative, times u(1 - u), is then the sum over t
 the change in belief times the mass-weighted outputs below. An unknown input follows the cover and
 stands at a linear leaf's centre, or else takes a background row's value.
 
-The lanes of a vector are eight rows at one point u, or one row at eight points.
+The lanes of a vector are eight rows at one point u, or one row at eight points. A GPU
+runs the same code with one lane.
 """
 
 from typing import NamedTuple
@@ -36,15 +37,19 @@ class Work(NamedTuple):
     pairs: Floats  # by pair of inputs, each pair's amount split over both orders; may be empty
 
 
+def count_vectors(plan: Plan, n_inputs: int, n_pairs: int) -> int:
+    """The vectors in one thread's `Work`."""
+    return 2 * (plan.n_strips + plan.n_slots + plan.most_slopes) + n_inputs + n_pairs
+
+
 def scratch_size(plan: Plan, n_inputs: int, n_pairs: int) -> int:
     """The floats that one thread needs, with room to start on a cache line."""
-    return LANES * (2 * (plan.n_strips + plan.n_slots + plan.most_slopes) + n_inputs + n_pairs + 1)
+    return LANES * (count_vectors(plan, n_inputs, n_pairs) + 1)
 
 
 @rule
-def _carve(scratch: Floats, plan: Plan, n_inputs: int, has_background: bool) -> Work:
-    skipped = -(signed(scratch.ctypes.data) // 8) % LANES
-    scratch = scratch[skipped : skipped + len(scratch) - LANES]
+def carve(scratch: Floats, plan: Plan, n_inputs: int, has_background: bool) -> Work:
+    """Share out `count_vectors` vectors of zeros."""
     strips, slots, slopes = LANES * plan.n_strips, LANES * plan.n_slots, LANES * plan.most_slopes
     belief_at = 2 * strips
     effects_at = belief_at + 2 * slots
@@ -241,25 +246,19 @@ def _collect(sums: Floats, out: Floats, first_row: int, n_rows: int, output: int
         _put(sums, j, splat(0.0, LANES))
 
 
-@parallel
-def sweep_rows(
-    task: int,
-    member: int,
+@rule
+def sweep_run(
     plan: Plan,
     cells: Floats,
     background: Floats,
-    task_rows: int,
+    first_row: int,
+    n_rows: int,
     values: Floats,
     pairs: Floats,
-    scratch: Floats,
+    work: Work,
 ) -> None:
-    """Fill in `values` (rows, outputs, inputs) and `pairs` (rows, outputs, inputs² or 0).
-
-    `scratch` starts as zeros.
-    """
-    first_row, n_outputs, n_inputs = task * task_rows, values.shape[1], values.shape[2]
-    n_rows, one = min(task_rows, len(cells) - first_row), signed(1)
-    work = _carve(scratch[member], plan, n_inputs, len(background) > 0)
+    """Do up to `LANES` rows of `sweep_rows`."""
+    n_outputs, n_inputs, one = values.shape[1], values.shape[2], signed(1)
     n_others = max(1, len(background))
     row_share = 1.0 / n_others
     _fill_strips(work.strips, cells, first_row, n_rows)
@@ -283,3 +282,27 @@ def sweep_rows(
                     _sweep(plan, tree, points, weights * row_share, work)
         _collect(work.sums, values, first_row, n_rows, output)
         _collect(work.pairs, pairs, first_row, n_rows, output)
+
+
+@parallel
+def sweep_rows(
+    task: int,
+    member: int,
+    plan: Plan,
+    cells: Floats,
+    background: Floats,
+    task_rows: int,
+    values: Floats,
+    pairs: Floats,
+    scratch: Floats,
+) -> None:
+    """Fill in `values` (rows, outputs, inputs) and `pairs` (rows, outputs, inputs² or 0).
+
+    `scratch` starts as zeros.
+    """
+    own, first_row = scratch[member], task * task_rows
+    skipped = -(signed(own.ctypes.data) // 8) % LANES
+    own = own[skipped : skipped + len(own) - LANES]
+    work = carve(own, plan, values.shape[2], len(background) > 0)
+    n_rows = min(task_rows, len(cells) - first_row)
+    sweep_run(plan, cells, background, first_row, n_rows, values, pairs, work)

@@ -21,6 +21,7 @@ _LOSS_SETTINGS = {
     "aft_scale": ("aft",),
     "rank_cutoff": ("pairwise", "ndcg", "map"),
 }
+_MOST_GPU_BINS = 255
 
 
 def stops_early(params: Params) -> bool:
@@ -88,8 +89,28 @@ def _idle_details(params: Params) -> Iterator[tuple[str, str]]:
         yield "validation_fraction", "early stopping"
 
 
+def _cpu_only_settings(params: Params) -> Iterator[str]:
+    """Those that the GPU back end lacks, as a user would write them."""
+    for name, usual in ("splits", "histogram"), ("booster", "trees"):
+        if (value := getattr(params, name)) != usual:
+            yield f"{name}={value!r}"
+    if not isinstance(params.max_bins, str) and params.max_bins > _MOST_GPU_BINS:
+        yield f"max_bins above {_MOST_GPU_BINS}"
+    yield from (name for name in ("extrapolate", "checkpoint") if getattr(params, name) is not None)
+    if getattr(params, "intervals", False):
+        yield "intervals"
+
+
+def require_cpu(params: Params, what: str) -> None:
+    """Refuse something that has no GPU code, rather than run it on the CPU unasked."""
+    if params.device != "cpu":
+        raise ParameterError(f"{what} needs device='cpu'; it does not run on a GPU.")
+
+
 def check_conflicts(params: Params) -> None:
     """Refuse, or warn of, any setting that would have no effect."""
+    for setting in _cpu_only_settings(params):
+        require_cpu(params, setting)
     for name, needed in _unmet_needs(params):
         if name in params.__dataclass_fields__ and is_set(params, name):
             raise ParameterError(f"{name} needs {needed}.")

@@ -35,6 +35,7 @@ RENAMED = {
     "early_stopping_rounds": "early_stopping_round n_iter_no_change",
     "random_state": "seed random_seed",
     "n_jobs": "nthread num_threads",
+    "device": "device_type gpu_id gpu_device_id",
     "verbose": "verbosity silent",
     "warm_start": "xgb_model init_model",
 }

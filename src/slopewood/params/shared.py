@@ -221,6 +221,9 @@ class Params:
     n_jobs: int | None = param(
         None, [JOBS, None], "Threads. None and -1 use all usable cores; -2 leaves one free."
     )
+    device: str = param(
+        "cpu", ["cpu", "cuda"], 'Where to fit, predict and explain. "cuda" is an NVIDIA GPU.'
+    )
     verbose: bool | Auto = param(
         "auto",
         [FLAG, Interval(whole=True, at_least=0), "auto"],

@@ -39,7 +39,8 @@ def _must_take_turns(session: Session, params: Params) -> bool:
     metrics: Any = params.metric if isinstance(params.metric, list | tuple) else [params.metric]
     calls_out = any(map(callable, [*metrics, params.learning_rate])) or params.callbacks is not None
     is_custom = calls_out or isinstance(session.loss, UserLoss)
-    return is_custom or params.checkpoint is not None or params.colsample < 1
+    is_on_gpu = params.device != "cpu"  # which is chosen thread by thread
+    return is_custom or is_on_gpu or params.checkpoint is not None or params.colsample < 1
 
 
 @contextmanager

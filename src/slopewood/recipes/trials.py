@@ -14,7 +14,7 @@ from slopewood.metrics.catalogue import bind_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.schema import LOOKUPS, Schema
 from slopewood.params.shared import Params
-from slopewood.predict.predictor import Predictor
+from slopewood.training.devices import add_trees
 from slopewood.training.examples import Examples, with_schema
 from slopewood.training.trainer import Fitted, Run, Session, Trainer
 
@@ -105,7 +105,7 @@ class Bench:
         """A fit to one fold, and its output for the scored rows."""
         fitted, table = self._fit(session, fold, params, run), self._scored_table(session, fold)
         output = np.zeros((session.loss.n_outputs, table.n_rows))
-        Predictor(fitted.ensemble).add_with(session.team.board, session.team.size, output, table)
+        add_trees(params, fitted.ensemble, output, table, session.team)
         return Part(fitted.ensemble, output, fitted.scores)
 
     def refit(self, session: Session, params: Params, n_rounds: int) -> Ensemble:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -32,12 +32,14 @@ from slopewood.model.schema import Schema
 from slopewood.params.conflicts import wants_slopes
 from slopewood.params.shared import Params
 from slopewood.params.usual import settled
-from slopewood.predict.predictor import Predictor
 from slopewood.threads import Team
-from slopewood.training import settings
+from slopewood.training import devices, settings
 from slopewood.training.checkpoints import Checkpoint, Store, digest
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
+
+if TYPE_CHECKING:
+    from slopewood.backends.cuda.bins import DeviceBinned
 
 
 @dataclass(frozen=True)
@@ -83,10 +85,15 @@ class Trainer:
         self._binning, self._schema = settled(params), sets[0].table.schema
 
     @cached_property
-    def _binned(self) -> Binned:
+    def _binned(self) -> "Binned | DeviceBinned":
         params, truth = self._binning, self._sets[0].truth
         team, seed = self._session.team, self._session.seed
         tables, features, recutter = [examples.table for examples in self._sets], [], None
+        if params.device == "cuda":
+            from slopewood.backends.cuda.bins import DeviceBinned
+
+            sizes = self._loss.n_outputs, int(params.max_bins)
+            return DeviceBinned(tables, truth.weight, *sizes, seed, team.size)
         if params.booster != "linear":
             max_bins = None if params.splits == "exact" else int(params.max_bins)
             features = find_features(tables, truth.weight, max_bins, seed, team.size)
@@ -110,7 +117,7 @@ class Trainer:
 
     def fit(self, params: Params, run: Run) -> Fitted:
         """One plain fit."""
-        params, train, loss, session = settled(params), self._sets[0], self._loss, self._session
+        params, train, loss = settled(params), self._sets[0], self._loss
         truth = train.truth if run.held_out is None else train.truth.without(run.held_out)
         columns = ColumnRules.of(params, self._schema, loss)
         history = History(run.earlier or Ensemble.of(self._baseline(truth)))
@@ -120,8 +127,7 @@ class Trainer:
         if history.grown and not truth.shard.is_whole:
             margin = self._margins(schedule.result(history, len(history.grown)))
         growth = self._growth(params, truth, columns, run)
-        back_end = CpuRows if truth.shard.is_whole else SharedRows
-        rows = back_end(session.team, self._binned, truth, margin, loss, growth, session.seed)
+        rows = self._rows(truth, margin, growth)
         learners = self._learners(params, rows, growth, columns, history, run.refreshed)
         watches = self._watches(params, rows, run)
         callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
@@ -129,11 +135,20 @@ class Trainer:
             checkpoint.watch(watches)
         if not (checkpoint and checkpoint.is_finished):
             boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
-        if not np.isfinite(margin).all():
+        if not np.isfinite(rows.margins(slice(None))).all():
             raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
         n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
         return Fitted(self._schema, schedule.result(history, n_grown), scores)
+
+    def _rows(self, truth: Truth, margin: Floats, growth: Growth) -> Rows:
+        session, binned = self._session, self._binned
+        if isinstance(binned, Binned):
+            back_end = CpuRows if truth.shard.is_whole else SharedRows
+            return back_end(session.team, binned, truth, margin, self._loss, growth, session.seed)
+        from slopewood.backends.cuda.rows import CudaRows
+
+        return CudaRows(binned, truth, margin, self._loss, growth)
 
     def _checkpoint(
         self, params: Params, run: Run, margin: Floats, history: History
@@ -173,7 +188,7 @@ class Trainer:
         for own in self._sets:
             parts.append(earlier.starting_margins(len(own.truth), own.start_margin, own.offset))
             if earlier.n_trees:
-                Predictor.of(earlier).add_with(team.board, team.size, parts[-1], own.table)
+                devices.add_trees(self._binning, earlier, parts[-1], own.table, team)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _growth(self, params: Params, truth: Truth, columns: ColumnRules, run: Run) -> Growth:

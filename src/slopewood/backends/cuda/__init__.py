@@ -1,0 +1,1 @@
+"""Rows on an NVIDIA GPU. Importing any module here imports numba-cuda."""

@@ -1,0 +1,215 @@
+"""All that touches numba-cuda: compiling, launching, allocating and copying.
+
+Work goes to the default stream, so it runs in order, and reading an array waits for it. Host code
+never indexes or slices a device array; kernels take offsets instead.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, cast
+
+import numba
+import numpy as np
+from numpy.typing import DTypeLike
+
+from slopewood.arrays import Array
+from slopewood.backends.cuda import simulator
+from slopewood.errors import DeviceError
+from slopewood.jit import Function, stamp
+
+try:
+    import_module("numba_cuda")  # without it, numba.cuda is Numba's own deprecated target
+    cuda: Any = import_module("numba.cuda")
+except ImportError as error:
+    raise DeviceError(
+        f"device='cuda' needs numba-cuda: pip install 'slopewood[cuda]' ({error})."
+    ) from None
+
+DeviceArray = Any
+IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
+# A power of two. Blocks of this size can be launched however many registers a kernel takes.
+MOST_THREADS = 256
+THREADS = 2 if IS_SIMULATED else MOST_THREADS
+_driver: Any = simulator if IS_SIMULATED else import_module("numba.cuda.cudadrv.driver")
+_OUT_OF_MEMORY = 2
+_LEAST_CAPABILITY = (7, 5)
+
+
+def require_gpu() -> None:
+    """Make sure that this thread has a GPU to launch on."""
+    if IS_SIMULATED:
+        return
+    try:
+        capability = cuda.current_context().device.compute_capability
+    except (ImportError, IndexError, RuntimeError, cuda.cudadrv.error.CudaDriverError) as error:
+        raise DeviceError(
+            "device='cuda' needs an NVIDIA GPU and its driver, for CUDA 12 or later; "
+            f"device='cpu' needs neither. CUDA says: {' '.join(str(error).split())}"
+        ) from None
+    if capability < _LEAST_CAPABILITY:
+        raise DeviceError(
+            f"device='cuda' needs compute capability {_LEAST_CAPABILITY}; the GPU has {capability}."
+        )
+    if not cuda.is_available():
+        raise DeviceError("device='cuda' needs CUDA's compiler: pip install 'slopewood[cuda]'.")
+
+
+def _free_bytes() -> float:
+    if not IS_SIMULATED:
+        context = cuda.current_context()
+        context.deallocations.clear()  # numba-cuda frees arrays in batches
+        with contextlib.suppress(NotImplementedError):  # a pool allocator cannot tell
+            return float(context.get_memory_info().free)
+    return math.inf
+
+
+def _lack_of_memory(n_bytes: int, what: str) -> DeviceError:
+    return DeviceError(
+        f"{what} needs {n_bytes / 2**20:,.0f} MiB of GPU memory, but {_free_bytes() / 2**20:,.0f} "
+        "MiB is free. Use fewer rows or columns, a GPU with more free memory, or device='cpu'."
+    )
+
+
+def require_memory(n_bytes: int, what: str) -> None:
+    """Refuse some work before it begins, if it cannot fit."""
+    if n_bytes > _free_bytes():
+        raise _lack_of_memory(n_bytes, what)
+
+
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
+    """A new array. No axis is shorter than 1, so that no kernel is passed a null pointer."""
+    shape, dtype = tuple(max(int(size), 1) for size in shape), np.dtype(dtype)
+    if dtype.names and not dtype.isalignedstruct:  # kernels would read it a byte at a time
+        dtype, packed = np.dtype(dtype.descr, align=True), dtype
+        assert dtype.itemsize == packed.itemsize
+    if IS_SIMULATED:
+        return simulator.View(np.empty(shape, dtype))
+    try:
+        return cuda.device_array(shape, dtype)
+    except _driver.CudaAPIError as error:
+        if error.code != _OUT_OF_MEMORY:
+            raise
+        raise _lack_of_memory(math.prod(shape) * dtype.itemsize, "one more array") from None
+
+
+def write(target: DeviceArray, array: Array) -> DeviceArray:
+    """Copy a host array over the start of a device array, and return that."""
+    assert array.nbytes <= target.nbytes
+    assert array.dtype == target.dtype
+    if array.size:
+        # The arrays' own methods copy only whole arrays, and check them at length.
+        cells = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        _driver.host_to_device(target, cells, cells.nbytes)
+    return target
+
+
+def read(source: DeviceArray, shape: tuple[int, ...] | None = None) -> Array:
+    """A host copy of a device array, or of as much of its start as fills a shape."""
+    array = np.empty(source.shape if shape is None else shape, source.dtype)
+    assert array.nbytes <= source.nbytes
+    if array.size:
+        _driver.device_to_host(array.reshape(-1).view(np.uint8), source, array.nbytes)
+    return array
+
+
+def upload(array: Array) -> DeviceArray:
+    """A device copy of a host array."""
+    return write(empty(array.shape, array.dtype), array)
+
+
+class Buffer:
+    """A flat device array that is reused, and grows when it must. Allocating synchronises."""
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self._dtype, self._size = dtype, -1
+
+    def room(self, size: int) -> DeviceArray:
+        """An array of at least this size, with any contents."""
+        if size > self._size:
+            wanted = max(size, 2 * self._size)
+            self._array, self._size = empty((wanted,), self._dtype), wanted
+        return self._array
+
+    def put(self, array: Array) -> DeviceArray:
+        """An array that begins with a copy of this one."""
+        return write(self.room(array.size), array)
+
+
+def _kind(value: Any) -> Any:
+    """What decides an argument's type. numba-cuda's own look takes longer than a launch."""
+    if isinstance(value, tuple):
+        return type(value), *map(_kind, value)
+    return getattr(value, "_numba_type_", None) or type(value)
+
+
+class Kernel:
+    """Call it with the number of blocks, and then the function's arguments."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        stamp(function)
+        self.function = function
+        self._by_kind: dict[Any, Any] = {}
+        self._by_signature: dict[Any, Any] = {}
+
+    def _compile(self, args: tuple[Any, ...]) -> Any:
+        signature = tuple(map(numba.typeof, args))
+        if signature not in self._by_signature:
+            try:
+                cuda.jit(self.function, cache=True)
+                can_cache = True
+            except RuntimeError:  # no folder is writable
+                can_cache = False
+            self._by_signature[signature] = cuda.jit(signature, cache=can_cache)(self.function)
+        return self._by_signature[signature]
+
+    def __call__(self, n_blocks: int, *args: Any) -> None:
+        if n_blocks <= 0:
+            return
+        if IS_SIMULATED:
+            simulator.launch(cuda.jit(self.function)[int(n_blocks), THREADS], args)
+            return
+        if (compiled := self._by_kind.get(kind := _kind(args))) is None:
+            compiled = self._by_kind[kind] = self._compile(args)
+        # Some launches are small on purpose, and users can do nothing about that warning.
+        warns, cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS, 0
+        try:
+            launch = compiled[int(n_blocks), THREADS]
+        finally:
+            cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = warns
+        launch(*args)
+
+    def each(self, n_items: int, *args: Any) -> None:
+        """Launch a thread for each item, and maybe a few more."""
+        self(-(-n_items // THREADS), *args)
+
+
+def helper(function: Function) -> Function:
+    """Mark a function that only GPU kernels call."""
+    options = {} if IS_SIMULATED else {"forceinline": True}
+    return cast("Function", cuda.jit(device=True, **options)(function))
+
+
+def borrow(foreign: Any) -> DeviceArray:
+    """View another library's array, once all work on it is done."""
+    described = foreign.__cuda_array_interface__
+    if described.get("mask") is not None:
+        raise DeviceError("a masked array on the GPU cannot be read; put NaN in its gaps.")
+    if address := described["data"][0]:
+        wanted = _driver.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        home = int(_driver.driver.cuPointerGetAttribute(wanted, address))
+        if home != (current := int(cuda.current_context().device.id)):
+            raise DeviceError(
+                f"an array is on GPU {home}, but the current one is {current}; choose one GPU "
+                "with CUDA_VISIBLE_DEVICES."
+            )
+    cuda.synchronize()  # PyTorch names no stream, and others' need not wait for the default one
+    return cuda.from_cuda_array_interface(described | {"stream": None}, foreign)
+
+
+def span_of(array: DeviceArray) -> DeviceArray:
+    """A flat view from an array's first element to its last. No stride may be negative."""
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
+    flat = {"shape": (last // array.dtype.itemsize + 1,), "strides": None}
+    return cuda.from_cuda_array_interface(array.__cuda_array_interface__ | flat, array)

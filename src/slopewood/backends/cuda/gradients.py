@@ -1,0 +1,199 @@
+"""Gradients and Hessians of all rows, as (outputs, rows, 2), and samples of them."""
+
+import math
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Floats
+from slopewood.backends.cuda import device
+from slopewood.backends.cuda.blocks import fold, piece_of, rows_per_block
+from slopewood.backends.cuda.device import MOST_THREADS, Buffer, DeviceArray, Kernel, cuda
+from slopewood.growth.chances import chance_stride, drawn_factor, gradient_scales
+from slopewood.growth.sampling import Draw
+from slopewood.jit import rule, specialise
+from slopewood.losses.base import Loss, Pointwise, Truth
+from slopewood.losses.classification import softmax_derivatives
+from slopewood.losses.links import exp
+
+
+class ByRow(NamedTuple):
+    """A number for each row, which they may all share."""
+
+    values: Floats
+    step: int  # 0 if they do
+
+    @classmethod
+    def of(cls, values: Floats | None, usual: float) -> "ByRow":
+        """Upload some values, or else the usual one."""
+        array = np.full(1, usual) if values is None else values
+        return cls(device.upload(array), int(values is not None))
+
+
+@rule
+def of_row(numbers: ByRow, row: int) -> float:
+    """One row's number."""
+    return numbers.values[row * numbers.step]
+
+
+@rule
+def _store(pairs: Floats, output: int, row: int, grad: float, hess: float, weight: float) -> None:
+    pairs[output, row, 0] = weight * grad if weight > 0 else 0.0
+    pairs[output, row, 1] = weight * hess if weight > 0 else 0.0
+
+
+@rule
+def _target(targets: Floats, margins: Floats, output: int, row: int) -> float:
+    return targets[output * len(targets) // len(margins), row]
+
+
+_derivatives: Any = None  # bound anew in each copy of `_pointwise`
+
+
+def _pointwise(
+    targets: Floats, margins: Floats, settings: Floats, weight: ByRow, pairs: Floats
+) -> None:
+    row = cuda.grid(1)
+    for output in range(len(margins) if row < pairs.shape[1] else 0):
+        y, margin = _target(targets, margins, output, row), margins[output, row]
+        grad, hess = _derivatives(y, margin, settings[output, 0], settings[output, 1])
+        _store(pairs, output, row, grad, hess, of_row(weight, row))
+
+
+@cache
+def _pointwise_kernel(derivatives: Callable[..., Any]) -> Kernel:
+    name = derivatives.__name__
+    return Kernel(specialise(_pointwise, name, derivatives, _derivatives=derivatives))
+
+
+@Kernel
+def _multiclass(targets: Floats, margins: Floats, weight: ByRow, pairs: Floats) -> None:
+    row, n_classes = cuda.grid(1), len(margins)
+    if row < pairs.shape[1]:
+        top, total = margins[0, row], 0.0
+        for k in range(n_classes):
+            top = max(top, margins[k, row])
+        for k in range(n_classes):
+            pairs[k, row, 0] = exp(margins[k, row] - top)
+            total += pairs[k, row, 0]
+        for k in range(n_classes):
+            share = targets[k, row] if len(targets) > 1 else 1.0 if targets[0, row] == k else 0.0
+            grad, hess = softmax_derivatives(share, pairs[k, row, 0] / total, n_classes)
+            _store(pairs, k, row, grad, hess, of_row(weight, row))
+
+
+@Kernel
+def _take_residuals(targets: Floats, margins: Floats, residuals: Floats) -> None:
+    row = cuda.grid(1)
+    for output in range(len(margins) if row < residuals.shape[1] else 0):
+        residuals[output, row] = _target(targets, margins, output, row) - margins[output, row]
+
+
+@Kernel
+def _sum_roots(residuals: Floats, weight: ByRow, block_rows: int, sums: Floats) -> None:
+    """Weighted sums of the square roots of the residuals' sizes, by block and output."""
+    scratch = cuda.shared.array(MOST_THREADS, np.float64)
+    block, output = divmod(cuda.blockIdx.x, len(residuals))
+    start, stop = piece_of(0, residuals.shape[1], block, block_rows)
+    total = 0.0
+    for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
+        total += math.sqrt(abs(residuals[output, row])) * of_row(weight, row)
+    total = fold(total, False, scratch)
+    if cuda.threadIdx.x == 0:
+        sums[cuda.blockIdx.x] = total
+
+
+@Kernel
+def _survey(pairs: Floats, block_rows: int, stride: int, width: int, found: Floats) -> None:
+    """Fill (outputs, width, 2) with each block's peaks, and then with evenly spaced rows."""
+    scratch = cuda.shared.array(MOST_THREADS, np.float64)
+    block, output = divmod(cuda.blockIdx.x, len(pairs))
+    start, stop = piece_of(0, pairs.shape[1], block, block_rows)
+    thread, n_threads = cuda.threadIdx.x, cuda.blockDim.x
+    grad = hess = 0.0
+    for row in range(start + thread, stop, n_threads):
+        grad, hess = max(grad, abs(pairs[output, row, 0])), max(hess, abs(pairs[output, row, 1]))
+    grad, hess = fold(grad, True, scratch), fold(hess, True, scratch)
+    if thread == 0:
+        at = 2 * (output * width + block)
+        found[at], found[at + 1] = grad, hess
+    for probe in range(-(-start // stride) + thread, -(-stop // stride), n_threads):
+        at = 2 * (output * width + cuda.gridDim.x // len(pairs) + probe)
+        for part in range(2):
+            found[at + part] = pairs[output, probe * stride, part]
+
+
+@Kernel
+def _draw_by_gradient(
+    pairs: Floats, grad_scale: float, hess_scale: float, key: int, factors: Floats, drawn: Floats
+) -> None:
+    row = cuda.grid(1)
+    if row < pairs.shape[1]:
+        length = 0.0
+        for output in range(len(pairs)):
+            grad, hess = pairs[output, row, 0] * grad_scale, pairs[output, row, 1] * hess_scale
+            length = length + grad * grad + hess * hess
+        factor = factors[row] = drawn_factor(length, key, row)
+        for output in range(len(pairs)):
+            _store(drawn, output, row, pairs[output, row, 0], pairs[output, row, 1], factor)
+
+
+class Gradients:
+    """The training rows' weighted derivatives, for a loss that is `Pointwise` or `Softmax`."""
+
+    def __init__(self, loss: Loss, truth: Truth, margin: DeviceArray) -> None:
+        self._loss, self._margin, self._n_rows = loss, margin, len(truth)
+        self.mass = len(truth) if truth.weight is None else truth.weight.sum()
+        self._block_rows = rows_per_block(len(truth))
+        self._n_blocks, self._found = -(-len(truth) // self._block_rows), Buffer(np.float64)
+        self.weight = ByRow.of(truth.weight, 1.0)
+        self.pairs = device.empty((loss.n_outputs, len(truth), 2), np.float64)
+        targets = loss.targets(truth) if isinstance(loss, Pointwise) else truth.y
+        self._targets = device.upload(targets)
+        if isinstance(loss, Pointwise):
+            self._settings = loss.settings(truth).astype(np.float64)
+            self._uploaded_settings = device.upload(self._settings)
+
+    @cached_property
+    def residuals(self) -> DeviceArray:
+        """Those that the gradients were taken at, if the loss needs them."""
+        return device.empty(self.pairs.shape[:2], np.float64)
+
+    def compute(self) -> None:
+        """Fill `pairs` from the margins."""
+        loss, n_rows, rows = self._loss, self._n_rows, (self._targets, self._margin)
+        if not isinstance(loss, Pointwise):
+            _multiclass.each(n_rows, *rows, self.weight, self.pairs)
+            return
+        if loss.is_smoothed or loss.refit_levels is not None:
+            _take_residuals.each(n_rows, *rows, self.residuals)
+        if loss.is_smoothed:
+            shape = self._n_blocks, loss.n_outputs
+            sums = self._found.room(math.prod(shape))
+            _sum_roots(math.prod(shape), self.residuals, self.weight, self._block_rows, sums)
+            self._settings[:, 1] = (device.read(sums, shape).sum(axis=0) / self.mass) ** 2
+            device.write(self._uploaded_settings, self._settings)
+        run = _pointwise_kernel(type(loss).derivatives)
+        run.each(n_rows, *rows, self._uploaded_settings, self.weight, self.pairs)
+
+    def survey(self, pairs: DeviceArray, stride: int) -> tuple[Floats, Floats]:
+        """Peaks (outputs, blocks, 2), and every so many rows (outputs, probes, 2)."""
+        n_blocks, n_outputs = self._n_blocks, self._loss.n_outputs
+        width = n_blocks + -(-self._n_rows // stride)
+        found = self._found.room(2 * n_outputs * width)
+        _survey(n_blocks * n_outputs, pairs, self._block_rows, stride, width, found)
+        both = device.read(found, (n_outputs, width, 2))
+        return both[:, :n_blocks].copy(), both[:, n_blocks:].copy()
+
+    @cached_property
+    def _drawn(self) -> tuple[DeviceArray, DeviceArray]:
+        return device.empty((self._n_rows,), np.float64), device.empty(self.pairs.shape, np.float64)
+
+    def draw_by_gradient(self, draw: Draw) -> tuple[ByRow, DeviceArray]:
+        """Factors that are positive in the drawn rows, and the pairs multiplied by them."""
+        peaks, probes = self.survey(self.pairs, chance_stride(self._n_rows))
+        scales = gradient_scales(peaks.max(axis=(0, 1)), np.moveaxis(probes, 2, 0), draw.share)
+        _draw_by_gradient.each(self._n_rows, self.pairs, *scales, draw.key, *self._drawn)
+        return ByRow(self._drawn[0], 1), self._drawn[1]

@@ -1,0 +1,159 @@
+"""Integer histograms: summed in shared memory, so the same in any order.
+
+A block adds one tile of up to `MOST_BLOCK_ROWS` rows into 32-bit cells, for which the GPU has
+native atomics, and then adds those to 64-bit ones in a staging area. Values that need more digits,
+and row counts, take further blocks, called *parts*. A second kernel moves the sums to their slot in
+the pool, gets the sibling's by subtraction, and clears the staging area.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Ints, Record, Records
+from slopewood.backends.cuda import device
+from slopewood.backends.cuda.bins import MOST_BINS, TILE
+from slopewood.backends.cuda.blocks import RUN_FIELDS, find_run, piece_of, share_out
+from slopewood.backends.cuda.device import Buffer, DeviceArray, Kernel, cuda
+from slopewood.backends.cuda.partition import SIZE, START, Partition
+from slopewood.growth.rounding import CHUNK_BITS, Scale, scaled
+from slopewood.jit import rule
+
+GRAD, HESS, COUNT = range(3)  # the words of a cell
+_LOW_PART, _HIGH_PART, _COUNT_PART = range(3)
+_LOW_BITS = 31 - CHUNK_BITS
+_BANKS = 2 * TILE
+_SHARED_CELLS = MOST_BINS * _BANKS  # 32 KiB; a block may declare 48
+# With a sibling, `slot` holds their parent's histogram. `size` bounds the smaller one's rows.
+JOB = np.dtype(
+    [*RUN_FIELDS, ("node", "i8"), ("slot", "i8"), ("sibling", "i8"), ("sibling_slot", "i8")],
+    align=True,
+)
+
+
+class Layout(NamedTuple):
+    """The axes of a histogram, from the slowest."""
+
+    n_planes: int
+    n_bins: int
+    n_features: int
+    n_words: int
+
+
+@rule
+def cell_of(layout: Layout, plane: int, bin_: int, feature: int) -> int:
+    """Where a bin's first word is in a histogram."""
+    return ((plane * layout.n_bins + bin_) * layout.n_features + feature) * layout.n_words
+
+
+@rule
+def _smaller(job: Record, spans: Ints) -> int:
+    is_sibling = job.sibling >= 0 and spans[job.sibling, SIZE] < spans[job.node, SIZE]
+    return job.sibling if is_sibling else job.node
+
+
+@rule
+def _digits(grad: float, hess: float, scale: Scale, part: int) -> tuple[int, int]:
+    if part == _COUNT_PART:
+        return 1, 0
+    grad, hess = scaled(grad, hess, scale.grad_scale, scale.hess_scale)
+    whole_grad, whole_hess = round(grad), round(hess)
+    if part == _HIGH_PART:
+        return whole_grad >> _LOW_BITS, whole_hess >> _LOW_BITS
+    mask = (1 << _LOW_BITS) - 1 if scale.is_wide else -1
+    return whole_grad & mask, whole_hess & mask
+
+
+@Kernel
+def _fill(
+    jobs: Records,
+    n_jobs: int,
+    block_rows: int,
+    n_parts: int,
+    spans: Ints,
+    rows: Array,
+    bins: Ints,
+    pairs: Floats,
+    first_output: int,
+    scale: Scale,
+    layout: Layout,
+    staged: Ints,
+) -> None:
+    cells = cuda.shared.array(_SHARED_CELLS, np.int32)
+    thread, n_threads = cuda.threadIdx.x, cuda.blockDim.x
+    # Neighbouring blocks read the same rows, and so share them in the cache.
+    rest, tile = divmod(cuda.blockIdx.x, bins.shape[1] // 2)
+    rest, part = divmod(rest, n_parts)
+    block, plane = divmod(rest, layout.n_planes)
+    index = find_run(jobs, n_jobs, block)
+    node, rank = _smaller(jobs[index], spans), block - jobs[index].first_block
+    start, stop = piece_of(spans[node, START], spans[node, SIZE], rank, block_rows)
+    if start >= stop:
+        return
+    for at in range(thread, layout.n_bins * _BANKS, n_threads):
+        cells[at] = 0
+    cuda.syncthreads()
+    n_lanes, word = layout.n_features - tile * TILE, thread // TILE & 1
+    for i in range(start + thread, stop, n_threads):
+        row, output = rows[i], first_output + plane
+        grad, hess = _digits(pairs[output, row, 0], pairs[output, row, 1], scale, part)
+        first, second = (hess, grad) if word else (grad, hess)
+        low, high = bins[row, 2 * tile], bins[row, 2 * tile + 1]
+        # Each thread of a warp starts at another feature or word, so no two meet in a bank.
+        for turn in range(TILE):
+            lane = (thread + turn) & (TILE - 1)
+            if lane < n_lanes:
+                at = ((high if lane & 8 else low) >> 8 * (lane & 7) & 255) * _BANKS + 2 * lane
+                cuda.atomic.add(cells, at + word, first)
+                cuda.atomic.add(cells, at + 1 - word, second)
+    cuda.syncthreads()
+    shift, first_word = _LOW_BITS if part == _HIGH_PART else 0, COUNT if part == _COUNT_PART else 0
+    for at in range(thread, layout.n_bins * _BANKS, n_threads):
+        if cells[at]:
+            cell = cell_of(layout, plane, at // _BANKS, tile * TILE + at % _BANKS // 2)
+            cuda.atomic.add(staged[index], cell + first_word + at % 2, np.int64(cells[at]) << shift)
+
+
+@Kernel
+def _store(jobs: Records, n_jobs: int, spans: Ints, staged: Ints, pool: Ints) -> None:
+    index, cell = divmod(cuda.grid(1), staged.shape[1])
+    if index < n_jobs:
+        job, own = jobs[index], staged[index, cell]
+        staged[index, cell] = 0
+        if job.sibling >= 0:
+            other = pool[job.slot, cell] - own
+            own, other = (own, other) if _smaller(job, spans) == job.node else (other, own)
+            pool[job.sibling_slot, cell] = other
+        pool[job.slot, cell] = own
+
+
+@Kernel
+def _clear(staged: Ints) -> None:
+    index, cell = divmod(cuda.grid(1), staged.shape[1])
+    if index < len(staged):
+        staged[index, cell] = 0
+
+
+class Histograms:
+    """A pool of slots. Up to `most_jobs` are filled at once."""
+
+    def __init__(self, layout: Layout, bins: DeviceArray, n_slots: int, most_jobs: int) -> None:
+        self.layout, self.most_jobs, self._bins = layout, most_jobs, bins
+        self._size = int(np.prod(layout))
+        device.require_memory(8 * self._size * (n_slots + most_jobs), "a tree's histograms")
+        self.pool = device.empty((n_slots, self._size), np.int64)
+        self._staged, self._jobs = device.empty((most_jobs, self._size), np.int64), Buffer(JOB)
+        _clear.each(most_jobs * self._size, self._staged)
+
+    def fill(
+        self, jobs: Records, partition: Partition, pairs: DeviceArray, output: int, scale: Scale
+    ) -> None:
+        """Build the jobs' histograms, for the outputs from `output` on."""
+        layout = self.layout
+        n_parts = layout.n_words if scale.is_wide else 1
+        n_passes = self._bins.shape[1] // 2 * n_parts * layout.n_planes
+        n_blocks, block_rows = share_out(jobs, n_passes)
+        listed, spans = (self._jobs.put(jobs), len(jobs)), partition.spans
+        rows = spans, partition.rows, self._bins, pairs, output
+        _fill(n_blocks * n_passes, *listed, block_rows, n_parts, *rows, scale, layout, self._staged)
+        _store.each(len(jobs) * self._size, *listed, spans, self._staged, self.pool)

@@ -1,0 +1,157 @@
+"""The sums that linear leaves are solved from.
+
+A first pass finds each term's range and mean, and a second the moments about that mean, so a large
+offset cannot cancel a variance. A block copies a few rows at a time to shared memory, where each
+thread adds up one *entry* of the result over its share, or *lane*, of them.
+"""
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Matrix, Record, Records
+from slopewood.backends.cuda import device
+from slopewood.backends.cuda.blocks import RUN_FIELDS, find_run, piece_of, share_out
+from slopewood.backends.cuda.device import MOST_THREADS, Buffer, DeviceArray, Kernel, cuda
+from slopewood.backends.cuda.partition import Partition
+from slopewood.errors import ParameterError
+from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, new_moments
+from slopewood.jit import rule
+from slopewood.model.ensemble import TERM
+from slopewood.predict.walk import read_cell
+
+_LEAF = np.dtype([*RUN_FIELDS, ("first_term", "i8"), ("n_terms", "i8")], align=True)
+_STAGED_CELLS = 2560  # 20 KiB: a row for each thread, with up to seven terms
+_SUM, _LOW, _HIGH = range(3)  # the first pass has these three entries for each term
+
+
+@rule
+def _stage(
+    raw: Matrix, row: int, leaf: Record, terms: Records, grad: float, hess: float, staged: Floats
+) -> None:
+    """Copy a row as its count, Hessian, gradient and terms: all 0 unless every term is finite."""
+    is_whole = True
+    for j in range(leaf.n_terms):
+        term = terms[leaf.first_term + j]
+        value = read_cell(raw, row, term.column)
+        staged[VECTORS + j], is_whole = value - term.centre, is_whole and abs(value) < np.inf
+    staged[COUNT], staged[HESS], staged[GRAD] = 1.0, hess, grad
+    for at in range(0 if is_whole else VECTORS + leaf.n_terms):
+        staged[at] = 0.0
+
+
+@rule
+def _recipe(entry: int, n_terms: int, is_second: bool) -> tuple[int, int, int, int]:
+    """How an entry joins rows, and the three staged cells whose product it takes of each."""
+    if is_second:
+        j, k = divmod(entry, n_terms)
+        return _SUM, HESS if j else GRAD, VECTORS + j - 1 if j else COUNT, VECTORS + k
+    if entry < VECTORS:
+        return _SUM, entry, COUNT, COUNT
+    j, kind = divmod(entry - VECTORS, 3)
+    return kind, HESS if kind == _SUM else COUNT, COUNT, VECTORS + j
+
+
+@rule
+def _joined(kind: int, total: float, value: float) -> float:
+    return (
+        total + value if kind == _SUM else min(total, value) if kind == _LOW else max(total, value)
+    )
+
+
+@Kernel
+def _sum_entries(
+    leaves: Records,
+    n_leaves: int,
+    block_rows: int,
+    rows: Array,
+    raw: Matrix,
+    pairs: Floats,
+    output: int,
+    terms: Records,
+    is_second: bool,
+    most_entries: int,
+    sums: Floats,
+) -> None:
+    staged = cuda.shared.array(_STAGED_CELLS, np.float64)
+    totals = cuda.shared.array(MOST_THREADS, np.float64)
+    thread, n_threads, block = cuda.threadIdx.x, cuda.blockDim.x, cuda.blockIdx.x
+    leaf = leaves[find_run(leaves, n_leaves, block)]
+    start, stop = piece_of(leaf.start, leaf.size, block - leaf.first_block, block_rows)
+    n_terms, width = leaf.n_terms, VECTORS + leaf.n_terms
+    n_entries = n_terms * (n_terms + 1) if is_second else VECTORS + 3 * n_terms
+    n_abreast, n_staged = min(n_entries, n_threads), min(_STAGED_CELLS // width, MOST_THREADS)
+    n_lanes, (lane, place) = n_threads // n_abreast, divmod(thread, n_abreast)
+    for first_entry in range(0, n_entries, n_abreast):
+        is_busy = lane < n_lanes and first_entry + place < n_entries
+        kind, a, b, c = _recipe(first_entry + place, n_terms, is_second)
+        total = 0.0 if kind == _SUM else np.inf if kind == _LOW else -np.inf
+        for first in range(start, stop, n_staged):
+            size = min(n_staged, stop - first)
+            for i in range(thread, size, n_threads):
+                row = rows[first + i]
+                grad, hess = pairs[output, row, 0], pairs[output, row, 1]
+                _stage(raw, row, leaf, terms, grad, hess, staged[i * width :])
+            cuda.syncthreads()
+            for at in range(lane * width, size * width if is_busy else 0, n_lanes * width):
+                if kind == _SUM or staged[at + COUNT]:
+                    total = _joined(kind, total, staged[at + a] * (staged[at + b] * staged[at + c]))
+            cuda.syncthreads()
+        totals[thread] = total
+        cuda.syncthreads()
+        if is_busy and lane == 0:
+            for other in range(1, n_lanes):
+                total = _joined(kind, total, totals[other * n_abreast + place])
+            sums[block * most_entries + first_entry + place] = total
+        cuda.syncthreads()
+
+
+class MomentSummer:
+    """Keeps its buffers from tree to tree."""
+
+    def __init__(self, partition: Partition, raw: Matrix) -> None:
+        self._partition, self._raw = partition, raw
+        self._leaves, self._terms, self._sums = Buffer(_LEAF), Buffer(TERM), Buffer(np.float64)
+
+    def sum(self, nodes: Records, terms: Records, pairs: DeviceArray, output: int) -> Moments:
+        """Every leaf's moments; this also sets the terms' centres and ranges."""
+        moments = new_moments(nodes)
+        indices, most = (
+            np.flatnonzero((nodes["left"] == 0) & (nodes["size"] > 0)),
+            moments.most_terms,
+        )
+        if VECTORS + most > _STAGED_CELLS:
+            raise ParameterError(
+                f"device='cuda' fits up to {_STAGED_CELLS - VECTORS} slopes in a leaf; lower "
+                "max_depth, or set linear_features."
+            )
+        if not len(indices):
+            return moments
+        leaves, sizes = (
+            self._partition.runs(indices, _LEAF),
+            nodes["size"][indices].astype(np.int64),
+        )
+        leaves["first_term"], leaves["n_terms"] = nodes["first"][indices], sizes
+        n_blocks, block_rows = share_out(leaves)
+        listed, firsts = (self._leaves.put(leaves), len(leaves), block_rows), leaves["first_block"]
+        rows = self._partition.rows, self._raw, pairs, output
+
+        def by_block(is_second: bool, width: int) -> Floats:
+            sums = self._sums.room(n_blocks * width)
+            _sum_entries(n_blocks, *listed, *rows, self._terms.put(terms), is_second, width, sums)
+            return device.read(sums, (n_blocks, width))
+
+        starts, is_term = moments.starts[indices, None], np.arange(most) < sizes[:, None]
+        with np.errstate(all="ignore"):  # entries beyond a leaf's own hold anything
+            found = by_block(False, VECTORS + 3 * most)
+            totals = np.add.reduceat(found, firsts)
+            moments.sums[starts + np.arange(VECTORS)] = totals[:, :VECTORS]
+            is_filled = (totals[:, COUNT] > 0).repeat(sizes)
+            for name, kind, operation in ("low", _LOW, np.minimum), ("high", _HIGH, np.maximum):
+                ends = operation.reduceat(found[:, VECTORS + kind :: 3], firsts)[is_term]
+                terms[name] = np.where(is_filled, ends, 0.0)
+            means = (totals[:, VECTORS + _SUM :: 3] / totals[:, HESS, None])[is_term]
+            terms["centre"] = np.fmin(np.fmax(means, terms["low"]), terms["high"])
+            totals = np.add.reduceat(by_block(True, most * (most + 1)), firsts)
+        entries = np.arange(totals.shape[1])
+        is_entry = entries < (sizes * (sizes + 1))[:, None]
+        moments.sums[(starts + VECTORS + entries)[is_entry]] = totals[is_entry]
+        return moments

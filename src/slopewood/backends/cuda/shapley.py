@@ -1,0 +1,72 @@
+"""The Shapley sweep, with a thread for each row.
+
+The sweep itself is the CPU's. Back ends do not import `explain`, so its module is passed in.
+"""
+
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from slopewood.arrays import Floats
+from slopewood.backends.cuda import device
+from slopewood.backends.cuda.device import Kernel, cuda
+from slopewood.backends.cuda.lanes import with_one_lane
+from slopewood.jit import signed, specialise
+
+SCRATCH_BYTES = 2**28
+_carve: Any = None  # both are bound anew in the copy of `_sweep_rows`
+_sweep_run: Any = None
+
+
+def _sweep_rows(
+    plan: Any,
+    cells: Floats,
+    background: Floats,
+    n_others: int,
+    n_pairs: int,
+    values: Floats,
+    pairs: Floats,
+    scratch: Floats,
+) -> None:
+    """Each thread's scratch space is a column, so that a warp reads neighbouring cells."""
+    thread, n_threads = cuda.grid(1), scratch.shape[1]
+    if thread < n_threads:
+        own = scratch[:, thread]
+        for at in range(len(own)):
+            own[at] = 0.0
+        work = _carve(own, plan, cells.shape[1], n_others > 0)
+        for row in range(thread, len(cells), n_threads):
+            results = values, pairs[:, :, :n_pairs]
+            _sweep_run(plan, cells, background[:n_others], row, signed(1), *results, work)
+
+
+@cache
+def _kernel(sweep: ModuleType) -> Kernel:
+    names = with_one_lane(sweep)
+    bindings = {"_carve": names["carve"], "_sweep_run": names["sweep_run"]}
+    return Kernel(specialise(_sweep_rows, "sweep_rows", sweep.sweep_run, **bindings))
+
+
+class DeviceSweeper:
+    """Holds a plan and any background rows on the device."""
+
+    def __init__(self, sweep: ModuleType, plan: Any, background: Floats) -> None:
+        self._sweep, self._n_others = sweep, len(background)
+        self._plan = plan._make(device.upload(p) if isinstance(p, np.ndarray) else p for p in plan)
+        self._background = device.upload(background)
+
+    def __call__(self, cells: Floats, values: Floats, pairs: Floats) -> None:
+        """Fill in `values` (rows, outputs, inputs) and `pairs` (rows, outputs, inputs² or 0)."""
+        if not values.size:
+            return
+        n_pairs = pairs.shape[2]
+        size = self._sweep.count_vectors(self._plan, cells.shape[1], n_pairs)
+        n_threads = min(max(SCRATCH_BYTES // (8 * size), 1), len(cells))
+        results = [device.empty(own.shape, np.float64) for own in (values, pairs)]
+        rows = device.upload(cells), self._background, self._n_others, n_pairs
+        scratch = device.empty((size, n_threads), np.float64)
+        _kernel(self._sweep).each(n_threads, self._plan, *rows, *results, scratch)
+        for own, result in zip((values, pairs), results, strict=True):
+            own[:] = device.read(result, own.shape)
