@@ -1,0 +1,149 @@
+"""A fit on the GPU gives the CPU's model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from gpu.twins import SMALL, fit_twins
+from samples import mixed, smooth, with_gaps
+
+import slopewood as sw
+
+SYMMETRIC, LINEAR = {"growth": "symmetric"}, {"linear_leaves": True}
+SETTINGS = {
+    "depthwise": {},
+    "leafwise": {"growth": "leafwise", "max_leaves": 6, "max_depth": None},
+    "symmetric": SYMMETRIC | {"min_samples_leaf": 12, "max_depth": 4},
+    "penalties": {"reg_alpha": 0.5, "reg_lambda": 0.0, "min_gain": 0.3, "min_child_weight": 9},
+    "subsample": {"subsample": 0.6, "n_parallel_trees": 2, "n_estimators": 1},
+    "gradient sampling": {"subsample": 0.5, "sampling": "gradient", "min_samples_leaf": 4},
+    "columns": {"colsample": 0.8, "colsample_bylevel": 0.8, "colsample_bynode": 0.7},
+    "extra trees": {"extra_trees": True},
+    "symmetric extra trees": SYMMETRIC | {"extra_trees": True, "colsample_bynode": 0.7},
+    "monotone": {"monotone_constraints": {"size": 1, "depth": -1}},
+    "symmetric limits": SYMMETRIC | {"monotone_constraints": {"depth": 1}, "max_delta_step": 0.7},
+    "smoothing": {"path_smooth": 20.0, "colsample": 0.6},
+    "interactions": {"interaction_constraints": [["size", "colour"], ["depth", "shop"]]},
+    "linear": LINEAR | {"subsample": 0.8},
+    "unguarded": LINEAR | {"linear_guard": False, "linear_lambda": 0.1},
+    "monotone linear": LINEAR | {"monotone_constraints": {"size": 1, "depth": -1}},
+}
+
+
+def table_of(n_rows, seed=0):
+    """Numbers, gaps, dates, and categories with gaps."""
+    X, y = mixed(n_rows, seed)
+    X["shop"] = X["shop"].str[-1].where(np.arange(n_rows) % 9 > 0)
+    return X, y
+
+
+@pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
+def test_trees_and_scores_match(n_rows, settings):
+    model = sw.BoostRegressor(**SMALL | settings)
+    on_gpu, on_cpu = fit_twins(model, *table_of(n_rows), eval_set=table_of(n_rows // 5, 1))
+    assert len(on_gpu.model_.ensemble.nodes) > 8
+    assert on_gpu.evals_result_[0]["rmse"] == pytest.approx(on_cpu.evals_result_[0]["rmse"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_weighted"),
+    [
+        ({"loss": "absolute", "subsample": 0.7}, False),
+        ({"loss": "quantile", "quantile": [0.2, 0.9]}, True),
+        ({"loss": "expectile", "quantile": 0.7}, False),
+        ({"loss": "huber"}, True),
+        ({"loss": "tweedie", "min_samples_leaf": 8}, True),
+    ],
+    ids=lambda value: value["loss"] if isinstance(value, dict) else "",
+)
+def test_losses_match(n_rows, settings, is_weighted):
+    X, y = smooth(n_rows, 3, noise=0.3)
+    weight = np.arange(n_rows) % 4 if is_weighted else None
+    model = sw.BoostRegressor(**SMALL | {"max_depth": 2} | settings)
+    fit_twins(model, X.astype(np.float32), np.exp(y / 2), weight)
+
+
+@pytest.mark.parametrize(
+    ("n_classes", "settings"),
+    [
+        (2, {"class_subsample": {0: 0.5}}),
+        (2, {"loss": "hinge"}),
+        (3, LINEAR),
+        (3, SYMMETRIC | {"vector_leaves": True, "min_samples_leaf": 3}),
+    ],
+)
+def test_classifiers_match(n_rows, n_classes, settings):
+    X, y = table_of(n_rows)
+    labels = pd.qcut(y, n_classes, labels=False)
+    fit_twins(sw.BoostClassifier(**SMALL | {"max_depth": 2} | settings), X, labels)
+
+
+def test_very_uneven_weights_keep_their_digits(n_rows):
+    X, y = smooth(n_rows, 3, noise=0.3)
+    weight = np.where(np.arange(n_rows) % 10, 1e-7, 1.0)
+    fit_twins(sw.BoostRegressor(**SMALL, min_child_weight=0, reg_lambda=0), X, y, weight)
+
+
+def test_groups_are_sampled_whole(n_rows):
+    model = sw.BoostRegressor(**SMALL, subsample=0.5, sampling="group")
+    fit_twins(model, *smooth(n_rows, 3), group=np.arange(n_rows) // 7)
+
+
+def test_features_beyond_one_tile_and_a_late_bin_match(n_rows):
+    X = with_gaps(np.random.default_rng(0).normal(size=(n_rows, 18)), 0.05)
+    y = np.nan_to_num(X[:, 7] > 1.2) + 2 * np.isnan(X[:, 17])
+    on_gpu, _ = fit_twins(sw.BoostRegressor(n_estimators=1, max_depth=2), X, y)
+    assert {7, 17} <= {*on_gpu.model_.ensemble.nodes["column"]}
+
+
+def test_blocks_of_full_size_match(n_rows, monkeypatch):
+    from slopewood.backends.cuda import device
+
+    monkeypatch.setattr(device, "THREADS", device.MOST_THREADS)
+    X, y = table_of(n_rows)
+    model = sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1, "max_depth": 2})
+    fit_twins(model, X[["size", "shop"]], y)
+
+
+def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, monkeypatch):
+    from slopewood.backends.cuda import expand
+
+    monkeypatch.setattr(expand, "KEPT_BYTES", 0)
+    settings = SMALL | {"n_estimators": 1, "max_depth": None, "min_samples_leaf": n_rows // 20}
+    on_gpu, _ = fit_twins(sw.BoostRegressor(**settings), *smooth(n_rows, 3, noise=0.3))
+    assert len(on_gpu.model_.ensemble.nodes) > 20
+
+
+@pytest.mark.parametrize("X", [np.ones((9, 2)), np.ones((1, 1)), np.c_[[np.nan, 1, np.inf] * 3]])
+def test_tables_with_little_to_split_match(n_rows, X):
+    fit_twins(sw.BoostRegressor(**SMALL | LINEAR), X, np.arange(len(X)) % 3)
+
+
+def test_early_stopping_and_a_warm_start_match(n_rows):
+    X, y = smooth(n_rows, 3, noise=3.0)
+    settings = SMALL | {"n_estimators": 40, "learning_rate": 1.0, "max_depth": 2}
+    on_gpu, on_cpu = fit_twins(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
+    n_rounds = on_gpu.n_estimators_
+    assert n_rounds < 40
+    for model in on_gpu, on_cpu:
+        model.set_params(warm_start=True, early_stopping_rounds=None, n_estimators=n_rounds + 1)
+        model.fit(X, y)
+    np.testing.assert_allclose(on_gpu.predict(X), on_cpu.predict(X), atol=1e-9)
+
+
+def test_the_default_recipe_matches(n_rows):
+    X, y = smooth(n_rows // 3, 3, noise=0.1)
+    settings = {"effort": "fast", "max_depth": 1, "max_bins": 3, "learning_rate": 1.0}
+    on_gpu, on_cpu = fit_twins(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
+    assert on_gpu.recipe_["n_trees"] == on_cpu.recipe_["n_trees"] > 0
+
+
+def test_a_level_waits_for_the_gpu_once(stand_in):
+    X, y = smooth(100, 3)
+    waits = []
+    for depth in 1, 3:
+        before = stand_in.n_waits
+        sw.BoostRegressor(**SMALL | {"n_estimators": 1, "max_depth": depth}, device="cuda").fit(
+            X, y
+        )
+        waits.append(stand_in.n_waits - before)
+    assert waits[1] - waits[0] == 2
