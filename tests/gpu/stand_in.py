@@ -7,6 +7,8 @@ numba-cuda's own. Device memory is host memory, and a launch runs the kernel's P
 import collections
 import contextlib
 import ctypes
+import functools
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,6 +28,12 @@ def refuse(*_, **__):
 def as_numpy(array):
     cells = (ctypes.c_char * array.nbytes).from_address(array.device_ctypes_pointer.value)
     return np.frombuffer(cells, array.dtype).reshape(array.shape)
+
+
+@functools.cache
+def parameter_widths(kernel):
+    declared = re.search(r"\.entry \w+\((.*?)\)", kernel.inspect_asm(None), re.DOTALL)[1]
+    return [*map(int, re.findall(r"\.param \.[a-z](\d+)", declared))]
 
 
 class StandIn(contextlib.nullcontext):
@@ -68,8 +76,12 @@ class StandIn(contextlib.nullcontext):
         def check_arguments(stream, config, kernel, *packed):
             assert 8 * len(packed) <= MOST_ARGUMENT_BYTES
             ParamHolder(packed)
+            # Python's integers are passed as 64 bits, and its flags as 8.
+            widths = [{bool: 8, int: 64}.get(type(own)) or 8 * ctypes.sizeof(own) for own in packed]
+            assert widths == parameter_widths(self.kernel)
 
         def launch(kernel, args, blocks, threads, *others):
+            self.kernel = kernel
             pack_and_launch(kernel, args, blocks, threads, *others)
             self.is_busy = True
             self.launches[self.function.__code__] += 1

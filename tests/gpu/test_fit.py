@@ -83,6 +83,12 @@ def test_very_uneven_weights_keep_their_digits(n_rows):
     fit_twins(sw.BoostRegressor(**SMALL, min_child_weight=0, reg_lambda=0), X, y, weight)
 
 
+def test_a_column_far_from_zero_gets_the_same_slopes(n_rows):
+    X, y = smooth(n_rows, 3)
+    on_gpu, _ = fit_twins(sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1}), X + 1e9, y)
+    assert len(on_gpu.model_.ensemble.terms) > 8
+
+
 def test_groups_are_sampled_whole(n_rows):
     model = sw.BoostRegressor(**SMALL, subsample=0.5, sampling="group")
     fit_twins(model, *smooth(n_rows, 3), group=np.arange(n_rows) // 7)

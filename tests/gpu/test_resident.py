@@ -57,6 +57,17 @@ def test_only_a_sample_and_columns_with_rare_values_come_to_the_host(n_rows, mon
     assert fetched == [2, 3]
 
 
+def test_a_large_host_array_is_copied_once(n_rows, monkeypatch):
+    from slopewood.backends.cuda import device
+
+    sizes, write = [], device.write
+    monkeypatch.setattr("slopewood.training.devices.LEAST_COPIED_CELLS", 0)
+    monkeypatch.setattr(device, "write", lambda to, own: sizes.append(own.size) or write(to, own))
+    X, y = smooth(n_rows, 3)
+    assert_same_fit(sw.BoostRegressor(**SMALL, linear_leaves=True), X, X, y)
+    assert sizes.count(X.size) == 1
+
+
 def test_bad_tables_are_refused(n_rows):
     X, y = smooth(8)
     model = sw.BoostRegressor(**SMALL, device="cuda")

@@ -151,10 +151,10 @@ class Table:
             schema = Schema(source.n_columns, profile=profile_sparse(source.sparse, weight))
             return cls(source, schema, range(source.n_columns))
         profiler = Profiler(source.n_rows, source.n_columns, weight)
-        if source.array is not None:
-            profiler.add_array(source.array)
-        elif source.remote is not None:
+        if source.remote is not None:
             profiler.add_remote(source.remote)
+        elif source.array is not None:
+            profiler.add_array(source.array)
         else:
             assert source.read is not None
             for index in range(source.n_columns):

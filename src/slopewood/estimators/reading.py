@@ -18,7 +18,7 @@ from slopewood.model.model import Link, Model
 from slopewood.params.shared import Params
 from slopewood.shards import Shard
 from slopewood.training.columns import with_roles
-from slopewood.training.devices import on_host, open_table
+from slopewood.training.devices import for_training, on_host, open_table
 from slopewood.training.examples import Examples
 
 
@@ -57,6 +57,7 @@ class Reader(Params):
             isinstance(self.target_statistics, str) and self.target_statistics == "auto",
         )
         is_plain = is_plain and self.n_estimators != "auto" and self.booster != "linear"
+        source = for_training(source, self)
         table = Table.learn(
             source, weight, keeps_rare=not is_plain and self.target_statistics is not False
         )

@@ -57,6 +57,22 @@ def new_moments(nodes: Records) -> Moments:
     return Moments(np.zeros(starts[-1]), starts, most_terms)
 
 
+@step
+def move_to_means(terms: Records, sums: Floats, at: int) -> None:
+    """Move one leaf's moments from about each term's `centre`, whose `slope` sums hess * d."""
+    size, hess = len(terms), sums[at + HESS]
+    matrix = at + VECTORS + size
+    for j in range(size if hess > 0 else 0):
+        shift = terms[j].slope / hess
+        terms[j].centre += shift
+        sums[at + VECTORS + j] -= shift * sums[at + GRAD]
+        for k in range(j + 1):
+            sums[matrix + j * size + k] -= shift * terms[k].slope
+            sums[matrix + k * size + j] = sums[matrix + j * size + k]
+    for j in range(size):
+        terms[j].slope = 0.0
+
+
 @kernel
 def merge_moments(
     nodes: Records, starts: Ints, terms: Records, sums: Floats, more_terms: Records, more: Floats

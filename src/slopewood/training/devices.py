@@ -16,6 +16,8 @@ from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
 from slopewood.threads import Team
 
+LEAST_COPIED_CELLS = 2**20
+
 
 def _require_gpu() -> None:
     from slopewood.backends.cuda.device import require_gpu
@@ -52,6 +54,16 @@ def open_table(X: Any, params: Params) -> Source:
     from slopewood.backends.cuda.cells import open_resident
 
     return open_resident(X)
+
+
+def for_training(source: Source, params: Params) -> Source:
+    """The same table. The GPU profiles a large array sooner than the host would."""
+    if params.device == "cpu" or source.n_rows * source.n_columns < LEAST_COPIED_CELLS:
+        return source
+    _require_gpu()
+    from slopewood.backends.cuda.cells import with_copy
+
+    return with_copy(source)
 
 
 def on_host(given: Any) -> Any:

@@ -92,6 +92,7 @@ class Trainer:
         if params.device == "cuda":
             from slopewood.backends.cuda.bins import DeviceBinned
 
+            team.dismiss()  # idle helpers would take the GIL from the thread that launches
             sizes = self._loss.n_outputs, int(params.max_bins)
             return DeviceBinned(tables, truth.weight, *sizes, seed, team.size)
         if params.booster != "linear":

@@ -5,7 +5,16 @@ import numpy as np
 from slopewood.arrays import Floats, Ints, Matrix, Records, SparseMatrix, aligned_zeros
 from slopewood.backends.cpu.leaves import RUN
 from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
-from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, merge_moments, new_moments
+from slopewood.growth.linear import (
+    COUNT,
+    GRAD,
+    HESS,
+    VECTORS,
+    Moments,
+    merge_moments,
+    move_to_means,
+    new_moments,
+)
 from slopewood.jit import signed, step, unsigned
 from slopewood.predict.walk import fetch_rows, read_cell
 from slopewood.simd import fetch, lane, load, splat, store, total
@@ -96,21 +105,6 @@ def _add_run(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int
             sums[matrix_row + k] += _dot(scratch, signed(_WEIGHTED), FIRST_COLUMN + k * RUN, padded)
 
 
-@step
-def _move_to_means(terms: Records, sums: Floats, at: int) -> None:
-    size, hess = len(terms), sums[at + HESS]
-    matrix = at + VECTORS + size
-    for j in range(size if hess > 0 else 0):
-        shift = terms[j].slope / hess
-        terms[j].centre += shift
-        sums[at + VECTORS + j] -= shift * sums[at + GRAD]
-        for k in range(j + 1):
-            sums[matrix + j * size + k] -= shift * terms[k].slope
-            sums[matrix + k * size + j] = sums[matrix + j * size + k]
-    for j in range(size):
-        terms[j].slope = 0.0
-
-
 @parallel
 def _sum_moments(
     task: int,
@@ -146,7 +140,7 @@ def _sum_moments(
         n_kept = _copy_run(raw, pairs, rows, n_rows, own, scratch[member])
         if n_kept:
             _add_run(scratch[member], n_kept, own, sums[stretch], at)
-    _move_to_means(own, sums[stretch], at)
+    move_to_means(own, sums[stretch], at)
 
 
 class MomentSummer:

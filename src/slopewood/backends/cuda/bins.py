@@ -115,7 +115,7 @@ class DeviceBinned:
         n_threads: int,
     ) -> None:
         self.tables = tables
-        if tables[0].remote is None:
+        if tables[0].remote is None or tables[0].array is not None:
             self.features = find_features(tables, weight, max_bins, seed, n_threads)
         else:
             self.features = _resident_features(tables[0], weight, max_bins, seed)

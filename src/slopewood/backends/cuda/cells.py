@@ -1,6 +1,7 @@
 """A table's raw cells on the device: copied from the host, or borrowed where they already are."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from slopewood.model.schema import Kind
 from slopewood.predict.walk import read_cell
 
 RUN_BYTES = 2**28
+_COPIED_SHARE = 0.25
 _SURVEY_THREADS = 2**16
 
 
@@ -69,14 +71,11 @@ def _find_strangers(
 
 
 class Resident:
-    """A `Remote` table: another library's, read in place."""
+    """A `Remote` table."""
 
-    def __init__(self, array: device.DeviceArray) -> None:
-        self.n_rows, self.n_columns = array.shape
-        row_step, column_step = (stride // array.dtype.itemsize for stride in array.strides)
-        flat = device.span_of(array) if array.size else device.empty((1,), array.dtype)
-        self.matrix = Matrix(flat, row_step, column_step)
-        self._gpu = cuda.current_context().device.id
+    def __init__(self, matrix: Matrix, shape: tuple[int, ...]) -> None:
+        self.matrix, (self.n_rows, self.n_columns) = matrix, shape
+        self._gpu = device.current_gpu()
 
     def take(self, rows: Ints) -> Floats:
         shape = len(rows), self.n_columns
@@ -86,7 +85,7 @@ class Resident:
 
     def read(self, column: int) -> Values:
         """A host copy of a column, for any thread."""
-        with cuda.gpus[self._gpu]:
+        with self._gpu:
             return Values(Kind.NUMBERS, self._column(column))
 
     def _column(self, column: int) -> Floats:
@@ -124,7 +123,9 @@ def open_resident(table: Any) -> Source:
         raise ColumnTypeError(f"X on the GPU must be float32 or float64; got {array.dtype}.")
     if any(stride < 0 or stride % array.dtype.itemsize for stride in array.strides):
         raise ColumnTypeError("X on the GPU is reversed or misaligned; pass a contiguous copy.")
-    cells = Resident(array)
+    row_step, column_step = (stride // array.dtype.itemsize for stride in array.strides)
+    flat = device.span_of(array) if array.size else device.empty((1,), array.dtype)
+    cells = Resident(Matrix(flat, row_step, column_step), array.shape)
     return Source(cells.n_rows, cells.n_columns, read=cells.read, remote=cells)
 
 
@@ -142,6 +143,18 @@ def host_copy(given: Any) -> Array:
 
 def _packed(array: Array) -> Matrix:
     return as_matrix(array if array.flags.forc else array.copy("K"))
+
+
+def _uploaded(matrix: Matrix) -> Matrix:
+    return matrix._replace(cells=device.upload(matrix.cells))
+
+
+def with_copy(source: Source) -> Source:
+    """If an array fits with ease, copy it once, to be profiled, binned and read for slopes."""
+    array = source.array
+    if array is None or array.nbytes > _COPIED_SHARE * device.free_bytes():
+        return source
+    return replace(source, remote=Resident(_uploaded(_packed(array)), array.shape))
 
 
 def runs(table: Table) -> Iterator[tuple[int, int, Matrix]]:
@@ -167,4 +180,4 @@ def whole(table: Table) -> Matrix:
     matrix = table.raw() if table.array is None else _packed(table.array)
     assert isinstance(matrix, Matrix)
     device.require_memory(matrix.cells.nbytes, "linear_leaves")
-    return matrix._replace(cells=device.upload(matrix.cells))
+    return _uploaded(matrix)

@@ -56,7 +56,13 @@ def require_gpu() -> None:
         raise DeviceError("device='cuda' needs CUDA's compiler: pip install 'slopewood[cuda]'.")
 
 
-def _free_bytes() -> float:
+def current_gpu() -> contextlib.AbstractContextManager[None]:
+    """A context in which any thread uses this thread's GPU."""
+    return contextlib.nullcontext() if IS_SIMULATED else cuda.gpus[cuda.current_context().device.id]
+
+
+def free_bytes() -> float:
+    """The device memory that is left, or infinity if that is not known."""
     if not IS_SIMULATED:
         context = cuda.current_context()
         context.deallocations.clear()  # numba-cuda frees arrays in batches
@@ -67,14 +73,14 @@ def _free_bytes() -> float:
 
 def _lack_of_memory(n_bytes: int, what: str) -> DeviceError:
     return DeviceError(
-        f"{what} needs {n_bytes / 2**20:,.0f} MiB of GPU memory, but {_free_bytes() / 2**20:,.0f} "
+        f"{what} needs {n_bytes / 2**20:,.0f} MiB of GPU memory, but {free_bytes() / 2**20:,.0f} "
         "MiB is free. Use fewer rows or columns, a GPU with more free memory, or device='cpu'."
     )
 
 
 def require_memory(n_bytes: int, what: str) -> None:
     """Refuse some work before it begins, if it cannot fit."""
-    if n_bytes > _free_bytes():
+    if n_bytes > free_bytes():
         raise _lack_of_memory(n_bytes, what)
 
 

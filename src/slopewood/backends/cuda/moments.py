@@ -7,14 +7,14 @@ thread adds up one *entry* of the result over its share, or *lane*, of them.
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Matrix, Record, Records
+from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records
 from slopewood.backends.cuda import device
 from slopewood.backends.cuda.blocks import RUN_FIELDS, find_run, piece_of, share_out
 from slopewood.backends.cuda.device import MOST_THREADS, Buffer, DeviceArray, Kernel, cuda
 from slopewood.backends.cuda.partition import Partition
 from slopewood.errors import ParameterError
-from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, new_moments
-from slopewood.jit import rule
+from slopewood.growth.linear import COUNT, GRAD, HESS, VECTORS, Moments, move_to_means, new_moments
+from slopewood.jit import kernel, rule
 from slopewood.model.ensemble import TERM
 from slopewood.predict.walk import read_cell
 
@@ -41,9 +41,14 @@ def _stage(
 @rule
 def _recipe(entry: int, n_terms: int, is_second: bool) -> tuple[int, int, int, int]:
     """How an entry joins rows, and the three staged cells whose product it takes of each."""
-    if is_second:
+    if is_second:  # the vector and matrix of `Moments`, and then sums of hess * d
         j, k = divmod(entry, n_terms)
-        return _SUM, HESS if j else GRAD, VECTORS + j - 1 if j else COUNT, VECTORS + k
+        return (
+            _SUM,
+            HESS if j else GRAD,
+            VECTORS + j - 1 if 0 < j <= n_terms else COUNT,
+            VECTORS + k,
+        )
     if entry < VECTORS:
         return _SUM, entry, COUNT, COUNT
     j, kind = divmod(entry - VECTORS, 3)
@@ -77,7 +82,7 @@ def _sum_entries(
     leaf = leaves[find_run(leaves, n_leaves, block)]
     start, stop = piece_of(leaf.start, leaf.size, block - leaf.first_block, block_rows)
     n_terms, width = leaf.n_terms, VECTORS + leaf.n_terms
-    n_entries = n_terms * (n_terms + 1) if is_second else VECTORS + 3 * n_terms
+    n_entries = n_terms * (n_terms + 2) if is_second else VECTORS + 3 * n_terms
     n_abreast, n_staged = min(n_entries, n_threads), min(_STAGED_CELLS // width, MOST_THREADS)
     n_lanes, (lane, place) = n_threads // n_abreast, divmod(thread, n_abreast)
     for first_entry in range(0, n_entries, n_abreast):
@@ -104,6 +109,19 @@ def _sum_entries(
         cuda.syncthreads()
 
 
+@kernel
+def _settle(leaves: Records, totals: Floats, terms: Records, starts: Ints, sums: Floats) -> None:
+    """Take the second pass's totals, and mend the rounding of the first pass's means."""
+    for i in range(len(leaves)):
+        size = leaves[i].n_terms
+        own = terms[leaves[i].first_term : leaves[i].first_term + size]
+        for entry in range(size * (size + 1)):
+            sums[starts[i] + VECTORS + entry] = totals[i, entry]
+        for j in range(size):
+            own[j].slope = totals[i, size * (size + 1) + j]
+        move_to_means(own, sums, starts[i])
+
+
 class MomentSummer:
     """Keeps its buffers from tree to tree."""
 
@@ -114,10 +132,8 @@ class MomentSummer:
     def sum(self, nodes: Records, terms: Records, pairs: DeviceArray, output: int) -> Moments:
         """Every leaf's moments; this also sets the terms' centres and ranges."""
         moments = new_moments(nodes)
-        indices, most = (
-            np.flatnonzero((nodes["left"] == 0) & (nodes["size"] > 0)),
-            moments.most_terms,
-        )
+        indices = np.flatnonzero((nodes["left"] == 0) & (nodes["size"] > 0))
+        most = moments.most_terms
         if VECTORS + most > _STAGED_CELLS:
             raise ParameterError(
                 f"device='cuda' fits up to {_STAGED_CELLS - VECTORS} slopes in a leaf; lower "
@@ -125,10 +141,7 @@ class MomentSummer:
             )
         if not len(indices):
             return moments
-        leaves, sizes = (
-            self._partition.runs(indices, _LEAF),
-            nodes["size"][indices].astype(np.int64),
-        )
+        leaves, sizes = self._partition.runs(indices, _LEAF), nodes["size"][indices]
         leaves["first_term"], leaves["n_terms"] = nodes["first"][indices], sizes
         n_blocks, block_rows = share_out(leaves)
         listed, firsts = (self._leaves.put(leaves), len(leaves), block_rows), leaves["first_block"]
@@ -139,19 +152,17 @@ class MomentSummer:
             _sum_entries(n_blocks, *listed, *rows, self._terms.put(terms), is_second, width, sums)
             return device.read(sums, (n_blocks, width))
 
-        starts, is_term = moments.starts[indices, None], np.arange(most) < sizes[:, None]
+        starts, is_term = moments.starts[indices], np.arange(most) < sizes[:, None]
         with np.errstate(all="ignore"):  # entries beyond a leaf's own hold anything
             found = by_block(False, VECTORS + 3 * most)
             totals = np.add.reduceat(found, firsts)
-            moments.sums[starts + np.arange(VECTORS)] = totals[:, :VECTORS]
+            moments.sums[starts[:, None] + np.arange(VECTORS)] = totals[:, :VECTORS]
             is_filled = (totals[:, COUNT] > 0).repeat(sizes)
             for name, kind, operation in ("low", _LOW, np.minimum), ("high", _HIGH, np.maximum):
                 ends = operation.reduceat(found[:, VECTORS + kind :: 3], firsts)[is_term]
                 terms[name] = np.where(is_filled, ends, 0.0)
             means = (totals[:, VECTORS + _SUM :: 3] / totals[:, HESS, None])[is_term]
             terms["centre"] = np.fmin(np.fmax(means, terms["low"]), terms["high"])
-            totals = np.add.reduceat(by_block(True, most * (most + 1)), firsts)
-        entries = np.arange(totals.shape[1])
-        is_entry = entries < (sizes * (sizes + 1))[:, None]
-        moments.sums[(starts + VECTORS + entries)[is_entry]] = totals[is_entry]
+            totals = np.add.reduceat(by_block(True, most * (most + 2)), firsts)
+        _settle(leaves, totals, terms, starts, moments.sums)
         return moments

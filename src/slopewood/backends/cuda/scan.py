@@ -171,19 +171,21 @@ def _add_plane(
     for choice in range(cuda.threadIdx.x, n_choices, cuda.blockDim.x):
         left_grad = _left_sum(sums, GRAD, choice, n_cuts)
         left_hess = _left_sum(sums, HESS, choice, n_cuts)
-        right_grad, right_hess = grad - left_grad, hess - left_hess
+        # The first cut parts missing values, which are in no order.
+        sign = scan.limits.signs[task.column] if scan.is_limited and choice % n_cuts else 0.0
+        one, other = (left_grad, left_hess), (grad - left_grad, hess - left_hess)
+        # A fused multiply-add treats the sides unequally. In order, mirrored splits still tie.
+        if other[HESS] < one[HESS] or (other[HESS] == one[HESS] and other[GRAD] < one[GRAD]):
+            one, other, sign = other, one, -sign
         if scan.is_limited:
-            left = _limited_step(scan, left_grad, left_hess, left_hess * (n_rows / hess), bounds)
-            right = _limited_step(
-                scan, right_grad, right_hess, right_hess * (n_rows / hess), bounds
-            )
-            score = value_score(left_grad, left_hess, left, rules)
-            score += value_score(right_grad, right_hess, right, rules)
-            # The first cut parts missing values, which are in no order.
-            sign = scan.limits.signs[task.column] if choice % n_cuts else 0.0
-            score = score if sign * (right - left) >= 0.0 else own
+            density = n_rows / hess
+            low = _limited_step(scan, one[GRAD], one[HESS], one[HESS] * density, bounds)
+            high = _limited_step(scan, other[GRAD], other[HESS], other[HESS] * density, bounds)
+            score = value_score(one[GRAD], one[HESS], low, rules)
+            score += value_score(other[GRAD], other[HESS], high, rules)
+            score = score if sign * (high - low) >= 0.0 else own
         else:
-            score = pair_score(left_grad, left_hess, right_grad, right_hess, rules)
+            score = pair_score(one[GRAD], one[HESS], other[GRAD], other[HESS], rules)
         task.scores[choice] = score + (task.scores[choice] if plane else 0.0)
         task.left_hess[choice] = left_hess + (task.left_hess[choice] if plane else 0.0)
     return own
