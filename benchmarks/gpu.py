@@ -77,7 +77,7 @@ def race_peers(train, test, n_threads):
             continue
         try:
             yield race(make.__name__, make(n_threads), train, test, 2)[0]
-        except (RuntimeError, ValueError) as error:  # such as a build without CUDA
+        except (ImportError, RuntimeError, ValueError) as error:  # such as a build without CUDA
             print(f"  {make.__name__} failed: {error}")
 
 

@@ -14,7 +14,10 @@ def has_gpu():
 
 @pytest.fixture
 def stand_in(has_gpu, monkeypatch):
-    """Blocks are tiny, so that a few rows fill several."""
+    """Blocks are tiny, so that a few rows fill several.
+
+    Only host code may read what is changed here, as compiled kernels are cached for real GPUs too.
+    """
     if has_gpu:
         pytest.skip("a real GPU is in use")
     from gpu.stand_in import StandIn
@@ -24,7 +27,7 @@ def stand_in(has_gpu, monkeypatch):
     context = StandIn()
     context.install(monkeypatch)
     monkeypatch.setattr(device, "THREADS", 4)
-    monkeypatch.setattr(blocks, "MOST_BLOCK_ROWS", 64)
+    monkeypatch.setattr(blocks, "LEAST_BLOCK_ROWS", 64)
     return context
 
 

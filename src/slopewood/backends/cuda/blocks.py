@@ -12,7 +12,7 @@ from slopewood.jit import rule
 
 MOST_BLOCK_ROWS = 2**CHUNK_BITS
 WORD_BITS = 32
-_LEAST_BLOCK_ROWS = 2048  # fewer would not repay clearing and flushing a shared histogram
+LEAST_BLOCK_ROWS = 2048  # fewer would not repay clearing and flushing a shared histogram
 _WANTED_BLOCKS = 1024  # about eight for each multiprocessor of a large GPU
 RUN_FIELDS = [("start", "i8"), ("size", "i8"), ("first_block", "i8")]
 
@@ -20,7 +20,7 @@ RUN_FIELDS = [("start", "i8"), ("size", "i8"), ("first_block", "i8")]
 def rows_per_block(n_rows: int) -> int:
     """A multiple of `WORD_BITS`. It does not depend on the GPU, so float sums do not either."""
     even = n_rows // (_WANTED_BLOCKS * WORD_BITS) * WORD_BITS
-    return int(min(max(even, _LEAST_BLOCK_ROWS), MOST_BLOCK_ROWS))
+    return int(min(max(even, LEAST_BLOCK_ROWS), MOST_BLOCK_ROWS))
 
 
 def share_out(runs: Records, n_passes: int = 1) -> tuple[int, int]:
