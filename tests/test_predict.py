@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from samples import smooth, trees_of, with_gaps
+from scipy import sparse
 
 import slopewood as sw
 from slopewood.data.derived import derive
@@ -136,3 +137,13 @@ def test_calendar_parts_are_pandas_own():
         Operation.DAY_OF_YEAR: when.dt.day_of_year,
     }.items():
         np.testing.assert_allclose(derive(Derived(operation, (0,)), schema, [seconds]), expected)
+
+
+@pytest.mark.parametrize("linear_leaves", [False, True])
+def test_many_sparse_rows_get_the_predictions_of_dense_ones(linear_leaves):
+    rng = np.random.default_rng(0)
+    X = with_gaps(rng.normal(size=(3000, 9)), 0.05) * (rng.random((3000, 9)) < 0.4)
+    y = np.nan_to_num(X[:, 1] * X[:, 2]) + (X[:, 0] < 0) + rng.normal(size=3000)
+    model = sw.BoostRegressor(n_estimators=90, max_bins=2000, linear_leaves=linear_leaves)
+    model.fit(X * [*[1] * 8, 0], y)
+    np.testing.assert_array_equal(model.predict(sparse.csr_array(X)), model.predict(X))

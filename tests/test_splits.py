@@ -5,10 +5,11 @@ import pandas as pd
 import pytest
 import xgboost
 from brute_force import Grower
-from samples import leaves_of, nodes_of, smooth, trees_of, with_gaps
+from samples import leaves_of, nodes_of, saved_bytes, smooth, trees_of, with_gaps
 from scipy import sparse
 
 import slopewood as sw
+from slopewood.backends.cpu import bins
 
 ONE_TREE = {"n_estimators": 1, "learning_rate": 1.0}
 RULES = [
@@ -138,3 +139,14 @@ def test_sums_and_gains_describe_the_rows():
     assert root.left.n_rows == root.left.hess_sum == left.sum()
     assert root.left.grad_sum == pytest.approx((y.mean() - y[left]).sum())
     assert all(node.is_leaf or node.gain > 0 for node in nodes_of(root))
+
+
+def test_listing_only_uncommon_bins_changes_no_tree(monkeypatch, tmp_path):
+    rng = np.random.default_rng(0)
+    X = np.where(rng.random((900, 40)) < 0.1, with_gaps(rng.normal(size=(900, 40))), 7.0)
+    y = np.nan_to_num(X).sum(axis=1)
+    model = sw.BoostRegressor(n_estimators=5, subsample=0.8, min_samples_leaf=3)
+    expected = saved_bytes(model.fit(X, y, eval_set=(X[:50], y[:50])), tmp_path)
+    monkeypatch.setattr(bins, "_LEAST_SKEWED_CELLS", 0)
+    monkeypatch.setattr(bins, "pack", None)
+    assert saved_bytes(model.fit(X, y, eval_set=(X[:50], y[:50])), tmp_path) == expected

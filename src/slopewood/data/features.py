@@ -22,6 +22,7 @@ from slopewood.threads import map_threads
 
 MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
 _RECUT_ROWS_PER_BIN = 48
+_WIDE_ROW_BYTES, _RUN_COLUMNS, _MOST_COPIED_ROWS = 256, 8, 2**18
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,21 @@ def find_features(
         if max_bins:
             sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard)
 
-        def features_of(index: int) -> list[Feature]:
+        def features_of_run(first: int) -> list[Feature]:
+            indices = range(first, min(first + run, train.schema.n_inputs))
+            if run == 1:
+                return features_of(first, None)
+            assert train.array is not None
+            block = np.ascontiguousarray(train.array[:, first : indices.stop])
+            return [own for index in indices for own in features_of(index, block[:, index - first])]
+
+        def features_of(index: int, values: Array | None) -> list[Feature]:
             column = train.schema.column(index)
             if index in train.schema.unsplit:
                 return []
             if column.kind is Kind.CATEGORIES:
                 return _category_features(index, min(len(column.categories), MOST_CATEGORIES))
-            values = train.column(index)
+            values = train.column(index) if values is None else values
             if max_bins:
                 edges = cuts.quantile_edges(values, weight, max_bins, sample, shard)
             else:
@@ -87,7 +96,10 @@ def find_features(
         # Shards must keep in step, and a stream has room for one column at a time.
         is_serial = train.n_rows < 10_000 or not shard.is_whole or train.is_spilled
         n_threads = 1 if is_serial else n_threads
-        found = map_threads(features_of, range(train.schema.n_inputs), n_threads)
+        # In wide rows each cell of a column is a miss in the cache, so neighbours are copied out.
+        is_wide = train.array is not None and train.array.strides[0] > _WIDE_ROW_BYTES
+        run = _RUN_COLUMNS if is_wide and train.n_rows <= _MOST_COPIED_ROWS else 1
+        found = map_threads(features_of_run, range(0, train.schema.n_inputs, run), n_threads)
         features = [feature for own in found for feature in own]
     return widest_first(features)
 

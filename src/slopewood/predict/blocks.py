@@ -1,10 +1,12 @@
 """Prediction that applies each test to a whole block of rows at once, without a branch."""
 
+from typing import NamedTuple
+
 import numpy as np
 
-from slopewood.arrays import Bytes, Floats, Matrix
-from slopewood.data.search import bin_values
-from slopewood.jit import rule, step, unsigned
+from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, SparseMatrix
+from slopewood.data.search import LADDER, bin_values
+from slopewood.jit import by_first_argument, rule, signed, step, unsigned
 from slopewood.predict.program import BLOCK, Program
 from slopewood.predict.slopes import Slopes, add_linear, fill_block
 from slopewood.predict.walk import read_cell
@@ -15,21 +17,61 @@ FUSED = 4  # pieces that share a pass over the margins
 _WIDE_ROW = 64
 
 
-@step
-def _prefetch_rows(program: Program, cells: Matrix, start: int, n_rows: int) -> None:
-    """Strips read a column at a time, which the processor cannot foresee in wide rows."""
+class SparseRows(NamedTuple):
+    """Compressed rows, with what a program's strips hold for them."""
+
+    cells: Floats
+    columns: Array
+    row_starts: Ints
+    first_pairs: Array  # by column, up to one past the last that is tested
+    zero_bins: Bytes  # by pair
+
+
+def sparse_rows(program: Program, matrix: SparseMatrix) -> SparseRows:
+    """Prepare compressed rows for a program."""
+    first_pairs = np.searchsorted(program.numeric, np.arange(program.numeric.max(initial=0) + 2))
+    zero_bins = (program.ladders.reshape(-1, LADDER)[:, 16:] <= 0).sum(axis=1, dtype=np.uint8)
+    return SparseRows(*matrix, first_pairs, zero_bins)
+
+
+def _bin_dense(cells: Matrix, program: Program, start: int, n_rows: int, strips: Bytes) -> Matrix:
     row_step = cells.row_step
-    # Not where most of a row's cache lines hold no tested column.
+    # Strips read a column at a time, which the processor cannot foresee in wide rows.
     if cells.column_step == 1 and _WIDE_ROW <= row_step <= 8 * len(program.numeric):
         fetch(cells.cells, start * row_step, (start + n_rows) * row_step)
-
-
-@step
-def _fill_strips(program: Program, cells: Matrix, start: int, n_rows: int, strips: Bytes) -> None:
     for pair in range(len(program.numeric)):
         at = 2 * pair * BLOCK
         bin_values(cells, program.numeric[pair], start, n_rows, program.ladders, pair, strips, at)
         store(strips, at + BLOCK, load(strips, at, BLOCK) - 1)
+    return cells
+
+
+def _bin_sparse(
+    rows: SparseRows, program: Program, start: int, n_rows: int, strips: Bytes
+) -> SparseMatrix:
+    for pair in range(len(program.numeric)):
+        store(strips, 2 * pair * BLOCK, splat(rows.zero_bins[pair], BLOCK))
+        store(strips, (2 * pair + 1) * BLOCK, splat(rows.zero_bins[pair], BLOCK) - 1)
+    stored, one = Matrix(rows.cells, signed(1), signed(0)), signed(1)
+    for i in range(n_rows):
+        for cell in range(rows.row_starts[start + i], rows.row_starts[start + i + 1]):
+            column = signed(rows.columns[unsigned(cell)])
+            if column + 1 < len(rows.first_pairs):
+                for pair in range(rows.first_pairs[column], rows.first_pairs[column + 1]):
+                    at = 2 * pair * BLOCK + i
+                    bin_values(stored, column, cell, one, program.ladders, pair, strips, at)
+                    strips[unsigned(at + BLOCK)] = strips[unsigned(at)] - 1
+    return SparseMatrix(rows.cells, rows.columns, rows.row_starts)
+
+
+# Fills the numeric strips, and gives the rows in a form that `read_cell` takes.
+_bin_block = by_first_argument({Matrix: _bin_dense, SparseRows: _bin_sparse})
+
+
+@step
+def _mark_categories(
+    program: Program, cells: Matrix | SparseMatrix, start: int, n_rows: int, strips: Bytes
+) -> None:
     for j in range(len(program.categorical)):
         column, first, stop = (
             program.categorical[j, 0],
@@ -93,7 +135,7 @@ def predict_block(
     member: int,
     program: Program,
     slopes: Slopes | None,
-    cells: Matrix,
+    rows: Matrix | SparseRows,
     n_rows: int,
     margin: Floats,
     offset: int,
@@ -103,8 +145,8 @@ def predict_block(
     """Add every tree's output for a block of rows to `margin[:, offset:]`, in the trees' order."""
     start, strips, columns = block * BLOCK, all_strips[member], all_columns[member]
     size, found = min(BLOCK, n_rows - start), strips[program.n_strips * BLOCK :]
-    _prefetch_rows(program, cells, start, size)
-    _fill_strips(program, cells, start, size, strips)
+    cells = _bin_block(rows, program, start, size, strips)
+    _mark_categories(program, cells, start, size, strips)
     if slopes is not None:
         fill_block(slopes, cells, start, size, columns)
     for output in range(len(margin)):

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, aligned_zeros, as_matrix
+from slopewood.arrays import Array, Floats, Matrix, SparseMatrix, aligned_zeros, as_matrix
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict import lockstep
-from slopewood.predict.blocks import FUSED, predict_block
+from slopewood.predict.blocks import FUSED, SparseRows, predict_block, sparse_rows
 from slopewood.predict.flat import narrowed, tree_columns, with_merged_lines
 from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, count_slots, walk_in_step
 from slopewood.predict.program import BLOCK, Program, compile_program
@@ -20,11 +21,28 @@ from slopewood.spread import Board
 from slopewood.threads import SOLO, Team, count_threads
 
 _LEAST_BLOCK_ROWS = 16
+_LEAST_SPARSE_ROWS = 2000  # fewer are made dense, which needs no kernel of its own
 _LEAST_BLOCK_WALKS = 20_000  # fewer walks through a tree are done before a program is compiled
 _MOST_MEAN_LEAVES = 2000  # in larger trees, a walk is faster than trying every test
 _WALKS_PER_THREAD = 400_000  # about twice what starting a thread costs
 _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
 _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
+
+
+def _run_program(
+    board: Board,
+    n_threads: int,
+    program: Program,
+    slopes: Slopes | None,
+    cells: Matrix | SparseRows,
+    n_rows: int,
+    margin: Floats,
+    offset: int,
+) -> None:
+    strips = aligned_zeros(n_threads * (program.n_strips + FUSED) * BLOCK, np.uint8)
+    columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
+    rows, scratch = (cells, n_rows, margin, offset), (strips.reshape(n_threads, -1), columns)
+    predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, *scratch)
 
 
 class Predictor:
@@ -77,6 +95,21 @@ class Predictor:
         if table.array is not None:
             self._add_array(board, n_threads, margin, table.array, offset)
             return
+        if (
+            table.sparse is not None
+            and table.n_rows >= _LEAST_SPARSE_ROWS
+            and not self._has_no_tests
+            and (compiled := self._program(np.dtype(np.float64)))
+        ):
+            rows = sparse_rows(compiled[0], cast("SparseMatrix", table.raw()))
+            step = max(_WALKS_PER_CALL // self._n_walks, BLOCK * n_threads)
+            for start in range(0, table.n_rows, step):
+                own, n_rows = (
+                    rows._replace(row_starts=rows.row_starts[start:]),
+                    min(step, table.n_rows - start),
+                )
+                _run_program(board, n_threads, *compiled, own, n_rows, margin, offset + start)
+            return
         used, predictor = self._narrowed
         for start, array in table.chunks(used):
             predictor._add_array(board, n_threads, margin, array, offset + start)
@@ -97,11 +130,7 @@ class Predictor:
             trees = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
             walk_rows(board, -(-n_rows // TASK_ROWS), *trees, *rows)
         elif compiled := self._program(array.dtype):
-            program, slopes = compiled
-            strips = aligned_zeros(n_threads * (program.n_strips + FUSED) * BLOCK, np.uint8)
-            columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
-            scratch = strips.reshape(n_threads, -1), columns
-            predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, *scratch)
+            _run_program(board, n_threads, *compiled, *rows)
         else:
             filled = np.zeros((n_threads, lockstep.TASK_ROWS * count_slots(self._steps)), np.int64)
             places = np.zeros((n_threads, 2 * WALKERS), np.int64)  # a cache line apart

@@ -15,13 +15,15 @@ from slopewood.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, spil
 from slopewood.data.features import Feature, stack_sparse
 from slopewood.data.search import MOST_EDGES, bin_values, ladders
 from slopewood.data.table import Table
-from slopewood.jit import rule, signed, unsigned
+from slopewood.jit import kernel, rule, signed, unsigned
 from slopewood.spread import N_MEMBERS, Board, parallel
 from slopewood.threads import map_threads
 
 QUAD, TILE, PANEL = 4, 8, 32
 _TASK_ROWS = 4096
 _CACHED_ROWS = 256
+_MOST_UNCOMMON = 0.2  # of the cells; a listed one costs as much as four of a panel's
+_LEAST_SKEWED_CELLS = 2**22  # fewer do not repay compiling another grower
 
 
 class DenseBins(NamedTuple):
@@ -54,7 +56,19 @@ class SparseBins(NamedTuple):
     zero_bins: Array
 
 
-Bins = DenseBins | PanelBins | SparseBins
+class SkewedBins(NamedTuple):
+    """A dense table's, if most cells are in their feature's commonest bin, as with one-hot columns.
+
+    It is partitioned as a dense table, and its histograms are filled as a sparse one's.
+    """
+
+    columns: Array
+    cells: NDArray[np.uint32]
+    row_starts: Ints
+    zero_bins: Array  # the commonest
+
+
+Bins = DenseBins | PanelBins | SparseBins | SkewedBins
 
 
 def tile_starts(n_bins: Ints) -> Ints:
@@ -91,8 +105,50 @@ def bin_tables(board: Board, tables: Sequence[Table], features: Sequence[Feature
         return _bin_panels(board, tables, features, n_rows, dtype)
     columns = np.empty((len(features), n_rows), dtype)
     _bin_columns(board, tables, features, columns)
+    # Shards might choose differently, and must lay out their histograms alike.
+    if tables[0].shard.is_whole and (skewed := _as_skewed(columns, features, n_train)):
+        return skewed
     panels = aligned_zeros(n_train * _padded_width(len(features)), dtype)
     return pack(board, DenseBins(columns, panels, n_train, 0, 0), np.arange(len(features)))
+
+
+def _first_cells(features: Sequence[Feature]) -> NDArray[np.uint32]:
+    """Each feature's place in a histogram."""
+    numbers = np.arange(len(features))
+    return (tile_starts(count_bins(features))[numbers // TILE] * TILE + numbers % TILE).astype(
+        np.uint32
+    )
+
+
+@kernel
+def _list_uncommon(
+    columns: Array, common: Array, firsts: Array, starts: Ints, cells: Array
+) -> None:
+    """Without room for cells, count each row's; else list them, moving each start to its stop."""
+    for start in range(0, len(starts), _TASK_ROWS):
+        own = starts[start : start + _TASK_ROWS]
+        for feature in range(len(columns)):
+            bins, usual, first = columns[feature, start:], common[feature], firsts[feature]
+            for i in range(0 if len(cells) else len(own)):
+                own[i] += bins[i] != usual
+            for i in range(len(own) if len(cells) else 0):
+                if bins[i] != usual:
+                    cells[unsigned(own[i])] = first + TILE * bins[i]
+                    own[i] += 1
+
+
+def _as_skewed(columns: Array, features: Sequence[Feature], n_train: int) -> SkewedBins | None:
+    if len(features) < PANEL or len(features) * n_train < _LEAST_SKEWED_CELLS:
+        return None
+    sample = columns[:, : n_train : n_train // 256 | 1]
+    common = np.sort(sample)[:, sample.shape[1] // 2].copy()  # the median, where it matters
+    if np.mean(sample != common[:, None]) > _MOST_UNCOMMON:
+        return None
+    firsts, starts = _first_cells(features), np.zeros(n_train + 2, np.int64)
+    _list_uncommon(columns, common, firsts, starts[2:], firsts[:0])
+    cells = np.empty(np.cumsum(starts, out=starts)[-1] + 1, np.uint32)
+    _list_uncommon(columns, common, firsts, starts[1:-1], cells)
+    return SkewedBins(columns, cells, starts[:-1], common)
 
 
 def _bin_columns(
@@ -213,11 +269,7 @@ def _bin_sparse(
         stored = slice(picked.indptr[index], picked.indptr[index + 1])
         found = feature.bins(np.append(picked.data[stored], 0.0))
         bins[stored], zero_bins[index] = found[:-1], found[-1]
-    numbers = np.arange(len(features))
-    first_cells = (
-        tile_starts(count_bins(features))[numbers // TILE] * TILE + numbers % TILE
-    ).astype(np.uint32)
-    cells = np.repeat(first_cells, np.diff(picked.indptr)) + bins * np.uint32(TILE)
+    cells = np.repeat(_first_cells(features), np.diff(picked.indptr)) + bins * np.uint32(TILE)
     by_row = sparse.csc_array((cells, picked.indices, picked.indptr), picked.shape).tocsr()
     return SparseBins(
         by_row.data,

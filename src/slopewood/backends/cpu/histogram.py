@@ -16,6 +16,7 @@ from slopewood.backends.cpu.bins import (
     Bins,
     DenseBins,
     PanelBins,
+    SkewedBins,
     SparseBins,
     panel_stride,
 )
@@ -135,7 +136,7 @@ def _add_sparse(
 
 
 _add_rows = by_first_argument(
-    {DenseBins: _add_dense, PanelBins: _add_dense, SparseBins: _add_sparse}
+    {DenseBins: _add_dense, PanelBins: _add_dense, SparseBins: _add_sparse, SkewedBins: _add_sparse}
 )
 
 

@@ -12,7 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records, SparseMatrix
-from slopewood.backends.cpu.bins import PANEL, Bins, DenseBins, PanelBins, SparseBins, panel_stride
+from slopewood.backends.cpu.bins import (
+    PANEL,
+    Bins,
+    DenseBins,
+    PanelBins,
+    SkewedBins,
+    SparseBins,
+    panel_stride,
+)
 from slopewood.backends.cpu.packing import Packed, pack_rows
 from slopewood.growth.frontier import N_BATCH, Frontier
 from slopewood.growth.split import category_goes_right, number_goes_right
@@ -131,7 +139,12 @@ def _sparse_column(
 
 # A feature's bins for a range of rows, and the row that the array begins with.
 _column = by_first_argument(
-    {DenseBins: _dense_column, PanelBins: _panel_column, SparseBins: _sparse_column}
+    {
+        DenseBins: _dense_column,
+        SkewedBins: _dense_column,
+        PanelBins: _panel_column,
+        SparseBins: _sparse_column,
+    }
 )
 
 

@@ -121,7 +121,7 @@ class CpuRows:
         if isinstance(self._bins, SparseBins):
             self._column: Array = np.zeros(self._partition.spare.shape, self._bins.bins.dtype)
         else:
-            self._column = np.zeros((team.size, 0), self._bins.panels.dtype)
+            self._column = np.zeros((team.size, 0), self._bins[0].dtype)
 
     def compute_gradients(self, round_: int) -> None:
         self._derive(round_)

@@ -9,6 +9,9 @@ from slopewood.backends.cpu.bins import (
     PANEL,
     TILE,
     Bins,
+    DenseBins,
+    PanelBins,
+    SkewedBins,
     SparseBins,
     count_bins,
     tile_starts,
@@ -78,13 +81,15 @@ def new_workspace(
     """Lay out one pool: slots, then parts, then each thread's panel and its spare tiles."""
     starts, bin_size = tile_starts(count_bins(features)), TILE * (2 + counts_rows)
     n_tiles, n_bins = len(starts) - 1, int(starts[-1])
-    is_dense = not isinstance(bins, SparseBins)
+    is_dense = isinstance(bins, DenseBins | PanelBins)
     panel_tiles = PANEL // TILE if is_dense else max(n_tiles, 1)
     panel_bins = _longest_panel(starts, panel_tiles)
     size, scratch_size = n_bins * bin_size * n_planes, panel_bins * bin_size * n_planes
     spare_size = (n_planes + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
     # Subtraction pays once filling the larger child costs more than passing over the histogram.
-    row_cells = len(bins.cells) / n_train if isinstance(bins, SparseBins) else len(features)
+    row_cells = (
+        len(bins.cells) / n_train if isinstance(bins, SparseBins | SkewedBins) else len(features)
+    )
     least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
     n_slots = _count_slots(policy, n_train, least_kept_rows, 8 * max(size, 1))
     n_parts, n_jobs = (
