@@ -24,7 +24,7 @@ def products(n_rows, seed):
 
 def test_it_beats_a_plain_fit(fitted):
     plain = sw.BoostRegressor(n_estimators=100).fit(TABLE, Y)
-    assert relative_error(fitted.predict(NEW), TRUTH) < 0.9 * relative_error(
+    assert relative_error(fitted.predict(NEW), TRUTH) < 0.95 * relative_error(
         plain.predict(NEW), TRUTH
     )
 

@@ -94,7 +94,7 @@ def sample_rows(
     shard: Shard = WHOLE,
 ) -> Ints | None:
     """Rows drawn in proportion to their weight, or None if all rows are few enough."""
-    n_counted = shard.sum(n_rows if weight is None else np.count_nonzero(weight))
+    n_counted = shard.sum(n_rows if weight is None else int(np.count_nonzero(weight)))
     size = max(min(size, max(n_counted // 8, SAMPLE_ROWS // 2)), 32 * max_bins)
     if n_counted <= size:
         return None

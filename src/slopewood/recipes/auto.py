@@ -30,6 +30,7 @@ _LEAST_RATE, _WANTED_ROUNDS = 0.03, 150
 _PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 12, 40
 _TOLERANCE = 1e-3
 _LEAST_OF_USUAL = 0.5  # a member starts if the work left buys this share of the usual rounds
+_LONGER = 1.25  # a blend averages away what its members overfit; log loss is less forgiving
 _TRIALS_SHARE = 0.5  # of a time limit
 _LEAST_EVIDENCE = 8.0  # a score must fall by this over the number of scored rows, as a share
 
@@ -220,7 +221,10 @@ class Recipe:
     def _final(self, entrant: Entrant, is_useful: bool, session: Session) -> Ensemble:
         """A refit on all rows if it can be finished; else the folds' own ensembles."""
         trial, plan = entrant.trial, self._plan
-        n_rounds = round(trial.n_rounds / (1 - plan.share)) * is_useful
+        is_long = self._loss.metric == "rmse" and plan.effort.n_members > 1
+        n_rounds = (
+            round(trial.n_rounds / (1 - plan.share) * (_LONGER if is_long else 1)) * is_useful
+        )
         if len(self._sets) == 1 and (plan.refits or not n_rounds) and self._clock.used < 1:
             final = entrant.bench.refit(session, entrant.params, n_rounds)
             if final.n_rounds == n_rounds:

@@ -34,17 +34,19 @@ SCOUT = _member("depthwise", 5, "", colsample_bynode=0.7, min_child_weight=3.0)
 _RANDOM = _member("symmetric", 6, "linear random pairs")
 _STEADY = _member("symmetric", 6, "linear")
 _CAUTIOUS = _member("depthwise", 4, "", reg_lambda=10.0, colsample_bynode=0.4, subsample=0.7)
-# In the order in which each added most to the blend of those before it.
+# Of 21 kinds that were tried, those that added most to a blend, for their time, come first.
 _USUAL = [
     _RANDOM,
     _STEADY,
     _member("leafwise", 24, "linear random pairs", min_child_weight=2.0),
-    _member("symmetric", 6, "", colsample_bynode=0.7),
-    _CAUTIOUS,
-    _member("leafwise", 24, "linear random", min_child_weight=2.0),
-    _member("leafwise", 48, "random pairs", 0.7),
     _member("symmetric", 7, "random"),
     _member("symmetric", 6, "linear pairs"),
+    _member("leafwise", 31, "", 0.8, colsample_bynode=0.25, min_child_weight=0.3, reg_lambda=1.0),
+    _member("symmetric", 3, "linear pairs", 1.5),
+    _CAUTIOUS,
+    _member("symmetric", 8, "linear random"),
+    _member("symmetric", 6, "", colsample_bynode=0.7),
+    _member("leafwise", 48, "random pairs", 0.7),
     _member("leafwise", 63, "pairs", 0.7, colsample_bynode=0.4, subsample=0.8),
 ]
 _MANY_ROWS = _member("leafwise", 63, "linear pairs", min_child_weight=20.0)
