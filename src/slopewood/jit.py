@@ -27,13 +27,22 @@ CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
 
 # Callers allocate, so kernels need no reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_IDLE_PASSES = {"inline_closure_likes", "nopython_rewrites", "with_lifting"}
 
 
-class _LinkOnlyLibrary(JITCodeLibrary):
-    """Code that only kernels call. Numba would optimise it anew at every level of nesting."""
+class _KernelLibrary(JITCodeLibrary):
+    """Optimises once. Numba's earlier passes serve only to remove reference counts."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._final_module.data_layout
+
+    def _optimize_final_module(self) -> None:
+        passes, builder = self._codegen._module_pass_manager()
+        passes.run(self._final_module, builder)
+
+
+class _LinkOnlyLibrary(_KernelLibrary):
+    """Code that only kernels call. Numba would optimise it anew at every level of nesting."""
 
     def _optimize_final_module(self) -> None:
         self._shared_module = module = self._final_module
@@ -46,11 +55,25 @@ class _LinkOnlyLibrary(JITCodeLibrary):
 
 
 class _LinkOnlyCompiler(Compiler):
+    library: type[JITCodeLibrary] = _LinkOnlyLibrary
+
     def __init__(self, typing: Any, target: Any, _: Any, *args: Any) -> None:
-        super().__init__(typing, target, _LinkOnlyLibrary(target.codegen(), "inner"), *args)
+        super().__init__(typing, target, self.library(target.codegen(), "slopewood"), *args)
+
+    def define_pipelines(self) -> Any:
+        """Kernels have no closures, array expressions or `with`, so nothing need look for any."""
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [own for own in pipeline.passes if own[0].name() not in _IDLE_PASSES]
+        return [pipeline]
 
 
-class _KernelCompiler(Compiler):
+class _KernelCompiler(_LinkOnlyCompiler):
+    library = _KernelLibrary
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.state.library.enable_object_caching()
+
     def compile_extra(self, function: Any) -> Any:
         # Collections, set off by the compiler's many small objects, took a sixth of its time.
         was_enabled = gc.isenabled()

@@ -12,6 +12,7 @@ from slopewood.cli.mistakes import Mistake
 COMMANDS = {
     "demo": "Fit, score and save a model on a real table.",
     "playground": "Open an interactive lecture on boosting.",
+    "warmup": "Compile the usual kernels now, as when building an image.",
 }
 
 
@@ -26,9 +27,7 @@ def _demo(output: Path) -> int:
         data.data, data.target_names[data.target], stratify=data.target, random_state=0
     )
     print(f"Wisconsin breast cancer: {len(X)} training rows, {X.shape[1]} columns")
-    print(
-        "Fitting. The first run also compiles the kernels, which takes a few seconds.", flush=True
-    )
+    print("Fitting. The first run also compiles the kernels, which takes about 15 s.", flush=True)
     start = time.perf_counter()
     model = sw.BoostClassifier().fit(X, y)
     print(f"Fitted {model.n_estimators_} trees in {time.perf_counter() - start:.1f} s")
@@ -64,9 +63,14 @@ def run(arguments: Sequence[str], epilog: str | None = None) -> int:
     playground.add_argument("--port", type=_port, default=8000)
     playground.add_argument("--no-browser", action="store_true", help="only print the address")
     playground.add_argument("--edit", action="store_true", help="edit a copy of the lesson's code")
+    commands.add_parser("warmup", help=COMMANDS["warmup"])
     args = parser.parse_args(arguments)
     if args.command == "demo":
         return _demo(args.output)
+    if args.command == "warmup":
+        from slopewood.cli import warmup
+
+        return warmup.run()
     from slopewood.playground.launch import launch
 
     return launch(args.port, not args.no_browser, args.edit)
