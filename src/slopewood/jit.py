@@ -106,16 +106,23 @@ def stamp(function: Callable[..., Any]) -> tuple[str, str]:
     return stem, digest
 
 
-def kernel(function: Function) -> Function:
+def kernel(function: Function, is_brief: bool = False) -> Function:
     """Mark a compiled entry point: cached on disk, and run without the GIL."""
     stem, digest = stamp(function)
-    compiled: Any = numba.njit(nogil=True, pipeline_class=_KernelCompiler, **OPTIONS)(function)
+    compiled: Any = numba.njit(nogil=not is_brief, pipeline_class=_KernelCompiler, **OPTIONS)(
+        function
+    )
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
         compiled.enable_caching()
         _prune(
             compiled.stats.cache_path, f"{Path(function.__code__.co_filename).stem}.{stem}", digest
         )
     return cast("Function", compiled)
+
+
+def brief_kernel(function: Function) -> Function:
+    """Mark one that keeps the GIL, as getting it back from another thread would take longer."""
+    return kernel(function, is_brief=True)
 
 
 def by_first_argument(versions: dict[type, Any]) -> Callable[..., Any]:

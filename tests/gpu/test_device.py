@@ -95,7 +95,7 @@ def test_only_the_gpu_needs_numba_cuda_and_a_driver():
         CUDA_VISIBLE_DEVICES="",
     )
     without_package, without_gpu = printed.splitlines()
-    assert "pip install 'slopewood[cuda]'" in without_package
+    assert "pip install '.[cuda]'" in without_package
     assert "needs an NVIDIA GPU and its driver" in without_gpu
 
 

@@ -9,7 +9,7 @@ from slopewood.cli.mistakes import MISTAKES, Mistake, describe
 
 _TABLE_COMMANDS = ("fit", "predict", "evaluate", "explain", "check", "export")
 _EXTRA = ("typer", "rich", "polars", "fastexcel", "xlsxwriter", "matplotlib")
-_INSTALL = 'pip install "slopewood[cli]"'
+_INSTALL = 'pip install ".[cli]"'
 
 
 def _run(arguments: list[str]) -> int:

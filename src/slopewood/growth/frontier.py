@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from slopewood.arrays import Floats, Ints, Records
 from slopewood.data.features import Feature
 from slopewood.growth.split import SPLIT, place_threshold
-from slopewood.jit import kernel, step
+from slopewood.jit import brief_kernel, step
 from slopewood.model.ensemble import NODE
 
 N_NODES, N_OPEN, N_BATCH, LEVEL = range(4)
@@ -112,7 +112,7 @@ def _choose_batch(frontier: Frontier, policy: Policy) -> int:
     return int(n_batch)
 
 
-@kernel
+@brief_kernel
 def advance(frontier: Frontier) -> bool:
     """Add the root, or split the next batch of leaves; say whether there are new leaves."""
     sizes, policy, thresholds = frontier.sizes, frontier.policy, frontier.thresholds

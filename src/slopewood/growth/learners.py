@@ -13,7 +13,7 @@ from slopewood.growth.leaves import LeafFitter
 from slopewood.growth.sampling import Draw, Sampler
 from slopewood.growth.seams import Rows
 from slopewood.growth.split import category_goes_right
-from slopewood.jit import kernel
+from slopewood.jit import brief_kernel
 from slopewood.model.ensemble import NO_CATEGORIES, Ensemble, Tree, copy_records
 
 
@@ -27,7 +27,7 @@ class Forest:
     recuts: bool
 
 
-@kernel
+@brief_kernel
 def _list_categories(nodes: Records, splits: Records, first_codes: Array, codes: Array) -> int:
     """Without room for the codes, only count them."""
     n_codes = 0

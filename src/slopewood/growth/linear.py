@@ -6,7 +6,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Record, Records
 from slopewood.growth.values import Limits, smoothed
-from slopewood.jit import kernel, step
+from slopewood.jit import brief_kernel, step
 from slopewood.model.ensemble import NO_TERMS, TERM, copy_records
 from slopewood.spread import Board, parallel
 
@@ -40,7 +40,7 @@ class Ridge(NamedTuple):
     keeps_values: bool  # whether constants are more than a Newton step, and so become intercepts
 
 
-@kernel
+@brief_kernel
 def _place_moments(nodes: Records, starts: Ints) -> int:
     most_terms = 0
     for index in range(len(nodes)):
@@ -73,7 +73,7 @@ def move_to_means(terms: Records, sums: Floats, at: int) -> None:
         terms[j].slope = 0.0
 
 
-@kernel
+@brief_kernel
 def merge_moments(
     nodes: Records, starts: Ints, terms: Records, sums: Floats, more_terms: Records, more: Floats
 ) -> None:
@@ -109,7 +109,7 @@ def list_terms(nodes: Records, has_slope: Array) -> Records:
     return terms[: _list_terms(nodes, has_slope, parents, terms)]
 
 
-@kernel
+@brief_kernel
 def _list_terms(nodes: Records, has_slope: Array, parents: Ints, terms: Records) -> int:
     """Without room for terms, only find how many there can be."""
     n_terms = 0
@@ -247,7 +247,7 @@ def _solve_leaf(
         _keep_within(node, terms, low, high)
 
 
-@kernel
+@brief_kernel
 def _drop_flat_terms(nodes: Records, terms: Records) -> int:
     n_kept = 0
     for node in nodes:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from slopewood.arrays import Floats
 from slopewood.errors import DataError
-from slopewood.jit import kernel, rule
+from slopewood.jit import brief_kernel, rule
 
 CHUNK_BITS = 13  # 32 bits hold a sum of narrow values over 2 ** CHUNK_BITS rows
 _WIDE_BITS = 35  # a chunk's Hessians, shifted above its count, stay within 63 bits
@@ -27,7 +27,7 @@ def scaled(grad: float, hess: float, grad_scale: float, hess_scale: float) -> tu
     return grad * grad_scale, max(hess * hess_scale, 1.0)
 
 
-@kernel
+@brief_kernel
 def _survey(pairs: Floats, stride: int, peaks: Floats, faint: float) -> tuple[float, float, bool]:
     """The two peaks, and whether over a quarter of the rows are below `faint` times one."""
     grad = hess = 0.0

@@ -7,7 +7,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints
 from slopewood.growth.frontier import N_NODES, Frontier
-from slopewood.jit import kernel, rule, step
+from slopewood.jit import brief_kernel, rule, step
 from slopewood.ordering import select
 from slopewood.rng import Stream, draw_key, uniform
 
@@ -42,7 +42,7 @@ class Choices(NamedTuple):
         return min(self.shares[1:]) < 1 or len(self.owners) > 0
 
 
-@kernel
+@brief_kernel
 def _keep_share(choices: Choices, share: float, stream: int) -> None:
     """Of the columns that are kept, keep a share, drawn by weight without replacement."""
     is_kept, priorities, n_kept = choices.is_kept, choices.priorities, 0

@@ -6,7 +6,7 @@ import numpy as np
 
 from slopewood.arrays import Floats, Records
 from slopewood.growth.split import Rules, leaf_value, node_score
-from slopewood.jit import kernel, rule
+from slopewood.jit import brief_kernel, rule
 from slopewood.shards import REACHED
 
 Bounds = tuple[float, float, float]  # a node's value, and the lowest and highest of those under it
@@ -69,7 +69,7 @@ def quantile_rank(level: float, size: float, weight: float, is_even: bool) -> fl
     return min(max((size + 1) * level, 1.0), size) if is_even else level * weight * REACHED
 
 
-@kernel
+@brief_kernel
 def set_steps(nodes: Records, rules: Rules, has_values: bool) -> None:
     """Give every node its sums, gain and step, from the leaves' sums and any values they have."""
     for index in range(len(nodes) - 1, -1, -1):
@@ -94,7 +94,7 @@ def set_steps(nodes: Records, rules: Rules, has_values: bool) -> None:
             node.value = leaf_value(node.grad_sum, node.hess_sum, rules) if has_step else 0.0
 
 
-@kernel
+@brief_kernel
 def apply_limits(nodes: Records, limits: Limits, bounds: Floats) -> None:
     """From the root down, turn steps into values, and record each node's lowest and highest."""
     nodes[0].value, bounds[0, 0], bounds[0, 1] = root_bounds(nodes[0].value, limits)

@@ -55,7 +55,7 @@ _EMPTY = np.empty(0, NODE), NO_CATEGORIES, NO_TERMS
 
 def copy_records(*parts: Records) -> Records:
     """Join record arrays as bytes: faster than field by field, and the padding is defined."""
-    return np.concatenate([part.view(np.uint8) for part in parts]).view(parts[0].dtype)
+    return np.frombuffer(bytearray().join([part.tobytes() for part in parts]), parts[0].dtype)
 
 
 def _scaled(nodes: Records, terms: Records, by_node: Any, by_term: Any) -> tuple[Records, Records]:

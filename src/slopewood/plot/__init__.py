@@ -6,7 +6,7 @@
 from importlib.util import find_spec
 
 if find_spec("matplotlib") is None:
-    raise ImportError("slopewood.plot needs matplotlib: pip install 'slopewood[plot]'")
+    raise ImportError("slopewood.plot needs matplotlib: pip install '.[plot]'")
 
 from slopewood.plot.additive import shapes
 from slopewood.plot.contributions import beeswarm, importance, waterfall

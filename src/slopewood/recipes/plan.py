@@ -42,7 +42,7 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(1, 1.7, 100, 300, 500, 500, 1e9, 1e10, 0),
-    "standard": Effort(8, 1.0, 1200, 600, 1200, 2000, 4e9, 8e10, 7),
+    "standard": Effort(8, 1.2, 1200, 500, 1100, 1650, 2.8e9, 8e10, 7),
     "best": Effort(12, 0.5, 20_000, 2000, 5000, 40_000, 1e11, 1e12, 8),
 }
 
@@ -78,7 +78,7 @@ class Plan:
         effort = self.effort
         most = effort.most_work / (2.2 if self.refits else 1)
         return min(
-            max(effort.n_rounds / _haste(self.n_outputs) ** 2 * first_cost, effort.least_work), most
+            max(effort.n_rounds / _haste(self.n_outputs) ** 3 * first_cost, effort.least_work), most
         )
 
 

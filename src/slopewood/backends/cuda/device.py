@@ -23,9 +23,7 @@ try:
     import_module("numba_cuda")  # without it, numba.cuda is Numba's own deprecated target
     cuda: Any = import_module("numba.cuda")
 except ImportError as error:
-    raise DeviceError(
-        f"device='cuda' needs numba-cuda: pip install 'slopewood[cuda]' ({error})."
-    ) from None
+    raise DeviceError(f"device='cuda' needs numba-cuda: pip install '.[cuda]' ({error}).") from None
 
 DeviceArray = Any
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
@@ -53,7 +51,7 @@ def require_gpu() -> None:
             f"device='cuda' needs compute capability {_LEAST_CAPABILITY}; the GPU has {capability}."
         )
     if not cuda.is_available():
-        raise DeviceError("device='cuda' needs CUDA's compiler: pip install 'slopewood[cuda]'.")
+        raise DeviceError("device='cuda' needs CUDA's compiler: pip install '.[cuda]'.")
 
 
 def current_gpu() -> contextlib.AbstractContextManager[None]:
