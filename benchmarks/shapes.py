@@ -1,11 +1,12 @@
-"""Shapes and kinds of table that race.py lacks, beside the fastest peer that takes each.
+"""Fitting and predicting on many shapes and kinds of table, beside the fastest peer for each.
 
-    python benchmarks/shapes.py [--cases sparse,text] [--threads 2]
+    python benchmarks/shapes.py [--cases tall,text] [--threads 2] [--chart docs/images/speed.png]
 
 Every library grows 100 trees of depth 6, unless a case says otherwise, with 255 bins, a learning
 rate of 0.1 and an L2 penalty of 1. A peer's time includes turning text into the categories that it
-needs. Ratios are the fastest peer's time over slopewood's, and slopewood's loss over that peer's.
-Needs xgboost and lightgbm; hessboost joins if it is installed.
+needs. Ratios are the fastest peer's time over slopewood's, and slopewood's loss over the median
+peer's. The peers are those of xgboost, lightgbm, catboost, hessboost and bonsai-gbt that are
+installed. The output is a Markdown table.
 """
 
 import argparse
@@ -30,7 +31,14 @@ MOST_TEST_ROWS = 100_000
 def dense(n_rows, n_columns, rng):
     X = rng.standard_normal((n_rows, n_columns), np.float32)
     c = [X[:, j % n_columns] for j in range(8)]
-    return X, np.sin(2 * c[0]) + c[1] * c[2] + np.abs(c[3]) + 0.5 * (c[4] + c[5] - c[6] + c[7])
+    return X, np.sin(2 * c[0]) + 0.5 * (c[1] + 1) * (c[2] + 1) + np.abs(c[3]) + 0.5 * (c[4] + c[5] - c[6] + c[7])
+
+
+def messy(n_rows, n_columns, rng):
+    X, signal = dense(n_rows, n_columns, rng)
+    X[:, ::4], X[:, 1::4], X[:, 2::4] = np.exp(X[:, ::4]), X[:, 1::4].round(1), X[:, 2::4].clip(1)
+    X[:, 3::4] = np.where(rng.random(X[:, 3::4].shape) < 0.2, np.nan, X[:, 3::4])
+    return X, signal
 
 
 def sorted_rows(n_rows, n_columns, rng):
@@ -78,9 +86,19 @@ class Case:
     depth: int = 6
     n_trees: int = 100
     n_classes: int = 0
+    trees: str = "depthwise"  # or "leafwise" with 127 leaves, "symmetric" or "linear"
 
 
 CASES = {
+    "tall": Case(dense, 1_000_000, 28, n_classes=2),
+    "medium": Case(dense, 100_000, 30),
+    "wide": Case(dense, 40_000, 256, n_classes=2),
+    "small": Case(dense, 2000, 20),
+    "messy": Case(messy, 300_000, 40, n_classes=2),
+    "5_classes": Case(dense, 100_000, 30, n_classes=5),
+    "leafwise": Case(dense, 500_000, 28, n_classes=2, trees="leafwise"),
+    "symmetric": Case(dense, 300_000, 30, trees="symmetric"),
+    "linear": Case(dense, 300_000, 20, trees="linear"),
     "200_rows": Case(dense, 200, 10),
     "10M_rows": Case(dense, 10_000_000, 10, n_trees=20),
     "5_columns": Case(dense, 300_000, 5),
@@ -101,70 +119,112 @@ CASES = {
 
 
 def entrants(case, threads):
+    """Each library that can do a case's work, by the name of its module."""
     kind = "Classifier" if case.n_classes else "Regressor"
-    usual = {"n_estimators": case.n_trees, "max_depth": case.depth, "learning_rate": 0.1}
+    is_linear, is_leafwise, is_symmetric = (case.trees == own for own in ("linear", "leafwise", "symmetric"))
+    depth, leaves = (40, 127) if is_leafwise else (case.depth, 2**case.depth)
+    usual = {"n_estimators": case.n_trees, "max_depth": depth, "learning_rate": 0.1}
     usual |= {"reg_lambda": 1.0, "min_child_weight": 1.0, "n_jobs": threads}
-    yield "slopewood", getattr(sw, f"Boost{kind}")(**usual)
-    import lightgbm
-    import xgboost
+    growth = "depthwise" if is_linear else case.trees
+    yield "slopewood", f"Boost{kind}", usual | {"growth": growth, "max_leaves": leaves, "linear_leaves": is_linear}
+    like_xgboost = usual | {"grow_policy": growth.replace("leafwise", "lossguide"), "tree_method": "hist"}
+    like_xgboost |= {"max_leaves": leaves} if is_leafwise else {}
+    yield "hessboost.sklearn", f"Hessboost{kind}", like_xgboost | {"params": {"linear_tree": is_linear}}
+    if is_symmetric:
+        own = {"iterations": case.n_trees, "learning_rate": 0.1, "l2_leaf_reg": 1, "depth": depth}
+        own |= {"bootstrap_type": "No", "thread_count": threads, "allow_writing_files": False}
+        yield "catboost", f"CatBoost{kind}", own | {"verbose": 0}
+    else:
+        own = {"num_leaves": leaves, "min_child_samples": 1, "linear_tree": is_linear}
+        yield "lightgbm", f"LGBM{kind}", usual | own | {"verbose": -1}
+    if not (is_symmetric or is_linear):
+        yield "xgboost", f"XGB{kind}", like_xgboost | {"max_bin": 255, "enable_categorical": True}
+    if not is_linear and case.make in (dense, messy, sorted_rows, one_hot):
+        own = {"n_iters": case.n_trees, "learning_rate": 0.1, "n_threads": threads, "max_bin": 255}
+        own |= {"grower": growth.replace("symmetric", "levelwise"), "max_depth": min(depth, 30)}
+        yield "bonsai", f"Bonsai{kind}", own | {"max_leaves": leaves, "params": {"tree.min_data_in_leaf": 1}}
 
-    yield "xgboost", getattr(xgboost, f"XGB{kind}")(**usual, max_bin=255, enable_categorical=True)
-    own = {"num_leaves": 2**case.depth, "min_child_samples": 1, "verbose": -1}
-    yield "lightgbm", getattr(lightgbm, f"LGBM{kind}")(**usual, **own)
-    if importlib.util.find_spec("hessboost"):
-        import hessboost.sklearn
 
-        yield (
-            "hessboost",
-            getattr(hessboost.sklearn, f"Hessboost{kind}")(**usual, tree_method="hist"),
-        )
+def best_time(work, least_runs):
+    """A slow run is not repeated, beyond the least that are asked for."""
+    times = []
+    while len(times) < least_runs or (len(times) < 5 and sum(times) < 0.7):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
-def measure(name, model, X, y, new):
-    """Seconds to fit and to predict, and the predictions."""
+def measure(model, is_ours, X, y, new):
+    """Seconds to fit, to predict, and to predict one row of an array; and the predictions."""
     text = [*X.select_dtypes(exclude="number")] if isinstance(X, pd.DataFrame) else []
-    types = dict.fromkeys(text if name != "slopewood" else [], "category")
-    start = time.perf_counter()
-    model.fit(X := X.astype(types) if types else X, y)
-    middle = time.perf_counter()
-    new = new.astype({own: X[own].dtype for own in types}) if types else new
-    predicted = getattr(model, "predict_proba", model.predict)(new)
-    return middle - start, time.perf_counter() - middle, predicted
+    types = {} if is_ours else {name: X[name].astype("category").dtype for name in text}
+    fit = best_time(lambda: model.fit(X.astype(dict.fromkeys(types, "category")) if types else X, y), 1 + is_ours)
+    method = getattr(model, "predict_proba", model.predict)
+    predicted = method(new.astype(types) if types else new)
+    many = best_time(lambda: method(new.astype(types) if types else new), 1)
+    rows = [new[i : i + 1] for i in range(100 if isinstance(new, np.ndarray) else 0)]
+    one = best_time(lambda: [*map(method, rows)], 2) / len(rows) if rows else np.nan
+    return fit, many, one, predicted
 
 
 def race(case, threads):
+    """Our times and loss; and for each time the fastest peer, with its ratio."""
     rng, n_rows = np.random.default_rng(0), case.n_rows
     X, signal = case.make(n_rows + min(5 * n_rows, MOST_TEST_ROWS), case.n_columns, rng)
-    y = signal + 0.5 * rng.standard_normal(len(signal))
+    y, loss = signal + 0.5 * rng.standard_normal(len(signal)), root_mean_squared_error
     if case.n_classes:
-        y = np.digitize(y, np.quantile(y, np.linspace(0, 1, case.n_classes + 1)[1:-1]))
-    parts, loss = (
-        (X[:n_rows], y[:n_rows], X[n_rows:]),
-        log_loss if case.n_classes else root_mean_squared_error,
-    )
+        y, loss = np.digitize(y, np.quantile(y, np.linspace(0, 1, case.n_classes + 1)[1:-1])), log_loss
     results = {}
-    for name, model in entrants(case, threads):
-        runs = [measure(name, model, *parts)]
-        while len(runs) < 5 and (
-            sum(own[0] for own in runs) < 1 or (name == "slopewood" and len(runs) < 3)
-        ):
-            runs.append(measure(name, model, *parts))
-        fits, predicts, outputs = zip(*runs, strict=True)
-        results[name] = min(fits), min(predicts), loss(y[n_rows:], outputs[0])
+    for module, name, settings in entrants(case, threads):
+        if importlib.util.find_spec(library := module.partition(".")[0]):
+            model = getattr(importlib.import_module(module), name)(**settings)
+            *times, predicted = measure(model, library == "slopewood", X[:n_rows], y[:n_rows], X[n_rows:])
+            results[library] = *times, loss(y[n_rows:], predicted)
+            time.sleep(0.05)  # its threads stop spinning
     ours = results.pop("slopewood")
-    fitter, predictor = (min(results, key=lambda name, i=i: results[name][i]) for i in (0, 1))
-    return (
-        f"fit {ours[0]:7.3f} s {results[fitter][0] / ours[0]:5.2f}x {fitter:9}  "
-        f"loss {ours[2] / results[fitter][2]:.3f}  "
-        f"predict {1e3 * ours[1]:6.1f} ms {results[predictor][1] / ours[1]:5.2f}x {predictor}"
-    )
+    fastest = [min(results, key=lambda name, i=i: results[name][i]) for i in range(3)]
+    ratios = [(results[name][i] / ours[i], name) for i, name in enumerate(fastest)]
+    return ours, ratios, ours[3] / np.median([own[3] for own in results.values()])
 
 
-if __name__ == "__main__":
+def draw(ratios, path):
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
+    places = np.arange(len(ratios))
+    for shift, (label, colour) in enumerate({"fit": "#2b6a99", "predict": "#e39b3d"}.items()):
+        heights = np.array([own[shift][0] for own in ratios.values()])
+        bars = axes.bar(places + 0.4 * shift - 0.2, heights.clip(max=5), 0.38, label=label, color=colour)
+        axes.bar_label(bars, [f"{own:.1f}" for own in heights], fontsize=8)
+    axes.axhline(1, color="#333333", linewidth=1, linestyle="--", label="the fastest peer")
+    axes.set_xticks(places, [name.replace("_", " ") for name in ratios], fontsize=9)
+    axes.set(ylabel="times as fast", ylim=(0, 5.5), yticks=range(5))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, ncols=3, loc="upper left")
+    figure.savefig(path, dpi=110)
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--cases", default=",".join(CASES))
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--chart", help="where to draw the first nine cases")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    print("| Case | Rows × columns | Fit, s | Ratio | Loss | Predict, ms | Ratio | One row, µs | Ratio |")
+    print("|---" * 9 + "|")
+    found = {}
     for name in args.cases.split(","):
-        print(f"{name:14}{race(CASES[name], args.threads)}", flush=True)
+        case = CASES[name]
+        (fit, many, one, _), found[name], loss = race(case, args.threads)
+        ratios = [f"{ratio:.1f} {peer}" if ratio == ratio else "" for ratio, peer in found[name]]
+        cells = [name.replace("_", " "), f"{case.n_rows:,} × {case.n_columns:,}", f"{fit:.3f}", ratios[0], f"{loss:.3f}"]
+        cells += [f"{1e3 * many:.1f}", ratios[1], f"{1e6 * one:.1f}" if one == one else "", ratios[2]]
+        print("|", " | ".join(cells), "|", flush=True)
+    if args.chart:
+        draw(dict([*found.items()][:9]), args.chart)
+
+
+if __name__ == "__main__":
+    main()
