@@ -1,9 +1,10 @@
-"""Intervals, distributions and additive models, beside chimeraboost, NGBoost and InterpretML.
+"""Errors and times on real tables, beside chimeraboost, NGBoost and InterpretML.
 
-    python benchmarks/families.py intervals|distribution|additive [TABLE ...] [--rows N] [--peer]
+    python benchmarks/families.py JOB [TABLE ...] [--rows N] [--peer]
 
-A table is a Parquet file with a column named "target". Without any, the data is generated. Each is
-split 75/25, every setting is the default, and the time is that of `fit` on one thread.
+A job is defaults, intervals, distribution or additive. A table is a Parquet file with a column
+named "target"; text or up to five values there are classes. Without any, the data is generated.
+Each is split 75/25, every setting is the default, and the time is `fit`'s on one thread.
 """
 
 import argparse
@@ -75,9 +76,30 @@ def distribution(X, y, new_X, new_y, is_peer):
     return seconds, f"negative log likelihood {loss:.4f}"
 
 
+def scored(model, X, y, new_X, new_y, **named):
+    seconds = timed_fit(model, X, y, **named)
+    if hasattr(model, "classes_"):
+        return seconds, f"log loss {log_loss(new_y, model.predict_proba(new_X)):.5g}"
+    return seconds, f"RMSE {root_mean_squared_error(new_y, model.predict(new_X)):.5g}"
+
+
+def task_of(y):
+    return "Classifier" if y.dtype == object or len(np.unique(y)) <= MOST_CLASSES else "Regressor"
+
+
+def defaults(X, y, new_X, new_y, is_peer):
+    if not is_peer:
+        return scored(getattr(sw, f"Boost{task_of(y)}")(n_jobs=1), X, y, new_X, new_y)
+    import chimeraboost
+
+    model = getattr(chimeraboost, f"ChimeraBoost{task_of(y)}")(random_state=0, thread_count=1)
+    return scored(
+        model, as_objects(X), y, as_objects(new_X), new_y, cat_features=text_columns(X) or None
+    )
+
+
 def additive(X, y, new_X, new_y, is_peer):
-    has_classes = len(np.unique(y)) <= MOST_CLASSES
-    task = "Classifier" if has_classes else "Regressor"
+    task = task_of(y)
     if is_peer:
         from interpret import glassbox
 
@@ -85,10 +107,7 @@ def additive(X, y, new_X, new_y, is_peer):
         X, new_X = as_objects(X), as_objects(new_X)
     else:
         model = getattr(sw, f"Additive{task}")(n_jobs=1)
-    seconds = timed_fit(model, X, y)
-    if has_classes:
-        return seconds, f"log loss {log_loss(new_y, model.predict_proba(new_X)):.5g}"
-    return seconds, f"RMSE {root_mean_squared_error(new_y, model.predict(new_X)):.5g}"
+    return scored(model, X, y, new_X, new_y)
 
 
 def split(table, most_rows):
@@ -99,7 +118,7 @@ def split(table, most_rows):
 
 
 def main():
-    jobs = {job.__name__: job for job in (intervals, distribution, additive)}
+    jobs = {job.__name__: job for job in (defaults, intervals, distribution, additive)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("tables", nargs="*", type=Path)

@@ -23,15 +23,15 @@ import polars as pl
 from scipy import sparse
 from sklearn.metrics import log_loss, root_mean_squared_error
 
-import slopewood as sw
-
 MOST_TEST_ROWS = 100_000
 
 
 def dense(n_rows, n_columns, rng):
     X = rng.standard_normal((n_rows, n_columns), np.float32)
     c = [X[:, j % n_columns] for j in range(8)]
-    return X, np.sin(2 * c[0]) + 0.5 * (c[1] + 1) * (c[2] + 1) + np.abs(c[3]) + 0.5 * (c[4] + c[5] - c[6] + c[7])
+    return X, np.sin(2 * c[0]) + 0.5 * (c[1] + 1) * (c[2] + 1) + np.abs(c[3]) + 0.5 * (
+        c[4] + c[5] - c[6] + c[7]
+    )
 
 
 def messy(n_rows, n_columns, rng):
@@ -121,15 +121,28 @@ CASES = {
 def entrants(case, threads):
     """Each library that can do a case's work, by the name of its module."""
     kind = "Classifier" if case.n_classes else "Regressor"
-    is_linear, is_leafwise, is_symmetric = (case.trees == own for own in ("linear", "leafwise", "symmetric"))
+    is_linear, is_leafwise, is_symmetric = (
+        case.trees == own for own in ("linear", "leafwise", "symmetric")
+    )
     depth, leaves = (40, 127) if is_leafwise else (case.depth, 2**case.depth)
     usual = {"n_estimators": case.n_trees, "max_depth": depth, "learning_rate": 0.1}
     usual |= {"reg_lambda": 1.0, "min_child_weight": 1.0, "n_jobs": threads}
     growth = "depthwise" if is_linear else case.trees
-    yield "slopewood", f"Boost{kind}", usual | {"growth": growth, "max_leaves": leaves, "linear_leaves": is_linear}
-    like_xgboost = usual | {"grow_policy": growth.replace("leafwise", "lossguide"), "tree_method": "hist"}
+    yield (
+        "slopewood",
+        f"Boost{kind}",
+        usual | {"growth": growth, "max_leaves": leaves, "linear_leaves": is_linear},
+    )
+    like_xgboost = usual | {
+        "grow_policy": growth.replace("leafwise", "lossguide"),
+        "tree_method": "hist",
+    }
     like_xgboost |= {"max_leaves": leaves} if is_leafwise else {}
-    yield "hessboost.sklearn", f"Hessboost{kind}", like_xgboost | {"params": {"linear_tree": is_linear}}
+    yield (
+        "hessboost.sklearn",
+        f"Hessboost{kind}",
+        like_xgboost | {"params": {"linear_tree": is_linear}},
+    )
     if is_symmetric:
         own = {"iterations": case.n_trees, "learning_rate": 0.1, "l2_leaf_reg": 1, "depth": depth}
         own |= {"bootstrap_type": "No", "thread_count": threads, "allow_writing_files": False}
@@ -142,7 +155,11 @@ def entrants(case, threads):
     if not is_linear and case.make in (dense, messy, sorted_rows, one_hot):
         own = {"n_iters": case.n_trees, "learning_rate": 0.1, "n_threads": threads, "max_bin": 255}
         own |= {"grower": growth.replace("symmetric", "levelwise"), "max_depth": min(depth, 30)}
-        yield "bonsai", f"Bonsai{kind}", own | {"max_leaves": leaves, "params": {"tree.min_data_in_leaf": 1}}
+        yield (
+            "bonsai",
+            f"Bonsai{kind}",
+            own | {"max_leaves": leaves, "params": {"tree.min_data_in_leaf": 1}},
+        )
 
 
 def best_time(work, least_runs):
@@ -159,7 +176,10 @@ def measure(model, is_ours, X, y, new):
     """Seconds to fit, to predict, and to predict one row of an array; and the predictions."""
     text = [*X.select_dtypes(exclude="number")] if isinstance(X, pd.DataFrame) else []
     types = {} if is_ours else {name: X[name].astype("category").dtype for name in text}
-    fit = best_time(lambda: model.fit(X.astype(dict.fromkeys(types, "category")) if types else X, y), 1 + is_ours)
+    fit = best_time(
+        lambda: model.fit(X.astype(dict.fromkeys(types, "category")) if types else X, y),
+        1 + is_ours,
+    )
     method = getattr(model, "predict_proba", model.predict)
     predicted = method(new.astype(types) if types else new)
     many = best_time(lambda: method(new.astype(types) if types else new), 1)
@@ -174,12 +194,17 @@ def race(case, threads):
     X, signal = case.make(n_rows + min(5 * n_rows, MOST_TEST_ROWS), case.n_columns, rng)
     y, loss = signal + 0.5 * rng.standard_normal(len(signal)), root_mean_squared_error
     if case.n_classes:
-        y, loss = np.digitize(y, np.quantile(y, np.linspace(0, 1, case.n_classes + 1)[1:-1])), log_loss
+        y, loss = (
+            np.digitize(y, np.quantile(y, np.linspace(0, 1, case.n_classes + 1)[1:-1])),
+            log_loss,
+        )
     results = {}
     for module, name, settings in entrants(case, threads):
         if importlib.util.find_spec(library := module.partition(".")[0]):
             model = getattr(importlib.import_module(module), name)(**settings)
-            *times, predicted = measure(model, library == "slopewood", X[:n_rows], y[:n_rows], X[n_rows:])
+            *times, predicted = measure(
+                model, library == "slopewood", X[:n_rows], y[:n_rows], X[n_rows:]
+            )
             results[library] = *times, loss(y[n_rows:], predicted)
             time.sleep(0.05)  # its threads stop spinning
     ours = results.pop("slopewood")
@@ -195,7 +220,9 @@ def draw(ratios, path):
     places = np.arange(len(ratios))
     for shift, (label, colour) in enumerate({"fit": "#2b6a99", "predict": "#e39b3d"}.items()):
         heights = np.array([own[shift][0] for own in ratios.values()])
-        bars = axes.bar(places + 0.4 * shift - 0.2, heights.clip(max=5), 0.38, label=label, color=colour)
+        bars = axes.bar(
+            places + 0.4 * shift - 0.2, heights.clip(max=5), 0.38, label=label, color=colour
+        )
         axes.bar_label(bars, [f"{own:.1f}" for own in heights], fontsize=8)
     axes.axhline(1, color="#333333", linewidth=1, linestyle="--", label="the fastest peer")
     axes.set_xticks(places, [name.replace("_", " ") for name in ratios], fontsize=9)
@@ -212,15 +239,28 @@ def main():
     parser.add_argument("--chart", help="where to draw the first nine cases")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    print("| Case | Rows × columns | Fit, s | Ratio | Loss | Predict, ms | Ratio | One row, µs | Ratio |")
+    print(
+        "| Case | Rows × columns | Fit, s | Ratio | Loss | Predict, ms | Ratio | One row, µs | Ratio |"
+    )
     print("|---" * 9 + "|")
     found = {}
     for name in args.cases.split(","):
         case = CASES[name]
         (fit, many, one, _), found[name], loss = race(case, args.threads)
         ratios = [f"{ratio:.1f} {peer}" if ratio == ratio else "" for ratio, peer in found[name]]
-        cells = [name.replace("_", " "), f"{case.n_rows:,} × {case.n_columns:,}", f"{fit:.3f}", ratios[0], f"{loss:.3f}"]
-        cells += [f"{1e3 * many:.1f}", ratios[1], f"{1e6 * one:.1f}" if one == one else "", ratios[2]]
+        cells = [
+            name.replace("_", " "),
+            f"{case.n_rows:,} × {case.n_columns:,}",
+            f"{fit:.3f}",
+            ratios[0],
+            f"{loss:.3f}",
+        ]
+        cells += [
+            f"{1e3 * many:.1f}",
+            ratios[1],
+            f"{1e6 * one:.1f}" if one == one else "",
+            ratios[2],
+        ]
         print("|", " | ".join(cells), "|", flush=True)
     if args.chart:
         draw(dict([*found.items()][:9]), args.chart)

@@ -31,14 +31,10 @@ _IDLE_PASSES = {"inline_closure_likes", "nopython_rewrites", "with_lifting"}
 
 
 class _KernelLibrary(JITCodeLibrary):
-    """Optimises once. Numba's earlier passes serve only to remove reference counts."""
+    """Numba would also optimise each function alone, which serves only reference counts."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._final_module.data_layout
-
-    def _optimize_final_module(self) -> None:
-        passes, builder = self._codegen._module_pass_manager()
-        passes.run(self._final_module, builder)
 
 
 class _LinkOnlyLibrary(_KernelLibrary):

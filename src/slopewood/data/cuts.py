@@ -104,7 +104,8 @@ def sample_rows(
         return np.arange(n_rows).repeat(drawn.astype(np.intp))
     # One draw from each of many equal strata is even, yet cannot lock on to a period.
     shares = (np.arange(size) + generator(seed, Stream.CUTS).random(size)) / size
-    return shard.find(np.minimum(shares * n_counted, n_counted - 1).astype(np.int64))
+    span = shard.max(shard.number(np.array([n_rows - 1]))[0]) + 1
+    return shard.find(np.minimum(shares * span, span - 1).astype(np.int64))
 
 
 def quantile_edges(

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import special, stats
+import scipy  # which imports its slow `stats` only on first use
+from scipy import special
 
 from slopewood.arrays import Array, Floats, read_only
 from slopewood.errors import DataError
@@ -151,7 +152,7 @@ class Normal(Likelihood):
         return {"mean": margin[0], "scale": _positive(margin[1])}
 
     def law(self, margin: Floats) -> Any:
-        return stats.norm(margin[0], _positive(margin[1]))
+        return scipy.stats.norm(margin[0], _positive(margin[1]))
 
     def log_density(self, y: Floats, margin: Floats) -> Floats:
         return -0.5 * ((y - margin[0]) * np.exp(-margin[1])) ** 2 - margin[1] - _LOG_ROOT_TAU
@@ -182,7 +183,7 @@ class LogNormal(Normal):
         return {"log_mean": margin[0], "log_scale": _positive(margin[1])}
 
     def law(self, margin: Floats) -> Any:
-        return stats.lognorm(_positive(margin[1]), scale=_positive(margin[0]))
+        return scipy.stats.lognorm(_positive(margin[1]), scale=_positive(margin[0]))
 
     def log_density(self, y: Floats, margin: Floats) -> Floats:
         return super().log_density(np.log(y), margin) - np.log(y)
@@ -212,7 +213,7 @@ class StudentT(Likelihood):
         return {"df": df, "mean": margin[0], "scale": _positive(margin[1]) * df / (df + 1)}
 
     def law(self, margin: Floats) -> Any:
-        return stats.t(*self.parameters(margin).values())
+        return scipy.stats.t(*self.parameters(margin).values())
 
     def log_density(self, y: Floats, margin: Floats) -> Floats:
         df, mean, scale = self.parameters(margin).values()
@@ -270,7 +271,7 @@ class Gamma(_Logarithmic):
 
     def law(self, margin: Floats) -> Any:
         mean, shape = _positive(margin)
-        return stats.gamma(shape, scale=mean / shape)
+        return scipy.stats.gamma(shape, scale=mean / shape)
 
     def log_density(self, y: Floats, margin: Floats) -> Floats:
         mean, shape = _positive(margin)
@@ -297,7 +298,7 @@ class Poisson(_Logarithmic):
         return {"mean": _positive(margin[0])}
 
     def law(self, margin: Floats) -> Any:
-        return stats.poisson(_positive(margin[0]))
+        return scipy.stats.poisson(_positive(margin[0]))
 
     def log_density(self, y: Floats, margin: Floats) -> Floats:
         mean = _positive(margin[0])
@@ -305,7 +306,7 @@ class Poisson(_Logarithmic):
 
     def crps(self, y: Floats, margin: Floats) -> Floats:
         mean = _positive(margin[0])
-        below, biased = (stats.poisson.cdf(y - k, mean) for k in (0, 1))
+        below, biased = (scipy.stats.poisson.cdf(y - k, mean) for k in (0, 1))
         spread = mean * (special.i0e(2 * mean) + special.i1e(2 * mean))
         return y * (2 * below - 1) - mean * (2 * biased - 1) - spread
 
@@ -323,7 +324,7 @@ class NegativeBinomial(_Logarithmic):
 
     def law(self, margin: Floats) -> Any:
         mean, size = self.parameters(margin).values()
-        return stats.nbinom(size, size / (size + mean))
+        return scipy.stats.nbinom(size, size / (size + mean))
 
     def log_density(self, y: Floats, margin: Floats) -> Floats:
         mean, size = self.parameters(margin).values()
@@ -332,7 +333,9 @@ class NegativeBinomial(_Logarithmic):
 
     def crps(self, y: Floats, margin: Floats) -> Floats:
         mean, size = self.parameters(margin).values()
-        below, biased = (stats.nbinom.cdf(y - k, size + k, size / (size + mean)) for k in (0, 1))
+        below, biased = (
+            scipy.stats.nbinom.cdf(y - k, size + k, size / (size + mean)) for k in (0, 1)
+        )
         # Half the mean distance of two draws, from their characteristic function. The closed form
         # needs a hypergeometric function at arguments for which SciPy's is not reliable.
         width = 4 * mean * (1 + mean / size)
