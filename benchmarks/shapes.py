@@ -239,9 +239,7 @@ def main():
     parser.add_argument("--chart", help="where to draw the first nine cases")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    print(
-        "| Case | Rows × columns | Fit, s | Ratio | Loss | Predict, ms | Ratio | One row, µs | Ratio |"
-    )
+    print("| Case | Shape | Fit, s | Ratio | Loss | Predict, ms | Ratio | One row, µs | Ratio |")
     print("|---" * 9 + "|")
     found = {}
     for name in args.cases.split(","):

@@ -7,9 +7,10 @@ loop took three times as long.
 import asyncio
 import operator
 import pickle
+import time
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import Any
 
 import distributed
@@ -30,6 +31,16 @@ class BrokenLinkError(ClusterError):
 def open_queue(stack: ExitStack, client: Any, fit: str, purpose: object) -> Any:
     """A queue on the scheduler, which lasts while any process has it open."""
     return stack.enter_context(closing(distributed.Queue(f"slopewood-{fit}-{purpose}", client)))
+
+
+def has_item(queue: Any, seconds: float) -> bool:
+    """Wait for one. A `get` that timed out would fill the scheduler's log with errors."""
+    start = time.monotonic()
+    while not queue.qsize():
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        time.sleep(waited / 2)
+    return True
 
 
 class Links:
@@ -76,10 +87,9 @@ class Links:
 
     def take(self, queue: Any) -> Any:
         """Wait for a queue's next item."""
-        while True:
+        while not has_item(queue, POLL_SECONDS):
             self.check()
-            with suppress(TimeoutError):
-                return queue.get(POLL_SECONDS)
+        return queue.get()
 
     def _announce(self, address: str, n_callers: int) -> None:
         queue = self.queue(self.rank)

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from slopewood.boosting.callbacks import Round
-from slopewood.cluster.links import Links, open_queue
+from slopewood.cluster.links import Links, has_item, open_queue
 from slopewood.shards import Shard
 
 _ENDS = ("requests", "replies")
@@ -26,11 +26,9 @@ class Desk:
 
     def serve(self) -> None:
         """Answer a request, if one comes soon."""
-        try:
-            name, arguments = pickle.loads(self._requests.get(_SERVING_SECONDS))
-        except TimeoutError:
-            return
-        self._replies.put(pickle.dumps(self._services[name](*arguments)))
+        if has_item(self._requests, _SERVING_SECONDS):
+            name, arguments = pickle.loads(self._requests.get())
+            self._replies.put(pickle.dumps(self._services[name](*arguments)))
 
 
 class Relay:
