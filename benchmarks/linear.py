@@ -15,11 +15,14 @@ import slopewood as sw
 # Each target of three columns in [0, 1], and how many of those are constrained to rise.
 MONOTONE = {
     "A sum of three curves": (lambda a, b, c: np.exp(a) + 2 * np.sqrt(b) + np.tanh(4 * c - 2), 3),
-    "One curve, beside a free interaction": (lambda a, b, c: np.exp(1.5 * a) + np.sin(3 * b) * c, 1),
+    "One curve, beside a free interaction": (
+        lambda a, b, c: np.exp(1.5 * a) + np.sin(3 * b) * c,
+        1,
+    ),
     "exp(a + b)": (lambda a, b, c: np.exp(a + b), 2),
     "a · b · c": (lambda a, b, c: 8 * a * b * c, 3),
 }
-QUICK = {"linear_leaves": True, "learning_rate": 0.5, "max_depth": 6, "min_child_weight": 20}
+QUICK = {"linear_leaves": True, "learning_rate": 0.5, "growth": "symmetric", "max_depth": 4}
 
 
 def monotone():
@@ -28,8 +31,14 @@ def monotone():
     for name, (target, n_rising) in MONOTONE.items():
         y, ratios = target(*X.T) + 0.2 * rng.normal(size=len(X)), []
         for depth in 3, 6:
-            settings = {"max_depth": depth, "monotone_constraints": dict.fromkeys(range(n_rising), 1)}
-            models = [sw.BoostRegressor(n_estimators=100, linear_leaves=own, **settings) for own in (True, False)]
+            settings = {
+                "max_depth": depth,
+                "monotone_constraints": dict.fromkeys(range(n_rising), 1),
+            }
+            models = [
+                sw.BoostRegressor(n_estimators=100, linear_leaves=own, **settings)
+                for own in (True, False)
+            ]
             errors = [np.linalg.norm(own.fit(X, y).predict(new) - target(*new.T)) for own in models]
             ratios.append(f"{errors[0] / errors[1]:.2f}")
         print(f"| {name} | {' | '.join(ratios)} |")
@@ -39,8 +48,14 @@ def forecast():
     table, days = pd.DataFrame({"date": pd.date_range("1990-01-01", periods=2000)}), np.arange(2000)
     table["season"] = table["date"].dt.dayofyear
     y = days / 100 + np.sin(days / 58.13) + np.random.default_rng(0).normal(0, 0.1, len(days))
-    models = sw.BoostRegressor(n_estimators=100, extrapolate="date", linear_leaves=True), sw.BoostRegressor(n_estimators=100)
-    errors = [np.linalg.norm(own.fit(table[:1600], y[:1600]).predict(table[1600:]) - y[1600:]) for own in models]
+    models = (
+        sw.BoostRegressor(n_estimators=100, extrapolate="date", linear_leaves=True),
+        sw.BoostRegressor(n_estimators=100),
+    )
+    errors = [
+        np.linalg.norm(own.fit(table[:1600], y[:1600]).predict(table[1600:]) - y[1600:])
+        for own in models
+    ]
     print(f"forecast error over that of constant leaves: {errors[0] / errors[1]:.3f}")
 
 
@@ -51,7 +66,9 @@ def reach(name, X, y, new, truth):
     has_classes = y.dtype == bool
     kind, method = ("Classifier", "predict_proba") if has_classes else ("Regressor", "predict")
     loss = log_loss if has_classes else root_mean_squared_error
-    peer = getattr(hessboost.sklearn, f"Hessboost{kind}")(n_estimators=500, learning_rate=0.1, max_depth=6, tree_method="hist")
+    peer = getattr(hessboost.sklearn, f"Hessboost{kind}")(
+        n_estimators=500, learning_rate=0.1, max_depth=6, tree_method="hist"
+    )
     theirs = best_time(lambda: peer.fit(X, y), 1)
     goal = loss(truth, getattr(peer, method)(new))
     model = getattr(sw, f"Boost{kind}")(n_estimators=100, **QUICK).fit(X, y)
@@ -61,7 +78,7 @@ def reach(name, X, y, new, truth):
         return
     model.set_params(n_estimators=int(np.argmax(losses <= goal)) + 1)
     ours = best_time(lambda: model.fit(X, y), 2)
-    print(f"{name}: {goal:.4f} after {model.n_estimators} trees in {ours:.2f} s; hessboost {theirs:.2f} s: {theirs / ours:.1f}x")
+    print(f"{name}: {model.n_estimators} trees, {ours:.2f} s; hessboost {theirs:.2f} s")
 
 
 if __name__ == "__main__":

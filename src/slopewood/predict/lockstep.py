@@ -43,6 +43,7 @@ class Steps(NamedTuple):
     values: Floats
     nodes: Records
     terms: Records
+    depth: int
 
 
 @rule
@@ -78,7 +79,11 @@ def compile_steps(ensemble: Ensemble) -> Steps:
     distinct, steps["slot"][is_test] = np.unique(wanted, return_inverse=True)
     slots = np.column_stack(np.divmod(distinct, 3))
     roots = ensemble.starts[:-1, 0].copy()
-    return Steps(slots, steps, bits, roots, nodes["value"].copy(), nodes, ensemble.terms)
+    depth, level = 0, roots[is_test[roots]]
+    while len(level):
+        level = np.append(nodes["left"][level], nodes["left"][level] + 1)
+        depth, level = depth + 1, level[is_test[level]]
+    return Steps(slots, steps, bits, roots, nodes["value"].copy(), nodes, ensemble.terms, depth)
 
 
 def count_slots(steps: Steps) -> int:
@@ -103,9 +108,9 @@ def fill_slots(slots: Ints, cells: Matrix, row: int, filled: Ints, at: int) -> N
 @rule
 def descend(model: Steps, filled: Ints, row_step: int, places: Ints) -> None:
     """Move each of `WALKERS` from its node in `places` to a leaf."""
-    moved, has_lists = 1, len(model.bits) > 1
-    while moved:
-        moved = 0
+    moved, n_levels, has_lists = 1, model.depth, len(model.bits) > 1
+    while moved and n_levels:
+        moved, n_levels = 0, n_levels - 1
         for walker in range(WALKERS):
             place = places[walker]
             own = model.steps[unsigned(place)]

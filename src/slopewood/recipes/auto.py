@@ -27,7 +27,7 @@ from slopewood.training.trainer import Fitted, Run, Session
 
 _SCOUT_RATE, _SCOUT_ROUNDS, _SCOUT_PATIENCE = 0.3, 40, 8
 _LEAST_RATE, _WANTED_ROUNDS = 0.03, 150
-_PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 12, 40
+_PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 20, 40
 _TOLERANCE = 1e-3
 _LEAST_OF_USUAL = 0.5  # a member starts if the work left buys this share of the usual rounds
 _LONGER = 1.25  # a blend averages away what its members overfit; log loss is less forgiving

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from slopewood.losses.base import Loss
+from slopewood.model.model import Link
 from slopewood.params.declare import is_set
 from slopewood.params.shared import Params
 
@@ -52,25 +54,25 @@ _USUAL = [
 _MANY_ROWS = _member("leafwise", 63, "linear pairs", min_child_weight=20.0)
 
 
-def _for_outputs(member: Member, n_outputs: int, is_shared: bool) -> Member:
-    """The more classes share a tree, the less Hessian each has in a leaf."""
-    settings = member.settings | {"vector_leaves": is_shared}
-    if is_shared:
-        least = settings.get("min_child_weight", 1.0)
-        settings["min_child_weight"] = round(least * min(4 / n_outputs, 1), 3)
-        settings["reg_lambda"] = round(settings["reg_lambda"] * min(8 / n_outputs, 1), 3)
-    return replace(member, settings=settings)
+def _for_loss(member: Member, n_outputs: int, curvature: float) -> Member:
+    """Penalties follow a row's Hessian. The more classes share a tree, the less each has."""
+    settings, least, penalty = dict(member.settings), curvature, curvature
+    if n_outputs > 1:
+        settings["vector_leaves"] = n_outputs > 8 or settings["growth"] == "symmetric"
+    if settings.get("vector_leaves"):
+        least, penalty = least * min(4 / n_outputs, 1), penalty * min(8 / n_outputs, 1)
+    if least < 1:
+        settings["min_child_weight"] = round(settings.get("min_child_weight", 1.0) * least, 3)
+    return replace(
+        member, settings=settings | {"reg_lambda": round(settings["reg_lambda"] * penalty, 3)}
+    )
 
 
-def for_table(n_outputs: int, is_large: bool, is_alone: bool) -> list[Member]:
+def for_table(loss: Loss, is_large: bool, is_alone: bool) -> list[Member]:
     """The members, in the order in which to try them."""
+    curvature = 0.25 if loss.link in (Link.LOGIT, Link.SOFTMAX) and not is_alone else 1.0
     listed = [_MANY_ROWS] * is_large + [_STEADY] * is_alone + _USUAL
-    if n_outputs == 1:
-        return listed
-    return [
-        _for_outputs(own, n_outputs, n_outputs > 8 or own.settings["growth"] == "symmetric")
-        for own in listed
-    ]
+    return [_for_loss(own, loss.n_outputs, curvature) for own in listed]
 
 
 def _adapted(member: Member, params: Params) -> Member:

@@ -22,6 +22,7 @@ _ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
 _MOST_HELD_OUT, _LEAST_REFIT_SHARE = 50_000, 0.075
 _TINY, _SMALL, _LARGE = 200, 10_000, 100_000
 _MOST_STATISTICS = 10
+_MOST_RATE = 0.17
 _SCOUTED_ROWS = 50_000
 
 
@@ -42,8 +43,8 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(1, 1.7, 100, 300, 500, 500, 1e9, 1e10, 0),
-    "standard": Effort(8, 1.2, 1200, 500, 1100, 1650, 2.8e9, 8e10, 7),
-    "best": Effort(12, 0.5, 20_000, 2000, 5000, 40_000, 1e11, 1e12, 8),
+    "standard": Effort(8, 1.2, 1200, 500, 1100, 1650, 2.8e9, 8e10, 10),
+    "best": Effort(12, 0.5, 20_000, 2000, 5000, 40_000, 1e11, 1e12, 10),
 }
 
 
@@ -97,14 +98,14 @@ def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) ->
         share = min(share, _MOST_HELD_OUT / n_rows)
     rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
     rate *= effort.pace * _haste(loss.n_outputs)
-    listed = members.for_table(loss.n_outputs, n_rows >= _LARGE, effort.n_members == 1)
+    listed = members.for_table(loss, n_rows >= _LARGE, effort.n_members == 1)
     if is_spilled:
         listed = [replace(own, settings=own.settings | {"linear_leaves": False}) for own in listed]
     return Plan(
         effort=effort,
         members=listed[: min(effort.n_members, 3 if n_rows < _TINY else len(listed))],
         settings={"max_bins": 127 if n_rows < _SMALL else 255},
-        rate=min(rate, 0.3),
+        rate=min(rate, _MOST_RATE * effort.pace),
         n_abreast=2 if n_rows < _SCOUTED_ROWS and effort.n_members > 1 else 1,
         n_folds=min(math.ceil(effort.n_scored / (share * n_rows)), 5),
         share=share,
