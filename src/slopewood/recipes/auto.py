@@ -31,7 +31,7 @@ _PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 20, 40
 _TOLERANCE = 1e-3
 _LEAST_OF_USUAL = 0.5  # a member starts if the work left buys this share of the usual rounds
 _LONGER = 1.25  # a blend averages away what its members overfit; log loss is less forgiving
-_TRIALS_SHARE = 0.5  # of a time limit
+_TRIALS_SHARE = 0.5  # of a time limit, if refits follow
 _LEAST_EVIDENCE = 8.0  # a score must fall by this over the number of scored rows, as a share
 
 
@@ -84,7 +84,7 @@ class Recipe:
     ) -> None:
         self._session, self._sets, self._plan, self._folds = session, sets, plan, folds
         self._params, self._loss, self._clock = params, session.loss, session.clock
-        self._rate = plan.rate
+        self._rate, self._trials_share = plan.rate, _TRIALS_SHARE if plan.refits else 1.0
         self._rules = ColumnRules.of(params, sets[0].table.schema, session.loss)
 
     def _settled(self, settings: dict[str, Any]) -> Params:
@@ -95,7 +95,7 @@ class Recipe:
 
     def fit(self) -> Fitted:
         """The blend, with a record of what was chosen."""
-        self._clock.share = _TRIALS_SHARE
+        self._clock.share = self._trials_share
         single = self._bench(self._single_schema())
         paired = self._with_pairs(single)
         is_abreast = self._plan.n_abreast > 1 and self._sets[0].truth.shard.is_whole
@@ -187,7 +187,7 @@ class Recipe:
             n_rounds = left / (entrant.cost + running)
             if done and n_rounds < np.median([own.n_tried for own in done]) * _LEAST_OF_USUAL:
                 continue
-            if entrants and self._clock.used >= _TRIALS_SHARE:
+            if entrants and self._clock.used >= self._trials_share:
                 break
             n_rounds = min(max(n_rounds, plan.effort.least_rounds), plan.effort.most_rounds)
             tolerance = 0.0 if self._params.early_stopping_rounds else _TOLERANCE
