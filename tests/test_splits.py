@@ -9,7 +9,7 @@ from samples import leaves_of, nodes_of, saved_bytes, smooth, trees_of, with_gap
 from scipy import sparse
 
 import slopewood as sw
-from slopewood.backends.cpu import bins
+from slopewood.backends.cpu import binning, listing
 
 ONE_TREE = {"n_estimators": 1, "learning_rate": 1.0}
 RULES = [
@@ -147,6 +147,6 @@ def test_listing_only_uncommon_bins_changes_no_tree(monkeypatch, tmp_path):
     y = np.nan_to_num(X).sum(axis=1)
     model = sw.BoostRegressor(n_estimators=5, subsample=0.8, min_samples_leaf=3)
     expected = saved_bytes(model.fit(X, y, eval_set=(X[:50], y[:50])), tmp_path)
-    monkeypatch.setattr(bins, "_LEAST_SKEWED_CELLS", 0)
-    monkeypatch.setattr(bins, "pack", None)
+    monkeypatch.setattr(listing, "_LEAST_SKEWED_CELLS", 0)
+    monkeypatch.setattr(binning, "pack", None)
     assert saved_bytes(model.fit(X, y, eval_set=(X[:50], y[:50])), tmp_path) == expected

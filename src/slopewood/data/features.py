@@ -63,45 +63,46 @@ def find_features(
     With `max_bins=None` each value of every table gets a bin, so that any threshold between
     training values can route all rows by their bins.
     """
-    train, shard = tables[0], tables[0].shard
-    if train.sparse is not None:
-        features = _sparse_features(tables, weight, max_bins)
-        features = [feature for feature in features if feature.column not in train.schema.unsplit]
-    else:
-        sample = None
-        if max_bins:
-            sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard)
+    if tables[0].sparse is None:
+        return widest_first(_dense_features(tables, weight, max_bins, seed, n_threads))
+    features, unsplit = _sparse_features(tables, weight, max_bins), tables[0].schema.unsplit
+    return widest_first([feature for feature in features if feature.column not in unsplit])
 
-        def features_of_run(first: int) -> list[Feature]:
-            indices = range(first, min(first + run, train.schema.n_inputs))
-            if run == 1:
-                return features_of(first, None)
-            assert train.array is not None
-            block = np.ascontiguousarray(train.array[:, first : indices.stop])
-            return [own for index in indices for own in features_of(index, block[:, index - first])]
 
-        def features_of(index: int, values: Array | None) -> list[Feature]:
-            column = train.schema.column(index)
-            if index in train.schema.unsplit:
-                return []
-            if column.kind is Kind.CATEGORIES:
-                return _category_features(index, min(len(column.categories), MOST_CATEGORIES))
-            values = train.column(index) if values is None else values
+def _dense_features(
+    tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
+) -> list[Feature]:
+    train, schema, shard = tables[0], tables[0].schema, tables[0].shard
+    sample = (
+        cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard) if max_bins else None
+    )
+    # In wide rows each cell of a column is a miss in the cache, so neighbours are copied out.
+    array = train.array if train.n_rows <= _MOST_COPIED_ROWS else None
+    run = _RUN_COLUMNS if array is not None and array.strides[0] > _WIDE_ROW_BYTES else 1
+
+    def features_of_run(first: int) -> list[Feature]:
+        block = array[:, first : first + run].copy() if array is not None and run > 1 else None
+        found = []
+        for index in range(first, min(first + run, schema.n_inputs)):
+            if index in schema.unsplit:
+                continue
+            if (column := schema.column(index)).kind is Kind.CATEGORIES:
+                found += _category_features(index, min(len(column.categories), MOST_CATEGORIES))
+                continue
+            values = train.column(index) if block is None else block[:, index - first]
             if max_bins:
                 edges = cuts.quantile_edges(values, weight, max_bins, sample, shard)
             else:
-                edges = cuts.exact_edges(np.concatenate([t.column(index) for t in tables]))
-            return numeric_features(index, edges, values, shard)
+                edges = cuts.exact_edges(np.concatenate([own.column(index) for own in tables]))
+            found += numeric_features(index, edges, values, shard)
+        return found
 
-        # Shards must keep in step, and a stream has room for one column at a time.
-        is_serial = train.n_rows < 10_000 or not shard.is_whole or train.is_spilled
-        n_threads = 1 if is_serial else n_threads
-        # In wide rows each cell of a column is a miss in the cache, so neighbours are copied out.
-        is_wide = train.array is not None and train.array.strides[0] > _WIDE_ROW_BYTES
-        run = _RUN_COLUMNS if is_wide and train.n_rows <= _MOST_COPIED_ROWS else 1
-        found = map_threads(features_of_run, range(0, train.schema.n_inputs, run), n_threads)
-        features = [feature for own in found for feature in own]
-    return widest_first(features)
+    # Shards must keep in step, and a stream has room for one column at a time.
+    is_serial = train.n_rows < 10_000 or not shard.is_whole or train.is_spilled
+    runs = map_threads(
+        features_of_run, range(0, schema.n_inputs, run), 1 if is_serial else n_threads
+    )
+    return [feature for own in runs for feature in own]
 
 
 def widest_first(features: Sequence[Feature]) -> list[Feature]:

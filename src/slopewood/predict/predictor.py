@@ -32,13 +32,13 @@ _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
 def _run_program(
     board: Board,
     n_threads: int,
-    program: Program,
-    slopes: Slopes | None,
+    compiled: tuple[Program, Slopes | None],
     cells: Matrix | SparseRows,
     n_rows: int,
     margin: Floats,
     offset: int,
 ) -> None:
+    program, slopes = compiled
     strips = aligned_zeros(n_threads * (program.n_strips + FUSED) * BLOCK, np.uint8)
     columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
     rows, scratch = (cells, n_rows, margin, offset), (strips.reshape(n_threads, -1), columns)
@@ -95,24 +95,26 @@ class Predictor:
         if table.array is not None:
             self._add_array(board, n_threads, margin, table.array, offset)
             return
-        if (
-            table.sparse is not None
-            and table.n_rows >= _LEAST_SPARSE_ROWS
-            and not self._has_no_tests
-            and (compiled := self._program(np.dtype(np.float64)))
-        ):
-            rows = sparse_rows(compiled[0], cast("SparseMatrix", table.raw()))
-            step = max(_WALKS_PER_CALL // self._n_walks, BLOCK * n_threads)
-            for start in range(0, table.n_rows, step):
-                own, n_rows = (
-                    rows._replace(row_starts=rows.row_starts[start:]),
-                    min(step, table.n_rows - start),
-                )
-                _run_program(board, n_threads, *compiled, own, n_rows, margin, offset + start)
+        if table.sparse is not None and self._add_sparse(board, n_threads, margin, table, offset):
             return
         used, predictor = self._narrowed
         for start, array in table.chunks(used):
             predictor._add_array(board, n_threads, margin, array, offset + start)
+
+    def _add_sparse(
+        self, board: Board, n_threads: int, margin: Floats, table: Table, offset: int
+    ) -> bool:
+        """Say whether the rows could be taken as they are."""
+        is_many = table.n_rows >= _LEAST_SPARSE_ROWS and not self._has_no_tests
+        if not (compiled := is_many and self._program(np.dtype(np.float64))):
+            return False
+        rows = sparse_rows(compiled[0], cast("SparseMatrix", table.raw()))
+        step = max(_WALKS_PER_CALL // self._n_walks, BLOCK * n_threads)
+        for start in range(0, table.n_rows, step):
+            own = rows._replace(row_starts=rows.row_starts[start:])
+            n_rows = min(step, table.n_rows - start)
+            _run_program(board, n_threads, compiled, own, n_rows, margin, offset + start)
+        return True
 
     def _add_array(
         self, board: Board, n_threads: int, margin: Floats, array: Array, offset: int
@@ -130,7 +132,7 @@ class Predictor:
             trees = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
             walk_rows(board, -(-n_rows // TASK_ROWS), *trees, *rows)
         elif compiled := self._program(array.dtype):
-            _run_program(board, n_threads, *compiled, *rows)
+            _run_program(board, n_threads, compiled, *rows)
         else:
             filled = np.zeros((n_threads, lockstep.TASK_ROWS * count_slots(self._steps)), np.int64)
             places = np.zeros((n_threads, 2 * WALKERS), np.int64)  # a cache line apart

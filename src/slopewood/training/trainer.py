@@ -1,6 +1,6 @@
 """Binning once, and then any number of plain fits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from slopewood.arrays import Array, Floats
-from slopewood.backends.cpu.bins import bin_tables
+from slopewood.backends.cpu.binning import bin_tables
 from slopewood.backends.cpu.rows import Binned, CpuRows
 from slopewood.backends.cpu.sharing import SharedRows
 from slopewood.boosting.callbacks import Clock, Progress, Scores, UserCallbacks, Watch
@@ -17,19 +17,13 @@ from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import Dart, Dropout, History, Schedule
 from slopewood.data.features import Recutter, find_features
 from slopewood.errors import DataError
-from slopewood.growth.learners import Forest, Grower, Refresher
-from slopewood.growth.leaves import LeafFitter
-from slopewood.growth.linear import Ridge
-from slopewood.growth.ramps import curve_of
-from slopewood.growth.sampling import Sampler
-from slopewood.growth.seams import Growth, Learner, Rows
-from slopewood.growth.trends import CurveLearner, Line, LineLearner
+from slopewood.growth.learners import Refresher
+from slopewood.growth.seams import Growth, Rows
 from slopewood.growth.values import Limits
 from slopewood.losses.base import Loss, Truth
 from slopewood.metrics.catalogue import bind_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.schema import Schema
-from slopewood.params.conflicts import wants_slopes
 from slopewood.params.shared import Params
 from slopewood.params.usual import settled
 from slopewood.threads import Team
@@ -37,6 +31,7 @@ from slopewood.training import devices, settings
 from slopewood.training.checkpoints import Checkpoint, Store, digest
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
+from slopewood.training.learners import LearnerBuilder
 
 if TYPE_CHECKING:
     from slopewood.backends.cuda.bins import DeviceBinned
@@ -129,7 +124,15 @@ class Trainer:
             margin = self._margins(schedule.result(history, len(history.grown)))
         growth = self._growth(params, truth, columns, run)
         rows = self._rows(truth, margin, growth)
-        learners = self._learners(params, rows, growth, columns, history, run.refreshed)
+        builder = LearnerBuilder(params, loss, train, columns, history)
+        learners = builder.lines(rows, run.refreshed)
+        if params.booster != "linear":
+            leaves, binned = builder.leaves(self._session.team.board, growth), self._binned
+            recuts, seed = binned.recutter is not None, self._session.seed
+            if run.refreshed:
+                learners.append(Refresher(run.refreshed, leaves))
+            else:
+                learners.append(builder.grower(binned.features, recuts, growth, leaves, seed))
         watches = self._watches(params, rows, run)
         callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
         if checkpoint:
@@ -210,92 +213,6 @@ class Trainer:
             n_planes=self._loss.n_outputs if params.vector_leaves and not refreshed else 1,
             needs_residuals=self._loss.refit_levels is not None,
             is_general=run.is_general,
-        )
-
-    def _learners(
-        self,
-        params: Params,
-        rows: Rows,
-        growth: Growth,
-        columns: ColumnRules,
-        history: History,
-        refreshed: Ensemble | None,
-    ) -> list[Learner]:
-        learners: list[Learner] = []
-        if params.booster == "linear" or columns.extrapolated:
-            learners.append(
-                LineLearner(rows, self._line(params, columns), history.ensemble(len(history.grown)))
-            )
-        if params.booster == "linear":
-            return learners
-        if len(refreshed.terms) if refreshed else wants_slopes(params):
-            learners += self._curves(params, columns, history.ensemble(len(history.grown)))
-        levels, n_outputs = self._loss.refit_levels, self._loss.n_outputs
-        ridge = Ridge(
-            float(params.linear_lambda),
-            bool(params.linear_guard),
-            levels is not None or params.path_smooth > 0,
-        )
-        leaves = LeafFitter(
-            self._session.team.board, growth.rules, growth.limits, ridge, columns.has_slope, levels
-        )
-        if refreshed:
-            return [*learners, Refresher(refreshed, leaves)]
-        outputs = [range(k, k + growth.n_planes) for k in range(0, n_outputs, growth.n_planes)]
-        forest = Forest(
-            outputs,
-            int(params.n_parallel_trees),
-            wants_slopes(params),
-            self._binned.recutter is not None,
-        )
-        draw = settings.draw_of(params, self._sets[0])
-        sampler = Sampler(draw, growth.choices, self._session.seed, growth.has_random_cuts)
-        return [
-            *learners,
-            Grower(
-                self._binned.features,
-                params.splits == "exact",
-                growth.policy,
-                forest,
-                sampler,
-                leaves,
-            ),
-        ]
-
-    def _curves(self, params: Params, rules: ColumnRules, earlier: Ensemble) -> Iterator[Learner]:
-        def most_change(rate: float) -> float:
-            return self._most_change(params.max_delta_step and rate * params.max_delta_step)
-
-        train = self._sets[0]
-        for column in np.flatnonzero(rules.signs * rules.has_slope).tolist():
-            values = train.table.column(column)
-            curve = curve_of(
-                column, rules.signs[column], values, train.truth.weight, train.truth.shard
-            )
-            if curve and column not in rules.extrapolated:
-                yield CurveLearner(curve, float(params.reg_lambda), most_change, earlier)
-
-    def _most_change(self, asked: float | None) -> float:
-        # On a logarithmic scale, a longer Newton step may overshoot.
-        return float(asked or (np.inf if self._loss.has_unit else 2.0))
-
-    def _line(self, params: Params, rules: ColumnRules) -> Line:
-        """The linear booster's line, or else the unpenalised trend that trees work around."""
-        is_booster, columns = params.booster == "linear", np.array(rules.extrapolated, np.int64)
-        if is_booster:
-            has_slope, cells = rules.has_slope, self._sets[0].table.sparse
-            if cells is not None:
-                has_slope = has_slope & (np.bincount(cells.indices, minlength=len(has_slope)) > 0)
-            columns = np.union1d(columns, np.flatnonzero(has_slope))
-        return Line(
-            columns=columns,
-            is_clamped=~np.isin(columns, rules.extrapolated) & bool(params.linear_guard),
-            signs=rules.signs[columns],
-            reg_lambda=float(params.reg_lambda) * is_booster,
-            reg_alpha=float(params.reg_alpha) * is_booster,
-            is_standardised=bool(params.linear_guard),
-            rate=None if is_booster else 1.0,
-            most_change=self._most_change(params.max_delta_step if is_booster else None),
         )
 
     def _schedule(self, params: Params, history: History, run: Run) -> Schedule:

@@ -9,21 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
 
-from slopewood.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, spilled
-from slopewood.data.features import Feature, stack_sparse
-from slopewood.data.search import MOST_EDGES, bin_values, ladders
-from slopewood.data.table import Table
-from slopewood.jit import kernel, rule, signed, unsigned
-from slopewood.spread import N_MEMBERS, Board, parallel
-from slopewood.threads import map_threads
+from slopewood.arrays import Array, Ints
+from slopewood.data.features import Feature
+from slopewood.jit import rule
 
 QUAD, TILE, PANEL = 4, 8, 32
-_TASK_ROWS = 4096
-_CACHED_ROWS = 256
-_MOST_UNCOMMON = 0.2  # of the cells; a listed one costs as much as four of a panel's
-_LEAST_SKEWED_CELLS = 2**22  # fewer do not repay compiling another grower
 
 
 class DenseBins(NamedTuple):
@@ -83,7 +74,7 @@ def count_bins(features: Sequence[Feature]) -> Ints:
     return np.array([feature.n_bins for feature in features], np.int64)
 
 
-def _padded_width(n_features: int) -> int:
+def padded_width(n_features: int) -> int:
     """The last panel's is a power of two, so that no row straddles a cache line."""
     whole = max(n_features - 1, 0) // PANEL * PANEL
     return whole + max(1 << (n_features - whole - 1).bit_length(), QUAD)
@@ -93,189 +84,3 @@ def _padded_width(n_features: int) -> int:
 def panel_stride(width: int, panel: int) -> int:
     """Bins stored for each row of a panel."""
     return min(width - panel * PANEL, PANEL)
-
-
-def bin_tables(board: Board, tables: Sequence[Table], features: Sequence[Feature]) -> Bins:
-    """Bin the training table, followed by any others."""
-    dtype = np.min_scalar_type(max((feature.n_bins for feature in features), default=1) - 1)
-    if tables[0].sparse is not None:
-        return _bin_sparse(tables, features, dtype)
-    n_rows, n_train = sum(table.n_rows for table in tables), tables[0].n_rows
-    if tables[0].is_spilled:
-        return _bin_panels(board, tables, features, n_rows, dtype)
-    columns = np.empty((len(features), n_rows), dtype)
-    _bin_columns(board, tables, features, columns)
-    # Shards might choose differently, and must lay out their histograms alike.
-    if tables[0].shard.is_whole and (skewed := _as_skewed(columns, features, n_train)):
-        return skewed
-    panels = aligned_zeros(n_train * _padded_width(len(features)), dtype)
-    return pack(board, DenseBins(columns, panels, n_train, 0, 0), np.arange(len(features)))
-
-
-def _first_cells(features: Sequence[Feature]) -> NDArray[np.uint32]:
-    """Each feature's place in a histogram."""
-    numbers = np.arange(len(features))
-    return (tile_starts(count_bins(features))[numbers // TILE] * TILE + numbers % TILE).astype(
-        np.uint32
-    )
-
-
-@kernel
-def _list_uncommon(
-    columns: Array, common: Array, firsts: Array, starts: Ints, cells: Array
-) -> None:
-    """Without room for cells, count each row's; else list them, moving each start to its stop."""
-    for start in range(0, len(starts), _TASK_ROWS):
-        own = starts[start : start + _TASK_ROWS]
-        for feature in range(len(columns)):
-            bins, usual, first = columns[feature, start:], common[feature], firsts[feature]
-            for i in range(0 if len(cells) else len(own)):
-                own[i] += bins[i] != usual
-            for i in range(len(own) if len(cells) else 0):
-                if bins[i] != usual:
-                    cells[unsigned(own[i])] = first + TILE * bins[i]
-                    own[i] += 1
-
-
-def _as_skewed(columns: Array, features: Sequence[Feature], n_train: int) -> SkewedBins | None:
-    if len(features) < PANEL or len(features) * n_train < _LEAST_SKEWED_CELLS:
-        return None
-    sample = columns[:, : n_train : n_train // 256 | 1]
-    common = np.sort(sample)[:, sample.shape[1] // 2].copy()  # the median, where it matters
-    if np.mean(sample != common[:, None]) > _MOST_UNCOMMON:
-        return None
-    firsts, starts = _first_cells(features), np.zeros(n_train + 2, np.int64)
-    _list_uncommon(columns, common, firsts, starts[2:], firsts[:0])
-    cells = np.empty(np.cumsum(starts, out=starts)[-1] + 1, np.uint32)
-    _list_uncommon(columns, common, firsts, starts[1:-1], cells)
-    return SkewedBins(columns, cells, starts[:-1], common)
-
-
-def _bin_columns(
-    board: Board, tables: Sequence[Table], features: Sequence[Feature], columns: Array
-) -> None:
-    start = 0
-    for table in tables:
-        _bin_dense(board, table, features, columns, start)
-        start += table.n_rows
-
-
-def _bin_panels(
-    board: Board, tables: Sequence[Table], features: Sequence[Feature], n_rows: int, dtype: np.dtype
-) -> PanelBins:
-    """Four features at a time, so that little else is ever in memory."""
-    width, word = -(-len(features) // QUAD) * QUAD, f"u{QUAD * dtype.itemsize}"
-    quad = DenseBins(np.empty((QUAD, n_rows), dtype), np.empty(QUAD * n_rows, dtype), n_rows, 0, 0)
-    panels = spilled(n_rows * width, dtype)
-    for first in range(0, len(features), QUAD):
-        own, panel = features[first : first + QUAD], first // PANEL
-        _bin_columns(board, tables, own, quad.columns)
-        rows = panels[panel * PANEL * n_rows :][: panel_stride(width, panel) * n_rows]
-        packed = pack(board, quad, np.arange(len(own))).panels
-        rows.view(word).reshape(n_rows, -1)[:, first % PANEL // QUAD] = packed.view(word)
-    return PanelBins(panels, n_rows, len(features), width)
-
-
-def pack(board: Board, bins: DenseBins, features: Ints) -> DenseBins:
-    """Overwrite the panels with some of the features."""
-    quads, width = bins.panels.view(f"u{QUAD * bins.panels.itemsize}"), _padded_width(len(features))
-    n_tasks = -(-bins.n_rows // _TASK_ROWS)
-    _fill_panels(board, n_tasks, bins.columns, features, bins.n_rows, width, quads)
-    return bins._replace(n_packed=len(features), width=width)
-
-
-def _bin_dense(
-    board: Board, table: Table, features: Sequence[Feature], columns: Array, start: int
-) -> None:
-    quick = {
-        index: feature.edges
-        for index, feature in enumerate(features)
-        if feature.edges is not None and columns.itemsize == 1 and len(feature.edges) <= MOST_EDGES
-    }
-
-    def bin_matrix(array: Array, sources: list[int], targets: list[int]) -> None:
-        edges = ladders([np.append(-np.inf, quick[index][1:]) for index in targets], array.dtype)
-        pairs = np.column_stack([sources, targets]).astype(np.int64)
-        n_tasks = -(-len(array) // _TASK_ROWS)
-        _bin_rows(board, n_tasks, as_matrix(array), len(array), pairs, edges, columns, start)
-
-    if quick and table.array is not None:
-        bin_matrix(table.array, [features[index].column for index in quick], list(quick))
-    for index, feature in enumerate(features):
-        if index in quick and table.array is None:
-            bin_matrix(table.column(feature.column)[:, None], [0], [index])
-
-    def bin_slowly(index: int) -> None:
-        values = table.column(features[index].column)
-        columns[index, start : start + table.n_rows] = features[index].bins(values)
-
-    others = [index for index in range(len(features)) if index not in quick]
-    map_threads(
-        bin_slowly,
-        others,
-        1 if table.n_rows <= _TASK_ROWS or table.is_spilled else int(board[N_MEMBERS]),
-    )
-
-
-@parallel
-def _bin_rows(
-    task: int,
-    member: int,
-    matrix: Matrix,
-    n_rows: int,
-    pairs: Ints,
-    edges: Array,
-    columns: Array,
-    offset: int,
-) -> None:
-    stop = min(n_rows, (task + 1) * _TASK_ROWS)
-    for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
-        size = min(_CACHED_ROWS, stop - start)
-        for j in range(len(pairs)):
-            out = columns[pairs[j, 1]]
-            bin_values(matrix, pairs[j, 0], start, size, edges, j, out, offset + start)
-
-
-@parallel
-def _fill_panels(
-    task: int, member: int, columns: Array, features: Ints, n_train: int, width: int, quads: Array
-) -> None:
-    last, bits = len(features) - 1, 8 * columns.itemsize
-    stop = min(n_train, (task + 1) * _TASK_ROWS)
-    for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
-        for first in range(0, len(features), QUAD):
-            panel, a, b = (
-                first // PANEL,
-                columns[features[first]],
-                columns[features[min(first + 1, last)]],
-            )
-            c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
-            stride = panel_stride(width, panel) // QUAD
-            origin = (panel * PANEL * n_train + first % PANEL) // QUAD
-            # Beyond the last feature, lanes repeat it, and so stay within its tile's bins.
-            for row in range(start, min(start + _CACHED_ROWS, stop)):
-                i = unsigned(row)
-                low, high = signed(a[i]) | signed(b[i]) << bits, signed(c[i]) | signed(d[i]) << bits
-                quads[unsigned(origin + row * stride)] = low | high << 2 * bits
-
-
-def _bin_sparse(
-    tables: Sequence[Table], features: Sequence[Feature], dtype: np.dtype
-) -> SparseBins:
-    picked = stack_sparse(tables)[:, [feature.column for feature in features]]
-    picked.sort_indices()
-    bins, zero_bins = np.empty(picked.nnz, dtype), np.empty(len(features), dtype)
-    for index, feature in enumerate(features):
-        stored = slice(picked.indptr[index], picked.indptr[index + 1])
-        found = feature.bins(np.append(picked.data[stored], 0.0))
-        bins[stored], zero_bins[index] = found[:-1], found[-1]
-    cells = np.repeat(_first_cells(features), np.diff(picked.indptr)) + bins * np.uint32(TILE)
-    by_row = sparse.csc_array((cells, picked.indices, picked.indptr), picked.shape).tocsr()
-    return SparseBins(
-        by_row.data,
-        by_row.indptr.astype(np.int64),
-        bins,
-        picked.indices.astype(np.int32, copy=False),
-        picked.indptr.astype(np.int64),
-        zero_bins,
-    )

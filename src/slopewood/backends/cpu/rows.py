@@ -17,7 +17,8 @@ from slopewood.arrays import (
     read_only,
 )
 from slopewood.backends.cpu import lines, ramps
-from slopewood.backends.cpu.bins import TILE, Bins, DenseBins, SparseBins, bin_tables, pack
+from slopewood.backends.cpu.binning import bin_tables, pack
+from slopewood.backends.cpu.bins import TILE, Bins, DenseBins, SparseBins
 from slopewood.backends.cpu.draws import Drawer
 from slopewood.backends.cpu.extras import STATE_SIZE, Extras
 from slopewood.backends.cpu.gradients import Gradients, gradient_pass
