@@ -74,7 +74,7 @@ def test_a_parameter_without_effect_is_reported():
         ((FRAME.assign(size=spoilt(X[:, 0], "?")), Y), "'size' mixes types.*row 7"),
         ((FRAME.assign(tags=[["a"]] * 40), Y), "column 'tags'"),
         ((FRAME.set_axis(["a", "a"], axis=1), Y), "more than one column named 'a'"),
-        ((pl.from_pandas(FRAME).lazy(), Y), "lazy"),
+        ((pl.from_pandas(FRAME).lazy(), "absent"), "y names 'absent'"),
         ((FRAME, Y, None, (FRAME[["size"]], Y)), "eval_set 0.*'town'"),
         ((X, Y, None, X), "eval_set must be"),
     ],

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from slopewood.backends.cpu.bins import bin_tables
+from slopewood.backends.cpu.binning import bin_tables
 from slopewood.data import cuts
 from slopewood.data.features import find_features
 from slopewood.data.table import Table, open_source

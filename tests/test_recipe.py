@@ -57,7 +57,8 @@ def test_a_difference_of_two_columns_is_found():
     model = sw.BoostRegressor().fit(*products(600, 0))
     assert any(set(own.sources) == {0, 1} for own in model.model_.schema.derived)
     X, y = products(2000, 1)
-    assert relative_error(model.predict(X), y) < 0.1
+    plain = sw.BoostRegressor(n_estimators=300, linear_leaves=True).fit(*products(600, 0))
+    assert relative_error(model.predict(X), y) < relative_error(plain.predict(X), y) / 2
 
 
 def test_no_derived_column_breaks_a_constraint():

@@ -10,6 +10,7 @@ import pytest
 import xlsxwriter
 from cli.shell import houses
 
+from slopewood import DataError
 from slopewood.cli.examples import read_training
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.roles import Inputs, Roles
@@ -170,6 +171,6 @@ def test_a_damaged_file_is_read_or_clearly_refused(tmp_path, suffix):
         path.write_bytes(damaged)
         try:
             assert len(read_training(path, Roles(["price"]), Inputs(), Reading())) <= 12
-        except Mistake:
+        except (Mistake, DataError):  # both are told in one line
             n_refused += 1
     assert n_refused

@@ -32,7 +32,9 @@ _TOLERANCE = 1e-3
 _LEAST_OF_USUAL = 0.5  # a member starts if the work left buys this share of the usual rounds
 _LONGER = 1.25  # a blend averages away what its members overfit; log loss is less forgiving
 _TRIALS_SHARE = 0.5  # of a time limit, if refits follow
-_LEAST_EVIDENCE = 8.0  # a score must fall by this over the number of scored rows, as a share
+# Noise alone lowers a score by up to this share over the scored rows: once for choosing among the
+# members, and again for each fold's choice of its best round.
+_LUCK, _FOLD_LUCK, _MOST_LUCK = 5.0, 2.5, 0.15
 
 
 @dataclass
@@ -213,7 +215,7 @@ class Recipe:
         has_chances = self._loss.link in (Link.LOGIT, Link.SOFTMAX)
         is_own_metric = judge.name == self._loss.metric != "loss-change"
         is_ratio = is_own_metric and (has_chances or self._loss.has_unit) and len(self._sets) == 1
-        least_fall = min(_LEAST_EVIDENCE / len(judge), 0.1)
+        least_fall = min((_LUCK + _FOLD_LUCK * len(self._folds)) / len(judge), _MOST_LUCK)
         if is_ratio and judge(output) > judge(0 * output) * (1 - least_fall):
             return 0.0
         return blend.choose_scale(output, judge) if has_chances and is_own_metric else 1.0
