@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import Counter
+from importlib.util import find_spec
 from typing import Any
 
 import narwhals as nw
@@ -53,6 +54,8 @@ def lazy_kind(table: Any) -> str:
     if hasattr(type(table), "__dask_graph__"):
         return DASK
     if isinstance(table, str | os.PathLike):
+        if not find_spec("polars"):
+            raise ModuleNotFoundError('reading a path needs polars: pip install ".[parquet]"')
         return "a path"
     return (
         "a lazy frame"
