@@ -65,6 +65,17 @@ def test_any_number_of_workers_grows_the_trees_of_one_process(client, n_workers)
     assert shards_of_last_fit(client) >= n_workers
 
 
+@pytest.mark.parametrize("store", [lambda X: X[::-1].copy()[::-1], lambda X: X.astype(int)])
+def test_one_worker_may_hold_its_block_in_another_layout_or_type(client, store):
+    X, y = smooth(900)
+    X = (50 * X).round()
+    blocks = da.from_array(X, (300, 4)).map_blocks(
+        lambda own, block_id: store(own) if block_id[0] == 1 else own, meta=X[:0]
+    )
+    shared = sw.BoostRegressor(n_estimators=3).fit(blocks, da.from_array(y))
+    assert_same(shared, sw.BoostRegressor(n_estimators=3).fit(X, y), X)
+
+
 def test_weighted_cuts_do_not_depend_on_the_partitions(client):
     X, y = smooth(80_000, noise=0.3)
     weight, table = RNG.exponential(size=len(y)), pd.DataFrame(X).add_prefix("x")

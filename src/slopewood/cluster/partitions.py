@@ -9,13 +9,15 @@ import narwhals as nw
 import numpy as np
 from pandas.util import hash_array
 
-from slopewood.arrays import Array, Ints
+from slopewood.arrays import Array, Ints, is_viewable
 from slopewood.data.given import Given
 from slopewood.data.table import Source, open_source
 from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.schema import Kind
 from slopewood.shards import Shard
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 @dataclass(frozen=True)
@@ -194,8 +196,10 @@ def join(partitions: Sequence[Partition], forms: dict[str, Form | None], shard: 
     """One worker's rows. A frame's columns are joined one at a time, when they are read."""
     tables, *others = zip(*(own.given for own in partitions), strict=True)
     sources = [*map(open_source, tables)]
-    if sources[0].names is None and all(own.array is not None for own in sources):
-        source = open_source(tables[0] if len(tables) == 1 else np.concatenate(tables))
+    is_floats = all(isinstance(own, np.ndarray) and own.dtype in _FLOATS for own in tables)
+    if not shard.any(not is_floats):  # the two ways ask the other shards different things
+        whole = tables[0] if len(tables) == 1 else np.concatenate(tables)
+        source = open_source(whole if is_viewable(whole) else whole.copy())
     else:
         names, columns = [*forms], [(own.read, _columns(own)) for own in sources]
 
