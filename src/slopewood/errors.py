@@ -1,5 +1,9 @@
 """The errors that slopewood raises. Those for bad input are a ValueError or a TypeError."""
 
+import re
+from collections.abc import Mapping
+from typing import Any
+
 
 class ParameterError(ValueError, TypeError):
     """A parameter is unknown, out of range or at odds with another."""
@@ -23,3 +27,16 @@ class DeviceError(RuntimeError):
 
 class ModelFileError(ValueError):
     """A model file is damaged, foreign or too new, or a model cannot be saved."""
+
+
+def reworded(message: str, rows: Any, words: Mapping[str, str]) -> str:
+    """A message with each "row i" numbered `rows[i]`, and with other words for some."""
+
+    def reword(found: re.Match[str]) -> str:
+        if found[1] and int(found[1]) < len(rows):
+            return f"row {rows[int(found[1])]}"
+        return words.get(found[0], found[0])
+
+    # Quoted text is matched only so that it is left alone.
+    patterns = [r"(?<!\w)'[^']*'", r"\brow (\d+)", *(rf"\b{word}\b" for word in words)]
+    return re.sub("|".join(patterns), reword, message)

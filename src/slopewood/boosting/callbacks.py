@@ -105,20 +105,29 @@ class Clock:
         return self.used >= self.share
 
 
+Functions = Callable[[Round], object] | Sequence[Callable[[Round], object]]
+
+
+def asks_to_stop(functions: Functions, round_: Round) -> bool:
+    """Whether any of the user's functions does. All of them are called."""
+    verdicts = [own(round_) for own in ([functions] if callable(functions) else functions)]
+    return any(verdicts)
+
+
 @dataclass(frozen=True)
 class UserCallbacks:
     """Calls the user's functions."""
 
-    functions: Sequence[Callable[[Round], object]]
+    functions: Functions
     watches: Sequence[Watch]
     is_trial: bool
     clock: Clock
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
         latest = [{name: own[-1] for name, own in watch.scores.items()} for watch in self.watches]
-        verdicts = [function(Round(round_, latest, self.is_trial)) for function in self.functions]
-        self.clock.is_stopped |= any(verdicts)
-        return any(verdicts)
+        stops = asks_to_stop(self.functions, Round(round_, latest, self.is_trial))
+        self.clock.is_stopped |= stops
+        return stops
 
 
 class Progress:

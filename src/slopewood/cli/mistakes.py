@@ -1,6 +1,5 @@
 """A user's mistakes, each told in one line."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +11,7 @@ from slopewood.errors import (
     DeviceError,
     ModelFileError,
     ParameterError,
+    reworded,
 )
 
 
@@ -51,12 +51,4 @@ def in_rows(path: object, rows: Any, targets: Sequence[str] = ()) -> Iterator[No
     except (DataError, ColumnTypeError) as error:
         words = {"X": "the table", "y": f"the target {' and '.join(map(repr, targets))}".strip()}
         words |= {"sample_weight": "the weight", "start_margin": "a start margin, from Python,"}
-
-        def reword(found: re.Match[str]) -> str:
-            if found[1] and int(found[1]) < len(rows):
-                return f"row {rows[int(found[1])]}"
-            return words.get(found[0], found[0])
-
-        # Quoted text is matched only so that it is left alone.
-        pattern = rf"(?<!\w)'[^']*'|\brow (\d+)|\b(?:{'|'.join(words)})\b"
-        raise Mistake(f"{path}: {re.sub(pattern, reword, str(error))}") from None
+        raise Mistake(f"{path}: {reworded(str(error), rows, words)}") from None

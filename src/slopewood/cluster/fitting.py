@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,14 @@ import distributed
 import numpy as np
 
 from slopewood.arrays import Ints
-from slopewood.boosting.callbacks import Progress
+from slopewood.boosting.callbacks import Progress, asks_to_stop
 from slopewood.cluster import partitions
 from slopewood.cluster.links import Links
 from slopewood.cluster.placing import Placed, Spread
 from slopewood.cluster.relay import Desk, Relay
 from slopewood.cluster.watching import LostWorkerError, Watcher
 from slopewood.data.given import Given
-from slopewood.errors import ClusterError, DataError, ParameterError
+from slopewood.errors import ClusterError, DataError, ParameterError, reworded
 from slopewood.params.shared import Params
 from slopewood.shards import Shard
 from slopewood.training.checkpoints import Folder, Store
@@ -59,12 +60,7 @@ def _unsupported(params: Params, sets: Sequence[Given]) -> Iterator[str]:
 def _renumbered(message: str, numbers: Sequence[Ints]) -> str:
     """An error counts a shard's own rows."""
     which = re.match(r"in eval_set (\d+)", message)
-    own = numbers[int(which[1]) + 1 if which else 0]
-    return re.sub(
-        r"(?<!\w)'[^']*'|\brow (\d+)",
-        lambda found: f"row {own[int(found[1])]}" if found[1] else found[0],
-        message,
-    )
+    return reworded(message, numbers[int(which[1]) + 1 if which else 0], {})
 
 
 def _work(
@@ -136,8 +132,7 @@ def _attempt(
 def _services(params: Params, bar: Progress, folder: Folder | None) -> dict[str, Any]:
     services: dict[str, Any] = {"advance": bar.advance} if bar.is_shown else {}
     if params.callbacks is not None:
-        functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
-        services["call_back"] = lambda round_: any([function(round_) for function in functions])  # noqa: C419
+        services["call_back"] = partial(asks_to_stop, params.callbacks)
     return services | ({"read": folder.read, "write": folder.write} if folder else {})
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -51,16 +51,19 @@ def apply_lazily(method: Callable[[Any], Any], X: Any) -> Any:
     is_array = hasattr(X, "chunks")
     none = np.empty((0, *X.shape[1:]), X.dtype) if is_array else X._meta
     empty, shipped = method(none), dask.delayed(method, traverse=False)
-    parts = delayed_parts(X) if is_array else X.to_delayed()
-    results = [dask.delayed(lambda own, part: own(part))(shipped, part) for part in parts]
-    sizes = X.chunks[0] if is_array else [np.nan] * len(results)
+
+    @cache
+    def results() -> list[Any]:
+        parts = delayed_parts(X) if is_array else X.to_delayed()
+        return [dask.delayed(lambda own, part: own(part))(shipped, part) for part in parts]
 
     def as_array(pick: Callable[[Any], Any]) -> Any:
         if (example := pick(empty)) is None:
             return None
+        sizes = X.chunks[0] if is_array else [np.nan] * len(results())
         blocks = [
             da.from_delayed(dask.delayed(pick)(own), (size, *example.shape[1:]), meta=example)
-            for own, size in zip(results, sizes, strict=True)
+            for own, size in zip(results(), sizes, strict=True)
         ]
         return da.concatenate(blocks)
 

@@ -1,7 +1,7 @@
 """Sums across workers, over Dask's own connections and under its security settings.
 
 The task that fits also drives its connections. Handing each message to the worker's own event
-loop took three times as long.
+loop takes up to twice as long.
 """
 
 import asyncio

@@ -10,7 +10,7 @@ import numpy as np
 from pandas.util import hash_array
 
 from slopewood.arrays import Array, Ints, is_viewable
-from slopewood.data.given import Given
+from slopewood.data.given import Given, check_same_columns
 from slopewood.data.table import Source, open_source
 from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError, DataError
@@ -113,14 +113,9 @@ def agree(facts: Sequence[Facts], where: str) -> dict[str, Form | None]:
     filled = [(index, own.forms) for index, own in enumerate(facts) if own.n_rows] or [
         (0, facts[0].forms)
     ]
-    (first, names), agreed = filled[0], dict[str, Form | None]()
-    for index, forms in filled:
-        for name in sorted(forms.keys() ^ names.keys()):
-            has, lacks = (first, index) if name in names else (index, first)
-            raise DataError(
-                f"{where}partition {has} has the column {name!r}, but partition {lacks} lacks it."
-            )
-    for name in names:
+    check_same_columns({f"partition {index}": forms for index, forms in filled}, where)
+    agreed: dict[str, Form | None] = {}
+    for name in filled[0][1]:
         found = [(index, form) for index, forms in filled if (form := forms[name])]
         for index, form in found:
             if form.kind is not found[0][1].kind:
@@ -178,13 +173,10 @@ def _join_values(parts: Sequence[Values], form: Form | None) -> Values:
     for own in parts:
         gaps.append(~own.present())
         factor = form.ticks_per_second // own.ticks_per_second
-        runs.append(
-            np.zeros(len(own.data), form.dtype)
-            if gaps[-1].all()
-            else own.data * factor
-            if factor > 1
-            else own.data
-        )
+        if gaps[-1].all():
+            runs.append(np.zeros(len(own.data), form.dtype))
+        else:
+            runs.append(own.data * factor if factor > 1 else own.data)
     data, missing = np.concatenate(runs, dtype=form.dtype), np.concatenate(gaps)
     if form.dtype.kind == "f":
         data[missing] = np.nan
@@ -195,12 +187,12 @@ def _join_values(parts: Sequence[Values], form: Form | None) -> Values:
 def join(partitions: Sequence[Partition], forms: dict[str, Form | None], shard: Shard) -> Given:
     """One worker's rows. A frame's columns are joined one at a time, when they are read."""
     tables, *others = zip(*(own.given for own in partitions), strict=True)
-    sources = [*map(open_source, tables)]
     is_floats = all(isinstance(own, np.ndarray) and own.dtype in _FLOATS for own in tables)
     if not shard.any(not is_floats):  # the two ways ask the other shards different things
         whole = tables[0] if len(tables) == 1 else np.concatenate(tables)
         source = open_source(whole if is_viewable(whole) else whole.copy())
     else:
+        sources = [*map(open_source, tables)]
         names, columns = [*forms], [(own.read, _columns(own)) for own in sources]
 
         def read(index: int) -> Values:

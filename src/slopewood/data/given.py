@@ -1,10 +1,11 @@
 """The rows that `fit` is given, as they came."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from slopewood.errors import ParameterError
+from slopewood.errors import DataError, ParameterError
 
 
 class Given(NamedTuple):
@@ -27,6 +28,15 @@ class Given(NamedTuple):
                     raise ParameterError(f"{role} names {name!r}, which is not a column of X.")
                 found[role] = listed
         return found
+
+
+def check_same_columns(parts: Mapping[Any, Mapping[str, Any]], where: str = "") -> None:
+    """Refuse a table whose parts, each under its label, differ in the names of their columns."""
+    first, names = next(iter(parts.items()))
+    for label, own in parts.items():
+        for name in sorted(own.keys() ^ names.keys()):
+            has, lacks = (first, label) if name in names else (label, first)
+            raise DataError(f"{where}{has} has the column {name!r}, but {lacks} lacks it.")
 
 
 def list_eval_sets(eval_set: Any, eval_group: Any) -> list[Given]:

@@ -15,11 +15,11 @@ import polars as pl
 
 from slopewood.arrays import Array
 from slopewood.data.frames import read_series
-from slopewood.data.given import Given
+from slopewood.data.given import Given, check_same_columns
 from slopewood.data.table import Source
 from slopewood.errors import ColumnTypeError, DataError
 
-SUFFIXES = (".parquet", ".pq")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 MOST_HELD_CELLS = 2**26  # a larger table's bins and raw cells are kept in temporary files
 BATCH_CELLS = 2**20
 
@@ -143,13 +143,9 @@ def _family(dtype: pl.DataType) -> str:
 
 def _common_types(schemas: Mapping[Path, pl.Schema]) -> dict[str, pl.DataType]:
     """Each column's type in all files, or an error that names two which disagree."""
-    first, names = next(iter(schemas.items()))
-    for file, schema in schemas.items():
-        for name in sorted(schema.keys() ^ names.keys()):
-            has, lacks = (first, file) if name in names else (file, first)
-            raise DataError(f"{has} has the column {name!r}, but {lacks} lacks it.")
+    check_same_columns(schemas)
     types = {}
-    for name in names:
+    for name in next(iter(schemas.values())):
         found = {own[name]: file for file, own in schemas.items() if own[name] != pl.Null}
         if (
             len(families := {_family(dtype): f"{dtype} in {file}" for dtype, file in found.items()})
@@ -169,7 +165,9 @@ def open_parquet(path: Path) -> Stream:
     files, extras = [path], [dict[str, Any]()]
     if path.is_dir():
         listed = (
-            own for own in path.rglob("*") if own.suffix.lower() in SUFFIXES and own.is_file()
+            own
+            for own in path.rglob("*")
+            if own.suffix.lower() in PARQUET_SUFFIXES and own.is_file()
         )
         shown = (
             own

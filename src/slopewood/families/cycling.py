@@ -118,8 +118,7 @@ def run_stage(
         cycler.keep()
         callbacks.append(_Keeper(cycler, watches[-1]))
     if params.callbacks is not None:
-        functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
-        callbacks.append(UserCallbacks(functions, watches, False, session.clock))
+        callbacks.append(UserCallbacks(params.callbacks, watches, False, session.clock))
     schedule = Schedule(rate_of(settled(params).learning_rate))
     boost(rows, [cycler], schedule, callbacks, History(Ensemble.of(np.zeros(1))), n_rounds, None)
     return [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]

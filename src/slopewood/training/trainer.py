@@ -183,8 +183,8 @@ class Trainer:
         bar.begin(label, None if run.patience else n_rounds, watches[-1] if watches else None)
         callbacks: list[Callback] = [*watches, bar, clock]
         if params.callbacks is not None:
-            functions = [params.callbacks] if callable(params.callbacks) else params.callbacks
-            callbacks.append(UserCallbacks(functions, watches, run.held_out is not None, clock))
+            is_trial = run.held_out is not None
+            callbacks.append(UserCallbacks(params.callbacks, watches, is_trial, clock))
         return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:

@@ -16,9 +16,9 @@ from slopewood.cli.tables.headers import find_columns
 from slopewood.cli.tables.labels import Labels
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.parquet import open_parquet
+from slopewood.data.streams import PARQUET_SUFFIXES
 from slopewood.model.schema import Column, Kind
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
 _LAYOUT_FLAGS = {"separator", "encoding", "pad_rows", "header", "sheet"}
 
 

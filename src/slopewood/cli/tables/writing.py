@@ -10,7 +10,7 @@ from typing import BinaryIO
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
-from slopewood.cli.tables.reader import PARQUET_SUFFIXES
+from slopewood.data.streams import PARQUET_SUFFIXES
 from slopewood.formats import native
 
 Frames = Iterable[pl.DataFrame]
