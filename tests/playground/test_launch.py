@@ -64,7 +64,10 @@ def test_edit_runs_the_students_own_copy_and_their_changes_reach_the_page(open_p
         assert view.losses() == pytest.approx(library_losses(depth=3), abs=1e-4)
         assert printed_numbers(view.copied_python()) == view.losses()
 
-        view.page.locator(".cm-content", has_text="def derivatives").fill(PLAIN_GRADIENT)
+        # marimo builds a cell's editor only once the cell is near the window.
+        cell = view.page.locator(".marimo-cell", has_text="def derivatives")
+        cell.scroll_into_view_if_needed()
+        cell.locator(".cm-content").fill(PLAIN_GRADIENT)
         view.page.keyboard.press("ControlOrMeta+Enter")
         expected = [f"{loss:.4f}" for loss in library_losses(depth=3, newton=False)]
         expect(view.root.locator("[data-loss]")).to_have_text(expected, timeout=FIRST_RUN_MS)
