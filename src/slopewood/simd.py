@@ -17,6 +17,9 @@ from slopewood.jit import CHECKS_BOUNDS, rule
 
 Vector: TypeAlias = Any
 _WORD = ir.IntType(32)
+_CLEAR_LANES_FIRST = bytes(
+    i for bits in range(256) for i in sorted(range(8), key=lambda i: bits >> i & 1)
+)
 
 
 class VectorType(types.Type):
@@ -95,17 +98,22 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, index, vector), emit
 
 
-@primitive
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start to fetch the cache line at a flat index, which may lie outside the array."""
+def _prefetcher(for_writing: bool) -> Callable[..., Any]:
+    def define(_: Any, array: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
+            function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
+            builder.call(function, [pointer, _WORD(int(for_writing)), _WORD(3), _WORD(1)])
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-        builder.call(function, [pointer, _WORD(0), _WORD(3), _WORD(1)])
+        return types.void(array, index), emit
 
-    return types.void(array, index), emit
+    return primitive(define)
+
+
+# Both start to fetch the cache line at a flat index, which may lie outside the array. `claim` also
+# takes it from the other cores that have read it, which a store would otherwise wait for.
+prefetch, claim = _prefetcher(False), _prefetcher(True)
 
 
 @primitive
@@ -166,6 +174,27 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
         return builder.select(args[0], *sides)
 
     return vector(mask, chosen, other), emit
+
+
+@primitive
+def separate(_: Any, vector: Any, mask: Any) -> Any:
+    """Two vectors, which begin with the lanes where a mask of eight is clear, and where set."""
+    both = types.UniTuple(vector, 2)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        table = context.insert_const_bytes(builder.module, _CLEAR_LANES_FIRST, "orders")
+        orders = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
+        bits, parts = builder.zext(builder.bitcast(args[1], ir.IntType(8)), _WORD), []
+        for own in bits, builder.xor(bits, _WORD(255)):
+            order = builder.load(builder.gep(orders, [own]), align=1)
+            order, part = builder.zext(order, ir.VectorType(_WORD, 8)), args[0]
+            for i in map(_WORD, range(8)):  # LLVM makes one permutation of this
+                chosen = builder.extract_element(args[0], builder.extract_element(order, i))
+                part = builder.insert_element(part, chosen, i)
+            parts.append(part)
+        return context.make_tuple(builder, both, parts)
+
+    return both(vector, mask), emit
 
 
 @primitive

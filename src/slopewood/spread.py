@@ -69,14 +69,17 @@ def _work(board: Board, member: int) -> bool:
     n_members, n_done = board[N_MEMBERS], 0
     for turn in range(member, member + n_members):
         at = RANGES + LINE * (turn if turn < n_members else turn - n_members)
+        # Others' tasks are taken from the end, so that the same few move each time.
+        move = 1 if turn == member else -(1 << 32)
         word = _read(board, at)
         while word & 0xFFFFFFFF < word >> 32:
-            word = _add(board, at, 1)
-            if word & 0xFFFFFFFF < word >> 32:
+            word = _add(board, at, move)
+            first, stop = word & 0xFFFFFFFF, word >> 32
+            if first < stop:
                 # The job cannot end while we hold a task, so these two words are its own.
-                call(board[_FUNCTION], board[_ARGUMENTS], word & 0xFFFFFFFF, member)
+                call(board[_FUNCTION], board[_ARGUMENTS], first if move > 0 else stop - 1, member)
                 n_done += 1
-                word += 1
+                word += move
     if n_done:
         _add(board, _UNFINISHED, -n_done)
     return n_done > 0

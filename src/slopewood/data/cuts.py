@@ -7,11 +7,12 @@ bin is the number of edges that it reaches, so NaN falls in bin 0.
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints
-from slopewood.jit import kernel, rule
+from slopewood.jit import kernel, rule, unsigned
 from slopewood.rng import Stream, draw_key, generator, uniform
 from slopewood.shards import WHOLE, Shard
 
 SAMPLE_ROWS = 2**16  # 256 rows a bin place a cut within about 6% of a bin's width
+_FEW_VALUES = 8  # rows for each distinct value, from which NumPy counts ties faster
 
 
 @rule
@@ -24,15 +25,13 @@ def midpoint(low: float, high: float) -> float:
 @kernel
 def _merge_ties(values: Floats, weight: Floats) -> int:
     """Reduce sorted values to distinct ones in place, adding up their weights."""
-    last = 0
-    for i in range(1, len(values)):
-        if values[i] == values[last]:
-            weight[last] += weight[i]
-        else:
-            last += 1
-            values[last] = values[i]
-            weight[last] = weight[i]
-    return min(last + 1, len(values))
+    n_distinct, mass = 0, 0.0
+    for i in range(len(values)):
+        mass += weight[i]
+        if i + 1 == len(values) or values[unsigned(i + 1)] != values[i]:
+            values[unsigned(n_distinct)], weight[unsigned(n_distinct)] = values[i], mass
+            n_distinct, mass = n_distinct + 1, 0.0
+    return n_distinct
 
 
 @kernel
@@ -68,14 +67,20 @@ def _place_edges(values: Floats, weight: Floats, edges: Floats) -> int:
 
 
 def _sorted(values: Array, weight: Floats | None) -> tuple[Floats, Floats]:
-    """Copies without the missing values."""
+    """Copies without the missing values. Ties may have been merged."""
     if weight is None:
-        ordered, mass = np.sort(values), np.ones(len(values))
+        ordered = np.sort(values)
     else:
         order = np.argsort(values, kind="stable")
-        ordered, mass = values[order], weight[order]
-    n_present = np.searchsorted(ordered, ordered.dtype.type(np.nan))
-    return ordered[:n_present].astype(np.float64, copy=False), mass
+        ordered, weight = values[order], weight[order]
+    ordered = ordered[: np.searchsorted(ordered, ordered.dtype.type(np.nan))]
+    if weight is None:
+        is_last = ordered[:-1] != ordered[1:]
+        if _FEW_VALUES * np.count_nonzero(is_last) < len(ordered):
+            lasts = np.append(np.flatnonzero(is_last), len(ordered) - 1)
+            return ordered[lasts].astype(np.float64), np.diff(lasts, prepend=-1.0)
+        weight = np.ones(len(ordered))
+    return ordered.astype(np.float64, copy=False), weight
 
 
 def sorted_edges(values: Floats, weight: Floats, max_bins: int) -> Floats:

@@ -22,7 +22,7 @@ from slopewood.threads import map_threads
 
 MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
 _RECUT_ROWS_PER_BIN = 48
-_WIDE_ROW_BYTES, _RUN_COLUMNS, _MOST_COPIED_ROWS = 256, 8, 2**18
+_WIDE_ROW_BYTES, _RUN_COLUMNS, _MOST_COPIED_ROWS = 256, 16, 2**18
 
 
 @dataclass(frozen=True)

@@ -119,9 +119,9 @@ def category_key(residual: float, hess: float, rules: Rules) -> float:
 
 @rule
 def number_goes_right(bin_: int, cut: int, missing_left: bool) -> bool:
-    """Route a numeric bin. To send missing values right, bin 0 wraps round to the top."""
+    """Route an unsigned bin. To send missing values right, bin 0 wraps round to the top."""
     shift = np.uint64(not missing_left)
-    return bool(np.uint64(bin_) - shift > np.uint64(cut) - shift)
+    return bin_ - shift > np.uint64(cut) - shift
 
 
 @rule

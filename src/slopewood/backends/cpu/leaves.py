@@ -22,10 +22,14 @@ def _sum_block(
     fetch(pairs, 2 * partition.block_starts[block], 2 * partition.block_starts[block + 1])
     for index in range(len(nodes)):
         if not nodes[index].left:
-            total = splat(0.0, 2)
-            for i in range(spans[index, 0], spans[index, 1]):
-                total += load(pairs, 2 * rows[i], 2)
-            store(sums, 2 * (block * len(nodes) + index), total)
+            start, stop = signed(spans[index, 0]), signed(spans[index, 1])
+            even = odd = splat(0.0, 2)  # two sums, so that an addition need not wait for the last
+            for i in range(start, stop - 1, 2):
+                even += load(pairs, 2 * rows[unsigned(i)], 2)
+                odd += load(pairs, 2 * rows[unsigned(i + 1)], 2)
+            if (stop - start) & 1:
+                even += load(pairs, 2 * rows[stop - 1], 2)
+            store(sums, 2 * (block * len(nodes) + index), even + odd)
 
 
 _spread_sums = spread(_sum_block)

@@ -24,9 +24,10 @@ from slopewood.backends.cpu.bins import (
 from slopewood.backends.cpu.packing import Packed, pack_rows
 from slopewood.growth.frontier import N_BATCH, Frontier
 from slopewood.growth.split import category_goes_right, number_goes_right
-from slopewood.jit import by_first_argument, signed, step, unsigned
+from slopewood.jit import by_first_argument, rule, signed, step, unsigned
 from slopewood.predict.walk import goes_right, read_cell
 from slopewood.rng import uniform
+from slopewood.simd import claim, count, load, separate, store, vector
 from slopewood.spread import parallel
 
 RowIds = NDArray[np.uint32]
@@ -34,6 +35,7 @@ SAMPLED, OTHERS = 0, 1
 _BLOCK_ROWS = 16384  # a block's gradients, margins and row numbers fit in L2
 _LEAST_BLOCK_ROWS = 1000
 _MOST_SPANS = 2**22
+_CLAIMED_ROWS = 512  # ahead of those being moved
 
 
 class Partition(NamedTuple):
@@ -148,18 +150,35 @@ _column = by_first_argument(
 )
 
 
+@rule
+def _four_bins(column: Array, origin: int, rows: RowIds, i: int) -> tuple[int, ...]:
+    return (
+        column[unsigned(rows[unsigned(i)] - origin)],
+        column[unsigned(rows[unsigned(i + 1)] - origin)],
+        column[unsigned(rows[unsigned(i + 2)] - origin)],
+        column[unsigned(rows[unsigned(i + 3)] - origin)],
+    )
+
+
 @step
 def partition_rows(
     column: Array, origin: int, split: Record, rows: RowIds, start: int, stop: int, spare: RowIds
 ) -> int:
     """Move the rows that go left to the front, keeping the order; return where the rest begin."""
     cut, missing_left, is_categorical = split.cut, split.missing_left, split.is_categorical
-    n_right = 0
-    for i in range(start, stop):
-        row = rows[unsigned(i)]
+    whole, n_right = start if is_categorical else stop - ((stop - start) & 7), 0
+    # Storing on both sides avoids a branch the CPU cannot predict.
+    for i in range(start, whole, 8):
+        claim(rows, i + _CLAIMED_ROWS)
+        bins = vector(_four_bins(column, origin, rows, i) + _four_bins(column, origin, rows, i + 4))
+        turns = number_goes_right(bins, cut, missing_left)
+        left, right = separate(load(rows, i, 8), turns)
+        store(rows, i - n_right, left)
+        store(spare, n_right, right)
+        n_right += count(turns)
+    for i in range(whole, stop):
+        row = rows[unsigned(i - n_right)] = spare[unsigned(n_right)] = rows[unsigned(i)]
         bin_ = column[unsigned(row - origin)]
-        # Storing on both sides avoids a branch the CPU cannot predict.
-        rows[unsigned(i - n_right)] = spare[unsigned(n_right)] = row
         if is_categorical:
             n_right += category_goes_right(bin_, split)
         else:

@@ -11,7 +11,7 @@ from slopewood.backends.cpu.search import Search, search_tile
 from slopewood.growth.frontier import N_OPEN, Frontier
 from slopewood.growth.sampling import node_features
 from slopewood.growth.split import Rules, category_goes_right, number_goes_right
-from slopewood.jit import rule, signed, step
+from slopewood.jit import rule, signed, step, unsigned
 from slopewood.simd import lane, splat, store
 from slopewood.spread import Board, spread
 
@@ -60,7 +60,7 @@ def _own_gain(
                     left -= bin_sum(pool, at, bin_, bin_size) * category_goes_right(bin_, split)
             else:
                 left = pool[at + split.cut * bin_size]
-                left -= pool[at] * number_goes_right(0, split.cut, split.missing_left)
+                left -= pool[at] * number_goes_right(unsigned(0), split.cut, split.missing_left)
             target = spare + 3 * plane * bin_size + word
             store(pool, target, splat(0.0 if split.cut else left, TILE))
             store(pool, target + bin_size, splat(left, TILE))

@@ -44,7 +44,7 @@ def row_goes_right(bins: Ints, row: int, split: Record) -> bool:
     bin_ = bins[row, split.feature >> 3] >> 8 * (split.feature & 7) & 255
     if split.is_categorical:
         return category_goes_right(bin_, split)
-    return number_goes_right(bin_, split.cut, split.missing_left)
+    return number_goes_right(np.uint64(bin_), split.cut, split.missing_left)
 
 
 @rule
