@@ -102,7 +102,7 @@ def test_no_rows_give_no_predictions():
     assert sw.BoostClassifier(n_estimators=2).fit(X, y > 1).predict_proba(X[:0]).shape == (0, 2)
 
 
-def test_trees_too_deep_for_pieces_are_walked():
+def test_a_very_lopsided_tree():
     """A chain of 600 tests, each of which gives one range of x its own number."""
     x = np.arange(600.0)
     nodes = np.zeros(1199, NODE)

@@ -2,7 +2,7 @@ import numba
 import numpy as np
 
 from slopewood.losses.links import exp
-from slopewood.simd import count, lane, load, store, to_float, to_int, unzip, where
+from slopewood.simd import count, lane, load, separate, store, to_float, to_int, unzip, where
 
 
 def test_vector_operations_match_numpy():
@@ -18,6 +18,20 @@ def test_vector_operations_match_numpy():
     assert run(values, out) == ((even <= odd).sum(), min(even[5], odd[5]))
     np.testing.assert_array_equal(out[:8], np.where(even > odd, even * odd - 1, even.clip(0) / odd))
     np.testing.assert_array_equal(out[8:], np.rint(even * 1e9).astype(int) >> 3 & 1023)
+
+
+def test_separate_puts_each_side_first_for_every_mask():
+    @numba.njit
+    def run(values, mask, out):
+        clear, set_ = separate(load(values, 0, 8), load(mask, 0, 8) > 0)
+        store(out, 0, clear)
+        store(out, 8, set_)
+
+    values, out = np.arange(10, 18, dtype=np.uint32), np.empty(16, np.uint32)
+    for mask in np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1):
+        run(values, mask, out)
+        np.testing.assert_array_equal(out[: 8 - mask.sum()], values[mask == 0])
+        np.testing.assert_array_equal(out[8 : 8 + mask.sum()], values[mask == 1])
 
 
 def test_the_polynomial_exp_is_accurate():

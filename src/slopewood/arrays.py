@@ -14,6 +14,7 @@ Bytes = NDArray[np.uint8]
 Records = Any  # a structured array, whose rows have attributes inside kernels
 Record = Any
 
+FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])  # what kernels read in place
 _CACHE_LINE = 64
 
 
@@ -65,8 +66,7 @@ class SparseMatrix(NamedTuple):
 
 def is_viewable(array: Array) -> bool:
     """Whether `as_matrix` can read this array in place."""
-    is_float = array.dtype == np.float32 or array.dtype == np.float64
-    return is_float and array.flags.aligned and min(array.strides) >= 0
+    return array.dtype in FLOATS and array.flags.aligned and min(array.strides) >= 0
 
 
 def as_matrix(array: Array) -> Matrix:

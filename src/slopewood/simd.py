@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.arrayobj import populate_array
 
 from slopewood.jit import CHECKS_BOUNDS, rule
 
@@ -117,22 +118,43 @@ prefetch, claim = _prefetcher(False), _prefetcher(True)
 
 
 @primitive
-def _touch(_: Any, array: Any, index: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = _checked_address(context, builder, signature, args, 1)
-        # An atomic load is not optimised away.
-        builder.load_atomic(
-            builder.bitcast(pointer, cgutils.voidptr_t), "monotonic", 1, typ=ir.IntType(8)
-        )
+def load_alone(_: Any, array: Any, index: Any) -> Any:
+    """An element's bits, by a load that is never dropped, and keeps its loop out of vectors.
 
-    return types.void(array, index), emit
+    LLVM would vectorise a loop of look-ups with gather instructions, which are slower.
+    """
+    bits = ir.IntType(array.dtype.bitwidth)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _checked_address(context, builder, signature, args, 1)
+        pointer = builder.bitcast(pointer, bits.as_pointer())
+        return builder.load_atomic(pointer, "monotonic", bits.width // 8, typ=bits)
+
+    return types.Integer.from_bitwidth(bits.width)(array, index), emit
 
 
 @rule
 def fetch(array: Any, start: int, stop: int) -> None:
     """Bring a range into the cache. The processor would drop a long run of prefetches."""
     for index in range(start, min(stop, len(array)), 64 // array.itemsize):
-        _touch(array, index)
+        load_alone(array, index)
+
+
+@primitive
+def local_ints(_: Any, size: Any) -> Any:
+    """A small array on the stack, which must not outlive the function that makes it."""
+    if not isinstance(size, types.IntegerLiteral):
+        return None
+    kind = types.Array(types.int64, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, long = context.make_array(kind)(context, builder), ir.IntType(64)
+        data = cgutils.alloca_once(builder, long, size.literal_value)
+        shape, strides = [long(size.literal_value)], [long(8)]
+        populate_array(array, data, shape, strides, itemsize=long(8), meminfo=None)
+        return array._getvalue()
+
+    return kind(size), emit
 
 
 @primitive

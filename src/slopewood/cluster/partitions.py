@@ -9,15 +9,13 @@ import narwhals as nw
 import numpy as np
 from pandas.util import hash_array
 
-from slopewood.arrays import Array, Ints, is_viewable
+from slopewood.arrays import FLOATS, Array, Ints, is_viewable
 from slopewood.data.given import Given, check_same_columns
 from slopewood.data.table import Source, open_source
 from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.schema import Kind
 from slopewood.shards import Shard
-
-_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 
 @dataclass(frozen=True)
@@ -187,7 +185,7 @@ def _join_values(parts: Sequence[Values], form: Form | None) -> Values:
 def join(partitions: Sequence[Partition], forms: dict[str, Form | None], shard: Shard) -> Given:
     """One worker's rows. A frame's columns are joined one at a time, when they are read."""
     tables, *others = zip(*(own.given for own in partitions), strict=True)
-    is_floats = all(isinstance(own, np.ndarray) and own.dtype in _FLOATS for own in tables)
+    is_floats = all(isinstance(own, np.ndarray) and own.dtype in FLOATS for own in tables)
     if not shard.any(not is_floats):  # the two ways ask the other shards different things
         whole = tables[0] if len(tables) == 1 else np.concatenate(tables)
         source = open_source(whole if is_viewable(whole) else whole.copy())

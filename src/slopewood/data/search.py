@@ -7,7 +7,7 @@ from numpy.typing import DTypeLike
 
 from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, aligned_zeros
 from slopewood.jit import kernel, step, unsigned
-from slopewood.simd import count, load
+from slopewood.simd import count, lane, load
 
 MOST_EDGES = 255
 LADDER = 16 + 256  # every sixteenth edge, then all of them, padded with NaN
@@ -62,6 +62,11 @@ def bin_values(
     cells, row_step = matrix.cells, matrix.row_step
     first = start * row_step + column * matrix.column_step
     coarse = load(ladders, ladder * LADDER, 16)
+    if lane(coarse, 0) != lane(coarse, 0):  # so few edges that one comparison does
+        few = load(ladders, ladder * LADDER + 16, 16)
+        for i in range(n_rows):
+            bins[unsigned(at + i)] = count(few <= cells[unsigned(first + i * row_step)])
+        return
     for i in range(n_rows):
         value = cells[unsigned(first + i * row_step)]
         below = 16 * count(coarse <= value)

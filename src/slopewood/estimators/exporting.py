@@ -1,22 +1,21 @@
 """A model in production: one record at a time, or in another format."""
 
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import FLOATS, Array, Floats
 from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, ParameterError
 from slopewood.estimators.predicting import Predicting
 from slopewood.explain.unseen import watched_columns
 from slopewood.formats import export, native
-from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
 from slopewood.predict.records import RecordReader, Unusual
@@ -45,21 +44,29 @@ class _OneRow:
     """What a model keeps for predicting single rows."""
 
     def __init__(self, model: Model) -> None:
-        self.schema = schema = model.schema
-        self._reader = RecordReader(schema, watched_columns(model))
-        self.predictor = RowPredictor(model)
-        self.is_plain = not schema.encoded and schema.offset is None and schema.exposure is None
+        self._reader = RecordReader(schema := model.schema, watched_columns(model))
+        self._predictor = RowPredictor(model)
+        is_plain = not schema.encoded and schema.offset is None and schema.exposure is None
+        self.of_array = self._predictor.margins if is_plain else self._of_raw_array
 
-    def margins(self, X: Any) -> Floats:
-        """Margins (outputs, 1) for a record, or for an array of one row."""
-        cells = self._reader.encode(
-            self._reader.cells_of(X.fields) if type(X) is _Record else X[0].tolist()
-        )
-        return self.predictor.margins(np.array([cells], np.float64), self._reader.offset(cells))
+    def of_record(self, record: _Record) -> Floats:
+        """Margins (outputs, 1)."""
+        return self._of_cells(self._reader.cells_of(record.fields))
+
+    def _of_raw_array(self, X: Array) -> Floats:
+        return self._of_cells(X[0].tolist())
+
+    def _of_cells(self, cells: list[Any]) -> Floats:
+        cells = self._reader.encode(cells)
+        return self._predictor.margins(np.array([cells], np.float64), self._reader.offset(cells))
 
 
-_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
-_KEPT: WeakKeyDictionary[Ensemble, _OneRow] = WeakKeyDictionary()
+_KEPT: dict[int, _OneRow] = {}  # by a model's id, which is found faster than a weak key
+
+
+def _keep(model: Model) -> _OneRow:
+    weakref.finalize(model, _KEPT.pop, id(model), None)
+    return _KEPT.setdefault(id(model), _OneRow(model))
 
 
 def _as_record(record: Any) -> _Record:
@@ -76,17 +83,13 @@ class Exporting(Predicting):
     def _margins(self, X: Any, start_margin: Any) -> Floats:
         model, is_record = self._fitted(), type(X) is _Record
         is_single = is_record or (
-            type(X) is np.ndarray and X.shape == (1, model.schema.n_columns) and X.dtype in _FLOATS
+            type(X) is np.ndarray and X.shape == (1, model.schema.n_columns) and X.dtype in FLOATS
         )
         is_single = is_single and self.device == "cpu"
         if is_single and start_margin is None and not model.needs_start_margin:
-            kept = _KEPT.get(model.ensemble)
-            if kept is None or kept.schema is not model.schema:
-                kept = _KEPT[model.ensemble] = _OneRow(model)
-            if kept.is_plain and not is_record:
-                return kept.predictor.margins(X)
+            kept = _KEPT.get(id(model)) or _keep(model)
             try:
-                return kept.margins(X)
+                return kept.of_record(X) if is_record else kept.of_array(X)
             except Unusual:
                 pass
         return super()._margins(X.as_table(model.schema) if is_record else X, start_margin)

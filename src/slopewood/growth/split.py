@@ -10,7 +10,7 @@ import numpy as np
 
 from slopewood.arrays import Floats, Record
 from slopewood.data.cuts import midpoint
-from slopewood.jit import rule
+from slopewood.jit import rule, unsigned
 
 SPLIT = np.dtype(
     [
@@ -120,8 +120,8 @@ def category_key(residual: float, hess: float, rules: Rules) -> float:
 @rule
 def number_goes_right(bin_: int, cut: int, missing_left: bool) -> bool:
     """Route an unsigned bin. To send missing values right, bin 0 wraps round to the top."""
-    shift = np.uint64(not missing_left)
-    return bin_ - shift > np.uint64(cut) - shift
+    shift = unsigned(not missing_left)
+    return bin_ - shift > unsigned(cut) - shift
 
 
 @rule

@@ -4,17 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, SparseMatrix
+from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Record, SparseMatrix
 from slopewood.data.search import LADDER, bin_values
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
-from slopewood.predict.program import BLOCK, Program
+from slopewood.predict.program import BLOCK, FUSED, Program
 from slopewood.predict.slopes import Slopes, add_linear, fill_block
 from slopewood.predict.walk import read_cell
-from slopewood.simd import fetch, load, splat, store, where
+from slopewood.simd import Vector, load, load_alone, local_ints, prefetch, splat, store, where
 from slopewood.spread import parallel
 
-FUSED = 4  # pieces that share a pass over the margins
-_WIDE_ROW = 64
+_WIDE_ROW_BYTES, _WIDE_RUN = 256, 32  # a column of more wide rows crowds a few sets of the cache
+_WALKERS = 32
+_MOST_EVEN_STEPS = 4  # with so few, some walker is likely to take them all
 
 
 class SparseRows(NamedTuple):
@@ -35,14 +36,23 @@ def sparse_rows(program: Program, matrix: SparseMatrix) -> SparseRows:
 
 
 def _bin_dense(cells: Matrix, program: Program, start: int, n_rows: int, strips: Bytes) -> Matrix:
-    row_step = cells.row_step
-    # Strips read a column at a time, which the processor cannot foresee in wide rows.
-    if cells.column_step == 1 and _WIDE_ROW <= row_step <= 8 * len(program.numeric):
-        fetch(cells.cells, start * row_step, (start + n_rows) * row_step)
-    for pair in range(len(program.numeric)):
-        at = 2 * pair * BLOCK
-        bin_values(cells, program.numeric[pair], start, n_rows, program.ladders, pair, strips, at)
-        store(strips, at + BLOCK, load(strips, at, BLOCK) - 1)
+    n_pairs, row_step, line = len(program.numeric), cells.row_step, 64 // cells.cells.itemsize
+    run = _WIDE_RUN if row_step * cells.cells.itemsize >= _WIDE_ROW_BYTES else BLOCK
+    # The processor cannot foresee the next rows, so each column asks for a share of them.
+    is_all_read = cells.column_step == 1 and row_step <= line * n_pairs
+    share = -(-run * row_step // n_pairs) if is_all_read and n_pairs else 0
+    for first in range(start, start + n_rows, run):
+        size = min(run, start + n_rows - first)
+        ahead = wanted = (first + run) * row_step
+        for pair in range(n_pairs):
+            wanted += share
+            while ahead < wanted:
+                prefetch(cells.cells, ahead)
+                ahead += line
+            column, at = program.numeric[pair], 2 * pair * BLOCK + first - start
+            bin_values(cells, column, first, size, program.ladders, pair, strips, at)
+    for pair in range(n_pairs):
+        store(strips, (2 * pair + 1) * BLOCK, load(strips, 2 * pair * BLOCK, BLOCK) - 1)
     return cells
 
 
@@ -87,41 +97,76 @@ def _mark_categories(
                 strips[unsigned((first + (bit >> 3)) * BLOCK + i)] = 1 << (bit & 7)
 
 
-@step
-def _find_leaves(program: Program, piece: int, strips: Bytes, found: Bytes, at: int) -> None:
-    leaf = splat(np.uint8(0), BLOCK)
-    for index in range(program.test_starts[piece], program.test_starts[piece + 1]):
-        test = program.tests[unsigned(index)]
-        if test.n_masks:
-            hits = splat(np.uint8(0), BLOCK)
-            for entry in range(test.strip, test.strip + test.n_masks):
-                hits |= (
-                    load(strips, program.masks[entry, 0] * BLOCK, BLOCK) & program.masks[entry, 1]
-                )
-            leaf = where((leaf == test.first_leaf) & (hits != 0), test.right_leaf, leaf)
-        else:
-            goes_right = load(strips, test.strip * BLOCK, BLOCK) >= test.cut
-            leaf = where((leaf == test.first_leaf) & goes_right, test.right_leaf, leaf)
-    store(found, at, leaf)
+@rule
+def _hits(program: Program, test: Record, strips: Bytes) -> Vector:
+    """Bytes that are not 0 for the rows that a categorical test sends right."""
+    hits = splat(np.uint8(0), BLOCK)
+    for entry in range(test.strip, test.strip + test.n_masks):
+        hits |= load(strips, program.masks[entry, 0] * BLOCK, BLOCK) & program.masks[entry, 1]
+    return hits
 
 
 @rule
-def _first_leaf(program: Program, piece: int, stop: int) -> int:
+def _turn(place: Vector, goes_right: Vector, test: Record, sets_bits: bool) -> Vector:
+    if sets_bits:
+        return where(goes_right, place + test.right, place)
+    return where((place == test.left) & goes_right, test.right, place)
+
+
+@step
+def _test_rows(program: Program, tree: Record, strips: Bytes, found: Bytes, at: int) -> None:
+    """Write each row's place after a tree's tests to `found[at:]`."""
+    place, sets_bits = splat(np.uint8(0), BLOCK), tree.sets_bits > 0
+    for index in range(tree.first_test, tree.first_mark):
+        test = program.tests[unsigned(index)]
+        if test.n_masks:
+            place = _turn(place, _hits(program, test, strips) != 0, test, sets_bits)
+        else:
+            goes_right = load(strips, test.strip * BLOCK, BLOCK) >= test.cut
+            place = _turn(place, goes_right, test, sets_bits)
+    store(found, at, place)
+
+
+@step
+def _find_leaves(program: Program, tree: Record, strips: Bytes, found: Bytes, places: Ints) -> None:
+    """Write each row's leaf in a tree of any size to `places`."""
+    _test_rows(program, tree, strips, found, 0)
+    for mark in range(tree.stop_test - tree.first_mark):
+        hits = _hits(program, program.tests[tree.first_mark + mark], strips)
+        store(found, (FUSED + mark) * BLOCK, hits)
+    for i in range(BLOCK):
+        places[i] = found[i]
+    steps, may_end_early = program.steps[tree.first_place :], tree.n_steps > _MOST_EVEN_STEPS
+    for first in range(0, BLOCK if tree.n_steps else 0, _WALKERS):
+        moved, n_steps = 1, tree.n_steps
+        while moved and n_steps:
+            moved, n_steps = signed(not may_end_early), n_steps - 1
+            for walker in range(_WALKERS):
+                i = unsigned(first + walker)
+                place = load_alone(places, i)
+                own = steps[unsigned(place)]
+                places[i] = below = signed(own.turn + strips[own.first_byte + i]) >> 8
+                if may_end_early:
+                    moved |= below ^ place
+
+
+@rule
+def _first_place(program: Program, index: int, stop: int) -> int:
     """From `stop` on, this is a leaf of value 0."""
-    return program.leaf_starts[piece if piece < stop else len(program.leaf_starts) - 1]
+    return program.trees[index].first_place if index < stop else len(program.values) - 1
 
 
 @step
 def _add_constants(program: Program, first: int, stop: int, strips: Bytes, sums: Floats) -> None:
-    """Add up to `FUSED` pieces without slopes."""
-    found, values = strips[program.n_strips * BLOCK :], program.leaf_values
+    """Add up to `FUSED` trees without slopes or steps."""
+    found, values = strips[program.n_strips * BLOCK :], program.values
     for turn in range(FUSED):
         if first + turn < stop:
-            _find_leaves(program, first + turn, strips, found, turn * BLOCK)
+            _test_rows(program, program.trees[first + turn], strips, found, turn * BLOCK)
         else:
             store(found, turn * BLOCK, splat(np.uint8(0), BLOCK))
-    a, b = _first_leaf(program, first, stop), _first_leaf(program, first + 1, stop)
-    c, d = _first_leaf(program, first + 2, stop), _first_leaf(program, first + 3, stop)
+    a, b = _first_place(program, first, stop), _first_place(program, first + 1, stop)
+    c, d = _first_place(program, first + 2, stop), _first_place(program, first + 3, stop)
     for i in range(len(sums)):
         total = sums[i] + values[unsigned(a + found[i])]
         total += values[unsigned(b + found[unsigned(i + BLOCK)])]
@@ -149,19 +194,25 @@ def predict_block(
     _mark_categories(program, cells, start, size, strips)
     if slopes is not None:
         fill_block(slopes, cells, start, size, columns)
+    n_rounds, places = len(program.trees) // len(margin), local_ints(BLOCK)
     for output in range(len(margin)):
         sums = margin[output, offset + start : offset + start + size]
-        first, last = program.output_starts[output], program.output_starts[output + 1]
+        first, last = output * n_rounds, (output + 1) * n_rounds
         while first < last:
             stop = min(first + FUSED, last)
-            if slopes is not None:
-                for piece in range(stop - 1, first - 1, -1):
-                    stop = piece if slopes.is_linear[piece] else stop
-                if stop == first:
-                    _find_leaves(program, first, strips, found, 0)
-                    first_leaf = program.leaf_starts[first]
-                    add_linear(slopes, first_leaf, program.leaf_values, found, columns, sums)
-                    first += 1
-                    continue
-            _add_constants(program, first, stop, strips, sums)
-            first = stop
+            for index in range(stop - 1, first - 1, -1):
+                stop = index if program.trees[index].n_steps else stop
+                if slopes is not None:
+                    stop = index if slopes.is_linear[index] else stop
+            if stop > first:
+                _add_constants(program, first, stop, strips, sums)
+            else:
+                tree = program.trees[first]
+                _find_leaves(program, tree, strips, found, places)
+                if slopes is not None:
+                    add_linear(slopes, tree.first_place, program.values, places, columns, sums)
+                else:
+                    values = program.values[tree.first_place :]
+                    for i in range(len(sums)):
+                        sums[i] += values[unsigned(load_alone(places, i))]
+            first = max(stop, first + 1)

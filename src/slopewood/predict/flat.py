@@ -13,6 +13,11 @@ def tree_of_nodes(ensemble: Ensemble) -> Ints:
     return np.repeat(np.arange(ensemble.n_trees), np.diff(ensemble.starts[:, 0]))
 
 
+def by_output(ensemble: Ensemble) -> Ints:
+    """The first output's trees in order, then the second's, and so on."""
+    return np.arange(ensemble.n_trees).reshape(-1, ensemble.n_outputs).T.ravel()
+
+
 def flat_nodes(ensemble: Ensemble) -> Records:
     """A copy of the nodes whose `left` and `first` count from the ensemble's start."""
     nodes = copy_records(ensemble.nodes)

@@ -1,34 +1,32 @@
 """Many walks at once, a level at a time, so that none waits for its own loads or mispredicts.
 
-A walker is one row in one tree. A row is first spread over *slots*, each a column in the form
-that makes some tests a single comparison.
+A walker is one row in one tree. This serves single rows, and tables so wide that turning their
+columns into bytes would cost more than the walks.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Records
-from slopewood.jit import rule, signed, step, unsigned
+from slopewood.jit import rule, signed, unsigned
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.flat import flat_nodes
+from slopewood.predict.flat import by_output, flat_nodes
 from slopewood.predict.walk import leaf_output, read_cell
-from slopewood.simd import reinterpret
+from slopewood.simd import load_alone, local_ints, prefetch
 from slopewood.spread import parallel
 
-WALKERS = 16  # enough to hide a step's latency; more would wait longer for the deepest
-TASK_ROWS = 64 * WALKERS  # many, as each task must fetch every tree anew
-# A slot holds a whole number that sorts as its value does, or else a category's code plus 1.
-_MISSING_LOWEST, _MISSING_HIGHEST, _CODE = range(3)
-_LARGEST = 2**63 - 1
+WALKERS = 32  # enough to hide a step's latency; more would wait longer for the deepest
+_MOST_EVEN_DEPTH = 8  # in such trees, some walker is likely to go all the way
+_MOST_TASK_ROWS = 1024  # many, as each task must fetch every tree anew
+_TASK_BYTES = 2**18  # but its rows, and the next task's, must stay in L2
 
 STEP = np.dtype(
     [
-        ("cut", "i8"),  # a slot goes right from here up; none reaches a leaf's or a list's
-        ("slot", "u4"),
-        ("left", "u4"),  # a leaf is its own
-        ("first_byte", "u4"),  # of a list's bits, which are set for the slots that go right
-        ("last_bit", "u4"),  # which is clear, and stands for all later ones
+        ("threshold", "f8"),  # NaN in a leaf or a list
+        ("column", "u4"),
+        ("turns", "u4"),  # twice the left child, plus 1 if missing goes right; a leaf is its own
     ]
 )
 
@@ -36,91 +34,73 @@ STEP = np.dtype(
 class Steps(NamedTuple):
     """An ensemble's nodes for walking, and in full."""
 
-    slots: Ints  # (slots, 2): column and form
     steps: Records
-    bits: Bytes
-    roots: Ints
+    lists: NDArray[np.uint32]  # (nodes, 2), if any has categories: its first byte and last bit
+    bits: Bytes  # set for each code plus 1 that goes right; a list's last is clear
+    roots: Ints  # (trees, 2): root and depth, output by output
     values: Floats
     nodes: Records
     terms: Records
-    depth: int
 
 
-@rule
-def _sortable(bits: Any) -> Any:
-    """From the bits of a float64 that is not NaN or -0, an int64 with the same order."""
-    return bits ^ (bits >> 63 & _LARGEST)
-
-
-def _list_bits(nodes: Records, codes: Array, lists: Ints, steps: Records) -> Bytes:
-    """Fill in the lists' steps. The first byte is clear, for all other steps."""
-    sizes = nodes["size"][lists]
-    steps["last_bit"][lists] = last_bits = codes[sizes.cumsum() - 1] + 2
+def _list_bits(nodes: Records, codes: Array, has_list: Array) -> tuple[Array, Bytes]:
+    """The first byte is clear, for all other nodes."""
+    lists, sizes = np.zeros((len(nodes) * has_list.any(), 2), np.uint32), nodes["size"][has_list]
+    last_bits = codes[sizes.cumsum() - 1] + 2
     stops = np.cumsum(np.append(1, last_bits // 8 + 1), dtype=np.int64)
-    steps["first_byte"][lists] = firsts = stops[:-1]
-    bits = np.zeros(stops[-1], np.uint8)
-    bits[firsts] = ~nodes["missing_left"][lists]
+    firsts, bits = stops[:-1], np.zeros(stops[-1], np.uint8)
+    lists[np.flatnonzero(has_list)] = np.column_stack([firsts, last_bits])
+    bits[firsts] = ~nodes["missing_left"][has_list]
     set_bits = np.left_shift(1, (codes + 1) % 8).astype(np.uint8)
     np.bitwise_or.at(bits, firsts.repeat(sizes) + (codes + 1) // 8, set_bits)
-    return bits
+    return lists, bits
+
+
+def _depths(left: Array, roots: Ints) -> Ints:
+    depths, trees, level = np.zeros(len(roots), np.int64), np.arange(len(roots)), roots
+    while len(level):
+        is_test = left[level] > 0
+        trees, level = trees[is_test], left[level[is_test]]
+        depths[trees] += 1
+        trees, level = np.append(trees, trees), np.append(level, level + 1)
+    return depths
 
 
 def compile_steps(ensemble: Ensemble) -> Steps:
     """Lay an ensemble out for walking."""
-    nodes = flat_nodes(ensemble)
-    is_test, has_list = nodes["left"] > 0, nodes["size"] > 0
+    nodes, roots = flat_nodes(ensemble), ensemble.starts[by_output(ensemble), 0]
+    is_test = nodes["left"] > 0
+    is_numeric = is_test & (nodes["size"] == 0)
     steps = np.zeros(len(nodes), STEP)
-    steps["left"] = np.where(is_test, nodes["left"], np.arange(len(nodes)))
-    cuts = _sortable((nodes["threshold"] + 0.0).view(np.int64))
-    steps["cut"] = np.where(is_test & ~has_list, cuts, _LARGEST)
-    bits = _list_bits(nodes, ensemble.categories, np.flatnonzero(is_test & has_list), steps)
-    forms = np.select([has_list, nodes["missing_left"]], [_CODE, _MISSING_LOWEST], _MISSING_HIGHEST)
-    wanted = (3 * nodes["column"].astype(np.int64) + forms)[is_test]
-    distinct, steps["slot"][is_test] = np.unique(wanted, return_inverse=True)
-    slots = np.column_stack(np.divmod(distinct, 3))
-    roots = ensemble.starts[:-1, 0].copy()
-    depth, level = 0, roots[is_test[roots]]
-    while len(level):
-        level = np.append(nodes["left"][level], nodes["left"][level] + 1)
-        depth, level = depth + 1, level[is_test[level]]
-    return Steps(slots, steps, bits, roots, nodes["value"].copy(), nodes, ensemble.terms, depth)
-
-
-def count_slots(steps: Steps) -> int:
-    """Slots for a row. Leaves read the first, so there always is one."""
-    return max(len(steps.slots), 1)
-
-
-@step
-def fill_slots(slots: Ints, cells: Matrix, row: int, filled: Ints, at: int) -> None:
-    """Write a row's slots to `filled[at:]`."""
-    filled[at] = 0
-    for slot in range(len(slots)):
-        value, form = read_cell(cells, row, slots[slot, 0]), slots[slot, 1]
-        if form == _CODE:
-            key = int(value) + 1 if value == value else 0
-        else:
-            missing = _LARGEST - 1 if form == _MISSING_HIGHEST else -_LARGEST
-            key = _sortable(reinterpret(value + 0.0)) if value == value else missing
-        filled[unsigned(at + slot)] = key
+    steps["threshold"] = np.where(is_numeric, nodes["threshold"], np.nan)
+    steps["column"] = np.where(is_test, nodes["column"], 0)
+    lefts = np.where(is_test, nodes["left"], np.arange(len(nodes)))
+    steps["turns"] = 2 * lefts + (is_numeric & ~nodes["missing_left"])
+    lists, bits = _list_bits(nodes, ensemble.categories, is_test & ~is_numeric)
+    roots = np.column_stack([roots, _depths(nodes["left"], roots)])
+    return Steps(steps, lists, bits, roots, nodes["value"].copy(), nodes, ensemble.terms)
 
 
 @rule
-def descend(model: Steps, filled: Ints, row_step: int, places: Ints) -> None:
-    """Move each of `WALKERS` from its node in `places` to a leaf."""
-    moved, n_levels, has_lists = 1, model.depth, len(model.bits) > 1
-    while moved and n_levels:
-        moved, n_levels = 0, n_levels - 1
-        for walker in range(WALKERS):
-            place = places[walker]
-            own = model.steps[unsigned(place)]
-            key = filled[unsigned(own.slot + walker * row_step)]
-            turn = signed(key >= own.cut)
+def descend(model: Steps, cells: Matrix, row: int, row_step: int, places: Ints, depth: int) -> None:
+    """Move each walker from its node in `places` to a leaf. The first is at `row`."""
+    moved, has_lists, may_end_early = 1, len(model.lists) > 0, depth > _MOST_EVEN_DEPTH
+    while moved and depth:
+        moved, depth = signed(not may_end_early), depth - 1
+        for walker in range(len(places)):
+            place = unsigned(load_alone(places, walker))
+            own = model.steps[place]
+            value = read_cell(cells, row + walker * row_step, signed(own.column))
+            # This adds 2 from the threshold up, and 1 if either is NaN.
+            turns = signed(own.turns) + (value >= own.threshold) + (not value < own.threshold)
             if has_lists:
-                bit = signed(min(unsigned(key), unsigned(own.last_bit)))
-                turn |= signed(model.bits[unsigned(own.first_byte + (bit >> 3))]) >> (bit & 7) & 1
-            places[walker] = own.left + turn
-            moved |= own.left ^ place
+                first, last = signed(model.lists[place, 0]), float(model.lists[place, 1])
+                code = min(value + 1, last) if value >= 0 else last
+                bit = int(code if value == value else 0.0)
+                turns += signed(model.bits[unsigned(first + (bit >> 3))]) >> (bit & 7) & 1
+            places[walker] = turns >> 1
+            if may_end_early:
+                moved |= turns >> 1 ^ signed(place)
 
 
 @rule
@@ -131,28 +111,37 @@ def output_at(model: Steps, leaf: int, cells: Matrix, row: int) -> float:
     return model.values[unsigned(leaf)]
 
 
+def task_rows(array: Array) -> int:
+    """How many rows `walk_in_step` should take at a time."""
+    return min(max(_TASK_BYTES // array[0].nbytes // WALKERS, 1) * WALKERS, _MOST_TASK_ROWS)
+
+
 @parallel
 def walk_in_step(
     task: int,
     member: int,
     model: Steps,
+    run: int,
     cells: Matrix,
     n_rows: int,
     margin: Floats,
     offset: int,
-    all_filled: Ints,
-    all_places: Ints,
 ) -> None:
-    """Add every tree's output for a run of rows to `margin[:, offset:]`."""
-    start, filled, places = task * TASK_ROWS, all_filled[member], all_places[member]
-    size, row_step = min(TASK_ROWS, n_rows - start), len(filled) // TASK_ROWS
-    for i in range(size):
-        fill_slots(model.slots, cells, start + i, filled, i * row_step)
-    for tree in range(len(model.roots)):
-        sums = margin[tree % len(margin), offset + start : offset + start + size]
-        for first in range(0, size, WALKERS):
-            for i in range(WALKERS):
-                places[i] = model.roots[tree]
-            descend(model, filled[first * row_step :], row_step, places)
-            for i in range(min(WALKERS, size - first)):
-                sums[first + i] += output_at(model, places[i], cells, start + first + i)
+    """Add every tree's output for a `run` of rows to `margin[:, offset:]`."""
+    start, stop, walkers = task * run, min((task + 1) * run, n_rows), local_ints(WALKERS)
+    n_trees, n_cells = len(model.roots), run * cells.row_step
+    # Walks that reach most of a row would miss the cache at each step, so the next run is fetched.
+    is_dense = cells.column_step == 1 and cells.row_step * cells.cells.itemsize < 512 * n_trees
+    for tree in range(n_trees):
+        if is_dense:
+            ahead = stop * cells.row_step + tree * n_cells // n_trees
+            for index in range(ahead, ahead + n_cells // n_trees, 64 // cells.cells.itemsize):
+                prefetch(cells.cells, index)
+        sums = margin[tree * len(margin) // n_trees, offset:]
+        for first in range(start, stop, WALKERS):
+            places = walkers[: min(WALKERS, stop - first)]
+            for i in range(len(places)):
+                places[i] = model.roots[tree, 0]
+            descend(model, cells, first, 1, places, model.roots[tree, 1])
+            for i in range(len(places)):
+                sums[first + i] += output_at(model, load_alone(places, i), cells, first + i)

@@ -10,11 +10,10 @@ import numpy as np
 from slopewood.arrays import Array, Floats, Matrix, SparseMatrix, aligned_zeros, as_matrix
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict import lockstep
-from slopewood.predict.blocks import FUSED, SparseRows, predict_block, sparse_rows
+from slopewood.predict.blocks import SparseRows, predict_block, sparse_rows
 from slopewood.predict.flat import narrowed, tree_columns, with_merged_lines
-from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, count_slots, walk_in_step
-from slopewood.predict.program import BLOCK, Program, compile_program
+from slopewood.predict.lockstep import Steps, compile_steps, task_rows, walk_in_step
+from slopewood.predict.program import BLOCK, FUSED, Program, compile_program
 from slopewood.predict.slopes import STRIDE, Slopes
 from slopewood.predict.walk import TASK_ROWS, walk_rows
 from slopewood.spread import Board
@@ -23,7 +22,6 @@ from slopewood.threads import SOLO, Team, count_threads
 _LEAST_BLOCK_ROWS = 16
 _LEAST_SPARSE_ROWS = 2000  # fewer are made dense, which needs no kernel of its own
 _LEAST_BLOCK_WALKS = 20_000  # fewer walks through a tree are done before a program is compiled
-_MOST_MEAN_LEAVES = 2000  # in larger trees, a walk is faster than trying every test
 _WALKS_PER_THREAD = 400_000  # about twice what starting a thread costs
 _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
 _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
@@ -39,7 +37,8 @@ def _run_program(
     offset: int,
 ) -> None:
     program, slopes = compiled
-    strips = aligned_zeros(n_threads * (program.n_strips + FUSED) * BLOCK, np.uint8)
+    n_strips = program.n_strips + FUSED + program.n_marks
+    strips = aligned_zeros(n_threads * n_strips * BLOCK, np.uint8)
     columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
     rows, scratch = (cells, n_rows, margin, offset), (strips.reshape(n_threads, -1), columns)
     predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, *scratch)
@@ -56,7 +55,7 @@ class Predictor:
         self._ensemble = ensemble
         self._has_no_tests = ensemble.n_trees == len(ensemble.nodes)
         self._n_walks = ensemble.n_trees + len(ensemble.terms) * self._has_no_tests
-        self._programs: dict[np.dtype, tuple[Program, Slopes | None] | None] = {}
+        self._programs: dict[tuple[np.dtype, bool], tuple[Program, Slopes | None] | None] = {}
 
     @staticmethod
     def of(ensemble: Ensemble) -> "Predictor":
@@ -106,7 +105,7 @@ class Predictor:
     ) -> bool:
         """Say whether the rows could be taken as they are."""
         is_many = table.n_rows >= _LEAST_SPARSE_ROWS and not self._has_no_tests
-        if not (compiled := is_many and self._program(np.dtype(np.float64))):
+        if not (compiled := is_many and self._program(np.dtype(np.float64), True)):
             return False
         rows = sparse_rows(compiled[0], cast("SparseMatrix", table.raw()))
         step = max(_WALKS_PER_CALL // self._n_walks, BLOCK * n_threads)
@@ -134,16 +133,12 @@ class Predictor:
         elif compiled := self._program(array.dtype):
             _run_program(board, n_threads, compiled, *rows)
         else:
-            filled = np.zeros((n_threads, lockstep.TASK_ROWS * count_slots(self._steps)), np.int64)
-            places = np.zeros((n_threads, 2 * WALKERS), np.int64)  # a cache line apart
-            walk_in_step(
-                board, -(-n_rows // lockstep.TASK_ROWS), self._steps, *rows, filled, places
-            )
+            run = task_rows(array)
+            walk_in_step(board, -(-n_rows // run), self._steps, run, *rows)
 
-    def _program(self, dtype: np.dtype) -> tuple[Program, Slopes | None] | None:
-        """None where walking is faster than trying every test, or a piece would not fit."""
-        if dtype not in self._programs:
-            ensemble = self._ensemble
-            is_large = len(ensemble.nodes) > 2 * _MOST_MEAN_LEAVES * ensemble.n_trees
-            self._programs[dtype] = None if is_large else compile_program(ensemble, dtype)
-        return self._programs[dtype]
+    def _program(
+        self, dtype: np.dtype, is_sparse: bool = False
+    ) -> tuple[Program, Slopes | None] | None:
+        if (key := (dtype, is_sparse)) not in self._programs:
+            self._programs[key] = compile_program(self._ensemble, *key)
+        return self._programs[key]

@@ -3,9 +3,6 @@
 For a block of rows, each column is first turned into *strips* of one byte a row. A numeric column
 has two for each 254 thresholds: its bins with missing values lowest, and with them highest. A
 categorical column has one for each eight categories, with a bit for each.
-
-A row's leaf is a byte too, so a larger tree is cut into *pieces*. Each has a run of its leaves and
-the tests above them, and gives 0 for the rows that turn away from that run.
 """
 
 from typing import NamedTuple
@@ -15,55 +12,44 @@ from numpy.typing import DTypeLike
 
 from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.data.search import MOST_EDGES, ladders
-from slopewood.jit import kernel
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.flat import flat_nodes, tree_of_nodes
+from slopewood.predict.flat import flat_nodes
+from slopewood.predict.layout import Layout, lay_out
 from slopewood.predict.slopes import Slopes, compile_slopes
 
 BLOCK = 256
-MOST_LEAVES = 256
-_PIECE_LEAVES = 200  # of a larger tree; the other numbers are for the ways that lead elsewhere
+FUSED = 4  # trees that share a pass over the margins, each with a strip for its leaves
+_MOST_PLACES = 2**24
+# What a row costs in nanoseconds: a pair of strips, a test or mask, and a step on the raw cells.
+_PAIR_COST, _TEST_COST, _WALK_COST = 0.5, 0.01, 0.6
 
-# Leaves are numbered from the left. A row stands at the first leaf under its current node.
 TEST = np.dtype(
     [
         ("strip", "i4"),  # for categories, the first of `n_masks` entries in `masks`
         ("n_masks", "i4"),
         ("cut", "u1"),  # bins from this one up go right
-        ("first_leaf", "u1"),
-        ("right_leaf", "u1"),
+        ("left", "u1"),
+        ("right", "u1"),
     ],
     align=True,
 )
+# Adding a row's byte to `turn` carries into the next place, which is above the low byte.
+STEP = np.dtype([("first_byte", "u4"), ("turn", "u4")])
 
 
 class Program(NamedTuple):
-    """Strips to compute, and each piece's tests and leaves, output by output."""
+    """Strips to compute, and the trees as `Layout` has them."""
 
     numeric: Ints  # the column of each pair of strips
     ladders: Array
     categorical: Ints  # (columns, 3): column, first strip, stop strip
     masks: Ints  # (entries, 2): a strip, and its bits that go right
+    trees: Records
     tests: Records
-    test_starts: Ints
-    leaf_values: Floats
-    leaf_starts: Ints
-    output_starts: Ints  # each output's first piece
-    n_strips: int
-
-
-@kernel
-def _number_leaves(nodes: Records, starts: Ints, n_leaves: Ints, first_leaf: Ints) -> None:
-    for tree in range(len(starts) - 1):
-        root, stop = starts[tree, 0], starts[tree + 1, 0]
-        for index in range(stop - 1, root - 1, -1):
-            left = root + nodes[index].left
-            n_leaves[index] = n_leaves[left] + n_leaves[left + 1] if left > root else 1
-        for index in range(root, stop):
-            left = root + nodes[index].left
-            if left > root:
-                first_leaf[left] = first_leaf[index]
-                first_leaf[left + 1] = first_leaf[index] + n_leaves[left]
+    steps: Records  # by place, if any tree has steps
+    values: Floats  # by place, and then a zero
+    n_strips: int  # those of the columns; the leaves' and the marks' follow
+    n_marks: int
 
 
 def _run_starts(*keys: Array) -> Array:
@@ -111,64 +97,33 @@ def _categorical_tests(
     return np.column_stack([columns, stops - n_strips, stops]), masks
 
 
-class _Pieces(NamedTuple):
-    tests: Ints  # the node of each
-    sides: Ints  # (2, tests): the first leaf on the left and on the right, within the piece
-    test_starts: Ints
-    leaves: Ints  # the node of each, or -1 where it stands for other pieces' leaves
-    leaf_starts: Ints
-    output_starts: Ints
+def _steps(layout: Layout, nodes: Records, tests: Records, first_mark: int) -> Records:
+    """Each place's step. A leaf stays where it is."""
+    trees, places = layout.trees, layout.places
+    if not trees["n_steps"].any():
+        return np.zeros(0, STEP)
+    owners = trees.repeat(trees["stop_test"] - trees["first_test"])
+    marks = np.arange(len(owners)) - owners["first_mark"]
+    strips, cuts = tests["strip"].copy(), tests["cut"].astype(np.int64)
+    marked = layout.tests["node"][marks >= 0]
+    strips[marked], cuts[marked] = first_mark + marks[marks >= 0], 1
+    sizes = trees["stop_place"] - trees["first_place"]
+    # A tree's list ends with its nodes in order.
+    shifts = (sizes - 1 - places[trees["stop_place"] - 1]).repeat(sizes)
+    own, lefts = np.arange(len(places)) - trees["first_place"].repeat(sizes), nodes["left"][places]
+    steps = np.zeros(len(places), STEP)
+    steps["first_byte"] = strips[places] * BLOCK
+    steps["turn"] = np.where(lefts, 256 * (lefts + shifts + 1) - cuts[places], 256 * own)
+    return steps
 
 
-def _cut_pieces(ensemble: Ensemble, nodes: Records) -> _Pieces | None:
-    """None if some tree is so deep that a piece has too many leaves."""
-    n_leaves, first_leaf = np.zeros((2, len(nodes)), np.int64)
-    _number_leaves(ensemble.nodes, ensemble.starts, n_leaves, first_leaf)
-    tree, totals = tree_of_nodes(ensemble), n_leaves[ensemble.starts[:-1, 0]]
-    runs = np.where(totals <= MOST_LEAVES, totals, _PIECE_LEAVES)
-    # Leaves are numbered so that a piece's own are those from its number times MOST_LEAVES on.
-    by_output = np.arange(ensemble.n_trees).reshape(-1, ensemble.n_outputs).T
-    stops = np.cumsum(-(-totals // runs)[by_output])
-    first_piece = np.empty(ensemble.n_trees, np.int64)
-    first_piece[by_output.ravel()] = np.append(0, stops[:-1])
-    pieces, ranks = np.divmod(first_leaf, runs[tree])
-    numbers = (first_piece[tree] + pieces) * MOST_LEAVES + ranks
-    spans = (first_leaf + n_leaves - 1) // runs[tree] - pieces + 1
-    if spans.sum() > 2 * len(nodes):
-        return None
-    # Each node is listed once for each piece that it has leaves in.
-    listed = np.arange(len(nodes)).repeat(spans)
-    piece = (
-        numbers[listed] // MOST_LEAVES + np.arange(len(listed)) - (spans.cumsum() - spans)[listed]
-    )
-    is_test = nodes["left"][listed] > 0
-    order = np.argsort(piece[is_test], kind="stable")
-    tests, owners = listed[is_test][order], piece[is_test][order]
-    n_numbers = stops[-1] * MOST_LEAVES
-    sides = [owners * n_numbers + numbers[own] for own in (tests, nodes["left"][tests] + 1)]
-    own_leaves = piece[~is_test] * n_numbers + numbers[listed[~is_test]]
-    reached, places = np.unique(np.concatenate([*sides, own_leaves]), return_inverse=True)
-    leaf_starts = np.searchsorted(reached, np.arange(stops[-1] + 1) * n_numbers)
-    if np.diff(leaf_starts).max() > MOST_LEAVES:
-        return None
-    leaves = np.full(len(reached), -1)
-    leaves[places[2 * len(tests) :]] = listed[~is_test]
-    return _Pieces(
-        tests,
-        places[: 2 * len(tests)].reshape(2, -1) - leaf_starts[owners],
-        np.searchsorted(owners, np.arange(stops[-1] + 1)),
-        leaves,
-        leaf_starts,
-        np.append(0, stops.reshape(by_output.shape)[:, -1]),
-    )
-
-
-def compile_program(ensemble: Ensemble, dtype: DTypeLike) -> tuple[Program, Slopes | None] | None:
-    """The program for cells of one float type, with its linear leaves; None for very deep trees."""
+def compile_program(
+    ensemble: Ensemble, dtype: DTypeLike, is_sparse: bool = False
+) -> tuple[Program, Slopes | None] | None:
+    """The program for cells of one float type, with its linear leaves; None if walks are faster."""
     nodes = flat_nodes(ensemble)
-    if (pieces := _cut_pieces(ensemble, nodes)) is None:
-        return None
-    tests, inner = np.zeros(len(nodes), TEST), np.flatnonzero(nodes["left"])
+    layout = lay_out(ensemble, nodes)
+    trees, tests, inner = layout.trees, np.zeros(len(nodes), TEST), np.flatnonzero(nodes["left"])
     has_list = nodes["size"][inner] > 0
     numeric, edges = _numeric_tests(nodes, inner[~has_list], tests)
     n_strips = 2 * len(numeric)
@@ -177,23 +132,27 @@ def compile_program(ensemble: Ensemble, dtype: DTypeLike) -> tuple[Program, Slop
         codes = ensemble.categories
         categorical, masks = _categorical_tests(nodes, inner[has_list], codes, n_strips, tests)
         n_strips = int(categorical[-1, 2])
-    tests = tests[pieces.tests]
-    tests["first_leaf"], tests["right_leaf"] = pieces.sides
+    made = tests[layout.tests["node"]]
+    made["left"], made["right"] = layout.tests["left"], layout.tests["right"]
+    cost = _TEST_COST * (len(made) + len(masks)) + _PAIR_COST * len(numeric) * (not is_sparse)
+    if cost > _WALK_COST * trees["depth"].sum() or len(layout.places) > _MOST_PLACES:
+        return None
+    is_leaf = nodes["left"][layout.places] == 0
     leaves = {
-        name: np.append(nodes[name], 0)[pieces.leaves]
+        name: np.where(is_leaf, nodes[name][layout.places], 0)
         for name in ("value", "intercept", "first", "size")
-    }
+    } | {"is_leaf": is_leaf}
     program = Program(
         numeric,
         ladders(edges, dtype),
         categorical,
         masks,
-        tests,
-        pieces.test_starts,
+        trees,
+        made,
+        _steps(layout, nodes, tests, n_strips + FUSED),
         np.append(leaves["value"], 0.0),
-        pieces.leaf_starts,
-        pieces.output_starts,
         n_strips,
+        int((trees["stop_test"] - trees["first_mark"]).max()),
     )
     terms = ensemble.terms
-    return program, compile_slopes(leaves, pieces.leaf_starts, terms) if len(terms) else None
+    return program, compile_slopes(leaves, trees["first_place"], terms) if len(terms) else None

@@ -8,19 +8,12 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records
 from slopewood.data.derived import CALENDAR, DAY, LEAST_NONZERO, calendar_part
-from slopewood.jit import kernel, rule, unsigned
+from slopewood.jit import kernel, rule, signed, step, unsigned
 from slopewood.model.model import Model
 from slopewood.model.schema import ARITHMETIC, KEY_BITS, LOOKUPS, Operation, Schema
 from slopewood.predict.flat import tree_columns, with_merged_lines
-from slopewood.predict.lockstep import (
-    WALKERS,
-    Steps,
-    compile_steps,
-    count_slots,
-    descend,
-    fill_slots,
-    output_at,
-)
+from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, descend, output_at
+from slopewood.simd import local_ints
 
 _OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.NONZERO, *LOOKUPS)
 _DIFFERENCE, _SUM, _PRODUCT, _RATIO, _NONZERO = range(len(CALENDAR), len(CALENDAR) + 5)
@@ -93,30 +86,38 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
     return _look_up(recipe, tables, row)
 
 
+@step
+def _add_outputs(model: Steps, cells: Matrix, margin: Floats) -> None:
+    walkers, n_rounds = local_ints(WALKERS), len(model.roots) // len(margin)
+    output, n_left, total = 0, n_rounds, margin[0, 0]
+    for first in range(0, len(model.roots), WALKERS):
+        places, depth = walkers[: min(WALKERS, len(model.roots) - first)], signed(0)
+        for i in range(len(places)):
+            tree = unsigned(first + i)
+            places[i], depth = model.roots[tree, 0], max(depth, model.roots[tree, 1])
+        descend(model, cells, 0, 0, places, depth)
+        for i in range(len(places)):
+            if n_left == 0:
+                margin[output, 0] = total
+                output, n_left, total = output + 1, n_rounds, margin[output + 1, 0]
+            total, n_left = total + output_at(model, places[i], cells, 0), n_left - 1
+    margin[output, 0] = total
+
+
 @kernel
 def _add_trees(
-    model: Steps, tables: Recipes | None, given: Array, n_inputs: int, work: Floats
+    model: Steps, tables: Recipes | None, given: Array, row: Any, margin: Floats
 ) -> None:
-    """`work` has the margins, and then room for the own and derived columns, walkers and slots."""
-    n_outputs = work.shape[0] - n_inputs - WALKERS - max(len(model.slots), 1)
-    margin, row = work[:n_outputs], work[n_outputs:]
-    for column in range(given.shape[1]):
-        row[column] = given[0, column]
+    """With derived columns, `row` has room for all columns; otherwise it is None."""
     if tables is not None:
+        for column in range(given.shape[1]):
+            row[column] = given[0, column]
         for index in range(len(tables.recipes)):
             recipe = tables.recipes[index]
             row[recipe.column] = _derive(recipe, tables, row)
-    cells, scratch, output = Matrix(row, 0, 1), row[n_inputs:].view(np.int64), 0
-    places, filled = scratch[:WALKERS], scratch[WALKERS:]
-    fill_slots(model.slots, cells, 0, filled, 0)
-    for first in range(0, len(model.roots), WALKERS):
-        size = min(WALKERS, len(model.roots) - first)
-        for i in range(WALKERS):
-            places[i] = model.roots[first + min(i, size - 1)]
-        descend(model, filled, 0, places)
-        for i in range(size):
-            margin[unsigned(output)] += output_at(model, places[i], cells, 0)
-            output = output + 1 if output + 1 < len(margin) else 0
+        _add_outputs(model, Matrix(row, 0, 1), margin)
+    else:
+        _add_outputs(model, Matrix(given[0], 0, 1), margin)
 
 
 class RowPredictor:
@@ -126,21 +127,20 @@ class RowPredictor:
         schema, ensemble = model.schema, with_merged_lines(model.ensemble)
         self._steps = compile_steps(ensemble)
         self._recipes = _compile_recipes(schema, tree_columns(ensemble))
-        self._n_inputs, self._n_outputs = schema.n_inputs, ensemble.n_outputs
-        room = np.zeros(schema.n_inputs + WALKERS + count_slots(self._steps))
-        self._work = np.append(ensemble.baseline, room)
+        self._n_inputs, self._baseline = schema.n_inputs, ensemble.baseline[:, None].copy()
         self._compiled: dict[np.dtype, Callable[..., None]] = {}
 
-    def _compile(self, dtype: np.dtype) -> Callable[..., None]:
+    def _compile(self, dtype: np.dtype, row: Floats | None) -> Callable[..., None]:
         """Calling the compiled code itself spares a look at each array's type, which is slow."""
-        steps, tables, work = map(numba.typeof, (self._steps, self._recipes, self._work))
+        steps, tables, *rest = map(numba.typeof, (self._steps, self._recipes, row, self._baseline))
         given = numba.types.Array(numba.from_dtype(dtype), 2, "A", readonly=True, aligned=False)
-        found = cast("Any", _add_trees).compile((steps, tables, given, numba.int64, work))
+        found = cast("Any", _add_trees).compile((steps, tables, given, *rest))
         return self._compiled.setdefault(dtype, found)
 
     def margins(self, cells: Array, offset: float = 0.0) -> Floats:
         """Margins (outputs, 1), from (1, own columns) of float32 or float64 as trees see them."""
-        work = self._work + offset if offset else self._work.copy()
-        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype)
-        add_trees(self._steps, self._recipes, cells, self._n_inputs, work)
-        return work[: self._n_outputs, None]
+        margin = self._baseline + offset if offset else self._baseline.copy()
+        row = self._recipes and np.empty(self._n_inputs)
+        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype, row)
+        add_trees(self._steps, self._recipes, cells, row, margin)
+        return margin

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Records, aligned_zeros
+from slopewood.arrays import Array, Floats, Ints, Matrix, Records, aligned_zeros
 from slopewood.jit import signed, step, unsigned
 from slopewood.predict.flat import linear_intercepts
 from slopewood.predict.walk import read_cell
@@ -23,17 +23,17 @@ class Slopes(NamedTuple):
     leaves: Records
     pairs: Floats  # for each pair, a cache line: both terms' values of each of _FIELDS
     offsets: NDArray[np.uint32]  # of each term's column in a block
-    is_linear: NDArray[np.bool_]  # by piece
+    is_linear: NDArray[np.bool_]  # by tree
 
 
-def compile_slopes(leaves: dict[str, Array], leaf_starts: Ints, terms: Records) -> Slopes:
-    """Lay out the terms of some pieces' leaves, whose `first` counts from the start of `terms`."""
-    sizes, n_leaves = leaves["size"].astype(np.int64), np.diff(leaf_starts)
+def compile_slopes(leaves: dict[str, Array], firsts: Ints, terms: Records) -> Slopes:
+    """Lay out the terms of some trees' leaves, whose `first` counts from the start of `terms`."""
+    sizes, n_places = leaves["size"].astype(np.int64), np.diff(firsts, append=len(leaves["size"]))
     n_pairs = (sizes + 1) // 2
-    # Most leaves of a piece get as many pairs, so that the processor foresees their loop's end.
-    most = np.maximum.reduceat(n_pairs, leaf_starts[:-1])
-    usual = np.minimum(most, -(-np.add.reduceat(n_pairs, leaf_starts[:-1]) // n_leaves) + 1)
-    n_pairs = np.maximum(n_pairs, usual.repeat(n_leaves))
+    # Most leaves of a tree get as many pairs, so that the processor foresees their loop's end.
+    most, n_linear = np.maximum.reduceat(n_pairs, firsts), np.add.reduceat(sizes > 0, firsts)
+    usual = np.minimum(most, -(-np.add.reduceat(n_pairs, firsts) // np.maximum(n_linear, 1)) + 1)
+    n_pairs = np.maximum(n_pairs, usual.repeat(n_places) * leaves["is_leaf"])
     laid_out = np.zeros(len(sizes), LEAF)
     laid_out["intercept"] = linear_intercepts(leaves)
     laid_out["stop"] = n_pairs.cumsum()
@@ -60,9 +60,9 @@ def fill_block(slopes: Slopes, cells: Matrix, start: int, n_rows: int, block: Fl
 
 @step
 def add_linear(
-    slopes: Slopes, first_leaf: int, values: Floats, found: Bytes, block: Floats, sums: Floats
+    slopes: Slopes, first_leaf: int, values: Floats, found: Ints, block: Floats, sums: Floats
 ) -> None:
-    """Add what `leaf_output` gives, for the leaves of one piece that a block's rows have found."""
+    """Add what `leaf_output` gives, for the leaves of one tree that a block's rows have found."""
     pairs, offsets = slopes.pairs, slopes.offsets
     for i in range(len(sums)):
         index = unsigned(first_leaf + found[i])

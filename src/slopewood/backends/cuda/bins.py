@@ -22,7 +22,7 @@ from slopewood.data.features import (
 from slopewood.data.table import Table
 from slopewood.growth.frontier import thresholds_of
 from slopewood.growth.split import category_goes_right, number_goes_right
-from slopewood.jit import rule
+from slopewood.jit import rule, unsigned
 from slopewood.predict.walk import read_cell
 
 TILE, MOST_BINS = 16, 256
@@ -44,7 +44,7 @@ def row_goes_right(bins: Ints, row: int, split: Record) -> bool:
     bin_ = bins[row, split.feature >> 3] >> 8 * (split.feature & 7) & 255
     if split.is_categorical:
         return category_goes_right(bin_, split)
-    return number_goes_right(np.uint64(bin_), split.cut, split.missing_left)
+    return number_goes_right(unsigned(bin_), split.cut, split.missing_left)
 
 
 @rule
