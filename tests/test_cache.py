@@ -42,3 +42,15 @@ def test_kernels_run_where_no_folder_is_writable(package):
         (module.parent / "__pycache__").touch()
     blocked = package / "__pycache__" / "home"
     assert run_python(SCRIPT, package.parent, HOME=blocked, XDG_CACHE_HOME=blocked) == "2.0 0"
+
+
+def test_a_process_that_compiles_nothing_gives_the_same_predictions(tmp_path):
+    script = """
+        import sys, numpy as np, slopewood as sw
+        X = np.random.default_rng(0).normal(size=(3000, 4))
+        model = sw.BoostClassifier(n_estimators=9, linear_leaves=True).fit(X, X[:, 0] > X[:, 1])
+        print(model.predict_proba(X)[:, 0].sum(), model.predict_proba(X[:1])[0, 0])
+        print("numba.np.arraymath" in sys.modules)
+    """
+    first, later = (run_python(script, tmp_path).split() for _ in range(2))
+    assert later == [*first[:2], "False"]

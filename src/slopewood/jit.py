@@ -12,8 +12,10 @@ from typing import Any, TypeVar, cast
 
 import numba
 from llvmlite.binding import Linkage, parse_assembly
+from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.runtime.nrt import rtsys
 from numba.extending import overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -81,6 +83,14 @@ class _KernelCompiler(_LinkOnlyCompiler):
                 gc.enable()
 
 
+class _KernelCache(FunctionCache):
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all its implementations, which only compiling needs."""
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 _INNER = {**OPTIONS, "pipeline_class": _LinkOnlyCompiler, "no_cpython_wrapper": True}
 
 
@@ -109,7 +119,7 @@ def kernel(function: Function, is_brief: bool = False) -> Function:
         function
     )
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
-        compiled.enable_caching()
+        compiled._cache = _KernelCache(function)
         _prune(
             compiled.stats.cache_path, f"{Path(function.__code__.co_filename).stem}.{stem}", digest
         )

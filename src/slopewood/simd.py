@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
-from numba.np.arrayobj import populate_array
 
 from slopewood.jit import CHECKS_BOUNDS, rule
 
@@ -150,8 +149,8 @@ def local_ints(_: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         array, long = context.make_array(kind)(context, builder), ir.IntType(64)
         data = cgutils.alloca_once(builder, long, size.literal_value)
-        shape, strides = [long(size.literal_value)], [long(8)]
-        populate_array(array, data, shape, strides, itemsize=long(8), meminfo=None)
+        layout = {"shape": [long(size.literal_value)], "strides": [long(8)], "itemsize": long(8)}
+        context.populate_array(array, data=data, meminfo=None, **layout)
         return array._getvalue()
 
     return kind(size), emit
