@@ -9,7 +9,7 @@ import slopewood
 
 PACKAGE = Path(slopewood.__file__).parent
 LAYERS = """
-    errors arrays jit simd spread threads rng ordering shards params
+    errors arrays jit simd memory spread threads rng ordering shards params
     model data losses metrics predict growth
     boosting backends formats explain
     training recipes families cluster estimators validation plot

@@ -1,5 +1,6 @@
 """Array types, and the few layouts that kernels accept."""
 
+import math
 import tempfile
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -18,12 +19,12 @@ FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])  # what kernels
 _CACHE_LINE = 64
 
 
-def aligned_zeros(size: int, dtype: DTypeLike) -> Array:
-    """A flat array that starts on a cache line. Pages cost memory only once touched."""
-    n_bytes = size * np.dtype(dtype).itemsize
+def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
+    """An array that starts on a cache line. Pages cost memory only once touched."""
+    n_bytes = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
-    return raw[start : start + n_bytes].view(dtype)
+    return raw[start : start + n_bytes].view(dtype).reshape(shape)
 
 
 def spilled(size: int, dtype: DTypeLike, runs: Iterable[tuple[int, Array]] = ()) -> Array:

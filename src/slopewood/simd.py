@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from slopewood.jit import CHECKS_BOUNDS, rule
+from slopewood.jit import CHECKS_BOUNDS
 
 Vector: TypeAlias = Any
 _WORD = ir.IntType(32)
@@ -48,7 +48,8 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
 
 
-def _checked_address(context: Any, builder: Any, signature: Any, args: Any, width: int) -> Any:
+def checked_address(context: Any, builder: Any, signature: Any, args: Any, width: int) -> Any:
+    """The same for `width` elements, with a check of their bounds if all indices are checked."""
     if CHECKS_BOUNDS:
         size = context.make_array(signature.args[0])(context, builder, args[0]).nitems
         first = context.cast(builder, args[1], signature.args[1], types.intp)
@@ -79,7 +80,7 @@ def load(_: Any, array: Any, index: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(vector).as_pointer()
-        pointer = _checked_address(context, builder, signature, args, vector.width)
+        pointer = checked_address(context, builder, signature, args, vector.width)
         return builder.load(builder.bitcast(pointer, kind), align=1)
 
     return vector(array, index, width), emit
@@ -92,68 +93,10 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = _checked_address(context, builder, signature, args, vector.width)
+        pointer = checked_address(context, builder, signature, args, vector.width)
         builder.store(args[2], builder.bitcast(pointer, args[2].type.as_pointer()), align=1)
 
     return types.void(array, index, vector), emit
-
-
-def _prefetcher(for_writing: bool) -> Callable[..., Any]:
-    def define(_: Any, array: Any, index: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
-            kind = ir.FunctionType(ir.VoidType(), [pointer.type, _WORD, _WORD, _WORD])
-            function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-            builder.call(function, [pointer, _WORD(int(for_writing)), _WORD(3), _WORD(1)])
-
-        return types.void(array, index), emit
-
-    return primitive(define)
-
-
-# Both start to fetch the cache line at a flat index, which may lie outside the array. `claim` also
-# takes it from the other cores that have read it, which a store would otherwise wait for.
-prefetch, claim = _prefetcher(False), _prefetcher(True)
-
-
-@primitive
-def load_alone(_: Any, array: Any, index: Any) -> Any:
-    """An element's bits, by a load that is never dropped, and keeps its loop out of vectors.
-
-    LLVM would vectorise a loop of look-ups with gather instructions, which are slower.
-    """
-    bits = ir.IntType(array.dtype.bitwidth)
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _checked_address(context, builder, signature, args, 1)
-        pointer = builder.bitcast(pointer, bits.as_pointer())
-        return builder.load_atomic(pointer, "monotonic", bits.width // 8, typ=bits)
-
-    return types.Integer.from_bitwidth(bits.width)(array, index), emit
-
-
-@rule
-def fetch(array: Any, start: int, stop: int) -> None:
-    """Bring a range into the cache. The processor would drop a long run of prefetches."""
-    for index in range(start, min(stop, len(array)), 64 // array.itemsize):
-        load_alone(array, index)
-
-
-@primitive
-def local_ints(_: Any, size: Any) -> Any:
-    """A small array on the stack, which must not outlive the function that makes it."""
-    if not isinstance(size, types.IntegerLiteral):
-        return None
-    kind = types.Array(types.int64, 1, "C")
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        array, long = context.make_array(kind)(context, builder), ir.IntType(64)
-        data = cgutils.alloca_once(builder, long, size.literal_value)
-        layout = {"shape": [long(size.literal_value)], "strides": [long(8)], "itemsize": long(8)}
-        context.populate_array(array, data=data, meminfo=None, **layout)
-        return array._getvalue()
-
-    return kind(size), emit
 
 
 @primitive

@@ -7,10 +7,11 @@ import numpy as np
 from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Record, SparseMatrix
 from slopewood.data.search import LADDER, bin_values
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
+from slopewood.memory import load_alone, local_ints, prefetch
 from slopewood.predict.program import BLOCK, FUSED, Program
 from slopewood.predict.slopes import Slopes, add_linear, fill_block
 from slopewood.predict.walk import read_cell
-from slopewood.simd import Vector, load, load_alone, local_ints, prefetch, splat, store, where
+from slopewood.simd import Vector, load, splat, store, where
 from slopewood.spread import parallel
 
 _WIDE_ROW_BYTES, _WIDE_RUN = 256, 32  # a column of more wide rows crowds a few sets of the cache
@@ -36,7 +37,9 @@ def sparse_rows(program: Program, matrix: SparseMatrix) -> SparseRows:
 
 
 def _bin_dense(cells: Matrix, program: Program, start: int, n_rows: int, strips: Bytes) -> Matrix:
-    n_pairs, row_step, line = len(program.numeric), cells.row_step, 64 // cells.cells.itemsize
+    n_pairs = len(program.numeric)
+    row_step = cells.row_step
+    line = 64 // cells.cells.itemsize
     run = _WIDE_RUN if row_step * cells.cells.itemsize >= _WIDE_ROW_BYTES else BLOCK
     # The processor cannot foresee the next rows, so each column asks for a share of them.
     is_all_read = cells.column_step == 1 and row_step <= line * n_pairs
@@ -83,11 +86,9 @@ def _mark_categories(
     program: Program, cells: Matrix | SparseMatrix, start: int, n_rows: int, strips: Bytes
 ) -> None:
     for j in range(len(program.categorical)):
-        column, first, stop = (
-            program.categorical[j, 0],
-            program.categorical[j, 1],
-            program.categorical[j, 2],
-        )
+        column = program.categorical[j, 0]
+        first = program.categorical[j, 1]
+        stop = program.categorical[j, 2]
         for strip in range(first, stop):
             store(strips, strip * BLOCK, splat(np.uint8(0), BLOCK))
         for i in range(n_rows):
@@ -136,7 +137,8 @@ def _find_leaves(program: Program, tree: Record, strips: Bytes, found: Bytes, pl
         store(found, (FUSED + mark) * BLOCK, hits)
     for i in range(BLOCK):
         places[i] = found[i]
-    steps, may_end_early = program.steps[tree.first_place :], tree.n_steps > _MOST_EVEN_STEPS
+    steps = program.steps[tree.first_place :]
+    may_end_early = tree.n_steps > _MOST_EVEN_STEPS
     for first in range(0, BLOCK if tree.n_steps else 0, _WALKERS):
         moved, n_steps = 1, tree.n_steps
         while moved and n_steps:

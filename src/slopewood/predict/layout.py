@@ -106,7 +106,9 @@ def _lay_out_top(
         left = nodes[root + own].left - root
         if height[own] > tree.n_steps:
             test = out.tests[tree.stop_test]
-            test.node, test.left, test.right = root + own, first[own], first[own] + width[left]
+            test.node = root + own
+            test.left = first[own]
+            test.right = first[own] + width[left]
             first[left], first[left + 1] = test.left, test.right
             out.places[tree.first_place + test.left] = root + left
             out.places[tree.first_place + test.right] = root + left + 1

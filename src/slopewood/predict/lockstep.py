@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Records
 from slopewood.jit import rule, signed, unsigned
+from slopewood.memory import load_alone, local_ints, prefetch
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict.flat import by_output, flat_nodes
 from slopewood.predict.walk import leaf_output, read_cell
-from slopewood.simd import load_alone, local_ints, prefetch
 from slopewood.spread import parallel
 
 WALKERS = 32  # enough to hide a step's latency; more would wait longer for the deepest
@@ -45,7 +45,8 @@ class Steps(NamedTuple):
 
 def _list_bits(nodes: Records, codes: Array, has_list: Array) -> tuple[Array, Bytes]:
     """The first byte is clear, for all other nodes."""
-    lists, sizes = np.zeros((len(nodes) * has_list.any(), 2), np.uint32), nodes["size"][has_list]
+    lists = np.zeros((len(nodes) * has_list.any(), 2), np.uint32)
+    sizes = nodes["size"][has_list]
     last_bits = codes[sizes.cumsum() - 1] + 2
     stops = np.cumsum(np.append(1, last_bits // 8 + 1), dtype=np.int64)
     firsts, bits = stops[:-1], np.zeros(stops[-1], np.uint8)
@@ -128,7 +129,9 @@ def walk_in_step(
     offset: int,
 ) -> None:
     """Add every tree's output for a `run` of rows to `margin[:, offset:]`."""
-    start, stop, walkers = task * run, min((task + 1) * run, n_rows), local_ints(WALKERS)
+    start = task * run
+    stop = min((task + 1) * run, n_rows)
+    walkers = local_ints(WALKERS)
     n_trees, n_cells = len(model.roots), run * cells.row_step
     # Walks that reach most of a row would miss the cache at each step, so the next run is fetched.
     is_dense = cells.column_step == 1 and cells.row_step * cells.cells.itemsize < 512 * n_trees

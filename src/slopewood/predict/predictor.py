@@ -38,10 +38,10 @@ def _run_program(
 ) -> None:
     program, slopes = compiled
     n_strips = program.n_strips + FUSED + program.n_marks
-    strips = aligned_zeros(n_threads * n_strips * BLOCK, np.uint8)
+    strips = aligned_zeros((n_threads, n_strips * BLOCK), np.uint8)
     columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
-    rows, scratch = (cells, n_rows, margin, offset), (strips.reshape(n_threads, -1), columns)
-    predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, *scratch)
+    rows = cells, n_rows, margin, offset
+    predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, strips, columns)
 
 
 class Predictor:

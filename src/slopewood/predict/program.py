@@ -110,7 +110,8 @@ def _steps(layout: Layout, nodes: Records, tests: Records, first_mark: int) -> R
     sizes = trees["stop_place"] - trees["first_place"]
     # A tree's list ends with its nodes in order.
     shifts = (sizes - 1 - places[trees["stop_place"] - 1]).repeat(sizes)
-    own, lefts = np.arange(len(places)) - trees["first_place"].repeat(sizes), nodes["left"][places]
+    own = np.arange(len(places)) - trees["first_place"].repeat(sizes)
+    lefts = nodes["left"][places]
     steps = np.zeros(len(places), STEP)
     steps["first_byte"] = strips[places] * BLOCK
     steps["turn"] = np.where(lefts, 256 * (lefts + shifts + 1) - cuts[places], 256 * own)
@@ -123,7 +124,9 @@ def compile_program(
     """The program for cells of one float type, with its linear leaves; None if walks are faster."""
     nodes = flat_nodes(ensemble)
     layout = lay_out(ensemble, nodes)
-    trees, tests, inner = layout.trees, np.zeros(len(nodes), TEST), np.flatnonzero(nodes["left"])
+    trees = layout.trees
+    tests = np.zeros(len(nodes), TEST)
+    inner = np.flatnonzero(nodes["left"])
     has_list = nodes["size"][inner] > 0
     numeric, edges = _numeric_tests(nodes, inner[~has_list], tests)
     n_strips = 2 * len(numeric)

@@ -9,11 +9,11 @@ import numpy as np
 from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records
 from slopewood.data.derived import CALENDAR, DAY, LEAST_NONZERO, calendar_part
 from slopewood.jit import kernel, rule, signed, step, unsigned
+from slopewood.memory import local_ints
 from slopewood.model.model import Model
 from slopewood.model.schema import ARITHMETIC, KEY_BITS, LOOKUPS, Operation, Schema
 from slopewood.predict.flat import tree_columns, with_merged_lines
 from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, descend, output_at
-from slopewood.simd import local_ints
 
 _OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.NONZERO, *LOOKUPS)
 _DIFFERENCE, _SUM, _PRODUCT, _RATIO, _NONZERO = range(len(CALENDAR), len(CALENDAR) + 5)
@@ -127,7 +127,8 @@ class RowPredictor:
         schema, ensemble = model.schema, with_merged_lines(model.ensemble)
         self._steps = compile_steps(ensemble)
         self._recipes = _compile_recipes(schema, tree_columns(ensemble))
-        self._n_inputs, self._baseline = schema.n_inputs, ensemble.baseline[:, None].copy()
+        self._n_inputs = schema.n_inputs
+        self._baseline = ensemble.baseline[:, None].copy()
         self._compiled: dict[np.dtype, Callable[..., None]] = {}
 
     def _compile(self, dtype: np.dtype, row: Floats | None) -> Callable[..., None]:

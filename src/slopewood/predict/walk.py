@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood.jit import by_first_argument, rule, step, unsigned
-from slopewood.simd import fetch
+from slopewood.memory import fetch
 from slopewood.spread import parallel
 
 TASK_ROWS = 256

@@ -86,7 +86,8 @@ class Recipe:
     ) -> None:
         self._session, self._sets, self._plan, self._folds = session, sets, plan, folds
         self._params, self._loss, self._clock = params, session.loss, session.clock
-        self._rate, self._trials_share = plan.rate, _TRIALS_SHARE if plan.refits else 1.0
+        self._rate = plan.rate
+        self._trials_share = _TRIALS_SHARE if plan.refits else 1.0
         self._rules = ColumnRules.of(params, sets[0].table.schema, session.loss)
 
     def _settled(self, settings: dict[str, Any]) -> Params:
@@ -115,21 +116,22 @@ class Recipe:
             finals = {i: refit.result() for i, refit in refits.items()}
         ensemble = blend.blended([*finals.values()], weights[chosen], scale)
         schema, ensemble = derive.pruned(paired.learned(self._session), ensemble)
+        listed = [
+            {
+                "weight": float(weights[i]),
+                "rounds": finals[i].n_rounds if i in finals else 0,
+                judge.name: judge.sign * judge(outputs[i]),
+                "pairs": entrant.bench is not single,
+                **entrant.settings,
+            }
+            for i, entrant in enumerate(entrants)
+        ]
         record = {
             "effort": self._params.effort,
             "scored_on": self._describe_folds(len(judge)),
             "held-out_score": {judge.name: judge.sign * judge(scale * output)},
             "scale": scale,
-            "members": [
-                {
-                    "weight": float(weights[i]),
-                    "rounds": finals[i].n_rounds if i in finals else 0,
-                    judge.name: judge.sign * judge(outputs[i]),
-                    "pairs": entrant.bench is not single,
-                    **entrant.settings,
-                }
-                for i, entrant in enumerate(entrants)
-            ],
+            "members": listed,
             "n_trees": ensemble.n_trees,
         }
         return Fitted(schema, ensemble, entrants[chosen[0]].trial.scores, record)
@@ -137,9 +139,8 @@ class Recipe:
     def _describe_folds(self, n_rows: int) -> str:
         if len(self._sets) > 1:
             return f"the {n_rows:,} rows of eval_set"
-        return f"{n_rows:,} held-out rows" + f" in {len(self._folds)} folds" * (
-            len(self._folds) > 1
-        )
+        folds = f" in {len(self._folds)} folds" if len(self._folds) > 1 else ""
+        return f"{n_rows:,} held-out rows{folds}"
 
     def _single_schema(self) -> Schema:
         train = self._sets[0]
@@ -224,9 +225,8 @@ class Recipe:
         """A refit on all rows if it can be finished; else the folds' own ensembles."""
         trial, plan = entrant.trial, self._plan
         is_long = self._loss.metric == "rmse" and plan.effort.n_members > 1
-        n_rounds = (
-            round(trial.n_rounds / (1 - plan.share) * (_LONGER if is_long else 1)) * is_useful
-        )
+        wanted = trial.n_rounds / (1 - plan.share) * (_LONGER if is_long else 1)
+        n_rounds = round(wanted) if is_useful else 0
         if len(self._sets) == 1 and (plan.refits or not n_rounds) and self._clock.used < 1:
             final = entrant.bench.refit(session, entrant.params, n_rounds)
             if final.n_rounds == n_rounds:

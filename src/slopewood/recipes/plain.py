@@ -11,7 +11,6 @@ from slopewood.errors import ParameterError
 from slopewood.losses.base import Loss
 from slopewood.model.ensemble import Ensemble
 from slopewood.params.shared import Params
-from slopewood.params.usual import settled as settled
 from slopewood.recipes.holdout import choose_holdout
 from slopewood.threads import Team, count_threads
 from slopewood.training.checkpoints import Folder, Store

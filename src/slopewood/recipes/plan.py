@@ -78,9 +78,8 @@ class Plan:
         """The work for all trials, given the cost of the first one's round."""
         effort = self.effort
         most = effort.most_work / (2.2 if self.refits else 1)
-        return min(
-            max(effort.n_rounds / _haste(self.n_outputs) ** 3 * first_cost, effort.least_work), most
-        )
+        wanted = effort.n_rounds / _haste(self.n_outputs) ** 3 * first_cost
+        return min(max(wanted, effort.least_work), most)
 
 
 def _haste(n_outputs: int) -> float:

@@ -86,7 +86,8 @@ class Bench:
     def _scored_table(self, session: Session, fold: int) -> Table:
         with self._lock:
             if fold not in self._scored:
-                table, rows = self._prepare(session, fold)[1][-1].table, self._folds[fold]
+                table = self._prepare(session, fold)[1][-1].table
+                rows = self._folds[fold]
                 if rows is not None:
                     cells = _cells(table, rows)
                     table = Table.match(open_source(cells), Schema(cells.shape[1]), "")

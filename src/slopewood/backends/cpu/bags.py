@@ -11,10 +11,6 @@ from slopewood.threads import Team
 _BLOCK_CELLS = 2**13
 
 
-def _vectors(n_lines: int, size: int) -> Floats:
-    return aligned_zeros(n_lines * size, np.float64).reshape(n_lines, size)
-
-
 class Bags:
     """To the loss, each row in each bag is a row of its own.
 
@@ -34,11 +30,11 @@ class Bags:
         self._shares = is_scored / is_scored.sum(axis=(0, 2), keepdims=True)
         weight = is_used * (1.0 if truth.weight is None else truth.weight[:, None])
         copies = Truth(np.tile(truth.y.repeat(LANES, axis=1), n_sets), weight.ravel())
-        self._margin = _vectors(len(margin), len(copies))
+        self._margin = aligned_zeros((len(margin), len(copies)), np.float64)
         self._by_bag[:] = margin[:, None, :, None]
         block_starts = np.append(np.arange(0, len(copies), _BLOCK_CELLS), len(copies))
         self._gradients = Gradients(
-            pairs=_vectors(len(margin), 2 * len(copies)),
+            pairs=aligned_zeros((len(margin), 2 * len(copies)), np.float64),
             peaks=np.zeros((len(margin), len(block_starts) - 1, 2)),
             weight=read_only(weight.ravel()),
             block_starts=block_starts,
@@ -46,7 +42,8 @@ class Bags:
         self.compute_gradients = gradient_pass(
             team.board, loss, copies, self._margin, self._gradients, 0
         )
-        self._change = _vectors(1 if self.n_tasks == 1 else team.size, n_rows * LANES)
+        n_threads = 1 if self.n_tasks == 1 else team.size
+        self._change = aligned_zeros((n_threads, n_rows * LANES), np.float64)
 
     @property
     def _by_bag(self) -> Floats:
@@ -65,8 +62,8 @@ class Bags:
     def workspace(self, n_cells: int) -> Work:
         """Room for terms of up to so many cells."""
         n_threads = len(self._change)
-        sums = _vectors(n_threads, 2 * LANES * (n_cells + 1))
-        return Work(sums, _vectors(n_threads, LANES * n_cells), self._change)
+        sums = aligned_zeros((n_threads, 2 * LANES * (n_cells + 1)), np.float64)
+        return Work(sums, aligned_zeros((n_threads, LANES * n_cells), np.float64), self._change)
 
     def take_steps(self, terms: Terms, plan: Plan, work: Work) -> None:
         """Add a round's steps to the terms' tables and to the margins."""

@@ -136,11 +136,9 @@ def _fill_panels(
     stop = min(n_train, (task + 1) * _TASK_ROWS)
     for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
         for first in range(0, len(features), QUAD):
-            panel, a, b = (
-                first // PANEL,
-                columns[features[first]],
-                columns[features[min(first + 1, last)]],
-            )
+            panel = first // PANEL
+            a = columns[features[first]]
+            b = columns[features[min(first + 1, last)]]
             c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
             stride = panel_stride(width, panel) // QUAD
             origin = (panel * PANEL * n_train + first % PANEL) // QUAD

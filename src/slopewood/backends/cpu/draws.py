@@ -62,8 +62,11 @@ class Drawer:
 
     def __init__(self, board: Board, source: Gradients, shard: Shard) -> None:
         n_rows = shard.sum(source.pairs.shape[1] // 2)
-        self._shard, self._probes = shard, shard.find(np.arange(0, n_rows, chance_stride(n_rows)))
-        self._board, self._source, self._kept = board, source, np.zeros(source.pairs.shape[1] // 2)
+        self._shard = shard
+        self._probes = shard.find(np.arange(0, n_rows, chance_stride(n_rows)))
+        self._board = board
+        self._source = source
+        self._kept = np.zeros(source.pairs.shape[1] // 2)
         pairs = aligned_zeros(source.pairs.size, np.float64).reshape(source.pairs.shape)
         self._drawn = Gradients(
             pairs, source.peaks.copy(), read_only(self._kept), source.block_starts
@@ -71,7 +74,9 @@ class Drawer:
 
     def draw(self, draw: Draw) -> Gradients:
         """Sample the source's current gradients."""
-        board, source, n_blocks = self._board, self._source, self._source.peaks.shape[1]
+        board = self._board
+        source = self._source
+        n_blocks = self._source.peaks.shape[1]
         groups = np.empty(0, np.int64) if draw.groups is None else draw.groups
         if draw.by_gradient:
             peaks = self._shard.max(source.peaks.max(axis=(0, 1)))

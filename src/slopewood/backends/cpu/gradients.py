@@ -64,15 +64,11 @@ def _pointwise(
 ) -> None:
     start, stop = gradients.block_starts[block], gradients.block_starts[block + 1]
     for output in range(len(margins)):
-        y, margin = (
-            targets[output * len(targets) // len(margins), start:stop],
-            margins[output, start:],
-        )
-        pairs, first, second = (
-            gradients.pairs[output, 2 * start :],
-            settings[output, 0],
-            settings[output, 1],
-        )
+        y = targets[output * len(targets) // len(margins), start:stop]
+        margin = margins[output, start:]
+        pairs = gradients.pairs[output, 2 * start :]
+        first = settings[output, 0]
+        second = settings[output, 1]
         for i in range(len(y)):
             pairs[2 * i], pairs[2 * i + 1] = _derivatives(y[i], margin[i], first, second)
     weigh(gradients, block)
@@ -93,10 +89,8 @@ def _sum_roots(
     start, stop = gradients.block_starts[block], gradients.block_starts[block + 1]
     weight = gradients.weight[start:stop]
     for output in range(len(margins)):
-        y, margin = (
-            targets[output * len(targets) // len(margins), start:stop],
-            margins[output, start:],
-        )
+        y = targets[output * len(targets) // len(margins), start:stop]
+        margin = margins[output, start:]
         total = 0.0
         for i in range(len(y)):
             total += math.sqrt(abs(y[i] - margin[i])) * (weight[i] if len(weight) else 1.0)
@@ -112,11 +106,9 @@ def _multiclass(
         stop = min(start + _RUN, gradients.block_starts[block + 1])
         softmax(margins, start, stop, chances)
         for k in range(n_classes):
-            y, own, pairs = (
-                targets[k * is_soft, start:stop],
-                chances[k],
-                gradients.pairs[k, 2 * start :],
-            )
+            y = targets[k * is_soft, start:stop]
+            own = chances[k]
+            pairs = gradients.pairs[k, 2 * start :]
             for i in range(len(y)):
                 share = y[i] if is_soft else 1.0 if y[i] == k else 0.0
                 pairs[2 * i], pairs[2 * i + 1] = softmax_derivatives(share, own[i], n_classes)
@@ -138,10 +130,8 @@ def gradient_pass(
         return lambda _: _multiclass(board, n_blocks, gradients, y, margin, scratch)
     if isinstance(loss, Pointwise):
         run, settings = _pointwise_kernel(type(loss).derivatives), loss.settings(truth)
-        rows, sums = (
-            (gradients, read_only(loss.targets(truth)), margin),
-            np.empty((len(margin), n_blocks)),
-        )
+        rows = (gradients, read_only(loss.targets(truth)), margin)
+        sums = np.empty((len(margin), n_blocks))
         mass = truth.shard.sum(len(truth) if truth.weight is None else truth.weight.sum())
 
         def run_rule(_: int) -> None:

@@ -2,9 +2,10 @@
 
 from slopewood.arrays import Array, Ints
 from slopewood.backends.cpu.bins import Bins
-from slopewood.backends.cpu.expand import SEARCH_ROWS, Plan, find_splits
+from slopewood.backends.cpu.expand import find_splits
 from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms
+from slopewood.backends.cpu.jobs import SEARCH_ROWS, Plan
 from slopewood.backends.cpu.packing import Packed
 from slopewood.backends.cpu.partition import Partition, split_batch
 from slopewood.backends.cpu.search import Search

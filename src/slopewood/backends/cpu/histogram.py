@@ -23,7 +23,8 @@ from slopewood.backends.cpu.bins import (
 from slopewood.backends.cpu.packing import CHUNK, COUNT_BITS, Packed
 from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
-from slopewood.simd import Vector, lane, load, prefetch, splat, store, to_float, unzip, vector
+from slopewood.memory import prefetch
+from slopewood.simd import Vector, lane, load, splat, store, to_float, unzip, vector
 
 AHEAD = 24  # rows between a prefetch and its use
 _WIDE_TILE = 2 * TILE
@@ -189,10 +190,13 @@ def fill(
 ) -> None:
     """Write one panel's tiles of the histogram at `at`, over a range of a node's sampled rows."""
     pool, starts, bin_size = histograms.pool, histograms.tile_starts, histograms.bin_size
-    cells, chunk, n_planes = histograms.cells[member], histograms.chunks[member], len(packed.words)
+    cells = histograms.cells[member]
+    chunk = histograms.chunks[member]
+    n_planes = len(packed.words)
+    cursor = signed(0), rows[0]
     for done in range(rows[0], max(rows[1], rows[0] + 1), CHUNK):
         n_rows = min(CHUNK, rows[1] - done)
-        gather_rows(partition, node, done, n_rows, chunk)
+        cursor = gather_rows(partition, node, cursor, n_rows, chunk)
         for plane in range(n_planes):
             _add_rows(
                 bins, tiles, chunk, n_rows, packed.words[plane], packed.is_wide, starts, cells

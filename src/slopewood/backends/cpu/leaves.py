@@ -6,9 +6,10 @@ from slopewood.arrays import Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood.backends.cpu.partition import SAMPLED, Partition, RowIds
 from slopewood.growth.values import quantile_rank
 from slopewood.jit import kernel, signed, step, unsigned
+from slopewood.memory import fetch
 from slopewood.ordering import select
 from slopewood.predict.walk import fetch_rows, read_cell, term_output
-from slopewood.simd import fetch, lane, load, splat, store
+from slopewood.simd import lane, load, splat, store
 from slopewood.spread import Board, parallel, spread
 
 RUN = 256  # rows whose cells stay in L1 from one term to the next
@@ -149,11 +150,9 @@ def add_leaves(
         spans = partition.spans[first_block + block, group]
         for index in range(len(nodes)):
             leaf = nodes[index]
-            value, start, stop = (
-                leaf.value,
-                signed(spans[index, 0]),
-                signed(spans[index, 0 if leaf.left else 1]),
-            )
+            value = leaf.value
+            start = signed(spans[index, 0])
+            stop = signed(spans[index, 0 if leaf.left else 1])
             if raw is not None:
                 while leaf.size and start < stop:
                     run = rows[start : min(start + RUN, stop)]

@@ -45,7 +45,8 @@ def _standardise(
     mean = (scaled * mass).sum() / mass.sum()
     deviation = unit * np.sqrt(((scaled - mean) ** 2 * mass).sum() / mass.sum()) or 1.0
     centre = term["centre"] = 0.0 if zero_mass else low + unit * mean
-    reach, far = max(high - centre, centre - low) / deviation, min(_FAR * deviation, 1e300)
+    reach = max(high - centre, centre - low) / deviation
+    far = min(_FAR * deviation, 1e300)
     term["low"], term["high"] = (low, high) if is_clamped else (centre - far, centre + far)
     np.clip(values, term["low"], term["high"], out=values)
     values -= centre
@@ -66,15 +67,15 @@ def standardise(
     else:
         picked = stack_sparse(tables)[:, columns]
         picked.sort_indices()
-        cells, rows, starts = (
-            picked.data,
-            picked.indices.astype(np.int64),
-            picked.indptr.astype(np.int64),
-        )
+        cells = picked.data
+        rows = picked.indices.astype(np.int64)
+        starts = picked.indptr.astype(np.int64)
     terms, (deviations, reaches) = np.zeros(len(columns), TERM), np.ones((2, len(columns)))
     terms["column"], whole, n_counted = columns, weight.sum(), np.count_nonzero(weight)
     for j, column in enumerate(columns.tolist()):
-        values, mass, zero_mass = cells[starts[j] : starts[j + 1]][:n_rows], weight, 0.0
+        values = cells[starts[j] : starts[j + 1]][:n_rows]
+        mass = weight
+        zero_mass = 0.0
         if train.sparse is None:
             np.concatenate([table.column(column) for table in tables], out=values)
         else:

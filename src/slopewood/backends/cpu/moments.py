@@ -16,8 +16,9 @@ from slopewood.growth.linear import (
     new_moments,
 )
 from slopewood.jit import signed, step, unsigned
+from slopewood.memory import fetch
 from slopewood.predict.walk import fetch_rows, read_cell
-from slopewood.simd import fetch, lane, load, splat, store, total
+from slopewood.simd import lane, load, splat, store, total
 from slopewood.spread import Board, parallel
 
 _WIDTH = 8
@@ -94,11 +95,8 @@ def _add_run(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int
     for j in range(size):
         column, matrix_row = FIRST_COLUMN + j * RUN, at + VECTORS + size * (j + 1)
         for i in range(0, padded, _WIDTH):
-            store(
-                scratch,
-                _WEIGHTED + i,
-                load(scratch, _HESS + i, _WIDTH) * load(scratch, column + i, _WIDTH),
-            )
+            weighted = load(scratch, _HESS + i, _WIDTH) * load(scratch, column + i, _WIDTH)
+            store(scratch, _WEIGHTED + i, weighted)
         terms[j].slope += _dot(scratch, signed(_HESS), column, padded)
         sums[at + VECTORS + j] += _dot(scratch, signed(_GRAD), column, padded)
         for k in range(j + 1):
@@ -120,7 +118,8 @@ def _sum_moments(
     scratch: Floats,
 ) -> None:
     """Fill one leaf's moments over one stretch of blocks, and its terms' centres and ranges."""
-    (stretch, index), n_blocks = divmod(task, len(nodes)), whole.n_train_blocks // len(sums)
+    stretch, index = divmod(task, len(nodes))
+    n_blocks = whole.n_train_blocks // len(sums)
     first = stretch * n_blocks
     partition = Partition(
         whole.rows, whole.block_starts[first:], whole.spans[first:], whole.spare, n_blocks
@@ -134,9 +133,10 @@ def _sum_moments(
         return
     own = terms[stretch, leaf.first : leaf.first + leaf.size]
     size = count_rows(partition, index) if leaf.size else 0
+    cursor = signed(0), signed(0)
     for done in range(0, size, RUN):
         n_rows = min(RUN, size - done)
-        gather_rows(partition, index, done, n_rows, rows)
+        cursor = gather_rows(partition, index, cursor, n_rows, rows)
         n_kept = _copy_run(raw, pairs, rows, n_rows, own, scratch[member])
         if n_kept:
             _add_run(scratch[member], n_kept, own, sums[stretch], at)
@@ -162,7 +162,7 @@ class MomentSummer:
         """Every leaf's moments."""
         moments, n_threads = new_moments(nodes), len(self._chunks)
         if (size := FIRST_COLUMN + RUN * moments.most_terms) > self._scratch.shape[1]:
-            self._scratch = aligned_zeros(n_threads * size, np.float64).reshape(n_threads, -1)
+            self._scratch = aligned_zeros((n_threads, size), np.float64)
         n_rows, parts, sums = len(pairs) // 2, terms[None], moments.sums[None]
         n_stretches = 1
         if n_rows > _CACHED_ROWS:
@@ -171,7 +171,8 @@ class MomentSummer:
             self._sums = self._sums if len(self._sums) else np.empty(_MOST_SUMS)
         if n_stretches > 1:
             sums = self._sums[: n_stretches * sums.size].reshape(n_stretches, -1)
-            sums[:], parts = 0.0, np.tile(terms.view(np.uint8), (n_stretches, 1)).view(terms.dtype)
+            sums[:] = 0.0
+            parts = np.tile(terms.view(np.uint8), (n_stretches, 1)).view(terms.dtype)
         rows = partition, nodes, parts, raw, pairs, moments.starts, sums
         _sum_moments(board, n_stretches * len(nodes), *rows, self._chunks, self._scratch)
         for part in range(n_stretches if n_stretches > 1 else 0):

@@ -25,9 +25,10 @@ from slopewood.backends.cpu.packing import Packed, pack_rows
 from slopewood.growth.frontier import N_BATCH, Frontier
 from slopewood.growth.split import category_goes_right, number_goes_right
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
+from slopewood.memory import claim
 from slopewood.predict.walk import goes_right, read_cell
 from slopewood.rng import uniform
-from slopewood.simd import claim, count, load, separate, store, vector
+from slopewood.simd import count, load, separate, store, vector
 from slopewood.spread import parallel
 
 RowIds = NDArray[np.uint32]
@@ -54,7 +55,8 @@ def new_partition(table_sizes: Sequence[int], n_nodes: int, n_threads: int) -> P
     wanted = max(-(-n_train // _BLOCK_ROWS), min(n_train // (2 * _LEAST_BLOCK_ROWS) + 1, 16))
     while n_blocks < wanted and n_blocks * n_nodes <= _MOST_SPANS:
         n_blocks *= 2
-    starts, n_rows = [block * n_train // n_blocks for block in range(n_blocks)], n_train
+    starts = [block * n_train // n_blocks for block in range(n_blocks)]
+    n_rows = n_train
     for size in table_sizes[1:]:
         starts += range(n_rows, n_rows + size, max(n_train // n_blocks, _BLOCK_ROWS))
         n_rows += size
@@ -115,10 +117,8 @@ def _panel_column(
     bins: PanelBins, feature: int, start: int, stop: int, scratch: Array
 ) -> tuple[Array, int]:
     panel = feature // PANEL
-    first, stride = (
-        panel * PANEL * bins.n_rows + feature % PANEL,
-        panel_stride(bins.width, panel),
-    )
+    first = panel * PANEL * bins.n_rows + feature % PANEL
+    stride = panel_stride(bins.width, panel)
     return bins.panels[first::stride], signed(0)
 
 
@@ -247,15 +247,20 @@ def count_rows(partition: Partition, node: int) -> int:
 
 
 @step
-def gather_rows(partition: Partition, node: int, skip: int, size: int, out: RowIds) -> None:
-    """Copy `size` of a node's sampled rows, after the first `skip`, from all blocks."""
-    rows, n_out = partition.rows, 0
-    for block in range(partition.n_train_blocks):
-        start = signed(partition.spans[block, SAMPLED, node, 0])
-        length = partition.spans[block, SAMPLED, node, 1] - start
-        skipped = min(skip, length)
-        taken = min(length - skipped, size - n_out)
+def gather_rows(
+    partition: Partition, node: int, cursor: tuple[int, int], size: int, out: RowIds
+) -> tuple[int, int]:
+    """Copy `size` of a node's sampled rows; return the cursor for the next.
+
+    A cursor is a block, and how many of the node's rows to skip from its start on.
+    """
+    rows, (block, skip), n_out = partition.rows, cursor, 0
+    while n_out < size:
+        start = partition.spans[block, SAMPLED, node, 0] + skip
+        n_left = partition.spans[block, SAMPLED, node, 1] - start
+        taken = max(min(n_left, size - n_out), 0)
         for i in range(taken):
-            out[unsigned(n_out + i)] = rows[unsigned(start + skipped + i)]
-        skip -= skipped
+            out[unsigned(n_out + i)] = rows[unsigned(start + i)]
         n_out += taken
+        block, skip = (block, skip + taken) if taken < n_left else (block + 1, taken - n_left)
+    return block, skip

@@ -1,11 +1,7 @@
 """Passes over the rows for a monotone column's curve."""
 
 from slopewood.arrays import Floats, Ints, Matrix, SparseMatrix
-from slopewood.growth.ramps import (
-    Curve,
-    add_to_ramp,
-    place_on_ramp,
-)
+from slopewood.growth.ramps import Curve, add_to_ramp, place_on_ramp
 from slopewood.predict.walk import read_cell
 from slopewood.spread import parallel
 

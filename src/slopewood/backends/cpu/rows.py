@@ -43,8 +43,6 @@ from slopewood.predict.predictor import Predictor
 from slopewood.threads import Team
 
 _CELLS_PER_CALL = 2**28  # returning to Python this often lets Ctrl-C through
-
-
 _PACKED_SHARE = 0.8  # below this share of the columns, packing a tree's own saves time
 
 
@@ -80,49 +78,57 @@ class CpuRows:
         growth: Growth,
         seed: int,
     ) -> None:
-        self._team, self._board, self._binned, self._bins = team, team.board, binned, binned.bins
+        self._team, self._board = team, team.board
+        self._binned, self._bins = binned, binned.bins
         self._truth, self._margin, self._growth = truth, margin, growth
-        policy, features, n_train = growth.policy, binned.features, len(truth)
-        n_nodes, self._n_rows = 2 * policy.max_leaves - 1, truth.shard.sum(n_train)
-        self._partition = new_partition(
-            [table.n_rows for table in binned.tables], n_nodes, team.size
-        )
-        self._n_blocks, n_train_blocks = len(self._partition.spans), self._partition.n_train_blocks
-        self._has_extras = growth.limits.is_active or growth.choices.differ_by_node
-        self._has_extras |= growth.has_random_cuts or growth.n_planes > 1 or growth.is_general
-        self._extras: Extras | None = None
-        self._packs_trees = (
-            isinstance(self._bins, DenseBins) and growth.choices.shares[0] < _PACKED_SHARE
-        )
-        if isinstance(self._bins, DenseBins) and binned.is_narrowed:
-            pack(team.board, self._bins, np.arange(len(features)))
-        binned.is_narrowed = self._packs_trees
-        layout = growth.rules.least_count > 0, growth.n_planes, self._has_extras, team.size
-        self._plan, self._histograms, self._search = new_workspace(
-            features, self._bins, self._n_rows, policy, *layout, self._exchange
-        )
-        self._whole = self._histograms, self._search
+        self._n_rows = truth.shard.sum(len(truth))
+        n_nodes = 2 * growth.policy.max_leaves - 1
+        n_outputs = len(margin)
+        n_train = len(truth)
+        sizes = [table.n_rows for table in binned.tables]
+        self._partition = new_partition(sizes, n_nodes, team.size)
+        self._n_blocks = len(self._partition.spans)
+        n_train_blocks = self._partition.n_train_blocks
         self._gradients = self._sampled = Gradients(
-            pairs=aligned_zeros(len(margin) * 2 * n_train, np.float64).reshape(len(margin), -1),
-            peaks=np.zeros((len(margin), n_train_blocks, 2)),
+            pairs=aligned_zeros((n_outputs, 2 * n_train), np.float64),
+            peaks=np.zeros((n_outputs, n_train_blocks, 2)),
             weight=read_only(np.empty(0) if truth.weight is None else truth.weight),
             block_starts=self._partition.block_starts,
         )
         self._derive = gradient_pass(team.board, loss, truth, margin, self._gradients, seed)
-        self._words = aligned_zeros(growth.n_planes * 2 * n_train, np.int64).reshape(
-            growth.n_planes, -1
-        )
+        self._words = aligned_zeros((growth.n_planes, 2 * n_train), np.int64)
         self._sums = np.zeros(2 * n_train_blocks * n_nodes)
-        self._totals, self._level = np.zeros((team.size, RUN)), None
-        if policy.is_symmetric or growth.is_general:
-            self._level = np.zeros((2, len(self._plan.owners)), np.int64)
-        n_cells = (len(features) + TILE) * growth.n_planes
-        self._rows_per_call = _CELLS_PER_CALL // n_cells
+        self._totals = np.zeros((team.size, RUN))
+        self._prepare_bins()
+        self._prepare_search()
+
+    def _prepare_bins(self) -> None:
+        bins, binned = self._bins, self._binned
+        is_sampled = self._growth.choices.shares[0] < _PACKED_SHARE
+        self._packs_trees = isinstance(bins, DenseBins) and is_sampled
+        if isinstance(bins, DenseBins) and binned.is_narrowed:
+            pack(self._board, bins, np.arange(len(binned.features)))
+        binned.is_narrowed = self._packs_trees
         # Sparse bins are spread out a block at a time, to be partitioned like dense ones.
-        if isinstance(self._bins, SparseBins):
-            self._column: Array = np.zeros(self._partition.spare.shape, self._bins.bins.dtype)
+        if isinstance(bins, SparseBins):
+            self._column: Array = np.zeros(self._partition.spare.shape, bins.bins.dtype)
         else:
-            self._column = np.zeros((team.size, 0), self._bins[0].dtype)
+            self._column = np.zeros((self._team.size, 0), bins[0].dtype)
+
+    def _prepare_search(self) -> None:
+        growth, features = self._growth, self._binned.features
+        self._has_extras = growth.limits.is_active or growth.choices.differ_by_node
+        self._has_extras |= growth.has_random_cuts or growth.n_planes > 1 or growth.is_general
+        self._extras: Extras | None = None
+        layout = growth.rules.least_count > 0, growth.n_planes, self._has_extras, self._team.size
+        self._plan, self._histograms, self._search = new_workspace(
+            features, self._bins, self._n_rows, growth.policy, *layout, self._exchange
+        )
+        self._whole = self._histograms, self._search
+        self._level = None
+        if growth.policy.is_symmetric or growth.is_general:
+            self._level = np.zeros((2, len(self._plan.owners)), np.int64)
+        self._rows_per_call = _CELLS_PER_CALL // ((len(features) + TILE) * growth.n_planes)
 
     def compute_gradients(self, round_: int) -> None:
         self._derive(round_)
@@ -147,7 +153,9 @@ class CpuRows:
         self._share_and_key = (draw.share, draw.key) if is_uniform else (1.0, 0)
 
     def open_root(self, outputs: range, allowed: Array) -> None:
-        sampled, own, rules = self._sampled, slice(outputs.start, outputs.stop), self._growth.rules
+        sampled = self._sampled
+        own = slice(outputs.start, outputs.stop)
+        rules = self._growth.rules
         pairs = sampled.pairs[own]
         probes, stride, peaks = self._probes(pairs, sampled.peaks[own])
         scale = choose_scale(probes, stride, self._n_rows, peaks, rules.least_count > 0)
@@ -165,7 +173,8 @@ class CpuRows:
     def _pack(self, features: Ints) -> None:
         assert isinstance(self._bins, DenseBins)
         self._histograms, self._search = narrowed(self._plan, *self._whole, features)
-        self._bins, self._extras = pack(self._board, self._bins, self._search.features), None
+        self._bins = pack(self._board, self._bins, self._search.features)
+        self._extras = None
 
     def _scaled_extras(self, frontier: Frontier) -> Extras:
         growth, limits, columns = self._growth, self._growth.limits, self._search.columns
@@ -222,7 +231,8 @@ class CpuRows:
         return self._moments.sum(self._board, self._partition, nodes, terms, *rows)
 
     def add(self, tree: Tree, output: int) -> None:
-        shared, margin = (self._partition, tree.nodes, tree.terms), self._margin[output]
+        shared = (self._partition, tree.nodes, tree.terms)
+        margin = self._margin[output]
         if not len(tree.terms):
             add_leaves(self._board, self._n_blocks, *shared, None, 0, 0, margin, self._totals)
             return
@@ -263,7 +273,9 @@ class CpuRows:
             margin = margin[table.n_rows :]
 
     def hide(self, hidden: Ensemble) -> None:
-        self._hidden, predictor, offset = np.zeros_like(self._margin), Predictor(hidden), 0
+        self._hidden = np.zeros_like(self._margin)
+        predictor = Predictor(hidden)
+        offset = 0
         for table in self._binned.tables:
             predictor.add_with(self._board, self._team.size, self._hidden, table, offset)
             offset += table.n_rows

@@ -75,7 +75,9 @@ def _add_plane(
     pool, limits, n_rows = group.pool, extras.limits, extras.nodes[node].n_rows
     grad, missing_grad = _ends(group, at, missing_left)
     hess, missing_hess = _ends(group, at + TILE, missing_left)
-    own, signs, rows_per_hess = node_score(grad, hess, rules), splat(0.0, TILE), n_rows / hess
+    own = node_score(grad, hess, rules)
+    signs = splat(0.0, TILE)
+    rows_per_hess = n_rows / hess
     bounds = 0.0, 0.0, 0.0
     if extras.is_limited:
         bounds = node_bounds(extras, node, plane, lane(grad, 0), lane(hess, 0), rules, tile == 0)
@@ -87,10 +89,8 @@ def _add_plane(
         left_hess = load(pool, at + TILE, TILE) - missing_hess
         right_grad, right_hess = grad - left_grad, hess - left_hess
         if extras.is_limited:
-            left, right = (
-                leaf_value(left_grad, left_hess, rules),
-                leaf_value(right_grad, right_hess, rules),
-            )
+            left = leaf_value(left_grad, left_hess, rules)
+            right = leaf_value(right_grad, right_hess, rules)
             left = limited(left, left_hess * rows_per_hess, bounds, limits)
             right = limited(right, right_hess * rows_per_hess, bounds, limits)
             score = value_score(left_grad, left_hess, left, rules)
@@ -100,10 +100,8 @@ def _add_plane(
         else:
             score = pair_score(left_grad, left_hess, right_grad, right_hess, rules)
         if plane:
-            score, left_hess = (
-                score + load(pool, sums, TILE),
-                left_hess + load(pool, sums + TILE, TILE),
-            )
+            score = score + load(pool, sums, TILE)
+            left_hess = left_hess + load(pool, sums + TILE, TILE)
         store(pool, sums, score)
         store(pool, sums + TILE, left_hess)
         at, sums = at + group.bin_size, sums + 2 * TILE
@@ -122,7 +120,9 @@ def _scan_fully(
     rules: Rules,
     extras: Extras,
 ) -> tuple[Vector, Vector]:
-    pool, size, counts = group.pool, group.n_bins * group.bin_size, at + group.bin_size - TILE
+    pool = group.pool
+    size = group.n_bins * group.bin_size
+    counts = at + group.bin_size - TILE
     own = hess = best = best_cut = cut = splat(0.0, TILE)
     sums, share = gains + size, 1.0 / group.n_planes
     for plane in range(group.n_planes):

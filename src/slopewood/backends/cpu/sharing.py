@@ -123,12 +123,12 @@ class SharedRows(CpuRows):
         return owners
 
     def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
-        shard, leaves, given = self._shard, np.flatnonzero(nodes["left"] == 0), self._truth.weight
+        shard = self._shard
+        leaves = np.flatnonzero(nodes["left"] == 0)
+        given = self._truth.weight
         rows = np.arange(len(self._truth)) if given is None else np.flatnonzero(given)
-        owners, weight = (
-            self._leaf_of_rows(leaves)[rows],
-            np.ones(len(rows)) if given is None else given[rows],
-        )
+        owners = self._leaf_of_rows(leaves)[rows]
+        weight = np.ones(len(rows)) if given is None else given[rows]
         residual = self._residuals.reshape(len(self._margin), -1)[output, rows]
         heaviest = np.zeros(len(leaves))
         np.maximum.at(heaviest, owners, weight)

@@ -3,9 +3,10 @@
 from slopewood.arrays import Ints, Record
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.categories import Group, bin_sum
-from slopewood.backends.cpu.expand import Plan, pick_best
+from slopewood.backends.cpu.expand import pick_best
 from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms
+from slopewood.backends.cpu.jobs import Plan
 from slopewood.backends.cpu.scan import scan
 from slopewood.backends.cpu.search import Search, search_tile
 from slopewood.growth.frontier import N_OPEN, Frontier
@@ -35,10 +36,8 @@ def _search_level(
     rules: Rules,
     extras: Extras | None,
 ) -> None:
-    group, allowed = (
-        _tile_of(histograms, nodes, starts, tile),
-        search.allowed[0 if extras is None else 1],
-    )
+    group = _tile_of(histograms, nodes, starts, tile)
+    allowed = search.allowed[0 if extras is None else 1]
     search_tile(group, tile, search, allowed, member, rules, extras, plan.best[member, 0])
 
 
@@ -67,7 +66,9 @@ def _own_gain(
             store(pool, target + 2 * bin_size, splat(whole, TILE))
     small = Group(pool, group.nodes, group.starts, signed(0), signed(3), bin_size, group.n_planes)
     gains, tile = spare + 3 * group.n_planes * bin_size, split.place // TILE
-    found = scan(small, signed(0), spare, tile, tile >= 0, splat(-1.0, TILE), gains, rules, extras)
+    missing_left = tile >= 0  # true; for a literal, Numba would compile the scan again
+    any_cut = splat(-1.0, TILE)
+    found = scan(small, signed(0), spare, tile, missing_left, any_cut, gains, rules, extras)
     return lane(found[0], own)
 
 
@@ -86,7 +87,8 @@ def share_split(
     splits, n_nodes = frontier.splits, 0
     for node in frontier.open[: frontier.sizes[N_OPEN]]:
         if plan.slots[node] >= 0:
-            level[0, n_nodes], level[1, n_nodes] = node, plan.slots[node] * plan.histogram_size
+            level[0, n_nodes] = node
+            level[1, n_nodes] = plan.slots[node] * plan.histogram_size
             n_nodes += 1
     if n_nodes == 0:
         return

@@ -17,8 +17,8 @@ from slopewood.backends.cpu.bins import (
     tile_starts,
 )
 from slopewood.backends.cpu.categories import MOST_BINS
-from slopewood.backends.cpu.expand import JOB, MOST_JOBS, PARTS_PER_THREAD, Plan
 from slopewood.backends.cpu.histogram import AHEAD, Histograms
+from slopewood.backends.cpu.jobs import JOB, MOST_JOBS, PARTS_PER_THREAD, Plan
 from slopewood.backends.cpu.packing import CHUNK
 from slopewood.backends.cpu.search import Search
 from slopewood.data.features import Feature
@@ -92,10 +92,8 @@ def new_workspace(
     )
     least_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
     n_slots = _count_slots(policy, n_train, least_kept_rows, 8 * max(size, 1))
-    n_parts, n_jobs = (
-        PARTS_PER_THREAD * n_threads * (n_threads > 1),
-        min(MOST_JOBS, policy.max_leaves),
-    )
+    n_parts = PARTS_PER_THREAD * n_threads * (n_threads > 1)
+    n_jobs = min(MOST_JOBS, policy.max_leaves)
     if exchange:
         n_jobs = min(n_jobs, max(_MESSAGE_BYTES // (8 * max(size, 1)), 2))
         n_parts += n_jobs
@@ -121,7 +119,7 @@ def new_workspace(
         tile_starts=starts,
         bin_size=bin_size,
         n_planes=n_planes,
-        cells=aligned_zeros(n_threads * 2 * panel_bins * TILE, np.int64).reshape(n_threads, -1),
+        cells=aligned_zeros((n_threads, 2 * panel_bins * TILE), np.int64),
         chunks=np.zeros((n_threads, CHUNK + AHEAD), np.uint32),
     )
     search = Search(
