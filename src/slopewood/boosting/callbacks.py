@@ -36,7 +36,9 @@ class Watch:
         tolerance: float = 0.0,
     ) -> None:
         self._tolerance = tolerance
-        self._watched, self._scorers, self._patience = watched, scorers, patience
+        self._watched = watched
+        self._scorers = scorers
+        self._patience = patience
         # Each list begins with the score before the first round.
         self.scores: Scores = {name: [score(rows.margins(watched))] for name, _, score in scorers}
         self._shifts = dict.fromkeys(self.scores, 0.0)
@@ -58,7 +60,8 @@ class Watch:
         for name, _, score in self._scorers:
             self.scores[name].append(score(margin) + self._shifts[name])
         name, sign, _ = self._scorers[-1]
-        scores, n_rounds = self.decisive, len(self.decisive) - 1
+        scores = self.decisive
+        n_rounds = len(self.decisive) - 1
         if self._patience and np.isnan(scores[-1]):
             raise DataError(
                 f"the metric {name!r} is undefined on the rows that decide early stopping."
@@ -90,7 +93,9 @@ class Clock:
     """Ends a fit at its deadline, or when one of the user's functions returns True."""
 
     def __init__(self, time_limit: float | None, shard: Shard = WHOLE) -> None:
-        self._start, self._limit, self._shard = time.monotonic(), time_limit, shard
+        self._start = time.monotonic()
+        self._limit = time_limit
+        self._shard = shard
         self.is_stopped = False  # by the user, for good
         self.share = 1.0  # of the time limit, at which the current fit ends
 
@@ -145,9 +150,14 @@ class Progress:
         """Count the rounds of another fit."""
         if self.is_held:
             return
-        self._label, self._total, self._watch, self._n_rounds = label, total, watch, 0
+        self._label = label
+        self._total = total
+        self._watch = watch
+        self._n_rounds = 0
         if self._bar is not None:
-            self._bar.total, self._bar.postfix, self._bar.initial = total, None, 0
+            self._bar.total = total
+            self._bar.postfix = None
+            self._bar.initial = 0
             self._bar.set_description_str(label, refresh=False)
             self._bar.reset()
 

@@ -32,7 +32,8 @@ def boost(
 ) -> None:
     """Add rounds to the history until it has `n_rounds`."""
     for round_ in range(len(history), n_rounds):
-        rate, trees = schedule.open(round_, rows, history), []
+        rate = schedule.open(round_, rows, history)
+        trees = []
         for learner in learners:
             rows.compute_gradients(round_)
             trees += learner.learn(rows, round_, rate)

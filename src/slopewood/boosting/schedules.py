@@ -81,7 +81,8 @@ class Dart(Schedule):
 
     def __init__(self, rate: Callable[[int], float], dropout: Dropout, history: History) -> None:
         super().__init__(rate)
-        self._dropout, self._first_round = dropout, history.earlier.n_rounds
+        self._dropout = dropout
+        self._first_round = history.earlier.n_rounds
         self._weights = self._weights_after(len(history))
         self._factor = 0.0
 
@@ -102,7 +103,8 @@ class Dart(Schedule):
         return ensemble.scaled(np.where(ensemble.is_line, line_weight, by_tree))
 
     def open(self, round_: int, rows: Rows, history: History) -> float:
-        hidden, rate = self._dropout.hidden(round_), self._rate(round_)
+        hidden = self._dropout.hidden(round_)
+        rate = self._rate(round_)
         if len(hidden):
             rounds = Ensemble.of(history.earlier.baseline, [*map(history.trees, hidden)])
             rows.hide(self._weighted(rounds, self._weights[hidden], 0.0))

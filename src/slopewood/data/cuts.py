@@ -30,16 +30,21 @@ def _merge_ties(values: Floats, weight: Floats) -> int:
         mass += weight[i]
         if i + 1 == len(values) or values[unsigned(i + 1)] != values[i]:
             values[unsigned(n_distinct)], weight[unsigned(n_distinct)] = values[i], mass
-            n_distinct, mass = n_distinct + 1, 0.0
+            n_distinct = n_distinct + 1
+            mass = 0.0
     return n_distinct
 
 
 @kernel
 def _place_edges(values: Floats, weight: Floats, edges: Floats) -> int:
     """Fill bins to equal weight, giving a value that outweighs a bin one of its own."""
-    light, n_light_bins, heavy = 0.0, len(edges), np.inf
+    light = 0.0
+    n_light_bins = len(edges)
+    heavy = np.inf
     for turn in range(4):  # setting heavy values aside lowers the bar for the rest
-        light, n_light_bins, heaviest = 0.0, len(edges), 0.0
+        light = 0.0
+        n_light_bins = len(edges)
+        heaviest = 0.0
         for own in weight:
             light += own if own < heavy else 0.0
             heaviest = max(heaviest, own if own < heavy else 0.0)

@@ -22,7 +22,9 @@ from slopewood.threads import map_threads
 
 MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
 _RECUT_ROWS_PER_BIN = 48
-_WIDE_ROW_BYTES, _RUN_COLUMNS, _MOST_COPIED_ROWS = 256, 16, 2**18
+_WIDE_ROW_BYTES = 256
+_RUN_COLUMNS = 16
+_MOST_COPIED_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -65,14 +67,17 @@ def find_features(
     """
     if tables[0].sparse is None:
         return widest_first(_dense_features(tables, weight, max_bins, seed, n_threads))
-    features, unsplit = _sparse_features(tables, weight, max_bins), tables[0].schema.unsplit
+    features = _sparse_features(tables, weight, max_bins)
+    unsplit = tables[0].schema.unsplit
     return widest_first([feature for feature in features if feature.column not in unsplit])
 
 
 def _dense_features(
     tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
 ) -> list[Feature]:
-    train, schema, shard = tables[0], tables[0].schema, tables[0].shard
+    train = tables[0]
+    schema = tables[0].schema
+    shard = tables[0].shard
     sample = (
         cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard) if max_bins else None
     )
@@ -124,7 +129,8 @@ class Recutter:
         rows = np.arange(table.n_rows) if weight is None else np.flatnonzero(weight)
         sample = cuts.sample_rows(len(rows), None, max_bins, seed, _RECUT_ROWS_PER_BIN * max_bins)
         rows = rows if sample is None else rows[sample]
-        self._features, self._sorted = list(features), {}
+        self._features = list(features)
+        self._sorted = {}
         for index, feature in enumerate(features):
             if feature.edges is not None and len(feature.edges) == max_bins:
                 values = table.column(feature.column)[rows].astype(np.float64)
@@ -164,7 +170,8 @@ def _sparse_features(
 ) -> list[Feature]:
     columns = stack_sparse(tables[:1] if max_bins else tables)
     weight = np.ones(columns.shape[0]) if weight is None or not max_bins else weight
-    total, n_counted = weight.sum(), np.count_nonzero(weight)
+    total = weight.sum()
+    n_counted = np.count_nonzero(weight)
     features = []
     for index in np.flatnonzero(np.diff(columns.indptr)).tolist():
         stored = slice(columns.indptr[index], columns.indptr[index + 1])

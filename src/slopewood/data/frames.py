@@ -26,7 +26,8 @@ class Frame:
         if len(set(self.names)) < len(self.names):
             name = Counter(self.names).most_common(1)[0][0]
             raise DataError(f"the table has more than one column named {name!r}.")
-        self._native, self.labels = native, labels
+        self._native = native
+        self.labels = labels
         self.n_rows = len(native)
 
     def read(self, position: int) -> Values:

@@ -110,7 +110,8 @@ class Profiler:
         if low != low:
             self._has_missing[index] = True
             low = np.fmin.reduce(data)
-        high, sample = np.fmax.reduce(data), values.data[self._rows]
+        high = np.fmax.reduce(data)
+        sample = values.data[self._rows]
         if column is not PLAIN:
             picked = replace(values, data=np.concatenate([(low, high), sample]), missing=None)
             encoded = encode(picked, column, "")

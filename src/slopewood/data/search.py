@@ -16,7 +16,9 @@ LADDER = 16 + 256  # every sixteenth edge, then all of them, padded with NaN
 @kernel
 def _bisect(edges: Floats, values: Floats, bins: Ints) -> None:
     for start in range(0, len(values), 64):
-        own, found, size = values[start : start + 64], bins[start : start + 64], len(edges)
+        own = values[start : start + 64]
+        found = bins[start : start + 64]
+        size = len(edges)
         while size > 1:  # many searches in step, so that none waits for its own last load
             half = size >> 1
             for i in range(len(own)):

@@ -38,8 +38,11 @@ class Statistics:
     def __init__(
         self, table: Table, values: Floats, weight: Floats, mass: Floats | None, seed: int
     ) -> None:
-        counted, mass = np.flatnonzero(weight), weight if mass is None else weight * mass
-        self._table, self._weight, self._shard = table, weight, table.shard
+        counted = np.flatnonzero(weight)
+        mass = weight if mass is None else weight * mass
+        self._table = table
+        self._weight = weight
+        self._shard = table.shard
         n_counted, whole = self._shard.sums(len(counted), mass.sum())
         self._mass = mass / (whole / n_counted)
         self._priors = self._shard.sum((values * self._mass).sum(axis=1)) / n_counted
@@ -61,7 +64,8 @@ class Statistics:
 
     def _find_cells(self, sources: tuple[int, ...]) -> tuple[Ints, Ints, Floats]:
         """The distinct keys, each row's place among them, and their weights."""
-        keys, shard = lookup_keys([self._table.column(source) for source in sources]), self._shard
+        keys = lookup_keys([self._table.column(source) for source in sources])
+        shard = self._shard
         if len(sources) == 1:
             keys, cells = np.arange(shard.max(keys.max()) + 1), keys
         else:
@@ -91,7 +95,8 @@ class Statistics:
 
     def mean(self, sources: tuple[int, ...], statistic: int) -> tuple[Derived, Floats]:
         """The column for new rows, and its values for these rows."""
-        (keys, cells, weight), prior = self._cells(sources), self._priors[statistic]
+        keys, cells, weight = self._cells(sources)
+        prior = self._priors[statistic]
         ordered = np.zeros(len(cells))
         for order in self._orders:
             sums = np.tile([0.0, PRIOR_ROWS], (len(keys), 1))

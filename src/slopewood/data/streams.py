@@ -211,7 +211,8 @@ def batches_of(X: Any, n_cells: int = 8 * BATCH_CELLS) -> Iterator[pl.DataFrame]
             yield from (own.collect() for own in stream.slices(n_cells))
         return
     with refusing_damage("X"):
-        schema, batch = X.collect_schema(), None
+        schema = X.collect_schema()
+        batch = None
         for batch in X.collect_batches(chunk_size=math.ceil(n_cells / max(len(schema), 1))):
             yield batch
         if batch is None:
@@ -220,7 +221,8 @@ def batches_of(X: Any, n_cells: int = 8 * BATCH_CELLS) -> Iterator[pl.DataFrame]
 
 def _spool(given: Given, stack: ExitStack) -> Given:
     """Run a lazy frame's query once, into a file: it may be slow, or give its rows in any order."""
-    frames, names = [given.X], {}
+    frames = [given.X]
+    names = {}
     path = Path(stack.enter_context(tempfile.TemporaryDirectory()), "rows.parquet")
     with refusing_damage("X"):
         for role, own in zip(Given._fields[1:], given[1:], strict=True):

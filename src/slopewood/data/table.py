@@ -126,10 +126,13 @@ class Table:
         positions: Sequence[int],
         categories: dict[int, Values] | None = None,
     ) -> None:
-        self.schema, self.n_rows, self.shard = schema, source.n_rows, source.shard
+        self.schema = schema
+        self.n_rows = source.n_rows
+        self.shard = source.shard
         self.is_spilled = source.spilled_type is not None
         self.sparse = None if schema.derived else source.sparse
-        self._source, self._positions = source, positions
+        self._source = source
+        self._positions = positions
         self._categories = categories or {}  # kept, as hashing text twice is slow
         self._overrides: dict[int, Floats] = {}
         self._kept: dict[int, Array] = {}
@@ -272,7 +275,8 @@ class Table:
 
     def offsets_by_column(self) -> dict[int, Floats]:
         """The same for each of those columns."""
-        schema, parts = self.schema, {}
+        schema = self.schema
+        parts = {}
         for role, index in (("offset", schema.offset), ("exposure", schema.exposure)):
             if index is not None:
                 values = self.column(index).astype(np.float64) + schema.column(index).origin
@@ -288,11 +292,13 @@ class Table:
         """The cells, for kernels that read a few of each row. Those not `needed` may be zero."""
         if self.sparse is not None:
             rows = self.sparse
-            columns, starts = rows.indices.astype(np.int32), rows.indptr.astype(np.int64)
+            columns = rows.indices.astype(np.int32)
+            starts = rows.indptr.astype(np.int64)
             return SparseMatrix(read_only(rows.data), columns, starts)
         if self.array is not None:
             return as_matrix(self.array)
-        n_rows, n_inputs = self.n_rows, self.schema.n_inputs
+        n_rows = self.n_rows
+        n_inputs = self.schema.n_inputs
         if dtype := self._source.spilled_type:
             listed = range(n_inputs) if needed is None else np.flatnonzero(needed).tolist()
             runs = ((index * n_rows, self.column(index)) for index in listed)

@@ -173,8 +173,10 @@ def read_classes(
     """The classes of the rows of positive weight, and each row's class as a number."""
     classes, codes = read_labels(given, n_rows, "y")
     if not shard.is_whole:
-        own, listed = classes, shard.joined(classes)
-        classes, n_rows = read_labels(listed, len(listed), "y")[0], shard.sum(n_rows)
+        own = classes
+        listed = shard.joined(classes)
+        classes = read_labels(listed, len(listed), "y")[0]
+        n_rows = shard.sum(n_rows)
         codes = match_classes(own, len(own), classes, "y").astype(np.intp)[codes]
     is_fractional = any(isinstance(c, float) and c % 1 for c in classes.tolist())
     if is_fractional and len(classes) > min(_MOST_FRACTIONAL_CLASSES, n_rows // 2):

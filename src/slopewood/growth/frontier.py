@@ -125,7 +125,9 @@ def advance(frontier: Frontier) -> bool:
     for i in range(sizes[N_BATCH]):
         index = frontier.batch[i]
         node, split = frontier.nodes[index], frontier.splits[index]
-        node.left, node.column, node.missing_left = sizes[N_NODES], split.column, split.missing_left
+        node.left = sizes[N_NODES]
+        node.column = split.column
+        node.missing_left = split.missing_left
         node.threshold = np.inf
         if not split.is_categorical:
             first = thresholds.first_edge[split.feature]

@@ -56,13 +56,17 @@ class Grower:
         sampler: Sampler,
         leaves: LeafFitter,
     ) -> None:
-        self._forest, self._sampler, self._leaves = forest, sampler, leaves
+        self._forest = forest
+        self._sampler = sampler
+        self._leaves = leaves
         self._frontier = new_frontier(policy, thresholds_of(features, is_exact))
         self._has_categories = any(feature.edges is None for feature in features)
         self._first_category = np.array([feature.first_category for feature in features], np.int32)
 
     def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        frontier, forest, trees = self._frontier, self._forest, []
+        frontier = self._frontier
+        forest = self._forest
+        trees = []
         if forest.recuts:
             frontier.thresholds.edges[:] = thresholds_of(rows.recut(), False).edges
         # Unguarded leaves follow LightGBM's, whose first round is constant.
@@ -84,7 +88,8 @@ class Grower:
 
     def _list_categories(self, nodes: Records) -> Array:
         """Turn each categorical test's bins into the codes that go right."""
-        splits, first = self._frontier.splits, self._first_category
+        splits = self._frontier.splits
+        first = self._first_category
         codes = np.empty(_list_categories(nodes, splits, first, NO_CATEGORIES), np.int32)
         if len(codes):
             _list_categories(nodes, splits, first, codes)
@@ -95,14 +100,17 @@ class Refresher:
     """Fits new leaves to an ensemble's trees, each at the rate that it had."""
 
     def __init__(self, old: Ensemble, leaves: LeafFitter) -> None:
-        self._old, self._is_line, self._leaves = old, old.is_line, leaves
+        self._old = old
+        self._is_line = old.is_line
+        self._leaves = leaves
 
     def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
         trees = []
         rows.sample(Draw(1.0))
         for index in range(*self._old.round_starts[round_ : round_ + 2]):
             if not self._is_line[index]:
-                old, output = self._old.tree(index), index % self._old.n_outputs
+                old = self._old.tree(index)
+                output = index % self._old.n_outputs
                 nodes = copy_records(old.nodes)
                 for name in "first", "size", "value", "intercept":
                     nodes[name][nodes["left"] == 0] = 0

@@ -60,7 +60,8 @@ def new_moments(nodes: Records) -> Moments:
 @step
 def move_to_means(terms: Records, sums: Floats, at: int) -> None:
     """Move one leaf's moments from about each term's `centre`, whose `slope` sums hess * d."""
-    size, hess = len(terms), sums[at + HESS]
+    size = len(terms)
+    hess = sums[at + HESS]
     matrix = at + VECTORS + size
     for j in range(size if hess > 0 else 0):
         shift = terms[j].slope / hess
@@ -79,11 +80,15 @@ def merge_moments(
 ) -> None:
     """Add the moments of further rows, moving both about their common means (Chan et al., 1979)."""
     for index in range(len(nodes)):
-        node, at = nodes[index], starts[index]
+        node = nodes[index]
+        at = starts[index]
         if node.left or more[at + COUNT] == 0:
             continue
-        own, others, size = terms[node.first :], more_terms[node.first :], node.size
-        hess, vector = sums[at + HESS] + more[at + HESS], at + VECTORS
+        own = terms[node.first :]
+        others = more_terms[node.first :]
+        size = node.size
+        hess = sums[at + HESS] + more[at + HESS]
+        vector = at + VECTORS
         share = more[at + HESS] / hess if hess > 0 else 0.0
         for j in range(size if sums[at + COUNT] == 0 else 0):
             own[j] = others[j]
@@ -92,7 +97,8 @@ def merge_moments(
             pull = (1 - share) * more[at + GRAD] - share * sums[at + GRAD]
             sums[vector + j] += more[vector + j] + pull * gap
             for k in range(size):
-                cell, spread = vector + size * (j + 1) + k, gap * (others[k].centre - own[k].centre)
+                cell = vector + size * (j + 1) + k
+                spread = gap * (others[k].centre - own[k].centre)
                 sums[cell] += more[cell] + sums[at + HESS] * share * spread
         for j in range(size):
             term, other = own[j], others[j]
@@ -159,8 +165,10 @@ def _eliminate(sums: Floats, vector: int, size: int, tolerance: float) -> bool:
 @step
 def _solve_with_signs(sums: Floats, at: int, terms: Records, signs: Floats) -> bool:
     """Solve a copy of the system, dropping the worst slope of a wrong sign until none is left."""
-    size, vector = len(terms), at + VECTORS
-    matrix, copy = vector + size, vector + size * (size + 1)
+    size = len(terms)
+    vector = at + VECTORS
+    matrix = vector + size
+    copy = vector + size * (size + 1)
     # Sums over n rows carry about sqrt(n) roundings.
     tolerance = (size + 1) * _EPSILON * np.sqrt(sums[at + COUNT])
     while True:
@@ -206,12 +214,16 @@ def _solve_leaf(
     rate: float,
 ) -> None:
     """Set a leaf's slopes and intercept, or leave its slopes at zero."""
-    node, sums, at = nodes[index], moments.sums, moments.starts[index]
-    size, hess = node.size, sums[at + HESS]
+    node = nodes[index]
+    sums = moments.sums
+    at = moments.starts[index]
+    size = node.size
+    hess = sums[at + HESS]
     if node.left or size == 0 or sums[at + COUNT] <= size or not hess > 0:
         return
     terms = all_terms[node.first : node.first + size]
-    vector, matrix = at + VECTORS, at + VECTORS + size
+    vector = at + VECTORS
+    matrix = at + VECTORS + size
     for j in range(size):
         diagonal = sums[matrix + j * size + j]
         if ridge.is_guarded:
@@ -226,7 +238,8 @@ def _solve_leaf(
             sums[matrix + j * size + k] = (
                 sums[matrix + j * size + k] * terms[j].slope * terms[k].slope
             )
-    is_solved, solution = _solve_with_signs(sums, at, terms, limits.signs), matrix + size * size
+    is_solved = _solve_with_signs(sums, at, terms, limits.signs)
+    solution = matrix + size * size
     for j in range(size):
         is_solved &= abs(sums[solution + j] * terms[j].slope) < np.inf
     low, high = -rate * limits.most_step, rate * limits.most_step

@@ -33,7 +33,8 @@ def slope_step(grad: float, hess: float, reach: float, term: int, descent: Desce
 
     `reach` is the largest size of x.
     """
-    slope, alpha = descent.slopes[term], descent.reg_alpha[term]
+    slope = descent.slopes[term]
+    alpha = descent.reg_alpha[term]
     if not hess > 0:
         return 0.0
     pull = hess * slope - grad

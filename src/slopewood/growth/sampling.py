@@ -45,7 +45,9 @@ class Choices(NamedTuple):
 @brief_kernel
 def _keep_share(choices: Choices, share: float, stream: int) -> None:
     """Of the columns that are kept, keep a share, drawn by weight without replacement."""
-    is_kept, priorities, n_kept = choices.is_kept, choices.priorities, 0
+    is_kept = choices.is_kept
+    priorities = choices.priorities
+    n_kept = 0
     for rank in range(len(is_kept) if share < 1 else 0):
         if is_kept[rank]:
             drawn = uniform(choices.key[0], stream * len(is_kept) + rank)
@@ -66,7 +68,9 @@ def _keep_interacting(frontier: Frontier, node: int, choices: Choices) -> None:
     member_of, owners, is_kept = choices.member_of, choices.owners, choices.is_kept
     fits = choices.priorities[0]
     for group in range(member_of.shape[1] + 1):  # the last turn is for a path of one column
-        owner, holds_path, above = -2, True, node
+        owner = -2
+        holds_path = True
+        above = node
         if frontier.policy.is_symmetric:
             above = frontier.sizes[N_NODES] - 1
         while above:  # a symmetric level's test must suit the path of every node
@@ -106,7 +110,9 @@ class Sampler:
     """Draws rows for each member of a round, and features for each tree."""
 
     def __init__(self, draw: Draw, choices: Choices, seed: int, needs_key: bool) -> None:
-        self._draw, self._choices, self._seed = draw, choices, seed
+        self._draw = draw
+        self._choices = choices
+        self._seed = seed
         self._needs_key = needs_key or min(choices.shares) < 1
         self._all = np.ones(len(choices.ranks), bool)
 

@@ -44,12 +44,16 @@ class LineLearner:
         self._slopes[output, np.searchsorted(self._line.columns, own["column"])] += own["slope"]
 
     def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        line, deviations, trees = self._line, self._deviations, []
+        line = self._line
+        deviations = self._deviations
+        trees = []
         units = np.ones(len(deviations)) if line.is_standardised else deviations
-        penalties, rate = (line.reg_lambda / units**2, line.reg_alpha / units), line.rate or rate
+        penalties = line.reg_lambda / units**2, line.reg_alpha / units
+        rate = line.rate or rate
         for output, slopes in enumerate(self._slopes):
             descent = Descent(slopes * deviations, line.signs, *penalties, rate, line.most_change)
-            steps, terms = rows.descend(output, descent), copy_records(self._terms)
+            steps = rows.descend(output, descent)
+            terms = copy_records(self._terms)
             terms["slope"] = steps[1:] / deviations
             slopes += terms["slope"]
             trees.append(_line(steps[0], terms, rate))
@@ -59,7 +63,8 @@ class LineLearner:
 def _line(intercept: float, terms: Records, rate: float) -> Tree:
     node = np.zeros(1, NODE)
     node["value"] = node["intercept"] = intercept
-    node["size"], node["fills_missing"] = len(terms), True
+    node["size"] = len(terms)
+    node["fills_missing"] = True
     return Tree(node, NO_CATEGORIES, terms, rate)
 
 
@@ -69,14 +74,14 @@ class CurveLearner:
     def __init__(
         self, curve: Curve, ridge: float, most_change: Callable[[float], float], earlier: Ensemble
     ) -> None:
-        self._curve, self._ridge, self._most_change = curve, ridge, most_change
+        self._curve = curve
+        self._ridge = ridge
+        self._most_change = most_change
         self._widths = np.diff(curve.knots)
         self._terms = terms = np.zeros(len(self._widths), TERM)
-        terms["column"], terms["low"], terms["high"] = (
-            curve.column,
-            curve.knots[:-1],
-            curve.knots[1:],
-        )
+        terms["column"] = curve.column
+        terms["low"] = curve.knots[:-1]
+        terms["high"] = curve.knots[1:]
         terms["centre"] = terms["low"] + curve.centres * self._widths
         self._slopes = np.zeros((earlier.n_outputs, len(terms)))
         self._shares = np.ones(earlier.n_outputs)  # of the best curve that the last round took
@@ -88,7 +93,9 @@ class CurveLearner:
                 self._shares[index % earlier.n_outputs] = earlier.rates[index] or 1.0
 
     def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        curve, size, trees = self._curve, len(self._widths), []
+        curve = self._curve
+        size = len(self._widths)
+        trees = []
         for output, slopes in enumerate(self._slopes):
             steps, scratch = np.zeros(size + 1), np.zeros((size + 2, size))
             sums = rows.ramp_sums(curve, output)
@@ -101,7 +108,8 @@ class CurveLearner:
             left = min(max(_CARRIED * taken / rate, 0.0), 0.9) if round_ else _FIRST_LEFT
             self._shares[output] = 1.0 - left
             steps[:-1] -= left * best
-            rises, intercept = np.append(steps[:-1], 0.0), steps[-1]
+            rises = np.append(steps[:-1], 0.0)
+            intercept = steps[-1]
             feet = intercept + np.cumsum(rises) - rises - steps[:-1] @ curve.centres
             share = min(1.0, self._most_change(rate) / (np.abs(feet).max() or 1.0))
             feet[-1] = intercept

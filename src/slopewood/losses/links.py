@@ -36,7 +36,8 @@ def softmax(margin: Floats, start: int, stop: int, chances: Floats) -> None:
 
     Both have a row for each class; `chances` has one more, which is used as scratch.
     """
-    n_classes, n_rows = len(margin), stop - start
+    n_classes = len(margin)
+    n_rows = stop - start
     work = chances[n_classes]
     for i in range(n_rows):
         work[i] = -np.inf

@@ -58,7 +58,9 @@ def _lay_out(groups: Groups, rows: Ints, margin: Floats, kind: int, lines: Float
     n_relevant = reciprocals = 0.0
     for i in range(len(rows) + _WIDTH):
         row = rows[min(i, len(rows) - 1)]
-        gain, upper, lower = groups.gains[row], 1.0, 0.0
+        gain = groups.gains[row]
+        upper = 1.0
+        lower = 0.0
         if kind == _NDCG:
             upper = lower = groups.discounts[min(i, len(rows) - 1)]
         elif kind == _MAP:
@@ -66,7 +68,8 @@ def _lay_out(groups: Groups, rows: Ints, margin: Floats, kind: int, lines: Float
             reciprocals += gain / (i + 1)
             upper = (n_relevant + 1) / (i + 1) - reciprocals
             n_relevant += gain
-        lines[_SCORE, i], lines[_ODDS, i] = margin[row], exp(margin[row] - margin[rows[0]])
+        lines[_SCORE, i] = margin[row]
+        lines[_ODDS, i] = exp(margin[row] - margin[rows[0]])
         lines[_GAIN, i], lines[_UPPER, i], lines[_LOWER, i] = gain, upper, lower
         lines[_GRAD, i] = lines[_HESS, i] = 0.0
 
@@ -74,7 +77,8 @@ def _lay_out(groups: Groups, rows: Ints, margin: Floats, kind: int, lines: Float
 @step
 def _add_pairs(lines: Floats, size: int, cutoff: int, most_gap: float, ideal: float) -> float:
     """Pair each of the first rows with all below it; return the sum of the pulls."""
-    pulls, places = splat(0.0, _WIDTH), vector((0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0))
+    pulls = splat(0.0, _WIDTH)
+    places = vector((0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0))
     floor = 1.0 if lines[_SCORE, 0] == lines[_SCORE, size - 1] else 0.01
     for i in range(min(size - 1, cutoff)):
         grad = hess = splat(0.0, _WIDTH)
@@ -90,7 +94,9 @@ def _add_pairs(lines: Floats, size: int, cutoff: int, most_gap: float, ideal: fl
             bend = 2.0 * change * max(upset * (1.0 - upset), SMALLEST_HESS)
             store(lines[_GRAD], j, load(lines[_GRAD], j, _WIDTH) + pull)
             store(lines[_HESS], j, load(lines[_HESS], j, _WIDTH) + bend)
-            grad, hess, pulls = grad - pull, hess + bend, pulls + max(pull, 0.0 - pull)
+            grad = grad - pull
+            hess = hess + bend
+            pulls = pulls + max(pull, 0.0 - pull)
         lines[_GRAD, i] += total(grad)
         lines[_HESS, i] += total(hess)
     return 2 * total(pulls)
@@ -108,7 +114,8 @@ def _lambdas(
     pairs: Floats,
     scratch: Floats,
 ) -> None:
-    lines, most_gap = scratch[member], 1.0 if kind == _PAIRWISE else np.inf
+    lines = scratch[member]
+    most_gap = 1.0 if kind == _PAIRWISE else np.inf
     for group in range(task * _TASK_GROUPS, min((task + 1) * _TASK_GROUPS, len(groups.ideals))):
         rows = groups.rows[groups.starts[group] : groups.starts[group + 1]]
         sort_by(keys, rows)
@@ -132,7 +139,9 @@ def _cross_entropy(
     chances, terms = scratch[member, 0], scratch[member, 1]
     for group in range(task * _TASK_GROUPS, min((task + 1) * _TASK_GROUPS, len(groups.ideals))):
         rows = groups.rows[groups.starts[group] : groups.starts[group + 1]]
-        top, odds, worth = -np.inf, 0.0, 0.0
+        top = -np.inf
+        odds = 0.0
+        worth = 0.0
         for row in rows:
             top = max(top, margin[row])
         for i in range(len(rows)):
@@ -194,7 +203,8 @@ class Ranking(Loss):
 
     def filler(self, board: Board, truth: Truth) -> Filler:
         groups = list_groups(truth, self.kind, self.cutoff)
-        n_tasks, kind = -(-len(groups.ideals) // _TASK_GROUPS), RANKING_LOSSES.index(self.kind)
+        n_tasks = -(-len(groups.ideals) // _TASK_GROUPS)
+        kind = RANKING_LOSSES.index(self.kind)
         scratch = np.zeros((board[N_MEMBERS], _HESS + 1, len(groups.discounts) + _WIDTH))
 
         def fill(key: int, margin: Floats, pairs: Floats) -> None:

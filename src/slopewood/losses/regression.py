@@ -203,7 +203,8 @@ class Expectile(Quantile):
 
     def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
         y = self.signal(truth, offset)[0].repeat(self.n_levels, axis=0)
-        levels, found = self.settings(truth)[:, :1], truth.mean(y)
+        levels = self.settings(truth)[:, :1]
+        found = truth.mean(y)
         for _ in range(_NEWTON_STEPS):
             weight = np.where(y > found[:, None], levels, 1 - levels)
             found, before = truth.mean(weight * y) / truth.mean(weight), found

@@ -54,7 +54,8 @@ def _cox(
     pairs: Floats,
 ) -> None:
     """All but `pairs` are in order of time. Fills `risk` with each row's risk set's odds."""
-    at_risk, stop = 0.0, len(time)
+    at_risk = 0.0
+    stop = len(time)
     for i in range(len(time) - 1, -1, -1):
         at_risk += weight[i] * odds[i]
         if i == 0 or time[i - 1] < time[i]:
@@ -68,7 +69,8 @@ def _cox(
         second += weight[i] * events[i] / (risk[i] * risk[i])
         if i + 1 == len(time) or time[i] < time[i + 1]:
             for j in range(start, i + 1):
-                at, expected = unsigned(2 * order[j]), odds[j] * first
+                at = unsigned(2 * order[j])
+                expected = odds[j] * first
                 pairs[at] = expected - events[j]
                 pairs[at + unsigned(1)] = max(expected - odds[j] * odds[j] * second, SMALLEST_HESS)
             start = i + 1
@@ -80,7 +82,8 @@ class RiskSets:
     def __init__(self, truth: Truth) -> None:
         self._order = np.argsort(truth.y[0], kind="stable")
         ordered = truth.take(self._order)
-        self._time, self._events = ordered.y[0], (ordered.y[1] < np.inf).astype(np.float64)
+        self._time = ordered.y[0]
+        self._events = (ordered.y[1] < np.inf).astype(np.float64)
         self._weight = np.ones(len(truth)) if ordered.weight is None else ordered.weight
         self._risk = np.empty(len(truth))
 

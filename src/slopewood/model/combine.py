@@ -38,23 +38,25 @@ def _recoded_lookup(derived: Derived, old: Schema, new: Schema) -> Derived:
     """Every category that the model has not seen takes the entry for rare ones."""
     keys, values = derived.keys, derived.values
     for place, source in enumerate(reversed(derived.sources)):
-        before, after, shift = old.column(source), new.column(source), place * KEY_BITS
+        before = old.column(source)
+        after = new.column(source)
+        shift = place * KEY_BITS
         other = len(before.categories)
         olds = np.array([-1, *(before.codes.get(x, other) for x in after.categories), other]) + 1
-        order, own = np.argsort(olds, kind="stable"), keys >> shift & (2**KEY_BITS - 1)
+        order = np.argsort(olds, kind="stable")
+        own = keys >> shift & (2**KEY_BITS - 1)
         first = np.searchsorted(olds[order], own)
         sizes = np.searchsorted(olds[order], own, "right") - first
         news = order[np.arange(sizes.sum()) + (first - np.cumsum(sizes) + sizes).repeat(sizes)]
-        keys, values = (keys - (own << shift)).repeat(sizes) + (news << shift), values.repeat(sizes)
+        keys = (keys - (own << shift)).repeat(sizes) + (news << shift)
+        values = values.repeat(sizes)
     return replace(derived, keys=np.sort(keys), values=values[np.argsort(keys)])
 
 
 def _recoded(ensemble: Ensemble, old: Schema, new: Schema, first_derived: int) -> Ensemble:
-    nodes, terms, codes = (
-        copy_records(ensemble.nodes),
-        copy_records(ensemble.terms),
-        ensemble.categories.copy(),
-    )
+    nodes = copy_records(ensemble.nodes)
+    terms = copy_records(ensemble.terms)
+    codes = ensemble.categories.copy()
     is_test = nodes["left"] > 0
     owners = np.flatnonzero(is_test).repeat(nodes["size"][is_test])
     for index in {*old.encoded, *new.encoded}:
@@ -80,7 +82,8 @@ def _recoded_profile(old: Schema, new: Schema) -> Profile | None:
 
 def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
     """One model whose margins are the weighted sum of all. An offset still counts once."""
-    first, schemas = models[0], [model.schema for model in models]
+    first = models[0]
+    schemas = [model.schema for model in models]
     for model in models[1:]:
         for what, own in _description(model).items():
             if own != _description(first)[what]:

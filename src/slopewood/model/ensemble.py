@@ -115,14 +115,16 @@ class Ensemble:
 
     def scaled(self, factors: Floats | float) -> "Ensemble":
         """A copy in which each tree's outputs are multiplied. The baseline stays."""
-        factors, sizes = np.broadcast_to(factors, self.n_trees), np.diff(self.starts, axis=0)
+        factors = np.broadcast_to(factors, self.n_trees)
+        sizes = np.diff(self.starts, axis=0)
         nodes, terms = _scaled(self.nodes, self.terms, *map(factors.repeat, sizes.T[::2]))
         return replace(self, nodes=nodes, terms=terms, rates=self.rates * factors)
 
     def regrouped(self, trees: Ints, rounds: Ints) -> "Ensemble":
         """A copy with the listed trees. `rounds` has a rising label for each one's round."""
         sizes = np.diff(self.starts, axis=0)[trees]
-        starts, parts = _starts(sizes, (3,)), []
+        starts = _starts(sizes, (3,))
+        parts = []
         for j, part in enumerate((self.nodes, self.categories, self.terms)):
             shifts = (self.starts[trees, j] - starts[:-1, j]).repeat(sizes[:, j])
             cells = part.view(f"V{part.itemsize}").take(np.arange(len(shifts)) + shifts)
@@ -140,7 +142,8 @@ class Ensemble:
 
     def sliced(self, first_round: int, stop_round: int) -> "Ensemble":
         """A copy with only a range of rounds."""
-        trees, (first, stop) = np.arange(self.n_trees), self.round_starts[[first_round, stop_round]]
+        trees = np.arange(self.n_trees)
+        first, stop = self.round_starts[[first_round, stop_round]]
         return self.only((first <= trees) & (trees < stop))
 
     @property

@@ -52,7 +52,8 @@ def require(holds: object, what: str) -> None:
 
 def check_model(model: Model) -> None:
     """Prove every index in bounds and every tree a tree, as kernels check neither."""
-    ensemble, starts = model.ensemble, model.ensemble.starts
+    ensemble = model.ensemble
+    starts = model.ensemble.starts
     require(ensemble.n_outputs > 0 and np.isfinite(ensemble.baseline), "bad baseline")
     n_classes = 2 if model.classes is None else len(model.classes)
     require(n_classes >= 2, "too few classes")

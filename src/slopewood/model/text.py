@@ -67,8 +67,10 @@ def branch_texts(
     tree: Tree, node: Record, schema: Schema, shorten: Callable[[str], str] | None = None
 ) -> tuple[str, str]:
     """What the rows that go left satisfy, and those that go right."""
-    index, threshold = int(node["column"]), float(node["threshold"])
-    name, missing_left = (shorten or str)(schema.name(index)), bool(node["missing_left"])
+    index = int(node["column"])
+    threshold = float(node["threshold"])
+    name = (shorten or str)(schema.name(index))
+    missing_left = bool(node["missing_left"])
     if node["size"]:
         labels = [(shorten or str)(str(own)) for own in listed_categories(tree, node, schema)]
         if shorten and sum(map(len, labels)) > _FEW_LETTERS and len(labels) > 3:
@@ -89,7 +91,8 @@ def term_texts(
     """Each term of a linear leaf, with its sign. A shortened one has three digits and no clamp."""
     digits = 3 if shorten else 6
     for slope, centre, low, high, index in tree.terms[node["first"] :][: node["size"]].tolist():
-        column, name = schema.column(index), schema.name(index)
+        column = schema.column(index)
+        name = schema.name(index)
         if shorten:
             name = shorten(name)
         elif math.isfinite(low) or math.isfinite(high):
@@ -133,13 +136,15 @@ def tree_lines(tree: Tree, schema: Schema) -> Iterator[str]:
 
 def node_table(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
     """Every node, as columns that a data frame accepts."""
-    nodes, is_test = ensemble.nodes, ensemble.nodes["left"] > 0
+    nodes = ensemble.nodes
+    is_test = ensemble.nodes["left"] > 0
     owners: Array = np.arange(ensemble.n_trees).repeat(np.diff(ensemble.starts[:, 0]))
     trees = [*map(ensemble.tree, range(ensemble.n_trees))]
     categories: list[list[str] | None] = [None] * len(nodes)
     equations: list[str | None] = [None] * len(nodes)
     for index in np.flatnonzero(nodes["size"]).tolist():
-        tree, node = trees[owners[index]], nodes[index]
+        tree = trees[owners[index]]
+        node = nodes[index]
         if is_test[index]:
             categories[index] = [*map(str, listed_categories(tree, node, schema))]
         else:

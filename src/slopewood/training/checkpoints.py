@@ -71,7 +71,9 @@ class Folder:
 
     def __init__(self, folder: Path, prefix: str = "") -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._prefix, self._paths = folder, prefix, dict[str, Path]()
+        self._folder = folder
+        self._prefix = prefix
+        self._paths = dict[str, Path]()
 
     def read(self, name: str) -> tuple[str, bytes | None]:
         path = self._paths[name] = self._folder / f"{self._prefix}{name}.checkpoint"
@@ -91,8 +93,11 @@ class Checkpoint:
     def __init__(
         self, store: Store, name: str, every: int, schema: Schema, margin: Floats | None
     ) -> None:
-        self._store, self._name, self._every = store, name, every
-        self._schema, self._margin = schema, margin
+        self._store = store
+        self._name = name
+        self._every = every
+        self._schema = schema
+        self._margin = margin
         self._watches: Sequence[Watch] = ()
         self._scores: list[Scores] = []
         self.is_finished = False
@@ -110,7 +115,8 @@ class Checkpoint:
                 require(shape == wanted, "it is of another fit")
                 if self._margin is not None:
                     self._margin[:] = saved["margin"]
-            self._scores, self.is_finished = state["scores"], state["is_finished"]
+            self._scores = state["scores"]
+            self.is_finished = state["is_finished"]
         except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile) as error:
             raise ModelFileError(
                 f"the checkpoint {place} is damaged; delete it to start again."
@@ -128,7 +134,8 @@ class Checkpoint:
             return
         model = Model(self._schema, Ensemble.of(history.earlier.baseline, history.grown))
         state = {"scores": [watch.scores for watch in self._watches], "is_finished": is_finished}
-        contents, trees = io.BytesIO(), np.frombuffer(native.to_bytes(model, state), np.uint8)
+        contents = io.BytesIO()
+        trees = np.frombuffer(native.to_bytes(model, state), np.uint8)
         np.savez(
             contents, model=trees, margin=() if self._margin is None else rows.margins(slice(None))
         )

@@ -47,11 +47,10 @@ def category_counts(schema: Schema) -> dict[int, int]:
 
 def with_statistics(schema: Schema, params: Params, n_statistics: int) -> Schema:
     """Replace the columns that `target_statistics` asks for. A line needs numbers throughout."""
-    asked, counts = params.target_statistics, category_counts(schema)
-    is_flag, is_auto = (
-        isinstance(asked, bool | np.bool_),
-        isinstance(asked, str) and asked == "auto",
-    )
+    asked = params.target_statistics
+    counts = category_counts(schema)
+    is_flag = isinstance(asked, bool | np.bool_)
+    is_auto = isinstance(asked, str) and asked == "auto"
     if is_flag or is_auto:
         least = 0 if params.booster == "linear" else np.inf if is_auto else MANY_CATEGORIES + 1
         columns = [j for j, count in counts.items() if count >= least and (is_auto or asked)]
@@ -84,7 +83,8 @@ class ColumnRules:
     @classmethod
     def of(cls, params: Params, schema: Schema, loss: Loss) -> "ColumnRules":
         """Check the parameters against a table's columns."""
-        signs, has_slope = np.zeros(schema.n_inputs), np.ones(schema.n_inputs, bool)
+        signs = np.zeros(schema.n_inputs)
+        has_slope = np.ones(schema.n_inputs, bool)
         for column, sign in by_column(
             schema, params.monotone_constraints, "monotone_constraints"
         ).items():

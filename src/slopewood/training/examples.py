@@ -40,14 +40,17 @@ def with_schema(
     Its own rows get values that their targets have not reached. Those `held_out` count as new.
     With `keeps_lookups`, so do all, unless they are the rows that the lookups were learned from.
     """
-    train, derived, own_values = sets[0], list(schema.derived), {}
+    train = sets[0]
+    derived = list(schema.derived)
+    own_values = {}
     if lookups := [index for index, own in enumerate(derived) if own.operation in LOOKUPS]:
         truth = train.truth if held_out is None else train.truth.without(held_out)
         values, mass = loss.signal(truth, train.offset)
         weight = np.ones(len(truth)) if truth.weight is None else truth.weight
         statistics = Statistics(train.table, values, weight, mass, seed)
         for index in lookups:
-            sources, is_mean = derived[index].sources, derived[index].operation is Operation.MEAN
+            sources = derived[index].sources
+            is_mean = derived[index].operation is Operation.MEAN
             learned, own_values[schema.n_columns + index] = (
                 statistics.mean(sources, derived[index].statistic)
                 if is_mean

@@ -41,7 +41,8 @@ class LearnerBuilder:
 
     def lines(self, rows: Rows, refreshed: Ensemble | None) -> list[Learner]:
         """The linear booster's line or a trend, and the monotone columns' curves."""
-        is_booster, learners = self.params.booster == "linear", list[Learner]()
+        is_booster = self.params.booster == "linear"
+        learners = list[Learner]()
         if is_booster or self.columns.extrapolated:
             learners.append(LineLearner(rows, self._line(is_booster), self._earlier))
         has_slopes = len(refreshed.terms) if refreshed else wants_slopes(self.params)
@@ -49,7 +50,8 @@ class LearnerBuilder:
 
     def leaves(self, board: Board, growth: Growth) -> LeafFitter:
         """What gives a tree's leaves their outputs."""
-        params, levels = self.params, self.loss.refit_levels
+        params = self.params
+        levels = self.loss.refit_levels
         keeps_values = levels is not None or params.path_smooth > 0
         ridge = Ridge(float(params.linear_lambda), bool(params.linear_guard), keeps_values)
         return LeafFitter(board, growth.rules, growth.limits, ridge, self.columns.has_slope, levels)
@@ -63,7 +65,8 @@ class LearnerBuilder:
         seed: int,
     ) -> Grower:
         """What grows the trees."""
-        params, n_planes = self.params, growth.n_planes
+        params = self.params
+        n_planes = growth.n_planes
         outputs = [range(k, k + n_planes) for k in range(0, self.loss.n_outputs, n_planes)]
         forest = Forest(outputs, int(params.n_parallel_trees), wants_slopes(params), recuts)
         draw = settings.draw_of(params, self.train)
@@ -71,7 +74,9 @@ class LearnerBuilder:
         return Grower(features, params.splits == "exact", growth.policy, forest, sampler, leaves)
 
     def _curves(self) -> Iterator[Learner]:
-        params, rules, truth = self.params, self.columns, self.train.truth
+        params = self.params
+        rules = self.columns
+        truth = self.train.truth
 
         def most_change(rate: float) -> float:
             return self._most_change(params.max_delta_step and rate * params.max_delta_step)
@@ -91,7 +96,8 @@ class LearnerBuilder:
         params, rules = self.params, self.columns
         columns = np.array(rules.extrapolated, np.int64)
         if is_booster:
-            has_slope, cells = rules.has_slope, self.train.table.sparse
+            has_slope = rules.has_slope
+            cells = self.train.table.sparse
             if cells is not None:
                 has_slope = has_slope & (np.bincount(cells.indices, minlength=len(has_slope)) > 0)
             columns = np.union1d(columns, np.flatnonzero(has_slope))

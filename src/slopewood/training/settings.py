@@ -51,14 +51,16 @@ def rules_of(params: Params, loss: Loss, truth: Truth) -> Rules:
     """The penalties and least sizes."""
     least_hess, least_count = float(params.min_child_weight), float(params.min_samples_leaf)
     if has_unit_hessians(loss, truth) and params.sampling != "gradient":
-        least_hess, least_count = max(least_hess, least_count), 0.0
+        least_hess = max(least_hess, least_count)
+        least_count = 0.0
     penalties = float(params.reg_lambda), float(params.reg_alpha)
     return Rules(*penalties, least_hess, least_count * (least_count > 1), float(params.min_gain))
 
 
 def draw_of(params: Params, train: Examples) -> Draw:
     """How rows are sampled."""
-    share, is_grouped = float(params.subsample), params.sampling == "group"
+    share = float(params.subsample)
+    is_grouped = params.sampling == "group"
     if is_grouped and train.truth.group is None:
         raise ParameterError("sampling='group' needs fit's group.")
     shares = None if train.shares is None else share * train.shares

@@ -76,14 +76,20 @@ class Trainer:
     """Holds a training set and its evaluation sets."""
 
     def __init__(self, session: Session, sets: Sequence[Examples], params: Params) -> None:
-        self._session, self._sets, self._loss = session, sets, session.loss
-        self._binning, self._schema = settled(params), sets[0].table.schema
+        self._session = session
+        self._sets = sets
+        self._loss = session.loss
+        self._binning = settled(params)
+        self._schema = sets[0].table.schema
 
     @cached_property
     def _binned(self) -> "Binned | DeviceBinned":
-        params, truth = self._binning, self._sets[0].truth
+        params = self._binning
+        truth = self._sets[0].truth
         team, seed = self._session.team, self._session.seed
-        tables, features, recutter = [examples.table for examples in self._sets], [], None
+        tables = [examples.table for examples in self._sets]
+        features = []
+        recutter = None
         if params.device == "cuda":
             from slopewood.backends.cuda.bins import DeviceBinned
 
@@ -113,7 +119,9 @@ class Trainer:
 
     def fit(self, params: Params, run: Run) -> Fitted:
         """One plain fit."""
-        params, train, loss = settled(params), self._sets[0], self._loss
+        params = settled(params)
+        train = self._sets[0]
+        loss = self._loss
         truth = train.truth if run.held_out is None else train.truth.without(run.held_out)
         columns = ColumnRules.of(params, self._schema, loss)
         history = History(run.earlier or Ensemble.of(self._baseline(truth)))
@@ -127,8 +135,10 @@ class Trainer:
         builder = LearnerBuilder(params, loss, train, columns, history)
         learners = builder.lines(rows, run.refreshed)
         if params.booster != "linear":
-            leaves, binned = builder.leaves(self._session.team.board, growth), self._binned
-            recuts, seed = binned.recutter is not None, self._session.seed
+            leaves = builder.leaves(self._session.team.board, growth)
+            binned = self._binned
+            recuts = binned.recutter is not None
+            seed = self._session.seed
             if run.refreshed:
                 learners.append(Refresher(run.refreshed, leaves))
             else:
@@ -162,10 +172,8 @@ class Trainer:
             return None
         is_whole = self._sets[0].truth.shard.is_whole
         sets, rows = (self._sets, (margin, run.held_out)) if is_whole else ((), ())
-        name, every = (
-            digest(sets, params, *rows, run.n_rounds, run.patience),
-            params.checkpoint_every,
-        )
+        name = digest(sets, params, *rows, run.n_rounds, run.patience)
+        every = params.checkpoint_every
         checkpoint = Checkpoint(store, name, every, self._schema, margin if is_whole else None)
         checkpoint.load(history)
         return checkpoint
@@ -188,7 +196,8 @@ class Trainer:
         return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:
-        parts, team = [], self._session.team
+        parts = []
+        team = self._session.team
         for own in self._sets:
             parts.append(earlier.starting_margins(len(own.truth), own.start_margin, own.offset))
             if earlier.n_trees:
@@ -196,7 +205,8 @@ class Trainer:
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _growth(self, params: Params, truth: Truth, columns: ColumnRules, run: Run) -> Growth:
-        policy, refreshed = settings.policy_of(params, truth.shard.sum(len(truth))), run.refreshed
+        policy = settings.policy_of(params, truth.shard.sum(len(truth)))
+        refreshed = run.refreshed
         if refreshed:
             policy = policy._replace(
                 max_leaves=int(np.diff(refreshed.starts[:, 0]).max(initial=1) + 1) // 2,

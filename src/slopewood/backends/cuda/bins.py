@@ -89,7 +89,8 @@ def _resident_features(
     rows = cuts.sample_rows(table.n_rows, weight, max_bins, seed)
     columns = [j for j in range(table.schema.n_columns) if j not in table.schema.unsplit]
     sample = table.remote.take(np.arange(table.n_rows) if rows is None else rows).T.copy()
-    own_weight, values = weight if rows is None else None, {j: sample[j] for j in columns}
+    own_weight = weight if rows is None else None
+    values = {j: sample[j] for j in columns}
     edges = {j: cuts.quantile_edges(values[j], own_weight, max_bins) for j in columns}
     if rows is not None:
         few = [j for j in columns if len(edges[j]) < max_bins]
@@ -120,7 +121,8 @@ class DeviceBinned:
         else:
             self.features = _resident_features(tables[0], weight, max_bins, seed)
         self.starts = np.cumsum([0, *(table.n_rows for table in tables)]).tolist()
-        n_rows, n_tiles = self.starts[-1], max(-(-len(self.features) // TILE), 1)
+        n_rows = self.starts[-1]
+        n_tiles = max(-(-len(self.features) // TILE), 1)
         row_bytes = n_tiles * TILE + _ROW_BYTES + _OUTPUT_BYTES * n_outputs
         device.require_memory(n_rows * row_bytes, "this fit")
         self.bins = device.empty((n_rows, 2 * n_tiles), np.int64)
@@ -130,7 +132,8 @@ class DeviceBinned:
             records[name] = [getattr(feature, name) for feature in self.features]
         records["first_edge"] = -1
         records["first_edge"][: len(thresholds.first_edge) - 1] = thresholds.first_edge[:-1]
-        self.records, edges = device.upload(records), device.upload(thresholds.edges)
+        self.records = device.upload(records)
+        edges = device.upload(thresholds.edges)
         for start, table in zip(self.starts, tables if self.features else (), strict=False):
             for first, size, raw in cells.runs(table):
                 rows = raw, size, self.records, edges, start + first

@@ -60,7 +60,8 @@ def count_reached(edges: Floats, first: int, size: int, value: float) -> int:
 @helper
 def fold(value: float, is_max: bool, scratch: Floats) -> float:
     """The sum or the largest of the threads' values, in a fixed order. All threads get it."""
-    thread, half = cuda.threadIdx.x, cuda.blockDim.x >> 1
+    thread = cuda.threadIdx.x
+    half = cuda.blockDim.x >> 1
     scratch[thread] = value
     cuda.syncthreads()
     while half:

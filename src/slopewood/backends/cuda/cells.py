@@ -61,7 +61,8 @@ def _find_strangers(
 ) -> None:
     row, place = divmod(cuda.grid(1), len(columns))
     if row < n_rows:
-        first, size = starts[place], starts[place + 1] - starts[place]
+        first = starts[place]
+        size = starts[place + 1] - starts[place]
         value = read_cell(cells, row, columns[place])
         n_reached = count_reached(known, first, size, value)
         is_known = n_reached > 0 and known[first + n_reached - 1] == value
@@ -74,7 +75,8 @@ class Resident:
     """A `Remote` table."""
 
     def __init__(self, matrix: Matrix, shape: tuple[int, ...]) -> None:
-        self.matrix, (self.n_rows, self.n_columns) = matrix, shape
+        self.matrix = matrix
+        self.n_rows, self.n_columns = shape
         self._gpu = device.current_gpu()
 
     def take(self, rows: Ints) -> Floats:
@@ -169,7 +171,8 @@ def runs(table: Table) -> Iterator[tuple[int, int, Matrix]]:
         parts = ((first, array[first : first + size]) for first in range(0, len(array), size))
     buffers: dict[np.dtype, Buffer] = {}
     for first, part in parts:
-        matrix, buffer = _packed(part), buffers.setdefault(part.dtype, Buffer(part.dtype))
+        matrix = _packed(part)
+        buffer = buffers.setdefault(part.dtype, Buffer(part.dtype))
         yield first, len(part), matrix._replace(cells=buffer.put(matrix.cells))
 
 

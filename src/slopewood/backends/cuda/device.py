@@ -84,7 +84,8 @@ def require_memory(n_bytes: int, what: str) -> None:
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
     """A new array. No axis is shorter than 1, so that no kernel is passed a null pointer."""
-    shape, dtype = tuple(max(int(size), 1) for size in shape), np.dtype(dtype)
+    shape = tuple(max(int(size), 1) for size in shape)
+    dtype = np.dtype(dtype)
     if dtype.names and not dtype.isalignedstruct:  # kernels would read it a byte at a time
         dtype, packed = np.dtype(dtype.descr, align=True), dtype
         assert dtype.itemsize == packed.itemsize
@@ -127,13 +128,15 @@ class Buffer:
     """A flat device array that is reused, and grows when it must. Allocating synchronises."""
 
     def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype, self._size = dtype, -1
+        self._dtype = dtype
+        self._size = -1
 
     def room(self, size: int) -> DeviceArray:
         """An array of at least this size, with any contents."""
         if size > self._size:
             wanted = max(size, 2 * self._size)
-            self._array, self._size = empty((wanted,), self._dtype), wanted
+            self._array = empty((wanted,), self._dtype)
+            self._size = wanted
         return self._array
 
     def put(self, array: Array) -> DeviceArray:

@@ -39,8 +39,11 @@ class Splitter:
     """Holds the histograms of the leaves that may yet split."""
 
     def __init__(self, binned: DeviceBinned, growth: Growth, partition: Partition) -> None:
-        self._features, self._growth, self._partition = binned.records, growth, partition
-        policy, n_words = growth.policy, 2 + (growth.rules.least_count > 0)
+        self._features = binned.records
+        self._growth = growth
+        self._partition = partition
+        policy = growth.policy
+        n_words = 2 + (growth.rules.least_count > 0)
         n_bins = max(feature.n_bins for feature in binned.features)
         layout = Layout(growth.n_planes, n_bins, len(binned.features), n_words)
         affordable = max(min(KEPT_BYTES // (8 * int(np.prod(layout))), _MOST_SLOTS), 2)
@@ -52,12 +55,16 @@ class Splitter:
         self._limits = growth.limits._replace(signs=device.upload(growth.limits.signs))
         n_states = 2 * policy.max_leaves * self._is_limited
         self._states = device.empty((n_states, growth.n_planes, STATE_SIZE), np.float64)
-        self._members, self._allowed, self._kept = Buffer(MEMBER), Buffer(bool), Buffer(np.float64)
-        self._candidates, self._found = Buffer(SPLIT), Buffer(SPLIT)
+        self._members = Buffer(MEMBER)
+        self._allowed = Buffer(bool)
+        self._kept = Buffer(np.float64)
+        self._candidates = Buffer(SPLIT)
+        self._found = Buffer(SPLIT)
 
     def open_root(self, pairs: DeviceArray, output: int, scale: Scale, allowed: Array) -> None:
         """Start a tree for the outputs from `output` on."""
-        self._rows, self._tree_features = (self._partition, pairs, output, scale), allowed
+        self._rows = self._partition, pairs, output, scale
+        self._tree_features = allowed
         self._slots: dict[int, int] = {}
         self._free = [*range(self._n_slots)]
         self._rules = self._growth.rules.rescaled(scale.grad_scale, scale.hess_scale)
@@ -79,7 +86,8 @@ class Splitter:
         jobs: list[Job] = []
         if not len(parents):
             jobs.append((0, self._partition.n_rows, 0, 0, self._claim(0), -1, -1))
-        lefts, most_jobs = frontier.nodes["left"][parents], self._histograms.most_jobs
+        lefts = frontier.nodes["left"][parents]
+        most_jobs = self._histograms.most_jobs
         is_open = frontier.depth[lefts] < frontier.policy.max_depth
         for parent in parents[~is_open].tolist():
             self._release(parent)
@@ -121,7 +129,9 @@ class Splitter:
                 self._search(frontier, nodes, len(nodes))
 
     def _allow(self, frontier: Frontier, deciding: Ints) -> Allowed:
-        choices, allowed, step = self._growth.choices, self._tree_features, 0
+        choices = self._growth.choices
+        allowed = self._tree_features
+        step = 0
         if choices.differ_by_node:
             allowed, step = np.empty((len(deciding), len(allowed)), bool), len(allowed)
             _list_features(frontier, deciding.copy(), choices, self._tree_features, allowed)
@@ -129,8 +139,10 @@ class Splitter:
         return Allowed(self._allowed.put(allowed), step, *draws)
 
     def _search(self, frontier: Frontier, nodes: Ints, group_size: int) -> None:
-        members, layout = np.zeros(len(nodes), MEMBER), self._histograms.layout
-        members["node"], members["slot"] = nodes, [self._slots[node] for node in nodes.tolist()]
+        members = np.zeros(len(nodes), MEMBER)
+        layout = self._histograms.layout
+        members["node"] = nodes
+        members["slot"] = [self._slots[node] for node in nodes.tolist()]
         if self._is_limited:
             members["parent"] = frontier.parents[nodes]
             tests = frontier.nodes[members["parent"]]

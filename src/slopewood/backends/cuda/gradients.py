@@ -57,7 +57,8 @@ def _pointwise(
 ) -> None:
     row = cuda.grid(1)
     for output in range(len(margins) if row < pairs.shape[1] else 0):
-        y, margin = _target(targets, margins, output, row), margins[output, row]
+        y = _target(targets, margins, output, row)
+        margin = margins[output, row]
         grad, hess = _derivatives(y, margin, settings[output, 0], settings[output, 1])
         _store(pairs, output, row, grad, hess, of_row(weight, row))
 
@@ -70,9 +71,11 @@ def _pointwise_kernel(derivatives: Callable[..., Any]) -> Kernel:
 
 @Kernel
 def _multiclass(targets: Floats, margins: Floats, weight: ByRow, pairs: Floats) -> None:
-    row, n_classes = cuda.grid(1), len(margins)
+    row = cuda.grid(1)
+    n_classes = len(margins)
     if row < pairs.shape[1]:
-        top, total = margins[0, row], 0.0
+        top = margins[0, row]
+        total = 0.0
         for k in range(n_classes):
             top = max(top, margins[k, row])
         for k in range(n_classes):
@@ -144,10 +147,13 @@ class Gradients:
     """The training rows' weighted derivatives, for a loss that is `Pointwise` or `Softmax`."""
 
     def __init__(self, loss: Loss, truth: Truth, margin: DeviceArray) -> None:
-        self._loss, self._margin, self._n_rows = loss, margin, len(truth)
+        self._loss = loss
+        self._margin = margin
+        self._n_rows = len(truth)
         self.mass = len(truth) if truth.weight is None else truth.weight.sum()
         self._block_rows = rows_per_block(len(truth))
-        self._n_blocks, self._found = -(-len(truth) // self._block_rows), Buffer(np.float64)
+        self._n_blocks = -(-len(truth) // self._block_rows)
+        self._found = Buffer(np.float64)
         self.weight = ByRow.of(truth.weight, 1.0)
         self.pairs = device.empty((loss.n_outputs, len(truth), 2), np.float64)
         targets = loss.targets(truth) if isinstance(loss, Pointwise) else truth.y
@@ -163,7 +169,9 @@ class Gradients:
 
     def compute(self) -> None:
         """Fill `pairs` from the margins."""
-        loss, n_rows, rows = self._loss, self._n_rows, (self._targets, self._margin)
+        loss = self._loss
+        n_rows = self._n_rows
+        rows = self._targets, self._margin
         if not isinstance(loss, Pointwise):
             _multiclass.each(n_rows, *rows, self.weight, self.pairs)
             return
@@ -180,7 +188,8 @@ class Gradients:
 
     def survey(self, pairs: DeviceArray, stride: int) -> tuple[Floats, Floats]:
         """Peaks (outputs, blocks, 2), and every so many rows (outputs, probes, 2)."""
-        n_blocks, n_outputs = self._n_blocks, self._loss.n_outputs
+        n_blocks = self._n_blocks
+        n_outputs = self._loss.n_outputs
         width = n_blocks + -(-self._n_rows // stride)
         found = self._found.room(2 * n_outputs * width)
         _survey(n_blocks * n_outputs, pairs, self._block_rows, stride, width, found)

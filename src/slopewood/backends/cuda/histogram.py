@@ -86,16 +86,19 @@ def _fill(
     rest, part = divmod(rest, n_parts)
     block, plane = divmod(rest, layout.n_planes)
     index = find_run(jobs, n_jobs, block)
-    node, rank = _smaller(jobs[index], spans), block - jobs[index].first_block
+    node = _smaller(jobs[index], spans)
+    rank = block - jobs[index].first_block
     start, stop = piece_of(spans[node, START], spans[node, SIZE], rank, block_rows)
     if start >= stop:
         return
     for at in range(thread, layout.n_bins * _BANKS, n_threads):
         cells[at] = 0
     cuda.syncthreads()
-    n_lanes, word = layout.n_features - tile * TILE, thread // TILE & 1
+    n_lanes = layout.n_features - tile * TILE
+    word = thread // TILE & 1
     for i in range(start + thread, stop, n_threads):
-        row, output = rows[i], first_output + plane
+        row = rows[i]
+        output = first_output + plane
         grad, hess = _digits(pairs[output, row, 0], pairs[output, row, 1], scale, part)
         first, second = (hess, grad) if word else (grad, hess)
         low, high = bins[row, 2 * tile], bins[row, 2 * tile + 1]
@@ -107,7 +110,8 @@ def _fill(
                 cuda.atomic.add(cells, at + word, first)
                 cuda.atomic.add(cells, at + 1 - word, second)
     cuda.syncthreads()
-    shift, first_word = _LOW_BITS if part == _HIGH_PART else 0, COUNT if part == _COUNT_PART else 0
+    shift = _LOW_BITS if part == _HIGH_PART else 0
+    first_word = COUNT if part == _COUNT_PART else 0
     for at in range(thread, layout.n_bins * _BANKS, n_threads):
         if cells[at]:
             cell = cell_of(layout, plane, at // _BANKS, tile * TILE + at % _BANKS // 2)
@@ -118,7 +122,8 @@ def _fill(
 def _store(jobs: Records, n_jobs: int, spans: Ints, staged: Ints, pool: Ints) -> None:
     index, cell = divmod(cuda.grid(1), staged.shape[1])
     if index < n_jobs:
-        job, own = jobs[index], staged[index, cell]
+        job = jobs[index]
+        own = staged[index, cell]
         staged[index, cell] = 0
         if job.sibling >= 0:
             other = pool[job.slot, cell] - own
@@ -138,11 +143,14 @@ class Histograms:
     """A pool of slots. Up to `most_jobs` are filled at once."""
 
     def __init__(self, layout: Layout, bins: DeviceArray, n_slots: int, most_jobs: int) -> None:
-        self.layout, self.most_jobs, self._bins = layout, most_jobs, bins
+        self.layout = layout
+        self.most_jobs = most_jobs
+        self._bins = bins
         self._size = int(np.prod(layout))
         device.require_memory(8 * self._size * (n_slots + most_jobs), "a tree's histograms")
         self.pool = device.empty((n_slots, self._size), np.int64)
-        self._staged, self._jobs = device.empty((most_jobs, self._size), np.int64), Buffer(JOB)
+        self._staged = device.empty((most_jobs, self._size), np.int64)
+        self._jobs = Buffer(JOB)
         _clear.each(most_jobs * self._size, self._staged)
 
     def fill(
@@ -153,7 +161,8 @@ class Histograms:
         n_parts = layout.n_words if scale.is_wide else 1
         n_passes = self._bins.shape[1] // 2 * n_parts * layout.n_planes
         n_blocks, block_rows = share_out(jobs, n_passes)
-        listed, spans = (self._jobs.put(jobs), len(jobs)), partition.spans
+        listed = self._jobs.put(jobs), len(jobs)
+        spans = partition.spans
         rows = spans, partition.rows, self._bins, pairs, output
         _fill(n_blocks * n_passes, *listed, block_rows, n_parts, *rows, scale, layout, self._staged)
         _store.each(len(jobs) * self._size, *listed, spans, self._staged, self.pool)

@@ -23,7 +23,8 @@ def _sum_blocks(
     output: int,
     sums: Floats,
 ) -> None:
-    scratch, block = cuda.shared.array(MOST_THREADS, np.float64), cuda.blockIdx.x
+    scratch = cuda.shared.array(MOST_THREADS, np.float64)
+    block = cuda.blockIdx.x
     leaf = leaves[find_run(leaves, n_leaves, block)]
     start, stop = piece_of(leaf.start, leaf.size, block - leaf.first_block, block_rows)
     grad = hess = 0.0
@@ -39,14 +40,17 @@ class LeafSummer:
     """Adds up each block on the device, and then the blocks in order."""
 
     def __init__(self, partition: Partition) -> None:
-        self._partition, self._leaves, self._sums = partition, Buffer(_LEAF), Buffer(np.float64)
+        self._partition = partition
+        self._leaves = Buffer(_LEAF)
+        self._sums = Buffer(np.float64)
 
     def sum(self, nodes: Records, pairs: DeviceArray, output: int) -> None:
         """Set each leaf's sums."""
         indices = np.flatnonzero(nodes["left"] == 0)
         leaves = self._partition.runs(indices, _LEAF)
         n_blocks, block_rows = share_out(leaves)
-        sums, listed = self._sums.room(2 * n_blocks), (self._leaves.put(leaves), len(leaves))
+        sums = self._sums.room(2 * n_blocks)
+        listed = self._leaves.put(leaves), len(leaves)
         _sum_blocks(n_blocks, *listed, block_rows, self._partition.rows, pairs, output, sums)
         totals = np.add.reduceat(device.read(sums, (n_blocks, 2)), leaves["first_block"])
         nodes["grad_sum"][indices], nodes["hess_sum"][indices] = totals.T

@@ -32,7 +32,8 @@ def _stage(
     for j in range(leaf.n_terms):
         term = terms[leaf.first_term + j]
         value = read_cell(raw, row, term.column)
-        staged[VECTORS + j], is_whole = value - term.centre, is_whole and abs(value) < np.inf
+        staged[VECTORS + j] = value - term.centre
+        is_whole = is_whole and abs(value) < np.inf
     staged[COUNT], staged[HESS], staged[GRAD] = 1.0, hess, grad
     for at in range(0 if is_whole else VECTORS + leaf.n_terms):
         staged[at] = 0.0
@@ -81,10 +82,12 @@ def _sum_entries(
     thread, n_threads, block = cuda.threadIdx.x, cuda.blockDim.x, cuda.blockIdx.x
     leaf = leaves[find_run(leaves, n_leaves, block)]
     start, stop = piece_of(leaf.start, leaf.size, block - leaf.first_block, block_rows)
-    n_terms, width = leaf.n_terms, VECTORS + leaf.n_terms
+    n_terms = leaf.n_terms
+    width = VECTORS + leaf.n_terms
     n_entries = n_terms * (n_terms + 2) if is_second else VECTORS + 3 * n_terms
     n_abreast, n_staged = min(n_entries, n_threads), min(_STAGED_CELLS // width, MOST_THREADS)
-    n_lanes, (lane, place) = n_threads // n_abreast, divmod(thread, n_abreast)
+    n_lanes = n_threads // n_abreast
+    lane, place = divmod(thread, n_abreast)
     for first_entry in range(0, n_entries, n_abreast):
         is_busy = lane < n_lanes and first_entry + place < n_entries
         kind, a, b, c = _recipe(first_entry + place, n_terms, is_second)
@@ -126,8 +129,11 @@ class MomentSummer:
     """Keeps its buffers from tree to tree."""
 
     def __init__(self, partition: Partition, raw: Matrix) -> None:
-        self._partition, self._raw = partition, raw
-        self._leaves, self._terms, self._sums = Buffer(_LEAF), Buffer(TERM), Buffer(np.float64)
+        self._partition = partition
+        self._raw = raw
+        self._leaves = Buffer(_LEAF)
+        self._terms = Buffer(TERM)
+        self._sums = Buffer(np.float64)
 
     def sum(self, nodes: Records, terms: Records, pairs: DeviceArray, output: int) -> Moments:
         """Every leaf's moments; this also sets the terms' centres and ranges."""
@@ -141,10 +147,13 @@ class MomentSummer:
             )
         if not len(indices):
             return moments
-        leaves, sizes = self._partition.runs(indices, _LEAF), nodes["size"][indices]
-        leaves["first_term"], leaves["n_terms"] = nodes["first"][indices], sizes
+        leaves = self._partition.runs(indices, _LEAF)
+        sizes = nodes["size"][indices]
+        leaves["first_term"] = nodes["first"][indices]
+        leaves["n_terms"] = sizes
         n_blocks, block_rows = share_out(leaves)
-        listed, firsts = (self._leaves.put(leaves), len(leaves), block_rows), leaves["first_block"]
+        listed = self._leaves.put(leaves), len(leaves), block_rows
+        firsts = leaves["first_block"]
         rows = self._partition.rows, self._raw, pairs, output
 
         def by_block(is_second: bool, width: int) -> Floats:
@@ -152,7 +161,8 @@ class MomentSummer:
             _sum_entries(n_blocks, *listed, *rows, self._terms.put(terms), is_second, width, sums)
             return device.read(sums, (n_blocks, width))
 
-        starts, is_term = moments.starts[indices], np.arange(most) < sizes[:, None]
+        starts = moments.starts[indices]
+        is_term = np.arange(most) < sizes[:, None]
         with np.errstate(all="ignore"):  # entries beyond a leaf's own hold anything
             found = by_block(False, VECTORS + 3 * most)
             totals = np.add.reduceat(found, firsts)

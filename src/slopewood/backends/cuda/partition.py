@@ -65,7 +65,8 @@ def _mark_sampled(
     counts: Ints,
 ) -> None:
     """Also list all rows in the second region, to be moved from there."""
-    marks, n_rows = cuda.shared.array(MOST_BLOCK_ROWS, np.uint8), len(rows) // 3
+    marks = cuda.shared.array(MOST_BLOCK_ROWS, np.uint8)
+    n_rows = len(rows) // 3
     start, stop = piece_of(0, n_rows, cuda.blockIdx.x, block_rows)
     for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
         rows[n_rows + row] = row
@@ -119,7 +120,8 @@ def _move(
     if n_left:
         cuda.atomic.add(totals, 0, n_before)
         cuda.atomic.add(totals, 1, n_left)
-    first_mask, n_masks = move.first_mask + start // WORD_BITS, -(-(stop - start) // WORD_BITS)
+    first_mask = move.first_mask + start // WORD_BITS
+    n_masks = -(-(stop - start) // WORD_BITS)
     for word in range(thread, n_masks, n_threads):
         ranks[0, 0, word] = cuda.popc(masks[first_mask + word])
     side = accumulate(ranks, 1, n_masks)
@@ -138,11 +140,14 @@ class Partition:
     """`spans` say where each node's rows are in `rows`; `known` is the host's latest copy."""
 
     def __init__(self, bins: DeviceArray, n_rows: int, n_nodes: int) -> None:
-        self._bins, self.n_rows = bins, n_rows
+        self._bins = bins
+        self.n_rows = n_rows
         self.rows = device.empty((3 * n_rows,), np.int32)
         self.spans = device.empty((n_nodes + 1, 2), np.int64)
         self.known: Ints = np.empty((0, 2), np.int64)
-        self._moves, self._masks, self._counts = Buffer(MOVE), Buffer(np.int64), Buffer(np.int64)
+        self._moves = Buffer(MOVE)
+        self._masks = Buffer(np.int64)
+        self._counts = Buffer(np.int64)
 
     def _prepare(self, moves: Records) -> tuple[int, DeviceArray, tuple[object, ...]]:
         n_blocks, block_rows = share_out(moves)
@@ -167,7 +172,8 @@ class Partition:
         moves["start"], moves["size"] = self.known[parents].T
         region, offset = np.divmod(moves["start"], self.n_rows)
         moves["target"] = offset + self.n_rows * (1 + (region == 1))
-        moves["left"], moves["split"] = frontier.nodes["left"][parents], frontier.splits[parents]
+        moves["left"] = frontier.nodes["left"][parents]
+        moves["split"] = frontier.splits[parents]
         n_blocks, listed, rows = self._prepare(moves)
         _mark_left(n_blocks, listed, len(moves), self._bins, *rows)
         _move(n_blocks, listed, len(moves), *rows, self.spans)

@@ -37,7 +37,8 @@ def _walk_rows(
 
 def add_trees(ensemble: Ensemble, margin: Floats, table: Table) -> None:
     """Add the trees' outputs for a table to `margin`, which is (outputs, rows)."""
-    ensemble, buffer = with_merged_lines(ensemble), Buffer(np.float64)
+    ensemble = with_merged_lines(ensemble)
+    buffer = Buffer(np.float64)
     parts = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
     trees = [*map(device.upload, parts)]
     for first, size, raw in cells.runs(table):

@@ -66,7 +66,8 @@ def _count_digits(
     """Each leaf has two searches. `floors` are the least values that each may still find."""
     row = cuda.grid(1)
     if row < len(ends):
-        top, mass = _in_order(residuals[output, row]) >> shift, _mass(weight, row, unit)
+        top = _in_order(residuals[output, row]) >> shift
+        mass = _mass(weight, row, unit)
         for search in range(2 * ends[row], 2 * ends[row] + 2):
             floor = floors[search] >> shift
             if mass and floor <= top <= floor + (_DIGITS - 1):
@@ -78,11 +79,15 @@ def _choose_digits(n_searches: int, ranks: Ints, floors: Ints, shift: int, count
     """Narrow each search to the digit in which it reaches its rank, and clear its counts."""
     search = cuda.grid(1)
     if search < n_searches:
-        left, chosen = ranks[search], 0
+        left = ranks[search]
+        chosen = 0
         for digit in range(_DIGITS):
-            count, counts[search * _DIGITS + digit] = counts[search * _DIGITS + digit], 0
+            count = counts[search * _DIGITS + digit]
+            counts[search * _DIGITS + digit] = 0
             if count and left > 0:
-                ranks[search], left, chosen = left, left - count, digit
+                ranks[search] = left
+                left = left - count
+                chosen = digit
         floors[search] = (floors[search] >> shift) + chosen << shift
 
 
@@ -90,7 +95,9 @@ class QuantileFinder:
     """For the training rows, sampled or not."""
 
     def __init__(self, bins: DeviceArray, weight: ByRow, residuals: DeviceArray, mass: float):
-        self._bins, self._weight, self._residuals = bins, weight, residuals.view(np.int64)
+        self._bins = bins
+        self._weight = weight
+        self._residuals = residuals.view(np.int64)
         self._n_rows = residuals.shape[1]
         self._unit = 2.0 ** (61 - int(mass).bit_length()) if weight.step else 1.0
         self._ends = device.empty((self._n_rows,), np.int32)
@@ -99,7 +106,8 @@ class QuantileFinder:
     def _weigh(self, tree: tuple[DeviceArray, DeviceArray], n_nodes: int) -> Ints:
         facts = np.zeros((n_nodes, _N_FACTS), np.int64)
         facts[:, _LIGHTEST], facts[:, _HEAVIEST] = (_LARGEST, 0) if self._weight.step else (1, 1)
-        found, weight = self._facts.put(facts), (self._weight, self._unit)
+        found = self._facts.put(facts)
+        weight = self._weight, self._unit
         _weigh_leaves.each(self._n_rows, *tree, self._bins, *weight, self._ends, found)
         return device.read(found, facts.shape)
 
@@ -107,16 +115,16 @@ class QuantileFinder:
         self, nodes: Records, tree: tuple[DeviceArray, DeviceArray], output: int, level: float
     ) -> None:
         """Set each leaf's value. `tree` is the nodes and their splits on the device."""
-        facts, ranks = self._weigh(tree, len(nodes)), np.zeros((len(nodes), 2), np.int64)
-        leaves, shares = np.flatnonzero(facts[:, _SIZE]), np.zeros(len(nodes))
+        facts = self._weigh(tree, len(nodes))
+        ranks = np.zeros((len(nodes), 2), np.int64)
+        leaves = np.flatnonzero(facts[:, _SIZE])
+        shares = np.zeros(len(nodes))
         for leaf in leaves.tolist():
             size, mass, lightest, heaviest = facts[leaf].tolist()
             rank = quantile_rank(level, size, mass, lightest == heaviest)
             if lightest == heaviest:
-                ranks[leaf], shares[leaf] = (
-                    (int(rank) * lightest, (int(rank) + 1) * lightest),
-                    rank % 1,
-                )
+                ranks[leaf] = int(rank) * lightest, (int(rank) + 1) * lightest
+                shares[leaf] = rank % 1
             else:
                 ranks[leaf] = max(np.ceil(rank), 1)
         wanted = self._ranks.put(ranks)

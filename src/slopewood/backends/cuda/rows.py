@@ -34,13 +34,17 @@ class CudaRows:
     def __init__(
         self, binned: DeviceBinned, truth: Truth, margin: Floats, loss: Loss, growth: Growth
     ) -> None:
-        self._binned, self._growth, self._truth = binned, growth, truth
+        self._binned = binned
+        self._growth = growth
+        self._truth = truth
         self._margin = device.upload(margin)
         self._gradients = Gradients(loss, truth, self._margin)
         self._partition = Partition(binned.bins, len(truth), 2 * growth.policy.max_leaves - 1)
         self._splitter = Splitter(binned, growth, self._partition) if binned.features else None
         self._leaves = LeafSummer(self._partition)
-        self._nodes, self._splits, self._terms = Buffer(NODE), Buffer(SPLIT), Buffer(TERM)
+        self._nodes = Buffer(NODE)
+        self._splits = Buffer(SPLIT)
+        self._terms = Buffer(TERM)
         self._sent, self._fetched = Buffer(np.float64), Buffer(np.float64)
         self._no_rows = device.empty((1,), np.int64)
         self._no_cells = Matrix(device.empty((1,), np.float32), 0, 0)
@@ -58,8 +62,10 @@ class CudaRows:
         self._gradients.compute()
 
     def sample(self, draw: Draw) -> None:
-        gradients, groups = self._gradients, draw.groups
-        weight, self._pairs = gradients.weight, gradients.pairs
+        gradients = self._gradients
+        groups = draw.groups
+        weight = gradients.weight
+        self._pairs = gradients.pairs
         is_whole = draw.share == 1 and draw.shares is None
         if draw.by_gradient:
             weight, self._pairs = gradients.draw_by_gradient(draw)
@@ -75,14 +81,16 @@ class CudaRows:
         self._peaks, self._probes = gradients.survey(self._pairs, probe_stride(len(self._truth)))
 
     def open_root(self, outputs: range, allowed: Array) -> None:
-        own, counts_rows = slice(outputs.start, outputs.stop), self._growth.rules.least_count > 0
+        own = slice(outputs.start, outputs.stop)
+        counts_rows = self._growth.rules.least_count > 0
         probes = self._probes[own].reshape(len(outputs), -1)
         scale = choose_scale(probes, 1, len(self._truth), self._peaks[own], counts_rows)
         if self._splitter:
             self._splitter.open_root(self._pairs, outputs.start, scale, allowed)
 
     def expand(self, frontier: Frontier) -> None:
-        self._frontier, n_nodes = frontier, frontier.sizes[N_NODES]
+        self._frontier = frontier
+        n_nodes = frontier.sizes[N_NODES]
         if len(parents := frontier.batch[: frontier.sizes[N_BATCH]]):
             self._partition.split(frontier, parents)
         if self._splitter and frontier.sizes[N_OPEN]:
@@ -126,9 +134,11 @@ class CudaRows:
             add_leaves.each(size, *shared, raw, first, size, self._margin, output)
 
     def ramp_sums(self, curve: Curve, output: int) -> Floats:
-        block_rows, n_knots = rows_per_block(len(self._truth)), len(curve.knots)
+        block_rows = rows_per_block(len(self._truth))
+        n_knots = len(curve.knots)
         n_blocks = -(-len(self._truth) // block_rows) * n_knots
-        knots, sums = self._sent.put(curve.knots), self._fetched.room(n_blocks * ramps.N_SUMS)
+        knots = self._sent.put(curve.knots)
+        sums = self._fetched.room(n_blocks * ramps.N_SUMS)
         column = self._binned.raw[0], curve.column, knots, n_knots
         ramps.sum_ramps(n_blocks, *column, block_rows, self._gradients.pairs, output, sums)
         return device.read(sums, (n_blocks // n_knots, n_knots, ramps.N_SUMS)).sum(axis=0)
@@ -146,7 +156,8 @@ class CudaRows:
                 return device.read(self._margin)
             wanted = first, self._no_rows, False
         else:
-            size, wanted = len(rows), (0, self._copy_of(rows), True)
+            size = len(rows)
+            wanted = 0, self._copy_of(rows), True
         taken = self._fetched.room(n_outputs * size)
         take_margins.each(size, self._margin, *wanted, size, taken)
         return device.read(taken, (n_outputs, size))

@@ -94,8 +94,12 @@ def _running_sums(scan: Scan, task: Task, slot: int, plane: int) -> int:
 @helper
 def sort_bins(scan: Scan, task: Task, keys: Floats) -> None:
     """List only the occupied bins, by the keys of the plane in which they differ most."""
-    thread, n_threads, n_bins = cuda.threadIdx.x, cuda.blockDim.x, task.n_bins
-    residuals, hesses, widest = task.scores, task.left_hess, 0.0
+    thread = cuda.threadIdx.x
+    n_threads = cuda.blockDim.x
+    n_bins = task.n_bins
+    residuals = task.scores
+    hesses = task.left_hess
+    widest = 0.0
     for plane in range(scan.layout.n_planes):
         for bin_ in range(thread, n_bins, n_threads):
             residuals[bin_] = hesses[bin_] = 0.0
@@ -132,10 +136,13 @@ def sort_bins(scan: Scan, task: Task, keys: Floats) -> None:
 @rule
 def _bounds(scan: Scan, member: Record, plane: int, grad: float, hess: float) -> Bounds:
     """A node's bounds, from its own sums and its parent's state."""
-    rules, limits, step = scan.rules, scan.limits, leaf_value(grad, hess, scan.rules)
+    rules = scan.rules
+    limits = scan.limits
+    step = leaf_value(grad, hess, scan.rules)
     if member.node == 0:
         return root_bounds(step, limits)
-    state, n_rows = scan.states[member.parent, plane], scan.spans[member.node, SIZE]
+    state = scan.states[member.parent, plane]
+    n_rows = scan.spans[member.node, SIZE]
     parent = state[_VALUE], state[_LOW], state[_HIGH]
     other = leaf_value(state[GRAD] - grad, state[HESS] - hess, rules)
     other = limited(other, scan.spans[member.parent, SIZE] - n_rows, parent, limits)
@@ -158,9 +165,12 @@ def _add_plane(
     scan: Scan, task: Task, member: Record, plane: int, sums: Floats, n_choices: int
 ) -> float:
     """Add one output's score and left Hessian to each choice's; return the node's own score."""
-    rules, n_cuts, n_rows = scan.rules, task.n_bins - 1, scan.spans[member.node, SIZE]
+    rules = scan.rules
+    n_cuts = task.n_bins - 1
+    n_rows = scan.spans[member.node, SIZE]
     grad, hess = sums[GRAD, n_cuts], sums[HESS, n_cuts]
-    own, bounds = node_score(grad, hess, rules), (0.0, 0.0, 0.0)
+    own = node_score(grad, hess, rules)
+    bounds = 0.0, 0.0, 0.0
     if scan.is_limited:
         bounds = _bounds(scan, member, plane, grad, hess)
         own = value_score(grad, hess, _limited_step(scan, grad, hess, n_rows, bounds), rules)
@@ -196,14 +206,18 @@ def add_gains(
     scan: Scan, task: Task, index: int, n_choices: int, only: int, kept: Floats, first_kept: int
 ) -> None:
     """Add a member's gains, at any cut if `only` is -1. In a group of several, also keep them."""
-    member, n_cuts, n_planes = scan.members[index], task.n_bins - 1, scan.layout.n_planes
+    member = scan.members[index]
+    n_cuts = task.n_bins - 1
+    n_planes = scan.layout.n_planes
     own = hess = 0.0
-    sums, counts = task.sums[0], scan.layout.n_words - 1
+    sums = task.sums[0]
+    counts = scan.layout.n_words - 1
     for plane in range(n_planes):
         sums = task.sums[_running_sums(scan, task, member.slot, plane)]
         own += _add_plane(scan, task, member, plane, sums, n_choices)
         hess += sums[HESS, n_cuts]
-    bar, share = score_to_beat(own, scan.rules), 1.0 / n_planes
+    bar = score_to_beat(own, scan.rules)
+    share = 1.0 / n_planes
     for choice in range(cuda.threadIdx.x, n_choices, cuda.blockDim.x):
         left_hess, left_rows = task.left_hess[choice], _left_sum(sums, counts, choice, n_cuts)
         right_hess, right_rows = hess - left_hess, sums[counts, n_cuts] - left_rows

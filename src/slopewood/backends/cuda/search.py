@@ -87,22 +87,30 @@ def search_features(
     scratch = cuda.shared.array(MOST_THREADS, np.float64)
     thread, n_threads = cuda.threadIdx.x, cuda.blockDim.x
     group, index = divmod(cuda.blockIdx.x, scan.layout.n_features)
-    feature, split, first = features[index], candidates[cuda.blockIdx.x], group * scan.group_size
-    is_allowed, n_bins = allowed.features[group * allowed.step + index], feature.n_bins
+    feature = features[index]
+    split = candidates[cuda.blockIdx.x]
+    first = group * scan.group_size
+    is_allowed = allowed.features[group * allowed.step + index]
+    n_bins = feature.n_bins
     if thread == 0:
-        split.gain, split.feature, split.column = 0.0, index, feature.column
+        split.gain = 0.0
+        split.feature = index
+        split.column = feature.column
     if not is_allowed and (index > 0 or not scan.is_limited):  # the first also records the bounds
         return
     task = Task(index, feature.column, n_bins, first, sums, order, pooled, scores, left_hess, gains)
     for bin_ in range(thread, n_bins, n_threads):
-        hess, cell = 0, cell_of(scan.layout, 0, bin_, index) + HESS
+        hess = 0
+        cell = cell_of(scan.layout, 0, bin_, index) + HESS
         for member in range(first, first + scan.group_size):
             hess += scan.pool[scan.members[member].slot, cell]
-        pooled[bin_], order[bin_] = hess, bin_ if bin_ else n_bins
+        pooled[bin_] = hess
+        order[bin_] = bin_ if bin_ else n_bins
     cuda.syncthreads()
     if is_categorical(feature):
         sort_bins(scan, task, gains)
-    only, n_cuts = -1, n_bins - 1
+    only = -1
+    n_cuts = n_bins - 1
     if allowed.has_random_cuts:
         only = _draw_cut(scan, task, is_categorical(feature), allowed.key)
     n_choices = 2 * n_cuts if pooled[MISSING_BIN] > 0 else n_cuts
@@ -112,8 +120,11 @@ def search_features(
         add_gains(scan, task, member, n_choices, only, kept, _first_kept(scan, member, index))
     gain, choice = _best_choice(task, n_choices, scratch)
     if thread == 0 and is_allowed and gain > 0:
-        split.gain, split.place, split.is_categorical = gain, choice, is_categorical(feature)
-        split.cut, split.missing_left = choice % n_cuts, choice < n_cuts
+        split.gain = gain
+        split.place = choice
+        split.is_categorical = is_categorical(feature)
+        split.cut = choice % n_cuts
+        split.missing_left = choice < n_cuts
         if is_categorical(feature):
             choose_sides(pooled, order, split)
         else:
@@ -125,7 +136,8 @@ def pick_splits(
     scan: Scan, n_members: int, kept: Floats, candidates: Records, found: Records
 ) -> None:
     """Give each member its group's best split, with the gain that it has there."""
-    member, n_features = cuda.grid(1), scan.layout.n_features
+    member = cuda.grid(1)
+    n_features = scan.layout.n_features
     if member < n_members:
         best = first = member // scan.group_size * n_features
         for index in range(first + 1, first + n_features):

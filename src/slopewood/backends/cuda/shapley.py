@@ -53,7 +53,8 @@ class DeviceSweeper:
     """Holds a plan and any background rows on the device."""
 
     def __init__(self, sweep: ModuleType, plan: Any, background: Floats) -> None:
-        self._sweep, self._n_others = sweep, len(background)
+        self._sweep = sweep
+        self._n_others = len(background)
         self._plan = plan._make(device.upload(p) if isinstance(p, np.ndarray) else p for p in plan)
         self._background = device.upload(background)
 

@@ -32,8 +32,10 @@ class View:
     """An array, as a kernel sees it."""
 
     def __init__(self, array: Array) -> None:
-        self.array, self.shape = array, array.shape
-        self.dtype, self.nbytes = array.dtype, array.nbytes
+        self.array = array
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.nbytes = array.nbytes
 
     def __len__(self) -> int:
         return len(self.array)
