@@ -17,7 +17,6 @@ from slopewood.shards import WHOLE, Shard
 
 _LONG_FIT_SECONDS = 2.0
 
-
 Scores = dict[str, list[float]]  # by metric, then by round
 
 

@@ -25,6 +25,7 @@ _RECUT_ROWS_PER_BIN = 48
 _WIDE_ROW_BYTES = 256
 _RUN_COLUMNS = 16
 _MOST_COPIED_ROWS = 2**18
+_LEAST_THREADED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
@@ -45,15 +46,16 @@ class Feature:
         return np.where(np.isnan(values), MISSING_BIN, bins)
 
 
+def _compressed(table: Table) -> Any:
+    if table.sparse is not None:
+        return table.sparse
+    chunks = table.chunks(np.arange(table.schema.n_columns))
+    return sparse.vstack([sparse.csr_array(cells) for _, cells in chunks])
+
+
 def stack_sparse(tables: Sequence[Table]) -> Any:
     """All rows as compressed columns. Dense tables among sparse ones are compressed too."""
-    parts = [
-        sparse.vstack([sparse.csr_array(cells) for _, cells in table.chunks(every)])
-        if table.sparse is None
-        else table.sparse
-        for table in tables
-        for every in [np.arange(table.schema.n_columns)]
-    ]
+    parts = [_compressed(table) for table in tables]
     return sparse.csc_array(parts[0] if len(parts) == 1 else sparse.vstack(parts))
 
 
@@ -78,9 +80,9 @@ def _dense_features(
     train = tables[0]
     schema = tables[0].schema
     shard = tables[0].shard
-    sample = (
-        cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard) if max_bins else None
-    )
+    sample = None
+    if max_bins:
+        sample = cuts.sample_rows(train.n_rows, weight, max_bins, seed, shard=shard)
     # In wide rows each cell of a column is a miss in the cache, so neighbours are copied out.
     array = train.array if train.n_rows <= _MOST_COPIED_ROWS else None
     run = _RUN_COLUMNS if array is not None and array.strides[0] > _WIDE_ROW_BYTES else 1
@@ -103,7 +105,7 @@ def _dense_features(
         return found
 
     # Shards must keep in step, and a stream has room for one column at a time.
-    is_serial = train.n_rows < 10_000 or not shard.is_whole or train.is_spilled
+    is_serial = train.n_rows < _LEAST_THREADED_ROWS or not shard.is_whole or train.is_spilled
     runs = map_threads(
         features_of_run, range(0, schema.n_inputs, run), 1 if is_serial else n_threads
     )

@@ -15,6 +15,9 @@ from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.schema import Kind
 
+DASK = "a Dask collection"
+_ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
+
 
 class Frame:
     """A data frame's columns by position."""
@@ -44,12 +47,6 @@ class Frame:
         return self._native.to_numpy() if shared else None
 
 
-_ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
-
-
-DASK = "a Dask collection"
-
-
 def lazy_kind(table: Any) -> str:
     """What a table is, if its rows are not in memory."""
     if hasattr(type(table), "__dask_graph__"):
@@ -58,11 +55,9 @@ def lazy_kind(table: Any) -> str:
         if not find_spec("polars"):
             raise ModuleNotFoundError('reading a path needs polars: pip install ".[parquet]"')
         return "a path"
-    return (
-        "a lazy frame"
-        if nw.dependencies.is_polars_lazyframe(table)
-        else getattr(type(table), "lazy_kind", "")
-    )
+    if nw.dependencies.is_polars_lazyframe(table):
+        return "a lazy frame"
+    return getattr(type(table), "lazy_kind", "")
 
 
 def is_on_gpu(array: Any) -> bool:

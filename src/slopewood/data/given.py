@@ -24,8 +24,8 @@ class Given(NamedTuple):
             is_list = role == "y" and isinstance(value, list) and 0 < len(value) < len(names)
             listed = value if is_list else [value]
             if all(isinstance(name, str) for name in listed):
-                for name in set(listed) - set(names):
-                    raise ParameterError(f"{role} names {name!r}, which is not a column of X.")
+                if absent := [name for name in listed if name not in names]:
+                    raise ParameterError(f"{role} names {absent[0]!r}, which is not a column of X.")
                 found[role] = listed
         return found
 
@@ -34,7 +34,8 @@ def check_same_columns(parts: Mapping[Any, Mapping[str, Any]], where: str = "") 
     """Refuse a table whose parts, each under its label, differ in the names of their columns."""
     first, names = next(iter(parts.items()))
     for label, own in parts.items():
-        for name in sorted(own.keys() ^ names.keys()):
+        if unshared := own.keys() ^ names.keys():
+            name = min(unshared)
             has, lacks = (first, label) if name in names else (label, first)
             raise DataError(f"{where}{has} has the column {name!r}, but {lacks} lacks it.")
 

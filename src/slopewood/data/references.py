@@ -40,10 +40,11 @@ def find_columns(
     is_single = isinstance(references, str) or not isinstance(references, Iterable)
     listed = [] if references is None else [references] if is_single else references
     found = sorted({find_column(schema, own, parameter, is_ordered) for own in listed})
-    for position in {schema.offset, schema.exposure}.intersection(found):
-        raise ParameterError(
-            f"{parameter} names {schema.name(position or 0)!r}, which is the offset or exposure."
-        )
+    for position in found:
+        if position in (schema.offset, schema.exposure):
+            raise ParameterError(
+                f"{parameter} names {schema.name(position)!r}, which is the offset or exposure."
+            )
     return found
 
 

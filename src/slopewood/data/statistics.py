@@ -89,9 +89,10 @@ class Statistics:
             sums += self._shard.sum(np.column_stack(added))
 
     def _rare_key(self, sources: tuple[int, ...]) -> int:
-        return (
-            len(self._table.schema.column(sources[0]).categories) + 1 if len(sources) == 1 else -1
-        )
+        """The key that unlisted categories share; a combination of columns has none."""
+        if len(sources) > 1:
+            return -1
+        return len(self._table.schema.column(sources[0]).categories) + 1
 
     def mean(self, sources: tuple[int, ...], statistic: int) -> tuple[Derived, Floats]:
         """The column for new rows, and its values for these rows."""

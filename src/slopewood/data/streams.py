@@ -22,6 +22,7 @@ from slopewood.errors import ColumnTypeError, DataError
 PARQUET_SUFFIXES = (".parquet", ".pq")
 MOST_HELD_CELLS = 2**26  # a larger table's bins and raw cells are kept in temporary files
 BATCH_CELLS = 2**20
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @contextmanager
@@ -110,19 +111,14 @@ def _in_natural_order(path: Path) -> list[Any]:
     return [int(own) if i % 2 else own for i, own in enumerate(re.split(r"([0-9]+)", str(path)))]
 
 
+def _named_values(subfolders: Sequence[str]) -> dict[str, Any]:
+    pairs = [name.split("=", 1) for name in subfolders if "=" in name]
+    return {key: None if text == _HIVE_NULL else unquote(text) for key, text in pairs}
+
+
 def _folder_values(folder: Path, files: Sequence[Path]) -> list[dict[str, Any]]:
     """The columns that subfolders named key=value stand for."""
-    pairs = [
-        [name.partition("=") for name in file.relative_to(folder).parts[:-1]] for file in files
-    ]
-    found: list[dict[str, Any]] = [
-        {
-            key: None if text == "__HIVE_DEFAULT_PARTITION__" else unquote(text)
-            for key, sign, text in own
-            if sign
-        }
-        for own in pairs
-    ]
+    found = [_named_values(file.relative_to(folder).parts[:-1]) for file in files]
     for key in {key for own in found for key in own}:
         filled = [own for own in found if own.get(key) is not None]
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", own[key]) for own in filled):
@@ -134,11 +130,9 @@ def _folder_values(folder: Path, files: Sequence[Path]) -> list[dict[str, Any]]:
 def _family(dtype: pl.DataType) -> str:
     if dtype.is_numeric() or dtype == pl.Boolean:
         return "numbers"
-    return (
-        "text"
-        if dtype in (pl.String, pl.Categorical, pl.Enum)
-        else str(dtype.base_type()) + str(getattr(dtype, "time_zone", None) or "")
-    )
+    if dtype in (pl.String, pl.Categorical, pl.Enum):
+        return "text"
+    return str(dtype.base_type()) + str(getattr(dtype, "time_zone", None) or "")
 
 
 def _common_types(schemas: Mapping[Path, pl.Schema]) -> dict[str, pl.DataType]:
@@ -147,10 +141,8 @@ def _common_types(schemas: Mapping[Path, pl.Schema]) -> dict[str, pl.DataType]:
     types = {}
     for name in next(iter(schemas.values())):
         found = {own[name]: file for file, own in schemas.items() if own[name] != pl.Null}
-        if (
-            len(families := {_family(dtype): f"{dtype} in {file}" for dtype, file in found.items()})
-            > 1
-        ):
+        families = {_family(dtype): f"{dtype} in {file}" for dtype, file in found.items()}
+        if len(families) > 1:
             raise ColumnTypeError(f"column {name!r} is {', but '.join([*families.values()][:2])}.")
         empties = [pl.DataFrame(schema={"": dtype}) for dtype in found or [pl.Null()]]
         is_mixed_text = len(found) > 1 and "text" in families
@@ -160,47 +152,49 @@ def _common_types(schemas: Mapping[Path, pl.Schema]) -> dict[str, pl.DataType]:
     return types
 
 
+def _list_files(folder: Path) -> list[Path]:
+    """The Parquet files under a folder, less those that writers hide or have not finished."""
+    files = [
+        file
+        for file in folder.rglob("*")
+        if file.suffix.lower() in PARQUET_SUFFIXES
+        and file.is_file()
+        and not any(name[0] in "._" for name in file.relative_to(folder).parts)
+    ]
+    if not files:
+        raise DataError(f"the folder {folder} holds no .parquet file.")
+    return sorted(files, key=_in_natural_order)
+
+
+def _scan(file: Path, constants: Mapping[str, Any]) -> tuple[pl.LazyFrame, int]:
+    """A file with any constant columns that it lacks, and its number of rows."""
+    file.open("rb").close()  # for the system's own message
+    with refusing_damage(f"{file}, as Parquet,"):
+        scan = pl.scan_parquet(file.resolve(), glob=False, hive_partitioning=False)
+        n_rows = scan.select(pl.len()).collect().item()
+        stored = scan.collect_schema()
+    added = (pl.lit(value).alias(key) for key, value in constants.items() if key not in stored)
+    return scan.with_columns(added), n_rows
+
+
+def _conformed(scan: pl.LazyFrame, own: pl.Schema, types: dict[str, pl.DataType]) -> pl.LazyFrame:
+    """The columns in the order of `types`, and of those types."""
+    if [*own.items()] == [*types.items()]:
+        return scan
+    return scan.select(pl.nth(own.names().index(name)).cast(dtype) for name, dtype in types.items())
+
+
 def open_parquet(path: Path) -> Stream:
     """A file, or the files under a folder in the order of their names."""
-    files, extras = [path], [dict[str, Any]()]
-    if path.is_dir():
-        listed = (
-            own
-            for own in path.rglob("*")
-            if own.suffix.lower() in PARQUET_SUFFIXES and own.is_file()
-        )
-        shown = (
-            own
-            for own in listed
-            if not any(name[0] in "._" for name in own.relative_to(path).parts)
-        )
-        if not (files := sorted(shown, key=_in_natural_order)):
-            raise DataError(f"the folder {path} holds no .parquet file.")
-        extras = _folder_values(path, files)
+    files = _list_files(path) if path.is_dir() else [path]
     scans, sizes = {}, {}
-    for file, extra in zip(files, extras, strict=True):
-        file.open("rb").close()  # for the system's own message
-        with refusing_damage(f"{file}, as Parquet,"):
-            scan = pl.scan_parquet(file.resolve(), glob=False, hive_partitioning=False)
-            sizes[file] = scan.select(pl.len()).collect().item()
-            stored = scan.collect_schema()
-        scans[file] = scan.with_columns(
-            pl.lit(value).alias(key) for key, value in extra.items() if key not in stored
-        )
-    schemas = {
-        file: scans[file].collect_schema()
-        for file in [own for own in files if sizes[own]] or files[:1]
-    }
+    for file, constants in zip(files, _folder_values(path, files), strict=True):
+        scans[file], sizes[file] = _scan(file, constants)
+    files = [file for file in files if sizes[file]] or files[:1]  # an empty one may have any types
+    schemas = {file: scans[file].collect_schema() for file in files}
     types = _common_types(schemas)
-    parts = [
-        scans[file].select(
-            pl.nth(own.names().index(name)).cast(dtype) for name, dtype in types.items()
-        )
-        if [*own.items()] != [*types.items()]
-        else scans[file]
-        for file, own in schemas.items()
-    ]
-    return Stream(str(path), [*types], parts, [sizes[file] for file in schemas])
+    parts = [_conformed(scans[file], schemas[file], types) for file in files]
+    return Stream(str(path), [*types], parts, [sizes[file] for file in files])
 
 
 def batches_of(X: Any, n_cells: int = 8 * BATCH_CELLS) -> Iterator[pl.DataFrame]:

@@ -149,10 +149,10 @@ class Table:
     @classmethod
     def learn(cls, source: Source, weight: Floats | None, keeps_rare: bool = False) -> "Table":
         """Read a training table, and describe its columns."""
-        encoded, categories = {}, {}
         if source.sparse is not None:
             schema = Schema(source.n_columns, profile=profile_sparse(source.sparse, weight))
             return cls(source, schema, range(source.n_columns))
+        encoded, categories = {}, {}
         profiler = Profiler(source.n_rows, source.n_columns, weight)
         if source.remote is not None:
             profiler.add_remote(source.remote)
@@ -256,7 +256,7 @@ class Table:
         return [found.labels[code] for code in ranked] if found.labels else ranked
 
     def kept_column(self, index: int) -> Array:
-        """The same, read only once."""
+        """`column`, read only once."""
         if index not in self._kept:
             own = self.column(index)
             self._kept[index] = spilled(len(own), own.dtype, [(0, own)]) if self.is_spilled else own

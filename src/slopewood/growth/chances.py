@@ -30,9 +30,8 @@ def gradient_scales(peaks: Floats, probes: Floats, share: float) -> tuple[float,
     sizes = sizes[sizes > 0]
     # With the i largest rows certain, the others share what is left of the sample.
     left = share * len(sizes) - np.arange(len(sizes))[::-1]
-    threshold = (
-        (np.cumsum(sizes)[left > 0] / left[left > 0]).min(initial=np.inf) if len(sizes) else 1.0
-    )
+    thresholds = np.cumsum(sizes)[left > 0] / left[left > 0]
+    threshold = thresholds.min(initial=np.inf) if len(sizes) else 1.0
     return 1 / (threshold * grad_unit), typical_step / (threshold * hess_unit)
 
 

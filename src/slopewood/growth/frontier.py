@@ -117,6 +117,7 @@ def advance(frontier: Frontier) -> bool:
     """Add the root, or split the next batch of leaves; say whether there are new leaves."""
     sizes, policy, thresholds = frontier.sizes, frontier.policy, frontier.thresholds
     if sizes[N_NODES] == 0:
+        # With literal arguments, Numba would compile a second `_add_leaf`.
         _add_leaf(frontier, sizes[LEVEL], sizes[N_NODES] == 0)
         return True
     sizes[N_BATCH] = _choose_batch(frontier, policy)

@@ -163,6 +163,27 @@ def _eliminate(sums: Floats, vector: int, size: int, tolerance: float) -> bool:
 
 
 @step
+def _standardise(sums: Floats, at: int, terms: Records, ridge: Ridge) -> None:
+    """Add the ridge and scale the system to a unit diagonal. Each `slope` holds its scale."""
+    size = len(terms)
+    vector = at + VECTORS
+    matrix = vector + size
+    for j in range(size):
+        diagonal = sums[matrix + j * size + j]
+        if ridge.is_guarded:
+            # A column that is constant in the leaf gets no slope, and spares the others.
+            diagonal += GUARD_RIDGE * diagonal / sums[at + HESS] if diagonal > 0 else 1.0
+        diagonal += ridge.linear_lambda
+        sums[matrix + j * size + j] = diagonal
+        terms[j].slope = 1.0 / np.sqrt(diagonal)
+    for j in range(size):
+        sums[vector + j] *= terms[j].slope
+        for k in range(size):
+            cell = matrix + j * size + k
+            sums[cell] = sums[cell] * terms[j].slope * terms[k].slope
+
+
+@step
 def _solve_with_signs(sums: Floats, at: int, terms: Records, signs: Floats) -> bool:
     """Solve a copy of the system, dropping the worst slope of a wrong sign until none is left."""
     size = len(terms)
@@ -222,24 +243,9 @@ def _solve_leaf(
     if node.left or size == 0 or sums[at + COUNT] <= size or not hess > 0:
         return
     terms = all_terms[node.first : node.first + size]
-    vector = at + VECTORS
-    matrix = at + VECTORS + size
-    for j in range(size):
-        diagonal = sums[matrix + j * size + j]
-        if ridge.is_guarded:
-            # A column that is constant in the leaf gets no slope, and spares the others.
-            diagonal += GUARD_RIDGE * diagonal / hess if diagonal > 0 else 1.0
-        diagonal += ridge.linear_lambda
-        sums[matrix + j * size + j] = diagonal
-        terms[j].slope = 1.0 / np.sqrt(diagonal)  # for now, the column's scale
-    for j in range(size):
-        sums[vector + j] *= terms[j].slope
-        for k in range(size):
-            sums[matrix + j * size + k] = (
-                sums[matrix + j * size + k] * terms[j].slope * terms[k].slope
-            )
+    _standardise(sums, at, terms, ridge)
     is_solved = _solve_with_signs(sums, at, terms, limits.signs)
-    solution = matrix + size * size
+    solution = at + VECTORS + size * (size + 1)
     for j in range(size):
         is_solved &= abs(sums[solution + j] * terms[j].slope) < np.inf
     low, high = -rate * limits.most_step, rate * limits.most_step

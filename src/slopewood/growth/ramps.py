@@ -14,7 +14,7 @@ from slopewood.jit import kernel, rule
 from slopewood.shards import Shard
 
 MOST_KNOTS = 16
-HESS, HESS_T, HESS_TT, GRAD, GRAD_T = range(5)  # t is how far up its own ramp a row is
+HESS, HESS_T, HESS_TT, GRAD, GRAD_T, N_SUMS = range(6)  # t is how far up its own ramp a row is
 _SWEEPS = 200
 _GATHERED_VALUES = 2**18
 

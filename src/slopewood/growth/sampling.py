@@ -11,6 +11,8 @@ from slopewood.jit import brief_kernel, rule, step
 from slopewood.ordering import select
 from slopewood.rng import Stream, draw_key, uniform
 
+_NO_TEST, _SEVERAL = -2, -1  # in place of the one column that a path tests
+
 
 class Draw(NamedTuple):
     """Rows are kept if `uniform(key, row) < share`, unless one of the other fields is set."""
@@ -19,9 +21,7 @@ class Draw(NamedTuple):
     key: int = 0
     shares: Floats | None = None  # by row
     groups: Ints | None = None  # drawn for in place of the row: its number, or its group's first
-    by_gradient: bool = (
-        False  # the chance follows the size of the gradient, and kept rows weigh more
-    )
+    by_gradient: bool = False  # chances follow the gradients' sizes, and kept rows weigh more
 
 
 class Choices(NamedTuple):
@@ -68,7 +68,7 @@ def _keep_interacting(frontier: Frontier, node: int, choices: Choices) -> None:
     member_of, owners, is_kept = choices.member_of, choices.owners, choices.is_kept
     fits = choices.priorities[0]
     for group in range(member_of.shape[1] + 1):  # the last turn is for a path of one column
-        owner = -2
+        owner = _NO_TEST
         holds_path = True
         above = node
         if frontier.policy.is_symmetric:
@@ -76,14 +76,14 @@ def _keep_interacting(frontier: Frontier, node: int, choices: Choices) -> None:
         while above:  # a symmetric level's test must suit the path of every node
             rank = choices.ranks[frontier.splits[frontier.parents[above]].feature]
             above = above - 2 if frontier.policy.is_symmetric else frontier.parents[above]
-            owner = owners[rank] if owner in (-2, owners[rank]) else -1
+            owner = owners[rank] if owner in (_NO_TEST, owners[rank]) else _SEVERAL
             holds_path = holds_path and group < member_of.shape[1] and member_of[rank, group]
         for rank in range(len(is_kept)):
             fits[rank] = fits[rank] if group else 0.0
             if group < member_of.shape[1]:
                 fits[rank] += holds_path and member_of[rank, group]
             else:
-                is_alone = owner == -2 or (owner >= 0 and owners[rank] == owner)
+                is_alone = owner == _NO_TEST or (owner >= 0 and owners[rank] == owner)
                 is_kept[rank] &= is_alone or fits[rank] > 0
 
 

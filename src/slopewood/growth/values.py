@@ -101,14 +101,12 @@ def apply_limits(nodes: Records, limits: Limits, bounds: Floats) -> None:
     for index in range(len(nodes)):
         node = nodes[index]
         if node.left:
-            left = nodes[node.left]
-            right = nodes[node.left + 1]
+            at = node.left
+            left, right = nodes[at], nodes[at + 1]
             parent = node.value, bounds[index, 0], bounds[index, 1]
             low = limited(left.value, left.n_rows, parent, limits)
             high = limited(right.value, right.n_rows, parent, limits)
-            at = node.left
             sign = required_sign(node, limits)
             left.value, bounds[at, 0], bounds[at, 1] = child_bounds(low, high, -sign, parent)
-            right.value, bounds[at + 1, 0], bounds[at + 1, 1] = child_bounds(
-                high, low, sign, parent
-            )
+            at += 1
+            right.value, bounds[at, 0], bounds[at, 1] = child_bounds(high, low, sign, parent)

@@ -73,6 +73,7 @@ class Loss:
     """Subclasses are `Pointwise` or `Softmax`, which back ends wrap, or they give a `filler`."""
 
     name: ClassVar[str]
+    chosen_by: ClassVar[str] = "loss"  # the parameter whose value is the name
     n_targets: int = field(default=1, kw_only=True)
 
     @property
@@ -138,7 +139,7 @@ class Loss:
         if not holds.all():
             target, row = np.argwhere(~holds)[0]
             raise DataError(
-                f"with loss={self.name!r}, y must be {what}, but row {row} is "
+                f"with {self.chosen_by}={self.name!r}, y must be {what}, but row {row} is "
                 f"{truth.y[target, row]}."
             )
 

@@ -38,6 +38,7 @@ def _deviation(values: Floats, truth: Truth) -> float:
 class Likelihood(Loss):
     """The negative log likelihood. The first margin sets the centre, and the rest the spread."""
 
+    chosen_by = "distribution"
     derivatives: ClassVar[Callable[..., fisher.Pairs]]
     n_parameters: ClassVar[int] = 2
     is_discrete: ClassVar[bool] = False
@@ -76,14 +77,6 @@ class Likelihood(Loss):
     def predictions(self, margin: Floats) -> Floats:
         """The means, as (1, rows)."""
         return _positive(margin[:1]) if self.link is Link.LOG else margin[:1]
-
-    def require(self, holds: Array, truth: Truth, what: str) -> None:
-        if not holds.all():
-            row = holds[0].argmin()
-            raise DataError(
-                f"with distribution={self.name!r}, y must be {what}, but row {row} is "
-                f"{truth.y[0, row]}."
-            )
 
     def filler(self, board: Board, truth: Truth) -> Filler:
         run = fisher.fill_kernel(type(self).derivatives, self.n_outputs)

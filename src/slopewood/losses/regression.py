@@ -207,7 +207,8 @@ class Expectile(Quantile):
         found = truth.mean(y)
         for _ in range(_NEWTON_STEPS):
             weight = np.where(y > found[:, None], levels, 1 - levels)
-            found, before = truth.mean(weight * y) / truth.mean(weight), found
+            before = found
+            found = truth.mean(weight * y) / truth.mean(weight)
             if (found == before).all():
                 break
         return found

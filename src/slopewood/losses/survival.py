@@ -125,11 +125,8 @@ def _density(z: float, kind: int) -> tuple[float, float, float]:
         return -0.5 * z * z - 0.5 * math.log(2 * math.pi), -z, -1.0
     if kind == _LOGISTIC:
         below = sigmoid(z)
-        return (
-            -abs(z) + 2 * math.log(max(below, 1 - below)),
-            1 - 2 * below,
-            -2 * below * (1 - below),
-        )
+        log_density = -abs(z) + 2 * math.log(max(below, 1 - below))
+        return log_density, 1 - 2 * below, -2 * below * (1 - below)
     return z - exp(z), 1 - exp(z), -exp(z)
 
 

@@ -122,10 +122,8 @@ def user_loss(function: Any, n_targets: int, class_link: Link | None = None) -> 
     """The loss for a function or `CustomLoss`. A classifier sets the link and the outputs."""
     custom = function if isinstance(function, CustomLoss) else CustomLoss(function)
     if class_link:
-        if custom.link not in (Link.IDENTITY, class_link) or custom.n_outputs not in (
-            None,
-            n_targets,
-        ):
+        sets_link = custom.link not in (Link.IDENTITY, class_link)
+        if sets_link or custom.n_outputs not in (None, n_targets):
             raise ParameterError("a classifier's loss cannot set its own link or n_outputs.")
         custom = replace(custom, link=class_link)
     return UserLoss(custom, class_link is not None, n_targets=n_targets)

@@ -53,6 +53,17 @@ def _recoded_lookup(derived: Derived, old: Schema, new: Schema) -> Derived:
     return replace(derived, keys=np.sort(keys), values=values[np.argsort(keys)])
 
 
+def _recoded_derived(derived: Derived, old: Schema, new: Schema) -> Derived:
+    if derived.operation in LOOKUPS:
+        return _recoded_lookup(derived, old, new)
+    moved = [j for j in derived.sources if old.column(j).origin != new.column(j).origin]
+    if moved and derived.operation in ARITHMETIC:
+        raise ParameterError(
+            f"the models measure column {new.name(moved[0])!r} from different origins."
+        )
+    return derived
+
+
 def _recoded(ensemble: Ensemble, old: Schema, new: Schema, first_derived: int) -> Ensemble:
     nodes = copy_records(ensemble.nodes)
     terms = copy_records(ensemble.terms)
@@ -97,17 +108,7 @@ def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
     for model, weight in zip(models, weights, strict=True):
         scaled = replace(model.ensemble.scaled(weight), baseline=weight * model.ensemble.baseline)
         ensembles.append(_recoded(scaled, model.schema, shared, len(derived)))
-        for own in model.schema.derived:
-            moved = [
-                j for j in own.sources if model.schema.column(j).origin != shared.column(j).origin
-            ]
-            if own.operation in ARITHMETIC and moved:
-                raise ParameterError(
-                    f"the models measure column {shared.name(moved[0])!r} from different origins."
-                )
-            derived.append(
-                _recoded_lookup(own, model.schema, shared) if own.operation in LOOKUPS else own
-            )
+        derived += [_recoded_derived(own, model.schema, shared) for own in model.schema.derived]
     unsplit = frozenset.intersection(*(schema.unsplit for schema in schemas))
     profile = merge_profiles([_recoded_profile(schema, shared) for schema in schemas])
     needs_dense = any(schema.needs_dense for schema in schemas)

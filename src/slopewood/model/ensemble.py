@@ -67,9 +67,9 @@ def _scaled(nodes: Records, terms: Records, by_node: Any, by_term: Any) -> tuple
 
 
 def _starts(sizes: Any, shape: tuple[int, ...] = ()) -> Ints:
-    return np.concatenate(
-        [np.zeros((1, *shape), np.int64), np.reshape(sizes, (-1, *shape))]
-    ).cumsum(0, np.int64)
+    """Running totals from 0, of sizes that each have some shape."""
+    padded = np.concatenate([np.zeros((1, *shape), np.int64), np.reshape(sizes, (-1, *shape))])
+    return padded.cumsum(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,15 +91,8 @@ class Ensemble:
         starts = _starts([[len(part) for part in tree[:3]] for tree in trees], (3,))
         nodes, categories, terms = (copy_records(*p) for p in zip(_EMPTY, *trees, strict=False))
         rates = np.array([tree.rate for tree in trees], np.float64)
-        return cls(
-            baseline,
-            nodes,
-            categories,
-            terms,
-            starts,
-            rates,
-            _starts([len(own) for own in rounds if own]),
-        )
+        round_starts = _starts([len(own) for own in rounds if own])
+        return cls(baseline, nodes, categories, terms, starts, rates, round_starts)
 
     def followed_by(self, other: "Ensemble") -> "Ensemble":
         """An ensemble whose margins are the sum of both."""
@@ -116,8 +109,9 @@ class Ensemble:
     def scaled(self, factors: Floats | float) -> "Ensemble":
         """A copy in which each tree's outputs are multiplied. The baseline stays."""
         factors = np.broadcast_to(factors, self.n_trees)
-        sizes = np.diff(self.starts, axis=0)
-        nodes, terms = _scaled(self.nodes, self.terms, *map(factors.repeat, sizes.T[::2]))
+        n_nodes, _, n_terms = np.diff(self.starts, axis=0).T
+        by_node, by_term = factors.repeat(n_nodes), factors.repeat(n_terms)
+        nodes, terms = _scaled(self.nodes, self.terms, by_node, by_term)
         return replace(self, nodes=nodes, terms=terms, rates=self.rates * factors)
 
     def regrouped(self, trees: Ints, rounds: Ints) -> "Ensemble":
@@ -170,11 +164,10 @@ class Ensemble:
         self, n_rows: int, start_margin: Floats | None, offset: Floats | None
     ) -> Floats:
         """Margins (outputs, rows) before the first tree."""
-        margin = (
-            self.baseline[:, None].repeat(n_rows, 1)
-            if start_margin is None
-            else start_margin.copy()
-        )
+        if start_margin is None:
+            margin = self.baseline[:, None].repeat(n_rows, 1)
+        else:
+            margin = start_margin.copy()
         return margin if offset is None else margin + offset
 
     def tree(self, index: int) -> Tree:

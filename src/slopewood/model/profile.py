@@ -34,10 +34,9 @@ class Profile:
 
     def shifted(self, columns: Ints, amounts: Floats) -> "Profile":
         """A copy with an amount added to the values of each of some sorted columns."""
-        shift = np.zeros(len(self.spans))
-        shift[np.isin(self.spans["column"], columns)] = amounts[
-            np.isin(columns, self.spans["column"])
-        ]
+        listed = self.spans["column"]
+        shift = np.zeros(len(listed))
+        shift[np.isin(listed, columns)] = amounts[np.isin(columns, listed)]
         spans = self.spans.copy()
         spans["low"] += shift
         spans["high"] += shift

@@ -24,8 +24,7 @@ class Node:
     A row goes left if its value is below `threshold` or, where `categories` are listed, is not
     among them. A leaf outputs `value`; with `slopes`, it outputs `intercept` plus their terms
     unless one of their columns is missing; with `fills_missing`, only that term is left out.
-    Outputs include the learning rate. Dates and durations
-    are in seconds.
+    Outputs include the learning rate. Dates and durations are in seconds.
     """
 
     value: float

@@ -45,25 +45,32 @@ def category_counts(schema: Schema) -> dict[int, int]:
     return {j: len(c.categories) for j, c in schema.encoded.items() if c.kind is Kind.CATEGORIES}
 
 
-def with_statistics(schema: Schema, params: Params, n_statistics: int) -> Schema:
-    """Replace the columns that `target_statistics` asks for. A line needs numbers throughout."""
+def _averaged_columns(schema: Schema, params: Params) -> list[int]:
+    """The columns that `target_statistics` asks for. A line needs numbers throughout."""
     asked = params.target_statistics
     counts = category_counts(schema)
-    is_flag = isinstance(asked, bool | np.bool_)
-    is_auto = isinstance(asked, str) and asked == "auto"
-    if is_flag or is_auto:
-        least = 0 if params.booster == "linear" else np.inf if is_auto else MANY_CATEGORIES + 1
-        columns = [j for j, count in counts.items() if count >= least and (is_auto or asked)]
+    is_line = params.booster == "linear"
+    if isinstance(asked, str) and asked == "auto":
+        return [*counts] if is_line else []
+    if isinstance(asked, bool | np.bool_):
+        suited = [j for j, count in counts.items() if is_line or count > MANY_CATEGORIES]
+        columns = suited if asked else []
     else:
         columns = find_columns(schema, asked, "target_statistics")
-        for column in set(columns) - set(counts):
-            raise ParameterError(
-                f"target_statistics names {schema.name(column)!r}, which holds no categories."
-            )
-    for column in set(counts) - set(columns) if params.booster == "linear" else ():
+    if numeric := set(columns) - set(counts):
         raise ParameterError(
-            f"booster='linear' needs target_statistics for column {schema.name(column)!r}."
+            f"target_statistics names {schema.name(min(numeric))!r}, which holds no categories."
         )
+    if is_line and (left_out := set(counts) - set(columns)):
+        raise ParameterError(
+            f"booster='linear' needs target_statistics for column {schema.name(min(left_out))!r}."
+        )
+    return columns
+
+
+def with_statistics(schema: Schema, params: Params, n_statistics: int) -> Schema:
+    """Replace columns of categories by their mean targets, which are yet to be learned."""
+    columns = _averaged_columns(schema, params)
     means = [
         Derived(Operation.MEAN, (j,), statistic=k) for j in columns for k in range(n_statistics)
     ]
@@ -83,46 +90,12 @@ class ColumnRules:
     @classmethod
     def of(cls, params: Params, schema: Schema, loss: Loss) -> "ColumnRules":
         """Check the parameters against a table's columns."""
-        signs = np.zeros(schema.n_inputs)
-        has_slope = np.ones(schema.n_inputs, bool)
-        for column, sign in by_column(
-            schema, params.monotone_constraints, "monotone_constraints"
-        ).items():
-            if sign not in Interval(at_least=-1, at_most=1) or sign % 1:
-                raise ParameterError(
-                    f"monotone_constraints must be -1, 0 or 1; got {sign!r} for "
-                    f"{schema.name(column)!r}."
-                )
-            if sign:
-                signs[
-                    find_columns(
-                        schema,
-                        schema.names[column] if schema.names else column,
-                        "monotone_constraints",
-                        True,
-                    )
-                ] = sign
-        is_multiclass = loss.link is Link.SOFTMAX or (isinstance(loss, Hinge) and loss.is_exclusive)
-        if is_multiclass and signs.any():
-            raise ParameterError("monotone_constraints have no meaning with three classes or more.")
-        if params.linear_features is not None:
-            listed = set(find_columns(schema, params.linear_features, "linear_features", True))
-            has_slope[:] = False
-            has_slope[[*listed]] = True
-            has_slope[schema.n_columns :] = [
-                listed.issuperset(own.sources) for own in schema.derived
-            ]
-        has_slope[[*category_counts(schema), *schema.unsplit]] = False
-        weights = by_column(schema, params.feature_weights, "feature_weights")
-        for column, weight in weights.items():
-            if weight not in PENALTY:
-                raise ParameterError(
-                    f"feature_weights must be {PENALTY}; got {weight!r} for "
-                    f"{schema.name(column)!r}."
-                )
-        extrapolated = find_columns(schema, params.extrapolate, "extrapolate", True)
         return cls(
-            signs, has_slope, extrapolated, weights, _groups(schema, params.interaction_constraints)
+            signs=_signs(schema, params.monotone_constraints, loss),
+            has_slope=_has_slope(schema, params.linear_features),
+            weights=_weights(schema, params.feature_weights),
+            extrapolated=find_columns(schema, params.extrapolate, "extrapolate", is_ordered=True),
+            groups=_groups(schema, params.interaction_constraints),
         )
 
     def may_interact(self, columns: Sequence[int]) -> bool:
@@ -135,14 +108,10 @@ class ColumnRules:
 
     def choices(self, params: Params, schema: Schema, features: Sequence[Feature]) -> Choices:
         """How nodes pick among these features."""
-        columns, ranks = np.unique(
-            np.array([f.column for f in features], np.int64), return_inverse=True
-        )
-        sources = (
-            [schema.sources(j) for j in columns.tolist()]
-            if self.weights or self.groups is not None
-            else []
-        )
+        by_feature = np.array([feature.column for feature in features], np.int64)
+        columns, ranks = np.unique(by_feature, return_inverse=True)
+        needs_sources = self.weights or self.groups is not None
+        sources = [schema.sources(j) for j in columns.tolist()] if needs_sources else []
         weights = np.array([min(self.weights.get(j, 1.0) for j in own) for own in sources], float)
         softness = 1 / np.maximum(weights / (weights.max(initial=0) or 1), _LEAST_WEIGHT)
         members = [[group.issuperset(own) for group in self.groups or ()] for own in sources]
@@ -161,6 +130,44 @@ class ColumnRules:
             is_kept=np.ones(len(columns), bool),
             priorities=np.zeros((2, len(columns))),
         )
+
+
+def _signs(schema: Schema, given: Any, loss: Loss) -> Floats:
+    signs = np.zeros(schema.n_inputs)
+    for column, sign in by_column(schema, given, "monotone_constraints").items():
+        if sign not in Interval(at_least=-1, at_most=1) or sign % 1:
+            raise ParameterError(
+                f"monotone_constraints must be -1, 0 or 1; got {sign!r} for "
+                f"{schema.name(column)!r}."
+            )
+        if sign:
+            # By name, as a position could be taken for another column's name.
+            reference = schema.names[column] if schema.names else column
+            signs[find_columns(schema, reference, "monotone_constraints", is_ordered=True)] = sign
+    is_multiclass = loss.link is Link.SOFTMAX or (isinstance(loss, Hinge) and loss.is_exclusive)
+    if is_multiclass and signs.any():
+        raise ParameterError("monotone_constraints have no meaning with three classes or more.")
+    return signs
+
+
+def _has_slope(schema: Schema, given: Any) -> Array:
+    has_slope = np.full(schema.n_inputs, given is None)
+    if given is not None:
+        listed = set(find_columns(schema, given, "linear_features", is_ordered=True))
+        has_slope[[*listed]] = True
+        has_slope[schema.n_columns :] = [listed.issuperset(own.sources) for own in schema.derived]
+    has_slope[[*category_counts(schema), *schema.unsplit]] = False
+    return has_slope
+
+
+def _weights(schema: Schema, given: Any) -> dict[int, float]:
+    weights = by_column(schema, given, "feature_weights")
+    for column, weight in weights.items():
+        if weight not in PENALTY:
+            raise ParameterError(
+                f"feature_weights must be {PENALTY}; got {weight!r} for {schema.name(column)!r}."
+            )
+    return weights
 
 
 def _groups(schema: Schema, given: Any) -> list[set[int]] | None:

@@ -49,17 +49,15 @@ def with_schema(
         weight = np.ones(len(truth)) if truth.weight is None else truth.weight
         statistics = Statistics(train.table, values, weight, mass, seed)
         for index in lookups:
-            sources = derived[index].sources
-            is_mean = derived[index].operation is Operation.MEAN
-            learned, own_values[schema.n_columns + index] = (
-                statistics.mean(sources, derived[index].statistic)
-                if is_mean
-                else statistics.count(sources)
-            )
+            lookup = derived[index]
+            if lookup.operation is Operation.MEAN:
+                learned, column = statistics.mean(lookup.sources, lookup.statistic)
+            else:
+                learned, column = statistics.count(lookup.sources)
             if not keeps_lookups:
                 derived[index] = learned
-            elif not _is_same(learned, derived[index]):
-                del own_values[schema.n_columns + index]
+            if not keeps_lookups or _is_same(learned, lookup):
+                own_values[schema.n_columns + index] = column
     schema = replace(schema, derived=tuple(derived))
     return [
         replace(own, table=own.table.with_schema(schema, own_values if own is train else {}))

@@ -15,14 +15,15 @@ from slopewood.params.shared import Params
 from slopewood.training.examples import Examples
 
 MOST_SYMMETRIC_DEPTH = 16
+_USUAL_DEPTH = 6
+_USUAL_LEAVES = 31
 
 
 def _tree_limits(params: Params) -> tuple[int | None, int | None]:
     is_leafwise = params.growth == "leafwise"
-    depth = (None if is_leafwise else 6) if isinstance(params.max_depth, str) else params.max_depth
-    leaves = (
-        (31 if is_leafwise else None) if isinstance(params.max_leaves, str) else params.max_leaves
-    )
+    usual_depth, usual_leaves = (None, _USUAL_LEAVES) if is_leafwise else (_USUAL_DEPTH, None)
+    depth = usual_depth if isinstance(params.max_depth, str) else params.max_depth
+    leaves = usual_leaves if isinstance(params.max_leaves, str) else params.max_leaves
     if params.growth == "symmetric" and (depth is None or depth > MOST_SYMMETRIC_DEPTH):
         raise ParameterError(
             f"growth='symmetric' needs a max_depth of at most {MOST_SYMMETRIC_DEPTH}; got {depth}."
@@ -33,7 +34,8 @@ def _tree_limits(params: Params) -> tuple[int | None, int | None]:
 def policy_of(params: Params, n_rows: int) -> Policy:
     """The limits on a tree's shape, no larger than the rows can fill."""
     depth, leaves = _tree_limits(params)
-    least_rows, depth = int(params.min_samples_leaf), int(depth or n_rows)
+    depth = int(depth or n_rows)
+    least_rows = int(params.min_samples_leaf)
     possible = min(max(n_rows // least_rows, 1), 2 ** min(depth, 31))
     # Without a limit that binds, the order of splits cannot matter, and whole levels are faster.
     one_at_a_time = params.growth == "leafwise" and leaves is not None and leaves < possible
@@ -59,15 +61,14 @@ def rules_of(params: Params, loss: Loss, truth: Truth) -> Rules:
 
 def draw_of(params: Params, train: Examples) -> Draw:
     """How rows are sampled."""
-    share = float(params.subsample)
-    is_grouped = params.sampling == "group"
-    if is_grouped and train.truth.group is None:
-        raise ParameterError("sampling='group' needs fit's group.")
-    shares = None if train.shares is None else share * train.shares
     truth = train.truth
     groups = truth.shard.numbers
-    if is_grouped and truth.group is not None:
+    if params.sampling == "group":
+        if truth.group is None:
+            raise ParameterError("sampling='group' needs fit's group.")
         groups = truth.shard.first_numbers(truth.group)
+    share = float(params.subsample)
+    shares = None if train.shares is None else share * train.shares
     return Draw(share, 0, shares, groups, params.sampling == "gradient")
 
 

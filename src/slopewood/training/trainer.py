@@ -18,7 +18,7 @@ from slopewood.boosting.schedules import Dart, Dropout, History, Schedule
 from slopewood.data.features import Recutter, find_features
 from slopewood.errors import DataError
 from slopewood.growth.learners import Refresher
-from slopewood.growth.seams import Growth, Rows
+from slopewood.growth.seams import Growth, Learner, Rows
 from slopewood.growth.values import Limits
 from slopewood.losses.base import Loss, Truth
 from slopewood.metrics.catalogue import bind_metrics
@@ -101,14 +101,11 @@ class Trainer:
             features = find_features(tables, truth.weight, max_bins, seed, team.size)
         if params.splits == "approx" and not settings.has_unit_hessians(self._loss, truth):
             recutter = Recutter(tables[0], features, truth.weight, int(params.max_bins), seed)
-        has_slope = (
-            ColumnRules.of(params, self._schema, self._loss).has_slope
-            if tables[0].is_spilled
-            else None
-        )
-        return Binned(
-            tables, features, bin_tables(team.board, tables, features), recutter, has_slope
-        )
+        has_slope = None
+        if tables[0].is_spilled:
+            has_slope = ColumnRules.of(params, self._schema, self._loss).has_slope
+        bins = bin_tables(team.board, tables, features)
+        return Binned(tables, features, bins, recutter, has_slope)
 
     def on(self, session: Session) -> "Trainer":
         """A trainer with the same bins, for another thread."""
@@ -133,16 +130,7 @@ class Trainer:
         growth = self._growth(params, truth, columns, run)
         rows = self._rows(truth, margin, growth)
         builder = LearnerBuilder(params, loss, train, columns, history)
-        learners = builder.lines(rows, run.refreshed)
-        if params.booster != "linear":
-            leaves = builder.leaves(self._session.team.board, growth)
-            binned = self._binned
-            recuts = binned.recutter is not None
-            seed = self._session.seed
-            if run.refreshed:
-                learners.append(Refresher(run.refreshed, leaves))
-            else:
-                learners.append(builder.grower(binned.features, recuts, growth, leaves, seed))
+        learners = self._learners(builder, rows, growth, run.refreshed)
         watches = self._watches(params, rows, run)
         callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
         if checkpoint:
@@ -154,6 +142,19 @@ class Trainer:
         n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
         return Fitted(self._schema, schedule.result(history, n_grown), scores)
+
+    def _learners(
+        self, builder: LearnerBuilder, rows: Rows, growth: Growth, refreshed: Ensemble | None
+    ) -> list[Learner]:
+        lines = builder.lines(rows, refreshed)
+        if builder.params.booster == "linear":
+            return lines
+        leaves = builder.leaves(self._session.team.board, growth)
+        if refreshed:
+            return [*lines, Refresher(refreshed, leaves)]
+        recuts = self._binned.recutter is not None
+        grower = builder.grower(self._binned.features, recuts, growth, leaves, self._session.seed)
+        return [*lines, grower]
 
     def _rows(self, truth: Truth, margin: Floats, growth: Growth) -> Rows:
         session, binned = self._session, self._binned
@@ -229,11 +230,8 @@ class Trainer:
         rate = settings.rate_of(params.learning_rate)
         if params.booster != "dart" or run.refreshed:
             return Schedule(rate)
-        return Dart(
-            rate,
-            Dropout(params.drop_rate, params.skip_drop, params.one_drop, self._session.seed),
-            history,
-        )
+        dropout = Dropout(params.drop_rate, params.skip_drop, params.one_drop, self._session.seed)
+        return Dart(rate, dropout, history)
 
     def _watches(self, params: Params, rows: Rows, run: Run) -> list[Watch]:
         stops = np.cumsum([len(examples.truth) for examples in self._sets]).tolist()

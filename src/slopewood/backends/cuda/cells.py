@@ -48,7 +48,8 @@ def _find_extremes(
             if counts_all or is_counted[row]:
                 value = read_cell(cells, row, column)
                 if value == value:
-                    low, high = low if low <= value else value, high if high >= value else value
+                    low = low if low <= value else value  # which replaces the first NaN
+                    high = high if high >= value else value
                 else:
                     has_missing = True
         extremes[0, stripe, column], extremes[1, stripe, column] = low, high
@@ -88,12 +89,9 @@ class Resident:
     def read(self, column: int) -> Values:
         """A host copy of a column, for any thread."""
         with self._gpu:
-            return Values(Kind.NUMBERS, self._column(column))
-
-    def _column(self, column: int) -> Floats:
-        taken = device.empty((self.n_rows,), np.float64)
-        _take_column.each(self.n_rows, self.matrix, column, self.n_rows, taken)
-        return device.read(taken, (self.n_rows,))
+            taken = device.empty((self.n_rows,), np.float64)
+            _take_column.each(self.n_rows, self.matrix, column, self.n_rows, taken)
+            return Values(Kind.NUMBERS, device.read(taken, (self.n_rows,)))
 
     def extremes(self, is_counted: Array | None) -> Floats:
         n_stripes = min(_SURVEY_THREADS // self.n_columns + 1, self.n_rows)

@@ -87,8 +87,9 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
     shape = tuple(max(int(size), 1) for size in shape)
     dtype = np.dtype(dtype)
     if dtype.names and not dtype.isalignedstruct:  # kernels would read it a byte at a time
-        dtype, packed = np.dtype(dtype.descr, align=True), dtype
-        assert dtype.itemsize == packed.itemsize
+        aligned = np.dtype(dtype.descr, align=True)
+        assert aligned.itemsize == dtype.itemsize
+        dtype = aligned
     if IS_SIMULATED:
         return simulator.View(np.empty(shape, dtype))
     try:

@@ -133,7 +133,8 @@ class Splitter:
         allowed = self._tree_features
         step = 0
         if choices.differ_by_node:
-            allowed, step = np.empty((len(deciding), len(allowed)), bool), len(allowed)
+            step = len(allowed)
+            allowed = np.empty((len(deciding), step), bool)
             _list_features(frontier, deciding.copy(), choices, self._tree_features, allowed)
         draws = self._growth.has_random_cuts, int(choices.key[0])
         return Allowed(self._allowed.put(allowed), step, *draws)

@@ -40,16 +40,12 @@ def _stage(
 
 
 @rule
-def _recipe(entry: int, n_terms: int, is_second: bool) -> tuple[int, int, int, int]:
+def _entry_factors(entry: int, n_terms: int, is_second: bool) -> tuple[int, int, int, int]:
     """How an entry joins rows, and the three staged cells whose product it takes of each."""
     if is_second:  # the vector and matrix of `Moments`, and then sums of hess * d
         j, k = divmod(entry, n_terms)
-        return (
-            _SUM,
-            HESS if j else GRAD,
-            VECTORS + j - 1 if 0 < j <= n_terms else COUNT,
-            VECTORS + k,
-        )
+        second = VECTORS + j - 1 if 0 < j <= n_terms else COUNT
+        return _SUM, HESS if j else GRAD, second, VECTORS + k
     if entry < VECTORS:
         return _SUM, entry, COUNT, COUNT
     j, kind = divmod(entry - VECTORS, 3)
@@ -58,9 +54,9 @@ def _recipe(entry: int, n_terms: int, is_second: bool) -> tuple[int, int, int, i
 
 @rule
 def _joined(kind: int, total: float, value: float) -> float:
-    return (
-        total + value if kind == _SUM else min(total, value) if kind == _LOW else max(total, value)
-    )
+    if kind == _SUM:
+        return total + value
+    return min(total, value) if kind == _LOW else max(total, value)
 
 
 @Kernel
@@ -90,7 +86,7 @@ def _sum_entries(
     lane, place = divmod(thread, n_abreast)
     for first_entry in range(0, n_entries, n_abreast):
         is_busy = lane < n_lanes and first_entry + place < n_entries
-        kind, a, b, c = _recipe(first_entry + place, n_terms, is_second)
+        kind, a, b, c = _entry_factors(first_entry + place, n_terms, is_second)
         total = 0.0 if kind == _SUM else np.inf if kind == _LOW else -np.inf
         for first in range(start, stop, n_staged):
             size = min(n_staged, stop - first)

@@ -5,10 +5,8 @@ import numpy as np
 from slopewood.arrays import Floats, Matrix
 from slopewood.backends.cuda.blocks import fold, piece_of
 from slopewood.backends.cuda.device import MOST_THREADS, Kernel, cuda
-from slopewood.growth.ramps import add_to_ramp, place_on_ramp
+from slopewood.growth.ramps import N_SUMS, add_to_ramp, place_on_ramp
 from slopewood.predict.walk import read_cell
-
-N_SUMS = 5
 
 
 @Kernel

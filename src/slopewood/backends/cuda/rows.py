@@ -19,7 +19,7 @@ from slopewood.backends.cuda.partition import Partition
 from slopewood.backends.cuda.quantiles import QuantileFinder
 from slopewood.growth.frontier import N_BATCH, N_NODES, N_OPEN, Frontier
 from slopewood.growth.linear import Moments
-from slopewood.growth.ramps import Curve
+from slopewood.growth.ramps import N_SUMS, Curve
 from slopewood.growth.rounding import choose_scale, probe_stride
 from slopewood.growth.sampling import Draw
 from slopewood.growth.seams import Growth
@@ -70,11 +70,11 @@ class CudaRows:
         if draw.by_gradient:
             weight, self._pairs = gradients.draw_by_gradient(draw)
         if not (is_whole and self._has_all_rows):
-            shares = (
-                ByRow(self._sent.put(np.array([1.0 if draw.by_gradient else draw.share])), 0)
-                if draw.shares is None
-                else ByRow(self._copy_of(draw.shares), 1)
-            )
+            if draw.shares is None:
+                share = 1.0 if draw.by_gradient else draw.share
+                shares = ByRow(self._sent.put(np.array([share])), 0)
+            else:
+                shares = ByRow(self._copy_of(draw.shares), 1)
             units = self._no_rows if groups is None else self._copy_of(groups)
             self._partition.fill_root(weight, shares, units, groups is not None, draw.key)
         self._has_all_rows = is_whole
@@ -138,10 +138,10 @@ class CudaRows:
         n_knots = len(curve.knots)
         n_blocks = -(-len(self._truth) // block_rows) * n_knots
         knots = self._sent.put(curve.knots)
-        sums = self._fetched.room(n_blocks * ramps.N_SUMS)
+        sums = self._fetched.room(n_blocks * N_SUMS)
         column = self._binned.raw[0], curve.column, knots, n_knots
         ramps.sum_ramps(n_blocks, *column, block_rows, self._gradients.pairs, output, sums)
-        return device.read(sums, (n_blocks // n_knots, n_knots, ramps.N_SUMS)).sum(axis=0)
+        return device.read(sums, (n_blocks // n_knots, n_knots, N_SUMS)).sum(axis=0)
 
     def add_curve(self, curve: Curve, feet: Floats, rises: Floats, output: int) -> None:
         shape = curve.column, self._sent.put(np.stack([curve.knots, feet, rises])), len(feet)

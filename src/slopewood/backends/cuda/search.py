@@ -46,7 +46,7 @@ def _draw_cut(scan: Scan, task: Task, is_sorted: bool, key: int) -> int:
 @rule
 def _settle_numeric(task: Task, split: Record) -> None:
     """Find the gap after a cut. If no row is missing, later ones go with most of the rows."""
-    cut = last_cut = split.cut + 0
+    cut = last_cut = split.cut + 0  # as 64 bits
     while last_cut < task.n_bins - 1 and task.pooled[last_cut + 1] == 0:
         last_cut += 1
     split.last_cut = last_cut
