@@ -1,5 +1,6 @@
 """Parquet folders and lazy frames, with the same rows in memory as the oracle."""
 
+import itertools
 import json
 
 import numpy as np
@@ -51,8 +52,10 @@ def test_the_recipe_needs_no_raw_cells_of_a_spilled_table(folder, monkeypatch):
 
 
 def test_a_lazy_query_runs_once_so_its_rows_stay_aligned():
+    seeds = itertools.count()  # so that a second run would give another order
     shuffled = FRAME.lazy().map_batches(
-        lambda own: own.sample(fraction=1, shuffle=True), projection_pushdown=False
+        lambda own: own.sample(fraction=1, shuffle=True, seed=next(seeds)),
+        projection_pushdown=False,
     )
     model = sw.BoostRegressor(n_estimators=40)
     assert model.fit(shuffled, "y").score(X, FRAME["y"]) > 0.9

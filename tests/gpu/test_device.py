@@ -142,3 +142,32 @@ def test_the_stand_in_catches_what_the_simulator_hides(stand_in):
             run_kernel(function, 1, 2, (cells,), as_numpy)
     with pytest.raises(AssertionError, match="host code"):
         cells[0]
+
+
+def test_the_simulators_threads_share_an_array_that_they_ask_for_at_once():
+    printed = run_python(
+        """
+        import threading
+        import numpy as np
+        from slopewood.backends.cuda import device
+        from slopewood.backends.cuda.device import cuda
+
+        def kernel(seen):
+            cells = cuda.shared.array(2, np.int64)
+            cells[cuda.threadIdx.x] = 7 + cuda.threadIdx.x
+            cuda.syncthreads()
+            seen[cuda.threadIdx.x] = cells[1 - cuda.threadIdx.x]
+
+        def empty_in_step(shape, dtype):
+            both.wait()
+            return np.zeros(shape, dtype)
+
+        seen, both, empty = device.empty((2,), np.int64), threading.Barrier(2), np.empty
+        np.empty = empty_in_step
+        device.simulator.launch(cuda.jit(kernel)[1, 2], (seen,))
+        np.empty = empty
+        print(device.read(seen))
+        """,
+        NUMBA_ENABLE_CUDASIM=1,
+    )
+    assert printed == "[8 7]"

@@ -33,6 +33,8 @@ THREADS = 2 if IS_SIMULATED else MOST_THREADS
 _driver: Any = simulator if IS_SIMULATED else import_module("numba.cuda.cudadrv.driver")
 _OUT_OF_MEMORY = 2
 _LEAST_CAPABILITY = (7, 5)
+if IS_SIMULATED:
+    import_module("numba.cuda.simulator.kernelapi").FakeCUDAShared.array = simulator.shared_array
 
 
 def require_gpu() -> None:

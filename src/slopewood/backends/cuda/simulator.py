@@ -1,8 +1,10 @@
 """What Numba's CUDA simulator, chosen by NUMBA_ENABLE_CUDASIM=1, lacks for these kernels.
 
 Its own arrays hide a record's field called `size`, and compute in their elements' narrow types.
+Two of its threads that ask for a shared array at once may each get their own.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -72,6 +74,12 @@ def device_to_host(cells: Array, source: View, n_bytes: int) -> None:
 def _reinterpret(value: Any) -> Any:
     is_float = isinstance(value, float)
     return np.float64(value).view(np.int64) if is_float else np.int64(value).view(np.float64)
+
+
+def shared_array(memory: Any, shape: Any, dtype: Any) -> Array:
+    """As `cuda.shared.array`: all threads get the array of the first to reach the caller's line."""
+    caller = sys._getframe(1)
+    return memory._allocations.setdefault((caller.f_code, caller.f_lineno), np.empty(shape, dtype))
 
 
 def launch(run: Callable[..., None], args: tuple[Any, ...]) -> None:
