@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,6 +62,55 @@ def test_a_killed_process_leaves_a_checkpoint_that_only_the_same_fit_uses(tmp_pa
         model.set_params(checkpoint=tmp_path / "kept", callbacks=fail_at(0, seen)).fit(X, target)
         assert seen[0] == first_round
         np.testing.assert_array_equal(model.predict(X), expected)
+
+
+def constant_rate(round_, rate):
+    return rate
+
+
+def captured_rate(rate):
+    return lambda _: rate
+
+
+@dataclass
+class Rate:
+    rate: float
+
+    def __call__(self, round_):
+        return self.rate
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("learning_rate", lambda _: 0.01, lambda _: 0.3),
+        ("learning_rate", captured_rate(0.01), captured_rate(0.3)),
+        ("learning_rate", partial(constant_rate, rate=0.01), partial(constant_rate, rate=0.3)),
+        ("learning_rate", Rate(0.01), Rate(0.3)),
+        ("loss", lambda y, f: (f - y, 1), lambda y, f: (np.sign(f - y), 1)),
+        ("loss", sw.CustomLoss(lambda y, f: (f - y, 1)), sw.CustomLoss(lambda y, f: (f - y, 2))),
+    ],
+    ids=["constant", "closure", "partial", "object", "loss", "CustomLoss"],
+)
+def test_only_the_same_function_resumes_a_checkpoint(name, first, second, tmp_path):
+    model = sw.BoostRegressor(n_estimators=20, checkpoint=tmp_path, **{name: first})
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(callbacks=fail_at(15, [])).fit(TABLE, Y)
+    for function, first_round in (second, 0), (first, 10):
+        seen = []
+        model.set_params(callbacks=fail_at(0, seen), **{name: function}).fit(TABLE, Y)
+        expected = sw.BoostRegressor(n_estimators=20, **{name: function}).fit(TABLE, Y)
+        np.testing.assert_array_equal(model.predict(TABLE), expected.predict(TABLE))
+        assert seen[0] == first_round
+
+
+def test_a_refresh_does_not_resume_a_fit(tmp_path):
+    X, y = smooth()
+    model = sw.BoostRegressor(n_estimators=20).fit(X, X[:, 3])
+    expected = model.refresh(X, y).predict(X)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(checkpoint=tmp_path, callbacks=fail_at(15, [])).fit(X, y)
+    np.testing.assert_array_equal(model.refresh(X, y).predict(X), expected)
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

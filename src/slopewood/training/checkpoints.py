@@ -1,12 +1,10 @@
 """Progress on disk. Each plain fit has one file, named by a digest of all that decides it."""
 
-import hashlib
 import io
 import zipfile
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -19,38 +17,6 @@ from slopewood.growth.seams import Rows
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model, require
 from slopewood.model.schema import Schema
-from slopewood.params.shared import Params
-from slopewood.training.examples import Examples
-
-_WITHOUT_EFFECT = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every")
-
-
-def _describe(value: Any) -> str:
-    """A setting in words that hold no memory address."""
-    if isinstance(value, list | tuple | np.ndarray):
-        return str([*map(_describe, value)])
-    if isinstance(value, set | frozenset):
-        return str(sorted(map(_describe, value)))
-    value = getattr(value, "function", value)
-    return getattr(value, "__qualname__", type(value).__name__) if callable(value) else repr(value)
-
-
-def _arrays(examples: Examples) -> Iterable[Any]:
-    table, truth = examples.table, examples.truth
-    yield from (truth.y, truth.weight, truth.group, examples.shares)
-    if table.sparse is None:
-        yield from map(table.column, range(table.schema.n_inputs))
-    else:
-        yield from (table.sparse.data, table.sparse.indices, table.sparse.indptr)
-
-
-def digest(sets: Sequence[Examples], params: Params, *others: Any) -> str:
-    """A fingerprint of some data, settings, and other arrays or numbers."""
-    names = (own.name for own in fields(params) if own.name not in _WITHOUT_EFFECT)
-    found = hashlib.sha256(_describe([getattr(params, name) for name in names]).encode())
-    for array in (array for parts in (*map(_arrays, sets), others) for array in parts):
-        found.update(b"-" if array is None else np.ascontiguousarray(array).data)
-    return found.hexdigest()[:20]
 
 
 class Store(Protocol):

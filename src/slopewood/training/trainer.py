@@ -28,9 +28,10 @@ from slopewood.params.shared import Params
 from slopewood.params.usual import settled
 from slopewood.threads import Team
 from slopewood.training import devices, settings
-from slopewood.training.checkpoints import Checkpoint, Store, digest
+from slopewood.training.checkpoints import Checkpoint, Store
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
+from slopewood.training.fingerprint import digest
 from slopewood.training.learners import LearnerBuilder
 
 if TYPE_CHECKING:
@@ -173,7 +174,8 @@ class Trainer:
             return None
         is_whole = self._sets[0].truth.shard.is_whole
         sets, rows = (self._sets, (margin, run.held_out)) if is_whole else ((), ())
-        name = digest(sets, params, *rows, run.n_rounds, run.patience)
+        splits = run.refreshed.nodes["threshold"] if run.refreshed else None
+        name = digest(sets, params, *rows, run.n_rounds, run.patience, splits)
         every = params.checkpoint_every
         checkpoint = Checkpoint(store, name, every, self._schema, margin if is_whole else None)
         checkpoint.load(history)
