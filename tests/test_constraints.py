@@ -127,6 +127,13 @@ def test_a_monotone_curve_is_the_best_rising_one_and_resumes():
     np.testing.assert_allclose(model.fit(X, Y).predict(X), whole)
 
 
+def test_a_series_constrains_the_columns_that_it_names():
+    table, signs = pd.DataFrame(X[:, :2], columns=["a", "b"]), {"b": -1, "a": 0}
+    expected = sw.BoostRegressor(n_estimators=5, monotone_constraints=signs).fit(table, Y)
+    model = sw.BoostRegressor(n_estimators=5, monotone_constraints=pd.Series(signs)).fit(table, Y)
+    np.testing.assert_array_equal(model.predict(table), expected.predict(table))
+
+
 def paths(node, above=frozenset()):
     if node.is_leaf:
         yield above | {slope.column for slope in node.slopes}

@@ -13,7 +13,7 @@ X, Y = smooth(noise=0.1)
 def forecast(first_day, **settings):
     days = np.arange(2000)
     table = pd.DataFrame({"date": pd.date_range(first_day, periods=2000)})
-    table["season"] = table["date"].dt.dayofyear
+    table["season"] = table["date"].dt.day_of_year
     y = (
         0.01 * days
         + np.sin(2 * np.pi * days / 365.25)

@@ -13,10 +13,22 @@ from slopewood.losses import classification, ranking, regression, survival
 from slopewood.losses.base import Truth
 from slopewood.threads import SOLO
 
-RNG = np.random.default_rng(0)
 N = 24
-POSITIVE, SHARES, WEIGHT = RNG.gamma(2, size=N), RNG.random(N), RNG.uniform(0.5, 2, N)
+
+
+def seeded_rows():
+    rng = np.random.default_rng(0)
+    return rng.gamma(2, size=N), rng.random(N), rng.uniform(0.5, 2, N)
+
+
+POSITIVE, SHARES, WEIGHT = seeded_rows()
 X, Y = smooth(noise=0.5)
+
+
+@pytest.fixture
+def rng():
+    """A generator for each test, whose draws then do not depend on which tests ran before."""
+    return np.random.default_rng(1)
 
 
 def derivatives(loss, truth, margin):
@@ -37,9 +49,8 @@ def differences(total, margin, size=1e-4):
 
 
 def tweedie(y, f):
-    return (y * np.exp(-0.3 * f) / 0.3 + np.exp(0.7 * f) / 0.7) * np.average(
-        y, weights=WEIGHT
-    ) ** -0.7
+    scale = np.average(y, weights=WEIGHT) ** -0.7
+    return scale * (y * np.exp(-0.3 * f) / 0.3 + np.exp(0.7 * f) / 0.7)
 
 
 @pytest.mark.parametrize(
@@ -72,15 +83,15 @@ def test_pointwise_derivatives_match_finite_differences(loss, y, formula, has_tr
         np.testing.assert_allclose(hess, expected[1], atol=1e-4)
 
 
-def test_softmax_with_soft_labels_matches_finite_differences():
-    y, margin = RNG.dirichlet([1, 1, 1], N).T.copy(), RNG.normal(size=(3, N))
+def test_softmax_with_soft_labels_matches_finite_differences(rng):
+    y, margin = rng.dirichlet([1, 1, 1], N).T.copy(), rng.normal(size=(3, N))
     grad, hess = derivatives(classification.Softmax(n_targets=3), Truth(y), margin)
     expected = differences(lambda f: -(y * special.log_softmax(f, axis=0)).sum(), margin)
     np.testing.assert_allclose([grad, hess / 1.5], expected, atol=1e-5)
 
 
-def test_cox_matches_the_partial_likelihood_with_ties():
-    time, is_event, margin = POSITIVE.round(), SHARES < 0.7, RNG.normal(size=(1, N))
+def test_cox_matches_the_partial_likelihood_with_ties(rng):
+    time, is_event, margin = POSITIVE.round(), SHARES < 0.7, rng.normal(size=(1, N))
 
     def partial(f):
         at_risk = (time >= time[:, None]) @ np.exp(f[0])
@@ -95,10 +106,10 @@ def test_cox_matches_the_partial_likelihood_with_ties():
     ("name", "noise"),
     [("normal", stats.norm), ("logistic", stats.logistic), ("extreme", stats.gumbel_l)],
 )
-def test_aft_matches_the_likelihood_under_every_censoring(name, noise):
+def test_aft_matches_the_likelihood_under_every_censoring(name, noise, rng):
     lower = POSITIVE * np.resize([1, 1, 0, 1], N)
     upper = POSITIVE * np.resize([1, np.inf, 1, 2], N)
-    margin = np.log(POSITIVE)[None] + 0.5 * RNG.normal(size=N)
+    margin = np.log(POSITIVE)[None] + 0.5 * rng.normal(size=N)
 
     def likelihood(f):
         with np.errstate(divide="ignore"):
@@ -111,6 +122,14 @@ def test_aft_matches_the_likelihood_under_every_censoring(name, noise):
     np.testing.assert_allclose(found, differences(likelihood, margin), atol=1e-4)
 
 
+def test_a_column_named_time_may_come_second():
+    time, status = np.exp(Y), np.arange(len(Y)) % 2
+    model = sw.BoostSurvival(n_estimators=3)
+    expected = model.fit(X, {"time": time, "event": status}).predict(X)
+    found = model.fit(X, {"status": status, "time": time}).predict(X)
+    np.testing.assert_array_equal(found, expected)
+
+
 def ranking_metric(kind, ordered):
     places = np.arange(len(ordered)) + 1
     if kind == "map":
@@ -120,9 +139,9 @@ def ranking_metric(kind, ordered):
 
 
 @pytest.mark.parametrize("kind", ["pairwise", "ndcg", "map"])
-def test_lambdas_follow_from_swapping_each_pair(kind):
+def test_lambdas_follow_from_swapping_each_pair(kind, rng):
     y = np.resize([0.0, 1, 0, 1, 1] if kind == "map" else [0.0, 3, 1, 0, 2], N)
-    score = np.sort(RNG.normal(size=N))[::-1].copy()
+    score = np.sort(rng.normal(size=N))[::-1].copy()
     grad, hess = np.zeros((2, N))
     pulls = 0
     for i, j in itertools.permutations(range(N), 2):

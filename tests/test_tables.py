@@ -134,6 +134,19 @@ def test_close_values_stay_distinct(column):
     np.testing.assert_allclose(fitted_values(pd.DataFrame({"x": column}), y), y, atol=1e-3)
 
 
+@pytest.mark.parametrize("unit", [1, 2**100])
+def test_128_bit_integers_are_numbers(unit):
+    numbers, y = [None, *range(1, 200)], np.arange(200) % 50
+    wide = pl.DataFrame({"x": [n and n * unit for n in numbers]}, {"x": pl.Int128})
+    expected = fitted_values(pl.DataFrame({"x": numbers}), y)
+    np.testing.assert_array_equal(fitted_values(wide, y), expected)
+
+
+def test_a_ragged_target_is_named():
+    with pytest.raises(sw.DataError, match="the rows of y differ in length"):
+        quick().fit([[1.0], [2.0]], [[1, 2], [3]])
+
+
 def test_time_zones_name_the_same_instant():
     when = pd.Series(pd.date_range("2020-01-01", periods=200, freq="h", tz="UTC"))
     model = quick().fit(when.to_frame("t"), np.arange(200))
@@ -177,11 +190,11 @@ def test_a_thousand_categories_are_learned():
 
 def test_any_column_name_works_and_extra_columns_are_skipped():
     X, y = smooth()
-    frame = pd.DataFrame(X, columns=["a[<b>]", 'say "x",', "", "名前\n"])
+    frame = pd.DataFrame(X, columns=["a[<b>]", 'say "x",', "", "名前\n"]).assign(column_names=1.0)
     model = quick().fit(frame, y)
     assert list(model.feature_names_in_) == list(frame.columns)
     np.testing.assert_array_equal(
-        model.predict(frame.assign(extra=[[1]] * len(y))), model.predict(X)
+        model.predict(frame.assign(extra=[[1]] * len(y))), model.predict(frame.to_numpy())
     )
 
 

@@ -46,6 +46,19 @@ def test_early_stopping_keeps_the_best_round():
     assert root_mean_squared_error(NEW_Y, model.predict(NEW)) == pytest.approx(min(losses))
 
 
+@pytest.mark.parametrize("n_estimators", [500, "auto"])
+def test_a_metric_need_not_be_defined_for_the_constant_baseline(n_estimators):
+    def correlation(y, predicted):
+        return np.corrcoef(y, predicted)[0, 1] if np.ptp(predicted) else np.nan
+
+    metric = sw.Metric(correlation, greater_is_better=True)
+    model = sw.BoostRegressor(n_estimators=n_estimators, early_stopping_rounds=7, metric=metric)
+    scores = model.fit(X, Y, eval_set=(NEW, NEW_Y)).evals_result_[0]["correlation"]
+    assert correlation(NEW_Y, model.predict(NEW)) == pytest.approx(max(scores), abs=0.01)
+    with pytest.raises(sw.DataError, match="must return one number"):
+        model.set_params(metric=lambda y, predicted: np.nan).fit(X, Y, eval_set=(NEW, NEW_Y))
+
+
 def test_defaults_learn_signal_and_not_noise():
     assert relative_error(sw.BoostRegressor().fit(X, Y).predict(NEW), smooth(seed=1)[1]) < 0.35
     noise = np.random.default_rng(0).normal(size=len(Y))
@@ -116,6 +129,13 @@ def test_a_users_loss_can_restate_a_built_in_one():
 def test_a_faulty_loss_function_is_named(loss, message):
     with pytest.raises(ValueError, match=message):
         sw.BoostRegressor(n_estimators=1, loss=loss).fit(X, Y)
+
+
+def test_a_custom_loss_takes_only_functions():
+    with pytest.raises(sw.ParameterError, match="function must be callable; got 'huber'"):
+        sw.CustomLoss("huber")
+    with pytest.raises(sw.ParameterError, match="baseline must be None or callable; got 3"):
+        sw.CustomLoss(lambda y, margin: (margin - y, 1), baseline=3)
 
 
 def test_a_start_margin_is_the_same_as_boosting_the_rest():

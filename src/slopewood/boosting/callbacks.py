@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array
+from slopewood.arrays import Array, Floats
 from slopewood.boosting.schedules import History
 from slopewood.errors import DataError
 from slopewood.growth.seams import Rows
@@ -18,6 +18,14 @@ from slopewood.shards import WHOLE, Shard
 _LONG_FIT_SECONDS = 2.0
 
 Scores = dict[str, list[float]]  # by metric, then by round
+
+
+def _first_score(scorer: Scorer, margin: Floats) -> float:
+    """The worst score if there is none, as for a correlation with the constant baseline."""
+    try:
+        return scorer.score(margin)
+    except DataError:  # a metric that is simply wrong fails again after the first round
+        return scorer.sign * np.inf
 
 
 class Watch:
@@ -38,8 +46,9 @@ class Watch:
         self._watched = watched
         self._scorers = scorers
         self._patience = patience
+        margin = rows.margins(watched)
         # Each list begins with the score before the first round.
-        self.scores: Scores = {name: [score(rows.margins(watched))] for name, _, score in scorers}
+        self.scores: Scores = {own.name: [_first_score(own, margin)] for own in scorers}
         self._shifts = dict.fromkeys(self.scores, 0.0)
         self.n_best_rounds = 0
 

@@ -24,7 +24,9 @@ class Frame:
 
     def __init__(self, native: Any) -> None:
         self._is_pandas = nw.dependencies.is_pandas_dataframe(native)
-        labels = getattr(native, "column_names", None) or list(native.columns)
+        # pandas would answer with a column of that name.
+        arrow_names = None if self._is_pandas else getattr(native, "column_names", None)
+        labels = arrow_names or list(native.columns)
         self.names = tuple(map(str, labels))
         if len(set(self.names)) < len(self.names):
             name = Counter(self.names).most_common(1)[0][0]
@@ -82,13 +84,21 @@ def open_frame(table: Any) -> Frame | None:
     return Frame(table) if isinstance(frame, nw.DataFrame) else None
 
 
+def _narrowed(series: nw.Series[Any]) -> nw.Series[Any]:
+    """NumPy has no 128-bit integers."""
+    if not isinstance(series.dtype, nw.Int128 | nw.UInt128):
+        return series
+    fits = (series.min() or 0) >= -(2**63) and (series.max() or 0) < 2**63
+    return series.cast(nw.Int64 if fits else nw.Float64)
+
+
 def read_series(native: Any, what: str) -> Values:
     """Read a pandas, polars or Arrow column; `what` names it in errors."""
     if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O":
         return values.from_array(native.to_numpy(), what)
     if nw.dependencies.is_polars_series(native) and native.dtype.is_float():
         return Values(Kind.NUMBERS, native.to_numpy())  # in a tenth of the time of the general way
-    series = nw.from_native(native, series_only=True)
+    series = _narrowed(nw.from_native(native, series_only=True))
     dtype = series.dtype
     if dtype.is_nested():
         raise ColumnTypeError(f"{what} is of type {dtype}; give each part a column of its own.")

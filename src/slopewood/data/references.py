@@ -49,8 +49,10 @@ def find_columns(
 
 
 def by_column(schema: Schema, given: Any, parameter: str) -> dict[int, Any]:
-    """Values by position, from a dict by column or a list with one for each."""
-    if isinstance(given, Mapping):
+    """Values by position, from a dict or series by column, or a list with one for each."""
+    # A pandas series that is labelled by text is no list: its order need not be the table's.
+    is_labelled = hasattr(given, "items") and all(isinstance(key, str) for key, _ in given.items())
+    if isinstance(given, Mapping) or (is_labelled and schema.names):
         return {find_column(schema, key, parameter): value for key, value in given.items()}
     if given is not None and len(given) != schema.n_columns:
         raise ParameterError(

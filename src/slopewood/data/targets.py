@@ -25,7 +25,10 @@ def _vector(given: Any, n_rows: int, what: str) -> Array:
         raise DataError(f"{what} must be dense; got a sparse matrix.")
     if np.ma.is_masked(given):
         raise DataError(f"{what} is missing (masked) in row {np.argmax(given.mask)}.")
-    array = np.asarray(given)
+    try:
+        array = np.asarray(given)
+    except ValueError as error:
+        raise DataError(f"the rows of {what} differ in length.") from error
     if isinstance(given, list | tuple) and array.dtype.kind == "U":
         # NumPy would turn NaN or numbers among the text into text.
         objects = np.asarray(given, object)
@@ -117,7 +120,7 @@ def read_times(given: Any, n_rows: int) -> Floats:
     if len(parts) not in (1, 2):
         raise DataError(f"y must hold a time and an event flag; got {len(parts)} columns.")
     first, *rest = parts
-    if rest and (first == "event" or np.asarray(parts[first]).dtype == bool):
+    if rest and (first == "event" or rest == ["time"] or np.asarray(parts[first]).dtype == bool):
         first, rest = rest[0], [first]
     time = _read_time(parts[first], n_rows, "y's time")
     event = read_numbers(parts[rest[0]], n_rows, "y's event") if rest else np.ones(n_rows)

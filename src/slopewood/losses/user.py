@@ -36,6 +36,10 @@ class CustomLoss:
     baseline: Callable[[Floats, Floats | None], Any] | None = None
 
     def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ParameterError(f"function must be callable; got {self.function!r}.")
+        if not (self.baseline is None or callable(self.baseline)):
+            raise ParameterError(f"baseline must be None or callable; got {self.baseline!r}.")
         if self.link not in list(Link):
             raise ParameterError(f"link must be one of {', '.join(Link)}; got {self.link!r}.")
         if not (self.n_outputs is None or (isinstance(self.n_outputs, int) and self.n_outputs > 0)):
