@@ -181,6 +181,13 @@ def test_an_unseen_category_goes_with_most_rows():
     np.testing.assert_allclose(model.predict(pd.DataFrame({"kind": ["new", None]})), 0, atol=0.01)
 
 
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_equally_common_new_categories_are_named_in_order_of_appearance(convert):
+    model = quick().fit(pd.DataFrame({"kind": ["old", "older"] * 10}), np.arange(20) % 2)
+    report = model.check(convert({"kind": list("qwertyuiopasdfgh")}))
+    assert "'q', 'w', 'e', 'r', 't' and 11 more" in str(report)
+
+
 def test_a_thousand_categories_are_learned():
     rng = np.random.default_rng(0)
     codes = rng.integers(1000, size=20_000)

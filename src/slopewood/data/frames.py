@@ -143,6 +143,6 @@ def _factorize(series: nw.Series[Any], what: str) -> tuple[Array, list[Any]]:
         return values.factorize(np.fromiter(native.to_list(), object), what)
     polars = sys.modules["polars"]
     text = native.cast(polars.String)
-    distinct = text.drop_nulls().unique()
+    distinct = text.drop_nulls().unique(maintain_order=True)  # or messages would vary by run
     codes = text.cast(polars.Enum(distinct)).to_physical().cast(polars.Int64).fill_null(-1)
     return codes.to_numpy(), distinct.to_list()
