@@ -16,6 +16,7 @@ from samples import mixed, relative_error, smooth
 import slopewood as sw
 from slopewood.cli import main
 from slopewood.cluster import watching
+from slopewood.families import conformal
 
 TABLE, Y = mixed(1500)
 RNG = np.random.default_rng(5)
@@ -29,9 +30,10 @@ def spread(table, stops):
     return of_parts(parts)
 
 
-def of_parts(parts):
+def of_parts(parts, example=None):
+    empty = (parts[0] if example is None else example).iloc[:0]
     with dask.config.set({"dataframe.convert-string": False}):
-        return dd.from_delayed([*map(dask.delayed, parts)], parts[0].iloc[:0], verify_meta=False)
+        return dd.from_delayed([*map(dask.delayed, parts)], empty, verify_meta=False)
 
 
 def both(kind, settings, y=Y, stops=(100, 100, 700, 1100), table=TABLE, **rows):
@@ -50,9 +52,9 @@ def assert_same(shared, alone, table=TABLE):
     np.testing.assert_allclose(shared.predict_margin(table), alone.predict_margin(table), atol=1e-7)
 
 
-def shards_of_last_fit(client):
-    ranks = [event["rank"] for _, event in client.get_events("slopewood")]
-    return max(ranks, default=-1) + 1
+def logged_ranks(client):
+    """Each shard logs its rank at the end of a fit."""
+    return [event["rank"] for _, event in client.get_events("slopewood")]
 
 
 @pytest.mark.parametrize("n_workers", [1, 2, 3])
@@ -61,8 +63,9 @@ def test_any_number_of_workers_grows_the_trees_of_one_process(client, n_workers)
     X, y = smooth(90_000, noise=0.3)
     X[:, 3] = X[:, 3].round(1)
     arrays = da.from_array(X, (len(X) // n_workers, 2)), da.from_array(y, 7000)
+    n_earlier = len(logged_ranks(client))
     assert_same(*(sw.BoostRegressor(n_estimators=8).fit(*own) for own in (arrays, (X, y))), X)
-    assert shards_of_last_fit(client) >= n_workers
+    assert sorted(logged_ranks(client)[n_earlier:]) == [*range(n_workers)]
 
 
 @pytest.mark.parametrize("store", [lambda X: X[::-1].copy()[::-1], lambda X: X.astype(int)])
@@ -78,7 +81,8 @@ def test_one_worker_may_hold_its_block_in_another_layout_or_type(client, store):
 
 def test_weighted_cuts_do_not_depend_on_the_partitions(client):
     X, y = smooth(80_000, noise=0.3)
-    weight, table = RNG.exponential(size=len(y)), pd.DataFrame(X).add_prefix("x")
+    weight = np.random.default_rng(6).exponential(size=len(y))
+    table = pd.DataFrame(X).add_prefix("x")
     models = both(sw.BoostRegressor, {}, y, (9, 50_000), table, sample_weight=weight)
     assert_same(*models, table)
 
@@ -177,7 +181,35 @@ def test_predictions_and_explanations_are_lazy(client):
     np.testing.assert_array_equal(dask.compute(*bounds), model.predict_interval(X, 0.8))
 
 
+@pytest.mark.parametrize("y", [Y, np.c_[Y, -Y]], ids=["one", "two"])
+def test_both_bounds_of_a_frame_come_from_one_prediction(monkeypatch, y):
+    model = sw.BoostRegressor(n_estimators=3, intervals="split").fit(TABLE, y)
+    expected = model.predict_interval(TABLE)
+    bounds = model.predict_interval(spread(TABLE, (500, 500)))
+    sizes, interval = [], conformal.interval
+    monkeypatch.setattr(
+        conformal, "interval", lambda *own: sizes.append(len(own[1])) or interval(*own)
+    )
+    lower, upper = dask.compute(*bounds, scheduler="synchronous")
+    np.testing.assert_array_equal([lower, upper], expected)
+    assert lower.index.equals(TABLE.index)
+    assert sum(sizes) == y.size
+
+
 FRAME = TABLE.assign(y=Y)
+
+
+def test_the_same_partitions_give_the_same_bits_wherever_they_lie(client):
+    first, *rest = sorted(client.scheduler_info()["workers"])
+    margins = []
+    for workers in [first, *rest], [*rest, first]:
+        parts = [
+            client.scatter(FRAME[500 * i : 500 * (i + 1)], workers=[worker], hash=False)
+            for i, worker in enumerate(workers)
+        ]
+        model = sw.BoostRegressor(n_estimators=5).fit(of_parts(parts, FRAME), "y")
+        margins.append(model.predict_margin(TABLE))
+    np.testing.assert_array_equal(*margins)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +277,6 @@ def test_the_command_line_uses_a_scheduler(client, tmp_path, capsys, name):
 
 def hurting(client, sent, rounds):
     """A callback that sends one worker a signal in round 6, once."""
-    client.wait_for_workers(3)
     victim = max(client.run(os.getpid).values())
 
     def callback(own):
@@ -257,15 +288,21 @@ def hurting(client, sent, rounds):
 
 
 def test_a_silent_worker_ends_the_fit(client, monkeypatch):
-    monkeypatch.setattr(watching, "SILENT_SECONDS", 3.0)
-    callback, victim = hurting(client, signal.SIGSTOP, [])
+    rounds = []
+    hurt, victim = hurting(client, signal.SIGSTOP, rounds)
+
+    def lose_patience(_):
+        """Not before the signal, as a healthy worker that compiles may be silent as long."""
+        if len(rounds) == 7:
+            monkeypatch.setattr(watching, "SILENT_SECONDS", 3.0)
+
+    model = sw.BoostRegressor(n_estimators=12, callbacks=[hurt, lose_patience])
     try:
         with pytest.raises(sw.ClusterError, match="has been silent"):
-            sw.BoostRegressor(n_estimators=12, callbacks=callback).fit(
-                spread(FRAME, (500, 1000)), "y"
-            )
+            model.fit(spread(FRAME, (500, 1000)), "y")
     finally:
         os.kill(victim, signal.SIGCONT)
+    assert rounds == [*range(7)]
     deadline = time.monotonic() + 60
     while any(client.run(lambda dask_worker: len(dask_worker.active_threads)).values()):
         assert time.monotonic() < deadline

@@ -8,6 +8,7 @@ from contextlib import ExitStack, closing
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,8 @@ def _renumbered(message: str, numbers: Sequence[Ints]) -> str:
 def _work(
     job: Job, rank: int, held: list[list[partitions.Partition]], firsts: list[list[int]]
 ) -> Any:
-    worker, params = distributed.get_worker(), copy(job.params)
+    worker = distributed.get_worker()
+    params = copy(job.params)
     distributed.secede()  # or two fits at once could each wait for the other's thread
     params.n_jobs = worker.state.nthreads if params.n_jobs is None else params.n_jobs
     numbers = [
@@ -96,17 +98,18 @@ def _place(
     """Each set's partitions, by worker. Only those with training rows take part."""
     found: list[dict[str, list[Placed]]] = []
     for spread, given in zip(spreads, sets, strict=True):
-        is_grouped = given.group is not None or params.validation_group is not None
-        placed = (
-            spread.place_groups(workers, params.validation_group)
-            if is_grouped
-            else spread.place(workers)
-        )
+        if given.group is not None or params.validation_group is not None:
+            placed = spread.place_groups(workers, params.validation_group)
+        else:
+            placed = spread.place(workers)
         if not any(placed.values()):
             which = f"eval_set {len(found) - 1}" if found else "X"
             detail = " of positive weight" if spread.n_rows else ""
             raise DataError(f"{which} has no rows{detail}.")
-        workers = workers if found else [worker for worker in workers if placed[worker]]
+        if not found:
+            # Ranks decide the order of sums, so they follow the rows and not the workers' ports.
+            firsts = {worker: own[0].first_number for worker, own in placed.items() if own}
+            workers = sorted(firsts, key=firsts.__getitem__)
         found.append({worker: placed[worker] or spread.empty() for worker in workers})
     return found
 
@@ -114,7 +117,8 @@ def _place(
 def _attempt(
     watcher: Watcher, job: Job, placed: list[dict[str, list[Placed]]], services: dict[str, Any]
 ) -> Any:
-    client, futures = watcher.client, list[Any]()
+    client = watcher.client
+    futures: list[Any] = []
     with ExitStack() as stack:
         desk = Desk(stack, client, job.name, services) if services else None
         stack.callback(lambda: client.cancel(futures))
@@ -136,44 +140,60 @@ def _services(params: Params, bar: Progress, folder: Folder | None) -> dict[str,
     return services | ({"read": folder.read, "write": folder.write} if folder else {})
 
 
-def fit_on_cluster(params: Params, sets: Sequence[Given], train: Train) -> Any:
-    """What `train` gives. With a checkpoint, it goes on when a worker is lost."""
-    for setting in _unsupported(params, sets):
-        raise ParameterError(f"{setting} needs a table on one machine, not a Dask collection.")
+def _folder(params: Params, spreads: Sequence[Spread]) -> Folder | None:
+    """Its files are named for the rows, so that a fit to others does not resume from them."""
+    if params.checkpoint is None:
+        return None
+    data = b"".join(facts.fingerprint for spread in spreads for facts in spread.facts)
+    return Folder(Path(params.checkpoint), hashlib.sha256(data).hexdigest()[:12] + "-")
+
+
+def _for_workers(params: Params) -> Params:
+    """All get one seed, and nothing that stays on the client."""
+    sent = copy(params)
+    sent.callbacks = None
+    sent.verbose = False
+    sent.random_state = seed_of(params.random_state)
+    return sent
+
+
+def _client() -> Any:
     try:
-        watcher = Watcher(distributed.get_client())
+        return distributed.get_client()
     except ValueError:
         raise ClusterError(
             "a Dask collection needs a cluster; start a distributed.Client()."
         ) from None
+
+
+def fit_on_cluster(params: Params, sets: Sequence[Given], train: Train) -> Any:
+    """What `train` gives. With a checkpoint, it goes on when a worker is lost."""
+    for setting in _unsupported(params, sets):
+        raise ParameterError(f"{setting} needs a table on one machine, not a Dask collection.")
+    watcher = Watcher(_client())
     places = ["", *(f"in eval_set {index}, " for index in range(len(sets) - 1))]
     spreads = [
         Spread(watcher, *own, params.checkpoint is not None)
         for own in zip(sets, places, strict=True)
     ]
-    folder, sent = None, copy(params)
-    if params.checkpoint is not None:
-        data = b"".join(facts.fingerprint for spread in spreads for facts in spread.facts)
-        folder = Folder(Path(params.checkpoint), hashlib.sha256(data).hexdigest()[:12] + "-")
-    sent.callbacks, sent.verbose, sent.random_state = None, False, seed_of(params.random_state)
+    forms = [spread.forms for spread in spreads]
+    folder = _folder(params, spreads)
+    sent = _for_workers(params)
     with closing(Progress(params.verbose)) as bar:
         bar.begin("Boosting on the cluster", None, None)
-        services, n_losses = _services(params, bar, folder), 0
-        while True:
+        services = _services(params, bar, folder)
+        for n_losses in count(1):
             try:
                 placed = _place(spreads, sets, params, watcher.await_workers())
-                forms = [spread.forms for spread in spreads]
                 job = Job(uuid.uuid4().hex, [*placed[0]], train, sent, forms, [*services])
                 result = _attempt(watcher, job, placed, services)
                 break
             except LostWorkerError as error:
-                n_losses += 1
-                if not folder or n_losses > _MOST_LOSSES:
-                    advice = (
-                        "The same fit resumes from its checkpoint."
-                        if folder
-                        else "With checkpoint set, a fit goes on without it."
-                    )
+                if not folder:
+                    advice = "With checkpoint set, a fit goes on without it."
+                    raise ClusterError(f"{error} {advice}") from None
+                if n_losses > _MOST_LOSSES:
+                    advice = "The same fit resumes from its checkpoint."
                     raise ClusterError(f"{error} {advice}") from None
     if folder:
         folder.clear()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -37,20 +37,29 @@ class LazyExplanation:
         return replace(self._empty, **dict(zip(ROW_FIELDS, found, strict=True)))
 
 
-def _as_pandas(table: Any, method: Callable[[Any], Any], pick: Callable[[Any], Array]) -> Any:
-    found = pick(method(table))
-    return (
-        pd.Series(found, table.index, name="prediction")
-        if found.ndim == 1
-        else pd.DataFrame(found, table.index)
-    )
+def _as_pandas(table: Any, method: Callable[[Any], Any]) -> Any:
+    """A pair of bounds becomes one frame, with the columns of one after those of the other."""
+    found = method(table)
+    return _like(table, np.column_stack(found) if isinstance(found, tuple) else found)
+
+
+def _like(table: Any, found: Array) -> Any:
+    if found.ndim == 1:
+        return pd.Series(found, table.index, name="prediction")
+    return pd.DataFrame(found, table.index)
+
+
+def _bound(both: Any, side: int, n_axes: int) -> Any:
+    found = np.hsplit(both.to_numpy(), 2)[side]
+    return _like(both, found[:, 0] if n_axes == 1 else found)
 
 
 def apply_lazily(method: Callable[[Any], Any], X: Any) -> Any:
     """Frames give frames and series with the same index; all else is Dask arrays."""
     is_array = hasattr(X, "chunks")
     none = np.empty((0, *X.shape[1:]), X.dtype) if is_array else X._meta
-    empty, shipped = method(none), dask.delayed(method, traverse=False)
+    empty = method(none)  # shows the result's type and shape
+    shipped = dask.delayed(method, traverse=False)  # so that the graph holds the model once
 
     @cache
     def results() -> list[Any]:
@@ -67,15 +76,16 @@ def apply_lazily(method: Callable[[Any], Any], X: Any) -> Any:
         ]
         return da.concatenate(blocks)
 
-    def like_input(pick: Callable[[Any], Any]) -> Any:
-        if is_array or pick(empty).ndim > 2:
-            return as_array(pick)
-        convert = partial(_as_pandas, pick=pick)
-        return X.map_partitions(convert, shipped, meta=convert(none, method))
+    def as_pandas() -> Any:
+        return X.map_partitions(_as_pandas, shipped, meta=_as_pandas(none, method))
 
     if isinstance(empty, Explanation):
         arrays = {name: as_array(attrgetter(name)) for name in ROW_FIELDS}
         return LazyExplanation(**arrays, _empty=empty)
-    if isinstance(empty, tuple):
-        return tuple(like_input(itemgetter(index)) for index in range(len(empty)))
-    return like_input(np.asarray)
+    if not isinstance(empty, tuple):
+        return as_array(np.asarray) if is_array or empty.ndim > 2 else as_pandas()
+    if is_array:
+        return as_array(itemgetter(0)), as_array(itemgetter(1))
+    both = as_pandas()  # so that computing the two bounds together predicts once
+    meta = _like(none, empty[0])
+    return tuple(both.map_partitions(_bound, side, empty[0].ndim, meta=meta) for side in (0, 1))

@@ -50,11 +50,15 @@ class Links:
     """
 
     def __init__(self, fit: str, rank: int, addresses: Sequence[str]) -> None:
-        self._fit, self.rank, self._addresses = fit, rank, addresses
-        self._worker, self._client = distributed.get_worker(), distributed.get_client()
+        self._fit = fit
+        self.rank = rank
+        self._addresses = addresses
+        self._worker = distributed.get_worker()
+        self._client = distributed.get_client()
         self._task = self._worker.state.tasks[self._worker.get_current_task()]
-        core = 1 << len(addresses).bit_length() - 1
-        self._levels = [rank ^ 1 << level for level in range(core.bit_length() - 1) if rank < core]
+        core = 1 << (len(addresses).bit_length() - 1)
+        n_levels = core.bit_length() - 1 if rank < core else 0
+        self._levels = [rank ^ (1 << level) for level in range(n_levels)]
         self._outer = [rank ^ core] if rank ^ core < len(addresses) else []
         self._comms: dict[int, Any] = {}
         self._loop = asyncio.new_event_loop()
@@ -98,17 +102,19 @@ class Links:
 
     async def _open(self) -> None:
         """Call the lower ranks. Listen, on the worker's own host, until the others have called."""
-        worker, partners = self._worker, [*self._levels, *self._outer]
+        worker = self._worker
+        partners = [*self._levels, *self._outer]
         callers: dict[int, asyncio.Future[Any]] = defaultdict(self._loop.create_future)
 
         async def accept(comm: Any) -> None:
             fit, rank = await comm.read()
-            callers[rank].set_result(comm) if fit == self._fit else comm.abort()
+            if fit == self._fit:
+                callers[rank].set_result(comm)
+            else:
+                comm.abort()
 
-        here, settings = (
-            get_local_address_for(worker.address),
-            worker.security.get_listen_args("worker"),
-        )
+        here = get_local_address_for(worker.address)
+        settings = worker.security.get_listen_args("worker")
         async with listen(here, accept, **settings) as listener:
             n_callers = sum(rank > self.rank for rank in partners)
             await asyncio.to_thread(self._announce, listener.contact_address, n_callers)
@@ -123,7 +129,8 @@ class Links:
 
     async def _swap(self, rank: int, *sent: Any, receives: bool = True) -> Any:
         """Once this returns, what was sent has left, and what came is this worker's own."""
-        comm, received = self._comms[rank], None
+        comm = self._comms[rank]
+        received = None
         stream = getattr(comm, "stream", None)
         for value in sent:
             is_large = stream and type(value) is np.ndarray and value.nbytes > _COPIED_BYTES

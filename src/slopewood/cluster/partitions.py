@@ -75,9 +75,8 @@ def open_partition(label: str, named: dict[str, list[Any]], X: Any, *others: Any
 
 
 def _columns(source: Source) -> dict[str, int]:
-    return {
-        name: j for j, name in enumerate(source.names or map("x{}".format, range(source.n_columns)))
-    }
+    names = source.names or map("x{}".format, range(source.n_columns))
+    return {name: j for j, name in enumerate(names)}
 
 
 def _hashes(array: Array) -> Array:
@@ -88,11 +87,13 @@ def _hashes(array: Array) -> Array:
 def inspect(label: str, partition: Partition, needs_fingerprint: bool) -> Facts:
     """What the client must know to check and place a partition."""
     try:
-        source, found = open_source(partition.given.X), hashlib.sha256()
+        source = open_source(partition.given.X)
+        found = hashlib.sha256()
         forms: dict[str, Form | None] = {}
         for name, position in _columns(source).items():
             assert source.read
             own = source.read(position)
+            # A first value that is not NaN saves a pass over the column.
             is_filled = own.data.dtype.kind == "f" and own.data[:1] == own.data[:1]
             form = Form(own.kind, own.data.dtype, own.ticks_per_second)
             forms[name] = form if np.any(is_filled) or own.present().any() else None
@@ -108,9 +109,8 @@ def inspect(label: str, partition: Partition, needs_fingerprint: bool) -> Facts:
 
 def agree(facts: Sequence[Facts], where: str) -> dict[str, Form | None]:
     """Each column's form in all partitions, or an error that names two which disagree."""
-    filled = [(index, own.forms) for index, own in enumerate(facts) if own.n_rows] or [
-        (0, facts[0].forms)
-    ]
+    filled = [(index, own.forms) for index, own in enumerate(facts) if own.n_rows]
+    filled = filled or [(0, facts[0].forms)]
     check_same_columns({f"partition {index}": forms for index, forms in filled}, where)
     agreed: dict[str, Form | None] = {}
     for name in filled[0][1]:
@@ -148,26 +148,25 @@ def split_by_group(partition: Partition, column: Any, n_pieces: int) -> list[Par
 
 def _join_categories(parts: Sequence[Values]) -> Values:
     codes: dict[Any, int] = {}
-    recoded = [
-        np.array([*(codes.setdefault(label, len(codes)) for label in own.labels), -1], np.int32)[
-            own.data
-        ]
-        if own.kind is Kind.CATEGORIES
-        else np.full(len(own.data), -1, np.int32)
-        for own in parts
-    ]
+    recoded = []
+    for own in parts:
+        if own.kind is Kind.CATEGORIES:
+            joint = [codes.setdefault(label, len(codes)) for label in own.labels]
+            recoded.append(np.array([*joint, -1], np.int32)[own.data])
+        else:
+            recoded.append(np.full(len(own.data), -1, np.int32))
     return Values(Kind.CATEGORIES, np.concatenate(recoded), labels=tuple(codes))
 
 
 def _join_values(parts: Sequence[Values], form: Form | None) -> Values:
     """A partition in which every value is missing may be of any type."""
     if form is None:
-        return Values(
-            Kind.NUMBERS, np.full(sum(len(own.data) for own in parts), np.nan, np.float32)
-        )
+        n_rows = sum(len(own.data) for own in parts)
+        return Values(Kind.NUMBERS, np.full(n_rows, np.nan, np.float32))
     if form.kind is Kind.CATEGORIES:
         return _join_categories(parts)
-    runs, gaps = [], []
+    runs = []
+    gaps = []
     for own in parts:
         gaps.append(~own.present())
         factor = form.ticks_per_second // own.ticks_per_second
@@ -191,7 +190,8 @@ def join(partitions: Sequence[Partition], forms: dict[str, Form | None], shard: 
         source = open_source(whole if is_viewable(whole) else whole.copy())
     else:
         sources = [*map(open_source, tables)]
-        names, columns = [*forms], [(own.read, _columns(own)) for own in sources]
+        names = [*forms]
+        columns = [(own.read, _columns(own)) for own in sources]
 
         def read(index: int) -> Values:
             parts = [read(positions[names[index]]) for read, positions in columns if read]

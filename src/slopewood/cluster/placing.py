@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask
@@ -48,49 +49,52 @@ def _aligned_parts(role: str, values: Any, X: Any, n_parts: int, where: str) -> 
     return parts
 
 
+def _opened_parts(given: Given, where: str) -> dict[str, Any]:
+    """Each delayed `Partition`, by what errors call it."""
+    named = given.named_columns([*getattr(given.X, "columns", ())])
+    tables = delayed_parts(given.X)
+    others = [
+        [None] * len(tables)
+        if own is None or role in named
+        else _aligned_parts(role, own, given.X, len(tables), where)
+        for role, own in zip(Given._fields[1:], given[1:], strict=True)
+    ]
+    labels = [f"{where}partition {index}" for index in range(len(tables))]
+    return {
+        label: dask.delayed(partitions.open_partition)(label, named, *own)
+        for label, *own in zip(labels, tables, *others, strict=True)
+    }
+
+
 class Spread:
     """One set of rows, computed on the cluster and checked."""
 
     def __init__(self, watcher: Watcher, given: Given, where: str, needs_fingerprint: bool) -> None:
         if lazy_kind(given.X) != DASK:
             raise DataError(f"{where}X must be a Dask collection, like the training rows.")
-        self._watcher, self._client = watcher, watcher.client
-        named, tables = (
-            given.named_columns([*getattr(given.X, "columns", ())]),
-            delayed_parts(given.X),
-        )
-        others = [
-            [None] * len(tables)
-            if own is None or role in named
-            else _aligned_parts(role, own, given.X, len(tables), where)
-            for role, own in zip(Given._fields[1:], given[1:], strict=True)
-        ]
-        labels = [f"{where}partition {index}" for index in range(len(tables))]
-        opened = [
-            dask.delayed(partitions.open_partition)(label, named, *own)
-            for label, *own in zip(labels, tables, *others, strict=True)
-        ]
-        self._futures = self._client.compute(opened)
-        watcher.wait(self._futures)
-        holders, inspect = self._client.who_has(self._futures), partitions.inspect
-        # A partition only refers to its rows, so Dask would think it cheap to move.
-        self.facts = self._gather(
-            [
-                self._client.submit(
-                    inspect,
-                    label,
-                    own,
-                    needs_fingerprint,
-                    workers=[*holders[own.key]] or None,
-                    allow_other_workers=True,
-                    pure=False,
-                )
-                for label, own in zip(labels, self._futures, strict=True)
-            ]
-        )
+        self._watcher = watcher
+        self._client = watcher.client
+        parts = _opened_parts(given, where)
+        self._futures = self._client.compute([*parts.values()])
+        self.facts = self._inspect([*parts], needs_fingerprint)
         self.forms = partitions.agree(self.facts, where)
         self._firsts = np.cumsum([0, *(own.n_rows for own in self.facts)]).tolist()
         self.n_rows = self._firsts[-1]
+
+    def _holders(self) -> dict[Any, list[str]]:
+        """The workers that have each partition, once all are computed."""
+        self._watcher.wait(self._futures)
+        return self._client.who_has(self._futures)
+
+    def _inspect(self, labels: list[str], needs_fingerprint: bool) -> list[partitions.Facts]:
+        holders = self._holders()
+        submit = partial(self._client.submit, allow_other_workers=True, pure=False)
+        futures = []
+        for label, own in zip(labels, self._futures, strict=True):
+            # A partition only refers to its rows, so Dask would think it cheap to move.
+            near = [*holders[own.key]] or None
+            futures.append(submit(partitions.inspect, label, own, needs_fingerprint, workers=near))
+        return self._gather(futures)
 
     def _gather(self, futures: list[Any]) -> list[Any]:
         self._watcher.wait(futures)
@@ -114,11 +118,12 @@ class Spread:
 
     def place(self, workers: Sequence[str]) -> dict[str, list[Placed]]:
         """Leave each partition where Dask put it, unless moving it evens out the rows."""
-        self._watcher.wait(self._futures)
-        holders, loads = self._client.who_has(self._futures), dict.fromkeys(workers, 0)
+        holders = self._holders()
+        loads = dict.fromkeys(workers, 0)
         found: dict[str, list[Placed]] = {worker: [] for worker in workers}
         counted = self._counted()
-        fair, left = sum(own.size for own in counted) / len(workers), []
+        fair = sum(own.size for own in counted) / len(workers)
+        left = []
         for own in counted:
             near = [worker for worker in holders[own.future.key] if worker in loads]
             worker = min(near, key=loads.__getitem__, default="")
@@ -137,7 +142,8 @@ class Spread:
 
     def place_groups(self, workers: Sequence[str], column: Any) -> dict[str, list[Placed]]:
         """Deal out the rows so that each group is whole on one worker."""
-        counted, submit = self._counted(), self._client.submit
+        counted = self._counted()
+        submit = self._client.submit
         splits = [
             submit(partitions.split_by_group, own.future, column, len(workers), pure=False)
             for own in counted

@@ -35,8 +35,11 @@ class Relay:
     """A worker's end. It is a `Store`, whose names count the plain fits that have begun."""
 
     def __init__(self, links: Links) -> None:
-        self._links, self._shard, self._n_fits = links, Shard(links.all_reduce), 0
-        self._n_rounds, self._due = 0, 0.0
+        self._links = links
+        self._shard = Shard(links.all_reduce)
+        self._n_fits = 0
+        self._n_rounds = 0
+        self._due = 0.0
         if links.rank == 0:
             self._requests, self._replies = map(links.queue, _ENDS)
 
@@ -56,7 +59,8 @@ class Relay:
         self._n_rounds += 1
         if time.monotonic() > self._due:
             self._ask("advance", self._n_rounds)
-            self._n_rounds, self._due = 0, time.monotonic() + _REPORT_SECONDS
+            self._n_rounds = 0
+            self._due = time.monotonic() + _REPORT_SECONDS
 
     def read(self, name: str) -> tuple[str, bytes | None]:
         self._n_fits += 1

@@ -11,7 +11,7 @@ from slopewood.cluster.links import POLL_SECONDS, BrokenLinkError
 from slopewood.errors import ClusterError
 
 SILENT_SECONDS = 40.0
-_GRACE_SECONDS = 5.0  # for the cause of a broken link to show
+_GRACE_SECONDS = 5.0  # for the cause of a broken link to show, once every task has ended
 
 
 class LostWorkerError(ClusterError):
@@ -23,11 +23,13 @@ class Watcher:
 
     def __init__(self, client: Any) -> None:
         self.client = client
+        # Each worker's last heartbeat, and when it was noticed here. None stands for any worker.
         self._heard: dict[str | None, tuple[float, float]] = {None: (0.0, time.monotonic())}
 
     def workers(self, needed: Collection[str] = ()) -> list[str]:
         """The workers' addresses; an error if one that is needed is gone, or any is silent."""
-        listed, now = self.client.scheduler_info(n_workers=-1)["workers"], time.monotonic()
+        listed = self.client.scheduler_info(n_workers=-1)["workers"]
+        now = time.monotonic()
         for address in set(needed) - set(listed):
             raise LostWorkerError(f"the worker at {address} was lost.")
         for address, facts in listed.items():
@@ -54,7 +56,8 @@ class Watcher:
         serve: Callable[[], None] | None = None,
     ) -> None:
         """Return once all have succeeded; meanwhile, call `serve` again and again."""
-        due, broken_since = time.monotonic() + POLL_SECONDS, float("inf")
+        due = time.monotonic() + POLL_SECONDS
+        broken_since = float("inf")
         while pending := [future for future in futures if future.status != "finished"]:
             errors = [_error_of(future) for future in pending if future.done()]
             for error in errors:
@@ -65,7 +68,9 @@ class Watcher:
                 due = now + POLL_SECONDS
             if any(errors):
                 broken_since = min(broken_since, now)
-                if now - broken_since > _GRACE_SECONDS:
+                # A task that is still out may yet report the cause, or turn out to be lost.
+                grace = _GRACE_SECONDS if len(errors) == len(pending) else SILENT_SECONDS
+                if now - broken_since > grace:
                     raise ClusterError(str(next(filter(None, errors))))
                 time.sleep(POLL_SECONDS / 10)
             elif serve:
