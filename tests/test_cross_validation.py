@@ -49,6 +49,70 @@ def test_stopping_on_the_mean_keeps_the_best_round_over_all_folds():
     assert found.mean["rmse"] == pytest.approx(np.mean(curves, axis=0).min())
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        sw.BoostRegressor(booster="dart", drop_rate=0.3, learning_rate=0.9),
+        sw.BoostRegressor(booster="linear", learning_rate=0.05),
+        sw.BoostRegressor(intervals="split", learning_rate=0.3),
+        sw.BoostDistribution(),
+    ],
+    ids=["dart", "linear", "intervals", "distribution"],
+)
+@pytest.mark.parametrize("patience", [None, 5])
+def test_folds_that_stop_on_the_mean_are_fits_of_that_many_rounds(model, patience):
+    X, y = smooth(300, noise=1)
+    folds = list(KFold(2).split(X))
+    model = clone(model).set_params(n_estimators=120, early_stopping_rounds=patience)
+    found = sw.cross_validate(model, X, y, folds, stop_on_mean=True)
+    for own, (train, test) in zip(found.models, folds, strict=True):
+        expected = clone(own).fit(X[train], y[train])
+        np.testing.assert_allclose(found.margins[test], expected.predict_margin(X[test]))
+        if model.intervals:
+            np.testing.assert_array_equal(own.predict_interval(X), expected.predict_interval(X))
+
+
+def test_stopping_on_the_mean_keeps_only_rounds_that_every_fold_has():
+    stops = iter([7, 3])
+    stop = next(stops)
+
+    def callback(round_):
+        nonlocal stop
+        if is_last := round_.index + 1 == stop:
+            stop = next(stops, None)
+        return is_last
+
+    model = sw.BoostRegressor(n_estimators=20, callbacks=callback)
+    found = sw.cross_validate(model, TABLE, Y, 2, stop_on_mean=True)
+    assert [own.n_estimators_ for own in found.models] == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "message"),
+    [
+        (MODEL, {"cv": []}, "cv gives no folds"),
+        (MODEL, {"cv": sw.PurgedFolds("date", "date", starts=[])}, "starts must list"),
+        (MODEL, {"group": [1, 2]}, "group has 2 rows"),
+        (sw.AdditiveRegressor(n_estimators=5), {"stop_on_mean": True}, "additive model"),
+        (
+            clone(MODEL).set_params(early_stopping_rounds=2, validation_time="date"),
+            {"stop_on_mean": True},
+            "validation_time chooses a holdout, which stop_on_mean replaces",
+        ),
+    ],
+)
+def test_what_cannot_be_cross_validated_is_named(model, settings, message):
+    with pytest.raises(ValueError, match=message):
+        sw.cross_validate(model, TABLE, Y, **settings)
+
+
+def test_a_fold_may_be_a_pair_of_masks():
+    is_small = (TABLE["size"] < 0).to_numpy()
+    found = sw.cross_validate(MODEL, TABLE, Y, [(is_small, ~is_small)])
+    expected = clone(MODEL).fit(TABLE[is_small], Y[is_small]).predict(TABLE)
+    np.testing.assert_array_equal(found.predictions, np.where(is_small, np.nan, expected))
+
+
 def test_overlapping_test_rows_have_no_one_prediction():
     found = sw.cross_validate(MODEL, TABLE, Y, ShuffleSplit(3, test_size=0.5, random_state=0))
     with pytest.raises(ValueError, match="several test sets"):

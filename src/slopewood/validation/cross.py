@@ -16,8 +16,8 @@ from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import Booster
 from slopewood.explain.unseen import watched_columns
-from slopewood.metrics.catalogue import is_greater_better
 from slopewood.params.declare import LIST, Interval
+from slopewood.validation.stopping import Arguments, Fold, fit_in_step
 
 
 @dataclass(frozen=True)
@@ -68,63 +68,35 @@ def _take(given: Any, rows: Ints) -> Any:
     return given if given is None or np.isscalar(given) else _safe_indexing(given, rows)
 
 
-def _folds(estimator: Booster, cv: Any, X: Any, y: Any, group: Any) -> list[tuple[Ints, Ints]]:
-    n_rows = open_source(X).n_rows
+def _arguments(whole: Arguments, rows: Ints) -> Arguments:
+    return {name: _take(own, rows) for name, own in whole.items()}
+
+
+def _splits(
+    estimator: Booster, cv: Any, X: Any, y: Any, group: Any, n_rows: int
+) -> list[tuple[Ints, Ints]]:
+    """The numbers of each fold's training and test rows."""
     strata: Any = None if isinstance(y, Mapping) else y
-    if is_classifier(estimator) and len(columns := targets.target_columns(y)) == 1:
+    has_classes = is_classifier(estimator) and len(columns := targets.target_columns(y)) == 1
+    if has_classes:
         strata = targets.read_labels(columns[0], n_rows, "y")[1]
-    groups = targets.read_group(group, n_rows)
     if cv in Interval(whole=True):
-        kind = (
-            GroupKFold
-            if group is not None
-            else StratifiedKFold
-            if is_classifier(estimator) and np.ndim(strata) == 1
-            else KFold
-        )
+        usual = StratifiedKFold if has_classes else KFold
+        kind = usual if group is None else GroupKFold
         cv = kind(cv, shuffle=True, random_state=estimator.random_state)
-    splitter = check_cv(cv)
-    return list(splitter.split(X, strata, groups))
+    numbers = np.arange(n_rows)  # so that a mask, or a count from the end, becomes row numbers
+    splits = check_cv(cv).split(X, strata, targets.read_group(group, n_rows))
+    if not (found := [(numbers[train], numbers[test]) for train, test in splits]):
+        raise ParameterError("cv gives no folds.")
+    return found
 
 
-def _stop_on_mean(
-    estimator: Booster, arguments: list[tuple[dict[str, Any], dict[str, Any]]], metric: Any
-) -> list[Booster]:
-    """Grow all folds in step, and keep the rounds that are best on average."""
-    if isinstance(estimator.n_estimators, str):
-        raise ParameterError("stop_on_mean needs an integer n_estimators, as the most rounds.")
-    n_rounds, patience = (
-        estimator.n_estimators,
-        estimator.early_stopping_rounds or estimator.n_estimators,
-    )
-    models = [
-        clone(estimator).set_params(early_stopping_rounds=None, warm_start=True, metric=metric)
-        for _ in arguments
-    ]
-    sign, means = 1, np.empty(0)
-    while (
-        len(means) < n_rounds
-        and len(means) - (n_best := np.argmin(np.append(np.inf, sign * means))) < patience
-    ):
-        for model, (train, test) in zip(models, arguments, strict=True):
-            watched = [(test["X"], test["y"], test["sample_weight"], test["start_margin"])]
-            model.set_params(n_estimators=min(n_rounds, int(n_best) + patience))
-            model.fit(
-                **train,
-                eval_set=watched,
-                eval_group=None if test["group"] is None else [test["group"]],
-            )
-        name = [*models[0].evals_result_[0]][-1]
-        sign = -1 if is_greater_better(metric, name) else 1
-        added = np.mean([model.evals_result_[0][name] for model in models], axis=0)
-        if not len(added):
-            break
-        means = np.append(means, added + (means[-1] if len(means) and name == "loss-change" else 0))
-    n_best = np.argmin(sign * means) + 1
-    return [
-        model.slice(0, int(n_best)).set_params(n_estimators=int(n_best), warm_start=False)
-        for model in models
-    ]
+def _predict(model: Any, test: Arguments) -> Floats:
+    """Numbers, which a classifier's labels need not be."""
+    if is_classifier(model):
+        predict = getattr(model, "predict_proba", model.predict_margin)
+        return predict(test["X"], test["start_margin"])
+    return model.predict(test["X"], test["start_margin"])
 
 
 def cross_validate(
@@ -150,7 +122,8 @@ def cross_validate(
         As the estimator's parameter, which is the default.
     stop_on_mean : bool
         Keep the number of rounds, up to `n_estimators`, with the best mean score over the test
-        rows. Otherwise each fold stops early, if at all, on a holdout of its own training rows.
+        rows; with DART or `intervals`, each fold is then fitted again with that many. Otherwise
+        each fold stops early, if at all, on a holdout of its own training rows.
     refit : bool
         Also fit `model` to all rows.
     """
@@ -158,43 +131,33 @@ def cross_validate(
         raise ParameterError(
             f"estimator must be one of slopewood's; got {type(estimator).__name__}."
         )
-    X, metric = (
-        X.tocsr() if sparse.issparse(X) else X,
-        estimator.metric if metric is None else metric,
-    )
-    folds, n_rows = _folds(estimator, cv, X, y, group), open_source(X).n_rows
-    whole = {"X": X, "y": y, "sample_weight": sample_weight, "start_margin": start_margin}
-    whole["group"] = group if estimator._uses_group(stop_on_mean) else None
-    for name, given in [*whole.items()][1:]:
+    X = X.tocsr() if sparse.issparse(X) else X
+    metric = estimator.metric if metric is None else metric
+    n_rows = open_source(X).n_rows
+    by_row = {"y": y, "sample_weight": sample_weight, "start_margin": start_margin, "group": group}
+    for name, given in by_row.items():
         if given in LIST and len(given) != n_rows:
             raise DataError(f"{name} has {len(given)} rows, but X has {n_rows}.")
-    arguments = [
-        (
-            {name: _take(own, train) for name, own in whole.items()},
-            {name: _take(own, test) for name, own in whole.items()},
-        )
-        for train, test in folds
-    ]
-    models = _stop_on_mean(estimator, arguments, metric) if stop_on_mean else []
-    scores, predictions, margins = [], [], []
-    for fold, (train, test) in enumerate(arguments):
+    splits = _splits(estimator, cv, X, y, group, n_rows)
+    # The groups may be meant only for the folds, and then fit would refuse them.
+    whole = by_row | {"X": X, "group": group if estimator._uses_group(stop_on_mean) else None}
+    folds = [Fold(_arguments(whole, train), _arguments(whole, test)) for train, test in splits]
+    models = fit_in_step(estimator, folds, metric) if stop_on_mean else []
+    scores = []
+    predictions = []
+    margins = []
+    for index, (train, test) in enumerate(folds):
         try:
             if not stop_on_mean:
                 models.append(clone(estimator).fit(**train))
-            model: Any = models[fold]
+            model = models[index]
             watched_columns(model.model_).clear()  # a fold often meets a new category
             scores.append(model.evaluate(**test, metric=metric))
         except DataError as error:
-            raise DataError(f"in fold {fold}, counting its own rows, {error}") from None
-        predict = (
-            getattr(model, "predict_proba", model.predict_margin)
-            if is_classifier(model)
-            else model.predict
-        )
-        predictions.append(predict(test["X"], test["start_margin"]))
+            raise DataError(f"in fold {index}, counting its own rows, {error}") from None
+        predictions.append(_predict(model, test))
         margins.append(model.predict_margin(test["X"], test["start_margin"]))
     final = clone(models[0] if stop_on_mean else estimator).fit(**whole) if refit else None
     by_name = {name: np.array([own[name] for own in scores]) for name in scores[0]}
-    return CrossValidation(
-        by_name, models, [test for _, test in folds], final, n_rows, predictions, margins
-    )
+    test_rows = [test for _, test in splits]
+    return CrossValidation(by_name, models, test_rows, final, n_rows, predictions, margins)

@@ -12,18 +12,26 @@ from slopewood.data.references import find_column
 from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
 from slopewood.model.schema import Kind, Schema
-from slopewood.params.declare import COLUMN, COUNT, FRACTION, LIST, SEED, check_values, param
+from slopewood.params.declare import (
+    COLUMN,
+    COUNT,
+    FRACTION,
+    LIST,
+    Interval,
+    check_values,
+    documented,
+    param,
+)
 
 
 def _seconds(found: values.Values, what: str) -> Floats:
     if found.kind is Kind.CATEGORIES:
         raise DataError(f"{what} must hold numbers or dates, not text.")
-    whole, ticks = (
-        np.divmod(found.data, found.ticks_per_second)
-        if found.ticks_per_second > 1
-        else (found.data, 0)
-    )
-    times = np.where(found.present(), whole + ticks / found.ticks_per_second, np.nan)
+    seconds = found.data
+    if found.ticks_per_second > 1:
+        whole, ticks = np.divmod(found.data, found.ticks_per_second)
+        seconds = whole + ticks / found.ticks_per_second
+    times = np.where(found.present(), seconds.astype(np.float64), np.nan)
     values.refuse_rows(np.isnan(times), times, what, "a time")
     return times
 
@@ -48,6 +56,7 @@ def _blocks(times: Floats, starts: Array) -> Iterator[tuple[float, Ints]]:
         yield start, np.flatnonzero((times >= start) & (times < stop))
 
 
+@documented
 @dataclass(frozen=True)
 class ForwardFolds:
     """Test the last blocks of rows in turn, each after training on the earlier rows.
@@ -56,7 +65,9 @@ class ForwardFolds:
     """
 
     n_splits: int = param(5, [COUNT], "Blocks, each of `n_rows // (n_splits + 1)` rows.")
-    gap: int = param(0, [SEED], "Rows just before a block that are not trained on.")
+    gap: int = param(
+        0, [Interval(whole=True, at_least=0)], "Rows just before a block that are not trained on."
+    )
     time: Any = param(None, [COLUMN, LIST, None], "A column of X, or times; None is the row order.")
 
     def __post_init__(self) -> None:
@@ -69,7 +80,8 @@ class ForwardFolds:
     def split(self, X: Any, y: Any = None, groups: Any = None) -> Iterator[tuple[Ints, Ints]]:
         """Yield the training and test rows of each fold."""
         times = _read_times(X, self.time, "time")
-        ordered, size = np.sort(times), len(times) // (self.n_splits + 1)
+        ordered = np.sort(times)
+        size = len(times) // (self.n_splits + 1)
         starts = ordered[len(times) - size * np.arange(self.n_splits, 0, -1)] if size else [np.inf]
         for start, test in _blocks(times, np.asarray(starts)):
             n_train = np.searchsorted(ordered, start) - self.gap
@@ -80,6 +92,7 @@ class ForwardFolds:
             yield np.flatnonzero(times <= ordered[n_train - 1]), test
 
 
+@documented
 @dataclass(frozen=True)
 class PurgedFolds:
     """Forward folds that train only on rows whose target was known when the test block began.
@@ -110,21 +123,7 @@ class PurgedFolds:
         times, ends = _read_times(X, self.time, "time"), _read_times(X, self.label_end, "label_end")
         values.refuse_rows(ends < times, ends, "label_end", "no earlier than time")
         known = np.where(ends > times, ends, np.nextafter(times, np.inf))
-        if self.starts is None:
-            distinct = np.unique(times)
-            tested = distinct[
-                len(distinct) - max(round(self.validation_fraction * len(distinct)), 1) :
-            ]
-            tested = tested[np.searchsorted(np.sort(known), tested, "right") >= self.min_train]
-            if len(tested) < self.n_splits:
-                raise DataError(
-                    f"n_splits={self.n_splits} needs as many distinct times to test, but "
-                    f"validation_fraction and min_train leave {len(tested)}."
-                )
-            starts = np.array([block[0] for block in np.array_split(tested, self.n_splits)])
-        else:
-            starts = _seconds(values.from_array(np.asarray(self.starts), "starts"), "starts")
-        for fold, (start, test) in enumerate(_blocks(times, starts)):
+        for fold, (start, test) in enumerate(_blocks(times, self._starts(times, known))):
             train = np.flatnonzero(known <= start)
             if len(train) < self.min_train or not len(test):
                 raise ParameterError(
@@ -132,3 +131,19 @@ class PurgedFolds:
                     "test rows."
                 )
             yield train, test
+
+    def _starts(self, times: Floats, known: Floats) -> Floats:
+        """Each block's first time, given when each row's target may first be trained on."""
+        if self.starts is not None:
+            if not len(self.starts):
+                raise ParameterError("starts must list at least one time.")
+            return _seconds(values.from_array(np.asarray(self.starts), "starts"), "starts")
+        distinct = np.unique(times)
+        tested = distinct[-max(round(self.validation_fraction * len(distinct)), 1) :]
+        tested = tested[np.searchsorted(np.sort(known), tested, "right") >= self.min_train]
+        if len(tested) < self.n_splits:
+            raise DataError(
+                f"n_splits={self.n_splits} needs as many distinct times to test, but "
+                f"validation_fraction and min_train leave {len(tested)}."
+            )
+        return np.array([block[0] for block in np.array_split(tested, self.n_splits)])
