@@ -43,6 +43,12 @@ def test_reweighting_scales_one_tree_in_a_copy():
     np.testing.assert_array_equal(model.predict(OTHER), stages[3])
 
 
+def test_a_tree_is_named_by_an_integer():
+    model = sw.BoostRegressor(n_estimators=4).fit(TABLE, Y)
+    with pytest.raises(sw.ParameterError, match=r"index must be an integer; got 1\.5"):
+        model.reweight(1.5, 0)
+
+
 def test_models_of_different_rows_average_and_join(tmp_path):
     models = [
         sw.BoostRegressor(n_estimators=4, **settings).fit(*mixed(150, seed))
@@ -61,3 +67,6 @@ def test_unlike_models_are_not_combined():
         sw.average([model, sw.BoostClassifier(n_estimators=1).fit(TABLE, np.sign(Y))])
     with pytest.raises(ValueError, match="same kind"):
         sw.join([model, sw.BoostRegressor(n_estimators=1).fit(TABLE, Y)])
+    for models in model, [], [model, None]:
+        with pytest.raises(sw.ParameterError, match="must be a list of one or more estimators"):
+            sw.average(models)

@@ -5,6 +5,7 @@ import pytest
 import xgboost
 from samples import smooth
 from sklearn import metrics
+from sklearn.utils.class_weight import compute_sample_weight
 
 import slopewood as sw
 
@@ -111,6 +112,17 @@ def test_the_remaining_metrics_match_their_definitions():
     assert model.evaluate(X, GRADES, metric="auc")["auc"] == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("class_weight", ["balanced", {True: 9}])
+def test_class_weights_steer_the_fit_but_not_evaluate(class_weight):
+    y = Y > 2
+    model = sw.BoostClassifier(class_weight=class_weight, **FEW).fit(X, y, eval_set=(X, y))
+    chances = model.predict_proba(X)
+    assert model.evaluate(X, y)["logloss"] == pytest.approx(metrics.log_loss(y, chances))
+    weight = compute_sample_weight(class_weight, y)
+    watched = model.evals_result_[0]["logloss"][-1]
+    assert watched == pytest.approx(metrics.log_loss(y, chances, sample_weight=weight))
+
+
 def test_the_last_metric_stops_training_in_its_own_direction():
     new, new_y = smooth(seed=1, noise=1)
     own = sw.Metric(metrics.r2_score, greater_is_better=True)
@@ -123,7 +135,12 @@ def test_the_last_metric_stops_training_in_its_own_direction():
 
 @pytest.mark.parametrize(
     ("metric", "message"),
-    [("auc", "one of rmse"), ("rmse@3", "does not take"), (lambda y, p: np.nan, "one number")],
+    [
+        ("auc", "one of rmse"),
+        ("rmse@3", "does not take"),
+        ("quantile@80", "above 0 and below 1"),
+        (lambda y, p: np.nan, "one number"),
+    ],
 )
 def test_an_unsuitable_metric_is_named(metric, message):
     with pytest.raises(ValueError, match=message):

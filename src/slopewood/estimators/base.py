@@ -118,19 +118,16 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         if earlier:
             self._check_warm_start(earlier)
             model = earlier
-            loss, train = self._match(model, None, *given[0])
+            loss, train = self._learn_more(model, given[0])
         else:
             model, loss, train = self._learn(*given[0])
-        list_metrics(self.metric, loss)
+        list_metrics(self.metric, loss)  # refuses a bad one, even if no rows will be scored
         sets = [train, *self._eval_sets(model, loss, given[1:])]
         devices.check_fit(self, loss, [own.table for own in sets], type(self).__name__)
         with plain.open_session(train, loss, self, store) as session:
             fitted = self._train(session, sets, earlier.ensemble if earlier else None)
-        return (
-            replace(model, schema=fitted.schema, ensemble=fitted.ensemble),
-            fitted.scores,
-            fitted.recipe,
-        )
+        model = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
+        return model, fitted.scores, fitted.recipe
 
     def _train(
         self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
@@ -157,7 +154,8 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             )
 
     def _check_warm_start(self, earlier: Model) -> None:
-        n_rounds, schema = earlier.ensemble.n_rounds, earlier.schema
+        n_rounds = earlier.ensemble.n_rounds
+        schema = earlier.schema
         if is_set(self, "effort"):
             raise ParameterError("effort needs a new fit; warm_start goes on with plain rounds.")
         if not isinstance(self.n_estimators, str) and self.n_estimators < n_rounds:

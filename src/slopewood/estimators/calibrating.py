@@ -8,6 +8,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.data.frames import lazy_kind
+from slopewood.data.given import Given
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import Booster
 from slopewood.families.conformal import calibration_folds
@@ -38,7 +39,7 @@ class Unseen:
     seen_outputs: Floats
 
 
-def _counted(truth: Truth) -> Array:
+def _counted_rows(truth: Truth) -> Array:
     return np.arange(len(truth)) if truth.weight is None else np.flatnonzero(truth.weight)
 
 
@@ -79,6 +80,23 @@ class Calibrating(Booster):
         check_values(self)
         if not self.intervals:
             return super().fit(X, y, sample_weight, eval_set, start_margin, group, eval_group)
+        self._check_intervals(X)
+        self._check_fit(eval_set is not None, group is not None)
+        given = Given(X, y, sample_weight, start_margin, group)
+        _, loss, train = self._unweighted()._learn(*given)
+        self._check_calibration(loss, train.truth)
+        folds = calibration_folds(train, self, loss, seed_of(self.random_state))
+        # The model itself learns from every row. Its twins each leave some out to be scored.
+        whole = copy(self)
+        whole.time_limit = self.time_limit and self.time_limit / (1 + len(folds))
+        Booster.fit(whole, X, y, sample_weight, eval_set, start_margin, group, eval_group)
+        unseen = whole._predict_folds(given, eval_set, loss, train, folds)
+        self.model_ = replace(whole.model_, calibration=whole._calibration(unseen))
+        self.evals_result_ = whole.evals_result_
+        self.recipe_ = whole.recipe_
+        return self
+
+    def _check_intervals(self, X: Any) -> None:
         if kind := lazy_kind(X):
             raise ParameterError(
                 f"intervals needs a table in memory, not {kind}. Fit without it, and then call "
@@ -89,38 +107,35 @@ class Calibrating(Booster):
                 "intervals needs warm_start=False, as the fitted trees have seen the training "
                 "rows. Go on with intervals=False, and then call calibrate with other rows."
             )
-        self._check_fit(eval_set is not None, group is not None)
-        _, loss, train = self._unweighted()._learn(X, y, sample_weight, start_margin, group)
-        self._check_calibration(loss, train.truth)
-        folds = calibration_folds(train, self, loss, seed_of(self.random_state))
-        # The model itself learns from every row. Its twins each leave some out to be scored.
-        whole = copy(self)
-        whole.time_limit = self.time_limit and self.time_limit / (1 + len(folds))
-        Booster.fit(whole, X, y, sample_weight, eval_set, start_margin, group, eval_group)
+
+    def _predict_folds(
+        self, given: Given, eval_set: Any, loss: Loss, train: Examples, folds: list[Array]
+    ) -> Unseen:
+        """Each fold's outputs from a twin that is fitted without it."""
         outputs = []
         for rows in folds:
-            twin, watched = whole._twin(eval_set)
-            twin.warm_start = False
-            weight = train.truth.without(rows).weight
-            try:
-                Booster.fit(twin, X, y, weight, watched, start_margin, group)
-            except DataError as error:
-                raise DataError(f"without the rows that intervals holds out, {error}") from None
+            twin = self._fit_twin(given, train.truth.without(rows).weight, eval_set)
             ensemble = twin.model_.ensemble
             margin = ensemble.starting_margins(len(train.truth), train.start_margin, train.offset)
-            Predictor(ensemble).add_to(margin, twin._table(X), self.n_jobs)
-            outputs.append(whole._outputs(margin.take(rows, axis=1), twin.model_))
+            Predictor(ensemble).add_to(margin, twin._table(given.X), self.n_jobs)
+            outputs.append(self._outputs(margin.take(rows, axis=1), twin.model_))
         truth = replace(train.truth, group=groups_of(train, self))
-        train = replace(train, table=whole._table(X), truth=truth)
+        examples = replace(train, table=self._table(given.X), truth=truth)
         rows = np.concatenate(folds)
-        seen = np.setdiff1d(_counted(truth), rows, assume_unique=True)
+        # Every twin has seen the rows that are in no fold, so the last one serves for those.
+        seen = np.setdiff1d(_counted_rows(truth), rows, assume_unique=True)
         seen = seen[:: len(seen) // _MOST_SEEN_ROWS + 1]
-        seen_outputs = whole._outputs(margin.take(seen, axis=1), twin.model_)
-        unseen = Unseen(loss, train, rows, np.hstack(outputs), seen, seen_outputs)
-        self.model_ = replace(whole.model_, calibration=whole._calibration(unseen))
-        self.evals_result_ = whole.evals_result_
-        self.recipe_ = whole.recipe_
-        return self
+        seen_outputs = self._outputs(margin.take(seen, axis=1), twin.model_)
+        return Unseen(loss, examples, rows, np.hstack(outputs), seen, seen_outputs)
+
+    def _fit_twin(self, given: Given, weight: Floats | None, eval_set: Any) -> Self:
+        twin, watched = self._twin(eval_set)
+        twin.warm_start = False
+        try:
+            Booster.fit(twin, given.X, given.y, weight, watched, given.start_margin, given.group)
+        except DataError as error:
+            raise DataError(f"without the rows that intervals holds out, {error}") from None
+        return twin
 
     def _twin(self, eval_set: Any) -> tuple[Self, Any]:
         """An estimator that fits as this one did, and its eval_set. A plain fit ends as early."""
@@ -145,16 +160,13 @@ class Calibrating(Booster):
         model = self._fitted()
         check_values(self)
         require_cpu(self, "calibrate")
-        given = X, y, sample_weight, start_margin, None
-        loss, examples = self._unweighted()._read_examples(model, None, *given)
+        loss, examples = self._read_examples(model, None, X, y, sample_weight, start_margin, None)
         self._check_calibration(loss, examples.truth)
-        rows = _counted(examples.truth)
+        rows = _counted_rows(examples.truth)
         outputs = self._outputs(self._margins(X, start_margin).take(rows, axis=1), model)
+        unseen = Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0])
         calibrated = copy(self)
-        calibration = self._calibration(
-            Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0])
-        )
-        calibrated.model_ = replace(model, calibration=calibration)
+        calibrated.model_ = replace(model, calibration=self._calibration(unseen))
         return calibrated
 
     def _cutoffs(self, level: float) -> tuple[Calibration, list[float]]:

@@ -63,9 +63,8 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
     ) -> tuple[Array | None, Floats]:
         if len(columns := targets.target_columns(y)) > 1:
             dtype = np.asarray(y).dtype
-            return np.array([0, 1], dtype if dtype.kind in "biuf" else int), self._read_target(
-                y, n_rows, None
-            )
+            labels = np.array([0, 1], dtype if dtype.kind in "biuf" else int)
+            return labels, self._read_target(y, n_rows, None)
         classes, codes = targets.read_classes(columns[0], n_rows, weight, shard)
         return classes, codes[None]
 
@@ -92,21 +91,19 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         if self.class_weight is None and self.class_subsample is None:
             return examples
         assert classes is not None
-        truth, codes = examples.truth, examples.truth.y[0].astype(np.intp)
+        truth = examples.truth
+        codes = examples.truth.y[0].astype(np.intp)
         if len(truth.y) > 1:
             name = "class_subsample" if self.class_weight is None else "class_weight"
             raise ParameterError(f"{name} has no meaning with several labels; use sample_weight.")
         if self.class_subsample is not None:
-            examples = replace(
-                examples,
-                shares=_by_class(self.class_subsample, classes, "class_subsample", SHARE)[codes],
-            )
+            shares = _by_class(self.class_subsample, classes, "class_subsample", SHARE)
+            examples = replace(examples, shares=shares[codes])
         if self.class_weight is None:
             return examples
         if self.class_weight == "balanced":
-            factors = 1 / truth.shard.sum(np.bincount(codes, truth.weight, len(classes))).clip(
-                1e-300
-            )
+            totals = truth.shard.sum(np.bincount(codes, truth.weight, len(classes)))
+            factors = 1 / totals.clip(1e-300)
         else:
             factors = _by_class(self.class_weight, classes, "class_weight", Interval(at_least=0))
         weight = factors[codes] * (1.0 if truth.weight is None else truth.weight)

@@ -12,6 +12,7 @@ from slopewood.errors import ParameterError
 from slopewood.estimators.base import Booster
 from slopewood.model.combine import weighted_sum
 from slopewood.model.ensemble import Ensemble
+from slopewood.params.declare import LIST
 
 Estimator = TypeVar("Estimator", bound=Booster)
 
@@ -24,11 +25,20 @@ def _in_step(ensemble: Ensemble, n_rounds: Sequence[int]) -> Ensemble:
     return ensemble.regrouped(trees, ranks[trees])
 
 
-def _combine(models: Sequence[Estimator], weights: Floats) -> Estimator:
-    if len({(type(model), getattr(model, "loss", None) == "cox") for model in models}) != 1:
+def _is_hazard(model: Booster) -> bool:
+    return getattr(model, "loss", None) == "cox"
+
+
+def _check_alike(models: Sequence[Booster]) -> None:
+    is_listed = models in LIST and all(isinstance(model, Booster) for model in models)
+    # A hazard and a time have the same link, so the models alone would not show the difference.
+    if not is_listed or len({(type(own), _is_hazard(own)) for own in models}) != 1:
         raise ParameterError("models must be a list of one or more estimators of the same kind.")
     if len({model._fitted().distribution for model in models}) > 1:
         raise ParameterError("the models cannot be combined: they differ in their distribution.")
+
+
+def _combine(models: Sequence[Estimator], weights: Floats) -> Estimator:
     total = weighted_sum([model._fitted() for model in models], weights)
     if total.distribution:
         n_rounds = [model.n_estimators_ for model in models]
@@ -38,11 +48,13 @@ def _combine(models: Sequence[Estimator], weights: Floats) -> Estimator:
 
 def average(models: Sequence[Estimator], weights: Any = None) -> Estimator:
     """One model whose margins are the mean of several models', fitted on the same columns."""
+    _check_alike(models)
     shares = read_weight(weights, len(models), "weights")
     shares = np.ones(len(models)) if shares is None else shares
-    return _combine(models, shares / (shares.sum() or 1))
+    return _combine(models, shares / shares.sum())
 
 
 def join(models: Sequence[Estimator]) -> Estimator:
     """One model whose margins are the sum of several models', baselines included."""
+    _check_alike(models)
     return _combine(models, np.ones(len(models)))

@@ -116,7 +116,8 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
         return -self.evaluate(X, y, sample_weight, metric="nloglik")["nloglik"]
 
     def _calibration(self, unseen: Unseen) -> Calibration:
-        truth, family = unseen.examples.truth.take(unseen.rows), self._family
+        truth = unseen.examples.truth.take(unseen.rows)
+        family = self._family
         scores = tail_scores(family.law(unseen.outputs), truth.y[0], family.is_discrete)
         return Calibration(self.model_.ensemble, (Band.of(scores, truth.weight),))
 
@@ -139,7 +140,8 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
     ) -> Uncertainty:
         """Model and data uncertainty, from states of the model in the second half of its fit."""
         require_cpu(self, "predict_uncertainty")
-        family, n_rounds = self._family, self.n_estimators_
+        family = self._family
+        n_rounds = self.n_estimators_
         if n_members not in _MEMBERS:
             raise ParameterError(f"n_members must be {_MEMBERS}; got {n_members!r}.")
         if n_rounds < 2 * n_members:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from slopewood.data.given import Given
 from slopewood.errors import ParameterError
 from slopewood.estimators.predicting import Predicting
 from slopewood.params.conflicts import require_cpu
@@ -26,9 +27,8 @@ class Editing(Predicting):
         if factor not in Interval():
             raise ParameterError(f"factor must be a finite number; got {factor!r}.")
         model = self._fitted()
-        factors = np.where(
-            np.arange(model.ensemble.n_trees) == self._tree_index(index), factor, 1.0
-        )
+        factors = np.ones(model.ensemble.n_trees)
+        factors[self._tree_index(index)] = factor
         return self._with(replace(model, ensemble=model.ensemble.scaled(factors)))
 
     def refresh(
@@ -38,7 +38,7 @@ class Editing(Predicting):
         model = self._fitted()
         check_values(self)
         require_cpu(self, "refresh")
-        loss, train = self._match(model, None, X, y, sample_weight, start_margin, group)
+        loss, train = self._learn_more(model, Given(X, y, sample_weight, start_margin, group))
         with plain.open_session(train, loss, self) as session:
             fitted = plain.refresh(session, [train], self, model.ensemble)
         return self._with(replace(model, schema=fitted.schema, ensemble=fitted.ensemble))

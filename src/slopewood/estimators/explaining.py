@@ -1,4 +1,4 @@
-"""Why a model predicts what it does."""
+"""The methods that say why a model predicts what it does."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -63,16 +63,19 @@ class Explaining(Predicting):
         >>> next(iter(why.importance()))
         'x1'
         """
-        from slopewood.explain.shapley import Means, explain
+        from slopewood.explain.shapley import Engine, explain
 
-        model, table = self._fitted(), self._table(X)
+        model = self._fitted()
+        table = self._table(X)
         start = read_start_margin(model, table, start_margin)
         others = None if background is None else self._background(background)
-        options = bool(interactions), bool(used_only), self._output_names()
         is_on_gpu = devices.uses_gpu(self, [table] if others is None else [table, others])
         sweeper = devices.gpu_sweeper if is_on_gpu else None
-        means = Means(self.n_jobs, partial(devices.add_trees, self), sweeper)
-        return explain(model, table, start, others, *options, means)
+        engine = Engine(self.n_jobs, partial(devices.add_trees, self), sweeper)
+        names = self._output_names()
+        return explain(
+            model, table, start, others, bool(interactions), bool(used_only), names, engine
+        )
 
     def _background(self, rows: Any) -> Table:
         try:
@@ -124,7 +127,8 @@ class Explaining(Predicting):
         from slopewood.explain.slopes import find_slopes
 
         require_cpu(self, "slopes")
-        model, table = self._fitted(), self._table(X)
+        model = self._fitted()
+        table = self._table(X)
         if not isinstance(window, Mapping | None):
             raise ParameterError(f"window must be a dict of widths by column; got {window!r}.")
         widths = {}
@@ -178,7 +182,8 @@ class Explaining(Predicting):
 
     def tree_text(self, index: int | None = None) -> str:
         """One tree, or all, as indented conditions with each leaf's constant or equation."""
-        model, names = self._fitted(), self._output_names()
+        model = self._fitted()
+        names = self._output_names()
         lines = []
         for own in range(model.ensemble.n_trees) if index is None else [self._tree_index(index)]:
             output = f", output {names[own % len(names)]}" if len(names) > 1 else ""

@@ -44,7 +44,8 @@ class _OneRow:
     """What a model keeps for predicting single rows."""
 
     def __init__(self, model: Model) -> None:
-        self._reader = RecordReader(schema := model.schema, watched_columns(model))
+        schema = model.schema
+        self._reader = RecordReader(schema, watched_columns(model))
         self._predictor = RowPredictor(model)
         is_plain = not schema.encoded and schema.offset is None and schema.exposure is None
         self.of_array = self._predictor.margins if is_plain else self._of_raw_array
@@ -81,7 +82,8 @@ class Exporting(Predicting):
     """Methods of every estimator."""
 
     def _margins(self, X: Any, start_margin: Any) -> Floats:
-        model, is_record = self._fitted(), type(X) is _Record
+        model = self._fitted()
+        is_record = type(X) is _Record
         is_single = is_record or (
             type(X) is np.ndarray and X.shape == (1, model.schema.n_columns) and X.dtype in FLOATS
         )
@@ -147,7 +149,8 @@ class Exporting(Predicting):
         ModelFileError
             If the format cannot hold the model, or an error is over 1e-5 of the spread.
         """
-        model, format = self._fitted(), export.choose_format(path, format)
+        model = self._fitted()
+        format = export.choose_format(path, format)
         if (connection is not None) != (format == "postgresql" and verify is not None):
             raise ParameterError(
                 "connection is needed to verify format='postgresql', and has no other use."

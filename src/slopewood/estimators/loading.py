@@ -36,7 +36,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _restore(model: Model, description: dict[str, Any]) -> Booster:
     try:
-        kind, scores = KINDS[description["class"]], description["evals_result"]
+        kind = KINDS[description["class"]]
+        scores = description["evals_result"]
         require(type(scores) is list and all(type(own) is dict for own in scores), "bad scores")
         recipe = description.get("recipe", {})
         require(type(recipe) is dict, "a bad recipe")
@@ -47,6 +48,7 @@ def _restore(model: Model, description: dict[str, Any]) -> Booster:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"the model is corrupt: bad settings ({error!r:.120}).") from None
-    estimator.model_, estimator.evals_result_ = model, scores
+    estimator.model_ = model
+    estimator.evals_result_ = scores
     estimator.recipe_ = recipe
     return estimator

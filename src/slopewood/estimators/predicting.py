@@ -10,6 +10,7 @@ from sklearn.exceptions import NotFittedError
 from slopewood.arrays import Array, Floats
 from slopewood.boosting.callbacks import Scores
 from slopewood.data.table import Table
+from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
 from slopewood.estimators.reading import Reader, read_start_margin
 from slopewood.explain.unseen import warn_of_unseen
@@ -19,9 +20,10 @@ from slopewood.metrics.catalogue import bind_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
 from slopewood.model.view import Node, link_nodes
+from slopewood.params.declare import Interval
 from slopewood.training.devices import add_trees, open_table
 
-_IDENTITY = Link.IDENTITY
+_IDENTITY = Link.IDENTITY  # a global is found faster than an enum's member
 
 
 class Predicting(Reader):
@@ -55,11 +57,14 @@ class Predicting(Reader):
 
     def _with(self, model: Model) -> Self:
         edited = copy(self)
-        edited.model_, edited.evals_result_ = model, []
+        edited.model_ = model
+        edited.evals_result_ = []
         return edited
 
     def _tree_index(self, index: int) -> int:
         n_trees = self._fitted().ensemble.n_trees
+        if index not in Interval(whole=True):
+            raise ParameterError(f"index must be an integer; got {index!r}.")
         if not -n_trees <= index < n_trees:
             raise IndexError(f"there is no tree {index}; the model has {n_trees}.")
         return index % n_trees
@@ -83,19 +88,18 @@ class Predicting(Reader):
         if len(margin) == 1 and model.link is _IDENTITY:  # the usual case, in a third of the time
             return margin[0]
         predictions = by_row(apply_link(model.link, model.n_levels, margin))
-        is_grid = 1 < model.n_levels < len(margin)
-        return (
-            predictions.reshape(len(predictions), len(margin) // model.n_levels, model.n_levels)
-            if is_grid
-            else predictions
-        )
+        if 1 < model.n_levels < len(margin):
+            n_targets = len(margin) // model.n_levels
+            return predictions.reshape(len(predictions), n_targets, model.n_levels)
+        return predictions
 
     def _table(self, X: Any) -> Table:
         schema = self._fitted().schema
         return Table.match(open_table(X, self), schema, type(self).__name__)
 
     def _open(self, X: Any, start_margin: Any) -> tuple[Model, Table, Floats]:
-        model, table = self._fitted(), self._table(X)
+        model = self._fitted()
+        table = self._table(X)
         start = read_start_margin(model, table, start_margin)
         warn_of_unseen(model, table)
         return model, table, model.ensemble.starting_margins(table.n_rows, start, table.offsets())
@@ -124,7 +128,10 @@ class Predicting(Reader):
         group: Any = None,
         metric: Any = None,
     ) -> dict[str, float]:
-        """Scores by name, for `metric` or else the estimator's own."""
+        """Scores by name, for `metric` or else the estimator's own.
+
+        Rows count by `sample_weight` alone: `class_weight` is for fitting.
+        """
         model = self._fitted()
         loss, rows = self._read_examples(model, None, X, y, sample_weight, start_margin, group)
         margin = model.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset)

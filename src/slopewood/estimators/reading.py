@@ -52,15 +52,9 @@ class Reader(Params):
         weight = targets.read_weight(weight, n_rows, shard=shard)
         classes, numbers = self._learn_target(y, n_rows, weight, shard)
         truth = Truth(numbers, weight, targets.read_group(group, n_rows), shard)
-        loss, is_plain = (
-            self._make_loss(truth, classes),
-            isinstance(self.target_statistics, str) and self.target_statistics == "auto",
-        )
-        is_plain = is_plain and self.n_estimators != "auto" and self.booster != "linear"
+        loss = self._make_loss(truth, classes)
         source = for_training(source, self)
-        table = Table.learn(
-            source, weight, keeps_rare=not is_plain and self.target_statistics is not False
-        )
+        table = Table.learn(source, weight, keeps_rare=self._may_use_statistics())
         schema = with_roles(table.schema, self.offset, getattr(self, "exposure", None))
         if schema.exposure is not None and loss.link is not Link.LOG:
             raise ParameterError(
@@ -72,25 +66,20 @@ class Reader(Params):
             )
         blank = Ensemble.of(np.zeros(loss.n_outputs))
         model = Model(schema, blank, classes, start_margin is not None, loss.link, loss.n_levels)
-        return (
-            model,
-            loss,
-            self._complete(model, loss, table.with_schema(schema), truth, start_margin),
-        )
+        examples = _examples(model, loss, table.with_schema(schema), truth, start_margin)
+        return model, loss, self._weigh(examples, classes)
 
-    def _match(
-        self,
-        model: Model,
-        loss: Loss | None,
-        X: Any,
-        y: Any,
-        weight: Any,
-        start_margin: Any,
-        group: Any,
-    ) -> tuple[Loss, Examples]:
+    def _may_use_statistics(self) -> bool:
+        """Whether a category may be replaced by its mean target, which rare ones have too."""
+        if isinstance(self.target_statistics, str) and self.target_statistics == "auto":
+            return self.n_estimators == "auto" or self.booster == "linear"
+        return self.target_statistics is not False
+
+    def _learn_more(self, model: Model, given: Given) -> tuple[Loss, Examples]:
         """Read further rows to learn from; their schema's profile covers them too."""
-        loss, rows = self._read_examples(model, loss, X, y, weight, start_margin, group)
-        return loss, replace(rows, table=rows.table.profiled(rows.truth.weight))
+        loss, examples = self._read_examples(model, None, *given)
+        examples = self._weigh(examples, model.classes)
+        return loss, replace(examples, table=examples.table.profiled(examples.truth.weight))
 
     def _read_examples(
         self,
@@ -102,11 +91,12 @@ class Reader(Params):
         start_margin: Any,
         group: Any,
     ) -> tuple[Loss, Examples]:
-        """Read rows for a model whose columns and classes are settled."""
+        """Read rows for a model whose columns and classes are settled. `_weigh` is not applied."""
         source = open_table(X, self)
         y, weight, group = map(on_host, (y, weight, group))
         check_trainable(source)
-        table, n_rows = Table.match(source, model.schema, type(self).__name__), source.n_rows
+        table = Table.match(source, model.schema, type(self).__name__)
+        n_rows = source.n_rows
         numbers = self._read_target(y, n_rows, model.classes)
         weight = targets.read_weight(weight, n_rows, shard=source.shard)
         truth = Truth(numbers, weight, targets.read_group(group, n_rows), source.shard)
@@ -120,33 +110,30 @@ class Reader(Params):
             raise ParameterError(
                 f"loss has the link {own.link!s}, but the fitted model has {model.link!s}."
             )
-        return loss or own, self._complete(model, loss or own, table, truth, start_margin)
-
-    def _complete(
-        self, model: Model, loss: Loss, table: Table, truth: Truth, start_margin: Any
-    ) -> Examples:
-        loss.check(truth)
-        offset, shard = table.offsets(), truth.shard
-        if offset is not None and shard.any((is_unexposed := offset == -np.inf).any()):
-            refuse_rows(
-                is_unexposed & truth.y.any(axis=0),
-                truth.y.max(axis=0),
-                "where exposure is 0, y",
-                "0",
-            )
-            truth, offset = truth.without(is_unexposed), np.where(is_unexposed, 0.0, offset)
-            truth = replace(
-                truth, weight=targets.read_weight(truth.weight, len(truth), "exposure", shard)
-            )
-        start = read_start_margin(model, table, start_margin)
-        return self._weigh(Examples(table, truth, start, offset), model.classes)
+        loss = loss or own
+        return loss, _examples(model, loss, table, truth, start_margin)
 
     def _eval_sets(self, model: Model, loss: Loss, sets: Sequence[Given]) -> Iterator[Examples]:
+        """These are weighed like the training rows, so that stopping follows what is minimised."""
         for index, given in enumerate(sets):
             try:
-                yield self._read_examples(model, loss, *given)[1]
+                yield self._weigh(self._read_examples(model, loss, *given)[1], model.classes)
             except DataError as error:
                 raise DataError(f"in eval_set {index}, {error}") from None
+
+
+def _examples(model: Model, loss: Loss, table: Table, truth: Truth, start_margin: Any) -> Examples:
+    """Check the targets. A row without exposure says nothing, and so gets no weight."""
+    loss.check(truth)
+    offset = table.offsets()
+    if offset is not None and truth.shard.any((is_unexposed := offset == -np.inf).any()):
+        is_bad = is_unexposed & truth.y.any(axis=0)
+        refuse_rows(is_bad, truth.y.max(axis=0), "where exposure is 0, y", "0")
+        exposed = truth.without(is_unexposed).weight
+        weight = targets.read_weight(exposed, len(truth), "exposure", truth.shard)
+        truth = replace(truth, weight=weight)
+        offset = np.where(is_unexposed, 0.0, offset)
+    return Examples(table, truth, read_start_margin(model, table, start_margin), offset)
 
 
 def read_start_margin(model: Model, table: Table, given: Any) -> Floats | None:

@@ -21,9 +21,7 @@ from slopewood.losses.user import by_row, user_loss
 from slopewood.model.calibration import Band, Calibration
 from slopewood.model.model import Link, Model
 from slopewood.params.conflicts import require_cpu
-from slopewood.params.declare import (
-    documented,
-)
+from slopewood.params.declare import documented
 from slopewood.params.tasks import RegressorParams
 from slopewood.predict.predictor import Predictor
 from slopewood.training.columns import ColumnRules
@@ -69,7 +67,8 @@ class BoostRegressor(
     """
 
     def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
-        n_targets, options = len(truth.y), dict[str, Any]()
+        n_targets = len(truth.y)
+        options: dict[str, Any] = {}
         if callable(self.loss):
             return user_loss(self.loss, n_targets)
         if self.loss in ("quantile", "expectile"):
@@ -79,12 +78,10 @@ class BoostRegressor(
         if self.loss in ("absolute", "quantile"):
             options["refits_leaves"] = bool(self.leaf_refit) and self.booster != "linear"
         elif self.loss == "huber":
-            delta = self.huber_delta
-            options["deltas"] = (
-                regression.typical_deviations(truth)
-                if delta == "auto"
-                else (float(delta),) * n_targets
-            )
+            if self.huber_delta == "auto":
+                options["deltas"] = regression.typical_deviations(truth)
+            else:
+                options["deltas"] = (float(self.huber_delta),) * n_targets
         elif self.loss == "tweedie":
             options["power"] = float(self.tweedie_power)
         return _LOSSES[self.loss](n_targets=n_targets, **options)
@@ -114,7 +111,8 @@ class BoostRegressor(
             yield errors.band(seed_of(self.random_state), self.n_jobs)
 
     def _calibration(self, unseen: Unseen) -> Calibration:
-        model, truth = self.model_, unseen.examples.truth
+        model = self.model_
+        truth = unseen.examples.truth
         signs = ColumnRules.of(self, model.schema, unseen.loss).signs[: model.schema.n_columns]
         if self.intervals == "split" or model.n_levels > 1:
             found = self._even_bands(unseen)

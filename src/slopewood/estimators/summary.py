@@ -54,7 +54,8 @@ def _shown(value: Any) -> str:
 
 
 def _columns(model: Model) -> Iterator[tuple[str, str]]:
-    schema, nodes = model.schema, model.ensemble.nodes
+    schema = model.schema
+    nodes = model.ensemble.nodes
     kinds = Counter(column.kind for column in schema.encoded.values())
     kinds[Kind.NUMBERS] += schema.n_columns - len(schema.encoded)
     yield "Columns", ", ".join(f"{count} of {kind}" for kind, count in kinds.most_common() if count)
@@ -69,7 +70,8 @@ def summarise(
     name: str, model: Model, params: Params, recipe: Mapping[str, Any], scores: Sequence[Scores]
 ) -> Summary:
     """The summary of a fitted estimator."""
-    ensemble, facts = model.ensemble, {"Model": name}
+    ensemble = model.ensemble
+    facts = {"Model": name}
     leaves = ensemble.nodes["size"][ensemble.nodes["left"] == 0]
     given = {
         own.name: getattr(params, own.name) for own in fields(params) if is_set(params, own.name)

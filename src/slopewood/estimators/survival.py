@@ -45,11 +45,9 @@ class BoostSurvival(NumericBooster, SurvivalParams):
         return targets.read_times(y, n_rows)
 
     def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
-        return (
-            Cox()
-            if self.loss == "cox"
-            else FailureTime(self.aft_distribution, float(self.aft_scale))
-        )
+        if self.loss == "cox":
+            return Cox()
+        return FailureTime(self.aft_distribution, float(self.aft_scale))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Harrell's concordance index."""

@@ -145,7 +145,8 @@ def rare_share(schema: Schema, index: int) -> float:
 
 
 def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
-    column, profile = table.schema.column(index), table.schema.profile
+    column = table.schema.column(index)
+    profile = table.schema.profile
     if column.kind is Kind.CATEGORIES:
         yield from _check_categories(table, index, values, rare_share(table.schema, index))
     if profile is None or (at := profile.find(index)) is None:
@@ -161,7 +162,8 @@ def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
 
 def _sparse_suspects(rows: Any, profile: Profile) -> Ints:
     """The columns that may have findings, without a visit to each."""
-    spans, cells = profile.spans, rows[:, profile.spans["column"]]
+    spans = profile.spans
+    cells = rows[:, profile.spans["column"]]
     own = spans[["low", "high"]][cells.indices]
     is_inside = (own["low"] <= cells.data) & (cells.data <= own["high"])
     lacks_zero = ~((spans["low"] <= 0) & (spans["high"] >= 0))
@@ -169,7 +171,8 @@ def _sparse_suspects(rows: Any, profile: Profile) -> Ints:
 
 
 def _columns(table: Table) -> Iterator[tuple[int, Array]]:
-    profile, rows = table.schema.profile, table.sparse
+    profile = table.schema.profile
+    rows = table.sparse
     if profile is None or rows is None:
         indices = table.schema.encoded if profile is None else range(table.schema.n_columns)
         yield from ((index, table.column(index)) for index in indices)
@@ -177,7 +180,8 @@ def _columns(table: Table) -> Iterator[tuple[int, Array]]:
         suspects = _sparse_suspects(rows, profile)
         picked = rows[:, suspects].tocsc()
         for place, index in enumerate(suspects.tolist()):
-            values, stored = np.zeros(table.n_rows), slice(*picked.indptr[place : place + 2])
+            values = np.zeros(table.n_rows)
+            stored = slice(*picked.indptr[place : place + 2])
             values[picked.indices[stored]] = picked.data[stored]
             yield index, values
 
@@ -195,12 +199,21 @@ def _notes(schema: Schema) -> list[str]:
 
 def check(table: Table) -> Report:
     """Compare each column with its training profile."""
-    findings, flagged = [], np.zeros(table.n_rows, bool)
+    findings = []
+    flagged = np.zeros(table.n_rows, bool)
     for index, values in _columns(table):
         for found in _check_column(table, index, values):
             if len(rows := np.flatnonzero(found.is_bad)):
                 flagged[rows] = True
-                where = table.schema.name(index), found.kind, len(rows), rows[:_EXAMPLES].tolist()
-                findings.append(Finding(*where, found.examples, found.limit, found.message))
+                finding = Finding(
+                    column=table.schema.name(index),
+                    kind=found.kind,
+                    n_rows=len(rows),
+                    first_rows=rows[:_EXAMPLES].tolist(),
+                    examples=found.examples,
+                    limit=found.limit,
+                    message=found.message,
+                )
+                findings.append(finding)
     findings.sort(key=lambda finding: -finding.n_rows)
     return Report(findings, flagged, _notes(table.schema))

@@ -55,7 +55,8 @@ class Explainer:
     """Results by source column, for one model."""
 
     def __init__(self, model: Model) -> None:
-        self.schema, self.inputs = model.schema, Inputs.of(model)
+        self.schema = model.schema
+        self.inputs = Inputs.of(model)
         self._is_line = model.ensemble.is_line
 
     @staticmethod
@@ -84,8 +85,10 @@ class Explainer:
         sweeper: Sweeper | None,
     ) -> tuple[Floats, Floats | None]:
         """The trees' values (rows, outputs, sources), and their interactions if wanted."""
-        inputs, plan = self.inputs, self._planned[0]
-        ensemble, n_inputs = inputs.ensemble, len(inputs.used)
+        inputs = self.inputs
+        plan = self._planned[0]
+        ensemble = inputs.ensemble
+        n_inputs = len(inputs.used)
         shape = table.n_rows, ensemble.n_outputs, len(inputs.sources)
         values = new_result(shape, "values")
         interactions = new_result((*shape, shape[2]), "interactions") if wants_pairs else None
@@ -95,7 +98,8 @@ class Explainer:
         most_rows = _CELLS_PER_CALL // (shape[1] * n_pairs + 1)
         with ExitStack() as stack:
             if sweeper:
-                sweep, size = sweeper(plan, others), most_rows
+                sweep = sweeper(plan, others)
+                size = most_rows
             else:
                 team = stack.enter_context(_team(row_work * table.n_rows, n_jobs))
                 task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
@@ -112,14 +116,16 @@ class Explainer:
 
     def _interactions(self, earned: Floats, pairs: Floats) -> Floats:
         pairs = pairs.reshape(*earned.shape, earned.shape[2])
-        matrix, diagonal = (pairs + pairs.swapaxes(2, 3)) / 2, np.arange(earned.shape[2])
+        matrix = (pairs + pairs.swapaxes(2, 3)) / 2
+        diagonal = np.arange(earned.shape[2])
         matrix[..., diagonal, diagonal] = 0.0
         matrix[..., diagonal, diagonal] = earned - matrix.sum(axis=3)
         return self.inputs.credited(self.inputs.credited(matrix).swapaxes(2, 3))
 
     def leaves(self, table: Table, n_jobs: int | None) -> NDArray[np.int32]:
         """The node at which each row ends in each tree."""
-        ensemble, has_splits = self.inputs.ensemble, ~self._is_line
+        ensemble = self.inputs.ensemble
+        has_splits = ~self._is_line
         found = np.zeros((table.n_rows, ensemble.n_trees), np.int32)
         with _team(found.size * _WORK_PER_WALK, n_jobs) as team:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):

@@ -64,7 +64,8 @@ class Explanation:
         """The same as a `shap.Explanation`, for the plots of the shap package."""
         import shap
 
-        data, shown = self.data.copy(), self.data.astype(object)
+        data = self.data.copy()
+        shown = self.data.astype(object)
         for place, index in enumerate(self.columns.tolist()):
             if index in self.schema.encoded:
                 column = self.schema.column(index)

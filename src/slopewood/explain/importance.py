@@ -31,7 +31,8 @@ def _typical_terms(terms: Records, columns: Ints, profile: Profile | None) -> Fl
 
 def _line_parts(inputs: Inputs, profile: Profile | None) -> tuple[Ints, Floats]:
     """Each output's inputs that its line slopes on, and roughly the variance that each adds."""
-    lines, n_inputs = inputs.ensemble.only(inputs.ensemble.is_line), max(len(inputs.used), 1)
+    lines = inputs.ensemble.only(inputs.ensemble.is_line)
+    n_inputs = max(len(inputs.used), 1)
     keys = np.arange(lines.n_trees).repeat(lines.nodes["size"]) * n_inputs + lines.terms["column"]
     terms = lines.terms[lines.terms["slope"] != 0]
     keys, which = np.unique(keys[lines.terms["slope"] != 0], return_inverse=True)
@@ -48,7 +49,8 @@ def importance(model: Model, kind: str) -> Floats:
     if not isinstance(kind, str) or kind not in KINDS:
         raise ParameterError(f"kind must be 'gain', 'cover' or 'count'; got {kind!r}.")
     inputs = Explainer.of(model).inputs
-    ensemble, is_tree = inputs.ensemble, ~inputs.ensemble.is_line
+    ensemble = inputs.ensemble
+    is_tree = ~inputs.ensemble.is_line
     tests = ensemble.nodes[ensemble.nodes["left"] > 0]
     sloped, variances = _line_parts(inputs, model.schema.profile)
     roots = ensemble.nodes["hess_sum"][ensemble.starts[:-1, 0][is_tree]]

@@ -33,7 +33,8 @@ class Inputs:
     @classmethod
     def of(cls, model: Model) -> "Inputs":
         """Find a model's inputs."""
-        schema, ensemble = model.schema, with_merged_lines(model.ensemble)
+        schema = model.schema
+        ensemble = with_merged_lines(model.ensemble)
         used = np.array(tree_columns(ensemble), np.int64)
         own = used[used < schema.n_columns]
         derived = [sorted(set(schema.sources(index))) for index in used[len(own) :].tolist()]
@@ -43,9 +44,8 @@ class Inputs:
         shares = np.zeros((len(derived), len(sources)))
         for row, listed in zip(shares, derived, strict=True):
             row[np.searchsorted(sources, listed)] = 1 / len(listed)
-        return cls(
-            used, narrowed(ensemble, used.tolist()), sources, np.searchsorted(sources, own), shares
-        )
+        direct = np.searchsorted(sources, own)
+        return cls(used, narrowed(ensemble, used.tolist()), sources, direct, shares)
 
     def credited(self, earned: Floats) -> Floats:
         """Amounts by source column, from amounts by input, along the last axis."""

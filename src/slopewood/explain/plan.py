@@ -81,7 +81,8 @@ class _Paths:
     """The links between all trees' nodes, with the splits in the sweep's order."""
 
     def __init__(self, ensemble: Ensemble) -> None:
-        nodes, self.roots = ensemble.nodes, ensemble.starts[:-1, 0]
+        nodes = ensemble.nodes
+        self.roots = ensemble.starts[:-1, 0]
         self.tree = tree_of_nodes(ensemble)
         self.is_leaf = nodes["left"] == 0
         self.left = nodes["left"] + self.roots[self.tree]
@@ -110,13 +111,15 @@ class _Paths:
 
     def last_slots(self, nodes: Ints, inputs: Array) -> Ints:
         """The slot of the last edge that tested an input on the way to each node, or 0."""
-        found, asking = np.zeros(len(nodes), np.int64), np.arange(len(nodes))
+        found = np.zeros(len(nodes), np.int64)
+        asking = np.arange(len(nodes))
         while len(asking):
             tested = self._tested[nodes]
             is_hit = tested == inputs[asking]
             found[asking[is_hit]] = self.slot[nodes[is_hit]]
             goes_on = ~is_hit & (tested >= 0)
-            asking, nodes = asking[goes_on], self.parent[nodes[goes_on]]
+            asking = asking[goes_on]
+            nodes = self.parent[nodes[goes_on]]
         return found
 
 
@@ -127,15 +130,15 @@ def _right_shares(nodes: Records, children: Ints) -> Floats:
 
 
 def _splits(ensemble: Ensemble, paths: _Paths) -> Records:
-    nodes, chosen = ensemble.nodes, paths.splits
+    nodes = ensemble.nodes
+    chosen = paths.splits
     children = paths.children(chosen)
     is_constant = paths.is_leaf[children] & (nodes["size"][children] == 0)
     splits = np.zeros(len(chosen), SPLIT)
     splits["threshold"] = nodes["threshold"][chosen]
     splits["right_share"] = _right_shares(nodes, children)
-    splits["left_value"], splits["right_value"] = np.where(
-        is_constant, nodes["value"][children], 1.0
-    ).T
+    values = np.where(is_constant, nodes["value"][children], 1.0)
+    splits["left_value"], splits["right_value"] = values.T
     splits["input"] = nodes["column"][chosen]
     splits["strip"] = 2 * splits["input"] + ~nodes["missing_left"][chosen]
     splits["slot"] = paths.slot[chosen]
@@ -144,7 +147,8 @@ def _splits(ensemble: Ensemble, paths: _Paths) -> Records:
 
 
 def _lookups(ensemble: Ensemble, paths: _Paths, chosen: Ints) -> tuple[Records, Bytes]:
-    nodes, sizes = ensemble.nodes, ensemble.nodes["size"][chosen]
+    nodes = ensemble.nodes
+    sizes = ensemble.nodes["size"][chosen]
     first_codes = ensemble.starts[paths.tree[chosen], 1] + nodes["first"][chosen]
     lookups = np.zeros(len(chosen), LOOKUP)
     lookups["input"] = nodes["column"][chosen]
@@ -191,7 +195,8 @@ def _count_points(paths: _Paths, splits: Records, n_off_path: Array) -> Ints:
 
 def make_plan(ensemble: Ensemble, n_inputs: int) -> tuple[Plan, Floats]:
     """The plan, and each output's sum of the trees when no input is known."""
-    nodes, paths = ensemble.nodes, _Paths(ensemble)
+    nodes = ensemble.nodes
+    paths = _Paths(ensemble)
     splits = _splits(ensemble, paths)
     is_lookup = nodes["size"][paths.splits] > 0
     looked_up = paths.splits[is_lookup]

@@ -14,8 +14,8 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 
 
-class Means(NamedTuple):
-    """What does the work."""
+class Engine(NamedTuple):
+    """Where the trees are run: on some threads, or on a GPU."""
 
     n_jobs: int | None
     add_trees: Callable[[Ensemble, Floats, Table], None]
@@ -47,25 +47,27 @@ def explain(
     wants_pairs: bool,
     used_only: bool,
     output_names: list[str],
-    means: Means,
+    engine: Engine,
 ) -> Explanation:
     """Explain a table's margins. The offset and the exposure are credited to their own columns."""
-    explainer, ensemble = Explainer.of(model), model.ensemble
+    explainer = Explainer.of(model)
+    ensemble = model.ensemble
     sources = explainer.inputs.sources
     columns = sources.copy() if used_only else np.arange(model.schema.n_columns)
     n_outputs = ensemble.n_outputs
     check_size((table.n_rows, *[len(columns)] * (1 + wants_pairs), n_outputs), "an explanation")
-    values, pairs = explainer.shapley(table, background, wants_pairs, means.n_jobs, means.sweeper)
+    values, pairs = explainer.shapley(table, background, wants_pairs, engine.n_jobs, engine.sweeper)
     base = ensemble.starting_margins(table.n_rows, start_margin, None)
     if background is None:
         base += explainer.expected_sums[:, None]
     else:
         sums = np.zeros((n_outputs, background.n_rows))
-        means.add_trees(ensemble, sums, background)
+        engine.add_trees(ensemble, sums, background)
         base += sums.mean(axis=1, keepdims=True)
     usual = {} if background is None else background.offsets_by_column()
     for index, offsets in table.offsets_by_column().items():
-        mean, place = _finite_mean(usual.get(index, np.zeros(1))), np.searchsorted(sources, index)
+        mean = _finite_mean(usual.get(index, np.zeros(1)))
+        place = np.searchsorted(sources, index)
         base += mean
         values[:, :, place] += offsets[:, None] - mean
         if pairs is not None:

@@ -41,8 +41,10 @@ def _chain(derived: Derived, cells: Floats, slopes: Floats) -> Iterator[Floats]:
 
 def _derivatives(model: Model, table: Table, cells: Floats, n_jobs: int | None) -> Floats:
     """Derivatives (rows, outputs, sources), by the chain rule through derived columns."""
-    schema, explainer = model.schema, Explainer.of(model)
-    inputs, n_direct = explainer.inputs, len(explainer.inputs.direct)
+    schema = model.schema
+    explainer = Explainer.of(model)
+    inputs = explainer.inputs
+    n_direct = len(explainer.inputs.direct)
     result = new_result((table.n_rows, model.ensemble.n_outputs, len(inputs.sources)), "slopes")
     for rows, slopes in explainer.input_slopes(table, n_jobs):
         result[rows, :, inputs.direct] = slopes[:, :, :n_direct]
@@ -65,7 +67,8 @@ def tree_sums(
 ) -> Floats:
     """The margins (outputs, rows) without the baseline, from the encoded source columns."""
     table = Table.of_columns(model.schema, columns, n_rows)
-    sums, offsets = np.zeros((model.ensemble.n_outputs, n_rows)), table.offsets()
+    sums = np.zeros((model.ensemble.n_outputs, n_rows))
+    offsets = table.offsets()
     Predictor.of(model.ensemble).add_to(sums, table, n_jobs)
     return sums if offsets is None else sums + offsets
 

@@ -97,7 +97,8 @@ def _look_up(plan: Plan, tree: int, strips: Floats, n_inputs: int, n_rows: int) 
     """Give each of a tree's tests on categories a strip that is 1 for rows that go right."""
     first = plan.trees[tree, LOOKUPS]
     for index in range(first, plan.trees[tree + 1, LOOKUPS]):
-        lookup, strip = plan.lookups[unsigned(index)], 2 * n_inputs + index - first
+        lookup = plan.lookups[unsigned(index)]
+        strip = 2 * n_inputs + index - first
         for lane in range(n_rows):
             code = strips[unsigned(2 * lookup.input * LANES + lane)]
             bit = lookup.first + int(min(code + 1, lookup.last_bit) if code >= 0 else 0)
@@ -168,7 +169,8 @@ def _leaf_output(plan: Plan, leaf: Record, work: Work) -> Vector:
     output = splat(leaf.intercept, LANES)
     for j in range(leaf.stop - leaf.first):
         slope = plan.slopes[unsigned(leaf.first + j)]
-        known, other = _get(work.belief, signed(slope.slot)), _term(slope, work.others)
+        known = _get(work.belief, signed(slope.slot))
+        other = _term(slope, work.others)
         gained = known * (_term(slope, work.strips) - other)
         output += other + gained
         _put(work.effects, j, gained * (1.0 - known))
@@ -179,7 +181,8 @@ def _leaf_output(plan: Plan, leaf: Record, work: Work) -> Vector:
 def _gapped_leaf_output(plan: Plan, leaf: Record, pair_mass: Vector, work: Work) -> Vector:
     """The same for any values: the leaf's constant, plus its line where that has all it needs."""
     whole = one = splat(1.0, LANES)
-    line, n_slopes = splat(leaf.intercept - leaf.value, LANES), leaf.stop - leaf.first
+    line = splat(leaf.intercept - leaf.value, LANES)
+    n_slopes = leaf.stop - leaf.first
     for j in range(n_slopes):
         slope = plan.slopes[unsigned(leaf.first + j)]
         own, other = _term(slope, work.strips), _term(slope, work.others)
@@ -216,7 +219,8 @@ def _sweep(plan: Plan, tree: int, points: Vector, weights: Vector, work: Work) -
         _descend(plan.splits[unsigned(first_split + k)], 2 * k + 1, work)
     for index in range(plan.trees[tree, LEAVES], plan.trees[tree + 1, LEAVES]):
         leaf = plan.leaves[unsigned(index)]
-        mass, output = _get(work.mass, leaf.slot), _leaf_output(plan, leaf, work)
+        mass = _get(work.mass, leaf.slot)
+        output = _leaf_output(plan, leaf, work)
         if count(_is_finite(output)) < LANES:
             output = _gapped_leaf_output(plan, leaf, mass * per_pair, work)
         _put(work.mass, leaf.slot, mass * output)
@@ -228,7 +232,8 @@ def _sweep(plan: Plan, tree: int, points: Vector, weights: Vector, work: Work) -
                 _pair_with_path(plan, first_split, leaf.slot, own, earned * per_pair, work)
     for k in range(n_splits - 1, -1, -1):
         split = plan.splits[unsigned(first_split + k)]
-        own, earned = signed(split.input), _ascend(split, 2 * k + 1, work)
+        own = signed(split.input)
+        earned = _ascend(split, 2 * k + 1, work)
         _add(work.sums, own, earned)
         if len(work.pairs):
             _pair_with_path(plan, first_split, signed(split.slot), own, earned * per_pair, work)
@@ -258,7 +263,9 @@ def sweep_run(
     work: Work,
 ) -> None:
     """Do up to `LANES` rows of `sweep_rows`."""
-    n_outputs, n_inputs, one = values.shape[1], values.shape[2], signed(1)
+    n_outputs = values.shape[1]
+    n_inputs = values.shape[2]
+    one = signed(1)
     n_others = max(1, len(background))
     row_share = 1.0 / n_others
     _fill_strips(work.strips, cells, first_row, n_rows)
@@ -300,7 +307,8 @@ def sweep_rows(
 
     `scratch` starts as zeros.
     """
-    own, first_row = scratch[member], task * task_rows
+    own = scratch[member]
+    first_row = task * task_rows
     skipped = -(signed(own.ctypes.data) // 8) % LANES
     own = own[skipped : skipped + len(own) - LANES]
     work = carve(own, plan, values.shape[2], len(background) > 0)

@@ -22,9 +22,11 @@ def find_leaves(
     found: NDArray[np.int32],
 ) -> None:
     """Fill in `found` (rows, trees) with each leaf's place in its tree."""
-    first_row, stop_row = task * TASK_ROWS, min(len(found), (task + 1) * TASK_ROWS)
+    first_row = task * TASK_ROWS
+    stop_row = min(len(found), (task + 1) * TASK_ROWS)
     for tree in range(len(starts) - 1):
-        root, is_moving = starts[tree, 0], True
+        root = starts[tree, 0]
+        is_moving = True
         # All rows take a step in turn, so that no load waits for the one before.
         while is_moving:
             is_moving = False

@@ -30,7 +30,7 @@ from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
 
-MOST_CELLS = 2**32  # rows times columns, at two bytes each
+_MOST_CELLS = 2**32  # rows times columns, at two bytes each
 _MOST_BINS = 2**16 - 1 - N_SPARE
 _PAIRS_PER_COLUMN = 3
 _MOST_PAIR_TREES = 100
@@ -42,12 +42,16 @@ _MOST_PAIRED_COLUMNS = 64
 _LEAST_HESS = 1e-9
 
 
-def choose_bags(session: Session, train: Examples, params: AdditiveParams, n_rows: int) -> Array:
-    """Which rows each bag learns from. A set of bags are the folds of one cross-validation."""
+def _choose_bags(
+    session: Session, train: Examples, params: AdditiveParams, weight: Floats
+) -> Array:
+    """Which rows each bag learns from. A set of bags are the folds of one cross-validation.
+
+    `weight` goes on past the training rows, with a 0 for each row that is only scored.
+    """
     n_sets = -(-params.n_bags // LANES)
-    is_used = np.zeros((n_sets, n_rows, LANES), bool)
-    weight = train.truth.weight
-    counted = np.arange(len(train.truth)) if weight is None else np.flatnonzero(weight)
+    is_used = np.zeros((n_sets, len(weight), LANES), bool)
+    counted = np.flatnonzero(weight)
     groups = groups_of(train, params)
     strata = session.loss.strata(train.truth)
     rng = generator(session.seed, Stream.HOLDOUT)
@@ -94,7 +98,7 @@ class _Fit:
             session.loss,
             replace(train.truth, y=y, weight=weight),
             np.concatenate(margins, axis=1),
-            choose_bags(session, train, params, len(weight)),
+            _choose_bags(session, train, params, weight),
         )
         self.scores: list[Scores] = []
 
@@ -109,9 +113,8 @@ class _Fit:
             return Grid(column, codes=np.arange(min(len(described.categories), max_bins)))
         weight = train.truth.weight
         sample = cuts.sample_rows(len(train.truth), weight, max_bins, self._session.seed)
-        return Grid(
-            column, cuts.quantile_edges(train.table.column(column), weight, max_bins, sample)
-        )
+        edges = cuts.quantile_edges(train.table.column(column), weight, max_bins, sample)
+        return Grid(column, edges)
 
     def main_terms(self) -> list[Term]:
         """One for each column that varies."""
@@ -119,9 +122,8 @@ class _Fit:
         for column in range(self._schema.n_columns):
             if column not in self._schema.unsplit:
                 is_listed = self._schema.column(column).kind is Kind.CATEGORIES
-                term = self._term(
-                    self._grid(column, _MOST_BINS if is_listed else self._params.max_bins)
-                )
+                max_bins = _MOST_BINS if is_listed else self._params.max_bins
+                term = self._term(self._grid(column, max_bins))
                 if np.count_nonzero(term.totals(self._weight)) > 1:
                     terms.append(term)
         return terms
@@ -131,9 +133,8 @@ class _Fit:
         grid = self._grid(column, n_bins)
         if grid.codes is not None and values.shape[1] <= _MOST_SORTED + N_SPARE:
             effects = values[:, N_SPARE + grid.codes, 0]
-            grid = replace(
-                grid, codes=np.argsort(effects[np.ptp(effects, axis=1).argmax()], kind="stable")
-            )
+            widest = effects[np.ptp(effects, axis=1).argmax()]
+            grid = replace(grid, codes=np.argsort(widest, kind="stable"))
         return self._term(grid)
 
     def named_pairs(self) -> list[list[int]] | None:
@@ -191,7 +192,8 @@ class _Fit:
         """The evaluation sets or else, to stop early, each row in the bags that do without it."""
         stops = np.cumsum([0, *(len(own.truth) for own in self._sets)]).tolist()
         scored = range(1, len(self._sets)) or range(stops_early(self._params))
-        metric, loss = self._params.metric, self._session.loss
+        metric = self._params.metric
+        loss = self._session.loss
         return [
             (slice(*stops[i : i + 2]), bind_metrics(metric, loss, self._sets[i].truth))
             for i in scored
@@ -235,9 +237,9 @@ class _Fit:
 def fit_additive(session: Session, sets: Sequence[Examples], params: AdditiveParams) -> Fitted:
     """Fit the main effects, and then the pairs to what those leave."""
     table = sets[0].table
-    if table.n_rows * table.schema.n_columns > MOST_CELLS:
+    if table.n_rows * table.schema.n_columns > _MOST_CELLS:
         raise DataError(
-            f"an additive model takes up to {MOST_CELLS:,} cells, empty ones included; X has "
+            f"an additive model takes up to {_MOST_CELLS:,} cells, empty ones included; X has "
             f"{table.n_rows:,} rows of {table.schema.n_columns:,}."
         )
     fit = _Fit(session, sets, params)

@@ -20,7 +20,7 @@ from slopewood.predict.predictor import Predictor
 from slopewood.recipes.holdout import choose_folds
 from slopewood.training.examples import Examples
 
-LEAST_ROWS = 10
+_LEAST_ROWS = 10
 _FOLD_SHARE = 0.2
 _MOST_FOLDS = 4
 _WANTED_ROWS = 2000  # the coverage of a 90% interval is then known to 0.7%
@@ -29,15 +29,14 @@ _MOST_ROWS = 20_000
 
 def calibration_folds(train: Examples, params: Params, loss: Loss, seed: int) -> list[Array]:
     """Separate sets of rows, each to be predicted by a fit to all the others."""
-    weight = train.truth.weight
-    n_rows = len(train.truth) if weight is None else int(np.count_nonzero(weight))
+    n_rows = train.truth.n_counted
     share = min(_FOLD_SHARE, _MOST_ROWS / n_rows)
     n_folds = min(math.ceil(_WANTED_ROWS / (share * n_rows)), _MOST_FOLDS)
     folds = choose_folds(train, params, loss, seed, n_folds, share)
     n_held = sum(map(len, folds))
-    if n_held < LEAST_ROWS:
+    if n_held < _LEAST_ROWS:
         raise DataError(
-            f"intervals needs {LEAST_ROWS} rows to calibrate on, but only {n_held} of the "
+            f"intervals needs {_LEAST_ROWS} rows to calibrate on, but only {n_held} of the "
             f"{n_rows} can be held out."
         )
     return folds

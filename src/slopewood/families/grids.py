@@ -103,7 +103,8 @@ def _set_tests(nodes: Records, boxes: Ints, grids: Sequence[Grid]) -> Array:
     tests = np.flatnonzero(nodes["left"])
     right = boxes[nodes["left"][tests] + 1]
     axes = right[:, 0, 0] == boxes[tests, 0, 0]
-    owners, codes = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    owners = [np.empty(0, np.int64)]
+    codes = [np.empty(0, np.int64)]
     for axis, grid in enumerate(grids):
         own = tests[axes == axis]
         start, stop = right[axes == axis, axis].T

@@ -67,9 +67,8 @@ def _axis(trees: Ensemble, index: int, column: Column) -> tuple[Axis, Floats]:
 
 def _importance(trees: Ensemble) -> float:
     nodes = trees.nodes
-    shares = nodes["hess_sum"] / nodes["hess_sum"][trees.starts[:-1, 0]].repeat(
-        np.diff(trees.starts[:, 0])
-    )
+    starts = trees.starts[:, 0]
+    shares = nodes["hess_sum"] / nodes["hess_sum"][starts[:-1]].repeat(np.diff(starts))
     return float((shares * np.abs(nodes["value"]))[nodes["left"] == 0].sum() / trees.n_outputs)
 
 

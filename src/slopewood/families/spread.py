@@ -67,7 +67,9 @@ def _correction(
 
 def _fit_corrected(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
     """Find the rounds and the correction on the last set or a holdout, and fit to all rows."""
-    train, loss, seed = sets[0], session.loss, session.seed
+    train = sets[0]
+    loss = session.loss
+    seed = session.seed
     assert isinstance(loss, Likelihood)
     is_corrected = train.start_margin is None  # which would replace the corrected baseline
     params = _settings(params, **_RECIPE_TREES)

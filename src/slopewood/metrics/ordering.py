@@ -30,7 +30,8 @@ def precision_area(y: Floats, score: Floats, weight: Floats | None) -> float:
     """The area under the precision-recall curve, with misses growing evenly within a tie."""
     hits, misses = _curve(y, score, weight)
     rises = np.flatnonzero(np.diff(hits) > 0)
-    gained, called = np.diff(hits)[rises], (hits + misses)[rises]
+    gained = np.diff(hits)[rises]
+    called = (hits + misses)[rises]
     pace = np.diff(hits + misses)[rises] / gained
     # The integral of (hits + t) / (called + pace * t), for t from 0 to `gained`.
     growth = np.log1p(pace * gained / np.where(called > 0, called, np.inf))
@@ -41,10 +42,11 @@ def precision_area(y: Floats, score: Floats, weight: Floats | None) -> float:
 def ranking_scorer(truth: Truth, kind: str, cutoff: int) -> Callable[[Floats], float]:
     """The mean "ndcg", "map" or "pre" of the groups' first `cutoff` rows."""
     groups = list_groups(truth, "ndcg" if kind == "ndcg" else "map", cutoff)
-    firsts, sizes = groups.starts[:-1], np.diff(groups.starts)
+    firsts = groups.starts[:-1]
+    sizes = np.diff(groups.starts)
     owner = np.arange(len(sizes)).repeat(sizes)
-    rows, positions = groups.rows[np.lexsort((groups.rows, owner))], np.arange(len(owner))
-    positions -= firsts[owner]
+    rows = groups.rows[np.lexsort((groups.rows, owner))]
+    positions = np.arange(len(owner)) - firsts[owner]
     weight = None if truth.weight is None else truth.weight[rows[firsts]]
 
     def score(margin: Floats) -> float:
@@ -75,15 +77,18 @@ def _count_pairs(
     for i in range(len(ranks) + 1):
         is_new_group = i == len(ranks) or groups[i] != groups[group_start]
         if is_new_group or levels[i] != levels[level_start]:
-            for j in range(
-                group_start if is_new_group else level_start, level_start if is_new_group else i
-            ):
+            # A new group empties the tree, and a new level adds the one before to it.
+            first = group_start if is_new_group else level_start
+            stop = level_start if is_new_group else i
+            for j in range(first, stop):
                 at = ranks[j] + 1
                 while at < len(seen):
                     seen[at] = 0.0 if is_new_group else seen[at] + weight[j]
                     at += at & -at
                 n_seen = 0.0 if is_new_group else n_seen + weight[j]
-            level_start, group_start = i, i if is_new_group else group_start
+            level_start = i
+            if is_new_group:
+                group_start = i
         if i < len(ranks):
             n_pairs += counted[i] * n_seen
             agreeing += counted[i] * n_seen
@@ -99,8 +104,12 @@ def concordance(
 ) -> float:
     """Among pairs in a group whose lower level is exact, the share in which it scores lower."""
     group = np.zeros(len(level), np.int64) if group is None else group
-    order, ranks = np.lexsort((-level, group)), np.unique(score, return_inverse=True)[1]
+    order = np.lexsort((-level, group))
+    ranks = np.unique(score, return_inverse=True)[1]
     mass = np.ones(len(level)) if weight is None else weight
-    ordered = (part[order] for part in (group, level, is_exact * mass, ranks, mass))
-    agreeing, n_pairs = _count_pairs(*ordered, np.zeros(len(level) + 1))  # type: ignore[call-arg,arg-type]
+    counted = is_exact * mass
+    seen = np.zeros(len(level) + 1)
+    agreeing, n_pairs = _count_pairs(
+        group[order], level[order], counted[order], ranks[order], mass[order], seen
+    )
     return agreeing / n_pairs if n_pairs else np.nan

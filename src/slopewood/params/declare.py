@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 
@@ -102,9 +102,26 @@ def param(default: Default, allowed: Iterable[Any], meaning: str) -> Default:
     return field(default=default, metadata={"allowed": options, "meaning": meaning})
 
 
+def dropping(is_dropped: Callable[[str], bool]) -> Callable[[Estimator], Estimator]:
+    """Before `dataclass`: turn some inherited parameters into constants at their defaults.
+
+    The class must come first among an estimator's bases, or another would bring them back.
+    """
+
+    def drop(kind: Estimator) -> Estimator:
+        own = kind.__annotations__
+        for declared in (one for base in kind.__bases__ for one in fields(base)):
+            if declared.name not in own and is_dropped(declared.name):
+                own[declared.name] = ClassVar
+        return kind
+
+    return drop
+
+
 def is_set(params: Any, name: str) -> bool:
     """Whether a parameter differs from its default."""
-    value, default = getattr(params, name), params.__dataclass_fields__[name].default
+    value = getattr(params, name)
+    default = params.__dataclass_fields__[name].default
     return bool(value is not default and (_is_list(value) or value != default))
 
 
@@ -121,14 +138,15 @@ def documented(kind: Estimator) -> Estimator:
         lines.append(f"{declared.name} : {allowed}, default={declared.default!r}")
         lines.append(f"    {declared.metadata['meaning']}")
     summary, title, examples = inspect.cleandoc(kind.__doc__ or "").partition("Examples")
-    kind.__doc__ = summary + "\n".join(lines) + "\n\n" + title + examples
+    kind.__doc__ = summary.rstrip() + "\n\n" + "\n".join(lines) + "\n\n" + title + examples
     return kind
 
 
 def check_values(params: Any) -> None:
     """Refuse a parameter that is out of its range."""
     for declared in fields(params):
-        value, options = getattr(params, declared.name), declared.metadata["allowed"]
+        value = getattr(params, declared.name)
+        options = declared.metadata["allowed"]
         if not any(value in option for option in options):
             allowed = describe_allowed(options)
             raise ParameterError(f"{declared.name} must be {allowed}; got {value!r}.")

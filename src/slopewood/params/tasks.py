@@ -1,8 +1,7 @@
 """The parameters that belong to one kind of target."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import Any
 
 from slopewood.params.declare import (
     COLUMN,
@@ -14,8 +13,8 @@ from slopewood.params.declare import (
     LIST,
     PENALTY,
     Auto,
-    Estimator,
     Interval,
+    dropping,
     list_of,
     param,
 )
@@ -37,22 +36,6 @@ REGRESSION_LOSSES = (
 RANKING_LOSSES = ("pairwise", "ndcg", "map", "xe_ndcg")
 AFT_DISTRIBUTIONS = ("normal", "logistic", "extreme")
 DISTRIBUTIONS = ("normal", "lognormal", "gamma", "poisson", "negative_binomial", "student_t")
-
-
-def dropping(is_dropped: Callable[[str], bool]) -> Callable[[Estimator], Estimator]:
-    """Before `dataclass`: turn some inherited parameters into constants at their defaults.
-
-    The class must come first among an estimator's bases, or another would bring them back.
-    """
-
-    def drop(kind: Estimator) -> Estimator:
-        own = kind.__annotations__
-        for declared in (field for base in kind.__bases__ for field in fields(base)):
-            if declared.name not in own and is_dropped(declared.name):
-                own[declared.name] = ClassVar
-        return kind
-
-    return drop
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

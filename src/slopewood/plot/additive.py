@@ -57,7 +57,8 @@ def _shown_cells(schema: Schema, index: int, axis: Axis) -> Ints:
 
 
 def _draw_steps(ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats) -> None:
-    column, edges = schema.column(index), _edges(schema, index, axis)
+    column = schema.column(index)
+    edges = _edges(schema, index, axis)
     seen = Seen.of(schema, index, edges)
     room = _BEYOND * (seen.high - seen.low or 1.0)
     first, last = seen.low - room, seen.high + room
@@ -87,7 +88,8 @@ def _ticks(schema: Schema, index: int, axis: Axis, cells: Ints) -> tuple[list[fl
     """Cells are drawn equally wide, so a numeric axis is marked at some of its edges."""
     if axis.edges is None:
         return [*(np.arange(len(cells)) + 0.5)], _cell_ticks(axis, cells)
-    edges, has_missing = _edges(schema, index, axis), len(cells) == len(axis.labels)
+    edges = _edges(schema, index, axis)
+    has_missing = len(cells) == len(axis.labels)
     step = -(-len(edges) // _MOST_TICKS) or 1
     marked = range((step - 1) // 2, len(edges) - step // 2 * has_missing, step)
     places = [at + 1.0 for at in marked] + [len(cells) - 0.5] * has_missing
@@ -138,7 +140,8 @@ def shapes(
     canvas.check_count("top", top)
     if not hasattr(model, "shapes"):
         raise ParameterError(f"a {type(model).__name__} has no shapes; use plot.effect for it.")
-    schema, names = fitted.schema, model._output_names()
+    schema = fitted.schema
+    names = model._output_names()
     chosen = 0 if output is None else canvas.find_output(names, output)
     if not (shown := _choose(model.shapes(), terms, top)):
         raise ParameterError("there are no terms to draw.")

@@ -15,6 +15,7 @@ from slopewood.arrays import Ints
 from slopewood.errors import ParameterError
 from slopewood.estimators.explaining import Explaining
 from slopewood.model.model import Link, Model
+from slopewood.params.declare import Interval
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
@@ -77,7 +78,8 @@ def shortener(texts: Iterable[str], most: int) -> Callable[[str], str]:
     def shorten(text: str) -> str:
         if (short := shortened(text, most)) not in n_shared:
             return short
-        head, start = most // 3, max(n_shared[short] - most // 6, 0)
+        head = most // 3
+        start = max(n_shared[short] - most // 6, 0)
         kept = text if start <= head else f"{text[:head]}…{text[start:]}"
         return shortened(kept if len(kept) <= most else f"{kept[: most - 1]}…", most)
 
@@ -122,7 +124,7 @@ def fitted(model: Any) -> Model:
 
 def check_count(name: str, value: Any) -> None:
     """Refuse anything but a whole number from 1 up."""
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+    if value not in Interval(whole=True, at_least=1):
         raise ParameterError(f"{name} must be a whole number of at least 1; got {value!r}.")
 
 

@@ -49,14 +49,14 @@ def importance(
     if isinstance(source, Explanation):
         if kind is not None:
             raise ParameterError("kind is for a fitted estimator, not for an explanation.")
-        amounts, measure = (
-            source.importance(),
-            f"mean effect on the {canvas.margin_name(source.link)}",
-        )
+        amounts = source.importance()
+        measure = f"mean effect on the {canvas.margin_name(source.link)}"
     else:
         canvas.fitted(source)
-        amounts, measure = source.importance(kind or "gain"), _MEASURES[kind or "gain"]
-    names, sizes = list(amounts)[:top], np.array([*amounts.values()])
+        amounts = source.importance(kind or "gain")
+        measure = _MEASURES[kind or "gain"]
+    names = list(amounts)[:top]
+    sizes = np.array([*amounts.values()])
     is_share = measure.startswith("share")
     sizes = sizes / (sizes.sum() or 1) if is_share else sizes
     ax = canvas.row_axes(ax, canvas.labels(names, amounts))
@@ -92,6 +92,38 @@ def _output_text(explanation: Explanation, output: int) -> str:
     return f", {'class' if is_class else 'output'} {name}"
 
 
+def _cell_labels(explanation: Explanation, row: int, columns: Ints) -> list[str]:
+    shorten = canvas.shortener(explanation.feature_names, 40)
+    labels = []
+    for column in columns:
+        name = shorten(explanation.feature_names[column])
+        cell = canvas.shortened(explanation.cell_text(row, column, 4), 36)
+        gap = " " if len(name) + len(cell) < 36 else "\n"
+        labels.append(canvas.literal(f"{name}{gap}= {cell}"))
+    return labels
+
+
+def _draw_steps(ax: Axes, base: float, steps: Floats) -> None:
+    """A bar for each step, which begins where the one above ends."""
+    stops = base + steps.cumsum()
+    places = np.arange(len(steps))
+    ax.barh(places, steps, 0.7, stops - steps, color=np.where(steps > 0, ORANGE, BLUE).tolist())
+    ax.vlines(stops[:-1], places[:-1], places[1:], GREY, linewidth=0.8)
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+    for place, step, stop in zip(places, steps, stops, strict=True):
+        text = "+" * int(step > 0) + number_text(step, 3).replace("-", "−")
+        where = max(stop, stop - step), place
+        ax.annotate(
+            text, where, (4, 0), textcoords="offset points", va="center", fontsize=9, bbox=backing
+        )
+    ax.axvline(base, color=GREY, linestyle="--", linewidth=1, zorder=0)
+    low = stops.min(initial=base)
+    high = stops.max(initial=base)
+    room = high - low or 1.0
+    ax.set_xlim(low - 0.04 * room, high + 0.2 * room)
+    ax.locator_params("x", nbins=5)
+
+
 def waterfall(
     explanation: Explanation,
     row: int = 0,
@@ -123,33 +155,15 @@ def waterfall(
     if not np.isfinite(margins[chosen]):
         raise DataError(f"row {row} has no exposure, so its margin is minus infinity.")
     order = np.argsort(-np.abs(values[row, :, chosen]), kind="stable")
-    steps, base = values[row, order, chosen], bases[row, chosen]
-    labels, shorten = [], canvas.shortener(explanation.feature_names, 40)
-    for column in order[:top]:
-        name = shorten(explanation.feature_names[column])
-        cell = canvas.shortened(explanation.cell_text(row, column, 4), 36)
-        gap = " " if len(name) + len(cell) < 36 else "\n"
-        labels.append(canvas.literal(f"{name}{gap}= {cell}"))
+    steps = values[row, order, chosen]
+    base = bases[row, chosen]
+    labels = _cell_labels(explanation, row, order[:top])
     if len(order) > top:
         steps = np.append(steps[:top], steps[top:].sum())
         labels.append(_others(len(order) - top))
     ax = canvas.row_axes(ax, labels)
-    stops, places = base + steps.cumsum(), np.arange(len(steps))
-    ax.barh(places, steps, 0.7, stops - steps, color=np.where(steps > 0, ORANGE, BLUE).tolist())
-    ax.vlines(stops[:-1], places[:-1], places[1:], GREY, linewidth=0.8)
-    for place, step, stop in zip(places, steps, stops, strict=True):
-        text = "+" * int(step > 0) + number_text(step, 3).replace("-", "−")
-        where = max(stop, stop - step), place
-        backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
-        ax.annotate(
-            text, where, (4, 0), textcoords="offset points", va="center", fontsize=9, bbox=backing
-        )
-    ax.axvline(base, color=GREY, linestyle="--", linewidth=1, zorder=0)
+    _draw_steps(ax, base, steps)
     ax.axvline(margins[chosen], color=INK, linewidth=1, zorder=0)
-    low, high = stops.min(initial=base), stops.max(initial=base)
-    room = high - low or 1.0
-    ax.set_xlim(low - 0.04 * room, high + 0.2 * room)
-    ax.locator_params("x", nbins=5)
     ax.set_xlabel(canvas.margin_name(explanation.link))
     journey = f"from the base {number_text(base, 4)} to {number_text(margins[chosen], 4)}"
     canvas.set_title(ax, f"Row {row}{_output_text(explanation, chosen)}: {journey}")
@@ -165,6 +179,24 @@ def _swarm(values: Floats, width: float) -> Floats:
     ranks[order] = np.arange(len(values)) - np.searchsorted(bins[order], bins[order])
     heights = (ranks + 1) // 2 * (-1) ** ranks
     return 0.4 * heights / np.abs(heights).max(initial=5)
+
+
+def _by_rank(cells: Floats) -> Floats:
+    """A colour for each cell. By value, a few large ones would leave all others alike."""
+    ranks = rankdata(cells, nan_policy="omit")
+    ranks -= np.fmin.reduce(ranks, initial=len(ranks))
+    return _LOW_TO_HIGH(ranks / (np.fmax.reduce(ranks, initial=0) or 1))
+
+
+def _draw_key(ax: Axes, unranked: dict[str, str]) -> None:
+    """The scale of ranks, and the colours of cells that have none."""
+    bar = ax.figure.colorbar(ScalarMappable(cmap=_LOW_TO_HIGH), ax=ax, ticks=[0, 1], aspect=35)
+    bar.set_ticklabels(["low", "high"])
+    bar.set_label("the column's value", labelpad=-18)
+    bar.ax.spines["outline"].set_visible(False)
+    if unranked:
+        dots = [ax.scatter([], [], 14, colour) for colour in unranked.values()]
+        ax.legend(dots, [*unranked], loc="lower right", frameon=False, fontsize=9, handletextpad=0)
 
 
 def beeswarm(
@@ -185,17 +217,17 @@ def beeswarm(
     chosen = 0 if output is None else canvas.find_output(explanation.output_names, output)
     rows = np.flatnonzero(np.isfinite(values[:, :, chosen]).all(axis=1))
     order = np.argsort(-np.abs(values[rows, :, chosen]).sum(axis=0), kind="stable")
-    rows, shown = rows[canvas.sample(len(rows), _MOST_DOTS)], order[:top]
+    rows = rows[canvas.sample(len(rows), _MOST_DOTS)]
+    shown = order[:top]
     effects = values[:, :, chosen][np.ix_(rows, shown)]
     names = explanation.feature_names
     ax = canvas.row_axes(ax, canvas.labels([names[j] for j in shown], names))
     ax.axvline(0, color=GREY, linewidth=0.8, zorder=0)
-    width, unranked = (np.abs(effects).max(initial=0) or 1.0) / _SWARM_BINS, {}
+    width = (np.abs(effects).max(initial=0) or 1.0) / _SWARM_BINS
+    unranked = {}
     for place, column in enumerate(shown):
         cells = explanation.data[rows, column]
-        ranks = rankdata(cells, nan_policy="omit")
-        ranks -= np.fmin.reduce(ranks, initial=len(ranks))
-        colours = _LOW_TO_HIGH(ranks / (np.fmax.reduce(ranks, initial=0) or 1))
+        colours = _by_rank(cells)
         is_missing = np.isnan(cells)
         if explanation.schema.column(int(explanation.columns[column])).kind is Kind.CATEGORIES:
             colours[:] = to_rgba(GREEN)
@@ -205,13 +237,7 @@ def beeswarm(
             unranked["missing"] = INK
         heights = place + _swarm(effects[:, place], width)
         ax.scatter(effects[:, place], heights, 7, colours, linewidths=0, rasterized=True)
-    bar = ax.figure.colorbar(ScalarMappable(cmap=_LOW_TO_HIGH), ax=ax, ticks=[0, 1], aspect=35)
-    bar.set_ticklabels(["low", "high"])
-    bar.set_label("the column's value", labelpad=-18)
-    bar.ax.spines["outline"].set_visible(False)
-    if unranked:
-        dots = [ax.scatter([], [], 14, colour) for colour in unranked.values()]
-        ax.legend(dots, [*unranked], loc="lower right", frameon=False, fontsize=9, handletextpad=0)
+    _draw_key(ax, unranked)
     ax.locator_params("x", nbins=5)
     ax.set_xlabel(f"effect on the {canvas.margin_name(explanation.link)}")
     which = f", top {top} of {len(order):,} columns" * (len(order) > top)

@@ -17,7 +17,11 @@ from slopewood.model.schema import Schema
 from slopewood.plot import canvas
 
 # Lengths are in points.
-_FONT, _LINE, _ROW_GAP, _LEVEL_GAP, _LEAF_GAP = 8, 10, 9, 24, 10
+_FONT = 8
+_LINE = 10
+_ROW_GAP = 9
+_LEVEL_GAP = 24
+_LEAF_GAP = 10
 _CONDITION_WIDTH, _EQUATION_WIDTH = 24, 64  # in characters
 _MOST_TERMS = 12
 _MOST_LEVELS = 16
@@ -48,7 +52,8 @@ def _width(lines: list[str]) -> float:
 def _choose_boxes(subject: _Subject, root: int, max_leaves: int) -> dict[int, _Box]:
     """Open the splits of highest gain first."""
     tree = subject.tree
-    boxes, waiting = {root: _Box([f"node {root}" if root else "all rows"], 0)}, [(0.0, root)]
+    boxes = {root: _Box([f"node {root}" if root else "all rows"], 0)}
+    waiting = [(0.0, root)]
     while waiting and len(boxes) < 2 * max_leaves - 1:
         index = heapq.heappop(waiting)[1]
         if (left := int(tree.nodes["left"][index])) and boxes[index].depth < _MOST_LEVELS:
@@ -84,7 +89,8 @@ def _output_lines(subject: _Subject, index: int) -> list[str]:
 
 def _place(subject: _Subject, boxes: dict[int, _Box], index: int, top: float) -> float:
     """Set the heights of a subtree's boxes, and return where it ends."""
-    box, left = boxes[index], int(subject.tree.nodes["left"][index])
+    box = boxes[index]
+    left = int(subject.tree.nodes["left"][index])
     if left and left in boxes:
         bottom = _place(subject, boxes, left + 1, _place(subject, boxes, left, top))
         box.y = (boxes[left].y + boxes[left + 1].y) / 2
@@ -97,6 +103,35 @@ def _place(subject: _Subject, boxes: dict[int, _Box], index: int, top: float) ->
 
 def _write(ax: Axes, x: float, y: float, lines: list[str], **style: Any) -> None:
     ax.text(x, y, canvas.literal("\n".join(lines)), va="center", fontsize=_FONT, **style)
+
+
+def _draw(ax: Axes | None, subject: _Subject, boxes: dict[int, _Box], root: int) -> Axes:
+    """Each level begins where the widest box of the one before ends."""
+    height = _place(subject, boxes, root, 0.0)
+    widths = {at: _width(box.condition) for at, box in boxes.items()}
+    starts = [_LEAF_GAP / 2]
+    for depth in range(max(box.depth for box in boxes.values())):
+        widest = max(widths[at] for at, box in boxes.items() if box.depth == depth)
+        starts.append(starts[-1] + widest + _LEVEL_GAP)
+    ends = {at: starts[box.depth] + widths[at] for at, box in boxes.items()}
+    width = max(ends[at] + _LEAF_GAP + _width(box.output or [""]) for at, box in boxes.items())
+    ax = canvas.new_axes(ax, 1.03 * width / 72 + 0.3, height / 72 + 0.5)
+    cover = subject.tree.nodes["hess_sum"] / (subject.tree.nodes["hess_sum"][root] or 1.0)
+    for at, box in boxes.items():
+        start = starts[box.depth]
+        if box.parent is not None:
+            turn = start - _LEVEL_GAP / 2
+            from_y = boxes[box.parent].y
+            path = [ends[box.parent], turn, turn, start], [from_y, from_y, box.y, box.y]
+            ax.plot(*path, color="#b3b3b3", linewidth=0.6 + 4 * cover[at], zorder=1)
+        frame = {"boxstyle": "round,pad=0.3", "facecolor": "#e8f1f8", "edgecolor": "none"}
+        _write(ax, start, box.y, box.condition, color=canvas.INK, bbox=frame)
+        if box.output:
+            colour = canvas.GREY if subject.tree.nodes["left"][at] else canvas.BLUE
+            _write(ax, ends[at] + _LEAF_GAP, box.y, box.output, color=colour)
+    ax.set(xlim=(0, width), ylim=(height, 0))
+    ax.set_axis_off()
+    return ax
 
 
 def tree(
@@ -116,38 +151,17 @@ def tree(
     max_leaves : int
         A larger tree is cut short where its splits gain least.
     """
-    fitted, names = canvas.fitted(model), model._output_names()
+    fitted = canvas.fitted(model)
+    names = model._output_names()
     index = model._tree_index(index)
-    own, schema = fitted.ensemble.tree(index), fitted.schema
+    own = fitted.ensemble.tree(index)
+    schema = fitted.schema
     canvas.check_count("max_leaves", max_leaves)
     if node not in range(len(own.nodes)):
         raise ParameterError(f"node must be a position below {len(own.nodes)}; got {node!r}.")
     texts = [*(schema.names or ()), *map(schema.name, range(schema.n_columns, schema.n_inputs))]
     subject = _Subject(own, schema, canvas.shortener(texts, _NAME_WIDTH))
-    boxes = _choose_boxes(subject, node, max_leaves)
-    height = _place(subject, boxes, node, 0.0)
-    widths = {at: _width(box.condition) for at, box in boxes.items()}
-    starts = [_LEAF_GAP / 2]
-    for depth in range(max(box.depth for box in boxes.values())):
-        widest = max(widths[at] for at, box in boxes.items() if box.depth == depth)
-        starts.append(starts[-1] + widest + _LEVEL_GAP)
-    ends = {at: starts[box.depth] + widths[at] for at, box in boxes.items()}
-    width = max(ends[at] + _LEAF_GAP + _width(box.output or [""]) for at, box in boxes.items())
-    ax = canvas.new_axes(ax, 1.03 * width / 72 + 0.3, height / 72 + 0.5)
-    cover = own.nodes["hess_sum"] / (own.nodes["hess_sum"][node] or 1.0)
-    for at, box in boxes.items():
-        start = starts[box.depth]
-        if box.parent is not None:
-            turn, from_y = start - _LEVEL_GAP / 2, boxes[box.parent].y
-            path = [ends[box.parent], turn, turn, start], [from_y, from_y, box.y, box.y]
-            ax.plot(*path, color="#b3b3b3", linewidth=0.6 + 4 * cover[at], zorder=1)
-        frame = {"boxstyle": "round,pad=0.3", "facecolor": "#e8f1f8", "edgecolor": "none"}
-        _write(ax, start, box.y, box.condition, color=canvas.INK, bbox=frame)
-        if box.output:
-            colour = canvas.GREY if own.nodes["left"][at] else canvas.BLUE
-            _write(ax, ends[at] + _LEAF_GAP, box.y, box.output, color=colour)
-    ax.set(xlim=(0, width), ylim=(height, 0))
-    ax.set_axis_off()
+    ax = _draw(ax, subject, _choose_boxes(subject, node, max_leaves), node)
     output = f", output {names[index % len(names)]}" * (len(names) > 1)
     canvas.set_title(ax, f"Tree {index}{output}")
     return ax

@@ -19,7 +19,9 @@ from slopewood.plot import canvas
 from slopewood.plot.canvas import BLUE, COLOURS, GREY, INK, SHADE
 from slopewood.plot.ranges import Seen, on_axis, shade_beyond
 
-_AVERAGED_ROWS, _DRAWN_ROWS, _RUG_ROWS = 300, 30, 1000
+_AVERAGED_ROWS = 300
+_DRAWN_ROWS = 30
+_RUG_ROWS = 1000
 _N_POINTS = 240
 _BEYOND = 0.15  # of the training range, shown past each end
 _CELLS_PER_CALL = 2**22
@@ -29,7 +31,8 @@ Predict = Callable[[Floats], Floats]
 
 def _predict_at(model: Any, X: Any, index: int, start_margin: Any) -> tuple[Floats, Predict]:
     """A column's own values, and a function from values to predictions (values, rows, outputs)."""
-    fitted, table = model.model_, model._table(X)
+    fitted = model.model_
+    table = model._table(X)
     if not table.n_rows:
         raise DataError("X has no rows.")
     rows = canvas.sample(table.n_rows, _AVERAGED_ROWS)
@@ -63,7 +66,8 @@ def _outputs(model: Any, n_drawn: int, output: Any) -> dict[int, str]:
 
 
 def _quantity(model: Any, outputs: dict[int, str], n_drawn: int) -> str:
-    name, fitted = next(iter(outputs.values())), model.model_
+    name = next(iter(outputs.values()))
+    fitted = model.model_
     is_chance = fitted.classes is not None and fitted.link is not Link.IDENTITY
     quantity = "probability" if is_chance else "prediction"
     return f"{quantity} of {name}" if len(outputs) == 1 and (is_chance or n_drawn > 1) else quantity
@@ -86,10 +90,12 @@ def _draw_numbers(
     ax: Axes | None, model: Any, index: int, values: Floats, predict: Predict, output: Any
 ) -> Axes:
     schema = model.model_.schema
-    column, seen = schema.column(index), Seen.of(schema, index, values)
+    column = schema.column(index)
+    seen = Seen.of(schema, index, values)
     if np.isnan(seen.low):
         raise DataError(f"column {schema.name(index)!r} has no values to draw.")
-    values, room = values[np.isfinite(values)], _BEYOND * (seen.high - seen.low or 1.0)
+    values = values[np.isfinite(values)]
+    room = _BEYOND * (seen.high - seen.low or 1.0)
     first = min(seen.low - room, values.min(initial=np.inf))
     last = max(seen.high + room, values.max(initial=-np.inf))
     first = max(first, 0.0) if index == schema.exposure else first
@@ -99,7 +105,8 @@ def _draw_numbers(
     grid = np.union1d(np.linspace(first, last, _N_POINTS // 2), crowded)
     predictions = predict(grid)
     outputs = _outputs(model, predictions.shape[2], output)
-    ax, x = canvas.new_axes(ax, canvas.WIDTH + 1), on_axis(column, grid, seen.high)[0]
+    ax = canvas.new_axes(ax, canvas.WIDTH + 1)
+    x = on_axis(column, grid, seen.high)[0]
     lines = []
     for colour, chosen in zip(COLOURS, outputs, strict=False):
         lines += ax.plot(x, predictions[:, :, chosen].mean(axis=1), color=colour, linewidth=2.2)
@@ -126,14 +133,17 @@ def _draw_categories(
 ) -> Axes:
     schema = model.model_.schema
     column = schema.column(index)
-    n_listed, n_shown = len(column.categories), min(top, len(column.categories))
+    n_listed = len(column.categories)
+    n_shown = min(top, len(column.categories))
     codes = np.array([*range(n_shown), np.nan, n_listed])
     predictions = predict(codes)
-    outputs, means = _outputs(model, predictions.shape[2], output), predictions.mean(axis=1)
+    outputs = _outputs(model, predictions.shape[2], output)
+    means = predictions.mean(axis=1)
     order = np.append(np.argsort(-means[:n_shown, min(outputs)]), [n_shown, n_shown + 1])
     names = [value_text(column, code) for code in codes[order[:n_shown]]]
     ax = canvas.row_axes(ax, [*canvas.labels(names, names), "(missing)", "(any other)"])
-    places, dots = np.arange(len(codes)), []
+    places = np.arange(len(codes))
+    dots = []
     for colour, chosen in zip(COLOURS, outputs, strict=False):
         dots += ax.plot(means[order, chosen], places, "o", color=colour)
     if len(outputs) == 1:

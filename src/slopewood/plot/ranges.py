@@ -27,7 +27,9 @@ class Seen:
     @classmethod
     def of(cls, schema: Schema, index: int, values: Floats) -> "Seen":
         """Infinite ends are left to the finite values at hand."""
-        ends, deciles, has_missing = np.full(2, np.nan), np.empty(0), np.isnan(values).any()
+        ends = np.full(2, np.nan)
+        deciles = np.empty(0)
+        has_missing = np.isnan(values).any()
         profile = schema.profile
         at = None if profile is None else profile.find(index)
         if profile is not None and at is not None:
@@ -37,9 +39,8 @@ class Seen:
         known = np.concatenate([ends, deciles, values])
         known = known[np.isfinite(known)]
         ends = np.where(np.isfinite(ends), ends, [known.min(), known.max()] if len(known) else ends)
-        return cls(
-            ends[0], ends[1], bool(has_missing), deciles[np.isfinite(deciles)], at is not None
-        )
+        deciles = deciles[np.isfinite(deciles)]
+        return cls(ends[0], ends[1], bool(has_missing), deciles, is_recorded=at is not None)
 
 
 def on_axis(column: Column, values: Array, reach: float) -> tuple[Array, str]:

@@ -27,7 +27,8 @@ def _chances(
     model: Any, X: Any, y: Any, output: Any, start_margin: Any
 ) -> tuple[Floats, Array, str]:
     """Probabilities, whether each came true, and what they are of."""
-    chances, classes = model.predict_proba(X, start_margin), model.model_.classes
+    chances = model.predict_proba(X, start_margin)
+    classes = model.model_.classes
     truth = model._read_target(y, len(chances), classes)
     if len(truth) > 1:
         chosen = _pick(chances, output)[0]
@@ -112,7 +113,8 @@ def calibration(
     if hasattr(model, "predict_proba"):
         chances, came_true, name = _chances(model, X, y, output, start_margin)
         points = _by_group(chances, came_true, bins, True)
-        x_name, y_name = f"predicted probability of {name}", "observed share"
+        x_name = f"predicted probability of {name}"
+        y_name = "observed share"
     elif is_regressor(model):
         points, x_name, y_name = _regression_points(model, X, y, output, bins, start_margin)
     else:
@@ -164,12 +166,14 @@ def intervals(
     bounds = bounds.reshape(2, n_rows, -1)
     chosen, which = _pick(bounds[0], output)
     levels = model.predict(X, start_margin).reshape(*bounds.shape[1:], -1)
-    predicted, (lower, upper) = np.median(levels[:, chosen], axis=1), bounds[:, :, chosen]
+    predicted = np.median(levels[:, chosen], axis=1)
+    lower, upper = bounds[:, :, chosen]
     title = f"{100 * level:g}% intervals{which}"
     truth = None if y is None else read_targets(y, n_rows)[chosen]
     rows = canvas.sample(n_rows, _MOST_INTERVALS)
     rows = rows[np.argsort(predicted[rows], kind="stable")]
-    ax, places = canvas.new_axes(ax), np.arange(len(rows))
+    ax = canvas.new_axes(ax)
+    places = np.arange(len(rows))
     ax.bar(places, (upper - lower)[rows], 1, lower[rows], color="#b9d8ea", label="interval")
     ax.plot(places, predicted[rows], color=BLUE, marker="." * (len(rows) < 30), label="prediction")
     if truth is not None:
