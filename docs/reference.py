@@ -1,24 +1,28 @@
-"""Writes parameters.md from the parameters' declarations.
+"""Writes parameters.md from the parameters' declarations, and reference.md from the docstrings.
 
 python docs/reference.py
 """
 
+import inspect
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import Field, fields
+from dataclasses import Field, fields, is_dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from slopewood.params import tasks
+import slopewood as sw
+from slopewood.estimators.kinds import KINDS
 from slopewood.params.declare import describe_allowed
 from slopewood.params.peers import RENAMED, REPLACED
 from slopewood.params.shared import Params
 
-OWN = {
-    "BoostRegressor": tasks.RegressorParams,
-    "BoostClassifier": tasks.ClassifierParams,
-    "BoostRanker": tasks.RankerParams,
-    "BoostSurvival": tasks.SurvivalParams,
-}
+SECTION = re.compile(r"^(\w+)\n-+\n", re.MULTILINE)
+ENTRY = re.compile(r"^(\S.*?)(?: : (.*))?$((?:\n    .*)*)", re.MULTILINE)
+
+
+def quoted(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def table(declared: Iterable[Field[Any]]) -> Iterator[str]:
@@ -28,19 +32,138 @@ def table(declared: Iterable[Field[Any]]) -> Iterator[str]:
         yield f"| `{own.name}` | `{own.default!r}` | {values} | {own.metadata['meaning']} |"
 
 
-def lines() -> Iterator[str]:
+def parameter_lines() -> Iterator[str]:
     yield "# Parameters\n\n`python docs/reference.py` writes this page from the declarations."
-    yield "A column is given by its name or its position.\n\n## Shared"
-    yield from table(fields(Params))
-    for name, kind in OWN.items():
+    yield "A column is given by its name or its position. Methods are in the"
+    yield "[reference](reference.md).\n\n## Shared"
+    shared = fields(Params)
+    yield from table(shared)
+    for name, kind in KINDS.items():
         yield f"\n## {name}"
-        yield from table(own for own in fields(kind) if own not in fields(Params))
+        yield from table(own for own in fields(kind) if own not in shared)
+        taken = {own.name for own in fields(kind)}
+        kept = [own.name for own in shared if own in fields(kind)]
+        lacked = [own.name for own in shared if own.name not in taken]
+        if len(lacked) > len(kept):
+            yield f"\nOf the other shared parameters, it takes only {quoted(kept)}."
+        elif lacked:
+            yield f"\nIt does not take {quoted(lacked)}."
     yield "\n## Names in XGBoost and LightGBM\n"
     yield "Passing one of these raises an error that names ours. Shared names are not listed.\n"
     yield "| Theirs | Ours |\n|---|---|"
     for ours, theirs in (*((f"`{a}`", b) for a, b in RENAMED.items()), *REPLACED.items()):
-        yield f"| {', '.join(f'`{name}`' for name in theirs.split())} | {ours} |"
+        yield f"| {quoted(theirs.split())} | {ours} |"
+
+
+def call(name: str, function: Any) -> str:
+    """How it is called, without `self` or types."""
+    arguments = inspect.signature(function).parameters.values()
+    bare = [own.replace(annotation=own.empty) for own in arguments if own.name != "self"]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def prose(documented: Any, skipped: Iterable[str] = ()) -> Iterator[str]:
+    """A NumPy-style docstring as Markdown, without its examples."""
+    summary, *rest = SECTION.split(inspect.cleandoc(documented.__doc__))
+    yield f"\n{summary.strip()}"
+    for title, body in zip(rest[::2], rest[1::2], strict=True):
+        if title not in ("Examples", *skipped):
+            yield ""
+            for name, kind, meaning in ENTRY.findall(body):
+                lead = f"{title} " if title in ("Returns", "Raises") else ""
+                entry = f"- {lead}`{name}`" + (f" ({kind})" if kind else "")
+                yield ": ".join(filter(None, [entry, " ".join(meaning.split())]))
+
+
+def members(kind: type) -> dict[str, Any]:
+    """The public methods and properties that slopewood itself gives a class."""
+    found = {}
+    for base in reversed(kind.__mro__):
+        if base.__module__.startswith("slopewood."):
+            for name in vars(base):
+                own = getattr(base, name, None)
+                if name[0] != "_" and (is_our_function(own) or is_property(own)):
+                    found[name] = own
+    return dict(sorted(found.items()))
+
+
+def is_our_function(member: Any) -> bool:
+    """scikit-learn adds methods for metadata routing to each subclass."""
+    return inspect.isfunction(member) and member.__module__.startswith("slopewood.")
+
+
+def is_property(member: Any) -> bool:
+    return isinstance(member, property | cached_property)
+
+
+def member_lines(owner: str, listed: dict[str, Any]) -> Iterator[str]:
+    for name, own in listed.items():
+        title = name if is_property(own) else call(name, own)
+        yield f"\n**`{owner}.{title}`**"
+        yield from prose(own)
+
+
+def estimator_lines() -> Iterator[str]:
+    """What most estimators have alike is described once."""
+    by_kind = {name: members(kind) for name, kind in KINDS.items()}
+    first, *others = by_kind.values()
+    shared = {name: own for name, own in first.items() if all(name in rest for rest in others)}
+    yield "\n## Every estimator\n"
+    yield "They also have scikit-learn's `get_params`, `score` and metadata routing. After `fit`,"
+    yield "`evals_result_` holds each round's scores for each set of rows, and `recipe_` what a"
+    yield "default fit chose."
+    yield from member_lines("model", shared)
+    for name, kind in KINDS.items():
+        yield f"\n## {name}"
+        yield from prose(kind, ["Parameters"])
+        parent = next((own.__name__ for own in kind.__mro__[1:] if own.__name__ in KINDS), None)
+        yield f"\nSee its [parameters](parameters.md#{name.lower()})." + (
+            f" It has the methods of `{parent}`, and these." if parent else ""
+        )
+        known = by_kind[parent] if parent else shared
+        added = {
+            key: own
+            for key, own in by_kind[name].items()
+            if key not in known or own.__doc__ != known[key].__doc__
+        }
+        yield from member_lines(name, added)
+
+
+def class_lines(kind: type) -> Iterator[str]:
+    yield f"\n### {kind.__name__}"
+    yield from prose(kind)
+    if is_dataclass(kind) and not SECTION.search(inspect.cleandoc(kind.__doc__ or "")):
+        yield f"\nFields: {quoted(own.name for own in fields(kind) if own.name[0] != '_')}."
+    yield from member_lines(kind.__name__, members(kind))
+
+
+def reference_lines() -> Iterator[str]:
+    public = {name: getattr(sw, name) for name in sw.__all__ if name not in KINDS}
+    functions = {name: own for name, own in public.items() if inspect.isfunction(own)}
+    classes = [own for own in public.values() if inspect.isclass(own)]
+    errors = [own for own in classes if issubclass(own, Exception)]
+    yield "# Reference\n\n`python docs/reference.py` writes this page from the docstrings."
+    yield from estimator_lines()
+    yield "\n## Functions"
+    yield from member_lines("sw", functions)
+    yield "\n## Plots"
+    yield from prose(sw.plot)
+    yield from member_lines("sw.plot", {name: getattr(sw.plot, name) for name in sw.plot.__all__})
+    yield "\n## Other classes"
+    for kind in classes:
+        if kind not in errors:
+            yield from class_lines(kind)
+    yield "\n## Errors\n\n| Error | Is also | Meaning |\n|---|---|---|"
+    for kind in errors:
+        bases = quoted(own.__name__ for own in kind.__bases__)
+        yield f"| `{kind.__name__}` | {bases} | {' '.join(kind.__doc__.split())} |"
+
+
+def pages() -> dict[str, str]:
+    written = {"parameters.md": parameter_lines(), "reference.md": reference_lines()}
+    return {name: "\n".join(lines) + "\n" for name, lines in written.items()}
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("parameters.md").write_text("\n".join(lines()) + "\n", "utf-8")
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text, "utf-8")

@@ -6,6 +6,7 @@ import re
 import runpy
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
 
 import slopewood as sw
@@ -23,10 +24,11 @@ def read(path):
 @pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLE.search(read(PAGES[name]))])
 def test_a_pages_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("MPLBACKEND", "agg")
+    plt.switch_backend("Agg")
     namespace = {}
     for example in EXAMPLE.findall(read(PAGES[name])):
         exec(compile(example, name, "exec"), namespace)
+        plt.close("all")
     assert len(namespace) > 1
 
 
@@ -55,8 +57,18 @@ def test_links_lead_to_a_file_and_a_heading(name):
 
 
 def test_the_reference_is_current():
-    lines = runpy.run_path(str(ROOT / "docs/reference.py"))["lines"]
-    assert read(PAGES["parameters.md"]) == "\n".join(lines()) + "\n"
+    for name, text in runpy.run_path(str(ROOT / "docs/reference.py"))["pages"]().items():
+        assert read(PAGES[name]) == text
+
+
+def test_the_reference_has_every_public_name():
+    text = read(PAGES["reference.md"]) + read(PAGES["parameters.md"])
+    names = [*sw.__all__, *sw.plot.__all__]
+    for kind in (getattr(sw, name) for name in sw.__all__):
+        if hasattr(kind, "fit"):
+            names += kind().get_params()
+            names += [name for name in dir(kind) if "predict" in name and name[0] != "_"]
+    assert [name for name in names if not re.search(rf"[`. ]{name}[`(\n]", text)] == []
 
 
 def test_a_peers_parameter_is_answered_with_ours():
