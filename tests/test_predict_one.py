@@ -2,6 +2,7 @@
 
 import datetime as dt
 import gc
+import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -85,6 +86,8 @@ def test_a_model_without_names_takes_x0_and_so_on_and_never_guesses():
 
 
 def test_an_unseen_category_is_warned_of_once(recwarn):
+    # Collecting another test's garbage may give these at any moment.
+    warnings.simplefilter("ignore", ResourceWarning)
     model = sw.BoostRegressor(n_estimators=2).fit(FRAME[["text"]], Y)
     assert model.predict_one({"text": "new"}) == model.predict_one({"text": "newer"})
     assert ["'new'" in str(warning.message) for warning in recwarn] == [True]

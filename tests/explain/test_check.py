@@ -97,6 +97,8 @@ def test_predict_warns_once_of_an_unseen_category_at_the_callers_line(model):
     new = TRAIN.assign(town="Derby", id="new")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # Collecting another test's garbage may give these at any moment.
+        warnings.simplefilter("ignore", ResourceWarning)
         model.predict(TRAIN.astype({"town": pd.CategoricalDtype(["Ayr", "Bath", "Cork", "Ely"])}))
         assert not caught
         np.testing.assert_array_equal(model.predict(new), model.predict(new))
