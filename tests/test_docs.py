@@ -67,7 +67,7 @@ def test_the_reference_has_every_public_name():
     for kind in (getattr(sw, name) for name in sw.__all__):
         if hasattr(kind, "fit"):
             names += kind().get_params()
-            names += [name for name in dir(kind) if "predict" in name and name[0] != "_"]
+            names += [name for name in dir(kind) if name.startswith(("predict", "staged"))]
     assert [name for name in names if not re.search(rf"[`. ]{name}[`(\n]", text)] == []
 
 
