@@ -144,6 +144,19 @@ def test_class_weights_do_not_distort_the_scores(shell):
     assert result["baseline"]["accuracy"] == pytest.approx(np.mean(y == "cheap"))
 
 
+def test_only_a_survival_model_is_scored_with_events(shell, prices):
+    write()
+    assert "not a survival model" in shell.mistake(f"evaluate {prices} t.csv --event garden")
+
+
+def test_columns_named_lower_and_upper_are_intervals_of_time(shell):
+    write(lower=TABLE["tax"], upper=2 * TABLE["tax"])
+    shell(f"{FIT} --task survival --loss aft --target lower --target upper")
+    y = {"lower": TABLE["tax"].to_numpy(), "upper": 2 * TABLE["tax"].to_numpy()}
+    expected = sw.BoostSurvival(loss="aft", n_estimators=5).fit(TABLE, y).predict(TABLE)
+    np.testing.assert_array_equal(shell.table("predict m.slope t.csv")["prediction"], expected)
+
+
 def test_an_undefined_score_is_null_in_json(shell):
     write(y=["a", "b"])
     shell(f"{FIT} --target y")
@@ -172,6 +185,7 @@ def test_rows_without_a_target_are_left_out_only_on_request(shell):
         ("--target price --monotone-constraints aria=1", "Did you mean 'area'"),
         ("--target price --task regression --class-weight balanced", "no meaning for regression"),
         ("--target price --task ranking", "--group"),
+        ("--target tax --target price --task survival", "the target's event must be 0 or 1"),
         ("--target price --n-bags 2", "--n-bags needs --additive"),
         ("--target price --additive --subsample 0.5", "no meaning with --additive"),
         ("--target price --monotone-constraints area=2", "must be -1, 0 or 1"),

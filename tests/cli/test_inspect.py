@@ -94,6 +94,19 @@ def test_an_export_that_cannot_be_made_is_one_line(shell, prices, monkeypatch, f
     assert [path.name for path in Path().iterdir()] == ["t.csv"]
 
 
+@pytest.mark.parametrize("package", ["onnx", "onnxruntime"])
+def test_an_export_names_the_extra_that_it_lacks(shell, prices, monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    message = shell.mistake(f"export {prices} m.onnx --verify t.csv")
+    assert message.endswith(f'needs {package}: pip install ".[onnx]"\n')
+
+
+def test_a_database_that_is_not_running_is_one_line(shell, prices, tmp_path):
+    flags = f"--format postgresql --verify t.csv --connection host={tmp_path}"
+    assert "not verified on PostgreSQL" in shell.mistake(f"export {prices} m.sql {flags}")
+    assert not Path("m.sql").exists()
+
+
 def test_a_lightgbm_model_serves_every_command(shell):
     lightgbm = pytest.importorskip("lightgbm")
     X = TABLE.select("area", "tax", "city").rename({"tax": "tax paid"}).to_pandas()

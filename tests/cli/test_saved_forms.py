@@ -104,6 +104,11 @@ SETTLED = {
     "currency": (respelled(area="${}".format), "row 2, column 'area'", "--unit '$'"),
     "unit": (respelled(area="{} m²".format), "row 2, column 'area'", "--unit m2"),
     "units row": (f"{HEADER}\n,,,m,,,,1\n{BODY}", "row 2, column 'area': 'm'", "--skip-row 2"),
+    "units of the target": (
+        f"{HEADER}\n,,,-,,,,EUR\n{BODY}",
+        "row 2, column 'price': 'EUR'",
+        "--skip-row 2",
+    ),
     "totals": (totals("Total"), "row 82 looks like totals", "--skip-row 82"),
     "bare totals": (totals(None), "row 82 looks like totals", "--skip-row 82"),
     "footnote": (CLEAN + "Source: a survey\n", "row 82 has 1 of", "--skip-row 82"),
@@ -141,6 +146,16 @@ def test_a_message_names_the_flag_that_gives_the_clean_result(shell, prices, tex
         assert cause in message
         assert flag in message
     assert_same_as_clean(shell, prices, "t.csv", flag)
+
+
+@pytest.mark.parametrize(
+    ("note", "price", "flags"), [("new", "1", ""), ("", "NA", ""), ("", "ask", "--missing ask")]
+)
+def test_a_first_row_without_inputs_may_still_be_data(shell, prices, note, price, flags):
+    rows = BODY.replace("\n", ",old\n")
+    Path("t.csv").write_text(f"{HEADER},note\n,,,,,,,{price},{note}\n{rows}", "utf-8")
+    expected = sw.load(prices).predict(pl.concat([TABLE.clear(1), TABLE]))
+    np.testing.assert_array_equal(shell.table(f"predict {prices} t.csv {flags}")[:, 0], expected)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

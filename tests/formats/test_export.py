@@ -85,6 +85,11 @@ def test_more_columns_of_categories_than_a_query_may_join(format, verify):
     assert verify(model, format, frame[:20]) < limit(format)
 
 
+def test_an_empty_cc_means_the_usual_compiler(verify, monkeypatch):
+    monkeypatch.setenv("CC", "")
+    assert verify(fitted("constant"), "c", NEW) < limit("c")
+
+
 def test_a_failed_verification_names_the_row_and_leaves_the_old_file(tmp_path, monkeypatch):
     model, convert, path = fitted("constant"), export.convert, tmp_path / "model.onnx"
     other = model.reweight(0, 1.001).model_

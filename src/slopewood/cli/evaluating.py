@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import slopewood as sw
 from slopewood.cli import scoring, terminal
 from slopewood.cli.examples import read_for
 from slopewood.cli.files import check_outputs, load_model
@@ -29,6 +30,8 @@ def run(
     names = {role: own for role, own in names.items() if own != ("",)}
     if "target" not in names:
         raise Mistake(f"{model} does not say which column it predicts; pass --target.")
+    if "event" in names and not isinstance(estimator, sw.BoostSurvival):
+        raise Mistake(f"--event has no meaning for {model}, which is not a survival model.")
     examples = read_for(estimator.model_, table, names, reading, roles.drop_unlabelled)
     with speaking_of_flags():
         scores = scoring.score(estimator, examples, metrics)

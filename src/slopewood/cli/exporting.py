@@ -23,7 +23,7 @@ def _naming_flags() -> Iterator[None]:
             re.sub(r"\bformat(?= must)|the format(?= ')", "--format", str(error))
         ) from None
     except ModuleNotFoundError as error:  # each format's library is optional
-        package = '".[onnx]"' if "onnx" in str(error.name) else error.name
+        package = ".[onnx]" if "onnx" in str(error.name) else error.name
         raise Mistake(f'this export needs {error.name}: pip install "{package}"') from None
 
 

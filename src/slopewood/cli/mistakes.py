@@ -49,6 +49,11 @@ def in_rows(path: object, rows: Any, targets: Sequence[str] = ()) -> Iterator[No
     try:
         yield
     except (DataError, ColumnTypeError) as error:
-        words = {"X": "the table", "y": f"the target {' and '.join(map(repr, targets))}".strip()}
-        words |= {"sample_weight": "the weight", "start_margin": "a start margin, from Python,"}
+        words = {
+            "X": "the table",
+            "y's": "the target's",
+            "y": f"the target {' and '.join(map(repr, targets))}".strip(),
+            "sample_weight": "the weight",
+            "start_margin": "a start margin, from Python,",
+        }
         raise Mistake(f"{path}: {reworded(str(error), rows, words)}") from None

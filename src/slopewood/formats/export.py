@@ -60,7 +60,7 @@ def convert(model: Model, format: str, suffix: str, connection: str | None) -> E
         return Exported(lightgbm_writer.to_bytes(model), lightgbm_writer.run)
     if format == "onnx":
         if not find_spec("onnx"):
-            raise ModuleNotFoundError("ONNX needs the extra: pip install '.[onnx]'")
+            raise ModuleNotFoundError("ONNX needs the extra: pip install '.[onnx]'", name="onnx")
         from slopewood.formats.onnx import model as onnx
 
         return Exported(onnx.to_bytes(model, has_predictions), onnx.run)

@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
-from slopewood.cli.tables import totals
+from slopewood.cli.tables import totals, units
 from slopewood.cli.tables.cells import Batch, Cells, Sheet
 from slopewood.cli.tables.columns import Convert, Meanings
 from slopewood.cli.tables.delimited import open_delimited
@@ -143,6 +143,9 @@ class Reader:
             name for name, (_, own) in columns.items() if own.kind is not Kind.NOTHING
         ]
         with self.naming_file():
+            if not self.is_typed:
+                used = [position for position, _ in columns.values()]
+                units.check_first_row(self.head, self.names, used, self._reading)
             for batch, is_last in self._marking_last():
                 may_be_totals = is_last and not self.is_typed
                 if may_be_totals:
