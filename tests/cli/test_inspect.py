@@ -38,7 +38,9 @@ def test_several_classes_each_have_their_values(shell):
     shell("explain m.slope t.csv -o why.parquet")
     found = pl.read_parquet("why.parquet").select("^.*:01234$").sum_horizontal()
     np.testing.assert_allclose(found, sw.load("m.slope").predict_margin(TABLE)[:, 1])
-    assert "10001" in shell("explain m.slope t.csv --row 3")
+    printed = shell("explain m.slope t.csv --row 3")
+    assert "10001" in printed
+    assert "The margin (log odds) in row 3" in printed
 
 
 def test_one_row_is_found_by_its_number_in_the_file(shell, prices):

@@ -2,16 +2,16 @@
 
 from slopewood.cli import terminal
 from slopewood.cli.mistakes import in_rows
-from slopewood.cli.streaming import Job, Stream
+from slopewood.cli.streaming import Job, OpenJob
 
 
 def run(job: Job, as_json: bool) -> bool:
     """Compare a table with the training data, and return whether nothing was found."""
-    stream = Stream(job)
-    whole = stream.whole()
+    opened = OpenJob(job)
+    whole = opened.whole()
     with in_rows(job.table, whole.rows):
-        result = stream.estimator.check(whole.frame).to_dict()
-    stream.conclude()
+        result = opened.estimator.check(whole.frame).to_dict()
+    opened.conclude()
     for finding in result["findings"]:
         finding["first_rows"] = whole.rows.gather(finding["first_rows"]).to_list()
     if as_json:

@@ -54,7 +54,8 @@ def connected(address: str) -> Iterator[Any]:
 
 def arguments_on(client: Any, examples: Examples) -> dict[str, Any]:
     """The arguments of `fit`, as one collection and names of its columns."""
-    roles, stream = examples.roles, examples.stream
+    roles = examples.roles
+    stream = examples.stream
     n_parts = _PARTITIONS_PER_WORKER * max(len(client.nthreads()), 1)
     if stream is None:  # each slice is sent on its own
         frame = examples.frame

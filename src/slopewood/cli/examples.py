@@ -107,12 +107,15 @@ class Examples:
         return in_rows(self.path, self.rows, self.roles["target"])
 
 
-def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
-    found = {role: reader.find(names, f"the {role}") for role, names in roles.items()}
-    positions = [position for own in found.values() for position in own]
+def _refuse_two_roles(reader: Reader, positions: list[int]) -> None:
     if len(set(positions)) < len(positions):
         name = reader.names[max(positions, key=positions.count)]
         raise Mistake(f"column {name!r} is given two roles.")
+
+
+def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
+    found = {role: reader.find(names, f"the {role}") for role, names in roles.items()}
+    _refuse_two_roles(reader, [position for own in found.values() for position in own])
     return found
 
 
@@ -138,8 +141,10 @@ def _labelled(examples: Examples, may_drop: bool) -> Examples:
     return replace(examples.where(~is_missing), notes=[*examples.notes, note])
 
 
-def _usable(reader: Reader, raw: Batch, dropped: list[int], notes: list[str]) -> list[int]:
+def _usable(reader: Reader, raw: Batch, dropped: list[int]) -> tuple[list[int], list[str]]:
+    """The positions of the columns to read, and notes on those without names."""
     positions = []
+    notes = []
     for position, name in enumerate(reader.names):
         if name and position not in dropped:
             positions.append(position)
@@ -147,28 +152,56 @@ def _usable(reader: Reader, raw: Batch, dropped: list[int], notes: list[str]) ->
             notes.append(f"Left out column {position + 1}, which has no name.")
     kept = [reader.names[position] for position in positions]
     reader.find(kept, "an input")  # which refuses repeated names
-    return positions
+    return positions, notes
 
 
-def _read_stream(
-    reader: Reader, forced: Mapping[int, Kind], positions: list[int], others: set[int]
-) -> tuple[Batch, Stream]:
+def _learn_stream(
+    reader: Reader, forced: Mapping[int, Kind], positions: list[int], with_roles: set[int]
+) -> tuple[pl.DataFrame, Stream]:
     """The columns that have roles, and the rest left on disk unless their cells need reading."""
-    stream, held = reader.lazy, dict[str, pl.Series]()
+    stream = reader.lazy
+    held: dict[str, pl.Series] = {}
     assert stream is not None
     rows = pl.int_range(1, len(stream) + 1, dtype=pl.UInt32, eager=True)
     n_notes = len(reader.meanings.notes)
     for position in positions:
-        name, head = reader.names[position], reader.cells(reader.head, position)
+        name = reader.names[position]
+        head = reader.cells(reader.head, position)
         is_as_stored = reader.meanings.learn(head, forced.get(position)) is head.values
-        if position in others or not is_as_stored:
-            del reader.meanings.notes[n_notes:]
+        if position in with_roles or not is_as_stored:
+            del reader.meanings.notes[n_notes:]  # the whole column will give them again
             whole = Batch(stream.column(name).to_frame(), rows)
             values = reader.meanings.learn(reader.cells(whole, position, 0), forced.get(position))
             stream = stream if is_as_stored else stream.holding(values.alias(name))
-            held |= {name: values} if position in others else {}
+            held |= {name: values} if position in with_roles else {}
         n_notes = len(reader.meanings.notes)
-    return Batch(pl.DataFrame(held), rows), stream
+    return pl.DataFrame(held), stream
+
+
+def _forced_kinds(reader: Reader, inputs: Inputs, groups: list[int]) -> dict[int, Kind]:
+    """The kinds that flags give to columns, by position."""
+    categories = reader.find(inputs.categories, "given to --categories")
+    numbers = reader.find(inputs.numbers, "given to --numbers")
+    _refuse_two_roles(reader, [*{*categories}, *{*numbers}])
+    return dict.fromkeys(numbers, Kind.NUMBERS) | dict.fromkeys(
+        categories + groups, Kind.CATEGORIES
+    )
+
+
+def _learn_columns(
+    reader: Reader, raw: Batch, forced: Mapping[int, Kind], positions: list[int]
+) -> pl.DataFrame:
+    frame = pl.DataFrame(
+        {
+            reader.names[i]: reader.meanings.learn(reader.cells(raw, i), forced.get(i))
+            for i in positions
+        }
+    )
+    if not reader.is_typed:
+        sums = totals.Sums()
+        sums.add(frame)
+        sums.check(frame, raw.rows[-1])
+    return frame
 
 
 def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> Examples:
@@ -176,37 +209,22 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
     named = [name for names in roles.by_role().values() for name in names]
     reader = Reader(path, [*named, *inputs.drop, *inputs.categories, *inputs.numbers], reading)
     found = _find_roles(reader, roles.by_role())
-    others = {position for own in found.values() for position in own}
+    with_roles = {position for own in found.values() for position in own}
     dropped = reader.find(inputs.drop, "given to --drop")
-    forced = dict.fromkeys(reader.find(inputs.categories, "given to --categories"), Kind.CATEGORIES)
-    numbers = reader.find(inputs.numbers, "given to --numbers")
-    for position in {*forced}.intersection(numbers) | {*forced, *numbers, *others}.intersection(
-        dropped
-    ):
-        raise Mistake(f"column {reader.names[position]!r} is given two roles.")
-    forced |= dict.fromkeys(numbers, Kind.NUMBERS)
-    forced |= dict.fromkeys(found.get("group", ()), Kind.CATEGORIES)
+    forced = _forced_kinds(reader, inputs, found.get("group", []))
+    _refuse_two_roles(reader, [*{*forced, *with_roles}, *{*dropped}])
     if reader.lazy is not None and reading.skip_row:
         raise Mistake("--skip-row has no meaning for a table that is streamed.")
     raw = reader.read_raw() if reader.lazy is None else reader.head
-    notes: list[str] = []
-    positions = _usable(reader, raw, dropped, notes)
-    if not (names := [reader.names[i] for i in positions if i not in others]):
+    positions, notes = _usable(reader, raw, dropped)
+    if not (names := [reader.names[i] for i in positions if i not in with_roles]):
         raise Mistake(f"{path}: the table has no column to predict from.")
+    stream = None
     with reader.naming_file():
-        if reader.lazy is not None:
-            raw, stream = _read_stream(reader, forced, positions, others)
-            frame = raw.frame
+        if reader.lazy is None:
+            frame = _learn_columns(reader, raw, forced, positions)
         else:
-            learned = {
-                reader.names[i]: reader.meanings.learn(reader.cells(raw, i), forced.get(i))
-                for i in positions
-            }
-            frame, stream = pl.DataFrame(learned), None
-        if not reader.is_typed:
-            sums = totals.Sums()
-            sums.add(frame)
-            sums.check(frame, raw.rows[-1])
+            frame, stream = _learn_stream(reader, forced, positions, with_roles)
     rows = raw.rows if stream is None else RowNumbers(len(stream))
     by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
     examples = Examples(path, frame, rows, names, by_role, reader.notes() + notes, stream)

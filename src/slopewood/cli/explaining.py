@@ -9,33 +9,25 @@ import polars as pl
 
 from slopewood.cli import terminal
 from slopewood.cli.mistakes import Mistake, in_rows
-from slopewood.cli.streaming import Job, Stream
+from slopewood.cli.streaming import Job, OpenJob
+from slopewood.cli.tables.cells import sampled
 from slopewood.cli.tables.writing import Frames, choose_writer
-from slopewood.model.model import Link
 
 _SAMPLE_ROWS = 2000
-_SCALES = {
-    Link.LOG: "log of the prediction",
-    Link.LOG_1P: "log of 1 + the prediction",
-    Link.LOGIT: "log-odds",
-    Link.SOFTMAX: "log-odds",
-}
 
 
-def scale_of(estimator: Any) -> str:
-    """What Shapley values add up to."""
-    model = estimator.model_
-    if model.distribution is not None:
-        return "margin"
-    return _SCALES.get(model.link, "prediction" if model.classes is None else "margin")
+def _margin_name(estimator: Any) -> str:
+    from slopewood.plot import canvas  # which imports matplotlib
+
+    return canvas.margin_name(estimator.model_.link)
 
 
-def _write_all(stream: Stream, write: Callable[[Frames], None]) -> dict[str, float]:
+def _write_all(opened: OpenJob, write: Callable[[Frames], None]) -> dict[str, float]:
     """Write every row's values, and return their mean sizes."""
     totals: dict[str, float] = defaultdict(float)
 
     def compute(X: pl.DataFrame) -> dict[str, Any]:
-        why = stream.estimator.explain(X)
+        why = opened.estimator.explain(X)
         for name, size in why.importance().items():
             totals[name] += size * len(X)
         values = np.atleast_3d(why.values)
@@ -47,13 +39,31 @@ def _write_all(stream: Stream, write: Callable[[Frames], None]) -> dict[str, flo
                 columns[f"shap_{name}{end}"] = values[:, place, output]
         return columns
 
-    write(stream.results(compute, "Explaining", is_printed=False))
+    write(opened.results(compute, "Explaining", is_printed=False))
     ranked = sorted(totals, key=totals.__getitem__, reverse=True)
-    return {name: totals[name] / stream.n_rows for name in ranked}
+    return {name: totals[name] / opened.n_rows for name in ranked}
 
 
-def _show_row(stream: Stream, job: Job, row: int, as_json: bool) -> None:
-    whole = stream.whole()
+def _row_lines(why: Any, cells: pl.DataFrame) -> list[tuple[str, ...]]:
+    """A table from the base to the margin, with the columns that add the most first."""
+    values = np.atleast_3d(why.values)[0]
+    base = np.ravel(why.base)
+    order = np.argsort(-np.abs(values).sum(axis=1), kind="stable")
+    shown, rest = np.split(order, [terminal.MOST_RANKED])
+    lines = [("base", "", base)]
+    for place in shown:
+        name = why.feature_names[place]
+        cell = cells[name][0]
+        text = cell if isinstance(cell, str) else why.cell_text(0, place)
+        lines.append((name, text, values[place]))
+    if len(rest):
+        lines.append((f"{len(rest):,} more", "", values[rest].sum(axis=0)))
+    lines.append(("total", "", base + values.sum(axis=0)))
+    return [(name, text, *map(terminal.figure, amounts)) for name, text, amounts in lines]
+
+
+def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
+    whole = opened.whole()
     chosen = whole.where(whole.rows == row)
     if chosen.rows.is_empty():
         raise Mistake(
@@ -61,35 +71,20 @@ def _show_row(stream: Stream, job: Job, row: int, as_json: bool) -> None:
             f"from {whole.rows[0]} to {whole.rows[-1]}."
         )
     with in_rows(job.table, chosen.rows):
-        why = stream.estimator.explain(chosen.frame)
-    stream.conclude()
-    values, base = np.atleast_3d(why.values)[0], np.ravel(why.base)
+        why = opened.estimator.explain(chosen.frame)
+    opened.conclude()
     if as_json:
         by_name = dict(zip(why.feature_names, why.values[0].tolist(), strict=True))
         result = {"row": row, "outputs": why.output_names, "base": why.base[0].tolist()}
         terminal.show_json(result | {"values": by_name})
         return
-    order = np.argsort(-np.abs(values).sum(axis=1), kind="stable")
-    shown, rest = order[: terminal.MOST_RANKED], order[terminal.MOST_RANKED :]
-    lines = [("base", "", base)]
-    for place in shown:
-        name = why.feature_names[place]
-        cell = chosen.frame[name][0]
-        lines.append(
-            (name, cell if isinstance(cell, str) else why.cell_text(0, place), values[place])
-        )
-    if len(rest):
-        lines.append((f"{len(rest):,} more", "", values[rest].sum(axis=0)))
-    lines.append(("total", "", base + values.sum(axis=0)))
-    heads = why.output_names if len(base) > 1 else ["adds"]
-    rows = [(name, cell, *map(terminal.figure, amounts)) for name, cell, amounts in lines]
-    of_class = (
-        f" of {why.output_names[0]}"
-        if len(base) == 1 and hasattr(stream.estimator, "classes_")
-        else ""
-    )
-    title = f"The {scale_of(stream.estimator)}{of_class} in row {row}"
-    terminal.show_table(title, ["column", "value", *heads], rows, "ll" + "r" * len(base))
+    heads = why.output_names if why.base.size > 1 else ["adds"]
+    margin = _margin_name(opened.estimator)
+    if why.base.size == 1 and hasattr(opened.estimator, "classes_"):
+        margin += f" of {why.output_names[0]}"
+    lines = _row_lines(why, chosen.frame)
+    align = "ll" + "r" * len(heads)
+    terminal.show_table(f"The {margin} in row {row}", ["column", "value", *heads], lines, align)
 
 
 def run(job: Job, row: int | None, as_json: bool) -> None:
@@ -99,29 +94,25 @@ def run(job: Job, row: int | None, as_json: bool) -> None:
     if job.keep and not job.output:
         raise Mistake("--keep needs -o.")
     write = choose_writer(job.output)
-    stream = Stream(job)
+    opened = OpenJob(job)
     if row is not None:
-        _show_row(stream, job, row, as_json)
+        _show_row(opened, job, row, as_json)
         return
     if job.output:
-        sizes = _write_all(stream, write)
-        n_rows = n_explained = stream.n_rows
+        sizes = _write_all(opened, write)
+        n_rows = n_explained = opened.n_rows
     else:
-        whole = stream.whole()
+        whole = opened.whole()
         n_rows = len(whole.rows)
         sample = whole.where(sampled(n_rows, _SAMPLE_ROWS))
         n_explained = len(sample.rows)
         with in_rows(job.table, sample.rows):
-            sizes = stream.estimator.explain(sample.frame).importance()
-    stream.conclude()
+            sizes = opened.estimator.explain(sample.frame).importance()
+    opened.conclude()
     if as_json:
         terminal.show_json({"rows": n_rows, "explained_rows": n_explained, "importance": sizes})
         return
     among = f"{n_explained:,} of the " if n_explained < n_rows else ""
-    title = f"How far each column moves the {scale_of(stream.estimator)}, in {among}{n_rows:,} rows"
+    margin = _margin_name(opened.estimator)
+    title = f"How far each column moves the {margin}, in {among}{n_rows:,} rows"
     terminal.show_ranking(title, "mean |Shapley value|", sizes, terminal.figure)
-
-
-def sampled(n_rows: int, most: int) -> pl.Series:
-    """Which rows are in a fixed random sample."""
-    return pl.Series(np.random.default_rng(0).permutation(n_rows) < most)

@@ -8,7 +8,7 @@ from pathlib import Path
 from slopewood.cli import terminal
 from slopewood.cli.files import check_outputs, load_model
 from slopewood.cli.mistakes import Mistake, in_rows
-from slopewood.cli.streaming import Job, Stream
+from slopewood.cli.streaming import Job, OpenJob
 from slopewood.cli.tables.options import Reading
 from slopewood.errors import ModelFileError, ParameterError
 from slopewood.formats.export import choose_format
@@ -50,11 +50,11 @@ def run(
             load_model(model, None).export(output, format)
         summary = f"Wrote {output}"
     else:
-        stream = Stream(Job(model, verify, None, [], None, reading))
-        whole = stream.whole()
+        opened = OpenJob(Job(model, verify, None, [], None, reading))
+        whole = opened.whole()
         with _naming_flags(), in_rows(verify, whole.rows):
-            worst = stream.estimator.export(output, format, whole.frame, connection)
-        stream.conclude()
+            worst = opened.estimator.export(output, format, whole.frame, connection)
+        opened.conclude()
         result |= {"verified_rows": len(whole.rows), "largest_error": worst}
         summary = (
             f"Wrote {output}. On {len(whole.rows):,} rows, its largest error is {worst:.1e} of the "

@@ -87,7 +87,8 @@ def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, A
     """Have the library check everything, and choose the rows that a trial fit may not see."""
     given = examples.arguments()
     if examples.stream is not None:
-        given["X"], share = examples.X.source(), min(share, _MOST_STREAMED_SCORES / len(examples))
+        given["X"] = examples.X.source()
+        share = min(share, _MOST_STREAMED_SCORES / len(examples))
     with examples.pointing_at_rows():
         estimator._check_fit(False, "group" in examples.roles and estimator._uses_group(False))
         model, loss, train = estimator._learn(
@@ -106,7 +107,7 @@ def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, A
     return model, is_held
 
 
-def _fit(estimator: Any, examples: Examples, time_share: float, is_trial: bool, client: Any) -> Any:
+def _fit(estimator: Any, examples: Examples, client: Any, time_share: float, is_trial: bool) -> Any:
     is_shown = bool(estimator.verbose)
     fitted = copy(estimator).set_params(verbose=False)
     if limit := getattr(estimator, "time_limit", None):
@@ -152,6 +153,50 @@ def _show(fitted: Any, scores: scoring.Scores | None, facts: dict[str, Any], as_
     terminal.show_ranking("Top columns", "share of gain", shares, "{:.1%}".format)
 
 
+def _plan(
+    request: Request, estimator: Any, examples: Examples
+) -> tuple[Schema, Array, Examples | None]:
+    """The columns as the library reads them, the rows to hold out, and any table to test on."""
+    if examples.stream is not None and not (request.share or request.test):
+        # The fit will check every row, and a cluster's are not to be read here.
+        head = open_source(next(batches_of(examples.X, BATCH_CELLS)))
+        return Table.learn(head, None).schema, np.zeros(0, bool), None
+    blank, is_held = _prepare(estimator, examples, request.share)
+    tested = None
+    if request.test:
+        may_drop = request.roles.drop_unlabelled
+        tested = read_for(blank, request.test, examples.roles, request.reading, may_drop)
+    return blank.schema, is_held, tested
+
+
+def _fit_and_score(
+    request: Request, task: Task, estimator: Any, examples: Examples, output: Path, client: Any
+) -> tuple[Any, scoring.Scores | None]:
+    """The saved estimator, and its trial's scores or its own on the test table."""
+    schema, is_held, tested = _plan(request, estimator, examples)
+    _announce(examples, task, schema)
+    start = time.perf_counter()
+    trial = None
+    if is_held.sum() >= _LEAST_HELD_OUT:
+        tested = examples.where(is_held).loaded()
+        trial = _fit(estimator, examples.where(~is_held), client, _TRIAL_TIME_SHARE, is_trial=True)
+    elif request.share:
+        terminal.tell("There are too few rows to hold some out, so there are no scores.")
+    time_share = 1 - _TRIAL_TIME_SHARE if trial else 1
+    fitted = _fit(estimator, examples, client, time_share, is_trial=False)
+    fitted.save(output)
+    n_trees = fitted.model_.ensemble.n_trees
+    terminal.tell(f"Saved {output}: {n_trees:,} trees, in {time.perf_counter() - start:.1f} s")
+    # Held-out rows may have categories that the trial, but not the saved model, has not seen.
+    with warnings.catch_warnings(action="ignore") if trial else nullcontext():
+        scores = None if tested is None else scoring.score(trial or fitted, tested)
+        if request.report:
+            from slopewood.cli.report import sections
+
+            sections.write(request.report, output, fitted, examples, scores)
+    return fitted, scores
+
+
 def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
     """Fit to every row and save; the scores are of a trial fit that did not see its test rows."""
     output = _check(request)
@@ -162,36 +207,13 @@ def run(request: Request, settings: Mapping[str, Any], as_json: bool) -> None:
     joined = cluster.connected(request.scheduler) if request.scheduler else nullcontext()
     with speaking_of_flags(), joined as client:
         estimator = make_estimator(task, examples, settings)
-        tested, is_held = None, np.zeros(0, bool)
-        if examples.stream is None or request.share or request.test:
-            blank, is_held = _prepare(estimator, examples, request.share)
-            schema = blank.schema
-        else:  # the fit will check every row, and a cluster's are not to be read here
-            schema = Table.learn(
-                open_source(next(batches_of(examples.X, BATCH_CELLS))), None
-            ).schema
-        if request.test:
-            may_drop = request.roles.drop_unlabelled
-            tested = read_for(blank, request.test, examples.roles, request.reading, may_drop)
-        _announce(examples, task, schema)
-        start = time.perf_counter()
-        trial = None
-        if is_held.sum() >= _LEAST_HELD_OUT:
-            tested = examples.where(is_held).loaded()
-            trial = _fit(estimator, examples.where(~is_held), _TRIAL_TIME_SHARE, True, client)
-        elif request.share:
-            terminal.tell("There are too few rows to hold some out, so there are no scores.")
-        fitted = _fit(estimator, examples, 1 - _TRIAL_TIME_SHARE if trial else 1, False, client)
-        fitted.save(output)
-        n_trees = fitted.model_.ensemble.n_trees
-        terminal.tell(f"Saved {output}: {n_trees:,} trees, in {time.perf_counter() - start:.1f} s")
-        # Held-out rows may have categories that the trial, but not the saved model, has not seen.
-        with warnings.catch_warnings(action="ignore") if trial else nullcontext():
-            scores = None if tested is None else scoring.score(trial or fitted, tested)
-            if request.report:
-                from slopewood.cli.report import sections
-
-                sections.write(request.report, output, fitted, examples, scores)
-    facts = {"model": output, "task": task.name, "target": examples.roles["target"]}
-    kinds = {name: fitted.model_.schema.column(i).kind for i, name in enumerate(examples.inputs)}
-    _show(fitted, scores, facts | {"rows": len(examples), "columns": kinds}, as_json)
+        fitted, scores = _fit_and_score(request, task, estimator, examples, output, client)
+    schema = fitted.model_.schema
+    facts = {
+        "model": output,
+        "task": task.name,
+        "target": examples.roles["target"],
+        "rows": len(examples),
+        "columns": {name: schema.column(i).kind for i, name in enumerate(examples.inputs)},
+    }
+    _show(fitted, scores, facts, as_json)

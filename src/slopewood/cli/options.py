@@ -45,7 +45,8 @@ class Group:
 
 def _from_field(declared: Field[Any], section: str) -> inspect.Parameter:
     kind: Any = declared.type
-    default, meaning = declared.default, declared.metadata["meaning"]
+    default = declared.default
+    meaning = declared.metadata["meaning"]
     if default == ():
         kind = list[kind.__args__[0]] | None
         default = None

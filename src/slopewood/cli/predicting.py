@@ -11,7 +11,7 @@ from slopewood.cli import terminal
 from slopewood.cli.files import has_intervals
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.settings import speaking_of_flags
-from slopewood.cli.streaming import Job, Stream
+from slopewood.cli.streaming import Job, OpenJob
 from slopewood.cli.tables.writing import choose_writer
 
 
@@ -52,7 +52,8 @@ def _columns(
 
 
 def _classify(estimator: Any, X: pl.DataFrame) -> dict[str, Any]:
-    chances, model = estimator.predict_proba(X), estimator.model_
+    chances = estimator.predict_proba(X)
+    model = estimator.model_
     labels = model.classes.tolist()
     classes = pl.Series(labels, strict=False)
     if len(labels) == 2 and model.ensemble.n_outputs > 1:
@@ -87,14 +88,14 @@ def run(job: Job, level: float | None, as_json: bool) -> None:
     if level is not None and not 0 < level < 1:
         raise Mistake(f"--interval must be above 0 and below 1, such as 0.9; got {level}.")
     write = choose_writer(job.output, as_json)
-    stream = Stream(job)
-    if level is not None and not has_intervals(stream.estimator):
+    opened = OpenJob(job)
+    if level is not None and not has_intervals(opened.estimator):
         raise Mistake(
             f"--interval needs a model that was fitted with --intervals; {job.model} was not."
         )
-    compute = partial(_predict, stream.estimator, level)
+    compute = partial(_predict, opened.estimator, level)
     with speaking_of_flags():
-        write(stream.results(compute, "Predicting", is_printed=not job.output))
-    stream.conclude()
+        write(opened.results(compute, "Predicting", is_printed=not job.output))
+    opened.conclude()
     if as_json and job.output:
-        terminal.show_json({"output": job.output, "rows": stream.n_rows, "columns": stream.columns})
+        terminal.show_json({"output": job.output, "rows": opened.n_rows, "columns": opened.columns})

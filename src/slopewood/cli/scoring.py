@@ -107,7 +107,8 @@ def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Sc
     estimator = copy(estimator)
     if hasattr(estimator, "class_weight"):
         estimator.class_weight = None  # it steers the fit, and would distort the accuracy
-    model, given = estimator.model_, examples.arguments()
+    model = estimator.model_
+    given = examples.arguments()
     with examples.pointing_at_rows():
         loss, read = estimator._read_examples(
             model, None, given["X"], given["y"], given["sample_weight"], None, given["group"]

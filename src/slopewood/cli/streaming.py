@@ -13,7 +13,7 @@ from slopewood.cli.files import check_outputs, find_inputs, input_names, load_mo
 from slopewood.cli.mistakes import Mistake, in_rows
 from slopewood.cli.tables.cells import Batch
 from slopewood.cli.tables.options import Reading
-from slopewood.cli.tables.reader import Reader, Rows
+from slopewood.cli.tables.reader import Converted, Reader
 
 Item = TypeVar("Item")
 Compute = Callable[[pl.DataFrame], Mapping[str, Any]]  # from inputs to the output's columns
@@ -41,35 +41,35 @@ def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
             item = following.result()
 
 
-class Stream:
-    """An opened job."""
+class OpenJob:
+    """A job whose model is loaded, and whose table has the columns that it needs."""
 
     def __init__(self, job: Job) -> None:
         check_outputs([job.output], [job.model, job.table])
         self._job = job
         self.estimator = load_model(job.model, job.n_jobs)
         schema = self.estimator.model_.schema
-        self.reader = Reader(job.table, [*input_names(schema), *job.keep], job.reading)
-        self._kept = self.reader.find([*dict.fromkeys(job.keep)], "given to --keep")
-        self._inputs = find_inputs(self.reader, schema, self._kept)
+        self._reader = Reader(job.table, [*input_names(schema), *job.keep], job.reading)
+        self._kept = self._reader.find([*dict.fromkeys(job.keep)], "given to --keep")
+        self._inputs = find_inputs(self._reader, schema, self._kept)
         self.n_rows = 0
         self.columns: list[str] = []
 
     def whole(self) -> Batch:
         """The model's columns, all at once."""
-        return self.reader.read(self._inputs)
+        return self._reader.read(self._inputs)
 
-    def _batches(self) -> Iterator[Rows]:
-        batches = self.reader.stream(self._inputs)
+    def _batches(self) -> Iterator[Converted]:
+        batches = self._reader.stream(self._inputs)
         return batches if self._job.n_jobs == 1 else _one_ahead(batches)
 
     def results(self, compute: Compute, label: str, is_printed: bool) -> Iterator[pl.DataFrame]:
         """The kept columns and the computed ones."""
         with terminal.progress(label, "rows", not is_printed) as advance:
-            for rows in self._batches():
-                with in_rows(self._job.table, rows.raw.rows):
-                    computed = compute(rows.frame)
-                kept = {self.reader.names[i]: rows.raw.frame.to_series(i) for i in self._kept}
+            for batch in self._batches():
+                with in_rows(self._job.table, batch.raw.rows):
+                    computed = compute(batch.frame)
+                kept = {self._reader.names[i]: batch.raw.frame.to_series(i) for i in self._kept}
                 for name in kept.keys() & computed.keys():
                     raise Mistake(f"--keep {name!r} has the name of a column of the result.")
                 result = pl.DataFrame({**kept, **computed})
@@ -80,6 +80,6 @@ class Stream:
 
     def conclude(self) -> None:
         """Say what was read and written."""
-        terminal.tell(*self.reader.notes())
+        terminal.tell(*self._reader.notes())
         if self._job.output:
             terminal.tell(f"Wrote {self.n_rows:,} rows to {self._job.output}")

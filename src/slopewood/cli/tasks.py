@@ -49,9 +49,8 @@ def _takes(estimator: str, name: str, value: Any) -> bool:
 def _is_numbering(target: pl.Series) -> bool:
     """Whether numbers look like names of classes: two, or a few that begin at 0 or 1."""
     values, counts = np.unique(target.to_numpy().astype(float), return_counts=True)
-    if (values != values.round()).any() or not 2 <= len(values) <= max(
-        2, len(target) // _ROWS_PER_CLASS
-    ):
+    most_classes = max(2, len(target) // _ROWS_PER_CLASS)
+    if (values != values.round()).any() or not 2 <= len(values) <= most_classes:
         return False
     # Counts of rare events also begin at 0, but each is much rarer than the one before.
     is_count = values[0] == 0 and len(values) > 3 and (2 * counts[1:] <= counts[:-1] + 1).all()

@@ -114,7 +114,8 @@ def verify(exported: Exported, model: Model, table: Table, expected: Floats) -> 
     """The largest error as a share of the spread, given the model's margins (outputs, rows)."""
     if not table.n_rows:
         raise DataError("verify has no rows.")
-    outputs, expected = exported.run(exported.contents, model, table), expected.T
+    outputs = exported.run(exported.contents, model, table)
+    expected = expected.T
     found = np.asarray(outputs.margins, np.float64).reshape(expected.shape)
     with np.errstate(invalid="ignore"):  # no exposure is a margin of minus infinity
         errors = np.where(found == expected, 0.0, np.abs(found - expected))

@@ -8,7 +8,6 @@ import uuid
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -77,18 +76,17 @@ def _sizes(arrays: dict[str, Array]) -> dict[str, int]:
     return {name: array.size for name, array in arrays.items()}
 
 
-def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
-    """A model and its estimator's description, as a file's contents."""
-    schema, arrays = model.schema, {name: getattr(model.ensemble, name) for name in _PARTS}
+def _model_arrays(model: Model) -> dict[str, Array]:
+    arrays = {name: getattr(model.ensemble, name) for name in _PARTS}
     for name, dtype in _LOOKUP_PARTS.items():
-        arrays[name] = np.concatenate(
-            [np.empty(0, dtype), *(getattr(d, name) for d in schema.derived)]
-        )
-    profile = schema.profile or Profile(np.empty(0, SPAN), np.empty(0))
-    arrays |= {name: getattr(profile, name) for name in _PROFILE_PARTS}
-    bands = [*map(_band_arrays, model.calibration.bands)] if model.calibration else []
-    description = {
-        "estimator": estimator,
+        tables = (getattr(derived, name) for derived in model.schema.derived)
+        arrays[name] = np.concatenate([np.empty(0, dtype), *tables])
+    profile = model.schema.profile or Profile(np.empty(0, SPAN), np.empty(0))
+    return arrays | {name: getattr(profile, name) for name in _PROFILE_PARTS}
+
+
+def _describe_schema(schema: Schema) -> dict[str, Any]:
+    return {
         "n_columns": schema.n_columns,
         "names": schema.names,
         "encoded": [[j, c.kind.name, c.origin, c.categories] for j, c in schema.encoded.items()],
@@ -100,6 +98,16 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         "offset": schema.offset,
         "exposure": schema.exposure,
         "needs_dense": schema.needs_dense,
+    }
+
+
+def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
+    """A model and its estimator's description, as a file's contents."""
+    arrays = _model_arrays(model)
+    bands = [*map(_band_arrays, model.calibration.bands)] if model.calibration else []
+    description = {
+        "estimator": estimator,
+        **_describe_schema(model.schema),
         "link": model.link.name,
         "n_levels": model.n_levels,
         "classes": None if model.classes is None else _describe_classes(model.classes),
@@ -172,7 +180,8 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
         raise ModelFileError(f"the file is {'truncated' if surplus < 0 else 'too long'}.")
     _check_sizes(header_size, body_size)
     file.seek(_PREFIX.size)
-    header, body = file.read(header_size), file.read(body_size)
+    header = file.read(header_size)
+    body = file.read(body_size)
     require(zlib.crc32(body, zlib.crc32(header)) == checksum, "the checksum does not match")
     try:
         description = json.loads(header)
@@ -227,26 +236,17 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
     parts = _PARTS | _LOOKUP_PARTS | _PROFILE_PARTS
     arrays, offset = _read_arrays(parts, description["sizes"], body, 0)
     bands = _parse_bands(description["bands"], body, offset)
-    classes, needs_start = description["classes"], description["needs_start_margin"]
-    require(type(needs_start) is bool, "a bad flag")
-    labels = None if classes is None else _parse_classes(classes["dtype"], classes["labels"])
+    for flag in "needs_start_margin", "needs_dense", "monotone_bands":
+        require(type(description[flag]) is bool, "a bad flag")
     require(_is_count(description["n_levels"], 2**31), "bad levels")
-    schema = _parse_schema(description, arrays.pop("keys"), arrays.pop("values"))
-    profile = Profile(arrays.pop("spans"), arrays.pop("deciles").reshape(-1, N_DECILES))
-    require(type(description["needs_dense"]) is bool, "a bad flag")
-    schema = replace(
-        schema,
-        profile=profile if len(profile.spans) else None,
-        needs_dense=description["needs_dense"],
-    )
-    ensemble = Ensemble(**arrays)
-    require(type(description["monotone_bands"]) is bool, "a bad flag")
     require(isinstance(description["distribution"], str | None), "a bad distribution")
+    ensemble = Ensemble(**{name: arrays[name] for name in _PARTS})
+    classes = description["classes"]
     return Model(
-        schema,
+        _parse_schema(description, arrays),
         ensemble,
-        labels,
-        needs_start,
+        None if classes is None else _parse_classes(classes["dtype"], classes["labels"]),
+        description["needs_start_margin"],
         Link[description["link"]],
         description["n_levels"],
         description["distribution"],
@@ -261,36 +261,51 @@ def _parse_labels(labels: Any) -> tuple[Any, ...]:
     return tuple(labels)
 
 
-def _parse_schema(description: dict[str, Any], keys: Array, values: Array) -> Schema:
-    n_columns, names, encoded = description["n_columns"], description["names"], {}
-    require(_is_count(n_columns, 2**31 - 1) and n_columns > 0, "a bad number of columns")
-    if names is not None:
-        names = _parse_labels(names)
-        require(len(names) == n_columns and all(type(n) is str for n in names), "bad names")
-    for index, kind, origin, categories in description["encoded"]:
-        require(_is_count(index, n_columns - 1) and _is_count(abs(origin), 2**64), "a bad column")
-        encoded[index] = Column(Kind[kind], _parse_labels(categories), origin)
-    derived, start = [], 0
-    for operation, sources, size, default, statistic in description["derived"]:
+def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ...]:
+    derived = []
+    start = 0
+    for operation, sources, size, default, statistic in listed:
         counts = [_is_count(number, 2**31) for number in (*sources, size, statistic)]
         require(all(counts) and type(default) is float, "a bad derived column")
         table = keys[start : start + size], values[start : start + size]
         derived.append(Derived(Operation[operation], tuple(sources), *table, default, statistic))
         start += size
-    unsplit, roles = (
-        frozenset(description["unsplit"]),
-        (description["offset"], description["exposure"]),
+    require(start == len(keys), "a bad derived column")
+    return tuple(derived)
+
+
+def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Schema:
+    n_columns = description["n_columns"]
+    require(_is_count(n_columns, 2**31 - 1) and n_columns > 0, "a bad number of columns")
+    if (names := description["names"]) is not None:
+        names = _parse_labels(names)
+        require(len(names) == n_columns and all(type(n) is str for n in names), "bad names")
+    encoded = {}
+    for index, kind, origin, categories in description["encoded"]:
+        require(_is_count(index, n_columns - 1) and _is_count(abs(origin), 2**64), "a bad column")
+        encoded[index] = Column(Kind[kind], _parse_labels(categories), origin)
+    unsplit = frozenset(description["unsplit"])
+    roles = {role: description[role] for role in ("offset", "exposure")}
+    listed = [*unsplit, *(index for index in roles.values() if index is not None)]
+    require(all(_is_count(index, n_columns - 1) for index in listed), "a bad column")
+    profile = Profile(arrays["spans"], arrays["deciles"].reshape(-1, N_DECILES))
+    return Schema(
+        n_columns,
+        names,
+        encoded,
+        _parse_derived(description["derived"], arrays["keys"], arrays["values"]),
+        unsplit,
+        **roles,
+        profile=profile if len(profile.spans) else None,
+        needs_dense=description["needs_dense"],
     )
-    listed = [*unsplit, *(role for role in roles if role is not None)]
-    require(start == len(keys) and all(_is_count(j, n_columns - 1) for j in listed), "a bad column")
-    return Schema(n_columns, names, encoded, tuple(derived), unsplit, *roles)
 
 
 def _parse_classes(code: str, labels: Any) -> Array:
-    require(
-        type(code) is str and code.lstrip("<>|")[0] in "biufUSOMm" and "," not in code, "bad labels"
-    )
-    dtype, labels = np.dtype(code), _parse_labels(labels)
+    is_plain = type(code) is str and code.lstrip("<>|")[0] in "biufUSOMm" and "," not in code
+    require(is_plain, "bad labels")
+    dtype = np.dtype(code)
+    labels = _parse_labels(labels)
     require(dtype.itemsize * len(labels) <= MOST_HEADER_BYTES, "bad labels")
     if dtype.kind == "S":
         labels = tuple(label.encode("latin-1") for label in labels)

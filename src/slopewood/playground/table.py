@@ -161,12 +161,27 @@ def read_table(content: bytes) -> Table:
     rows = _parse(lines, n_above)
     header_line = min(rows)
     names = rows.pop(header_line)
+    _check_header(names, header_line)
+    _pad_rows(rows, names, header_line)
+    has_title = any(line.strip() for line in lines[:n_above])
+    return Table(
+        names=[name or f"column {i + 1}" for i, name in enumerate(names)],
+        rows=rows,
+        notes=[f"Read from the header on line {header_line} onward."] if has_title else [],
+    )
+
+
+def _check_header(names: list[str], line: int) -> None:
     if len(names) < 3:
-        raise InputError(f"Line {header_line} should name three columns; it names {len(names)}.")
+        raise InputError(f"Line {line} should name three columns; it names {len(names)}.")
     if len(names) > MOST_COLUMNS:
         raise InputError(f"The file is over the limit of {MOST_COLUMNS} columns.")
     if sum(_is_number(name) for name in names) > len(names) / 2:
-        raise InputError(f"Line {header_line} holds numbers. Add a header that names the columns.")
+        raise InputError(f"Line {line} holds numbers. Add a header that names the columns.")
+
+
+def _pad_rows(rows: dict[int, list[str]], names: list[str], header_line: int) -> None:
+    """A row may differ from the header in length only by empty cells."""
     for line, row in rows.items():
         if any(names[len(row) :]) or any(row[len(names) :]):
             raise InputError(
@@ -174,12 +189,6 @@ def read_table(content: bytes) -> Table:
                 f"has {len(names)}."
             )
         row += [""] * (len(names) - len(row))
-    has_title = any(line.strip() for line in lines[:n_above])
-    return Table(
-        names=[name or f"column {i + 1}" for i, name in enumerate(names)],
-        rows=rows,
-        notes=[f"Read from the header on line {header_line} onward."] if has_title else [],
-    )
 
 
 def _could_be_header(line: str) -> bool:

@@ -15,13 +15,12 @@ import slopewood as sw
 from slopewood import plot
 from slopewood.cli import scoring
 from slopewood.cli.examples import Examples
-from slopewood.cli.explaining import sampled, scale_of
 from slopewood.cli.files import has_intervals
 from slopewood.cli.options import flag_of
 from slopewood.cli.predicting import label_text
 from slopewood.cli.report import markup
 from slopewood.cli.settings import SETTINGS
-from slopewood.cli.tables.cells import present
+from slopewood.cli.tables.cells import present, sampled
 from slopewood.errors import DataError, ParameterError
 from slopewood.formats import native
 from slopewood.model.schema import Kind
@@ -45,7 +44,8 @@ def _drawn(description: str, draw: Callable[..., Axes], *arguments: Any, **optio
 
 def _against_truth(estimator: Any, examples: Examples) -> Axes:
     shown = examples.where(sampled(len(examples), _DRAWN_ROWS))
-    predicted, target = estimator.predict(shown.X), shown.targets[0]
+    predicted = estimator.predict(shown.X)
+    target = shown.targets[0]
     truth = target.cast(pl.Float64).to_numpy()
     ax = canvas.new_axes(None, 5.0, 4.8)
     ends = min(predicted.min(), truth.min()), max(predicted.max(), truth.max())
@@ -59,7 +59,8 @@ def _against_truth(estimator: Any, examples: Examples) -> Axes:
 
 def _confusions(estimator: Any, examples: Examples) -> str:
     labels = estimator.classes_.tolist()
-    truth, predicted = examples.targets[0].to_numpy(), estimator.predict(examples.X)
+    truth = examples.targets[0].to_numpy()
+    predicted = estimator.predict(examples.X)
     rows = [
         [label_text(own), *(f"{np.sum(predicted[truth == own] == guess):,}" for guess in labels)]
         for own in labels
@@ -69,7 +70,9 @@ def _confusions(estimator: Any, examples: Examples) -> str:
 
 
 def _diagnostics(estimator: Any, examples: Examples) -> Iterator[str]:
-    model, X, y = estimator.model_, examples.X, examples.arguments()["y"]
+    model = estimator.model_
+    X = examples.X
+    y = examples.arguments()["y"]
     has_one_target = len(examples.targets) == 1
     if model.classes is not None and has_one_target and len(model.classes) <= _MOST_CLASSES:
         yield _confusions(estimator, examples)
@@ -101,9 +104,8 @@ def _scores(scores: scoring.Scores, estimator: Any) -> Iterator[str]:
 def _drivers(estimator: Any, examples: Examples) -> Iterator[str]:
     X = examples.where(sampled(len(examples), _EXPLAINED_ROWS)).loaded().X
     why = estimator.explain(X)
-    remark = (
-        f"Shapley values of {len(X):,} rows: what each column adds to the {scale_of(estimator)}."
-    )
+    margin = canvas.margin_name(why.link)
+    remark = f"Shapley values of {len(X):,} rows: what each column adds to the {margin}."
     parts = [
         _drawn("Importance of the columns", plot.importance, why),
         _drawn("Each row's Shapley values", plot.beeswarm, why),
@@ -136,7 +138,8 @@ def _describe(column: pl.Series, kind: Kind) -> list[str]:
 
 
 def _columns(estimator: Any, examples: Examples) -> str:
-    schema, shares = estimator.model_.schema, scoring.shares_of_gain(estimator)
+    schema = estimator.model_.schema
+    shares = scoring.shares_of_gain(estimator)
     kinds = {name: schema.column(index).kind for index, name in enumerate(examples.inputs)}
     rows = [
         [*_describe(examples.column(name), kinds[name]), f"{share:.1%}"]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from shlex import quote
 
+import numpy as np
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
@@ -74,6 +75,11 @@ class Sheet:
     separator: str | None = None
     is_typed: bool = False  # whether the format itself says what each column holds
     stream: Stream | None = None  # the same rows, if training is not to hold them all
+
+
+def sampled(n_rows: int, most: int) -> pl.Series:
+    """Which rows are in a fixed random sample."""
+    return pl.Series(np.random.default_rng(0).permutation(n_rows) < most)
 
 
 def present(values: pl.Series) -> pl.Series:

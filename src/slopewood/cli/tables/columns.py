@@ -47,7 +47,8 @@ class Meanings:
     """Reads the columns of one file, whose first rows show its decimal mark and date order."""
 
     def __init__(self, sheet: Sheet, first: Batch, reading: Reading) -> None:
-        self._reading, self._is_typed = reading, sheet.is_typed
+        self._reading = reading
+        self._is_typed = sheet.is_typed
         self.notes: list[str] = []
         text = first.frame.select(pl.selectors.string())
         head = text.head(max(10, _SAMPLE_CELLS // max(text.width, 1)))

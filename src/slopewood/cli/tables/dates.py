@@ -95,7 +95,9 @@ class Dates:
     """Reads one column's batches, which may mix spellings but not orders of day and month."""
 
     def __init__(self, reading: Reading, usual: str | None, remedies: Sequence[str] = ()) -> None:
-        self._reading, self._usual, self._remedies = reading, usual, remedies
+        self._reading = reading
+        self._usual = usual
+        self._remedies = remedies
         self._order = reading.dates
         self._formats: list[str] = []
         self._is_zoned = False

@@ -90,7 +90,8 @@ class _Parser:
     """Splits blocks into cells of text."""
 
     def __init__(self, separator: str, names: list[str], reading: Reading) -> None:
-        self._separator, self._reading = separator, reading
+        self._separator = separator
+        self._reading = reading
         self._schema = {str(position): pl.String for position in range(len(names))}
         self._n_named = max((i + 1 for i, name in enumerate(names) if name.strip()), default=1)
 
@@ -102,7 +103,8 @@ class _Parser:
 
     def _parse_regular(self, block: bytes) -> pl.DataFrame | None:
         """polars is fast, but it pads short rows and cannot say which row is wrong."""
-        separator, has_quotes = self._separator, b'"' in block
+        separator = self._separator
+        has_quotes = b'"' in block
         if has_quotes and f'{separator} "'.encode() in block:
             return None
         header = (separator.join(self._schema) + "\n").encode()
@@ -165,7 +167,8 @@ def _read(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Any
         for _ in range(n_above):
             next(above)
         start = sum(map(len, first.splitlines(keepends=True)[: above.line_num]))
-        parser, row = _Parser(separator, names, reading), n_above + 1
+        parser = _Parser(separator, names, reading)
+        row = n_above + 1
         # Each batch costs time for each column, so a wide table's batches are larger.
         n_joined = min(1 + len(names) // _COLUMNS_PER_BLOCK, _MOST_JOINED_BLOCKS)
         blocks = chain([first[start:]], blocks)

@@ -77,7 +77,9 @@ class Numbers:
     """Reads one column's batches. True and false are 1 and 0."""
 
     def __init__(self, reading: Reading, marks: Marks, remedies: Sequence[str] = ()) -> None:
-        self._reading, self._marks, self._remedies = reading, marks, remedies
+        self._reading = reading
+        self._marks = marks
+        self._remedies = remedies
         self._mark: str | None = None
 
     def __call__(self, cells: Cells) -> pl.Series:

@@ -18,4 +18,6 @@ def open_parquet(path: Path) -> Sheet:
     """Read the names."""
     stream = streams.open_parquet(path)
     is_streamed = path.is_dir() or stream.is_large
-    return Sheet(stream.columns, _batches(stream), None, True, stream if is_streamed else None)
+    return Sheet(
+        stream.columns, _batches(stream), is_typed=True, stream=stream if is_streamed else None
+    )

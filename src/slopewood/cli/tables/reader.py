@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
+from slopewood.cli.options import flag_of
 from slopewood.cli.tables import totals, units
 from slopewood.cli.tables.cells import Batch, Cells, Sheet
 from slopewood.cli.tables.columns import Convert, Meanings
@@ -25,7 +26,7 @@ _LAYOUT_FLAGS = {"separator", "encoding", "pad_rows", "header", "sheet"}
 def _refuse_flags(reading: Reading, idle: Collection[str], form: str) -> None:
     for field in fields(reading):
         if field.name in idle and getattr(reading, field.name) is not field.default:
-            raise Mistake(f"--{field.name.replace('_', '-')} has no meaning for {form}.")
+            raise Mistake(f"{flag_of(field.name)} has no meaning for {form}.")
 
 
 def _open(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
@@ -45,7 +46,7 @@ def _open(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
 
 
 @dataclass(frozen=True)
-class Rows:
+class Converted:
     """Columns as the library takes them, beside the cells that they were read from."""
 
     frame: pl.DataFrame
@@ -56,18 +57,20 @@ class Reader:
     """One pass through a file. The `wanted` names show which row is the header."""
 
     def __init__(self, path: Path, wanted: Collection[str], reading: Reading) -> None:
-        self._path, self._reading = path, reading
+        self._path = path
+        self._reading = reading
         self._n_empty = 0
         self._unfilled: list[str] = []
         self._converters: dict[str, Convert] = {}
         with self.naming_file():
             self._sheet = _open(path, wanted, reading)
             self._batches = self._filled_batches()
-            self._first = next(self._batches, None)
-            if self._first is None:
+            if (head := next(self._batches, None)) is None:
                 raise Mistake("the table has column names, but no rows.")
-            self.meanings = Meanings(self._sheet, self._first, reading)
-        self.is_typed, self.lazy, self.head = self._sheet.is_typed, self._sheet.stream, self._first
+            self.meanings = Meanings(self._sheet, head, reading)
+        self.head = head
+        self.is_typed = self._sheet.is_typed
+        self.lazy = self._sheet.stream
         self.names = [name if self.is_typed else name.strip() for name in self._sheet.names]
 
     @contextmanager
@@ -108,7 +111,7 @@ class Reader:
             raise Mistake(f"--skip-row {min(unmet)} is not one of the rows of data.")
 
     def _marking_last(self) -> Iterator[tuple[Batch, bool]]:
-        batch, self._first = self._first, None
+        batch: Batch | None = self.head
         while batch is not None:
             following = next(self._batches, None)
             yield batch, following is None
@@ -116,7 +119,8 @@ class Reader:
 
     def cells(self, batch: Batch, position: int, place: int | None = None) -> Cells:
         """One of the file's columns, which a batch may have at another `place`."""
-        name, place = self.names[position], position if place is None else place
+        name = self.names[position]
+        place = position if place is None else place
         values = batch.frame.to_series(place).alias("")  # polars reads some names as patterns
         if values.dtype.is_nested() or values.dtype == pl.Binary:
             raise Mistake(
@@ -136,7 +140,7 @@ class Reader:
                 totals.check_label(whole, ())
         return whole
 
-    def stream(self, columns: Mapping[str, tuple[int, Column]]) -> Iterator[Rows]:
+    def stream(self, columns: Mapping[str, tuple[int, Column]]) -> Iterator[Converted]:
         """Batches in which each name's column, at its position, is read as it was in training."""
         sums = totals.Sums()
         self._unfilled = [
@@ -158,11 +162,11 @@ class Reader:
                 sums.add(frame)
                 if may_be_totals:
                     sums.check(frame, batch.rows[-1])
-                yield Rows(frame, batch)
+                yield Converted(frame, batch)
 
     def read(self, columns: Mapping[str, tuple[int, Column]]) -> Batch:
         """All of `stream` at once."""
-        parts = [(rows.frame, rows.raw.rows) for rows in self.stream(columns)]
+        parts = [(batch.frame, batch.raw.rows) for batch in self.stream(columns)]
         frame = pl.concat([frame for frame, _ in parts], how="vertical_relaxed")
         return Batch(frame, pl.concat([rows for _, rows in parts], rechunk=True))
 

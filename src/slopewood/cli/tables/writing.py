@@ -71,7 +71,8 @@ def _write_workbook(frames: Frames, file: BinaryIO) -> None:
     options = {"strings_to_formulas": False, "strings_to_urls": False, "nan_inf_to_errors": True}
     options |= {"constant_memory": True, "remove_timezone": True}
     with Workbook(file, options | {"default_date_format": "yyyy-mm-dd hh:mm:ss"}) as book:
-        sheet, n_rows = book.add_worksheet(), 0
+        sheet = book.add_worksheet()
+        n_rows = 0
         # Otherwise "{=...}" would still become an array formula.
         sheet.add_write_handler(str, lambda own, *cell: own.write_string(*cell))
         for frame in frames:

@@ -1,6 +1,6 @@
 """A model as one C99 file: constant tables, and a few loops that read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from importlib.resources import files
 from string import Template
 
@@ -68,7 +68,8 @@ def _table(kind: str, name: str, items: Iterable[object]) -> str:
 
 def _own_column(schema: Schema, index: int, tables: list[str]) -> str:
     """The expression for a column as trees see it. What it looks things up in joins `tables`."""
-    column, cell = schema.column(index), cell_of(schema, index)
+    column = schema.column(index)
+    cell = cell_of(schema, index)
     member = _MEMBERS[cell]
     given = f"row[{index}].{member}"
     if column.kind is Kind.NOTHING:
@@ -92,7 +93,8 @@ def _derived_column(schema: Schema, index: int, place: dict[int, str], tables: l
         key = "0"
         for source in sources:
             key = f"add_code({key}, {source})"
-        size, default = len(derived.keys), _number(derived.default)
+        size = len(derived.keys)
+        default = _number(derived.default)
         return f"look_up({key}, keys{index}, values{index}, {size}, {default})"
     if derived.operation in SYMBOLS:
         return f" {SYMBOLS[derived.operation]} ".join(sources)
@@ -111,7 +113,8 @@ def _offset(schema: Schema, place: dict[int, str]) -> str:
 
 
 def _tree_tables(ensemble: Ensemble) -> dict[str, str]:
-    nodes, terms = flat_nodes(ensemble), ensemble.terms
+    nodes = flat_nodes(ensemble)
+    terms = ensemble.terms
     is_test = nodes["left"] > 0
     has_terms = ~is_test & (nodes["size"] > 0)
     slopes = [
@@ -134,37 +137,43 @@ def _tree_tables(ensemble: Ensemble) -> dict[str, str]:
     }
 
 
-def _functions(model: Model, has_predictions: bool) -> list[str]:
-    """The parts of the template that follow the margins."""
-    if not has_predictions:
-        return []
-    if model.classes is None:
-        return ["link", "regressor"]
-    return ["classifier"] if model.link is Link.IDENTITY else ["classifier", "link", "chances"]
+def _template(model: Model, has_predictions: bool) -> Template:
+    """The parts of model.c.in that a model needs."""
+    wanted = ["margins"]
+    if has_predictions and model.classes is None:
+        wanted += ["link", "regressor"]
+    elif has_predictions:
+        wanted += (
+            ["classifier"] if model.link is Link.IDENTITY else ["classifier", "link", "chances"]
+        )
+    _, *marked = files("slopewood.formats.c").joinpath("model.c.in").read_text().split("//@ ")
+    parts = dict(part.split("\n", 1) for part in marked)
+    return Template("".join(parts[name] for name in wanted))
+
+
+def _column_comments(schema: Schema) -> Iterator[str]:
+    for index in range(schema.n_columns) if schema.names else sorted(schema.encoded):
+        cell = cell_of(schema, index)
+        unit = ", in microseconds" if cell is Cell.TIME else ""
+        yield f" *   [{index}].{_MEMBERS[cell]}: {_text(schema.name(index))}{unit}\n"
 
 
 def to_bytes(model: Model, has_predictions: bool) -> bytes:
     """The file's contents."""
     schema, ensemble = model.schema, model.ensemble
     used = sorted({*own_columns(model), *tree_columns(ensemble)})
-    place, tables, statements = {j: f"x[{i}]" for i, j in enumerate(used)}, list[str](), []
+    place = {index: f"x[{position}]" for position, index in enumerate(used)}
+    tables: list[str] = []
+    statements = []
     for index in used:
         if index < schema.n_columns:
             statements.append(f"{place[index]} = {_own_column(schema, index, tables)};")
         else:
             statements.append(f"{place[index]} = {_derived_column(schema, index, place, tables)};")
-    described = range(schema.n_columns) if schema.names else sorted(schema.encoded)
     labels = [] if model.classes is None else class_labels(model)
-    _, *marked = files("slopewood.formats.c").joinpath("model.c.in").read_text().split("//@ ")
-    parts = dict(part.split("\n", 1) for part in marked)
-    source = "".join(parts[name] for name in ["margins", *_functions(model, has_predictions)])
-    filled = Template(source).substitute(
+    filled = _template(model, has_predictions).substitute(
         _tree_tables(narrowed(ensemble, used)),
-        columns="".join(
-            f" *   [{j}].{_MEMBERS[cell_of(schema, j)]}: {_text(schema.name(j))}"
-            f"{', in microseconds' * (cell_of(schema, j) is Cell.TIME)}\n"
-            for j in described
-        ),
+        columns="".join(_column_comments(schema)),
         n_columns=schema.n_columns,
         n_outputs=ensemble.n_outputs,
         n_trees=ensemble.n_trees,

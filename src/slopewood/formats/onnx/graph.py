@@ -55,7 +55,8 @@ class Graph:
     """Nodes and constants. Their names begin with a prefix that no column's name has."""
 
     def __init__(self, prefix: str, numbers: Iterator[int] | None = None) -> None:
-        self._prefix, self._numbers = prefix, numbers or count()
+        self._prefix = prefix
+        self._numbers = numbers or count()
         self._nodes: list[NodeProto] = []
         self._constants: list[TensorProto] = []
         self._inputs: list[ValueInfoProto] = []

@@ -58,7 +58,8 @@ def _declare_inputs(graph: Graph, schema: Schema, used: list[int]) -> dict[int, 
         return {j: graph.add("Gather", matrix, j, axis=1) for j in used}
     inputs = {}
     for index in range(schema.n_columns):
-        cell, name = cell_of(schema, index), schema.name(index)
+        cell = cell_of(schema, index)
+        name = schema.name(index)
         if not name or name in _OUTPUTS:
             raise cannot_hold("ONNX", f"a column named {name!r}")
         missing = {Cell.NUMBER: "NaN", Cell.TEXT: repr(_missing_texts(schema.column(index))[0])}
@@ -79,7 +80,8 @@ def _look_up(given: Tensor, keys: Array, values: Any, default: float) -> Tensor:
 
 
 def _codes(given: Tensor, column: Column, cell: Cell) -> Tensor:
-    graph, n_known = given.graph, len(column.categories)
+    graph = given.graph
+    n_known = len(column.categories)
     if cell is Cell.NUMBER:
         codes = _look_up(given, np.array(column.categories, np.float64), range(n_known), n_known)
         return graph.add("Where", graph.add("IsNaN", given), np.nan, codes)
@@ -108,7 +110,8 @@ def _own_column(given: Tensor, column: Column, cell: Cell) -> Tensor:
 
 
 def _derived_column(derived: Derived, schema: Schema, sources: list[Tensor]) -> Tensor:
-    graph, first = sources[0].graph, sources[0]
+    graph = sources[0].graph
+    first = sources[0]
     if derived.operation in LOOKUPS:
         key, *others = ((source + 1).filled(0.0).cast(INT64) for source in sources)
         for other in others:
@@ -123,7 +126,9 @@ def _derived_column(derived: Derived, schema: Schema, sources: list[Tensor]) -> 
 
 
 def _margins(graph: Graph, model: Model) -> Tensor:
-    schema, own, used = model.schema, own_columns(model), tree_columns(model.ensemble)
+    schema = model.schema
+    own = own_columns(model)
+    used = tree_columns(model.ensemble)
     inputs = _declare_inputs(graph, schema, own or [0])
     columns = {j: _own_column(inputs[j], schema.column(j), cell_of(schema, j)) for j in own}
     for index in used:
@@ -148,7 +153,8 @@ def _margins(graph: Graph, model: Model) -> Tensor:
 
 
 def _linked(margins: Tensor, model: Model) -> Tensor:
-    graph, n_outputs = margins.graph, model.ensemble.n_outputs
+    graph = margins.graph
+    n_outputs = model.ensemble.n_outputs
     if model.n_levels > 1:
         levels = margins.reshaped(-1, model.n_levels)
         ordered = graph.add("TopK", levels, [model.n_levels], largest=0, n_outputs=2)
@@ -172,7 +178,8 @@ def _output(name: str, values: Tensor, kind: int, width: int) -> None:
 
 
 def _predictions(margins: Tensor, model: Model) -> None:
-    graph, width = margins.graph, model.ensemble.n_outputs
+    graph = margins.graph
+    width = model.ensemble.n_outputs
     if model.classes is None:
         _output("prediction", _linked(margins, model), DOUBLE, width)
         return
@@ -215,7 +222,8 @@ def run(contents: bytes, model: Model, table: Table) -> Outputs:
     """Run the file in onnxruntime."""
     import onnxruntime
 
-    schema, feed = model.schema, {}
+    schema = model.schema
+    feed = {}
     for index, column in enumerate(raw_columns(table, [*range(schema.n_columns)])):
         if column.dtype == object:
             column[[cell is None for cell in column]] = _missing_texts(schema.column(index))[0]

@@ -17,7 +17,8 @@ def _tree_node(
     graph: Graph, cells: Tensor, ensemble: Ensemble, targets: Ints, weights: Floats
 ) -> Tensor:
     """For each target, the sum of its trees' weights, which are given by node."""
-    nodes, tree = flat_nodes(ensemble), tree_of_nodes(ensemble)
+    nodes = flat_nodes(ensemble)
+    tree = tree_of_nodes(ensemble)
     is_leaf = nodes["left"] == 0
     # A list of categories becomes a chain of equality tests that share their true child.
     is_list = ~is_leaf & (nodes["size"] > 0)
@@ -59,10 +60,11 @@ def _by_output(outputs: Ints, n_outputs: int) -> Floats:
 
 
 def _constant_trees(
-    graph: Graph, cells: Tensor, ensemble: Ensemble, outputs: Ints, n: int
+    graph: Graph, cells: Tensor, ensemble: Ensemble, outputs: Ints, n_outputs: int
 ) -> Tensor:
     """The node's sums are float32, so they are centred and scaled to be near 1."""
-    nodes, tree = ensemble.nodes, tree_of_nodes(ensemble)
+    nodes = ensemble.nodes
+    tree = tree_of_nodes(ensemble)
     is_leaf = nodes["left"] == 0
     centres = np.bincount(tree, is_leaf * nodes["value"]) / np.bincount(tree, is_leaf)
     weights = is_leaf * (nodes["value"] - centres[tree])
@@ -71,8 +73,8 @@ def _constant_trees(
     np.maximum.at(scales, targets[tree], np.abs(weights))
     scales[scales == 0] = 1.0
     totals = _tree_node(graph, cells, ensemble, targets, weights / scales[targets[tree]])
-    spread = graph.add("MatMul", totals, scales[:, None] * _by_output(present, n))
-    return spread + np.bincount(outputs, centres, n)
+    spread = graph.add("MatMul", totals, scales[:, None] * _by_output(present, n_outputs))
+    return spread + np.bincount(outputs, centres, n_outputs)
 
 
 def _terms(graph: Graph, values: Tensor, fields: dict[str, Tensor | Array]) -> Tensor:
@@ -82,8 +84,10 @@ def _terms(graph: Graph, values: Tensor, fields: dict[str, Tensor | Array]) -> T
 
 def _linear_block(graph: Graph, cells: Tensor, ensemble: Ensemble, zeros_column: int) -> Tensor:
     """Each tree's output, as (rows, trees). The tree node only finds the leaves."""
-    is_leaf, tree = ensemble.nodes["left"] == 0, tree_of_nodes(ensemble)
-    leaves, before = ensemble.nodes[is_leaf], np.cumsum(is_leaf) - is_leaf
+    is_leaf = ensemble.nodes["left"] == 0
+    tree = tree_of_nodes(ensemble)
+    leaves = ensemble.nodes[is_leaf]
+    before = np.cumsum(is_leaf) - is_leaf
     firsts = before[ensemble.starts[:-1, 0]].astype(np.float64)
     found = _tree_node(graph, cells, ensemble, np.arange(ensemble.n_trees), before - firsts[tree])
     found = (found + firsts).cast(INT64)
@@ -102,7 +106,12 @@ def _linear_block(graph: Graph, cells: Tensor, ensemble: Ensemble, zeros_column:
 
 
 def _linear_trees(
-    graph: Graph, cells: Tensor, ensemble: Ensemble, outputs: Ints, n: int, zeros_column: int
+    graph: Graph,
+    cells: Tensor,
+    ensemble: Ensemble,
+    outputs: Ints,
+    n_outputs: int,
+    zeros_column: int,
 ) -> Tensor:
     """A loop over blocks of rows, as all rows' terms at once would not fit in memory."""
     most_terms = int(ensemble.nodes["size"][ensemble.nodes["left"] == 0].max())
@@ -117,28 +126,34 @@ def _linear_trees(
     blocks = graph.add("Reshape", padded, graph.add("Concat", n_blocks, size, [-1], axis=0))
     body = graph.inner()
     each = _linear_block(body, body.input(DOUBLE, [None, None]), ensemble, zeros_column)
-    body.output(body.add("MatMul", each, _by_output(outputs, n)), DOUBLE, [None, n])
+    body.output(body.add("MatMul", each, _by_output(outputs, n_outputs)), DOUBLE, [None, n_outputs])
     totals = graph.add("Scan", blocks, body=body.finish("linear leaves"), num_scan_inputs=1)
-    return graph.add("Slice", totals.reshaped(-1, n), [0], n_rows, [0])
+    return graph.add("Slice", totals.reshaped(-1, n_outputs), [0], n_rows, [0])
 
 
-def _lines(graph: Graph, cells: Tensor, ensemble: Ensemble, outputs: Ints, n: int) -> Tensor:
+def _lines(
+    graph: Graph, cells: Tensor, ensemble: Ensemble, outputs: Ints, n_outputs: int
+) -> Tensor:
     terms = ensemble.terms
     values = graph.add("Gather", cells, terms["column"], axis=1)
     products = _terms(graph, values, {name: terms[name] for name in terms.dtype.names})
-    owners = _by_output(outputs.repeat(ensemble.nodes["size"]), n)
-    intercepts = np.bincount(outputs, ensemble.nodes["intercept"], n)
+    owners = _by_output(outputs.repeat(ensemble.nodes["size"]), n_outputs)
+    intercepts = np.bincount(outputs, ensemble.nodes["intercept"], n_outputs)
     return graph.add("MatMul", products.filled(0.0), owners) + intercepts
 
 
 def add_trees(margins: Tensor, cells: Tensor, ensemble: Ensemble, zeros_column: int) -> Tensor:
     """Margins (rows, outputs) with the trees' outputs added."""
-    graph, n = margins.graph, ensemble.n_outputs
-    outputs, has_terms = np.arange(ensemble.n_trees) % n, np.diff(ensemble.starts[:, 2]) > 0
+    graph = margins.graph
+    n_outputs = ensemble.n_outputs
+    outputs = np.arange(ensemble.n_trees) % n_outputs
+    has_terms = np.diff(ensemble.starts[:, 2]) > 0
     if (kept := ~has_terms).any():
-        margins += _constant_trees(graph, cells, ensemble.only(kept), outputs[kept], n)
+        margins += _constant_trees(graph, cells, ensemble.only(kept), outputs[kept], n_outputs)
     if (kept := has_terms & ensemble.is_line).any():
-        margins += _lines(graph, cells, ensemble.only(kept), outputs[kept], n)
+        margins += _lines(graph, cells, ensemble.only(kept), outputs[kept], n_outputs)
     if (kept := has_terms & ~ensemble.is_line).any():
-        margins += _linear_trees(graph, cells, ensemble.only(kept), outputs[kept], n, zeros_column)
+        margins += _linear_trees(
+            graph, cells, ensemble.only(kept), outputs[kept], n_outputs, zeros_column
+        )
     return margins

@@ -95,7 +95,8 @@ def _frame_labels(lists: list[list[Label]], seen: list[_Seen]) -> dict[int, Sequ
     They are the categorical columns, and also any ordered ones, which were fitted as numbers.
     """
     require(all(type(labels) is list for labels in lists), "bad categories")
-    sizes, columns = [*map(len, lists)], range(len(seen))
+    sizes = [*map(len, lists)]
+    columns = range(len(seen))
     rules: list[Callable[[int, int], bool]] = [
         lambda j, size: seen[j].may_be(size) and seen[j].is_categorical,
         lambda j, size: (
@@ -124,7 +125,8 @@ def _category_lists(
     fields: Fields, chosen: Array, positions: Floats, builder: Builder
 ) -> dict[int, Array]:
     words = _list(fields, "cat_threshold", np.uint32).astype("<u4")
-    bounds, lists = 32 * _list(fields, "cat_boundaries", np.int32).astype(np.int64), {}
+    bounds = 32 * _list(fields, "cat_boundaries", np.int32).astype(np.int64)
+    lists = {}
     builder.spend(int(np.bitwise_count(words).sum()))
     bits = np.unpackbits(words.view(np.uint8), bitorder="little")
     require(np.diff(bounds, prepend=0) >= 0, "a stray list")
@@ -139,9 +141,11 @@ def _add_terms(listed: Listed, fields: Fields, n_leaves: int, values: Floats) ->
     columns = _list(fields, "leaf_features", np.int32, sizes.sum())
     require(sizes >= 0, "a list of negative length")
     terms = np.zeros(len(columns), TERM)
-    terms["column"], terms["slope"] = columns, _list(fields, "leaf_coeff", float, len(terms))
+    terms["column"] = columns
+    terms["slope"] = _list(fields, "leaf_coeff", float, len(terms))
     terms["low"], terms["high"] = -np.inf, np.inf
-    constants, leaves = _list(fields, "leaf_const", float, n_leaves), slice(n_leaves - 1, None)
+    constants = _list(fields, "leaf_const", float, n_leaves)
+    leaves = slice(n_leaves - 1, None)
     listed.nodes["intercept"][leaves] = constants * (sizes > 0)
     values[leaves] = np.where(sizes > 0, values[leaves], constants)
     listed.terms = dict(enumerate(np.split(terms, sizes.cumsum()[:-1]), n_leaves - 1))
@@ -153,7 +157,9 @@ class _Trees:
     def __init__(
         self, builder: Builder, labels: dict[int, Sequence[Label]], n_columns: int
     ) -> None:
-        self._builder, self._labels, self._n_columns = builder, labels, n_columns
+        self._builder = builder
+        self._labels = labels
+        self._n_columns = n_columns
         self.nonzero: dict[int, int] = {}  # each one's position, by its source
 
     def add(self, fields: Fields, output: int) -> None:
@@ -189,10 +195,16 @@ class _Trees:
         tests["column"] = _list(fields, "split_feature", np.int32, n_tests)
         self._check_columns(tests["column"])
         tests["gain"] = _list(fields, "split_gain", float, n_tests)
+        self._read_conditions(listed, fields, n_tests)
+
+    def _read_conditions(self, listed: Listed, fields: Fields, n_tests: int) -> None:
+        """Which values go right. Children change places where only the opposite can be said."""
+        tests: Records = listed.nodes[:n_tests]
         kinds = _list(fields, "decision_type", np.int8, n_tests)
         thresholds = _list(fields, "threshold", float, n_tests)
         tests["threshold"] = _boundaries(thresholds)
-        is_zero_left, has_list = thresholds >= 0, kinds & CATEGORICAL > 0
+        is_zero_left = thresholds >= 0
+        has_list = kinds & CATEGORICAL > 0
         has_default = kinds & (ZERO_IS_MISSING | NAN_IS_MISSING) > 0
         tests["missing_left"] = np.where(has_default, kinds & DEFAULT_LEFT > 0, is_zero_left)
         moves_zero = (
@@ -236,6 +248,15 @@ def _task(objective: str) -> tuple[Task, float]:
     return _TASKS[name], float(dict(own.partition(":")[::2] for own in options).get("sigmoid", 1))
 
 
+def _params(task: Task, tail: str) -> dict[str, float]:
+    if task.loss not in _PARAMS:
+        return {}
+    theirs, ours = _PARAMS[task.loss]
+    value = float(_setting(tail, theirs) or 0)
+    # Both lie strictly between two whole numbers here, while LightGBM allows an end.
+    return {ours: value} if value % 1 else {}
+
+
 def _with_baseline(model: Model, factor: float) -> Model:
     """Scale the trees, and take the starting value out of the first round."""
     ensemble = replace(model.ensemble.scaled(factor), rates=model.ensemble.rates)
@@ -257,8 +278,10 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     head, *blocks = body.split("\nTree=")
     header = _fields(head)
     task, factor = _task(header.get("objective") or "custom")
-    n_columns, n_outputs = int(header["max_feature_idx"]) + 1, int(header["num_tree_per_iteration"])
-    names, infos = header["feature_names"].split(" "), header["feature_infos"].split()
+    n_columns = int(header["max_feature_idx"]) + 1
+    n_outputs = int(header["num_tree_per_iteration"])
+    names = header["feature_names"].split(" ")
+    infos = header["feature_infos"].split()
     require(len(names) == len(infos) == n_columns, "bad names")
     declared = set(_setting(tail, "categorical_feature").split(","))
     seen = [_Seen.of(info, str(j) in declared) for j, info in enumerate(infos)]
@@ -277,6 +300,4 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     if "average_output" in header and blocks:
         factor *= n_outputs / len(blocks)
     model = _with_baseline(builder.model(schema, np.zeros(n_outputs), task), factor)
-    theirs, ours = _PARAMS.get(task.loss, ("", ""))
-    value = float(_setting(tail, theirs) or 0) if theirs else 0
-    return described(task, model, **({ours: value} if value % 1 else {}))
+    return described(task, model, **_params(task, tail))

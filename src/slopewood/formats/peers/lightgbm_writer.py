@@ -39,7 +39,8 @@ def _lines(fields: dict[str, Any]) -> str:
 
 
 def _refuse_slopes(model: Model) -> None:
-    schema, terms = model.schema, model.ensemble.terms
+    schema = model.schema
+    terms = model.ensemble.terms
     if np.isfinite([terms["low"], terms["high"]]).any():
         raise cannot_hold(_PEER, "slopes that are clamped to a range (see linear_guard)")
     if len(terms) and model.ensemble.is_line.any():
@@ -58,7 +59,8 @@ def _thresholds(model: Model, tests: Records, is_numeric: Any) -> Floats:
 
 
 def _slopes(tree: PlainTree, leaves: Records) -> dict[str, Any]:
-    terms, owners = tree.terms, np.arange(len(leaves)).repeat(leaves["size"])
+    terms = tree.terms
+    owners = np.arange(len(leaves)).repeat(leaves["size"])
     shifts = np.bincount(owners, terms["slope"] * terms["centre"], len(leaves))
     return {
         "leaf_const": linear_intercepts(leaves) - shifts,
@@ -68,35 +70,41 @@ def _slopes(tree: PlainTree, leaves: Records) -> dict[str, Any]:
     }
 
 
-def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
-    """A tree's block. Columns whose unseen categories change sides join `moved`."""
+def _category_words(goes_left: Array) -> Array:
+    """A set of codes, as the bits of 32-bit words."""
+    bits = np.append(goes_left, np.zeros(32 - len(goes_left) % 32, bool))
+    return np.packbits(bits, bitorder="little").view("<u4")
+
+
+def _tests(model: Model, tree: PlainTree, moved: set[int]) -> tuple[dict[str, Any], list[Array]]:
+    """The fields of a tree's tests, and their sets of categories."""
     is_test = tree.nodes["left"] > 0
-    tests, leaves = tree.nodes[is_test], tree.nodes[~is_test]
+    tests = tree.nodes[is_test]
     ids = np.where(is_test, is_test.cumsum() - 1, -(~is_test).cumsum())
     children = ids[[tests["left"], tests["left"] + 1]]
+    of_categories = ids[[*tree.choices]]
     # No threshold there sends minus infinity right, but one keeps every number on the left.
     is_turned = tests["threshold"] == -np.inf
-    is_turned[ids[[*tree.choices]]] = False
+    is_turned[of_categories] = False
     children[:, is_turned] = children[::-1, is_turned]
     kinds = np.where(tree.misses_zero[is_test], ZERO_IS_MISSING, NAN_IS_MISSING)
     kinds += DEFAULT_LEFT * (tests["missing_left"] != is_turned)
-    kinds[ids[[*tree.choices]]] = CATEGORICAL + NAN_IS_MISSING
+    kinds[of_categories] = CATEGORICAL + NAN_IS_MISSING
     thresholds = _thresholds(model, tests, kinds & CATEGORICAL == 0)
-    words: list[Array] = []
     thresholds[is_turned] = np.inf
-    for node, (goes_right, is_unseen_right) in tree.choices.items():
+    words: list[Array] = []
+    for test, (goes_right, is_unseen_right) in zip(
+        of_categories, tree.choices.values(), strict=True
+    ):
         # The listed categories go left, and missing ones always right.
-        test, is_missing_right = ids[node], not tree.nodes["missing_left"][node]
-        bits = np.append(goes_right != is_missing_right, np.zeros(32 - len(goes_right) % 32, bool))
+        is_missing_right = not tests["missing_left"][test]
         thresholds[test] = len(words)
-        words.append(np.packbits(bits, bitorder="little").view("<u4"))
+        words.append(_category_words(goes_right != is_missing_right))
         if not is_missing_right:
             children[:, test] = children[::-1, test]
         if is_unseen_right != is_missing_right:
             moved.add(tests["column"][test])
     fields = {
-        "num_leaves": len(leaves),
-        "num_cat": len(words),
         "split_feature": tests["column"],
         "split_gain": tests["gain"],
         "threshold": thresholds,
@@ -104,6 +112,15 @@ def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
         "left_child": children[0],
         "right_child": children[1],
     }
+    return fields, words
+
+
+def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
+    """A tree's block. Columns whose unseen categories change sides join `moved`."""
+    is_test = tree.nodes["left"] > 0
+    tests, leaves = tree.nodes[is_test], tree.nodes[~is_test]
+    of_tests, words = _tests(model, tree, moved)
+    fields = {"num_leaves": len(leaves), "num_cat": len(words), **of_tests}
     for name, part in ("leaf", leaves), ("internal", tests):
         counts = np.where(part["n_rows"] > 0, part["n_rows"], np.ceil(part["hess_sum"]))
         fields[f"{name}_value"] = part["value"]
@@ -144,7 +161,9 @@ def _warn_of_moved(names: Iterable[str]) -> None:
 
 def to_bytes(model: Model) -> bytes:
     """The file's contents."""
-    schema, n_outputs, labels = model.schema, model.ensemble.n_outputs, peer_labels(model.schema)
+    schema = model.schema
+    n_outputs = model.ensemble.n_outputs
+    labels = peer_labels(model.schema)
     _refuse_slopes(model)
     refuse_extras(model, _PEER)
     moved: set[int] = set()
@@ -180,7 +199,8 @@ def run(contents: bytes, model: Model, table: Table) -> Outputs:
     """Predict with LightGBM."""
     import lightgbm
 
-    booster, rows = lightgbm.Booster(model_str=contents.decode()), peer_matrix(model, table)
+    booster = lightgbm.Booster(model_str=contents.decode())
+    rows = peer_matrix(model, table)
     return Outputs(
         np.asarray(booster.predict(rows, raw_score=True)), np.asarray(booster.predict(rows))
     )

@@ -54,14 +54,16 @@ def _breadth_first(children: list[list[int]]) -> list[int]:
 
 def _fill_tests(nodes: Records) -> None:
     """Give each test the mean of its leaves, and their weight if it has none."""
-    values, weights = nodes["value"].tolist(), nodes["hess_sum"].tolist()
+    values = nodes["value"].tolist()
+    weights = nodes["hess_sum"].tolist()
     for index, left in reversed(list(enumerate(nodes["left"].tolist()))):
         if left:
             total = weights[left] + weights[left + 1]
             share = min(max(0.0, weights[left] / total), 1.0) if total > 0 else 0.5
             values[index] = share * values[left] + (1 - share) * values[left + 1]
             weights[index] = weights[index] or total
-    nodes["value"], nodes["hess_sum"] = values, weights
+    nodes["value"] = values
+    nodes["hess_sum"] = weights
 
 
 class Builder:
@@ -71,7 +73,9 @@ class Builder:
         require(n_outputs > 0, "no outputs")
         check_limit(n_outputs, MOST_TREES, "outputs")
         self._outputs: list[list[Tree]] = [[] for _ in range(n_outputs)]
-        self._labels, self._n_trees, self._n_entries = labels, 0, 0
+        self._labels = labels
+        self._n_trees = 0
+        self._n_entries = 0
         self._codes: dict[int, set[int]] = {}  # of the columns whose categories have no names
 
     def spend(self, n_entries: int) -> None:
@@ -146,7 +150,8 @@ def _gather(
     owners = np.flatnonzero(is_owner)
     parts = [lists.get(order[node], empty) for node in owners.tolist()]
     sizes = np.array([*map(len, parts)], np.int64)
-    nodes["size"][owners], nodes["first"][owners] = sizes, sizes.cumsum() - sizes
+    nodes["size"][owners] = sizes
+    nodes["first"][owners] = sizes.cumsum() - sizes
     return np.concatenate([empty, *parts], dtype=empty.dtype, casting="same_kind")
 
 

@@ -16,7 +16,8 @@ _CONSTANTS = {b"Z": None, b"T": True, b"F": False}
 
 class _Reader:
     def __init__(self, contents: bytes) -> None:
-        self._contents, self.at = contents, 0
+        self._contents = contents
+        self.at = 0
 
     def take(self, size: int) -> bytes:
         if self.at + size > len(self._contents):
@@ -51,8 +52,9 @@ class _Reader:
             dtype = _NUMBERS[self.take(1)]
             require(self._skips(b"#"), "a typed array without a length")
             return np.frombuffer(self.take(self._length() * dtype.itemsize), dtype)
-        size, items = self._length() if self._skips(b"#") else None, list[Any]()
-        while not self._skips(end) if size is None else len(items) < size:
+        size = self._length() if self._skips(b"#") else None
+        items: list[Any] = []
+        while (not self._skips(end)) if size is None else (len(items) < size):
             items.append(self.value(depth) if end == b"]" else (self._text(), self.value(depth)))
         return items if end == b"]" else dict(items)
 

@@ -54,7 +54,8 @@ def refuse_extras(model: Model, peer: str) -> None:
         if index is not None:
             raise cannot_hold(peer, f"the {role} column {schema.name(index)!r}")
     for index in own_columns(model):
-        kind, name = schema.column(index).kind, schema.name(index)
+        kind = schema.column(index).kind
+        name = schema.name(index)
         if kind is not Kind.CATEGORIES and cell_of(schema, index) is not Cell.NUMBER:
             held = "whole numbers beyond float64" if kind is Kind.NUMBERS else kind
             raise cannot_hold(peer, f"column {name!r}, which holds {held}")
@@ -88,15 +89,18 @@ def _values_by_code(schema: Schema, index: int, labels: list[Label]) -> Floats:
 
 def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainTree]:
     """The trees, baseline included. A test of one column's statistic becomes one of categories."""
-    schema, labels = model.schema, peer_labels(model.schema)
+    schema = model.schema
+    labels = peer_labels(model.schema)
     ensemble = _ensemble_without_baseline(model.ensemble)
     seen: dict[int, Floats] = {}
     for tree in map(ensemble.tree, range(ensemble.n_trees)):
-        nodes, choices = copy_records(tree.nodes), {}
+        nodes = copy_records(tree.nodes)
+        choices = {}
         misses_zero = np.zeros(len(nodes), bool)
         tests: Ints = np.flatnonzero(nodes["left"])
         for node, index in zip(tests.tolist(), nodes["column"][tests].tolist(), strict=True):
-            test, (source, *others) = nodes[node], schema.sources(index)
+            test = nodes[node]
+            source, *others = schema.sources(index)
             if index >= schema.n_columns:
                 operation = schema.derived[index - schema.n_columns].operation
                 misses_zero[node] = has_zero_rule and operation is Operation.NONZERO
@@ -118,7 +122,8 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
 def peer_matrix(model: Model, table: Table) -> Floats:
     """A table as the numbers and codes that a peer takes."""
     matrix = np.full((table.n_rows, model.schema.n_columns), np.nan)
-    indices, labels = own_columns(model), peer_labels(model.schema)
+    indices = own_columns(model)
+    labels = peer_labels(model.schema)
     for index, raw in zip(indices, raw_columns(table, indices), strict=True):
         if index in labels:
             codes = {label: code for code, label in enumerate(labels[index])}

@@ -65,7 +65,8 @@ def _boundaries(thresholds: Floats) -> Floats:
 
 def _listed(tree: dict[str, Any]) -> Listed:
     left = numbers(tree["left_children"], np.int64)
-    size, codes = len(left), {}
+    size = len(left)
+    codes = {}
     nodes = np.zeros(size, NODE)
     nodes["column"] = numbers(tree["split_indices"], np.int32, size)
     nodes["threshold"] = _boundaries(_singles(tree["split_conditions"], size))
@@ -86,11 +87,13 @@ def _listed(tree: dict[str, Any]) -> Listed:
 
 
 def _add_tree(builder: Builder, tree: dict[str, Any], output: int, weight: float) -> None:
-    listed, width = _listed(tree), int(tree["tree_param"]["size_leaf_vector"])
+    listed = _listed(tree)
+    width = int(tree["tree_param"]["size_leaf_vector"])
     if width <= 1:
         builder.add(listed, [output], weight * _singles(tree["split_conditions"])[:, None])
         return
-    size, is_leaf = len(listed.nodes), listed.children[:, 0] < 0
+    size = len(listed.nodes)
+    is_leaf = listed.children[:, 0] < 0
     values = _singles(tree["base_weights"], size * width).reshape(size, width)
     if "leaf_weights" in tree:
         vectors = _singles(tree["leaf_weights"]).reshape(-1, width)
@@ -101,9 +104,12 @@ def _add_tree(builder: Builder, tree: dict[str, Any], output: int, weight: float
 def _add_lines(builder: Builder, weights: Array) -> None:
     """The linear booster's weights are (columns and then a bias, outputs)."""
     for output, (*slopes, bias) in enumerate(weights.T):
-        node, terms = np.zeros(1, NODE), np.zeros(len(slopes), TERM)
-        node["intercept"], node["fills_missing"] = bias, True
-        terms["slope"], terms["column"] = slopes, np.arange(len(slopes))
+        node = np.zeros(1, NODE)
+        terms = np.zeros(len(slopes), TERM)
+        node["intercept"] = bias
+        node["fills_missing"] = True
+        terms["slope"] = slopes
+        terms["column"] = np.arange(len(slopes))
         terms["low"], terms["high"] = -np.inf, np.inf
         builder.add(
             Listed(node, np.full((1, 2), -1), terms={0: terms}), [output], np.array([[bias]])
@@ -149,7 +155,8 @@ def _params(objective: dict[str, Any], task: Task) -> dict[str, Any]:
 
 
 def _build(learner: dict[str, Any], version: list[int], task: Task) -> Model:
-    shape, booster = learner["learner_model_param"], learner["gradient_booster"]
+    shape = learner["learner_model_param"]
+    booster = learner["gradient_booster"]
     n_columns = int(shape["num_feature"])
     n_outputs = max(int(shape["num_class"]), int(shape.get("num_target", 1)))
     stored = booster.get("gbtree", booster)["model"]
@@ -177,13 +184,16 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     document = parse_json(contents) if _JSON_START.match(contents) else ubjson.loads(contents)
     if "gradient_booster" not in document.get("learner", ()):
         raise ModelFileError("this JSON is not a model that XGBoost's save_model wrote.")
-    learner, version = document["learner"], numbers(document["version"], int).tolist()
-    name, attributes = learner["objective"]["name"], learner.get("attributes", {})
+    learner = document["learner"]
+    version = numbers(document["version"], int).tolist()
+    name = learner["objective"]["name"]
+    attributes = learner.get("attributes", {})
     if name not in _TASKS:
         raise ModelFileError(f"XGBoost's objective {name!r:.60} is not supported.")
     task = _TASKS[name]
     model = _build(learner, version, task)
-    ensemble, params = model.ensemble, _params(learner["objective"], task)
+    ensemble = model.ensemble
+    params = _params(learner["objective"], task)
     n_levels = len(params.get("quantile", [0]))
     require(ensemble.n_outputs % n_levels == 0, "bad levels")
     if n_levels > 1 and task.loss == "expectile":

@@ -35,7 +35,8 @@ def _singles_above(thresholds: Floats) -> Array:
 
 
 def _refuse_beyond_float32(model: Model) -> None:
-    schema, nodes = model.schema, model.ensemble.nodes
+    schema = model.schema
+    nodes = model.ensemble.nodes
     tests = nodes[(nodes["left"] > 0) & np.isfinite(nodes["threshold"])]
     for index in np.unique(tests["column"][tests["column"] < schema.n_columns]).tolist():
         thresholds = np.unique(tests["threshold"][tests["column"] == index])
@@ -48,8 +49,10 @@ def _refuse_beyond_float32(model: Model) -> None:
 
 
 def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
-    nodes, lists = tree.nodes, {}
-    is_test, goes_left = nodes["left"] > 0, nodes["missing_left"].copy()
+    nodes = tree.nodes
+    lists = {}
+    is_test = nodes["left"] > 0
+    goes_left = nodes["missing_left"].copy()
     children = np.where(is_test, [nodes["left"], nodes["left"] + 1], -1).astype(np.int32)
     parents = np.full(len(nodes), _NO_PARENT, np.int32)
     parents[children[:, is_test]] = np.flatnonzero(is_test)
@@ -61,10 +64,8 @@ def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
         if is_unseen_right:  # what is not listed goes left
             children[:, node] = children[::-1, node]
             goes_left[node] = not goes_left[node]
-    sizes, values = (
-        np.array([*map(len, lists.values())], np.int64),
-        nodes["value"].astype(np.float32),
-    )
+    sizes = np.array([*map(len, lists.values())], np.int64)
+    values = nodes["value"].astype(np.float32)
     conditions = np.where(is_test, _singles_above(nodes["threshold"]), values)
     fields = {
         "base_weights": values,
@@ -115,7 +116,8 @@ def _categories(schema: Schema) -> dict[str, Any]:
 
 def _objective(model: Model) -> tuple[dict[str, Any], float]:
     """An objective with the model's link, and the base score at which its margin is 0."""
-    is_classifier, n_outputs = model.classes is not None, model.ensemble.n_outputs
+    is_classifier = model.classes is not None
+    n_outputs = model.ensemble.n_outputs
     is_exclusive = model.classes is not None and len(model.classes) > 2
     if model.link is Link.LOGIT and is_exclusive:
         raise cannot_hold(_PEER, "classes that each have a logistic model of their own")
@@ -130,17 +132,11 @@ def _objective(model: Model) -> tuple[dict[str, Any], float]:
     return {"name": "binary:hinge"} if is_classifier else {"name": "reg:squarederror", **plain}, 0.0
 
 
-def to_bytes(model: Model, is_binary: bool) -> bytes:
-    """The file's contents, as UBJSON or JSON."""
-    schema, n_outputs = model.schema, model.ensemble.n_outputs
-    if len(model.ensemble.terms):
-        raise cannot_hold(_PEER, "the slopes of linear leaves or lines")
-    refuse_extras(model, _PEER)
-    _refuse_beyond_float32(model)
+def _booster(model: Model) -> dict[str, Any]:
+    schema = model.schema
+    n_outputs = model.ensemble.n_outputs
     plain = plain_trees(model, _PEER, has_zero_rule=False)
     trees = [_tree(tree, index, schema.n_columns) for index, tree in enumerate(plain)]
-    (objective, base_score), labels = _objective(model), peer_labels(schema)
-    is_multiclass = objective["name"].startswith("multi")
     stored = {
         "cats": _categories(schema),
         "gbtree_model_param": _as_text({"num_parallel_tree": 1, "num_trees": len(trees)}),
@@ -148,6 +144,15 @@ def to_bytes(model: Model, is_binary: bool) -> bytes:
         "tree_info": [index % n_outputs for index in range(len(trees))],
         "trees": trees,
     }
+    return {"model": stored, "name": "gbtree"}
+
+
+def _learner(model: Model) -> dict[str, Any]:
+    schema = model.schema
+    n_outputs = model.ensemble.n_outputs
+    booster = _booster(model)
+    objective, base_score = _objective(model)
+    is_multiclass = objective["name"].startswith("multi")
     shape = {
         "base_score": base_score,
         "boost_from_average": 0,
@@ -155,16 +160,25 @@ def to_bytes(model: Model, is_binary: bool) -> bytes:
         "num_feature": schema.n_columns,
         "num_target": 1 if is_multiclass else n_outputs,
     }
+    labels = peer_labels(schema)
     types = ["c" if j in labels else "float" for j in range(schema.n_columns if labels else 0)]
-    learner = {
+    return {
         "attributes": {},
         "feature_names": [*(schema.names or ())],
         "feature_types": types,
-        "gradient_booster": {"model": stored, "name": "gbtree"},
+        "gradient_booster": booster,
         "learner_model_param": _as_text(shape),
         "objective": objective,
     }
-    document = {"learner": learner, "version": _VERSION}
+
+
+def to_bytes(model: Model, is_binary: bool) -> bytes:
+    """The file's contents, as UBJSON or JSON."""
+    if len(model.ensemble.terms):
+        raise cannot_hold(_PEER, "the slopes of linear leaves or lines")
+    refuse_extras(model, _PEER)
+    _refuse_beyond_float32(model)
+    document = {"learner": _learner(model), "version": _VERSION}
     if is_binary:
         return ubjson.dumps(document)
     # XGBoost does not decode escapes such as \u00e9.

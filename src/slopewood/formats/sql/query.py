@@ -47,7 +47,8 @@ _MOST_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLi
 def _read(schema: Schema, index: int, dialect: Dialect) -> str:
     """A column in the type of its cell."""
     # SQLite reads an unknown name in quotes as text, unless a table precedes it.
-    given, kind = f"t.{identifier(schema.name(index))}", schema.column(index).kind
+    given = f"t.{identifier(schema.name(index))}"
+    kind = schema.column(index).kind
     cell = cell_of(schema, index)
     if kind is Kind.NOTHING:
         return f"CAST(NULL AS {DOUBLE})"
@@ -81,9 +82,12 @@ def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) 
     if count > 1:
         raise cannot_hold("SQL", f"two columns named {name!r}, in whatever letter case")
     query.assign("read", {f"x{j}": _read(schema, j, dialect) for j in indices})
-    shifted, tables = {}, []
+    shifted = {}
+    tables = []
     for index in indices:
-        column, cell, name = schema.column(index), cell_of(schema, index), f"x{index}"
+        column = schema.column(index)
+        cell = cell_of(schema, index)
+        name = f"x{index}"
         if column.kind is Kind.CATEGORIES:
             labels = [
                 exact(float(label)) if cell is Cell.NUMBER else dialect.literal(label)
@@ -111,7 +115,8 @@ def _computed(derived: Derived, schema: Schema) -> str:
 
 
 def _derive(query: Steps, schema: Schema, indices: list[int]) -> None:
-    computed, lookups = {}, defaultdict[tuple[int, ...], dict[str, Derived]](dict)
+    computed = {}
+    lookups = defaultdict[tuple[int, ...], dict[str, Derived]](dict)
     for index in indices:
         derived = schema.derived[index - schema.n_columns]
         if derived.operation in LOOKUPS:
@@ -155,9 +160,11 @@ def _part(
     sloped: list[int],
 ) -> str:
     """A SELECT of each row's sums over some trees. `sloped` has the columns in the row's arrays."""
-    sums, inner = [["0"] for _ in range(ensemble.n_outputs)], [ROW, "xs", "gaps"]
+    sums = [["0"] for _ in range(ensemble.n_outputs)]
+    inner = [ROW, "xs", "gaps"]
     for index in trees.tolist():
-        tree, name = ensemble.tree(index), f"tree{index}"
+        tree = ensemble.tree(index)
+        name = f"tree{index}"
         if brackets and suits_arrays(tree):
             case, output = from_arrays(tree, name, sloped, brackets)
         else:
@@ -177,7 +184,8 @@ def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) 
     n_constants = len(np.unique(ensemble.nodes["threshold"])) + 4 * len(ensemble.terms)
     is_large = n_constants * int(sizes[-1]) > _MOST_COMPARISONS
     operand = hidden if dialect.hides_constants and is_large else str
-    sloped, trees = np.unique(ensemble.terms["column"]).tolist(), np.arange(ensemble.n_trees)
+    sloped = np.unique(ensemble.terms["column"]).tolist()
+    trees = np.arange(ensemble.n_trees)
     parts = sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.most_parts + 1)
     if brackets := dialect.brackets if sloped else None:
         query.assign("arrays", row_arrays(sloped))
@@ -195,7 +203,8 @@ def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) 
 
 def to_bytes(model: Model, has_predictions: bool, dialect: Dialect) -> bytes:
     """The query's text."""
-    schema, query = model.schema, Steps()
+    schema = model.schema
+    query = Steps()
     _encode(query, schema, own_columns(model), dialect)
     _derive(query, schema, [j for j in tree_columns(model.ensemble) if j >= schema.n_columns])
     _add_trees(query, model.ensemble, _offset(schema), dialect)

@@ -26,7 +26,8 @@ def _first_largest(margins: list[str], results: list[str]) -> str:
 def _sort_levels(query: Steps, margins: list[str], n_levels: int) -> list[str]:
     """Rank each target's levels, and then pick them by rank."""
     groups = [margins[k : k + n_levels] for k in range(0, len(margins), n_levels)]
-    ranks, picks = {}, []
+    ranks = {}
+    picks = []
     for group in groups:
         for k, own in enumerate(group):
             before = [f"{x} <= {own}" for x in group[:k]] + [f"{x} < {own}" for x in group[k + 1 :]]

@@ -18,11 +18,13 @@ class Steps:
         self.steps = [
             f"sw_rows AS MATERIALIZED (SELECT row_number() OVER () AS {ROW}, * FROM {TABLE})"
         ]
-        self.last, self.columns = "sw_rows", [ROW]
+        self.last = "sw_rows"
+        self.columns = [ROW]
 
     def add(self, name: str, select: str, columns: Iterable[str]) -> None:
         """A step with these columns."""
-        self.last, self.columns = f"sw_{name}{len(self.steps)}", list(columns)
+        self.last = f"sw_{name}{len(self.steps)}"
+        self.columns = list(columns)
         if len(self.columns) > MOST_COLUMNS:
             raise cannot_hold("SQL", f"a model that uses over {MOST_COLUMNS:,} columns")
         self.steps.append(f"{self.last} AS MATERIALIZED (\n{select})")
@@ -37,7 +39,8 @@ class Steps:
     def join(self, name: str, tables: list[tuple[str, list[str], dict[str, str]]]) -> None:
         """Steps that look rows up: a key, rows that begin with one, and columns from `{0}`."""
         for start in range(0, len(tables), _MOST_JOINS):
-            joins, values = [], dict[str, str]()
+            joins = []
+            values: dict[str, str] = {}
             for key, rows, taken in tables[start : start + _MOST_JOINS]:
                 table = f"sw_table{len(self.steps)}"
                 names = ", ".join(["k", *(f"v{i}" for i in range(len(taken)))])

@@ -65,7 +65,9 @@ def _term(term: tuple[float, float, float, float, int], operand: Operand) -> str
 
 def _leaf(tree: Tree, index: int, operand: Operand) -> str:
     leaf = tree.nodes[index]
-    value, first, size = number(leaf["value"]), leaf["first"], leaf["size"]
+    value = number(leaf["value"])
+    first = leaf["first"]
+    size = leaf["size"]
     if not size:
         return value
     terms = [_term(term, operand) for term in tree.terms[first : first + size].tolist()]
@@ -109,7 +111,8 @@ def from_arrays(tree: Tree, name: str, columns: list[int], brackets: str) -> tup
     plan than a formula for each leaf.
     """
     is_leaf = tree.nodes["left"] == 0
-    leaves, positions = tree.nodes[is_leaf], is_leaf.cumsum().tolist()
+    leaves = tree.nodes[is_leaf]
+    positions = is_leaf.cumsum().tolist()
 
     def picked(values: Array) -> str:
         listed = ",".join(map(repr, values.tolist())).join(brackets)
