@@ -31,6 +31,7 @@ def open_page(browser):
             **options,
         )
         contexts.append(context)
+        context.set_default_timeout(driver.PATIENCE_MS)
         context.on("request", lambda request: requests.append(request.url))
         page = context.new_page()
         page.on("pageerror", lambda error: errors.append(error))
@@ -50,10 +51,12 @@ def open_page(browser):
 
 @pytest.fixture
 def visit(open_page, port):
-    """Open the lecture with a query, and return one of its widgets once it has drawn."""
+    """Open the lecture with a query, and return one of its widgets once both have drawn."""
 
     def visit(query="", view="plane", **options):
         page = open_page(f"http://127.0.0.1:{port}/?{query}", **options)
-        return driver.View(page, view).wait()
+        # A widget that is still loading would move the other from under the mouse.
+        views = {name: driver.View(page, name).wait() for name in ("plane", "line")}
+        return views[view]
 
     return visit

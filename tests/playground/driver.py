@@ -1,42 +1,70 @@
 """Start the playground as a user does, and work its page. The benchmark uses this too."""
 
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 from playwright.sync_api import expect, sync_playwright
 
 from slopewood.playground.settings import LineSettings, PlaneSettings
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-FIRST_RUN_MS = 180_000  # Allows for compiling the kernels on a slow machine.
+# Only a test that fails waits this long, so it allows for compiling on a slow and busy machine.
+PATIENCE_MS = 180_000
+expect.set_options(timeout=PATIENCE_MS)
+# A canvas learns its size, and is drawn, only in the frame after it is added.
+PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 
 
 @contextmanager
-def serving(*flags, folder=None, environment=None):
-    """Run `slopewood playground`, and yield its port."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    program = "import sys; from slopewood.cli import main; sys.exit(main())"
-    command = [sys.executable, "-c", program, "playground", "--no-browser", f"--port={port}"]
-    variables = {**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})}
-    output = open(folder / "output.txt", "w") if folder else subprocess.DEVNULL  # noqa: SIM115
-    with subprocess.Popen([*command, *flags], cwd=folder, env=variables, stdout=output) as server:
+def reserved_port():
+    """A free port that the system gives to nobody else while a server starts."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # only Linux lets the server bind beside the holder
+            holder.close()
+        yield port
+
+
+@contextmanager
+def serving(*flags, folder=None):
+    """Run `slopewood playground`, and yield its port. It prints to output.txt in any `folder`."""
+    command = [sys.executable, "-m", "slopewood", "playground", "--no-browser", *flags]
+    variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    with (
+        reserved_port() as port,
+        open(folder / "output.txt" if folder else os.devnull, "w") as output,
+        subprocess.Popen(
+            [*command, f"--port={port}"], cwd=folder, env=variables, stdout=output
+        ) as server,
+    ):
         try:
-            deadline = time.monotonic() + 60
-            while not is_listening("127.0.0.1", port):
+            deadline = time.monotonic() + PATIENCE_MS / 1000
+            while not is_answering(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError("The playground did not start.")
                 time.sleep(0.1)
             yield port
         finally:
             server.terminate()
-            if folder:
-                output.close()
+
+
+def is_answering(port):
+    """An open port is not enough: the command opens it briefly, to see that it is free."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except OSError:
+            return False
 
 
 def is_listening(host, port):
@@ -64,9 +92,11 @@ class View:
         self.stage = self.root.get_by_role("slider", name="Stage")
 
     def wait(self, state="ready"):
-        expect(self.root).not_to_have_attribute("data-state", "opening", timeout=FIRST_RUN_MS)
-        expect(self.root).not_to_have_attribute("data-state", "busy", timeout=FIRST_RUN_MS)
+        expect(self.root).to_have_attribute("data-state", re.compile("ready|failed"))
         assert self.root.get_attribute("data-state") == state, self.alert.text_content()
+        # marimo may still be hiding its cells, whose text then reads as empty and takes no focus.
+        expect(self.root).to_be_visible()
+        self.page.evaluate(PAINTED)
         return self
 
     def input(self, name):
@@ -113,6 +143,12 @@ class View:
         self.root.get_by_label("Load your own CSV").set_input_files(file)
 
     def copied_python(self):
-        self.press("Copy as Python")
-        expect(self.root.locator(".share")).to_contain_text("Copied")
+        return self._copied("Copy as Python", "Copied. The script")
+
+    def copied_link(self):
+        return self._copied("Copy link", "Copied. The link")
+
+    def _copied(self, button, confirmation):
+        self.press(button)
+        expect(self.root.locator(".share")).to_contain_text(confirmation)
         return self.page.evaluate("navigator.clipboard.readText()")

@@ -2,10 +2,11 @@ import re
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
-from playground.driver import FIRST_RUN_MS, View, is_listening, serving
+from playground.driver import View, is_listening, serving
 from playground.oracle import library_losses, printed_numbers
 from playwright.sync_api import expect
 
@@ -38,13 +39,14 @@ def test_a_busy_or_impossible_port_is_named(capsys):
 
 def test_the_server_listens_on_loopback_only_and_stops_with_the_command():
     with serving() as port:
-        processes = psutil.Process().children(recursive=True)
-        addresses = {
-            connection.laddr.ip
-            for process in processes
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
-        }
+        addresses = set()
+        for process in psutil.Process().children(recursive=True):
+            with suppress(psutil.NoSuchProcess):  # other tests' processes may be ending
+                addresses |= {
+                    connection.laddr.ip
+                    for connection in process.net_connections()
+                    if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port
+                }
     assert addresses == {"127.0.0.1"}
     assert not is_listening("127.0.0.1", port)
 
@@ -70,5 +72,6 @@ def test_edit_runs_the_students_own_copy_and_their_changes_reach_the_page(open_p
         cell.locator(".cm-content").fill(PLAIN_GRADIENT)
         view.page.keyboard.press("ControlOrMeta+Enter")
         expected = [f"{loss:.4f}" for loss in library_losses(depth=3, newton=False)]
-        expect(view.root.locator("[data-loss]")).to_have_text(expected, timeout=FIRST_RUN_MS)
+        expect(view.root.locator("[data-loss]")).to_have_text(expected)
+        view.page.close()  # or it would try to reach a server that is stopping
     assert NOTEBOOK.read_bytes() == installed

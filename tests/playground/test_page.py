@@ -1,10 +1,11 @@
 """The classification lesson in a browser: its controls and its pictures."""
 
 import re
+import time
 
 import numpy as np
 import pytest
-from playground.driver import FIRST_RUN_MS, View
+from playground.driver import PATIENCE_MS, View
 from playground.oracle import LESSON, lecture_model, library_losses, library_margins
 from playwright.sync_api import expect
 from scipy.special import expit
@@ -69,7 +70,6 @@ def test_every_control_gives_the_librarys_losses(visit):
 
 def test_the_stage_drives_every_picture_without_calling_python(visit):
     view = visit()
-    View(view.page, "line").wait()
     calls = []
     view.page.on("request", lambda request: "/api/" in request.url and calls.append(request.url))
     driven = [MAP, ".losses canvas", ".selected canvas", ".diagram canvas"]
@@ -92,11 +92,13 @@ def test_the_stage_drives_every_picture_without_calling_python(visit):
     view.set(stage=36)
     view.press("Play")
     expect(view.stage).to_have_value("40")
-    view.press("Play")
-    view.press("Pause")
-    paused = view.stage.input_value()
+    # Within one script no step can come between the presses, however slow the machine.
+    captions = view.root.locator(".play").evaluate(
+        "button => [1, 2].map(() => (button.click(), button.textContent))"
+    )
+    assert captions == ["Pause", "Play"]
     view.page.wait_for_timeout(500)
-    assert view.stage.input_value() == paused != "40"
+    assert view.stage.input_value() == "0"
 
     view.set(stage=10, sized=False)
     assert view.pixels(MAP) != before[0]
@@ -183,7 +185,6 @@ def test_an_exercise_ticks_its_goals_and_then_gives_its_moral(visit):
 
 def test_the_keyboard_reaches_everything_and_everything_has_a_name(visit):
     view = visit()
-    View(view.page, "line").wait()
     for widget in view.page.locator(".slopewood").all():
         roles = "slider|switch|radio|button|spinbutton|combobox|img|application"
         assert re.findall(rf'- (?:{roles})(?! ").*', widget.aria_snapshot()) == []
@@ -210,7 +211,6 @@ def test_the_keyboard_reaches_everything_and_everything_has_a_name(visit):
 
 def test_the_page_follows_dark_mode_and_fits_a_phone(visit):
     view = visit("stage=0&leaves=both", width=400, color_scheme="dark")
-    View(view.page, "line").wait()
     assert max(colour_at(view, 0.5, 1.25)) < 80
 
     edges = view.page.locator(".slopewood :is(.card, canvas, button, label, td)").evaluate_all(
@@ -235,10 +235,12 @@ def test_the_page_says_that_kernels_are_compiling_until_the_first_run_arrives(op
         before=lambda page: page.route("**/set_model_value", hold_runs),
     )
     view = View(page)
-    expect(view.root).to_have_attribute("data-state", "busy", timeout=FIRST_RUN_MS)
+    expect(view.root).to_have_attribute("data-state", "busy")
     expect(view.root).to_contain_text("compiles its kernels")
 
+    deadline = time.monotonic() + PATIENCE_MS / 1000
     while len(held) < 2:
+        assert time.monotonic() < deadline, "A widget never asked for its run."
         page.wait_for_timeout(50)
     for route in held:
         route.continue_()

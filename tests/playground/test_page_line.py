@@ -56,11 +56,12 @@ def test_every_control_gives_the_librarys_numbers(visit):
 def test_dragging_the_outlier_refits(visit):
     view = visit("line.outlier_x=5&line.outlier_y=3&line.stage=30&line.guard=off", view="line")
     canvas = view.root.locator(".sum canvas").last
-    canvas.hover()  # The outlier is within reach of the middle of the chart.
     box = canvas.bounding_box()
-    view.page.mouse.move(box["x"] + box["width"] / 2 + 10, box["y"] + box["height"] / 2 - 7)
+    # The outlier is near the middle of the chart. Hovering waits until the page is still.
+    canvas.hover(position={"x": box["width"] / 2 + 10, "y": box["height"] / 2 - 7})
 
     view.page.mouse.down()
+    box = canvas.bounding_box()
     view.page.mouse.move(box["x"] + box["width"] + 5, box["y"] - 5, steps=8)
     view.page.mouse.up()
 

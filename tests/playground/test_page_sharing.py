@@ -23,15 +23,14 @@ def save(view, path):
 def test_a_link_restores_the_same_picture(visit):
     view = visit("line.depth=3")
     view.set(dataset="spiral", subsample=0.5, rotate_trees=True, sized=False, stage=25)
-    view.press("Copy link")
-    link = view.page.evaluate("navigator.clipboard.readText()")
+    link = view.copied_link()
 
     again = visit(link.partition("?")[2])
 
     expect(again.alert).to_be_empty()
     assert again.losses() == view.losses()
     assert again.pixels(MAP) == view.pixels(MAP)
-    expect(View(again.page, "line").wait().input("depth")).to_have_attribute("aria-valuetext", "3")
+    expect(View(again.page, "line").input("depth")).to_have_attribute("aria-valuetext", "3")
 
 
 def test_a_link_locks_controls_and_its_mistakes_are_reported(visit):
@@ -41,7 +40,7 @@ def test_a_link_locks_controls_and_its_mistakes_are_reported(visit):
     expect(view.input("trees")).to_be_enabled()
     for message in ["got “<b>7</b>”", "no setting “colour”", "cannot carry a CSV"]:
         expect(view.alert).to_contain_text(message)
-    expect(View(view.page, "line").wait().alert).to_contain_text("guard must be on or off")
+    expect(View(view.page, "line").alert).to_contain_text("guard must be on or off")
     view.map.click()
     assert view.wait().losses() == pytest.approx(library_losses(depth=3), abs=1e-4)
 
@@ -70,7 +69,7 @@ def test_a_saved_run_scrubs_with_no_server(visit, open_page, tmp_path):
     assert saved.losses() == pytest.approx(expected, abs=1e-4)
     expect(saved.input("depth")).to_be_disabled()
 
-    line = View(live.page, "line").wait()
+    line = View(live.page, "line")
     saved_line = View(open_page(save(line, tmp_path / "line.html"), offline=True), "line").wait()
     for each in (line, saved_line):
         each.set(stage=12)
