@@ -46,7 +46,7 @@ def monotone():
 
 def forecast():
     table, days = pd.DataFrame({"date": pd.date_range("1990-01-01", periods=2000)}), np.arange(2000)
-    table["season"] = table["date"].dt.dayofyear
+    table["season"] = table["date"].dt.day_of_year
     y = days / 100 + np.sin(days / 58.13) + np.random.default_rng(0).normal(0, 0.1, len(days))
     models = (
         sw.BoostRegressor(n_estimators=100, extrapolate="date", linear_leaves=True),

@@ -127,11 +127,13 @@ def test_a_monotone_curve_is_the_best_rising_one_and_resumes():
     np.testing.assert_allclose(model.fit(X, Y).predict(X), whole)
 
 
-def test_a_series_constrains_the_columns_that_it_names():
+def test_a_series_constrains_the_columns_that_it_names(tmp_path):
     table, signs = pd.DataFrame(X[:, :2], columns=["a", "b"]), {"b": -1, "a": 0}
     expected = sw.BoostRegressor(n_estimators=5, monotone_constraints=signs).fit(table, Y)
     model = sw.BoostRegressor(n_estimators=5, monotone_constraints=pd.Series(signs)).fit(table, Y)
     np.testing.assert_array_equal(model.predict(table), expected.predict(table))
+    model.save(tmp_path / "model.slope")
+    assert sw.load(tmp_path / "model.slope").monotone_constraints == signs
 
 
 def paths(node, above=frozenset()):

@@ -42,6 +42,11 @@ def spilled(size: int, dtype: DTypeLike, runs: Iterable[tuple[int, Array]] = ())
         return np.asarray(np.memmap(file, dtype, "r+"))[:size]
 
 
+def counted_rows(n_rows: int, weight: Floats | None) -> Ints:
+    """The rows of positive weight."""
+    return np.arange(n_rows) if weight is None else np.flatnonzero(weight)
+
+
 def read_only(array: Array) -> Array:
     """Numba compiles read-only arrays apart, so borrowed ones are all passed as such."""
     view = array.view()

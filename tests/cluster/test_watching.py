@@ -70,3 +70,15 @@ def test_without_a_cause_the_link_is_reported(cluster, ends_at, most_seconds):
     with pytest.raises(ClusterError, match="a link broke"):
         wait_after_a_broken_link(cluster, Task(cluster, ends_at, BrokenLinkError("so did mine.")))
     assert cluster.now < most_seconds
+
+
+def test_a_result_whose_worker_is_lost_is_not_waited_for(cluster):
+    class Unreachable:
+        def result(self, seconds):
+            cluster.sleep(seconds)
+            raise TimeoutError
+
+    cluster.lost_at = 1.0
+    with pytest.raises(watching.LostWorkerError, match="one was lost"):
+        watching.Watcher(cluster).result(Unreachable(), "one")
+    assert cluster.now < 60

@@ -66,3 +66,13 @@ def test_more_training_and_averaging_widen_the_profile():
         schema = model.model_.schema
         ends = schema.profile.spans[["low", "high"]][0].item()
         assert [end + schema.column(0).origin for end in ends] == [0, 199 * 86400]
+
+
+def test_threads_share_the_rows_of_a_large_array(monkeypatch):
+    monkeypatch.setattr("slopewood.data.profiling._CELLS_PER_THREAD", 1000)
+    X = np.random.default_rng(0).normal(size=(150_001, 3))
+    X[-1, 1] = X[:100_000, 2] = np.nan
+    spans = Table.learn(open_source(X), None, n_threads=3).schema.profile.spans
+    np.testing.assert_array_equal(spans["low"], np.nanmin(X, axis=0))
+    np.testing.assert_array_equal(spans["high"], np.nanmax(X, axis=0))
+    np.testing.assert_array_equal(spans["missing"] > 0, [False, True, True])

@@ -12,14 +12,9 @@ from slopewood.cli.mistakes import Mistake, in_rows
 from slopewood.cli.streaming import Job, OpenJob
 from slopewood.cli.tables.cells import sampled
 from slopewood.cli.tables.writing import Frames, choose_writer
+from slopewood.model.text import margin_name
 
 _SAMPLE_ROWS = 2000
-
-
-def _margin_name(estimator: Any) -> str:
-    from slopewood.plot import canvas  # which imports matplotlib
-
-    return canvas.margin_name(estimator.model_.link)
 
 
 def _write_all(opened: OpenJob, write: Callable[[Frames], None]) -> dict[str, float]:
@@ -79,7 +74,7 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
         terminal.show_json(result | {"values": by_name})
         return
     heads = why.output_names if why.base.size > 1 else ["adds"]
-    margin = _margin_name(opened.estimator)
+    margin = margin_name(opened.estimator.model_.link)
     if why.base.size == 1 and hasattr(opened.estimator, "classes_"):
         margin += f" of {why.output_names[0]}"
     lines = _row_lines(why, chosen.frame)
@@ -113,6 +108,6 @@ def run(job: Job, row: int | None, as_json: bool) -> None:
         terminal.show_json({"rows": n_rows, "explained_rows": n_explained, "importance": sizes})
         return
     among = f"{n_explained:,} of the " if n_explained < n_rows else ""
-    margin = _margin_name(opened.estimator)
+    margin = margin_name(opened.estimator.model_.link)
     title = f"How far each column moves the {margin}, in {among}{n_rows:,} rows"
     terminal.show_ranking(title, "mean |Shapley value|", sizes, terminal.figure)

@@ -1,7 +1,6 @@
 """A model's scores, beside those of the best guess that ignores the columns."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -104,9 +103,6 @@ def _coverage(estimator: Any, X: Any, truth: Truth) -> float | None:
 
 def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Scores:
     """The usual metrics of the task, the loss's own, and any that were asked for."""
-    estimator = copy(estimator)
-    if hasattr(estimator, "class_weight"):
-        estimator.class_weight = None  # it steers the fit, and would distort the accuracy
     model = estimator.model_
     given = examples.arguments()
     with examples.pointing_at_rows():

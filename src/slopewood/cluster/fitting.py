@@ -130,7 +130,7 @@ def _attempt(
                 client.submit(_work, job, rank, held, firsts, key=key, workers=[address])
             )
         watcher.wait(futures, job.addresses, desk.serve if desk else None)
-        return futures[0].result()
+        return watcher.result(futures[0], job.addresses[0])
 
 
 def _services(params: Params, bar: Progress, folder: Folder | None) -> dict[str, Any]:

@@ -79,6 +79,13 @@ class Watcher:
                 with suppress(TimeoutError, distributed.client.FuturesCancelledError):
                     distributed.wait(pending, POLL_SECONDS, "FIRST_COMPLETED")
 
+    def result(self, future: Any, address: str) -> Any:
+        """A finished task's result. If its worker is lost first, Dask would wait for ever."""
+        while True:
+            with suppress(TimeoutError):
+                return future.result(SILENT_SECONDS)
+            self.workers([address])
+
 
 def _error_of(future: Any) -> BaseException | None:
     if future.status in ("cancelled", "lost"):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Array, Floats, counted_rows
 from slopewood.data import cuts
 from slopewood.data.encoding import CATEGORIES_PER_FEATURE, MOST_CATEGORIES
 from slopewood.data.search import search_edges
@@ -128,7 +128,7 @@ class Recutter:
         max_bins: int,
         seed: int,
     ) -> None:
-        rows = np.arange(table.n_rows) if weight is None else np.flatnonzero(weight)
+        rows = counted_rows(table.n_rows, weight)
         sample = cuts.sample_rows(len(rows), None, max_bins, seed, _RECUT_ROWS_PER_BIN * max_bins)
         rows = rows if sample is None else rows[sample]
         self._features = list(features)

@@ -11,12 +11,15 @@ from slopewood.data.values import Values
 from slopewood.model.profile import N_DECILES, SPAN, Profile, merge_profiles
 from slopewood.model.schema import PLAIN, Column, Kind
 from slopewood.shards import Shard
+from slopewood.threads import map_threads
 
 MOST_SPARSE_COLUMNS = 2**14  # half a megabyte of the model file
 _SAMPLE_ROWS = 256
 _BLOCK_CELLS = 2**17  # a block stays in the cache for all the passes over it
 _LEAST_BLOCK_ROWS = 2**12
 _FOLDED_ROWS = 32
+_CELLS_PER_THREAD = 2**23
+_MOST_THREADS = 4  # more would only queue for the GIL
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -38,6 +41,20 @@ def _reduce_rows(operation: np.ufunc, block: Array) -> Array:
     return operation.reduce(block)
 
 
+def _no_extremes(n_columns: int) -> Floats:
+    """Three rows: each column's lowest value, its highest, and 1 if any is missing."""
+    return np.full((3, n_columns), np.nan)
+
+
+def _widen(extremes: Floats, block: Array) -> None:
+    low = _reduce_rows(np.minimum, block)
+    if (has_missing := np.isnan(low)).any():
+        extremes[2, has_missing] = 1
+        low = _reduce_rows(np.fmin, block)
+    np.fmin(extremes[0], low, out=extremes[0])
+    np.fmax(extremes[1], _reduce_rows(np.fmax, block), out=extremes[1])
+
+
 class Profiler:
     """Takes a dense table whole or a column at a time, and then gives its profile."""
 
@@ -55,30 +72,39 @@ class Profiler:
         self._is_categorical = np.zeros(n_columns, bool)
         self._rare = np.zeros(n_columns)
 
-    def add_array(self, array: Array) -> None:
+    def add_array(self, array: Array, n_threads: int = 1) -> None:
         """Take every column, as floats."""
         self._sample[:] = array[self._rows].T
         size = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // array.shape[1] // _FOLDED_ROWS * _FOLDED_ROWS)
-        for start in range(0, len(array), size):
-            block = array[start : start + size]
-            if self._is_counted is not None:
-                block = block[self._is_counted[start : start + size]]
-            whole = len(block) - len(block) % _FOLDED_ROWS
-            for part in filter(len, (block[:whole], block[whole:])):
-                self._add_block(part)
+
+        def measure(starts: Ints) -> Floats:
+            extremes = _no_extremes(array.shape[1])
+            for start in starts.tolist():
+                block = array[start : start + size]
+                if self._is_counted is not None:
+                    block = block[self._is_counted[start : start + size]]
+                whole = len(block) - len(block) % _FOLDED_ROWS
+                for part in filter(len, (block[:whole], block[whole:])):
+                    _widen(extremes, part)
+            return extremes
+
+        n_threads = min(n_threads, array.size // _CELLS_PER_THREAD + 1, _MOST_THREADS)
+        shares = np.array_split(np.arange(0, len(array), size), n_threads)
+        for extremes in map_threads(measure, shares, n_threads):
+            self._add_extremes(extremes)
 
     def add_remote(self, cells: Remote) -> None:
         """The same for a table that is measured where it is."""
         self._sample[:] = cells.take(self._rows).T
-        self._add_block(cells.extremes(self._is_counted))
+        extremes = _no_extremes(len(self._low))
+        _widen(extremes, cells.extremes(self._is_counted))
+        self._add_extremes(extremes)
 
-    def _add_block(self, block: Array) -> None:
-        low = _reduce_rows(np.minimum, block)
-        if (has_missing := np.isnan(low)).any():
-            self._has_missing |= has_missing
-            low = _reduce_rows(np.fmin, block)
+    def _add_extremes(self, extremes: Floats) -> None:
+        low, high, has_missing = extremes
         np.fmin(self._low, low, out=self._low)
-        np.fmax(self._high, _reduce_rows(np.fmax, block), out=self._high)
+        np.fmax(self._high, high, out=self._high)
+        self._has_missing |= has_missing == 1
 
     def add_column(self, index: int, values: Values, column: Column) -> None:
         """Take a column as it was read. Only its extremes and its sample are encoded."""

@@ -50,9 +50,7 @@ def find_columns(
 
 def by_column(schema: Schema, given: Any, parameter: str) -> dict[int, Any]:
     """Values by position, from a dict or series by column, or a list with one for each."""
-    # A pandas series that is labelled by text is no list: its order need not be the table's.
-    is_labelled = hasattr(given, "items") and all(isinstance(key, str) for key, _ in given.items())
-    if isinstance(given, Mapping) or (is_labelled and schema.names):
+    if isinstance(given, Mapping) or (is_labelled(given) and schema.names):
         return {find_column(schema, key, parameter): value for key, value in given.items()}
     if given is not None and len(given) != schema.n_columns:
         raise ParameterError(
@@ -60,3 +58,8 @@ def by_column(schema: Schema, given: Any, parameter: str) -> dict[int, Any]:
             f"columns; got {len(given)}."
         )
     return dict(enumerate(() if given is None else given))
+
+
+def is_labelled(given: Any) -> bool:
+    """A pandas series that is labelled by text is no list: its order need not be the table's."""
+    return hasattr(given, "items") and all(isinstance(key, str) for key, _ in given.items())

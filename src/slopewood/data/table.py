@@ -147,7 +147,9 @@ class Table:
         return table
 
     @classmethod
-    def learn(cls, source: Source, weight: Floats | None, keeps_rare: bool = False) -> "Table":
+    def learn(
+        cls, source: Source, weight: Floats | None, keeps_rare: bool = False, n_threads: int = 1
+    ) -> "Table":
         """Read a training table, and describe its columns."""
         if source.sparse is not None:
             schema = Schema(source.n_columns, profile=profile_sparse(source.sparse, weight))
@@ -157,7 +159,7 @@ class Table:
         if source.remote is not None:
             profiler.add_remote(source.remote)
         elif source.array is not None:
-            profiler.add_array(source.array)
+            profiler.add_array(source.array, n_threads)
         else:
             assert source.read is not None
             for index in range(source.n_columns):

@@ -15,6 +15,7 @@ from slopewood.model.schema import Kind
 from slopewood.shards import WHOLE, Shard
 
 LARGEST_NUMBER = 1e290  # sums over all rows must stay finite
+_MOST_COMPARED_LABELS = 16  # a search among so few mispredicts, and takes longer
 _MOST_FRACTIONAL_CLASSES = 32
 
 
@@ -147,6 +148,15 @@ def read_start_margin(given: Any, n_rows: int, n_outputs: int) -> Floats:
     return np.stack([read_numbers(column, n_rows, "start_margin") for column in shaped.T])
 
 
+def _positions(distinct: Array, labels: Array) -> Array:
+    if len(distinct) > _MOST_COMPARED_LABELS or labels.dtype.kind not in "biuf":
+        return np.searchsorted(distinct, labels)
+    positions = np.zeros(len(labels), np.uint8)
+    for label in distinct[1:]:
+        positions += labels >= label
+    return positions.astype(np.intp)
+
+
 def read_labels(
     given: Any, n_rows: int, what: str, rule: str = "a class label"
 ) -> tuple[Array, Array]:
@@ -160,7 +170,7 @@ def read_labels(
         # Sorting is several times faster than np.unique's hash table when labels are few.
         ordered = np.sort(labels)
         distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
-        return distinct, np.searchsorted(distinct, labels)
+        return distinct, _positions(distinct, labels)
     codes, items = values.factorize(labels, what)
     refuse_rows(np.array([*map(values.is_missing, items)])[codes], labels, what, rule)
     try:

@@ -20,7 +20,7 @@ from slopewood.estimators.explaining import Explaining
 from slopewood.estimators.exporting import Exporting
 from slopewood.estimators.saved import describe_params
 from slopewood.estimators.summary import Summary, summarise
-from slopewood.formats import native
+from slopewood.formats import atomic, native
 from slopewood.metrics.catalogue import list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
@@ -188,7 +188,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             "evals_result": self.evals_result_,
             "recipe": getattr(self, "recipe_", {}),
         }
-        native.write(path, native.to_bytes(model, description))
+        atomic.write(path, native.to_bytes(model, description))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

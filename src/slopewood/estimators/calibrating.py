@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Array, Floats, counted_rows
 from slopewood.data.frames import lazy_kind
 from slopewood.data.given import Given
 from slopewood.errors import DataError, ParameterError
@@ -37,10 +37,6 @@ class Unseen:
     # Further rows, which such a model was fitted to.
     seen_rows: Array
     seen_outputs: Floats
-
-
-def _counted_rows(truth: Truth) -> Array:
-    return np.arange(len(truth)) if truth.weight is None else np.flatnonzero(truth.weight)
 
 
 def check_level(level: float) -> None:
@@ -123,7 +119,7 @@ class Calibrating(Booster):
         examples = replace(train, table=self._table(given.X), truth=truth)
         rows = np.concatenate(folds)
         # Every twin has seen the rows that are in no fold, so the last one serves for those.
-        seen = np.setdiff1d(_counted_rows(truth), rows, assume_unique=True)
+        seen = np.setdiff1d(counted_rows(len(truth), truth.weight), rows, assume_unique=True)
         seen = seen[:: len(seen) // _MOST_SEEN_ROWS + 1]
         seen_outputs = self._outputs(margin.take(seen, axis=1), twin.model_)
         return Unseen(loss, examples, rows, np.hstack(outputs), seen, seen_outputs)
@@ -162,7 +158,7 @@ class Calibrating(Booster):
         require_cpu(self, "calibrate")
         loss, examples = self._read_examples(model, None, X, y, sample_weight, start_margin, None)
         self._check_calibration(loss, examples.truth)
-        rows = _counted_rows(examples.truth)
+        rows = counted_rows(len(examples.truth), examples.truth.weight)
         outputs = self._outputs(self._margins(X, start_margin).take(rows, axis=1), model)
         unseen = Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0])
         calibrated = copy(self)

@@ -15,7 +15,7 @@ from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, ParameterError
 from slopewood.estimators.predicting import Predicting
 from slopewood.explain.unseen import watched_columns
-from slopewood.formats import export, native
+from slopewood.formats import atomic, export
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
 from slopewood.predict.records import RecordReader, Unusual
@@ -160,5 +160,5 @@ class Exporting(Predicting):
         if verify is not None:
             table = self._table(verify)
             error = export.verify(exported, model, table, self._margins(verify, None))
-        native.write(path, exported.contents)
+        atomic.write(path, exported.contents)
         return error

@@ -17,6 +17,7 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
 from slopewood.params.shared import Params
 from slopewood.shards import Shard
+from slopewood.threads import count_threads
 from slopewood.training.columns import with_roles
 from slopewood.training.devices import for_training, on_host, open_table
 from slopewood.training.examples import Examples
@@ -54,7 +55,7 @@ class Reader(Params):
         truth = Truth(numbers, weight, targets.read_group(group, n_rows), shard)
         loss = self._make_loss(truth, classes)
         source = for_training(source, self)
-        table = Table.learn(source, weight, keeps_rare=self._may_use_statistics())
+        table = Table.learn(source, weight, self._may_use_statistics(), count_threads(self.n_jobs))
         schema = with_roles(table.schema, self.offset, getattr(self, "exposure", None))
         if schema.exposure is not None and loss.link is not Link.LOG:
             raise ParameterError(

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from slopewood.data.references import is_labelled
 from slopewood.errors import ParameterError
 from slopewood.params.declare import LIST
 from slopewood.params.shared import Params
@@ -27,7 +28,7 @@ def _to_json(value: Any) -> Any:
         return None
     if callable(value):
         return {"function": None}
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) or is_labelled(value):
         return {"dict": [[_to_json(key), _to_json(own)] for key, own in value.items()]}
     if value in LIST:
         items = [*map(_to_json, value)]

@@ -9,7 +9,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu.bags import Bags
-from slopewood.backends.cpu.steps import LANES
+from slopewood.backends.cpu.stumps import LANES
 from slopewood.boosting.callbacks import Scores
 from slopewood.data import cuts
 from slopewood.data.references import find_columns

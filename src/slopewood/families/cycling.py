@@ -9,6 +9,7 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.backends.cpu import steps
 from slopewood.backends.cpu.bags import Bags
+from slopewood.backends.cpu.stumps import LANES
 from slopewood.boosting.callbacks import Scores, UserCallbacks, Watch
 from slopewood.boosting.loop import Callback, boost
 from slopewood.boosting.schedules import History, Schedule
@@ -56,7 +57,7 @@ class Cycler:
             records=np.array(records, steps.TERM),
             cells=np.stack([term.cells for term in terms]),
             tables=np.zeros((bags.n_tasks, sizes.sum())),
-            best_gains=np.zeros((bags.n_tasks, steps.LANES)),
+            best_gains=np.zeros((bags.n_tasks, LANES)),
             rules=rules,
             category_rules=rules._replace(
                 reg_lambda=rules.reg_lambda + _CATEGORY_PENALTY, least_hess=0.0

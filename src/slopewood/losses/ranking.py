@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints
+from slopewood.arrays import Floats, Ints, counted_rows
 from slopewood.errors import DataError
 from slopewood.jit import rule, step
 from slopewood.losses.base import SMALLEST_HESS, Filler, Loss, Truth
@@ -38,7 +38,7 @@ def list_groups(truth: Truth, kind: str, cutoff: int) -> Groups:
     """List each group's rows, the most relevant first."""
     assert truth.group is not None
     y = truth.y[0]
-    rows = np.arange(len(y)) if truth.weight is None else np.flatnonzero(truth.weight)
+    rows = counted_rows(len(y), truth.weight)
     rows = rows[np.lexsort((-y[rows], truth.group[rows]))]
     starts = np.append(np.flatnonzero(np.diff(truth.group[rows], prepend=-1)), len(rows))
     sizes = np.diff(starts)

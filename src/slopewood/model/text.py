@@ -8,10 +8,18 @@ import numpy as np
 
 from slopewood.arrays import Array, Record
 from slopewood.model.ensemble import Ensemble, Tree
+from slopewood.model.model import Link
 from slopewood.model.schema import Column, Kind, Label, Schema
 
 DATE_KINDS = (Kind.DATES, Kind.ZONED_DATES)
 _FEW_LETTERS = 30
+_MARGINS = {
+    Link.IDENTITY: "margin",
+    Link.LOG: "margin (log scale)",
+    Link.LOG_1P: "margin (log scale)",
+    Link.LOGIT: "margin (log odds)",
+    Link.SOFTMAX: "margin (log odds)",
+}
 _MOST_SECONDS = 2.0**62
 _UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
 
@@ -169,3 +177,8 @@ def node_table(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
         "cover": nodes["hess_sum"].copy(),
         "n_rows": nodes["n_rows"].copy(),
     }
+
+
+def margin_name(link: Link) -> str:
+    """What to call a margin, with its scale."""
+    return _MARGINS[link]

@@ -13,7 +13,7 @@ from slopewood.arrays import Floats, Ints
 from slopewood.errors import ParameterError
 from slopewood.families.shapes import Axis, Shape
 from slopewood.model.schema import Column, Schema
-from slopewood.model.text import DATE_KINDS, number_text, value_text
+from slopewood.model.text import DATE_KINDS, margin_name, number_text, value_text
 from slopewood.plot import canvas
 from slopewood.plot.canvas import BLUE, GREY, ORANGE
 from slopewood.plot.ranges import Seen, on_axis, shade_beyond
@@ -167,7 +167,7 @@ def shapes(
         title = f"{name} ({number_text(shape.importance, 3)})"
         panel.suptitle(canvas.literal(title), fontsize=9, fontweight="bold")
     which = f" of {canvas.shortened(names[chosen], 20)}" * (len(names) > 1)
-    margin = canvas.margin_name(fitted.link) + which
+    margin = margin_name(fitted.link) + which
     title = f"What each term adds to the {margin}; grey is beyond the data"
     figure.suptitle(canvas.literal(title), x=0.01, ha="left", fontsize=11)
     return figure

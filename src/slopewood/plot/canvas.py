@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from slopewood.arrays import Ints
 from slopewood.errors import ParameterError
 from slopewood.estimators.explaining import Explaining
-from slopewood.model.model import Link, Model
+from slopewood.model.model import Model
 from slopewood.params.declare import Interval
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -24,13 +24,6 @@ INK, GREY, SHADE = "#262626", "#8c8c8c", "#e6e6e6"
 WIDTH, HEIGHT = 7.0, 4.2
 _ROW_HEIGHT = 0.34
 _LABEL_WIDTH = 36  # in characters
-_MARGINS = {
-    Link.IDENTITY: "margin",
-    Link.LOG: "margin (log scale)",
-    Link.LOG_1P: "margin (log scale)",
-    Link.LOGIT: "margin (log odds)",
-    Link.SOFTMAX: "margin (log odds)",
-}
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -106,11 +99,6 @@ def label(text: str, width: int = _LABEL_WIDTH) -> str:
 def set_title(ax: Axes, text: str) -> None:
     """A title at the left."""
     ax.set_title(label(text, 60), loc="left", fontsize=11)
-
-
-def margin_name(link: Link) -> str:
-    """What to call a margin on an axis."""
-    return _MARGINS[link]
 
 
 def fitted(model: Any) -> Model:

@@ -13,7 +13,7 @@ from slopewood.errors import DataError, ParameterError
 from slopewood.explain.explanation import Explanation
 from slopewood.model.model import Link
 from slopewood.model.schema import Kind
-from slopewood.model.text import number_text
+from slopewood.model.text import margin_name, number_text
 from slopewood.plot import canvas
 from slopewood.plot.canvas import BLUE, GREEN, GREY, INK, ORANGE
 
@@ -50,7 +50,7 @@ def importance(
         if kind is not None:
             raise ParameterError("kind is for a fitted estimator, not for an explanation.")
         amounts = source.importance()
-        measure = f"mean effect on the {canvas.margin_name(source.link)}"
+        measure = f"mean effect on the {margin_name(source.link)}"
     else:
         canvas.fitted(source)
         amounts = source.importance(kind or "gain")
@@ -164,7 +164,7 @@ def waterfall(
     ax = canvas.row_axes(ax, labels)
     _draw_steps(ax, base, steps)
     ax.axvline(margins[chosen], color=INK, linewidth=1, zorder=0)
-    ax.set_xlabel(canvas.margin_name(explanation.link))
+    ax.set_xlabel(margin_name(explanation.link))
     journey = f"from the base {number_text(base, 4)} to {number_text(margins[chosen], 4)}"
     canvas.set_title(ax, f"Row {row}{_output_text(explanation, chosen)}: {journey}")
     return ax
@@ -239,7 +239,7 @@ def beeswarm(
         ax.scatter(effects[:, place], heights, 7, colours, linewidths=0, rasterized=True)
     _draw_key(ax, unranked)
     ax.locator_params("x", nbins=5)
-    ax.set_xlabel(f"effect on the {canvas.margin_name(explanation.link)}")
+    ax.set_xlabel(f"effect on the {margin_name(explanation.link)}")
     which = f", top {top} of {len(order):,} columns" * (len(order) > top)
     canvas.set_title(ax, f"{len(rows):,} rows{_output_text(explanation, chosen)}{which}")
     return ax

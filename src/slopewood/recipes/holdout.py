@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints
+from slopewood.arrays import Array, Floats, Ints, counted_rows
 from slopewood.data.references import find_column
 from slopewood.data.values import refuse_rows
 from slopewood.losses.base import Loss
@@ -46,7 +46,7 @@ def _by_strata(keys: Floats, strata: Ints, share: float, shard: Shard) -> Array:
 def choose_holdout(train: Examples, params: Params, loss: Loss, seed: int) -> Array:
     """About `validation_fraction` of the rows of positive weight: the latest, or random ones."""
     truth, share, shard = train.truth, params.validation_fraction, train.truth.shard
-    rows = np.arange(len(truth)) if truth.weight is None else np.flatnonzero(truth.weight)
+    rows = counted_rows(len(truth), truth.weight)
     groups, key = groups_of(train, params), draw_key(seed, Stream.HOLDOUT)
     if params.validation_time is not None and params.validation_time is not False:
         keys = _times(train, params.validation_time)[rows].astype(np.float64)

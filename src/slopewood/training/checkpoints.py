@@ -12,7 +12,7 @@ from slopewood.arrays import Floats
 from slopewood.boosting.callbacks import Scores, Watch
 from slopewood.boosting.schedules import History
 from slopewood.errors import ModelFileError
-from slopewood.formats import native
+from slopewood.formats import atomic, native
 from slopewood.growth.seams import Rows
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model, require
@@ -46,7 +46,7 @@ class Folder:
         return str(path), path.read_bytes() if path.exists() else None
 
     def write(self, name: str, contents: bytes) -> None:
-        native.write(self._paths[name], contents)
+        atomic.write(self._paths[name], contents)
 
     def clear(self) -> None:
         for path in self._paths.values():

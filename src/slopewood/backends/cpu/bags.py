@@ -4,7 +4,8 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, aligned_zeros, read_only
 from slopewood.backends.cpu.gradients import Gradients, gradient_pass
-from slopewood.backends.cpu.steps import LANES, Plan, Terms, Work, take_steps
+from slopewood.backends.cpu.steps import Plan, Terms, Work, take_steps
+from slopewood.backends.cpu.stumps import LANES
 from slopewood.losses.base import Loss, Truth
 from slopewood.threads import Team
 

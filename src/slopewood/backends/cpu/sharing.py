@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood.arrays import Array, Floats, Ints, Records, counted_rows
 from slopewood.backends.cpu.bins import TILE
 from slopewood.backends.cpu.expand import COUNTS
 from slopewood.backends.cpu.rows import CpuRows
@@ -126,7 +126,7 @@ class SharedRows(CpuRows):
         shard = self._shard
         leaves = np.flatnonzero(nodes["left"] == 0)
         given = self._truth.weight
-        rows = np.arange(len(self._truth)) if given is None else np.flatnonzero(given)
+        rows = counted_rows(len(self._truth), given)
         owners = self._leaf_of_rows(leaves)[rows]
         weight = np.ones(len(rows)) if given is None else given[rows]
         residual = self._residuals.reshape(len(self._margin), -1)[output, rows]

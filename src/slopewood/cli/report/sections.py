@@ -22,9 +22,9 @@ from slopewood.cli.report import markup
 from slopewood.cli.settings import SETTINGS
 from slopewood.cli.tables.cells import present, sampled
 from slopewood.errors import DataError, ParameterError
-from slopewood.formats import native
+from slopewood.formats import atomic
 from slopewood.model.schema import Kind
-from slopewood.model.text import number_text
+from slopewood.model.text import margin_name, number_text
 from slopewood.params.declare import is_set
 from slopewood.plot import canvas
 
@@ -104,7 +104,7 @@ def _scores(scores: scoring.Scores, estimator: Any) -> Iterator[str]:
 def _drivers(estimator: Any, examples: Examples) -> Iterator[str]:
     X = examples.where(sampled(len(examples), _EXPLAINED_ROWS)).loaded().X
     why = estimator.explain(X)
-    margin = canvas.margin_name(why.link)
+    margin = margin_name(why.link)
     remark = f"Shapley values of {len(X):,} rows: what each column adds to the {margin}."
     parts = [
         _drawn("Importance of the columns", plot.importance, why),
@@ -182,4 +182,4 @@ def write(
         f"{len(examples):,} rows and {len(examples.inputs):,} inputs in {examples.path.name}",
     ]
     title = f"Predicting {' and '.join(examples.roles['target'])}"
-    native.write(path, markup.page(title, " · ".join(facts), sections).encode())
+    atomic.write(path, markup.page(title, " · ".join(facts), sections).encode())

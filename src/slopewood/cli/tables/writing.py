@@ -11,7 +11,7 @@ import polars as pl
 
 from slopewood.cli.mistakes import Mistake
 from slopewood.data.streams import PARQUET_SUFFIXES
-from slopewood.formats import native
+from slopewood.formats import atomic
 
 Frames = Iterable[pl.DataFrame]
 _FORMULA = r"^(?:\s*[=+\-@＝＋－＠]\s*\S|[\t\r])"
@@ -103,7 +103,7 @@ def choose_writer(path: Path | None, as_json: bool = False) -> Callable[[Frames]
         raise Mistake(f"cannot write {path}: its name must end in {', '.join(writers)}.")
 
     def replace(frames: Frames) -> None:
-        with native.replacing(path) as file:
+        with atomic.replacing(path) as file:
             write(frames, file)
 
     return replace
