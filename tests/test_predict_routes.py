@@ -84,3 +84,10 @@ def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, 
         )
 
     np.testing.assert_array_equal(margin, expected)
+
+
+@pytest.mark.parametrize(("n_columns", "is_walked"), [(30, False), (5000, True)])
+def test_only_a_table_with_far_more_tested_columns_than_steps_is_walked(n_columns, is_walked):
+    rng = np.random.default_rng(0)
+    ensemble = Ensemble.of(np.zeros(1), [[random_tree(rng, n_columns, 200)] for _ in range(9)])
+    assert (program.compile_program(ensemble, np.float64) is None) == is_walked

@@ -1,7 +1,8 @@
 """Vectors of fixed width for kernels.
 
 Everything here is generic LLVM IR, so one source serves AVX2, AVX-512 and NEON. Operators act lane
-by lane and spread a scalar operand, so a scalar rule also works on vectors.
+by lane and spread a scalar operand, so a scalar rule also works on vectors. Use a mask where
+it is made: without mask registers, one that is chosen by an `if` is packed or taken apart.
 """
 
 import functools
@@ -11,11 +12,14 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from slopewood.jit import CHECKS_BOUNDS
 
 Vector: TypeAlias = Any
+# Compiled code is cached for each processor apart, so it may depend on this.
+HAS_WIDE_VECTORS = "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2]
 _WORD = ir.IntType(32)
 _CLEAR_LANES_FIRST = bytes(
     i for bits in range(256) for i in sorted(range(8), key=lambda i: bits >> i & 1)
@@ -40,6 +44,17 @@ class _VectorModel(models.PrimitiveModel):
 def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
     """Define an operation by the LLVM IR that it emits."""
     return intrinsic(prefer_literal=True)(definition)
+
+
+@primitive
+def keep_apart(_: Any) -> Any:
+    """Never inline the calling `step`, so that other code cannot take its loop's registers."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")  # which a calling rule passes on
+        builder.function.attributes.add("noinline")
+
+    return types.void(), emit
 
 
 def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:

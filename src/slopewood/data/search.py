@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, aligned_zeros
-from slopewood.jit import kernel, step, unsigned
-from slopewood.simd import count, lane, load
+from slopewood.jit import kernel, rule, step, unsigned
+from slopewood.simd import HAS_WIDE_VECTORS, count, load
 
 MOST_EDGES = 255
 LADDER = 16 + 256  # every sixteenth edge, then all of them, padded with NaN
@@ -49,6 +49,15 @@ def ladders(edges: Sequence[Floats], dtype: DTypeLike) -> Array:
     return laid_out
 
 
+@rule
+def _reached(ladders: Array, at: int, value: float) -> int:
+    """How many of sixteen edges a value reaches."""
+    if HAS_WIDE_VECTORS:
+        return count(load(ladders, at, 16) <= value)
+    # Joining the masks of two narrow vectors would take longer than counting both.
+    return count(load(ladders, at, 8) <= value) + count(load(ladders, at + 8, 8) <= value)
+
+
 @step
 def bin_values(
     matrix: Matrix,
@@ -63,14 +72,12 @@ def bin_values(
     """Write the bins of `n_rows` cells of a column to `bins[at:]`."""
     cells, row_step = matrix.cells, matrix.row_step
     first = start * row_step + column * matrix.column_step
-    coarse = load(ladders, ladder * LADDER, 16)
-    if lane(coarse, 0) != lane(coarse, 0):  # so few edges that one comparison does
-        few = load(ladders, ladder * LADDER + 16, 16)
+    coarse, fine = ladder * LADDER, ladder * LADDER + 16
+    if np.isnan(ladders[unsigned(coarse)]):  # so few edges that one comparison does
         for i in range(n_rows):
-            bins[unsigned(at + i)] = count(few <= cells[unsigned(first + i * row_step)])
+            bins[unsigned(at + i)] = _reached(ladders, fine, cells[unsigned(first + i * row_step)])
         return
     for i in range(n_rows):
         value = cells[unsigned(first + i * row_step)]
-        below = 16 * count(coarse <= value)
-        fine = load(ladders, ladder * LADDER + 16 + below, 16)
-        bins[unsigned(at + i)] = below + count(fine <= value)
+        below = 16 * _reached(ladders, coarse, value)
+        bins[unsigned(at + i)] = below + _reached(ladders, fine + below, value)

@@ -98,10 +98,10 @@ def is_legal(
     left_hess: float, right_hess: float, left_count: float, right_count: float, rules: Rules
 ) -> bool:
     """Whether both children are large enough."""
-    legal = min(left_hess, right_hess) >= rules.least_hess
+    surplus = min(left_hess, right_hess) - rules.least_hess
     if rules.least_count > 0:
-        legal = legal & (min(left_count, right_count) >= rules.least_count)
-    return legal
+        surplus = min(surplus, min(left_count, right_count) - rules.least_count)
+    return surplus >= 0
 
 
 @rule

@@ -11,10 +11,11 @@ from slopewood.memory import load_alone, local_ints, prefetch
 from slopewood.predict.program import BLOCK, FUSED, Program
 from slopewood.predict.slopes import Slopes, add_linear, fill_block
 from slopewood.predict.walk import read_cell
-from slopewood.simd import Vector, load, splat, store, where
+from slopewood.simd import HAS_WIDE_VECTORS, Vector, load, splat, store, where
 from slopewood.spread import parallel
 
 _WIDE_ROW_BYTES, _WIDE_RUN = 256, 32  # a column of more wide rows crowds a few sets of the cache
+_RUN = BLOCK if HAS_WIDE_VECTORS else BLOCK // 2  # rows whose places stay in registers
 _WALKERS = 32
 _MOST_EVEN_STEPS = 4  # with so few, some walker is likely to take them all
 
@@ -99,33 +100,32 @@ def _mark_categories(
 
 
 @rule
-def _hits(program: Program, test: Record, strips: Bytes) -> Vector:
+def _hits(program: Program, test: Record, strips: Bytes, first_row: int) -> Vector:
     """Bytes that are not 0 for the rows that a categorical test sends right."""
-    hits = splat(np.uint8(0), BLOCK)
+    hits = splat(np.uint8(0), _RUN)
     for entry in range(test.strip, test.strip + test.n_masks):
-        hits |= load(strips, program.masks[entry, 0] * BLOCK, BLOCK) & program.masks[entry, 1]
+        strip, bits = program.masks[unsigned(entry), 0], program.masks[unsigned(entry), 1]
+        hits |= load(strips, strip * BLOCK + first_row, _RUN) & bits
     return hits
-
-
-@rule
-def _turn(place: Vector, goes_right: Vector, test: Record, sets_bits: bool) -> Vector:
-    if sets_bits:
-        return where(goes_right, place + test.right, place)
-    return where((place == test.left) & goes_right, test.right, place)
 
 
 @step
 def _test_rows(program: Program, tree: Record, strips: Bytes, found: Bytes, at: int) -> None:
     """Write each row's place after a tree's tests to `found[at:]`."""
-    place, sets_bits = splat(np.uint8(0), BLOCK), tree.sets_bits > 0
-    for index in range(tree.first_test, tree.first_mark):
-        test = program.tests[unsigned(index)]
-        if test.n_masks:
-            place = _turn(place, _hits(program, test, strips) != 0, test, sets_bits)
-        else:
-            goes_right = load(strips, test.strip * BLOCK, BLOCK) >= test.cut
-            place = _turn(place, goes_right, test, sets_bits)
-    store(found, at, place)
+    sets_bits = tree.sets_bits > 0
+    for first_row in range(0, BLOCK, _RUN):
+        place = splat(np.uint8(0), _RUN)
+        for index in range(tree.first_test, tree.first_mark):
+            test = program.tests[unsigned(index)]
+            if test.n_masks:
+                bins = _hits(program, test, strips, first_row)
+            else:
+                bins = load(strips, test.strip * BLOCK + first_row, _RUN)
+            if sets_bits:
+                place = where(bins >= test.cut, place + test.right, place)
+            else:
+                place = where((bins >= test.cut) & (place == test.left), test.right, place)
+        store(found, at + first_row, place)
 
 
 @step
@@ -133,8 +133,9 @@ def _find_leaves(program: Program, tree: Record, strips: Bytes, found: Bytes, pl
     """Write each row's leaf in a tree of any size to `places`."""
     _test_rows(program, tree, strips, found, 0)
     for mark in range(tree.stop_test - tree.first_mark):
-        hits = _hits(program, program.tests[tree.first_mark + mark], strips)
-        store(found, (FUSED + mark) * BLOCK, hits)
+        for first_row in range(0, BLOCK, _RUN):
+            hits = _hits(program, program.tests[tree.first_mark + mark], strips, first_row)
+            store(found, (FUSED + mark) * BLOCK + first_row, hits)
     for i in range(BLOCK):
         places[i] = found[i]
     steps = program.steps[tree.first_place :]

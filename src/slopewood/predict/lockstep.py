@@ -15,6 +15,7 @@ from slopewood.memory import load_alone, local_ints, prefetch
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict.flat import by_output, flat_nodes
 from slopewood.predict.walk import leaf_output, read_cell
+from slopewood.simd import lane, splat, where
 from slopewood.spread import parallel
 
 WALKERS = 32  # enough to hide a step's latency; more would wait longer for the deepest
@@ -96,8 +97,9 @@ def descend(model: Steps, cells: Matrix, row: int, row_step: int, places: Ints, 
             turns = signed(own.turns) + (value >= own.threshold) + (not value < own.threshold)
             if has_lists:
                 first, last = signed(model.lists[place, 0]), float(model.lists[place, 1])
-                code = min(value + 1, last) if value >= 0 else last
-                bit = int(code if value == value else 0.0)
+                code = splat(value, 2)  # as a choice between scalar floats would be a branch
+                other = where(code == code, splat(last, 2), 0.0)
+                bit = int(lane(where(code >= 0.0, min(code + 1.0, last), other), 0))
                 turns += signed(model.bits[unsigned(first + (bit >> 3))]) >> (bit & 7) & 1
             places[walker] = turns >> 1
             if may_end_early:

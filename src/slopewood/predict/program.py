@@ -21,7 +21,8 @@ BLOCK = 256
 FUSED = 4  # trees that share a pass over the margins, each with a strip for its leaves
 _MOST_PLACES = 2**24
 # What a row costs in nanoseconds: a pair of strips, a test or mask, and a step on the raw cells.
-_PAIR_COST, _TEST_COST, _WALK_COST = 0.5, 0.01, 0.6
+_PAIR_COST, _TEST_COST, _WALK_COST = 0.5, 0.01, 1.0
+_LIST_FACTOR = 2  # on every step, if any test is categorical
 
 TEST = np.dtype(
     [
@@ -93,6 +94,7 @@ def _categorical_tests(
     firsts = np.flatnonzero(_run_starts(owner, strip))
     masks = np.column_stack([strip[firsts], np.bitwise_or.reduceat(1 << bit % 8, firsts)])
     tests["strip"][chosen] = np.searchsorted(owner[firsts], chosen)
+    tests["cut"][chosen] = 1
     tests["n_masks"][chosen] = np.bincount(owner[firsts])[chosen]
     return np.column_stack([columns, stops - n_strips, stops]), masks
 
@@ -106,7 +108,7 @@ def _steps(layout: Layout, nodes: Records, tests: Records, first_mark: int) -> R
     marks = np.arange(len(owners)) - owners["first_mark"]
     strips, cuts = tests["strip"].copy(), tests["cut"].astype(np.int64)
     marked = layout.tests["node"][marks >= 0]
-    strips[marked], cuts[marked] = first_mark + marks[marks >= 0], 1
+    strips[marked] = first_mark + marks[marks >= 0]
     sizes = trees["stop_place"] - trees["first_place"]
     # A tree's list ends with its nodes in order.
     shifts = (sizes - 1 - places[trees["stop_place"] - 1]).repeat(sizes)
@@ -138,7 +140,8 @@ def compile_program(
     made = tests[layout.tests["node"]]
     made["left"], made["right"] = layout.tests["left"], layout.tests["right"]
     cost = _TEST_COST * (len(made) + len(masks)) + _PAIR_COST * len(numeric) * (not is_sparse)
-    if cost > _WALK_COST * trees["depth"].sum() or len(layout.places) > _MOST_PLACES:
+    walk_cost = _WALK_COST * trees["depth"].sum() * (_LIST_FACTOR if has_list.any() else 1)
+    if cost > walk_cost or len(layout.places) > _MOST_PLACES:
         return None
     is_leaf = nodes["left"][layout.places] == 0
     leaves = {

@@ -24,7 +24,7 @@ from slopewood.backends.cpu.packing import CHUNK, COUNT_BITS, Packed
 from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
 from slopewood.jit import by_first_argument, rule, signed, step, unsigned
 from slopewood.memory import prefetch
-from slopewood.simd import Vector, lane, load, splat, store, to_float, unzip, vector
+from slopewood.simd import Vector, keep_apart, lane, load, splat, store, to_float, unzip, vector
 
 AHEAD = 24  # rows between a prefetch and its use
 _WIDE_TILE = 2 * TILE
@@ -86,6 +86,25 @@ def _add_quads(
                     _add(cells, cell + j + TILE * bin_, packed, is_wide)
 
 
+@step
+def _add_panel(
+    bins: DenseBins,
+    tile: int,
+    chunk: RowIds,
+    n_rows: int,
+    words: Ints,
+    is_wide: bool,
+    starts: Ints,
+    cells: Ints,
+) -> None:
+    keep_apart()
+    n_quads = -(-(bins.n_packed - tile * TILE) // QUAD)
+    if is_wide:
+        _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, True)
+    else:
+        _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, False)
+
+
 def _add_dense(
     bins: DenseBins,
     tiles: tuple[int, int],
@@ -96,12 +115,9 @@ def _add_dense(
     starts: Ints,
     cells: Ints,
 ) -> None:
+    # Half a panel of wide cells is all that L1 can serve.
     for tile in range(tiles[0], tiles[1], 2 if is_wide else 4):
-        n_quads = -(-(bins.n_packed - tile * TILE) // QUAD)
-        if is_wide:  # half a panel of wide cells is all that L1 can serve
-            _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, True)
-        else:
-            _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, False)
+        _add_panel(bins, tile, chunk, n_rows, words, is_wide, starts, cells)
 
 
 def _add_sparse(

@@ -25,7 +25,8 @@ from slopewood.simd import Vector, lane, load, splat, store, where
 def _ends(group: Group, at: int, missing_left: bool) -> tuple[Vector, Vector]:
     """For the running sums that begin at `at`: the total, and the missing rows' that go right."""
     last = at + (group.n_bins - 1) * group.bin_size
-    return load(group.pool, last, TILE), (0.0 if missing_left else 1.0) * load(group.pool, at, TILE)
+    missing = splat(0.0, TILE) if missing_left else load(group.pool, at, TILE)
+    return load(group.pool, last, TILE), missing
 
 
 @rule
@@ -159,4 +160,8 @@ def scan(
     if extras is not None:  # noqa: SIM102 (Numba compiles away only a bare test for None)
         if extras.is_limited or extras.has_random_cuts or group.n_planes > 1:
             return _scan_fully(group, index, at, tile, missing_left, only, gains, rules, extras)
+    if missing_left and rules.reg_alpha == 0 and rules.least_count == 0:
+        # The usual case is compiled apart, with these as constants.
+        usual = Rules(rules.reg_lambda, 0.0, rules.least_hess, 0.0, rules.least_gain)
+        return _scan_plain(group, at, True, gains, index > 0, usual)
     return _scan_plain(group, at, missing_left, gains, index > 0, rules)
