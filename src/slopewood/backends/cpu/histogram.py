@@ -27,6 +27,7 @@ from slopewood.memory import prefetch
 from slopewood.simd import Vector, keep_apart, lane, load, splat, store, to_float, unzip, vector
 
 AHEAD = 24  # rows between a prefetch and its use
+_NEAR_AHEAD, _CACHED_BINS = 10, 2**23  # enough for a table that stays in L3
 _WIDE_TILE = 2 * TILE
 
 
@@ -72,8 +73,11 @@ def _add_quads(
     origin, last = panel * PANEL * bins.n_rows + skipped, len(starts) - 1
     own = starts[tile], starts[tile + 1], starts[min(tile + 2, last)], starts[min(tile + 3, last)]
     first_cells = (vector(own) - starts[tile - skipped // TILE]) * TILE
+    # A full panel's cells overflow L1, and push out a row that was fetched too early.
+    is_near = n_quads * QUAD >= PANEL and len(panels) < _CACHED_BINS
+    later = chunk[_NEAR_AHEAD if is_near else AHEAD :]
     for i in range(n_rows):
-        ahead, row = signed(chunk[unsigned(i + AHEAD)]), signed(chunk[unsigned(i)])
+        ahead, row = signed(later[unsigned(i)]), signed(chunk[unsigned(i)])
         prefetch(panels, origin + ahead * stride)
         prefetch(words, (1 + is_wide) * ahead)
         packed = _read_row(words, row, is_wide)
