@@ -84,7 +84,9 @@ def compile_steps(ensemble: Ensemble) -> Steps:
 
 
 @rule
-def descend(model: Steps, cells: Matrix, row: int, row_step: int, places: Ints, depth: int) -> None:
+def descend(
+    model: Steps, cells: Matrix, row: int, row_step: int, places: Ints, depth: int, has_gaps: bool
+) -> None:
     """Move each walker from its node in `places` to a leaf. The first is at `row`."""
     moved, has_lists, may_end_early = 1, len(model.lists) > 0, depth > _MOST_EVEN_DEPTH
     while moved and depth:
@@ -93,8 +95,10 @@ def descend(model: Steps, cells: Matrix, row: int, row_step: int, places: Ints, 
             place = unsigned(load_alone(places, walker))
             own = model.steps[place]
             value = read_cell(cells, row + walker * row_step, signed(own.column))
-            # This adds 2 from the threshold up, and 1 if either is NaN.
-            turns = signed(own.turns) + (value >= own.threshold) + (not value < own.threshold)
+            if has_gaps or has_lists:  # this adds 2 from the threshold up, and 1 if either is NaN
+                turns = signed(own.turns) + (value >= own.threshold) + (not value < own.threshold)
+            else:
+                turns = 2 * ((signed(own.turns) >> 1) + (value >= own.threshold))
             if has_lists:
                 first, last = signed(model.lists[place, 0]), float(model.lists[place, 1])
                 code = splat(value, 2)  # as a choice between scalar floats would be a branch
@@ -147,6 +151,6 @@ def walk_in_step(
             places = walkers[: min(WALKERS, stop - first)]
             for i in range(len(places)):
                 places[i] = model.roots[tree, 0]
-            descend(model, cells, first, 1, places, model.roots[tree, 1])
+            descend(model, cells, first, 1, places, model.roots[tree, 1], True)
             for i in range(len(places)):
                 sums[first + i] += output_at(model, load_alone(places, i), cells, first + i)

@@ -8,13 +8,14 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records
 from slopewood.data.derived import CALENDAR, DAY, LEAST_NONZERO, calendar_part
-from slopewood.jit import kernel, rule, signed, step, unsigned
+from slopewood.jit import kernel, rule, signed, unsigned
 from slopewood.memory import local_ints
 from slopewood.model.model import Model
 from slopewood.model.schema import ARITHMETIC, KEY_BITS, LOOKUPS, Operation, Schema
 from slopewood.predict.flat import tree_columns, with_merged_lines
 from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, descend, output_at
 
+_MOST_COPIED = 128  # columns; copying more takes longer than it saves
 _OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.NONZERO, *LOOKUPS)
 _DIFFERENCE, _SUM, _PRODUCT, _RATIO, _NONZERO = range(len(CALENDAR), len(CALENDAR) + 5)
 RECIPE = np.dtype(
@@ -86,8 +87,8 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
     return _look_up(recipe, tables, row)
 
 
-@step
-def _add_outputs(model: Steps, cells: Matrix, margin: Floats) -> None:
+@rule
+def _add_outputs(model: Steps, cells: Matrix, margin: Floats, has_gaps: bool) -> None:
     walkers, n_rounds = local_ints(WALKERS), len(model.roots) // len(margin)
     output, n_left, total = 0, n_rounds, margin[0, 0]
     for first in range(0, len(model.roots), WALKERS):
@@ -95,13 +96,23 @@ def _add_outputs(model: Steps, cells: Matrix, margin: Floats) -> None:
         for i in range(len(places)):
             tree = unsigned(first + i)
             places[i], depth = model.roots[tree, 0], max(depth, model.roots[tree, 1])
-        descend(model, cells, 0, 0, places, depth)
+        descend(model, cells, 0, 0, places, depth, has_gaps)
         for i in range(len(places)):
             if n_left == 0:
                 margin[output, 0] = total
                 output, n_left, total = output + 1, n_rounds, margin[output + 1, 0]
             total, n_left = total + output_at(model, places[i], cells, 0), n_left - 1
     margin[output, 0] = total
+
+
+@rule
+def _copies_whole(given: Array, copy: Floats) -> bool:
+    """Steps are quickest on adjacent float64 cells. Say whether all fit, and none is missing."""
+    is_whole = len(given) <= len(copy)
+    for column in range(len(given) if is_whole else 0):
+        copy[column] = given[column]
+        is_whole &= copy[column] == copy[column]
+    return is_whole
 
 
 @kernel
@@ -115,9 +126,13 @@ def _add_trees(
         for index in range(len(tables.recipes)):
             recipe = tables.recipes[index]
             row[recipe.column] = _derive(recipe, tables, row)
-        _add_outputs(model, Matrix(row, 0, 1), margin)
+        _add_outputs(model, Matrix(row, 0, 1), margin, True)
     else:
-        _add_outputs(model, Matrix(given[0], 0, 1), margin)
+        copy = local_ints(_MOST_COPIED).view(np.float64)
+        if _copies_whole(given[0], copy):
+            _add_outputs(model, Matrix(copy, 0, 1), margin, False)
+        else:
+            _add_outputs(model, Matrix(given[0], 0, 1), margin, True)
 
 
 class RowPredictor:
