@@ -163,9 +163,9 @@ def entrants(case, threads):
 
 
 def best_time(work, least_runs):
-    """A slow run is not repeated, beyond the least that are asked for."""
+    """A slow run is not repeated, beyond the least that are asked for, of which one may compile."""
     times = []
-    while len(times) < least_runs or (len(times) < 5 and sum(times) < 0.7):
+    while len(times) < least_runs or (len(times) < 5 and sum(times[least_runs - 1 :]) < 0.7):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

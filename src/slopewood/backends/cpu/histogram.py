@@ -8,7 +8,7 @@ counted, one of counts. With vector leaves, each tile holds one such *plane* for
 
 from typing import NamedTuple
 
-from slopewood.arrays import Floats, Ints
+from slopewood.arrays import Array, Floats, Ints
 from slopewood.backends.cpu.bins import (
     PANEL,
     QUAD,
@@ -124,6 +124,23 @@ def _add_dense(
         _add_panel(bins, tile, chunk, n_rows, words, is_wide, starts, cells)
 
 
+@step
+def _add_absent(zero_bins: Array, total: Vector, is_wide: bool, starts: Ints, cells: Ints) -> None:
+    """The rows that a feature has not seen go in its bin for zero."""
+    n_words = 1 + is_wide
+    for tile in range(len(starts) - 1):
+        first, bin_size = starts[tile] * TILE * n_words, TILE * n_words
+        for half in range(0, bin_size, TILE):
+            seen = splat(0, TILE)
+            for at in range(first + half, starts[tile + 1] * bin_size, bin_size):
+                seen += load(cells, at, TILE)
+            for j in range(TILE):
+                feature, word = tile * TILE + (half + j >> is_wide), j & is_wide
+                if feature < len(zero_bins):
+                    zero = first + half + j + bin_size * signed(zero_bins[unsigned(feature)])
+                    cells[unsigned(zero)] += lane(total, word) - lane(seen, j)
+
+
 def _add_sparse(
     bins: SparseBins,
     tiles: tuple[int, int],
@@ -137,23 +154,14 @@ def _add_sparse(
     total = splat(0, 2)
     for i in range(n_rows):
         row = signed(chunk[i])
+        prefetch(bins.row_starts, chunk[i + AHEAD])
+        prefetch(words, (1 + is_wide) * signed(chunk[i + AHEAD]))
         prefetch(bins.cells, bins.row_starts[chunk[i + AHEAD // 2]])
         own = _read_row(words, row, is_wide)
         total += own
         for at in range(bins.row_starts[row], bins.row_starts[row + 1]):
             _add(cells, signed(bins.cells[unsigned(at)]), own, is_wide)
-    # The rows that a feature has not seen hold zero.
-    n_words = 1 + is_wide
-    for feature in range(len(bins.zero_bins)):
-        tile = feature // TILE
-        first = starts[tile] * TILE + feature % TILE
-        zero = first + TILE * signed(bins.zero_bins[feature])
-        for word in range(n_words):
-            seen = 0
-            for cell in range(first, starts[tile + 1] * TILE, TILE):
-                seen += cells[unsigned(cell * n_words + word)]
-            cells[zero * n_words + word] -= seen
-        _add(cells, zero, total, is_wide)
+    _add_absent(bins.zero_bins, total, is_wide, starts, cells)
 
 
 _add_rows = by_first_argument(
