@@ -48,7 +48,7 @@ def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 @primitive
 def keep_apart(_: Any) -> Any:
-    """Never inline the calling `step`, so that other code cannot take its loop's registers."""
+    """Never inline the calling `step`, so that its loop is compiled alike for any caller."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.function.attributes.discard("alwaysinline")  # which a calling rule passes on

@@ -128,7 +128,7 @@ def _test_rows(program: Program, tree: Record, strips: Bytes, found: Bytes, at: 
         store(found, at + first_row, place)
 
 
-@step
+@rule  # as a call would copy the whole program for each tree
 def _find_leaves(program: Program, tree: Record, strips: Bytes, found: Bytes, places: Ints) -> None:
     """Write each row's leaf in a tree of any size to `places`."""
     _test_rows(program, tree, strips, found, 0)

@@ -17,10 +17,11 @@ from slopewood.arrays import Array, Ints, Records
 from slopewood.jit import kernel, rule, signed, step
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict.flat import by_output
+from slopewood.simd import HAS_WIDE_VECTORS
 
 _MOST_BITS = 8
 _MOST_LEAVES = 2**_MOST_BITS
-_MOST_TOP_TESTS = 96  # a step costs as much as 16 to 40 tests, by the width of the vectors
+_MOST_TOP_TESTS = 200 if HAS_WIDE_VECTORS else 112  # a step costs as much as 60 tests, or 30
 
 TREE = np.dtype(
     [
