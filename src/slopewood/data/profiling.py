@@ -41,18 +41,11 @@ def _reduce_rows(operation: np.ufunc, block: Array) -> Array:
     return operation.reduce(block)
 
 
-def _no_extremes(n_columns: int) -> Floats:
-    """Three rows: each column's lowest value, its highest, and 1 if any is missing."""
-    return np.full((3, n_columns), np.nan)
-
-
-def _widen(extremes: Floats, block: Array) -> None:
-    low = _reduce_rows(np.minimum, block)
-    if (has_missing := np.isnan(low)).any():
-        extremes[2, has_missing] = 1
-        low = _reduce_rows(np.fmin, block)
-    np.fmin(extremes[0], low, out=extremes[0])
-    np.fmax(extremes[1], _reduce_rows(np.fmax, block), out=extremes[1])
+def _extremes(block: Array) -> Array:
+    """Three rows with a block's ranges: its lows with NaN where it has any, its lows, its highs."""
+    marked = _reduce_rows(np.minimum, block)
+    low = _reduce_rows(np.fmin, block) if np.isnan(marked).any() else marked
+    return np.stack([marked, low, _reduce_rows(np.fmax, block)])
 
 
 class Profiler:
@@ -77,34 +70,31 @@ class Profiler:
         self._sample[:] = array[self._rows].T
         size = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // array.shape[1] // _FOLDED_ROWS * _FOLDED_ROWS)
 
-        def measure(starts: Ints) -> Floats:
-            extremes = _no_extremes(array.shape[1])
+        def measure(starts: Ints) -> list[Array]:
+            found: list[Array] = []
             for start in starts.tolist():
                 block = array[start : start + size]
                 if self._is_counted is not None:
                     block = block[self._is_counted[start : start + size]]
                 whole = len(block) - len(block) % _FOLDED_ROWS
-                for part in filter(len, (block[:whole], block[whole:])):
-                    _widen(extremes, part)
-            return extremes
+                found += map(_extremes, filter(len, (block[:whole], block[whole:])))
+            return found
 
         n_threads = min(n_threads, array.size // _CELLS_PER_THREAD + 1, _MOST_THREADS)
         shares = np.array_split(np.arange(0, len(array), size), n_threads)
-        for extremes in map_threads(measure, shares, n_threads):
-            self._add_extremes(extremes)
+        for found in filter(None, map_threads(measure, shares, n_threads)):
+            self._add_block(np.concatenate(found))
 
     def add_remote(self, cells: Remote) -> None:
         """The same for a table that is measured where it is."""
         self._sample[:] = cells.take(self._rows).T
-        extremes = _no_extremes(len(self._low))
-        _widen(extremes, cells.extremes(self._is_counted))
-        self._add_extremes(extremes)
+        self._add_block(cells.extremes(self._is_counted))
 
-    def _add_extremes(self, extremes: Floats) -> None:
-        low, high, has_missing = extremes
+    def _add_block(self, block: Array) -> None:
+        marked, low, high = _extremes(block)
+        self._has_missing |= np.isnan(marked)
         np.fmin(self._low, low, out=self._low)
         np.fmax(self._high, high, out=self._high)
-        self._has_missing |= has_missing == 1
 
     def add_column(self, index: int, values: Values, column: Column) -> None:
         """Take a column as it was read. Only its extremes and its sample are encoded."""
