@@ -79,6 +79,8 @@ def derive(derived: Derived, schema: Schema, columns: Sequence[Array]) -> Array:
         table.put(derived.keys, derived.values, mode="clip")
         return table.take(keys, mode="clip")
     with np.errstate(all="ignore"):
+        if derived.operation is Operation.RATIO:
+            columns = columns[0], np.maximum(columns[1], derived.min_divisor, dtype=np.float64)
         if derived.operation in _ARITHMETIC:
             return _ARITHMETIC[derived.operation](*columns, dtype=np.float64)
         values = columns[0].astype(np.float64, copy=False)

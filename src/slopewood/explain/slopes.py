@@ -23,7 +23,8 @@ def _partials(derived: Derived, columns: list[Floats]) -> list[Floats | float]:
         case Operation.PRODUCT:
             return [columns[1], columns[0]]
         case Operation.RATIO:
-            return [1 / columns[1], -columns[0] / columns[1] ** 2]
+            divisor = np.maximum(columns[1], derived.min_divisor)
+            return [1 / divisor, -columns[0] / divisor**2 * (columns[1] >= derived.min_divisor)]
         case Operation.HOUR:
             return [1 / 3600]
         case Operation.NONZERO:

@@ -17,7 +17,7 @@ from slopewood.model.profile import N_DECILES, SPAN, Profile
 from slopewood.model.schema import Column, Derived, Kind, Operation, Schema
 
 MAGIC = b"\x89SLOPE\r\n"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2**32
 MOST_HEADER_BYTES = 2**28
 _PREFIX = struct.Struct("<8sIIQQ")  # magic, version, CRC-32 of the rest, header size, body size
@@ -32,7 +32,7 @@ _PARTS = {
     "round_starts": np.dtype("i8"),
 }
 _LOOKUP_PARTS = {"keys": np.dtype("i8"), "values": np.dtype("f8")}
-_PROFILE_PARTS = {"spans": SPAN, "deciles": np.dtype("f8")}
+_PROFILE_PARTS = {"spans": SPAN, "deciles": np.dtype("f8"), "shares": np.dtype("f8")}
 _BAND_PARTS = dict.fromkeys(["scores", "mass"], np.dtype("f8"))
 _WIDTH_PARTS = dict.fromkeys(["knots", "below", "above", "limits"], np.dtype("f8"))
 
@@ -86,7 +86,14 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
         "names": schema.names,
         "encoded": [[j, c.kind.name, c.origin, c.categories] for j, c in schema.encoded.items()],
         "derived": [
-            [d.operation.name, d.sources, len(d.keys), d.default, d.statistic]
+            [
+                d.operation.name,
+                d.sources,
+                len(d.keys),
+                d.default,
+                d.statistic,
+                max(d.min_divisor, 0.0),
+            ]
             for d in schema.derived
         ],
         "unsplit": sorted(schema.unsplit),
@@ -109,6 +116,7 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         "needs_start_margin": model.needs_start_margin,
         "distribution": model.distribution,
         "roles": dict(model.roles),
+        "reading": None if model.reading is None else dict(model.reading),
         "sizes": _sizes(arrays),
         "bands": [*map(_sizes, bands)],
         "monotone_bands": bool(model.calibration and model.calibration.is_monotone),
@@ -142,7 +150,7 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
             f"the file has format version {version}, which is newer than this slopewood "
             f"reads ({VERSION}). Upgrade slopewood."
         )
-    require(version == VERSION, "an unknown format version")
+    require(version > 0, "an unknown format version")
     surplus = file.seek(0, os.SEEK_END) - _PREFIX.size - header_size - body_size
     if surplus:
         raise ModelFileError(f"the file is {'truncated' if surplus < 0 else 'too long'}.")
@@ -153,6 +161,8 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
     require(zlib.crc32(body, zlib.crc32(header)) == checksum, "the checksum does not match")
     try:
         description = json.loads(header)
+        if version == 1:
+            _migrate_version_1(description)
         model = _parse(description, body)
         estimator = dict(description["estimator"])
     except ModelFileError:
@@ -161,6 +171,13 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
         raise ModelFileError(f"the model is corrupt: its header is malformed ({e!r:.80}).") from e
     check_model(model)
     return model, estimator
+
+
+def _migrate_version_1(description: dict[str, Any]) -> None:
+    """Add what version 2 has, with the values that leave a model's behaviour as it was."""
+    description["reading"] = None
+    description["sizes"]["shares"] = 0
+    description["derived"] = [[*entry, 0.0] for entry in description["derived"]]
 
 
 def _is_count(value: Any, limit: int) -> bool:
@@ -208,6 +225,7 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
         require(type(description[flag]) is bool, "a bad flag")
     require(_is_count(description["n_levels"], 2**31), "bad levels")
     require(isinstance(description["distribution"], str | None), "a bad distribution")
+    require(isinstance(description["reading"], dict | None), "bad reading options")
     ensemble = Ensemble(**{name: arrays[name] for name in _PARTS})
     classes = description["classes"]
     return Model(
@@ -220,6 +238,7 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
         description["distribution"],
         Calibration(ensemble, bands, description["monotone_bands"]) if bands else None,
         _parse_roles(description["roles"]),
+        description["reading"],
     )
 
 
@@ -232,11 +251,12 @@ def _parse_labels(labels: Any) -> tuple[Any, ...]:
 def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ...]:
     derived = []
     start = 0
-    for operation, sources, size, default, statistic in listed:
+    for operation, sources, size, default, statistic, min_divisor in listed:
         counts = [_is_count(number, 2**31) for number in (*sources, size, statistic)]
-        require(all(counts) and type(default) is float, "a bad derived column")
+        require(all(counts) and type(default) is type(min_divisor) is float, "a bad derived column")
         table = keys[start : start + size], values[start : start + size]
-        derived.append(Derived(Operation[operation], tuple(sources), *table, default, statistic))
+        constants = default, statistic, min_divisor or -np.inf
+        derived.append(Derived(Operation[operation], tuple(sources), *table, *constants))
         start += size
     require(start == len(keys), "a bad derived column")
     return tuple(derived)
@@ -256,7 +276,7 @@ def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Sche
     roles = {role: description[role] for role in ("offset", "exposure")}
     listed = [*unsplit, *(index for index in roles.values() if index is not None)]
     require(all(_is_count(index, n_columns - 1) for index in listed), "a bad column")
-    profile = Profile(arrays["spans"], arrays["deciles"].reshape(-1, N_DECILES))
+    profile = Profile(arrays["spans"], arrays["deciles"].reshape(-1, N_DECILES), arrays["shares"])
     return Schema(
         n_columns,
         names,

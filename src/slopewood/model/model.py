@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from slopewood.arrays import Array
 from slopewood.errors import ModelFileError
 from slopewood.model.calibration import Calibration
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.schema import ARITHMETIC, LOOKUPS, Derived, Kind, Schema
+from slopewood.model.schema import ARITHMETIC, LOOKUPS, Derived, Kind, Operation, Schema
 
 
 class Link(StrEnum):
@@ -37,6 +38,8 @@ class Model:
     calibration: Calibration | None = None
     # The names of the columns that held the "target", "weight" and "group".
     roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # How the command line read the training file, as JSON holds it. None in a version 1 model.
+    reading: Mapping[str, Any] | None = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # Whoever replaces the trees, their old errors say nothing about the new ones.
@@ -105,6 +108,8 @@ def _check_calibration(model: Model) -> None:
 def _check_derived(derived: Derived, schema: Schema) -> None:
     require([0 <= source < schema.n_columns for source in derived.sources], "an unknown column")
     kinds = [schema.column(source).kind for source in derived.sources]
+    is_floored = derived.operation is Operation.RATIO and 0 < derived.min_divisor < np.inf
+    require(is_floored or derived.min_divisor == -np.inf, "a bad derived column")
     if derived.operation in LOOKUPS:
         require(1 <= len(kinds) <= 3 and set(kinds) == {Kind.CATEGORIES}, "a bad lookup")
         require(len(derived.keys) == len(derived.values) > 0, "a bad lookup")
@@ -120,7 +125,9 @@ def _check_profile(schema: Schema) -> None:
     require((spans["column"] >= 0) & (spans["column"] < schema.n_columns), "an unknown column")
     require((np.diff(spans["column"]) > 0).all(), "a bad profile")
     require(len(schema.profile.deciles) in (0, len(spans)), "a bad profile")
-    for shares in spans["missing"], spans["rare"]:
+    n_categories = sum(len(column.categories) for column in schema.encoded.values())
+    require(len(schema.profile.shares) in (0, n_categories), "a bad profile")
+    for shares in spans["missing"], spans["rare"], schema.profile.shares:
         require((shares >= 0) & (shares <= 1), "a bad profile")
 
 

@@ -81,6 +81,7 @@ class Derived:
     values: Floats = field(default_factory=lambda: np.empty(0))
     default: float = 0.0  # for a key that is not listed
     statistic: int = 0  # the class or target that a mean is of
+    min_divisor: float = -np.inf  # a ratio's divisor is raised to this, so it never reaches 0
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ RECIPE = np.dtype(
         ("first", "i8"),  # a lookup's range among all keys
         ("stop", "i8"),
         ("default", "f8"),
+        ("min_divisor", "f8"),
         ("origin_days", "f8"),
         ("origin_seconds", "f8"),
     ]
@@ -46,9 +47,9 @@ def _compile_recipes(schema: Schema, used: list[int]) -> Recipes | None:
     recipes, first = np.zeros(len(chosen), RECIPE), 0
     for at, (index, own) in enumerate(chosen.items()):
         sources = len(own.sources), np.resize(own.sources, 3)
-        lookup = first, first + len(own.keys), own.default
+        table = first, first + len(own.keys), own.default, own.min_divisor
         origin = divmod(schema.column(own.sources[0]).origin, DAY)
-        recipes[at] = index, _OPERATIONS.index(own.operation), *sources, *lookup, *origin
+        recipes[at] = index, _OPERATIONS.index(own.operation), *sources, *table, *origin
         first += len(own.keys)
     keys = np.concatenate([np.empty(0, np.int64), *(own.keys for own in chosen.values())])
     values = np.concatenate([np.empty(0), *(own.values for own in chosen.values())])
@@ -81,7 +82,7 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
     if recipe.operation == _PRODUCT:
         return first * second
     if recipe.operation == _RATIO:
-        return first / second
+        return first / (recipe.min_divisor if second < recipe.min_divisor else second)
     if recipe.operation == _NONZERO:
         return first if abs(first) > LEAST_NONZERO else np.nan
     return _look_up(recipe, tables, row)

@@ -96,6 +96,9 @@ def _derived_column(schema: Schema, index: int, place: dict[int, str], tables: l
         size = len(derived.keys)
         default = _number(derived.default)
         return f"look_up({key}, keys{index}, values{index}, {size}, {default})"
+    if derived.min_divisor > 0:
+        floor = _number(derived.min_divisor)
+        sources[1] = f"({sources[1]} < {floor} ? {floor} : {sources[1]})"
     if derived.operation in SYMBOLS:
         return f" {SYMBOLS[derived.operation]} ".join(sources)
     if derived.operation in CALENDAR:

@@ -117,6 +117,9 @@ def _derived_column(derived: Derived, schema: Schema, sources: list[Tensor]) -> 
         for other in others:
             key = graph.add("Add", graph.add("Mul", key, 2**KEY_BITS), other)
         return _look_up(key, derived.keys, derived.values, derived.default)
+    if derived.min_divisor > 0:
+        is_low = graph.add("Less", sources[1], derived.min_divisor)
+        sources = [first, graph.add("Where", is_low, derived.min_divisor, sources[1])]
     if derived.operation in _ARITHMETIC:
         return _ARITHMETIC[derived.operation](*sources)
     if derived.operation in CALENDAR:

@@ -109,7 +109,10 @@ def _computed(derived: Derived, schema: Schema) -> str:
     if derived.operation not in SYMBOLS:
         return f"CASE WHEN abs({first}) > {exact(LEAST_NONZERO)} THEN {first} END"
     result = f"{first} {SYMBOLS[derived.operation]} {last}"
-    if derived.operation is Operation.RATIO:  # the databases differ on dividing by zero
+    if derived.min_divisor > 0:
+        floor = exact(derived.min_divisor)
+        result = f"{first} / CASE WHEN {last} < {floor} THEN {floor} ELSE {last} END"
+    elif derived.operation is Operation.RATIO:  # the databases differ on dividing by zero
         result = f"CASE WHEN {last} = 0 THEN {first} * {INFINITY} ELSE {result} END"
     return f"NULLIF({result}, {INFINITY} - {INFINITY})"  # NaN, or in SQLite NULL
 
