@@ -27,7 +27,6 @@ from slopewood.data.table import Table, open_source
 from slopewood.metrics.catalogue import list_metrics
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
-from slopewood.recipes.holdout import choose_holdout
 from slopewood.training.columns import ColumnRules
 from slopewood.training.settings import seed_of
 
@@ -97,10 +96,10 @@ def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, A
         list_metrics(estimator.metric, loss)
         ColumnRules.of(estimator, model.schema, loss)
         is_held = np.zeros(len(examples), bool)
-        if share:
-            params = copy(estimator)
-            params.validation_fraction = share
-            is_held[choose_holdout(train, params, loss, seed_of(estimator.random_state))] = True
+        for fold in (
+            train.splitter.folds(1, share, seed_of(estimator.random_state)) if share else ()
+        ):
+            is_held[fold.test] = True
     if model.classes is not None and len(train.truth.y) == 1:
         # The trial must know every class that it is scored on.
         is_held &= np.isin(train.truth.y[0], train.truth.y[0][~is_held])

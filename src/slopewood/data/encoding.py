@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Array, Floats, Ints
 from slopewood.data.values import Values
 from slopewood.errors import ColumnTypeError
 from slopewood.model.schema import KEY_BITS, PLAIN, Column, Kind, Label
@@ -12,20 +12,25 @@ from slopewood.shards import Shard
 
 CATEGORIES_PER_FEATURE = 254  # a byte also holds "missing" and "any other"
 MOST_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
+MIN_CATEGORY_ROWS = 2
 _LEAST_SHARE = 5e-5  # below this a whole further feature would serve about 1% of the rows
 _EXACT_INTEGERS = 2**53
 
 
-def describe(values: Values, weight: Floats | None, keeps_rare: bool, shard: Shard) -> Column:
+def describe(
+    values: Values, weight: Floats | None, keeps_rare: bool, shard: Shard, n_copies: Ints | None
+) -> Column:
     """Describe a training column from its rows of positive weight.
 
-    Only target statistics can use rare categories, so they are listed only with `keeps_rare`.
+    A category of a single row is never listed, as it may identify that row; `n_copies` says how
+    often each row occurs. Only target statistics can use other rare categories, so in a column of
+    many those are listed only with `keeps_rare`.
     """
     counted = values.present() if weight is None else values.present() & (weight > 0)
     if not shard.any(counted.any()):
         return Column(Kind.NOTHING)
     if values.kind is Kind.CATEGORIES:
-        return _describe_categories(values, counted, weight, keeps_rare, shard)
+        return _describe_categories(values, counted, weight, keeps_rare, shard, n_copies)
     if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
         return PLAIN
     whole = values.data[counted]
@@ -38,17 +43,24 @@ def describe(values: Values, weight: Floats | None, keeps_rare: bool, shard: Sha
 
 
 def _describe_categories(
-    values: Values, counted: Array, weight: Floats | None, keeps_rare: bool, shard: Shard
+    values: Values,
+    counted: Array,
+    weight: Floats | None,
+    keeps_rare: bool,
+    shard: Shard,
+    n_copies: Ints | None,
 ) -> Column:
     codes = values.data[counted]
     labels: Sequence[Label] = values.labels
     n_rows = np.bincount(codes, minlength=len(labels))
     mass = n_rows if weight is None else np.bincount(codes, weight[counted], len(labels))
+    if n_copies is not None:
+        n_rows = np.bincount(codes, 1 / n_copies[counted], len(labels))
     labels, (n_rows, mass) = shard.tally(labels, np.array([n_rows, mass], float))
     mass = mass.astype(np.float32)  # so that the order of a sum cannot break a tie
-    kept = np.flatnonzero(n_rows)
-    if len(kept) > CATEGORIES_PER_FEATURE:
-        kept = np.flatnonzero((n_rows > 1) & (keeps_rare | (mass >= _LEAST_SHARE * mass.sum())))
+    is_common = keeps_rare | (mass >= _LEAST_SHARE * mass.sum())
+    is_few = np.count_nonzero(n_rows) <= CATEGORIES_PER_FEATURE
+    kept = np.flatnonzero((n_rows.round() >= MIN_CATEGORY_ROWS) & (is_few | is_common))
     ranked = sorted(kept.tolist(), key=lambda code: (-mass[code], repr(labels[code])))
     most = 2**KEY_BITS - 2 if keeps_rare else MOST_CATEGORIES
     return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:most]))

@@ -1,8 +1,10 @@
 """The rows that `fit` is given, as they came."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import narwhals as nw
 import numpy as np
 
 from slopewood.errors import DataError, ParameterError
@@ -16,6 +18,21 @@ class Given(NamedTuple):
     sample_weight: Any = None
     start_margin: Any = None
     group: Any = None
+
+    def warn_of_other_order(self) -> None:
+        """Warn if a pandas argument has X's rows in another order, as rows pair by position."""
+        if not nw.dependencies.is_pandas_dataframe(self.X):
+            return
+        index = self.X.index
+        for name, value in zip(self._fields[1:], self[1:], strict=True):
+            other: Any = getattr(value, "index", None)
+            is_index = hasattr(other, "isin") and len(other) == len(index)
+            if is_index and not index.equals(other) and index.isin(other).all():
+                warnings.warn(
+                    f"the index of {name} has the labels of X's index in another order, but rows "
+                    f"are paired by position. To pair them by label, pass {name}.loc[X.index].",
+                    stacklevel=3,
+                )
 
     def named_columns(self, names: list[Any]) -> dict[str, list[Any]]:
         """The arguments that name columns of a table that is not in memory."""

@@ -1,6 +1,7 @@
 """Any accepted `X` behind one interface, with its columns in the model's order."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
@@ -136,6 +137,7 @@ class Table:
         self._categories = categories or {}  # kept, as hashing text twice is slow
         self._overrides: dict[int, Floats] = {}
         self._kept: dict[int, Array] = {}
+        self._rounding: Mapping[int, Floats] = {}
         in_place = isinstance(positions, range) and not schema.encoded and not schema.derived
         self.array = source.array if in_place else None
         self.remote = source.remote if in_place else None
@@ -144,11 +146,28 @@ class Table:
         """The same rows with other derived columns or roles, and given values for some columns."""
         table = Table(self._source, schema, self._positions, self._categories)
         table._overrides = self._overrides | (overrides or {})
+        table._rounding = self._rounding
+        if self._rounding:
+            table.array = table.remote = None
         return table
+
+    def rounded(self, values: Mapping[int, Floats]) -> "Table":
+        """The same rows, with some columns rounded to the nearest of their sorted `values`.
+
+        Derived columns still follow from the exact values.
+        """
+        table = copy(self)
+        table._rounding = values
+        return table.with_schema(self.schema)
 
     @classmethod
     def learn(
-        cls, source: Source, weight: Floats | None, keeps_rare: bool = False, n_threads: int = 1
+        cls,
+        source: Source,
+        weight: Floats | None,
+        keeps_rare: bool = False,
+        n_threads: int = 1,
+        n_copies: Ints | None = None,
     ) -> "Table":
         """Read a training table, and describe its columns."""
         if source.sparse is not None:
@@ -164,7 +183,8 @@ class Table:
             assert source.read is not None
             for index in range(source.n_columns):
                 found = source.read(index)
-                if (column := encoding.describe(found, weight, keeps_rare, source.shard)) != PLAIN:
+                column = encoding.describe(found, weight, keeps_rare, source.shard, n_copies)
+                if column != PLAIN:
                     encoded[index] = column
                 if found.kind is Kind.CATEGORIES:
                     categories[index] = found
@@ -179,6 +199,17 @@ class Table:
         table = cls(Source(n_rows, schema.n_columns), schema, ())
         table._overrides = dict(columns)
         return table
+
+    def described(
+        self, columns: Sequence[int], weight: Floats | None, keeps_rare: bool, n_copies: Ints | None
+    ) -> "Table":
+        """The same rows, with the categories of some columns learned from them."""
+        encoded = dict(self.schema.encoded)
+        for index in columns:
+            column = encoding.describe(self.values(index), weight, keeps_rare, self.shard, n_copies)
+            if column.kind is Kind.CATEGORIES:
+                encoded[index] = column
+        return self.with_schema(replace(self.schema, encoded=encoded))
 
     def profiled(self, weight: Floats | None) -> "Table":
         """The same rows, under a schema whose profile covers them too."""
@@ -229,11 +260,22 @@ class Table:
 
     def column(self, index: int) -> Array:
         """One column, as float32 or float64."""
+        exact = self.exact_column(index)
+        if (values := self._rounding.get(index)) is None:
+            return exact
+        nearest = values[np.searchsorted(values[:-1] / 2 + values[1:] / 2, exact)]
+        return np.where(np.isnan(exact), exact, nearest)
+
+    def exact_column(self, index: int) -> Array:
+        """One column, before any rounding."""
         if index in self._overrides:
             return self._overrides[index]
         if index >= self.schema.n_columns:
             derived = self.schema.derived[index - self.schema.n_columns]
-            return derive(derived, self.schema, [*map(self.kept_column, derived.sources)])
+            read = (
+                self.exact_column if self._rounding.keys() & derived.sources else self.kept_column
+            )
+            return derive(derived, self.schema, [*map(read, derived.sources)])
         if self._source.sparse is not None:
             return self._source.sparse[:, [index]].toarray().ravel()
         if self.array is not None:

@@ -41,8 +41,8 @@ class Additive(AdditiveParams, Calibrating):
     ) -> Fitted:
         return fit_additive(session, sets, self)
 
-    def _twin(self, eval_set: Any) -> tuple[Self, Any]:
-        return copy(self), eval_set
+    def _twin(self) -> tuple[Self, bool]:
+        return copy(self), True
 
     def refresh(self, *arguments: Any, **named: Any) -> Self:
         """Not available: a table's cells are too small to be fitted one by one."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from sklearn.base import BaseEstimator
@@ -24,15 +25,19 @@ from slopewood.formats import atomic, native
 from slopewood.metrics.catalogue import list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
+from slopewood.model.pruning import without_unused_categories, without_unused_features
 from slopewood.params.conflicts import check_conflicts, stops_early, uses_recipe
 from slopewood.params.declare import check_names, check_values, is_set
 from slopewood.recipes import plain
 from slopewood.recipes.auto import fit_by_recipe
+from slopewood.recipes.default import fit_with_safeguards
 from slopewood.training import devices
 from slopewood.training.checkpoints import Store
 from slopewood.training.columns import with_roles
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
+
+Result = tuple[Model, list[Scores], dict[str, Any]]  # model_, evals_result_ and recipe_
 
 
 def _opened(given: Given, stack: ExitStack) -> Given:
@@ -96,23 +101,26 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             Given(X, y, sample_weight, start_margin, group),
             *list_eval_sets(eval_set, eval_group),
         ]
-        if lazy_kind(X) == DASK:
+        for given in sets:
+            given.warn_of_other_order()
+        model, self.evals_result_, self.recipe_ = self._fit_given(sets)
+        self.model_ = without_unused_categories(model)
+        return self
+
+    def _fit_given(self, sets: Sequence[Given]) -> Result:
+        """Fit wherever the rows are, and leave this estimator as it is."""
+        if lazy_kind(sets[0].X) == DASK:
             from slopewood.cluster.fitting import fit_on_cluster
 
             if not self._fits_on_clusters:
                 raise ParameterError(
                     f"{type(self).__name__} needs a table on one machine, not {DASK}."
                 )
-            found = fit_on_cluster(self, sets, type(self)._fit_sets)
-        else:
-            with ExitStack() as stack:
-                found = self._fit_sets([_opened(own, stack) for own in sets], None)
-        self.model_, self.evals_result_, self.recipe_ = found
-        return self
+            return fit_on_cluster(self, sets, type(self)._fit_sets)
+        with ExitStack() as stack:
+            return self._fit_sets([_opened(own, stack) for own in sets], None)
 
-    def _fit_sets(
-        self, given: Sequence[Given], store: Store | None
-    ) -> tuple[Model, list[Scores], dict[str, Any]]:
+    def _fit_sets(self, given: Sequence[Given], store: Store | None) -> Result:
         """Fit to the first set, which may be one worker's shard."""
         earlier = self.model_ if self.warm_start and hasattr(self, "model_") else None
         if earlier:
@@ -125,9 +133,15 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         sets = [train, *self._eval_sets(model, loss, given[1:])]
         devices.check_fit(self, loss, [own.table for own in sets], type(self).__name__)
         with plain.open_session(train, loss, self, store) as session:
-            fitted = self._train(session, sets, earlier.ensemble if earlier else None)
-        model = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
-        return model, fitted.scores, fitted.recipe
+            fit = partial(self._train, session, earlier=earlier.ensemble if earlier else None)
+            is_default = self.n_estimators == "auto" and earlier is None
+            fitted = fit_with_safeguards(fit, session, sets, self) if is_default else fit(sets)
+        schema, ensemble = without_unused_features(fitted.schema, fitted.ensemble)
+        recipe = fitted.recipe
+        if stops_early(self) and len(sets) == 1:
+            recipe = {"held_out": train.splitter.reason} | recipe
+        recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
+        return replace(model, schema=schema, ensemble=ensemble), fitted.scores, recipe
 
     def _train(
         self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None

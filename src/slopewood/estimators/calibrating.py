@@ -1,29 +1,36 @@
 """Measuring a model's errors on rows that it has not seen."""
 
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, counted_rows
+from slopewood.arrays import Array, Floats
+from slopewood.data.copies import find_copies
 from slopewood.data.frames import lazy_kind
 from slopewood.data.given import Given
+from slopewood.data.table import Table
 from slopewood.errors import DataError, ParameterError
-from slopewood.estimators.base import Booster
+from slopewood.estimators.base import Booster, Result
 from slopewood.families.conformal import calibration_folds
 from slopewood.losses.base import Loss, Truth
-from slopewood.model.calibration import Calibration
+from slopewood.model.calibration import Band, Calibration
 from slopewood.model.model import Model
 from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import FRACTION, check_values
-from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes.holdout import groups_of
+from slopewood.recipes.new_categories import has_attributes, important_columns, with_new_category
+from slopewood.recipes.outliers import clip_outliers
 from slopewood.training.examples import Examples
 from slopewood.training.settings import seed_of
+from slopewood.training.splitter import Fold
 
 _MOST_SEEN_ROWS = 80_000
+_N_GROUPED_FOLDS, _GROUPED_FRACTION = 3, 1 / 3
+FoldModels = Sequence[tuple[Model, Fold]]  # each model has not seen its fold
 
 
 @dataclass(frozen=True)
@@ -63,34 +70,40 @@ class Calibrating(Booster):
     def _uses_group(self, has_eval_set: bool) -> bool:
         return bool(self.intervals) or super()._uses_group(has_eval_set)
 
-    def fit(
-        self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
-        eval_set: Any = None,
-        start_margin: Any = None,
-        group: Any = None,
-        eval_group: Any = None,
-    ) -> Self:
-        check_values(self)
+    def _bands(self, unseen: Unseen, calibration: Calibration) -> tuple[Band, ...]:
+        """The scores of other rows, under a calibration's own widths."""
+        return self._calibration(unseen).bands
+
+    def _fit_given(self, sets: Sequence[Given]) -> Result:
         if not self.intervals:
-            return super().fit(X, y, sample_weight, eval_set, start_margin, group, eval_group)
-        self._check_intervals(X)
-        self._check_fit(eval_set is not None, group is not None)
-        given = Given(X, y, sample_weight, start_margin, group)
-        _, loss, train = self._unweighted()._learn(*given)
+            return super()._fit_given(sets)
+        self._check_intervals(sets[0].X)
+        _, loss, train = self._unweighted()._learn(*sets[0])
         self._check_calibration(loss, train.truth)
-        folds = calibration_folds(train, self, loss, seed_of(self.random_state))
+        seed = seed_of(self.random_state)
+        folds = calibration_folds(train.splitter, seed)
         # The model itself learns from every row. Its twins each leave some out to be scored.
         whole = copy(self)
         whole.time_limit = self.time_limit and self.time_limit / (1 + len(folds))
-        Booster.fit(whole, X, y, sample_weight, eval_set, start_margin, group, eval_group)
-        unseen = whole._predict_folds(given, eval_set, loss, train, folds)
-        self.model_ = replace(whole.model_, calibration=whole._calibration(unseen))
-        self.evals_result_ = whole.evals_result_
-        self.recipe_ = whole.recipe_
-        return self
+        whole.model_, scores, whole.recipe_ = Booster._fit_given(whole, sets)
+        examples = replace(clip_outliers(train, loss)[0], table=whole._table(sets[0].X))
+        models = [(whole._fit_twin(sets, train, fold), fold) for fold in folds]
+        by_column = dict.fromkeys(
+            important_columns(whole.model_.schema, whole.model_.ensemble), models
+        )
+        for column in by_column:
+            if has_attributes(examples, column):  # by which the twins would know its categories
+                splitter = train.splitter.by_groups(examples.table.distinct(column), "")
+                grouped = splitter.folds(_N_GROUPED_FOLDS, _GROUPED_FRACTION, seed)
+                by_column[column] = [(whole._fit_twin(sets, train, fold), fold) for fold in grouped]
+                break
+        model = whole._calibrated(loss, examples, sets[0].X, models, by_column)
+        n_trees = model.ensemble.n_trees
+        return (
+            model,
+            scores,
+            whole.recipe_ | {"intervals_from": train.splitter.reason, "n_trees": n_trees},
+        )
 
     def _check_intervals(self, X: Any) -> None:
         if kind := lazy_kind(X):
@@ -104,49 +117,73 @@ class Calibrating(Booster):
                 "rows. Go on with intervals=False, and then call calibrate with other rows."
             )
 
-    def _predict_folds(
-        self, given: Given, eval_set: Any, loss: Loss, train: Examples, folds: list[Array]
-    ) -> Unseen:
-        """Each fold's outputs from a twin that is fitted without it."""
-        outputs = []
-        for rows in folds:
-            twin = self._fit_twin(given, train.truth.without(rows).weight, eval_set)
-            ensemble = twin.model_.ensemble
-            margin = ensemble.starting_margins(len(train.truth), train.start_margin, train.offset)
-            Predictor(ensemble).add_to(margin, twin._table(given.X), self.n_jobs)
-            outputs.append(self._outputs(margin.take(rows, axis=1), twin.model_))
-        truth = replace(train.truth, group=groups_of(train, self))
-        examples = replace(train, table=self._table(given.X), truth=truth)
-        rows = np.concatenate(folds)
-        # Every twin has seen the rows that are in no fold, so the last one serves for those.
-        seen = np.setdiff1d(counted_rows(len(truth), truth.weight), rows, assume_unique=True)
-        seen = seen[:: len(seen) // _MOST_SEEN_ROWS + 1]
-        seen_outputs = self._outputs(margin.take(seen, axis=1), twin.model_)
-        return Unseen(loss, examples, rows, np.hstack(outputs), seen, seen_outputs)
-
-    def _fit_twin(self, given: Given, weight: Floats | None, eval_set: Any) -> Self:
-        twin, watched = self._twin(eval_set)
+    def _fit_twin(self, sets: Sequence[Given], train: Examples, fold: Fold) -> Model:
+        """A model that is fitted as this one was, but without a fold."""
+        twin, is_watched = self._twin()
         twin.warm_start = False
+        given = sets[0]._replace(sample_weight=train.truth.without(fold.excluded).weight)
         try:
-            Booster.fit(twin, given.X, given.y, weight, watched, given.start_margin, given.group)
+            return Booster._fit_given(twin, [given, *(sets[1:] if is_watched else ())])[0]
         except DataError as error:
             raise DataError(f"without the rows that intervals holds out, {error}") from None
-        return twin
 
-    def _twin(self, eval_set: Any) -> tuple[Self, Any]:
-        """An estimator that fits as this one did, and its eval_set. A plain fit ends as early."""
+    def _twin(self) -> tuple[Self, bool]:
+        """An estimator that fits as this one did, and whether it needs the `eval_set`."""
         twin = copy(self)
         if isinstance(self.n_estimators, str):
-            return twin, eval_set
+            return twin, True
         twin.n_estimators = max(self.n_estimators_, 1)
         twin.early_stopping_rounds = twin.callbacks = None
-        twin.validation_fraction = Params.validation_fraction
-        return twin, None
+        return twin, False
+
+    def _predict_folds(
+        self,
+        loss: Loss,
+        examples: Examples,
+        X: Any,
+        models: FoldModels,
+        new_column: int | None = None,
+    ) -> Unseen:
+        """Each fold's outputs from its model, perhaps as if one column's categories were new."""
+        outputs, n_rows = [], len(examples.truth)
+        for model, fold in models:
+            table = self._with(model)._table(X)
+            if new_column is not None:
+                table = with_new_category(table, new_column)
+            margin = model.ensemble.starting_margins(n_rows, examples.start_margin, examples.offset)
+            Predictor(model.ensemble).add_to(margin, table, self.n_jobs)
+            outputs.append(self._outputs(margin.take(fold.test, axis=1), model))
+        if new_column is not None:
+            examples = replace(examples, table=with_new_category(examples.table, new_column))
+        rows = np.concatenate([fold.test for _, fold in models])
+        # Every model has seen the rows that are in no fold, so the last one serves for those.
+        seen = np.setdiff1d(examples.splitter.rows, rows, assume_unique=True)
+        seen = seen[:: len(seen) // _MOST_SEEN_ROWS + 1]
+        seen_outputs = self._outputs(margin.take(seen, axis=1), model)
+        return Unseen(loss, examples, rows, np.hstack(outputs), seen, seen_outputs)
+
+    def _calibrated(
+        self,
+        loss: Loss,
+        examples: Examples,
+        X: Any,
+        models: FoldModels,
+        by_column: Mapping[int, FoldModels],
+    ) -> Model:
+        """The fitted model with a calibration, and another for each column's new categories."""
+        calibration = self._calibration(self._predict_folds(loss, examples, X, models))
+        new_categories = {
+            column: self._bands(
+                self._predict_folds(loss, examples, X, its_models, column), calibration
+            )
+            for column, its_models in by_column.items()
+        }
+        return replace(self.model_, calibration=replace(calibration, new_categories=new_categories))
 
     def _unweighted(self) -> Self:
         """A reader that keeps the user's own weights, as coverage is not about `class_weight`."""
         reader: Any = copy(self)
-        reader.class_weight = None
+        reader._weigh = lambda examples, _: examples
         return reader
 
     def calibrate(
@@ -158,14 +195,16 @@ class Calibrating(Booster):
         require_cpu(self, "calibrate")
         loss, examples = self._read_examples(model, None, X, y, sample_weight, start_margin, None)
         self._check_calibration(loss, examples.truth)
-        rows = counted_rows(len(examples.truth), examples.truth.weight)
-        outputs = self._outputs(self._margins(X, start_margin).take(rows, axis=1), model)
-        unseen = Unseen(loss, examples, rows, outputs, rows[:0], outputs[:, :0])
+        copies = partial(find_copies, examples.table, examples.truth.y, examples.truth.weight)
+        examples = self._with_splitter(examples, loss, copies)
+        models = [(model, Fold(examples.splitter.rows))]
+        by_column = dict.fromkeys(important_columns(model.schema, model.ensemble), models)
         calibrated = copy(self)
-        calibrated.model_ = replace(model, calibration=self._calibration(unseen))
+        calibrated.model_ = self._calibrated(loss, examples, X, models, by_column)
         return calibrated
 
-    def _cutoffs(self, level: float) -> tuple[Calibration, list[float]]:
+    def _cutoffs(self, level: float, table: Table) -> tuple[Calibration, Floats]:
+        """The score that each target stays within, as (targets, rows)."""
         calibration = self._fitted().calibration
         check_level(level)
         if calibration is None:
@@ -173,7 +212,12 @@ class Calibrating(Booster):
                 "this model is not calibrated: it was fitted without intervals=True, or its trees "
                 "have changed since. Fit with intervals=True, or call calibrate with unseen rows."
             )
-        return calibration, [band.cutoff(level) for band in calibration.bands]
-
-
-Calibrating.fit.__doc__ = Booster.fit.__doc__
+        cutoffs = np.array([[band.cutoff(level)] for band in calibration.bands]).repeat(
+            table.n_rows, 1
+        )
+        for column, bands in calibration.new_categories.items():
+            is_new = table.kept_column(column) == len(table.schema.column(column).categories)
+            if is_new.any():
+                wider = np.array([[band.cutoff(level)] for band in bands])
+                cutoffs[:, is_new] = np.maximum(cutoffs[:, is_new], wider)
+        return calibration, cutoffs

@@ -179,7 +179,7 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         At least `level` of new rows have their class in their set, which always holds the
         predicted one. This needs `intervals=True`, or `calibrate`.
         """
-        cutoff = self._cutoffs(level)[1][0]
+        cutoff = self._cutoffs(level, self._table(X))[1]
         outputs = self._outputs(self._margins(X, start_margin), self.model_)
         return (class_scores(outputs) <= cutoff).T
 

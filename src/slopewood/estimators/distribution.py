@@ -97,8 +97,8 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
     ) -> Fitted:
         return fit_distribution(session, sets, self, earlier)
 
-    def _twin(self, eval_set: Any) -> tuple[Self, Any]:
-        return copy(self), eval_set  # other rounds would mean another learning rate
+    def _twin(self) -> tuple[Self, bool]:
+        return copy(self), True  # other rounds would mean another learning rate
 
     @property
     def _family(self) -> Likelihood:
@@ -127,12 +127,11 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
     ) -> tuple[Floats, Floats]:
         """Each row's central interval; once calibrated, one that holds `level` of new targets."""
         check_level(level)
+        tail: Any = (1 - level) / 2
         if self.intervals or self._fitted().calibration:
-            tail = -self._cutoffs(level)[1][0]
-        else:
-            tail = (1 - level) / 2
+            tail = -self._cutoffs(level, self._table(X))[1][0]
         law = self._family.law(self._margins(X, start_margin))
-        tail = min(tail * (1 - 1e-9), 0.5)  # a count that is just at the cutoff is inside
+        tail = np.minimum(tail * (1 - 1e-9), 0.5)  # a count that is just at the cutoff is inside
         return np.maximum(law.ppf(tail), law.support()[0]), law.isf(tail)
 
     def predict_uncertainty(

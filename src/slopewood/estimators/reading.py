@@ -1,15 +1,17 @@
 """From `fit`'s arguments to examples, a loss and an empty model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
+from slopewood.data.copies import Copies, find_copies, may_have_copied_category
 from slopewood.data.given import Given
-from slopewood.data.table import Table, check_trainable
+from slopewood.data.table import Source, Table, check_trainable
 from slopewood.data.values import refuse_rows
 from slopewood.errors import DataError, ParameterError
 from slopewood.losses.base import Loss, Truth
@@ -18,9 +20,10 @@ from slopewood.model.model import Link, Model
 from slopewood.params.shared import Params
 from slopewood.shards import Shard
 from slopewood.threads import count_threads
-from slopewood.training.columns import with_roles
+from slopewood.training.columns import category_counts, with_roles, without_group_column
 from slopewood.training.devices import for_training, on_host, open_table
-from slopewood.training.examples import Examples
+from slopewood.training.examples import Examples, exposure_weights
+from slopewood.training.splitter import make_splitter
 
 
 class Reader(Params):
@@ -40,7 +43,15 @@ class Reader(Params):
 
     def _weigh(self, examples: Examples, classes: Array | None) -> Examples:
         """Apply any weights that the parameters give to rows."""
-        return examples
+        truth = examples.truth
+        if examples.table.schema.exposure is None:
+            return examples
+        if (factors := exposure_weights(examples, self._make_loss(truth, classes))) is None:
+            return examples
+        weight = factors if truth.weight is None else factors * truth.weight
+        return replace(
+            examples, truth=replace(truth, weight=targets.normalised(weight, truth.shard))
+        )
 
     def _learn(
         self, X: Any, y: Any, weight: Any, start_margin: Any, group: Any
@@ -55,8 +66,9 @@ class Reader(Params):
         truth = Truth(numbers, weight, targets.read_group(group, n_rows), shard)
         loss = self._make_loss(truth, classes)
         source = for_training(source, self)
-        table = Table.learn(source, weight, self._may_use_statistics(), count_threads(self.n_jobs))
+        table, copies = self._learn_table(source, truth)
         schema = with_roles(table.schema, self.offset, getattr(self, "exposure", None))
+        schema = without_group_column(schema, self, loss)
         if schema.exposure is not None and loss.link is not Link.LOG:
             raise ParameterError(
                 "exposure needs loss='poisson', 'gamma' or 'tweedie', or a log link."
@@ -68,7 +80,24 @@ class Reader(Params):
         blank = Ensemble.of(np.zeros(loss.n_outputs))
         model = Model(schema, blank, classes, start_margin is not None, loss.link, loss.n_levels)
         examples = _examples(model, loss, table.with_schema(schema), truth, start_margin)
-        return model, loss, self._weigh(examples, classes)
+        return model, loss, self._with_splitter(self._weigh(examples, classes), loss, copies)
+
+    def _learn_table(
+        self, source: Source, truth: Truth
+    ) -> tuple[Table, Callable[[], Copies | None]]:
+        """The table, and a function that finds its copied rows once they are needed."""
+        settings = truth.weight, self._may_use_statistics(), count_threads(self.n_jobs)
+        table = Table.learn(source, *settings)
+        copies = cache(partial(find_copies, table, truth.y, truth.weight))
+        if may_have_copied_category(table, truth.y, truth.weight) and (found := copies()):
+            return Table.learn(source, *settings, found.counts), copies
+        return table, copies
+
+    def _with_splitter(
+        self, train: Examples, loss: Loss, copies: Callable[[], Copies | None]
+    ) -> Examples:
+        find = cache(lambda: make_splitter(train.table, train.truth, loss, self, copies()))
+        return replace(train, find_splitter=find)
 
     def _may_use_statistics(self) -> bool:
         """Whether a category may be replaced by its mean target, which rare ones have too."""
@@ -79,8 +108,14 @@ class Reader(Params):
     def _learn_more(self, model: Model, given: Given) -> tuple[Loss, Examples]:
         """Read further rows to learn from; their schema's profile covers them too."""
         loss, examples = self._read_examples(model, None, *given)
-        examples = self._weigh(examples, model.classes)
-        return loss, replace(examples, table=examples.table.profiled(examples.truth.weight))
+        table, truth = examples.table, examples.truth
+        copies = cache(partial(find_copies, table, truth.y, truth.weight))
+        forgotten = [j for j, size in category_counts(table.schema).items() if not size]
+        if forgotten and self.warm_start:  # further trees may have a use for them
+            counts = (found := copies()) and found.counts
+            table = table.described(forgotten, truth.weight, self._may_use_statistics(), counts)
+        examples = replace(examples, table=table.profiled(truth.weight))
+        return loss, self._with_splitter(self._weigh(examples, model.classes), loss, copies)
 
     def _read_examples(
         self,

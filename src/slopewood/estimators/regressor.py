@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from slopewood.arrays import Array, Floats
+from slopewood.data.references import find_column
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import NumericBooster
 from slopewood.estimators.batches import by_batches
@@ -24,6 +25,7 @@ from slopewood.params.conflicts import require_cpu
 from slopewood.params.declare import documented
 from slopewood.params.tasks import RegressorParams
 from slopewood.predict.predictor import Predictor
+from slopewood.recipes.dates import time_columns
 from slopewood.training.columns import ColumnRules
 from slopewood.training.settings import seed_of
 
@@ -103,12 +105,31 @@ class BoostRegressor(
     def _varying_bands(self, unseen: Unseen, constrained: set[int]) -> Iterator[Band]:
         rows = np.append(unseen.rows, unseen.seen_rows)
         truth = unseen.examples.truth.take(rows)
-        table = widths.noise_table(unseen.examples.table, rows, constrained)
+        examples, seed = unseen.examples, seed_of(self.random_state)
+        # Errors of one time or group go together, but say nothing about those of the next.
+        hidden = constrained | {*time_columns(examples)}
+        if self.validation_group is not None:
+            hidden.add(
+                find_column(examples.table.schema, self.validation_group, "validation_group")
+            )
+        table = widths.noise_table(examples.table, rows, hidden)
         outputs = np.hstack([unseen.outputs, unseen.seen_outputs])
+        splitter = replace(examples.splitter, rows=unseen.rows)
         for y, predicted in zip(truth.y, outputs, strict=True):
             own = replace(truth, y=y[None])
             errors = widths.Errors(table, own, predicted[None], len(unseen.rows), bool(constrained))
-            yield errors.band(seed_of(self.random_state), self.n_jobs)
+            yield errors.band(splitter, seed, self.n_jobs)
+
+    def _bands(self, unseen: Unseen, calibration: Calibration) -> tuple[Band, ...]:
+        truth, bands = unseen.examples.truth.take(unseen.rows), []
+        predictions = np.split(unseen.outputs, len(truth.y))
+        for y, predicted, band in zip(truth.y, predictions, calibration.bands, strict=True):
+            factor = conformal.factors(band.width, unseen.examples.table, self.n_jobs)[unseen.rows]
+            scores = conformal.interval_scores(
+                band.width, factor, predicted, y, calibration.is_monotone
+            )
+            bands.append(Band.of(scores, truth.weight))
+        return tuple(bands)
 
     def _calibration(self, unseen: Unseen) -> Calibration:
         model = self.model_
@@ -146,8 +167,8 @@ class BoostRegressor(
         True
         """
         require_cpu(self, "predict_interval")
-        calibration, cutoffs = self._cutoffs(level)
         model, table, margin = self._open(X, start_margin)
+        calibration, cutoffs = self._cutoffs(level, table)
         Predictor.of(model.ensemble).add_to(margin, table, self.n_jobs)
         predictions = np.split(self._outputs(margin, model), len(cutoffs))
         bounds = np.empty((2, len(cutoffs), table.n_rows))

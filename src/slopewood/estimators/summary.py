@@ -92,7 +92,7 @@ def summarise(
                 facts |= {f"{label[:-1]} {i}": _shown(own) for i, own in enumerate(value, 1)}
             elif key != "n_trees":
                 facts[label] = _shown(value)
-    elif scores:
+    if scores and "Held-out score" not in facts and "Terms" not in facts:
         kept = {metric: own[: ensemble.n_rounds][-1:] for metric, own in scores[-1].items()}
         facts["Held-out score"] = _shown({metric: own[0] for metric, own in kept.items() if own})
     return Summary.of(facts)

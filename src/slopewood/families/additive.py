@@ -24,8 +24,6 @@ from slopewood.model.schema import Kind
 from slopewood.params.conflicts import stops_early
 from slopewood.params.declare import LIST
 from slopewood.params.tasks import AdditiveParams
-from slopewood.recipes.holdout import groups_of
-from slopewood.rng import Stream, generator
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
 from slopewood.training.trainer import Fitted, Session
@@ -51,21 +49,13 @@ def _choose_bags(
     """
     n_sets = -(-params.n_bags // LANES)
     is_used = np.zeros((n_sets, len(weight), LANES), bool)
-    counted = np.flatnonzero(weight)
-    groups = groups_of(train, params)
-    strata = session.loss.strata(train.truth)
-    rng = generator(session.seed, Stream.HOLDOUT)
-    for own, bags in zip(is_used, np.array_split(np.arange(params.n_bags), n_sets), strict=True):
-        rows = rng.permutation(counted)
-        if groups is None:
-            rows = rows[np.argsort(strata[rows], kind="stable")]
-            ranks = np.arange(len(rows))
-        else:
-            distinct, places = np.unique(groups[rows], return_inverse=True)
-            ranks = rng.permutation(len(distinct))[places]
-        own[rows, : len(bags)] = True
+    splitter = train.splitter
+    for index, bags in enumerate(np.array_split(np.arange(params.n_bags), n_sets)):
+        is_used[index, splitter.rows, : len(bags)] = True
         if params.n_bags > 1:
-            own[rows, ranks % len(bags)] = False
+            is_used[index, splitter.rows, splitter.partition(len(bags), session.seed + index)] = (
+                False
+            )
     if is_used.any(axis=1).sum() < params.n_bags:
         raise DataError("bagging needs more than 1 sample or group; set n_bags=1 to use only one.")
     return is_used
@@ -249,5 +239,5 @@ def fit_additive(session: Session, sets: Sequence[Examples], params: AdditivePar
     pairs = [] if session.clock.is_stopped else fit.pair_terms(terms, tables)
     tables += fit.boost(pairs, "Fitting the pairs")
     ensemble = fit.ensemble(terms + pairs, tables)
-    record = {"terms": {"columns": len(terms), "pairs": len(pairs)}, "n_trees": ensemble.n_trees}
+    record = {"terms": {"columns": len(terms), "pairs": len(pairs)}}
     return Fitted(table.schema, ensemble, fit.scores, record)

@@ -10,15 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Floats
 from slopewood.data.table import Table
 from slopewood.errors import DataError
-from slopewood.losses.base import Loss
 from slopewood.model.calibration import Width
-from slopewood.params.shared import Params
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes.holdout import choose_folds
-from slopewood.training.examples import Examples
+from slopewood.training.splitter import MAX_TIMED_FOLDS, Fold, Splitter
 
 _LEAST_ROWS = 10
 _FOLD_SHARE = 0.2
@@ -27,13 +24,14 @@ _WANTED_ROWS = 2000  # the coverage of a 90% interval is then known to 0.7%
 _MOST_ROWS = 20_000
 
 
-def calibration_folds(train: Examples, params: Params, loss: Loss, seed: int) -> list[Array]:
+def calibration_folds(splitter: Splitter, seed: int) -> list[Fold]:
     """Separate sets of rows, each to be predicted by a fit to all the others."""
-    n_rows = train.truth.n_counted
+    n_rows = len(splitter.rows)
     share = min(_FOLD_SHARE, _MOST_ROWS / n_rows)
     n_folds = min(math.ceil(_WANTED_ROWS / (share * n_rows)), _MOST_FOLDS)
-    folds = choose_folds(train, params, loss, seed, n_folds, share)
-    n_held = sum(map(len, folds))
+    # A forecast's errors go together, so one origin tells little however many rows follow it.
+    folds = splitter.folds(n_folds if splitter.times is None else MAX_TIMED_FOLDS, share, seed)
+    n_held = sum(len(fold.test) for fold in folds)
     if n_held < _LEAST_ROWS:
         raise DataError(
             f"intervals needs {_LEAST_ROWS} rows to calibrate on, but only {n_held} of the "

@@ -10,18 +10,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Floats
 from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.model.ensemble import Ensemble
 from slopewood.params.conflicts import stops_early
 from slopewood.params.shared import Params
 from slopewood.params.usual import settled
-from slopewood.predict.predictor import Predictor
-from slopewood.recipes.holdout import choose_holdout
-from slopewood.recipes.plain import LEAST_HELD_OUT, fit_plainly
+from slopewood.recipes.plain import fit_plainly, stop_and_refit
+from slopewood.recipes.trials import Bench, choose_folds, scored_rows
 from slopewood.training.columns import with_statistics
-from slopewood.training.examples import Examples, with_schema
-from slopewood.training.trainer import Fitted, Run, Session, Trainer
+from slopewood.training.examples import Examples
+from slopewood.training.splitter import validation_fraction
+from slopewood.training.trainer import Fitted, Run, Session
 
 _MOST_ROUNDS = 2000
 _PATIENCE = 30
@@ -54,12 +54,13 @@ def _plain_settings(params: Params) -> Params:
 
 
 def _correction(
-    session: Session, loss: Likelihood, ensemble: Ensemble, scored: Examples, rows: Array | None
+    session: Session, bench: Bench, sets: Sequence[Examples], trial: Ensemble
 ) -> Floats:
-    margin = ensemble.starting_margins(len(scored.truth), None, scored.offset)
-    Predictor.of(ensemble).add_with(session.team.board, session.team.size, margin, scored.table)
-    rows = np.arange(len(scored.truth)) if rows is None else rows
-    shift = Rescaler(loss, scored.truth.take(rows), tolerance=1e-4)(margin.take(rows, axis=1))
+    loss, scored, rows = session.loss, sets[-1], scored_rows(sets, bench.folds[0])
+    assert isinstance(loss, Likelihood)
+    margin = trial.starting_margins(len(scored.truth), None, scored.offset).take(rows, axis=1)
+    margin += bench.output(session, 0, trial)
+    shift = Rescaler(loss, scored.truth.take(rows), tolerance=1e-4)(margin)
     # Overfitting calls for a wider spread. Any other change is luck, unless many rows agree.
     is_widening = (np.arange(len(shift)) == 1) & (shift * loss.widening > 0)
     return np.where(is_widening, shift, shift * len(rows) / (len(rows) + _DOUBT_ROWS))
@@ -67,33 +68,22 @@ def _correction(
 
 def _fit_corrected(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
     """Find the rounds and the correction on the last set or a holdout, and fit to all rows."""
-    train = sets[0]
-    loss = session.loss
-    seed = session.seed
-    assert isinstance(loss, Likelihood)
+    train, loss = sets[0], session.loss
     is_corrected = train.start_margin is None  # which would replace the corrected baseline
     params = _settings(params, **_RECIPE_TREES)
     if is_corrected:
         params = settled(params, metric="rescaled-nloglik")
     schema = with_statistics(train.table.schema, params, loss.n_statistics)
-    derived = with_schema(sets, schema, loss, seed)
-    trainer = whole = Trainer(session, derived, params)
-    held_out = None if len(sets) > 1 else choose_holdout(train, params, loss, seed)
-    if held_out is not None and len(held_out) < LEAST_HELD_OUT:
-        return whole.fit(params, Run(_ROUNDS_WITHOUT_HOLDOUT))
-    if held_out is not None and schema.derived:
-        derived = with_schema(sets, schema, loss, seed, held_out)
-        trainer = Trainer(session, derived, params)
-    patience = params.early_stopping_rounds or _PATIENCE
-    trial = trainer.fit(params, Run(_MOST_ROUNDS, None, patience, held_out))
-    final = trial
-    if held_out is not None and not session.clock.is_stopped:
-        final = whole.fit(params, Run(trial.ensemble.n_rounds))
-    ensemble = final.ensemble
-    if is_corrected:
-        shift = _correction(session, loss, trial.ensemble, derived[-1], held_out)
-        ensemble = replace(ensemble, baseline=ensemble.baseline + shift)
-    return replace(final, ensemble=ensemble, scores=trial.scores)
+    folds = choose_folds(sets, 1, validation_fraction(params), session.seed)
+    bench = Bench(sets, params, schema, folds)
+    if not folds:
+        return bench.fit(session, None, params, Run(_ROUNDS_WITHOUT_HOLDOUT))
+    run = Run(_MOST_ROUNDS, patience=params.early_stopping_rounds or _PATIENCE)
+    fitted, trial = stop_and_refit(session, bench, params, run)
+    if not is_corrected:
+        return fitted
+    baseline = fitted.ensemble.baseline + _correction(session, bench, sets, trial)
+    return replace(fitted, ensemble=replace(fitted.ensemble, baseline=baseline))
 
 
 def fit_distribution(

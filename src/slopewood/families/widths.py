@@ -14,6 +14,7 @@ from slopewood.params.shared import Params
 from slopewood.params.usual import settled
 from slopewood.recipes.plain import open_session
 from slopewood.training.examples import Examples
+from slopewood.training.splitter import Splitter
 from slopewood.training.trainer import Run, Trainer
 
 _N_FOLDS = 4
@@ -105,12 +106,10 @@ class Errors:
             trees = Trainer(session, [train], params).fit(params, run).ensemble
         return replace(width, trees=replace(trees, baseline=np.zeros(1)))
 
-    def band(self, seed: int, n_jobs: int | None) -> Band:
+    def band(self, splitter: Splitter, seed: int, n_jobs: int | None) -> Band:
         """A width, and each unseen row's score under one that was learned without it."""
         unseen = self.truth.take(np.arange(self.n_unseen))
-        units = np.arange(self.n_unseen) if unseen.group is None else unseen.group
-        distinct, units = np.unique(units, return_inverse=True)
-        folds = np.random.default_rng(seed).permutation(len(distinct))[units] % _N_FOLDS
+        folds = splitter.partition(_N_FOLDS, seed + 1)
         if np.bincount(folds, minlength=_N_FOLDS).min() < _LEAST_FOLD_ROWS:
             return even_band(self.predicted[:, : self.n_unseen], unseen)
         params = settled(Params(n_jobs=n_jobs, random_state=seed, verbose=False), **_TREES)

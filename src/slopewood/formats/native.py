@@ -106,7 +106,9 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
 def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
     """A model and its estimator's description, as a file's contents."""
     arrays = _model_arrays(model)
-    bands = [*map(_band_arrays, model.calibration.bands)] if model.calibration else []
+    calibration = model.calibration or Calibration(model.ensemble, ())
+    band_sets = calibration.bands, *calibration.new_categories.values()
+    bands = [_band_arrays(band) for band_set in band_sets for band in band_set]
     description = {
         "estimator": estimator,
         **_describe_schema(model.schema),
@@ -119,7 +121,8 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
         "reading": None if model.reading is None else dict(model.reading),
         "sizes": _sizes(arrays),
         "bands": [*map(_sizes, bands)],
-        "monotone_bands": bool(model.calibration and model.calibration.is_monotone),
+        "monotone_bands": calibration.is_monotone,
+        "new_category_bands": [*calibration.new_categories],
     }
     header = json.dumps(description, separators=(",", ":")).encode()
     fields = (field for own in (arrays, *bands) for part in own.values() for field in _fields(part))
@@ -176,6 +179,7 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
 def _migrate_version_1(description: dict[str, Any]) -> None:
     """Add what version 2 has, with the values that leave a model's behaviour as it was."""
     description["reading"] = None
+    description["new_category_bands"] = []
     description["sizes"]["shares"] = 0
     description["derived"] = [[*entry, 0.0] for entry in description["derived"]]
 
@@ -211,6 +215,19 @@ def _parse_bands(listed: Any, body: bytes, offset: int) -> tuple[Band, ...]:
     return tuple(bands)
 
 
+def _calibration(
+    ensemble: Ensemble, bands: tuple[Band, ...], description: dict[str, Any]
+) -> Calibration:
+    """The usual bands come first, and then as many for each column's new categories."""
+    columns = description["new_category_bands"]
+    size, rest = divmod(len(bands), len(columns) + 1)
+    require(not rest and all(_is_count(column, 2**31) for column in columns), "a bad calibration")
+    usual, *others = (bands[start : start + size] for start in range(0, len(bands), size))
+    return Calibration(
+        ensemble, usual, description["monotone_bands"], dict(zip(columns, others, strict=True))
+    )
+
+
 def _parse_roles(roles: Any) -> dict[str, tuple[str, ...]]:
     for names in roles.values():
         require(type(names) is list and all(type(name) is str for name in names), "bad roles")
@@ -236,7 +253,7 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
         Link[description["link"]],
         description["n_levels"],
         description["distribution"],
-        Calibration(ensemble, bands, description["monotone_bands"]) if bands else None,
+        _calibration(ensemble, bands, description) if bands else None,
         _parse_roles(description["roles"]),
         description["reading"],
     )

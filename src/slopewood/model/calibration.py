@@ -1,6 +1,7 @@
 """What a model keeps of its errors on unseen rows, for intervals and sets at any level."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -61,3 +62,5 @@ class Calibration:
     ensemble: Ensemble
     bands: tuple[Band, ...]
     is_monotone: bool = False  # whether bounds must rise with the prediction
+    # By column, the bands of rows whose category there is new. They share the widths of `bands`.
+    new_categories: Mapping[int, tuple[Band, ...]] = field(default_factory=dict)

@@ -106,6 +106,14 @@ class Ensemble:
             np.append(self.round_starts, other.round_starts[1:] + self.n_trees),
         )
 
+    def with_last_round_extended(self, trees: Sequence[Tree]) -> "Ensemble":
+        """An ensemble with further trees, which serve the outputs in turn, but no further round."""
+        if not trees:
+            return self
+        joined = self.followed_by(Ensemble.of(np.zeros_like(self.baseline), [trees]))
+        round_starts = np.delete(joined.round_starts, -2) if self.n_rounds else joined.round_starts
+        return replace(joined, round_starts=round_starts)
+
     def scaled(self, factors: Floats | float) -> "Ensemble":
         """A copy in which each tree's outputs are multiplied. The baseline stays."""
         factors = np.broadcast_to(factors, self.n_trees)

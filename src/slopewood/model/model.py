@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,12 @@ def _check_calibration(model: Model) -> None:
     is_single = model.classes is not None or model.distribution is not None
     n_bands = 1 if is_single else model.ensemble.n_outputs // model.n_levels
     require(len(model.calibration.bands) == n_bands, "a bad calibration")
-    for band in model.calibration.bands:
+    new_categories = model.calibration.new_categories
+    require(
+        [model.schema.column(j).kind is Kind.CATEGORIES for j in new_categories],
+        "a bad calibration",
+    )
+    for band in chain(model.calibration.bands, *new_categories.values()):
         width = band.width
         require(len(band.scores) == len(band.mass) > 0, "a bad calibration")
         require(len(width.knots) == len(width.below) == len(width.above) > 0, "a bad calibration")

@@ -69,7 +69,7 @@ def _unmet_needs(params: Params) -> Iterator[tuple[str, str]]:
         yield "extrapolate", "linear_guard=True, as otherwise every slope goes on"
     if not stops_early(params) and not getattr(params, "intervals", False):
         yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
-    if params.validation_group is not None:
+    if params.validation_group is not None and params.validation_time is not False:
         yield "validation_time", "validation_group=None"
     if params.checkpoint is None:
         yield "checkpoint_every", "checkpoint"

@@ -175,6 +175,11 @@ class Params:
         "Columns of categories to replace by their mean target, without a leak. True is those "
         'with over 16 categories; "auto" is none in a plain fit.',
     )
+    derived_features: bool = param(
+        True,
+        [FLAG],
+        "Let the default ensemble build features from two columns, such as their ratio.",
+    )
     offset: str | int | None = param(
         None, [COLUMN, None], "A column that is added to the margin, in fitting and predicting."
     )
@@ -188,18 +193,23 @@ class Params:
         [COUNT, None],
         "Stop after this many rounds without a better held-out score, and keep the best round.",
     )
-    validation_fraction: float = param(
-        0.2,
-        [FRACTION],
-        "Share of the rows held out for early stopping when there is no `eval_set`.",
+    validation_fraction: float | Auto = param(
+        "auto",
+        [FRACTION, "auto"],
+        'Share of the rows held out for early stopping when there is no `eval_set`. "auto" is a '
+        "fifth, and at most 50,000 rows in the default ensemble.",
     )
     validation_time: str | int | None = param(
         None,
         [COLUMN, FLAG, None],
-        "Hold out the latest rows by this column; True means that the rows are in order of time.",
+        "Hold out the latest rows by this column; True means that the rows are in order of time. "
+        "None does so if the rows are in the order of a date column, and False never does.",
     )
     validation_group: str | int | None = param(
-        None, [COLUMN, None], "Hold out whole groups of rows that share a value in this column."
+        None,
+        [COLUMN, None],
+        "Hold out whole groups of rows that share a value in this column, which is then not used "
+        "as a feature.",
     )
     callbacks: Any = param(
         None,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood.arrays import Floats
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
 from slopewood.model.schema import Schema
@@ -18,11 +18,11 @@ from slopewood.params.shared import Params
 from slopewood.params.usual import settled
 from slopewood.recipes import blend, derive, members, plain
 from slopewood.recipes.crew import Crew, open_crew
-from slopewood.recipes.holdout import choose_folds
 from slopewood.recipes.plan import Plan, plan_for
-from slopewood.recipes.trials import Bench, Judge, Part, Trial, joined
+from slopewood.recipes.trials import Bench, Judge, Part, Trial, choose_folds, joined
 from slopewood.training.columns import ColumnRules, with_statistics
 from slopewood.training.examples import Examples
+from slopewood.training.splitter import Fold
 from slopewood.training.trainer import Fitted, Run, Session
 
 _SCOUT_RATE, _SCOUT_ROUNDS, _SCOUT_PATIENCE = 0.3, 40, 8
@@ -62,12 +62,8 @@ class Entrant:
 def fit_by_recipe(session: Session, sets: Sequence[Examples], params: Params) -> Fitted:
     """Fit to the first set of examples. The last of any others takes the place of a holdout."""
     plan = plan_for(sets[0], session.loss, params, len(sets) > 1)
-    folds: Sequence[Array | None] = [None]
-    if len(sets) == 1:
-        folds = choose_folds(sets[0], params, session.loss, session.seed, plan.n_folds, plan.share)
-        n_held = sum(len(rows) for rows in folds if rows is not None)
-        if sets[0].truth.shard.sum(n_held) < plain.LEAST_HELD_OUT:
-            return plain.fit_plainly(session, sets, params, None)
+    if not (folds := choose_folds(sets, plan.n_folds, plan.share, session.seed)):
+        return plain.fit_plainly(session, sets, params, None)
     session.progress.begin("Trying and blending fits", None, None)
     session.progress.is_held = True
     return Recipe(session, sets, params, plan, folds).fit()
@@ -82,7 +78,7 @@ class Recipe:
         sets: Sequence[Examples],
         params: Params,
         plan: Plan,
-        folds: Sequence[Array | None],
+        folds: Sequence[Fold | None],
     ) -> None:
         self._session, self._sets, self._plan, self._folds = session, sets, plan, folds
         self._params, self._loss, self._clock = params, session.loss, session.clock
@@ -115,7 +111,6 @@ class Recipe:
             refits = {i: crew.submit(partial(self._final, entrants[i], scale > 0)) for i in chosen}
             finals = {i: refit.result() for i, refit in refits.items()}
         ensemble = blend.blended([*finals.values()], weights[chosen], scale)
-        schema, ensemble = derive.pruned(paired.learned(self._session), ensemble)
         listed = [
             {
                 "weight": float(weights[i]),
@@ -132,9 +127,10 @@ class Recipe:
             "held-out_score": {judge.name: judge.sign * judge(scale * output)},
             "scale": scale,
             "members": listed,
-            "n_trees": ensemble.n_trees,
         }
-        return Fitted(schema, ensemble, entrants[chosen[0]].trial.scores, record)
+        return Fitted(
+            paired.learned(self._session), ensemble, entrants[chosen[0]].trial.scores, record
+        )
 
     def _describe_folds(self, n_rows: int) -> str:
         if len(self._sets) > 1:
@@ -146,7 +142,7 @@ class Recipe:
         train = self._sets[0]
         params = settled(self._params, target_statistics=self._plan.takes_statistics)
         schema = with_statistics(train.table.schema, params, self._loss.n_statistics)
-        return derive.extended(schema, derive.single_columns(train, schema, self._rules))
+        return derive.extended(schema, derive.counts(schema))
 
     def _scout(self, bench: Bench) -> Ensemble:
         """A short, rough fit."""
@@ -154,7 +150,8 @@ class Recipe:
         settings |= {"learning_rate": _SCOUT_RATE, "vector_leaves": self._loss.n_outputs > 1}
         params = self._settled(settings | {"subsample": self._plan.scout_share})
         n_rounds = max(_SCOUT_ROUNDS // max(self._loss.n_outputs // 6, 1), _SCOUT_PATIENCE)
-        return bench.scout(self._session, params, Run(n_rounds, patience=_SCOUT_PATIENCE))
+        run = Run(n_rounds, patience=_SCOUT_PATIENCE, is_general=True)
+        return bench.fit(self._session, 0, params, run).ensemble
 
     def _with_pairs(self, single: Bench) -> Bench:
         """Also lowers the learning rate if the rows have little to teach."""
@@ -165,6 +162,8 @@ class Recipe:
         if scout.n_rounds < _SCOUT_ROUNDS - _SCOUT_PATIENCE and self._loss.n_outputs < 12:
             slow = max(_SCOUT_RATE * scout.n_rounds / _WANTED_ROUNDS, _LEAST_RATE)
             self._rate = min(self._rate, slow * plan.effort.pace)
+        if not self._params.derived_features:
+            return single
         ranked = derive.strongest(schema, rules, derive.gains(scout, schema))
         pairs = derive.number_pairs(self._sets[0], rules, ranked, plan.effort.n_paired)
         if self._params.target_statistics is True or plan.takes_statistics:
@@ -194,9 +193,11 @@ class Recipe:
                 break
             n_rounds = min(max(n_rounds, plan.effort.least_rounds), plan.effort.most_rounds)
             tolerance = 0.0 if self._params.early_stopping_rounds else _TOLERANCE
-            run = Run(int(n_rounds), patience=entrant.patience, tolerance=tolerance)
+            run = Run(
+                int(n_rounds), patience=entrant.patience, tolerance=tolerance, is_general=True
+            )
             for fold in range(len(self._folds)):
-                task = partial(entrant.bench.attempt, fold=fold, params=entrant.params, run=run)
+                task = partial(entrant.bench.attempt, index=fold, params=entrant.params, run=run)
                 entrant.parts.append(crew.submit(task))
             entrants.append(entrant)
         return entrants
@@ -227,9 +228,5 @@ class Recipe:
         is_long = self._loss.metric == "rmse" and plan.effort.n_members > 1
         wanted = trial.n_rounds / (1 - plan.share) * (_LONGER if is_long else 1)
         n_rounds = round(wanted) if is_useful else 0
-        if len(self._sets) == 1 and (plan.refits or not n_rounds) and self._clock.used < 1:
-            final = entrant.bench.refit(session, entrant.params, n_rounds)
-            if final.n_rounds == n_rounds:
-                return final
-        shares = np.full(len(trial.ensembles), 1 / len(trial.ensembles))
-        return blend.blended(trial.ensembles, shares, 1.0)
+        run = Run(n_rounds, is_general=True) if plan.refits or not n_rounds else None
+        return entrant.bench.refit(session, entrant.params, run, trial.ensembles)

@@ -1,26 +1,19 @@
 """Derived columns that may help, and never break a constraint."""
 
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 
 from slopewood.arrays import Floats
-from slopewood.model.ensemble import Ensemble, copy_records
-from slopewood.model.schema import ARITHMETIC, LOOKUPS, Derived, Kind, Operation, Schema
+from slopewood.data.chronology import date_columns
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.schema import LOOKUPS, Derived, Kind, Operation, Schema
 from slopewood.training.columns import ColumnRules, category_counts
 from slopewood.training.examples import Examples
 
 _COUNTED_CATEGORIES = 32
 _COUNTED_PAIRS = 1000
-_DAY = 86400
-# Each part needs the dates to span a few of its cycles.
-_CYCLES = {
-    Operation.HOUR: _DAY,
-    Operation.WEEKDAY: 7 * _DAY,
-    Operation.DAY: 31 * _DAY,
-    Operation.DAY_OF_YEAR: 365 * _DAY,
-}
 
 
 def extended(schema: Schema, derived: list[Derived]) -> Schema:
@@ -28,28 +21,20 @@ def extended(schema: Schema, derived: list[Derived]) -> Schema:
     return replace(schema, derived=(*schema.derived, *derived))
 
 
-def _is_free(schema: Schema, rules: ColumnRules, column: int) -> bool:
+def is_free(schema: Schema, rules: ColumnRules, column: int) -> bool:
+    """Whether features may be derived from a column."""
     is_aside = column in (schema.offset, schema.exposure)
     return not (is_aside or rules.signs[column]) and rules.weights.get(column, 1) > 0
 
 
-def single_columns(train: Examples, schema: Schema, rules: ColumnRules) -> list[Derived]:
-    """Counts of the categories that have a mean target, and the calendar parts of dates."""
+def counts(schema: Schema) -> list[Derived]:
+    """Counts of the categories that have a mean target."""
     means = {own.sources[0] for own in schema.derived}
-    found = [
+    return [
         Derived(Operation.COUNT, (column,))
         for column, size in category_counts(schema).items()
         if column in means and size >= _COUNTED_CATEGORIES
     ]
-    weight = train.truth.weight
-    for column, described in schema.encoded.items():
-        if described.kind in (Kind.DATES, Kind.ZONED_DATES) and _is_free(schema, rules, column):
-            seconds = train.table.column(column)
-            seconds = seconds[np.isfinite(seconds) & (True if weight is None else weight > 0)]
-            ends = np.array([seconds.max(initial=-np.inf), -seconds.min(initial=np.inf)])
-            span = train.truth.shard.max(ends).sum()
-            found += [Derived(part, (column,)) for part, own in _CYCLES.items() if span > 1.5 * own]
-    return found
 
 
 def gains(ensemble: Ensemble, schema: Schema) -> Floats:
@@ -64,7 +49,9 @@ def strongest(schema: Schema, rules: ColumnRules, gain: Floats) -> list[int]:
     own = gain[: schema.n_columns].copy()
     np.add.at(own, [derived.sources[0] for derived in schema.derived], gain[schema.n_columns :])
     ranked = np.argsort(-own, kind="stable")[: np.count_nonzero(own)].tolist()
-    return [column for column in ranked if _is_free(schema, rules, column)]
+    # A date that trees may not use can still give the time since another one.
+    ranked += [column for column in date_columns(schema) if column in schema.unsplit - {*ranked}]
+    return [column for column in ranked if is_free(schema, rules, column)]
 
 
 def number_pairs(
@@ -80,13 +67,34 @@ def number_pairs(
             # A split on a flag does all that arithmetic with it could.
             if len(np.unique(values)) > 2:
                 numbers.append(column)
+    floors = {column: _min_divisor(train, column) for column in numbers}
     found = []
     for pair in filter(rules.may_interact, combinations(numbers, 2)):
         first, second = map(schema.column, pair)
-        if first.kind is second.kind:
-            is_plain = first.kind is Kind.NUMBERS and not (first.origin or second.origin)
-            found += [Derived(own, pair) for own in (ARITHMETIC if is_plain else ARITHMETIC[:1])]
+        if first.kind is not second.kind:
+            continue
+        found.append(Derived(Operation.DIFFERENCE, pair))
+        if first.kind is Kind.NUMBERS and not (first.origin or second.origin):
+            found += [Derived(Operation.SUM, pair), Derived(Operation.PRODUCT, pair)]
+            quotients = ((a, b) for a, b in (pair, pair[::-1]) if floors[b])
+            found += [
+                Derived(Operation.RATIO, own, min_divisor=floors[own[1]])
+                for own in islice(quotients, 1)
+            ]
     return found
+
+
+def _min_divisor(train: Examples, column: int) -> float:
+    """What a column is raised to as a divisor, or 0 if it has negative values and so is none.
+
+    A ratio jumps from +∞ to −∞ as its divisor passes 0. With this floor, a value below the
+    training range acts as the lowest one in it. Zero itself stays apart from the other values.
+    """
+    values, shard = train.table.exact_column(column)[train.splitter.rows], train.truth.shard
+    smallest = -float(shard.max(-values[values > 0].min(initial=np.inf)))
+    if shard.any((values < 0).any()) or smallest == np.inf:
+        return 0.0
+    return smallest / 2 if shard.any((values == 0).any()) else smallest
 
 
 def category_pairs(
@@ -110,16 +118,3 @@ def best_of(
     numbers = [own for own in ranked if own.operation not in LOOKUPS][:n_numbers]
     lookups = [own for own in ranked if own.operation in LOOKUPS][:n_lookups]
     return numbers + sorted(lookups, key=lambda own: own.sources)
-
-
-def pruned(schema: Schema, ensemble: Ensemble) -> tuple[Schema, Ensemble]:
-    """Drop the unused derived columns, except those that stand in for a column."""
-    nodes, terms = copy_records(ensemble.nodes), copy_records(ensemble.terms)
-    is_kept = np.arange(schema.n_inputs) < schema.n_columns
-    is_kept[nodes["column"][nodes["left"] > 0]] = is_kept[terms["column"]] = True
-    for index, own in enumerate(schema.derived, schema.n_columns):
-        is_kept[index] |= own.operation is Operation.MEAN and len(own.sources) == 1
-    numbers = np.cumsum(is_kept) - 1
-    nodes["column"], terms["column"] = numbers[nodes["column"]], numbers[terms["column"]]
-    derived = [own for i, own in enumerate(schema.derived, schema.n_columns) if is_kept[i]]
-    return replace(schema, derived=tuple(derived)), replace(ensemble, nodes=nodes, terms=terms)

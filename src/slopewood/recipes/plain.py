@@ -11,17 +11,18 @@ from slopewood.errors import ParameterError
 from slopewood.losses.base import Loss
 from slopewood.model.ensemble import Ensemble
 from slopewood.params.shared import Params
-from slopewood.recipes.holdout import choose_holdout
+from slopewood.recipes.trials import Bench, choose_folds
 from slopewood.threads import Team, count_threads
 from slopewood.training.checkpoints import Folder, Store
-from slopewood.training.columns import with_statistics
+from slopewood.training.columns import with_dropped_statistics, with_statistics
 from slopewood.training.examples import Examples, with_schema
 from slopewood.training.settings import seed_of
+from slopewood.training.splitter import MIN_HELD_OUT, validation_fraction
 from slopewood.training.trainer import Fitted, Run, Session, Trainer
 
 _MOST_AUTO_ROUNDS = 3000
 _PATIENCE = 50
-LEAST_HELD_OUT = 4
+_TRIAL_TIME_SHARE = 0.45
 _ROUNDS_WITHOUT_HOLDOUT = 100
 _CELLS_PER_THREAD = 10_000
 
@@ -50,43 +51,43 @@ def refresh(session: Session, sets: Sequence[Examples], params: Params, old: Ens
     return Trainer(session, sets, params).fit(params, Run(old.n_rounds, refreshed=old))
 
 
+def stop_and_refit(
+    session: Session, bench: Bench, params: Params, run: Run
+) -> tuple[Fitted, Ensemble]:
+    """Stop early on the bench's fold, and refit that many rounds. Also gives the trial's trees."""
+    session.clock.share = 1.0 if bench.folds[0] is None else _TRIAL_TIME_SHARE
+    trial = bench.fit(session, 0, params, run)
+    session.clock.share = 1.0
+    final = bench.refit(session, params, Run(trial.ensemble.n_rounds), [trial.ensemble])
+    return Fitted(bench.learned(session), final, trial.scores), trial.ensemble
+
+
 def fit_plainly(
     session: Session, sets: Sequence[Examples], params: Params, earlier: Ensemble | None
 ) -> Fitted:
     """Fit to the first set of examples, and score the others."""
-    train, loss, schema = sets[0], session.loss, sets[0].table.schema
+    loss, schema = session.loss, sets[0].table.schema
     if isinstance(params.n_estimators, str):
         n_rounds = _MOST_AUTO_ROUNDS + (earlier.n_rounds if earlier else 0)
-        patience: int | None = params.early_stopping_rounds or _PATIENCE
+        run = Run(n_rounds, earlier, params.early_stopping_rounds or _PATIENCE)
     else:
-        n_rounds, patience = int(params.n_estimators), params.early_stopping_rounds
-    if earlier is None:
-        schema = with_statistics(schema, params, loss.n_statistics)
-    derived = with_schema(sets, schema, loss, session.seed, None, earlier is not None)
-    whole = Trainer(session, derived, params)
-    if not patience or len(sets) > 1:
-        return whole.fit(params, Run(n_rounds, earlier, patience))
-    if earlier:
-        raise ParameterError(
-            "warm_start with early stopping needs an eval_set, as the fitted trees have seen every "
-            "training row. Pass one, or set n_estimators to an integer."
-        )
-    held_out = choose_holdout(train, params, loss, session.seed)
-    if (n_held := train.truth.shard.sum(len(held_out))) < LEAST_HELD_OUT:
+        run = Run(int(params.n_estimators), earlier, params.early_stopping_rounds)
+    add_statistics = with_statistics if earlier is None else with_dropped_statistics
+    schema = add_statistics(schema, params, loss.n_statistics)
+    if run.patience and len(sets) == 1:
+        if earlier:
+            raise ParameterError(
+                "warm_start with early stopping needs an eval_set, as the fitted trees have seen "
+                "every training row. Pass one, or set n_estimators to an integer."
+            )
+        fraction = validation_fraction(params)
+        if folds := choose_folds(sets, 1, fraction, session.seed):
+            return stop_and_refit(session, Bench(sets, params, schema, folds), params, run)[0]
         if params.early_stopping_rounds:
             raise ParameterError(
-                f"early_stopping_rounds needs {LEAST_HELD_OUT} held-out rows, but "
-                f"validation_fraction={params.validation_fraction} gives {n_held}."
+                f"early_stopping_rounds needs {MIN_HELD_OUT} held-out rows, but "
+                f"validation_fraction={fraction} gives fewer."
             )
-        return whole.fit(params, Run(_ROUNDS_WITHOUT_HOLDOUT))
-    part = whole
-    if schema.derived:
-        part = Trainer(session, with_schema(sets, schema, loss, session.seed, held_out), params)
-    session.clock.share = 0.45
-    trial = part.fit(params, Run(n_rounds, None, patience, held_out))
-    session.clock.share = 1.0
-    if session.clock.used >= 1:
-        return trial
-    final = whole.fit(params, Run(trial.ensemble.n_rounds))
-    is_whole = final.ensemble.n_rounds == trial.ensemble.n_rounds
-    return Fitted(final.schema, final.ensemble, trial.scores) if is_whole else trial
+        run = Run(_ROUNDS_WITHOUT_HOLDOUT)
+    derived = with_schema(sets, schema, loss, session.seed, None, earlier is not None)
+    return Trainer(session, derived, params).fit(params, run)

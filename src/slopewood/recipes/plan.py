@@ -16,6 +16,7 @@ from slopewood.params.shared import Params
 from slopewood.recipes import members
 from slopewood.recipes.members import Member
 from slopewood.training.examples import Examples
+from slopewood.training.splitter import MAX_TIMED_FOLDS, validation_fraction
 
 # What else a round costs, with constant and with linear leaves, as measured on two cores.
 _ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
@@ -92,9 +93,8 @@ def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) ->
     effort, n_rows, cells = EFFORTS[params.effort], train.truth.n_counted, train.table.sparse
     # Slopes and pairs need raw cells, which a table that is larger than memory has only on disk.
     is_spilled = train.table.is_spilled
-    share = params.validation_fraction
-    if not is_set(params, "validation_fraction"):
-        share = min(share, _MOST_HELD_OUT / n_rows)
+    share = validation_fraction(params, _MOST_HELD_OUT / n_rows)
+    is_timed = not has_eval_set and train.splitter.times is not None
     rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
     rate *= effort.pace * _haste(loss.n_outputs)
     listed = members.for_table(loss, n_rows >= _LARGE, effort.n_members == 1)
@@ -106,9 +106,12 @@ def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) ->
         settings={"max_bins": 127 if n_rows < _SMALL else 255},
         rate=min(rate, _MOST_RATE * effort.pace),
         n_abreast=2 if n_rows < _SCOUTED_ROWS and effort.n_members > 1 else 1,
-        n_folds=min(math.ceil(effort.n_scored / (share * n_rows)), 5),
+        n_folds=min(
+            math.ceil(effort.n_scored / (share * n_rows)), MAX_TIMED_FOLDS if is_timed else 5
+        ),
         share=share,
-        refits=share > _LEAST_REFIT_SHARE and not has_eval_set,
+        # The latest rows say most about the future, however small a share they are.
+        refits=(is_timed or share > _LEAST_REFIT_SHARE) and not has_eval_set,
         takes_statistics=not is_set(params, "target_statistics")
         and loss.n_statistics <= _MOST_STATISTICS,
         takes_pairs=cells is None and not is_spilled and effort.n_paired > 0 and n_rows >= _TINY,

@@ -40,6 +40,16 @@ def with_roles(schema: Schema, offset: Any, exposure: Any) -> Schema:
     )
 
 
+def without_group_column(schema: Schema, params: Params, loss: Loss) -> Schema:
+    """Keep trees off the `validation_group` column, as the groups to be predicted are new."""
+    if params.validation_group is None:
+        return schema
+    column = find_column(schema, params.validation_group, "validation_group")
+    if ColumnRules.of(params, schema, loss).is_required(column):
+        return schema
+    return replace(schema, unsplit=schema.unsplit | {column})
+
+
 def category_counts(schema: Schema) -> dict[int, int]:
     """How many categories each column of them has."""
     return {j: len(c.categories) for j, c in schema.encoded.items() if c.kind is Kind.CATEGORIES}
@@ -48,7 +58,7 @@ def category_counts(schema: Schema) -> dict[int, int]:
 def _averaged_columns(schema: Schema, params: Params) -> list[int]:
     """The columns that `target_statistics` asks for. A line needs numbers throughout."""
     asked = params.target_statistics
-    counts = category_counts(schema)
+    counts = {j: n for j, n in category_counts(schema).items() if j not in schema.unsplit}
     is_line = params.booster == "linear"
     if isinstance(asked, str) and asked == "auto":
         return [*counts] if is_line else []
@@ -57,7 +67,7 @@ def _averaged_columns(schema: Schema, params: Params) -> list[int]:
         columns = suited if asked else []
     else:
         columns = find_columns(schema, asked, "target_statistics")
-    if numeric := set(columns) - set(counts):
+    if numeric := set(columns) - set(category_counts(schema)):
         raise ParameterError(
             f"target_statistics names {schema.name(min(numeric))!r}, which holds no categories."
         )
@@ -71,10 +81,28 @@ def _averaged_columns(schema: Schema, params: Params) -> list[int]:
 def with_statistics(schema: Schema, params: Params, n_statistics: int) -> Schema:
     """Replace columns of categories by their mean targets, which are yet to be learned."""
     columns = _averaged_columns(schema, params)
+    means = _means(columns, n_statistics)
+    return replace(schema, derived=(*schema.derived, *means), unsplit=schema.unsplit | set(columns))
+
+
+def with_dropped_statistics(schema: Schema, params: Params, n_statistics: int) -> Schema:
+    """Add again, to be learned, the mean targets that a fitted model's trees had no use for."""
+    group = params.validation_group
+    columns = category_counts(schema).keys() & schema.unsplit
+    columns -= set() if group is None else {find_column(schema, group, "validation_group")}
+    kept = {(d.sources, d.statistic) for d in schema.derived if d.operation is Operation.MEAN}
     means = [
+        mean
+        for mean in _means(sorted(columns), n_statistics)
+        if (mean.sources, mean.statistic) not in kept
+    ]
+    return replace(schema, derived=(*schema.derived, *means))
+
+
+def _means(columns: list[int], n_statistics: int) -> list[Derived]:
+    return [
         Derived(Operation.MEAN, (j,), statistic=k) for j in columns for k in range(n_statistics)
     ]
-    return replace(schema, derived=(*schema.derived, *means), unsplit=schema.unsplit | set(columns))
 
 
 @dataclass(frozen=True)
@@ -97,6 +125,10 @@ class ColumnRules:
             extrapolated=find_columns(schema, params.extrapolate, "extrapolate", is_ordered=True),
             groups=_groups(schema, params.interaction_constraints),
         )
+
+    def is_required(self, column: int) -> bool:
+        """Whether the user has said how the model must depend on a column."""
+        return bool(self.signs[column]) or column in self.extrapolated
 
     def may_interact(self, columns: Sequence[int]) -> bool:
         """Whether some of the table's own columns may share a path."""

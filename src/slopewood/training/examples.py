@@ -1,6 +1,6 @@
 """Rows to learn from or to score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,9 @@ from slopewood.arrays import Array, Floats
 from slopewood.data.statistics import Statistics
 from slopewood.data.table import Table
 from slopewood.losses.base import Loss, Truth
+from slopewood.losses.regression import Tweedie
 from slopewood.model.schema import LOOKUPS, Derived, Operation, Schema
+from slopewood.training.splitter import Splitter
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,26 @@ class Examples:
     start_margin: Floats | None = None  # (outputs, rows), in place of the baseline
     offset: Floats | None = None  # added to either
     shares: Floats | None = None  # each row's own chance of being sampled
+    # A training set's. It is made when first asked for, as a plain fit needs none.
+    find_splitter: Callable[[], Splitter] | None = None
+
+    @property
+    def splitter(self) -> Splitter:
+        """How these rows are held out."""
+        assert self.find_splitter
+        return self.find_splitter()
+
+
+def exposure_weights(examples: Examples, loss: Loss) -> Floats | None:
+    """What makes a Tweedie or gamma fit to amounts the same as one to rates, weighted by exposure.
+
+    An amount is a sum over its exposure, so its relative variance falls as the exposure grows.
+    """
+    table, column = examples.table, examples.table.schema.exposure
+    if column is None or not isinstance(loss, Tweedie) or loss.power == 1:
+        return None
+    logs = table.offsets_by_column()[column]
+    return np.exp((loss.power - 1) * np.where(logs == -np.inf, 0.0, logs))
 
 
 def _is_same(one: Derived, other: Derived) -> bool:
@@ -38,7 +60,8 @@ def with_schema(
     """Give the sets a schema's derived columns, with lookups learned from the first set.
 
     Its own rows get values that their targets have not reached. Those `held_out` count as new.
-    With `keeps_lookups`, so do all, unless they are the rows that the lookups were learned from.
+    With `keeps_lookups`, those already learned stay, and all rows count as new to them unless
+    they are the very rows that the lookups were learned from.
     """
     train = sets[0]
     derived = list(schema.derived)
@@ -47,16 +70,17 @@ def with_schema(
         truth = train.truth if held_out is None else train.truth.without(held_out)
         values, mass = loss.signal(truth, train.offset)
         weight = np.ones(len(truth)) if truth.weight is None else truth.weight
-        statistics = Statistics(train.table, values, weight, mass, seed)
+        units = train.splitter.units, train.splitter.n_copies
+        statistics = Statistics(train.table, values, weight, mass, seed, *units)
         for index in lookups:
             lookup = derived[index]
             if lookup.operation is Operation.MEAN:
                 learned, column = statistics.mean(lookup.sources, lookup.statistic)
             else:
                 learned, column = statistics.count(lookup.sources)
-            if not keeps_lookups:
-                derived[index] = learned
-            if not keeps_lookups or _is_same(learned, lookup):
+            if not (keeps_lookups and len(lookup.keys)):
+                derived[index] = lookup = learned
+            if _is_same(learned, lookup):
                 own_values[schema.n_columns + index] = column
     schema = replace(schema, derived=tuple(derived))
     return [

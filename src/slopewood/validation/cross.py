@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from sklearn.base import clone, is_classifier
-from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold, check_cv
+from sklearn.model_selection import check_cv
 from sklearn.utils import _safe_indexing
 
 from slopewood.arrays import Floats, Ints
@@ -16,8 +16,10 @@ from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import Booster
 from slopewood.explain.unseen import watched_columns
-from slopewood.params.declare import LIST, Interval
-from slopewood.validation.stopping import Arguments, Fold, fit_in_step
+from slopewood.params.declare import LIST, Interval, check_values
+from slopewood.training.settings import seed_of
+from slopewood.training.splitter import Fold
+from slopewood.validation.stopping import Arguments, FoldArguments, fit_in_step
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class CrossValidation:
     models: list[Any]
     test_rows: list[Ints]
     model: Any
+    held_out: str  # how the test rows were chosen, and why
     _n_rows: int
     _predictions: list[Floats]
     _margins: list[Floats]
@@ -72,18 +75,34 @@ def _arguments(whole: Arguments, rows: Ints) -> Arguments:
     return {name: _take(own, rows) for name, own in whole.items()}
 
 
-def _splits(
+def _own_splits(
+    estimator: Booster, n_folds: int, X: Any, y: Any, weight: Any, group: Any
+) -> tuple[list[tuple[Ints, Ints]], str]:
+    """Folds from the splitter that the estimator's own holdouts use, and its reason."""
+    check_values(estimator)
+    splitter = estimator._learn(X, y, weight, None, group)[2].splitter
+    numbers, seed = np.arange(len(splitter.units)), seed_of(estimator.random_state)
+    if splitter.times is None:
+        # Rows without weight cannot matter to a fit, so they are only dealt out to be predicted.
+        parts = numbers % n_folds
+        parts[splitter.rows] = splitter.partition(n_folds, seed)
+        folds = [Fold(np.flatnonzero(parts == part)) for part in np.unique(parts[splitter.rows])]
+    else:
+        folds = splitter.folds(n_folds, 1 / (n_folds + 1), seed)[::-1]
+    if len(folds) < (n_folds if splitter.times is None else 2):
+        raise DataError(
+            f"X has too few rows, groups or dates for cv={n_folds}, which tests {splitter.reason}."
+        )
+    return [(np.delete(numbers, fold.excluded), fold.test) for fold in folds], splitter.reason
+
+
+def _given_splits(
     estimator: Booster, cv: Any, X: Any, y: Any, group: Any, n_rows: int
 ) -> list[tuple[Ints, Ints]]:
-    """The numbers of each fold's training and test rows."""
+    """The numbers of each fold's training and test rows, from the user's own splitter."""
     strata: Any = None if isinstance(y, Mapping) else y
-    has_classes = is_classifier(estimator) and len(columns := targets.target_columns(y)) == 1
-    if has_classes:
+    if is_classifier(estimator) and len(columns := targets.target_columns(y)) == 1:
         strata = targets.read_labels(columns[0], n_rows, "y")[1]
-    if cv in Interval(whole=True):
-        usual = StratifiedKFold if has_classes else KFold
-        kind = usual if group is None else GroupKFold
-        cv = kind(cv, shuffle=True, random_state=estimator.random_state)
     numbers = np.arange(n_rows)  # so that a mask, or a count from the end, becomes row numbers
     splits = check_cv(cv).split(X, strata, targets.read_group(group, n_rows))
     if not (found := [(numbers[train], numbers[test]) for train, test in splits]):
@@ -117,7 +136,8 @@ def cross_validate(
     Parameters
     ----------
     cv : int, splitter or list of (train, test) row numbers
-        An integer shuffles, and keeps classes in proportion or groups whole.
+        An integer splits as the estimator's own holdouts do: copies and groups stay whole, classes
+        stay in proportion, and a table in date order is tested on later rows than it is fitted to.
     metric : optional
         As the estimator's parameter, which is the default.
     stop_on_mean : bool
@@ -138,10 +158,20 @@ def cross_validate(
     for name, given in by_row.items():
         if given in LIST and len(given) != n_rows:
             raise DataError(f"{name} has {len(given)} rows, but X has {n_rows}.")
-    splits = _splits(estimator, cv, X, y, group, n_rows)
+    if cv in Interval(whole=True):
+        if cv < 2:
+            raise ParameterError(f"cv must be at least 2; got {cv}.")
+        splits, held_out = _own_splits(estimator, cv, X, y, sample_weight, group)
+    else:
+        splits, held_out = (
+            _given_splits(estimator, cv, X, y, group, n_rows),
+            "the rows that cv gives",
+        )
     # The groups may be meant only for the folds, and then fit would refuse them.
     whole = by_row | {"X": X, "group": group if estimator._uses_group(stop_on_mean) else None}
-    folds = [Fold(_arguments(whole, train), _arguments(whole, test)) for train, test in splits]
+    folds = [
+        FoldArguments(_arguments(whole, train), _arguments(whole, test)) for train, test in splits
+    ]
     models = fit_in_step(estimator, folds, metric) if stop_on_mean else []
     scores = []
     predictions = []
@@ -160,4 +190,6 @@ def cross_validate(
     final = clone(models[0] if stop_on_mean else estimator).fit(**whole) if refit else None
     by_name = {name: np.array([own[name] for own in scores]) for name in scores[0]}
     test_rows = [test for _, test in splits]
-    return CrossValidation(by_name, models, test_rows, final, n_rows, predictions, margins)
+    return CrossValidation(
+        by_name, models, test_rows, final, held_out, n_rows, predictions, margins
+    )

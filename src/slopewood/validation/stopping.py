@@ -17,7 +17,7 @@ from slopewood.params.usual import settled
 Arguments = dict[str, Any]  # X, y, sample_weight, start_margin and group
 
 
-class Fold(NamedTuple):
+class FoldArguments(NamedTuple):
     """What `fit` and `evaluate` are given."""
 
     train: Arguments
@@ -38,7 +38,7 @@ def _check(estimator: Booster) -> None:
             )
 
 
-def _grow(model: Booster, fold: Fold, n_rounds: int) -> Scores:
+def _grow(model: Booster, fold: FoldArguments, n_rounds: int) -> Scores:
     """Go on to so many rounds. Returns the scores of those that are added."""
     test = fold.test
     model.set_params(n_estimators=n_rounds).fit(
@@ -50,7 +50,7 @@ def _grow(model: Booster, fold: Fold, n_rounds: int) -> Scores:
 
 
 def _find_rounds(
-    models: Sequence[Booster], folds: Sequence[Fold], most_rounds: int, patience: int
+    models: Sequence[Booster], folds: Sequence[FoldArguments], most_rounds: int, patience: int
 ) -> int:
     """Grow all folds to `patience` rounds past the best so far, until that stays the best."""
     means = np.empty(0)  # by round, with lower better
@@ -69,7 +69,7 @@ def _find_rounds(
     return n_best
 
 
-def fit_in_step(estimator: Booster, folds: Sequence[Fold], metric: Any) -> list[Booster]:
+def fit_in_step(estimator: Booster, folds: Sequence[FoldArguments], metric: Any) -> list[Booster]:
     """A model for each fold, with the number of rounds that is best on average."""
     _check(estimator)
     most_rounds = int(estimator.n_estimators)

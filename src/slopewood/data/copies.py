@@ -1,0 +1,218 @@
+"""Finding the rows that are copies of each other, as opposed to equal by chance.
+
+Rows are compared by a 64-bit hash of their features, leaving out row IDs. A table of a few
+discrete features repeats rows naturally, so a match counts only where chance cannot explain it.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from slopewood.arrays import Array, Floats, Ints, counted_rows
+from slopewood.data.table import Table
+from slopewood.model.schema import Kind
+from slopewood.shards import Shard
+
+# At most this share of the rows of a table of independent features are mistaken for copies.
+_MAX_CHANCE_MATCHES = 0.05
+# Features that depend on each other match more often. The targets of such matches disagree.
+_MAX_DISAGREEMENT = 0.1
+# If the typical distinct row occurs more often than this, new rows will repeat the same ones.
+_MAX_TYPICAL_COPIES = 24
+_MIN_DISTINCT_ROWS = 30  # for a common factor of their counts to be no coincidence
+_PROBED_ROWS = 512
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Copies(NamedTuple):
+    """For each row, a label that only its copies share, and how many rows have that label."""
+
+    labels: Ints
+    counts: Ints
+
+
+def add_to_hash(hashes: Array, values: Array) -> Array:
+    """Hashes that also depend on one more value each. All NaNs are equal, and so are ±0."""
+    if values.dtype.kind == "f":
+        values = np.where(values == values, values + 0.0, np.nan).astype(np.float64, copy=False)
+    bits = values.view(np.uint64)
+    mixed = (hashes ^ bits ^ (bits >> np.uint64(32))) * _ODD_MULTIPLIER
+    return (mixed ^ (mixed >> np.uint64(29))) * _ODD_MULTIPLIER
+
+
+def hash_values(values: Array) -> Array:
+    """A hash of each value."""
+    return add_to_hash(np.full(len(values), _ODD_MULTIPLIER), values)
+
+
+def _add_tallies(*tallies: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The distinct hashes of some lists, and the total of each one's amounts."""
+    hashes, amounts = map(np.concatenate, zip(*tallies, strict=True))
+    distinct, places = np.unique(hashes, return_inverse=True)
+    return distinct, np.bincount(places, amounts).astype(amounts.dtype)
+
+
+def _tally(hashes: Array, shard: Shard) -> tuple[Array, Ints]:
+    return shard.reduce(np.unique(hashes, return_counts=True), _add_tallies)
+
+
+def sum_equal(hashes: Array, amounts: Floats, shard: Shard) -> Floats:
+    """For each hash, the total of the amounts that come with it in all shards."""
+    distinct, totals = shard.reduce(_add_tallies((hashes, amounts)), _add_tallies)
+    return totals[np.searchsorted(distinct, hashes)]
+
+
+def _has_repeats(hashes: Array, shard: Shard) -> bool:
+    return bool((_tally(hashes, shard)[1] > 1).any())
+
+
+def count_equal(hashes: Array, shard: Shard, asked: Array | slice = slice(None)) -> Ints:
+    """How often each hash, or each of the `asked` ones, occurs in all shards."""
+    distinct, counts = _tally(hashes, shard)
+    return counts[np.searchsorted(distinct, hashes[asked])]
+
+
+def _is_row_id(table: Table, column: int, values: Array) -> bool:
+    """Whether a column of dates or whole numbers differs in every row.
+
+    An ID that is text needs no test, as all categories that are seen once have the same code.
+    """
+    probe = values[:_PROBED_ROWS]
+    is_measured = (
+        table.schema.column(column).kind is Kind.NUMBERS and (probe != probe.round()).any()
+    )
+    if table.shard.any(is_measured or len(np.unique(probe)) < len(probe)):
+        return False
+    return not _has_repeats(hash_values(values), table.shard)
+
+
+def _compared_columns(table: Table, rows: Array) -> Iterator[Array]:
+    for column in range(table.schema.n_columns):
+        values = table.column(column)
+        values = values if len(rows) == len(values) else values[rows]
+        if not _is_row_id(table, column, values):
+            yield values
+
+
+def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
+    """Each row's hash, and its log probability if the features were independent.
+
+    None if no two rows match, which a few columns usually prove.
+    """
+    shard, hashes = table.shard, hash_values(np.zeros(len(rows)))
+    for n_read, values in enumerate(_compared_columns(table, rows), 1):
+        hashes = add_to_hash(hashes, values)
+        if n_read.bit_count() == 1 and not _has_repeats(hashes, shard):
+            return None
+    matched = np.flatnonzero(count_equal(hashes, shard) > 1)
+    if not shard.any(len(matched)):
+        return None
+    n_rows, log_probability = shard.sum(len(rows)), np.zeros(len(rows))
+    for values in _compared_columns(table, rows):
+        log_probability[matched] += np.log(
+            count_equal(hash_values(values), shard, matched) / n_rows
+        )
+    return hashes, log_probability
+
+
+def _sparse_matches(table: Table, rows: Array) -> tuple[Array, Floats]:
+    """The same for compressed rows, in time that is proportional to the stored cells."""
+    assert table.sparse is not None
+    cells = table.sparse[rows]
+    cells.eliminate_zeros()
+    cell_hashes = add_to_hash(hash_values(cells.indices.astype(np.int64)), cells.data)
+    hashes = np.diff(np.append(np.uint64(0), cell_hashes).cumsum()[cells.indptr])
+    _, columns, n_stored = np.unique(cells.indices, return_inverse=True, return_counts=True)
+    log_zero = np.log(np.maximum(len(rows) - n_stored, 1) / len(rows))
+    cells.data = np.log(count_equal(cell_hashes, table.shard) / len(rows)) - log_zero[columns]
+    return hashes, log_zero.sum() + cells.sum(axis=1)
+
+
+def _common_factor(counts: Ints, shard: Shard) -> int:
+    """How often a whole table was repeated, given how often each of its rows occurs.
+
+    A designed experiment runs every combination equally often, so equal counts prove nothing.
+    """
+    factor = int(shard.reduce(np.gcd.reduce(counts), np.gcd))
+    is_telling = (
+        shard.any((counts > factor).any()) and shard.sum((1 / counts).sum()) >= _MIN_DISTINCT_ROWS
+    )
+    return factor if is_telling else 1
+
+
+def _rank_among_equals(hashes: Array) -> Ints:
+    order = np.argsort(hashes, kind="stable")
+    ranks = np.empty(len(hashes), np.int64)
+    ranks[order] = np.arange(len(hashes)) - np.searchsorted(hashes[order], hashes[order])
+    return ranks
+
+
+def _improbable(
+    n_same_features: Ints, n_same: Ints, target_share: Floats, log_probability: Floats, shard: Shard
+) -> Array:
+    """Which rows have a match that chance does not explain."""
+    n_rows = shard.sum(len(n_same))
+    agreeing, disagreeing = (n_same - 1) / n_same_features, 1 - n_same / n_same_features
+    # A target that follows from the features is no further evidence.
+    is_noisy = shard.sum(disagreeing.sum()) > _MAX_DISAGREEMENT * shard.sum(agreeing.sum())
+    n_expected = n_rows * np.exp(log_probability) * (target_share if is_noisy else 1.0)
+    # Matches of the features that disagree on the target imply this many that agree by chance.
+    by_chance = disagreeing * target_share / np.maximum(1 - target_share, 1 / n_rows)
+    is_frequent = n_same > _MAX_TYPICAL_COPIES
+    n_distinct, n_frequent = shard.sums((1 / n_same).sum(), (1 / n_same[is_frequent]).sum())
+    for max_expected in _MAX_CHANCE_MATCHES ** (2.0 ** np.arange(5)):
+        is_rare = n_expected < max_expected
+        n_by_chance, n_agreeing = shard.sums(by_chance[is_rare].sum(), agreeing[is_rare].sum())
+        if n_by_chance <= _MAX_DISAGREEMENT * n_agreeing and 2 * n_frequent <= n_distinct:
+            return is_rare & (n_same > 1)
+    return np.zeros(len(n_same), bool)
+
+
+def find_copies(table: Table, y: Floats, weight: Floats | None) -> Copies | None:
+    """The copies among the rows of positive weight, or None if there are none."""
+    shard, rows = table.shard, counted_rows(table.n_rows, weight)
+    targets = hash_values(np.zeros(len(rows)))
+    for target in y:
+        targets = add_to_hash(targets, target[rows])
+    if not _has_repeats(targets, shard):
+        return None
+    matches = (_dense_matches if table.sparse is None else _sparse_matches)(table, rows)
+    if matches is None:
+        return None
+    features, log_probability = matches
+    hashes = add_to_hash(features, targets)
+    counts = count_equal(hashes, shard)
+    if 1 < (factor := _common_factor(counts, shard)) <= _MAX_TYPICAL_COPIES:
+        hashes = add_to_hash(hashes, _rank_among_equals(hashes) // factor)
+        counts = count_equal(hashes, shard)
+        is_copy = counts > 1
+    else:
+        target_share = count_equal(targets, shard) / shard.sum(len(rows))
+        is_copy = _improbable(
+            count_equal(features, shard), counts, target_share, log_probability, shard
+        )
+    if not shard.any(is_copy.any()):
+        return None
+    # A row without copies is labelled by its number, and no row number is negative.
+    copies = Copies(shard.number(np.arange(table.n_rows)).copy(), np.ones(table.n_rows, np.int64))
+    copies.labels[rows[is_copy]] = hashes[is_copy].view(np.int64) | np.int64(-(2**63))
+    copies.counts[rows[is_copy]] = counts[is_copy]
+    return copies
+
+
+def may_have_copied_category(table: Table, y: Floats, weight: Floats | None) -> bool:
+    """Whether all rows of some category have one target, as the copies of a single row would.
+
+    This is much quicker than `find_copies`, which a plain fit then seldom needs.
+    """
+    rows = slice(None) if weight is None else weight > 0
+    for index, column in table.schema.encoded.items():
+        if column.categories:
+            codes = np.fmax(table.column(index)[rows] + 1, 0).astype(np.intp)
+            extremes = np.full((2, len(column.categories) + 2), -np.inf)
+            np.maximum.at(extremes[0], codes, y[0, rows])
+            np.maximum.at(extremes[1], codes, -y[0, rows])
+            if not table.shard.max(extremes).sum(axis=0)[1:-1].all():
+                return True
+    return False
