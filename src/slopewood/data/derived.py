@@ -19,7 +19,6 @@ _ARITHMETIC = {
 CALENDAR = (Operation.HOUR, Operation.WEEKDAY, Operation.DAY, Operation.DAY_OF_YEAR)
 _HOUR, _WEEKDAY, _DAY_OF_MONTH, _DAY_OF_YEAR = range(4)
 DAY = 86400
-LEAST_NONZERO = float(np.float32(1e-35))  # LightGBM's; sizes up to this count as zero
 
 
 def lookup_keys(columns: Sequence[Array]) -> Ints:
@@ -86,4 +85,5 @@ def derive(derived: Derived, schema: Schema, columns: Sequence[Array]) -> Array:
         values = columns[0].astype(np.float64, copy=False)
         if derived.operation in CALENDAR:
             return calendar_column(derived, schema, values)
-        return np.where(np.abs(values) > LEAST_NONZERO, values, np.nan)
+        low, high = derived.masked
+        return np.where((values < low) | (values > high), values, np.nan)

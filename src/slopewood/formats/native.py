@@ -14,7 +14,7 @@ from slopewood.model.calibration import Band, Calibration, Width
 from slopewood.model.ensemble import NODE, TERM, Ensemble
 from slopewood.model.model import Link, Model, check_model, require
 from slopewood.model.profile import N_DECILES, SPAN, Profile
-from slopewood.model.schema import Column, Derived, Kind, Operation, Schema
+from slopewood.model.schema import ZEROS, Column, Derived, Kind, Operation, Schema
 
 MAGIC = b"\x89SLOPE\r\n"
 VERSION = 2
@@ -84,7 +84,9 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
     return {
         "n_columns": schema.n_columns,
         "names": schema.names,
-        "encoded": [[j, c.kind.name, c.origin, c.categories] for j, c in schema.encoded.items()],
+        "encoded": [
+            [j, c.kind.name, c.origin, c.categories, c.is_text] for j, c in schema.encoded.items()
+        ],
         "derived": [
             [
                 d.operation.name,
@@ -93,6 +95,7 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
                 d.default,
                 d.statistic,
                 max(d.min_divisor, 0.0),
+                *d.masked,
             ]
             for d in schema.derived
         ],
@@ -100,6 +103,7 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
         "offset": schema.offset,
         "exposure": schema.exposure,
         "needs_dense": schema.needs_dense,
+        "rounds_integers": schema.rounds_integers,
     }
 
 
@@ -181,7 +185,12 @@ def _migrate_version_1(description: dict[str, Any]) -> None:
     description["reading"] = None
     description["new_category_bands"] = []
     description["sizes"]["shares"] = 0
-    description["derived"] = [[*entry, 0.0] for entry in description["derived"]]
+    description["rounds_integers"] = False
+    description["encoded"] = [[*entry, True] for entry in description["encoded"]]
+    description["derived"] = [
+        ["MASKED" if operation == "NONZERO" else operation, *rest, 0.0, *ZEROS]
+        for operation, *rest in description["derived"]
+    ]
 
 
 def _is_count(value: Any, limit: int) -> bool:
@@ -238,7 +247,7 @@ def _parse(description: dict[str, Any], body: bytes) -> Model:
     parts = _PARTS | _LOOKUP_PARTS | _PROFILE_PARTS
     arrays, offset = _read_arrays(parts, description["sizes"], body, 0)
     bands = _parse_bands(description["bands"], body, offset)
-    for flag in "needs_start_margin", "needs_dense", "monotone_bands":
+    for flag in "needs_start_margin", "needs_dense", "rounds_integers", "monotone_bands":
         require(type(description[flag]) is bool, "a bad flag")
     require(_is_count(description["n_levels"], 2**31), "bad levels")
     require(isinstance(description["distribution"], str | None), "a bad distribution")
@@ -268,11 +277,12 @@ def _parse_labels(labels: Any) -> tuple[Any, ...]:
 def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ...]:
     derived = []
     start = 0
-    for operation, sources, size, default, statistic, min_divisor in listed:
+    for operation, sources, size, default, statistic, min_divisor, low, high in listed:
         counts = [_is_count(number, 2**31) for number in (*sources, size, statistic)]
-        require(all(counts) and type(default) is type(min_divisor) is float, "a bad derived column")
+        floats = [type(number) is float for number in (default, min_divisor, low, high)]
+        require(counts + floats, "a bad derived column")
         table = keys[start : start + size], values[start : start + size]
-        constants = default, statistic, min_divisor or -np.inf
+        constants = default, statistic, min_divisor or -np.inf, (low, high)
         derived.append(Derived(Operation[operation], tuple(sources), *table, *constants))
         start += size
     require(start == len(keys), "a bad derived column")
@@ -286,9 +296,9 @@ def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Sche
         names = _parse_labels(names)
         require(len(names) == n_columns and all(type(n) is str for n in names), "bad names")
     encoded = {}
-    for index, kind, origin, categories in description["encoded"]:
+    for index, kind, origin, categories, is_text in description["encoded"]:
         require(_is_count(index, n_columns - 1) and _is_count(abs(origin), 2**64), "a bad column")
-        encoded[index] = Column(Kind[kind], _parse_labels(categories), origin)
+        encoded[index] = Column(Kind[kind], _parse_labels(categories), origin, bool(is_text))
     unsplit = frozenset(description["unsplit"])
     roles = {role: description[role] for role in ("offset", "exposure")}
     listed = [*unsplit, *(index for index in roles.values() if index is not None)]
@@ -303,6 +313,7 @@ def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Sche
         **roles,
         profile=profile if len(profile.spans) else None,
         needs_dense=description["needs_dense"],
+        rounds_integers=description["rounds_integers"],
     )
 
 

@@ -116,6 +116,7 @@ def _check_derived(derived: Derived, schema: Schema) -> None:
     kinds = [schema.column(source).kind for source in derived.sources]
     is_floored = derived.operation is Operation.RATIO and 0 < derived.min_divisor < np.inf
     require(is_floored or derived.min_divisor == -np.inf, "a bad derived column")
+    require(derived.masked[0] <= derived.masked[1], "a bad derived column")
     if derived.operation in LOOKUPS:
         require(1 <= len(kinds) <= 3 and set(kinds) == {Kind.CATEGORIES}, "a bad lookup")
         require(len(derived.keys) == len(derived.values) > 0, "a bad lookup")

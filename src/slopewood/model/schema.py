@@ -35,6 +35,12 @@ class Column:
     kind: Kind = Kind.NUMBERS
     categories: tuple[Label, ...] = ()
     origin: int = 0
+    # Whether the categories are text. It follows from them, and is kept when they are removed.
+    is_text: bool = field(default=True, compare=False)
+
+    def __post_init__(self) -> None:
+        if self.categories:
+            object.__setattr__(self, "is_text", isinstance(self.categories[0], str))
 
     @cached_property
     def codes(self) -> dict[Label, int]:
@@ -58,12 +64,14 @@ class Operation(StrEnum):
     WEEKDAY = "weekday"
     DAY = "day"
     DAY_OF_YEAR = "day of year"
-    NONZERO = "zero as missing"
+    MASKED = "masked"
 
 
 LOOKUPS = (Operation.MEAN, Operation.COUNT)
 ARITHMETIC = (Operation.DIFFERENCE, Operation.SUM, Operation.PRODUCT, Operation.RATIO)
 KEY_BITS = 21
+LEAST_NONZERO = float(np.float32(1e-35))  # LightGBM's; sizes up to this count as zero
+ZEROS = (-LEAST_NONZERO, LEAST_NONZERO)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +80,8 @@ class Derived:
 
     A lookup finds one to three columns of categories among `keys`: each code plus 1, or 0 if
     missing, takes `KEY_BITS`, the first source highest. Arithmetic takes two numeric columns.
-    The calendar parts take one of dates.
+    The calendar parts take one of dates. A masked column is a copy of a numeric one in which
+    the values that another library takes for missing are NaN.
     """
 
     operation: Operation
@@ -82,6 +91,7 @@ class Derived:
     default: float = 0.0  # for a key that is not listed
     statistic: int = 0  # the class or target that a mean is of
     min_divisor: float = -np.inf  # a ratio's divisor is raised to this, so it never reaches 0
+    masked: tuple[float, float] = ZEROS  # the lowest and the highest value that become NaN
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,7 @@ class Schema:
     offset: int | None = None  # this column is added to the margins
     exposure: int | None = None  # and this one's logarithm
     needs_dense: bool = False  # the model is XGBoost's, for which an absent cell is missing
+    rounds_integers: bool = False  # the model is LightGBM's, which reads integer arrays as float32
     profile: Profile | None = field(default=None, compare=False)  # an imported model has none
 
     @property

@@ -65,6 +65,9 @@ def with_merged_lines(ensemble: Ensemble) -> Ensemble:
     outputs = np.arange(lines.n_trees) % lines.n_outputs
     for output in range(lines.n_outputs):
         own = lines.only(outputs == output)
+        if own.n_trees == 1:  # merging would sort its terms, and so change the sum's last bit
+            trees.append(own.tree(0))
+            continue
         node, shapes = copy_records(own.nodes[:1]), copy_records(own.terms)
         shapes["slope"] = 0.0
         distinct, inverse = np.unique(shapes.view(f"V{shapes.itemsize}"), return_inverse=True)

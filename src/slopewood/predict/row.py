@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records
-from slopewood.data.derived import CALENDAR, DAY, LEAST_NONZERO, calendar_part
+from slopewood.data.derived import CALENDAR, DAY, calendar_part
 from slopewood.jit import kernel, rule, signed, unsigned
 from slopewood.memory import local_ints
 from slopewood.model.model import Model
@@ -16,8 +16,8 @@ from slopewood.predict.flat import tree_columns, with_merged_lines
 from slopewood.predict.lockstep import WALKERS, Steps, compile_steps, descend, output_at
 
 _MOST_COPIED = 128  # columns; copying more takes longer than it saves
-_OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.NONZERO, *LOOKUPS)
-_DIFFERENCE, _SUM, _PRODUCT, _RATIO, _NONZERO = range(len(CALENDAR), len(CALENDAR) + 5)
+_OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.MASKED, *LOOKUPS)
+_DIFFERENCE, _SUM, _PRODUCT, _RATIO, _MASKED = range(len(CALENDAR), len(CALENDAR) + 5)
 RECIPE = np.dtype(
     [
         ("column", "i8"),
@@ -28,6 +28,8 @@ RECIPE = np.dtype(
         ("stop", "i8"),
         ("default", "f8"),
         ("min_divisor", "f8"),
+        ("masked_low", "f8"),
+        ("masked_high", "f8"),
         ("origin_days", "f8"),
         ("origin_seconds", "f8"),
     ]
@@ -47,7 +49,7 @@ def _compile_recipes(schema: Schema, used: list[int]) -> Recipes | None:
     recipes, first = np.zeros(len(chosen), RECIPE), 0
     for at, (index, own) in enumerate(chosen.items()):
         sources = len(own.sources), np.resize(own.sources, 3)
-        table = first, first + len(own.keys), own.default, own.min_divisor
+        table = first, first + len(own.keys), own.default, own.min_divisor, *own.masked
         origin = divmod(schema.column(own.sources[0]).origin, DAY)
         recipes[at] = index, _OPERATIONS.index(own.operation), *sources, *table, *origin
         first += len(own.keys)
@@ -83,8 +85,8 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
         return first * second
     if recipe.operation == _RATIO:
         return first / (recipe.min_divisor if second < recipe.min_divisor else second)
-    if recipe.operation == _NONZERO:
-        return first if abs(first) > LEAST_NONZERO else np.nan
+    if recipe.operation == _MASKED:
+        return np.nan if recipe.masked_low <= first <= recipe.masked_high else first
     return _look_up(recipe, tables, row)
 
 

@@ -6,7 +6,7 @@ from string import Template
 
 import numpy as np
 
-from slopewood.data.derived import CALENDAR, LEAST_NONZERO, calendar_column
+from slopewood.data.derived import CALENDAR, calendar_column
 from slopewood.formats.formulas import SYMBOLS, Formula
 from slopewood.formats.inputs import (
     MICROSECONDS,
@@ -103,7 +103,8 @@ def _derived_column(schema: Schema, index: int, place: dict[int, str], tables: l
         return f" {SYMBOLS[derived.operation]} ".join(sources)
     if derived.operation in CALENDAR:
         return str(calendar_column(derived, schema, Formula(sources[0])))
-    return f"fabs({sources[0]}) > {_number(LEAST_NONZERO)} ? {sources[0]} : NAN"
+    low, high = map(_number, derived.masked)
+    return f"{sources[0]} < {low} || {sources[0]} > {high} ? {sources[0]} : NAN"
 
 
 def _offset(schema: Schema, place: dict[int, str]) -> str:

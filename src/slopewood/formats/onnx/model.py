@@ -8,7 +8,7 @@ import numpy as np
 from onnx import helper
 
 from slopewood.arrays import Array
-from slopewood.data.derived import CALENDAR, LEAST_NONZERO, calendar_column
+from slopewood.data.derived import CALENDAR, calendar_column
 from slopewood.data.table import Table
 from slopewood.formats.inputs import (
     MICROSECONDS,
@@ -124,8 +124,9 @@ def _derived_column(derived: Derived, schema: Schema, sources: list[Tensor]) -> 
         return _ARITHMETIC[derived.operation](*sources)
     if derived.operation in CALENDAR:
         return calendar_column(derived, schema, first)
-    is_nonzero = graph.add("Greater", graph.add("Abs", first), LEAST_NONZERO)
-    return graph.add("Where", is_nonzero, first, np.nan)
+    low, high = derived.masked
+    is_kept = graph.add("Or", graph.add("Less", first, low), graph.add("Greater", first, high))
+    return graph.add("Where", is_kept, first, np.nan)
 
 
 def _margins(graph: Graph, model: Model) -> Tensor:

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Records
-from slopewood.data.derived import LEAST_NONZERO
 from slopewood.errors import ModelFileError
 from slopewood.formats.limits import MOST_TREES, check_limit, parse_json
 from slopewood.formats.peers.reading import Builder, Listed, Task, described, numbers
 from slopewood.model.ensemble import NODE, TERM
 from slopewood.model.model import Link, Model, require
-from slopewood.model.schema import Derived, Label, Operation, Schema
+from slopewood.model.schema import LEAST_NONZERO, Derived, Label, Operation, Schema
 
 _TASKS = {
     "regression": Task("BoostRegressor", "squared"),
@@ -28,6 +27,7 @@ _TASKS = {
     "gamma": Task("BoostRegressor", "gamma", Link.LOG),
     "tweedie": Task("BoostRegressor", "tweedie", Link.LOG),
     "cross_entropy": Task("BoostRegressor", "log", Link.LOGIT),
+    "xentropy": Task("BoostRegressor", "log", Link.LOGIT),  # its name before version 2.3
     "binary": Task("BoostClassifier", "log", Link.LOGIT),
     "multiclass": Task("BoostClassifier", "log", Link.SOFTMAX),
     "multiclassova": Task("BoostClassifier", "log", Link.LOGIT),
@@ -40,7 +40,10 @@ _PARAMS = {
     "quantile": ("alpha", "quantile"),
     "tweedie": ("tweedie_variance_power", "tweedie_power"),
 }
+_NEWEST_VERSION = 4
 _FRAME_MARK = "\npandas_categorical:"
+# Before version 2.2 there is no end mark, and the importances follow the trees.
+_END_OF_TREES = re.compile("\nend of trees|\nfeature importances:")
 Fields = dict[str, str]
 
 
@@ -268,16 +271,49 @@ def _with_baseline(model: Model, factor: float) -> Model:
     return replace(model, ensemble=ensemble)
 
 
+def _trees_and_tail(text: str) -> tuple[str, str]:
+    """Split a whole file after its last tree."""
+    body, *tails = _END_OF_TREES.split(text, maxsplit=1)
+    tail = "".join(tails)
+    is_open = "\nparameters:" in tail and "\nend of parameters" not in tail
+    if is_open or not (tail.endswith("\n") or _FRAME_MARK in tail):
+        raise ModelFileError("the file is truncated.")
+    return body, tail
+
+
+def _check_version(header: Fields, blocks: list[str], task: Task) -> None:
+    """Refuse a file whose meaning depends on a release of LightGBM that is not followed here."""
+    version = int(header.get("version", "v1").removeprefix("v"))
+    if version > _NEWEST_VERSION:
+        raise ModelFileError(
+            f"the file has LightGBM's format version {version}, whose meaning may have changed; "
+            f"this slopewood reads up to {_NEWEST_VERSION}. Upgrade slopewood."
+        )
+    if version > 2:
+        return
+    trees = [*map(_fields, blocks)]
+    if any("default_value" in tree for tree in trees):
+        raise ModelFileError("the files of LightGBM before 2.0.6 are not supported.")
+    is_forest = "average_output" in header
+    # A forest's leaf that is negative can only be a margin.
+    if is_forest and any((_list(tree, "leaf_value", float) < 0).any() for tree in trees):
+        return
+    # No forest had a link before 2.2.3, nor had Poisson regression before 2.0.7.
+    if (is_forest and task.link is not Link.IDENTITY) or (version == 1 and task.link is Link.LOG):
+        raise ModelFileError(
+            "this model's leaves hold predictions in some releases of LightGBM 2 and margins in "
+            "others, and the file does not name its release. Fit it with LightGBM 2.3 or later."
+        )
+
+
 def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     """A model, and its estimator's description."""
-    body, end, tail = contents.decode("utf-8-sig").replace("\r\n", "\n").partition("\nend of trees")
-    is_open = "\nparameters:" in tail and "\nend of parameters" not in tail
-    if not end or is_open or not (tail.endswith("\n") or _FRAME_MARK in tail):
-        raise ModelFileError("the file is truncated.")
+    body, tail = _trees_and_tail(contents.decode("utf-8-sig").replace("\r\n", "\n"))
     check_limit(body.count("\nTree="), MOST_TREES, "trees")
     head, *blocks = body.split("\nTree=")
     header = _fields(head)
     task, factor = _task(header.get("objective") or "custom")
+    _check_version(header, blocks, task)
     n_columns = int(header["max_feature_idx"]) + 1
     n_outputs = int(header["num_tree_per_iteration"])
     names = header["feature_names"].split(" ")
@@ -295,9 +331,11 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     for index, block in enumerate(blocks):
         trees.add(_fields(block), index % n_outputs)
     is_unnamed = names == [f"Column_{j}" for j in range(n_columns)]
-    derived = tuple(Derived(Operation.NONZERO, (source,)) for source in trees.nonzero)
-    schema = Schema(n_columns, None if is_unnamed else tuple(names), derived=derived)
+    derived = tuple(Derived(Operation.MASKED, (source,)) for source in trees.nonzero)
+    schema = Schema(
+        n_columns, None if is_unnamed else tuple(names), derived=derived, rounds_integers=True
+    )
     if "average_output" in header and blocks:
         factor *= n_outputs / len(blocks)
-    model = _with_baseline(builder.model(schema, np.zeros(n_outputs), task), factor)
-    return described(task, model, **_params(task, tail))
+    model = builder.model(schema, np.zeros(n_outputs), task)
+    return described(task, _with_baseline(model, factor), **_params(task, tail))

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Records
-from slopewood.data.derived import LEAST_NONZERO
 from slopewood.data.table import Table
 from slopewood.formats.inputs import Outputs, cannot_hold
 from slopewood.formats.peers.lightgbm_reader import (
@@ -26,6 +25,7 @@ from slopewood.formats.peers.writing import (
     refuse_extras,
 )
 from slopewood.model.model import Link, Model
+from slopewood.model.schema import LEAST_NONZERO
 from slopewood.predict.flat import linear_intercepts
 
 _PEER = "LightGBM's format"

@@ -159,11 +159,11 @@ def _renumber(ensemble: Ensemble, labels: dict[int, list[int]]) -> None:
     """Where a file's codes are the categories themselves, replace them by their positions."""
     tests = ensemble.nodes[ensemble.nodes["left"] > 0]
     columns = tests["column"].astype(np.int64).repeat(tests["size"])
-    known = np.array([j << 32 | code for j in sorted(labels) for code in labels[j]], np.int64)
+    known = np.array([(j << 32) + code for j in sorted(labels) for code in labels[j]], np.int64)
     is_coded = np.isin(columns, [*labels])
     firsts = columns[is_coded] << 32
-    found = np.searchsorted(known, firsts | ensemble.categories[is_coded])
-    ensemble.categories[is_coded] = found - np.searchsorted(known, firsts)
+    found = np.searchsorted(known, firsts + ensemble.categories[is_coded])
+    ensemble.categories[is_coded] = found - np.searchsorted(known, firsts - 2**31)
 
 
 def described(task: Task, model: Model, **params: Any) -> tuple[Model, dict[str, Any]]:

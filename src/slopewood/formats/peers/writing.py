@@ -11,7 +11,7 @@ from slopewood.data.table import Table
 from slopewood.formats.inputs import Cell, cannot_hold, cell_of, own_columns, raw_columns
 from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree, copy_records
 from slopewood.model.model import Link, Model
-from slopewood.model.schema import LOOKUPS, Kind, Label, Operation, Schema
+from slopewood.model.schema import LOOKUPS, ZEROS, Kind, Label, Operation, Schema
 
 _MOST_OWN_CODES = 2**16
 
@@ -102,9 +102,10 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
             test = nodes[node]
             source, *others = schema.sources(index)
             if index >= schema.n_columns:
-                operation = schema.derived[index - schema.n_columns].operation
-                misses_zero[node] = has_zero_rule and operation is Operation.NONZERO
-                if others or not (misses_zero[node] or operation in LOOKUPS):
+                derived = schema.derived[index - schema.n_columns]
+                masks_zero = derived.operation is Operation.MASKED and derived.masked == ZEROS
+                misses_zero[node] = has_zero_rule and masks_zero
+                if others or not (misses_zero[node] or derived.operation in LOOKUPS):
                     raise cannot_hold(peer, f"the derived column {schema.name(index)}")
                 test["column"] = source
             if source in labels:

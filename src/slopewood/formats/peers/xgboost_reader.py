@@ -12,9 +12,10 @@ from slopewood.errors import ModelFileError
 from slopewood.formats.limits import MOST_TREES, check_limit, parse_json
 from slopewood.formats.peers import ubjson
 from slopewood.formats.peers.reading import Builder, Listed, Task, described, numbers
-from slopewood.model.ensemble import NODE, TERM
+from slopewood.model.ensemble import NODE, TERM, copy_records
 from slopewood.model.model import Link, Model, require
-from slopewood.model.schema import Label, Schema
+from slopewood.model.schema import Derived, Kind, Label, Operation, Schema
+from slopewood.predict.flat import tree_columns
 
 _TASKS = {
     "reg:squarederror": Task("BoostRegressor", "squared"),
@@ -38,6 +39,7 @@ _TASKS = {
     "survival:cox": Task("BoostSurvival", "cox", Link.LOG),
     "survival:aft": Task("BoostSurvival", "aft", Link.LOG),
 }
+_NEWEST_MAJOR = 3
 _DEFAULT_RATE = 0.3  # the file does not keep the one that was used
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
@@ -63,7 +65,7 @@ def _boundaries(thresholds: Floats) -> Floats:
     return np.where(middle.astype(np.float32) >= thresholds, middle, np.nextafter(middle, np.inf))
 
 
-def _listed(tree: dict[str, Any]) -> Listed:
+def _listed(tree: dict[str, Any], marker: float) -> Listed:
     left = numbers(tree["left_children"], np.int64)
     size = len(left)
     codes = {}
@@ -82,12 +84,17 @@ def _listed(tree: dict[str, Any]) -> Listed:
         require((bounds[1:] >= bounds[:-1]).all() and (every >= 0).all(), "a stray list")
         for node, first, stop in zip(owners.tolist(), firsts, stops, strict=True):
             codes[node] = np.unique(every[first:stop])
+            if marker.is_integer() and abs(marker) < 2**31:  # this code counts as missing
+                move = np.setdiff1d if nodes["missing_left"][node] else np.union1d
+                codes[node] = move(codes[node], np.array([marker], np.int32))
     children = np.column_stack([left, numbers(tree["right_children"], np.int64, size)])
     return Listed(nodes, children, codes, rate=_DEFAULT_RATE)
 
 
-def _add_tree(builder: Builder, tree: dict[str, Any], output: int, weight: float) -> None:
-    listed = _listed(tree)
+def _add_tree(
+    builder: Builder, tree: dict[str, Any], output: int, weight: float, marker: float
+) -> None:
+    listed = _listed(tree, marker)
     width = int(tree["tree_param"]["size_leaf_vector"])
     if width <= 1:
         builder.add(listed, [output], weight * _singles(tree["split_conditions"])[:, None])
@@ -130,14 +137,15 @@ def _labels(stored: dict[str, Any], version: list[int]) -> list[Label]:
     return [text[first:stop].decode() for first, stop in pairwise(offsets.tolist())]
 
 
-def _baseline(learner: dict[str, Any], n_outputs: int, task: Task) -> Floats:
+def _baseline(learner: dict[str, Any], version: list[int], n_outputs: int, task: Task) -> Floats:
     score = np.broadcast_to(_listed_in(learner["learner_model_param"]["base_score"]), n_outputs)
     if learner["gradient_booster"]["name"] == "gblinear":  # which reads only the first
         score = score[:1].repeat(n_outputs)
     if task.link is Link.LOG:
         return np.log(score)
-    is_chance = task.link is Link.LOGIT and learner["objective"]["name"] != "binary:logitraw"
-    return np.log(score / (1 - score)) if is_chance else score.copy()
+    is_margin = learner["objective"]["name"] == "binary:logitraw" and version >= [1, 3, 1]
+    is_probability = task.link is Link.LOGIT and not is_margin
+    return np.log(score / (1 - score)) if is_probability else score.copy()
 
 
 def _params(objective: dict[str, Any], task: Task) -> dict[str, Any]:
@@ -154,7 +162,58 @@ def _params(objective: dict[str, Any], task: Task) -> dict[str, Any]:
     return {}
 
 
-def _build(learner: dict[str, Any], version: list[int], task: Task) -> Model:
+def _trees_per_round(
+    stored: dict[str, Any], attributes: dict[str, str], estimator: dict[str, Any]
+) -> int:
+    """The trees that a round adds to each output. Files give it directly only from version 1.6."""
+    if "trees" not in stored:
+        return 1
+    if "num_parallel_tree" in stored["gbtree_model_param"]:
+        return int(stored["gbtree_model_param"]["num_parallel_tree"])
+    if 1 in stored["tree_info"]:  # the first output's trees come first
+        return stored["tree_info"].index(1)
+    best = estimator | attributes
+    if "best_ntree_limit" in best:
+        return int(best["best_ntree_limit"]) // (int(best["best_iteration"]) + 1)
+    return int(estimator.get("num_parallel_tree") or 1)
+
+
+def _with_marker(model: Model, marker: float) -> Model:
+    """Make the trees read copies of the numeric columns in which the marker is missing."""
+    schema = model.schema
+    nodes, terms = copy_records(model.ensemble.nodes), copy_records(model.ensemble.terms)
+    used = tree_columns(model.ensemble)
+    numeric = [j for j in used if schema.column(j).kind is Kind.NUMBERS]
+    for part, is_read in (nodes, nodes["left"] > 0), (terms, True):
+        is_moved = is_read & np.isin(part["column"], numeric)
+        part["column"][is_moved] = schema.n_columns + np.searchsorted(
+            numeric, part["column"][is_moved]
+        )
+    require([0 <= j < schema.n_columns for j in used], "an unknown column")
+    # XGBoost compares after rounding to float32, so a range of values equals the marker.
+    low, high = _boundaries(np.array([marker, -marker])) * [1, -1]
+    masked = (marker, marker) if np.isinf(marker) else (float(low), float(high))
+    derived = tuple(Derived(Operation.MASKED, (j,), masked=masked) for j in numeric)
+    ensemble = replace(model.ensemble, nodes=nodes, terms=terms)
+    return replace(model, schema=replace(schema, derived=derived), ensemble=ensemble)
+
+
+def _classes(model: Model, name: str, estimator: dict[str, Any]) -> Array | None:
+    """The estimators of XGBoost 1 encode their labels, and save the encoder."""
+    if name.startswith("binary") and model.ensemble.n_outputs > 1:  # several labels
+        return np.arange(2)
+    if model.classes is None or not (labels := estimator.get("_le", {}).get("classes_")):
+        return model.classes
+    is_plain = all(type(label) in (str, int, float, bool) for label in labels)
+    require(is_plain and len(set(labels)) == len(model.classes) == len(labels), "bad labels")
+    return np.array(labels)
+
+
+def _build(
+    learner: dict[str, Any], version: list[int], task: Task, estimator: dict[str, Any]
+) -> Model:
+    missing = estimator.get("missing")
+    marker = np.nan if missing is None else _singles([missing]).item()
     shape = learner["learner_model_param"]
     booster = learner["gradient_booster"]
     n_columns = int(shape["num_feature"])
@@ -173,10 +232,11 @@ def _build(learner: dict[str, Any], version: list[int], task: Task) -> Model:
         outputs = numbers(stored["tree_info"], np.int64, len(trees)).tolist()
         weights = booster.get("weight_drop", stored.get("weight_drop", np.ones(len(trees))))
         for tree, output, weight in zip(trees, outputs, _singles(weights), strict=True):
-            _add_tree(builder, tree, output, weight)
+            _add_tree(builder, tree, output, weight, marker)
     schema = Schema(n_columns, tuple(learner.get("feature_names", ())) or None, needs_dense=True)
-    n_parallel = int(stored.get("gbtree_model_param", {}).get("num_parallel_tree", 1))
-    return builder.model(schema, _baseline(learner, n_outputs, task), task, n_parallel)
+    n_parallel = _trees_per_round(stored, learner.get("attributes", {}), estimator)
+    model = builder.model(schema, _baseline(learner, version, n_outputs, task), task, n_parallel)
+    return model if np.isnan(marker) else _with_marker(model, marker)
 
 
 def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
@@ -186,20 +246,25 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
         raise ModelFileError("this JSON is not a model that XGBoost's save_model wrote.")
     learner = document["learner"]
     version = numbers(document["version"], int).tolist()
+    if version[0] > _NEWEST_MAJOR:
+        raise ModelFileError(
+            f"the file is from XGBoost {'.'.join(map(str, version[:3]))}, where its meaning may "
+            f"have changed; this slopewood reads versions 1 to {_NEWEST_MAJOR}. Upgrade slopewood."
+        )
     name = learner["objective"]["name"]
     attributes = learner.get("attributes", {})
+    estimator = parse_json(attributes.get("scikit_learn", "{}").encode())
     if name not in _TASKS:
         raise ModelFileError(f"XGBoost's objective {name!r:.60} is not supported.")
     task = _TASKS[name]
-    model = _build(learner, version, task)
+    model = _build(learner, version, task, estimator)
     ensemble = model.ensemble
     params = _params(learner["objective"], task)
     n_levels = len(params.get("quantile", [0]))
     require(ensemble.n_outputs % n_levels == 0, "bad levels")
     if n_levels > 1 and task.loss == "expectile":
         raise ModelFileError("XGBoost's expectiles are supported only one level at a time.")
-    if name.startswith("binary") and ensemble.n_outputs > 1:  # several labels
-        model = replace(model, classes=np.arange(2))
+    model = replace(model, classes=_classes(model, name, estimator))
     # XGBoost's estimators, unlike its Booster, predict with the best round.
     if "scikit_learn" in attributes and "best_iteration" in attributes:
         n_rounds = int(attributes["best_iteration"]) + 1

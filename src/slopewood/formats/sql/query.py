@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from slopewood.arrays import Ints
-from slopewood.data.derived import CALENDAR, LEAST_NONZERO, calendar_column, look_up
+from slopewood.data.derived import CALENDAR, calendar_column, look_up
 from slopewood.errors import ParameterError
 from slopewood.formats.formulas import SYMBOLS, Formula
 from slopewood.formats.inputs import (
@@ -107,7 +107,8 @@ def _computed(derived: Derived, schema: Schema) -> str:
     if derived.operation in CALENDAR:
         return str(calendar_column(derived, schema, Formula(first)))
     if derived.operation not in SYMBOLS:
-        return f"CASE WHEN abs({first}) > {exact(LEAST_NONZERO)} THEN {first} END"
+        low, high = map(exact, derived.masked)
+        return f"CASE WHEN {first} < {low} OR {first} > {high} THEN {first} END"
     result = f"{first} {SYMBOLS[derived.operation]} {last}"
     if derived.min_divisor > 0:
         floor = exact(derived.min_divisor)
