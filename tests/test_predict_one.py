@@ -110,3 +110,13 @@ def test_a_refit_is_noticed_and_the_old_model_freed():
     np.testing.assert_allclose(model.fit(X, -y).predict(X[:1]), -before)
     gc.collect()
     assert old() is None
+
+
+@pytest.mark.parametrize("n_rounds", [1, 2])
+@pytest.mark.parametrize("constraints", [{0: 1}, {0: 1, 1: 1}])
+def test_monotone_linear_leaves_give_the_same_bits(constraints, n_rounds):
+    X, y = smooth(500, noise=0.5)
+    model = sw.BoostRegressor(
+        n_estimators=n_rounds, linear_leaves=True, monotone_constraints=constraints
+    ).fit(X, y)
+    np.testing.assert_array_equal([model.predict(row[None])[0] for row in X], model.predict(X))

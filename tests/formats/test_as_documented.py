@@ -11,6 +11,7 @@ import onnxruntime
 import pandas as pd
 import psycopg
 import pytest
+import sqlalchemy
 from exchange_samples import FRAME, LABELS, NAME, NEW, TEXTS, TIMES, Y, fitted
 
 import slopewood as sw
@@ -63,7 +64,6 @@ def in_postgresql(database, query, rows, number, flag):
         ).values:
             copy.write_row(row)
     cursor = database.execute(query.encode())
-    cursor.nextset()
     return pd.DataFrame(cursor.fetchall(), columns=[own.name for own in cursor.description])
 
 
@@ -151,3 +151,100 @@ def test_a_distribution_is_exported_as_its_margins(tmp_path):
     assert model.export(tmp_path / "model.onnx", verify=NEW) < 1e-6
     assert [own.name for own in onnx.load(tmp_path / "model.onnx").graph.output] == ["margin"]
     assert model.predict_one(NEW.iloc[0].to_dict()) == model.predict(NEW)[0]
+
+
+AWKWARD = ["50%", "%s", "%(x)s", "%%", ":name", "a :b", "Oslo", "oslo", "Öslo", "oslo ", ""]
+
+
+@pytest.mark.parametrize("format", ["sql", "postgresql"])
+def test_a_query_is_one_statement_without_placeholders(format, tmp_path, postgresql):
+    rows = pd.DataFrame({"kind": AWKWARD * 30, "x": FRAME["a"][:330], "id": 2**60 + np.arange(330)})
+    if format == "postgresql":
+        rows = rows.assign(when=FRAME["when"]).rename(columns={"x": "growth % :a \\"})
+    y = np.arange(330) % 11 + 3 * Y[:330] + np.arange(330) / 30
+    model = sw.BoostRegressor(n_estimators=5, linear_leaves=True).fit(rows, y)
+    query = exported(model, tmp_path / "model.sql", format)
+    engine = sqlalchemy.create_engine(
+        "postgresql+psycopg://", creator=lambda: psycopg.connect(postgresql)
+    )
+    with engine.connect() as database:  # which commits nothing
+        plain = [f"c{j}" for j in range(rows.shape[1])]
+        database.begin()
+        rows.set_axis(plain, axis=1).to_sql("stored", database, index=False)
+        names = ", ".join(psycopg.sql.Identifier(name).as_string() for name in rows)
+        database.connection.execute(f"CREATE VIEW input ({names}) AS TABLE stored".encode())
+        database.exec_driver_sql(f"CREATE VIEW scored AS {query}")
+        for statement in query, sqlalchemy.text(query), "SELECT * FROM scored ORDER BY sw_row":
+            found = pd.read_sql(statement, database)["prediction"]
+            np.testing.assert_allclose(found, model.predict(rows), atol=1e-9)
+    engine.dispose()
+
+
+@pytest.mark.parametrize(
+    ("system", "collation"),
+    [
+        ("duckdb", "NOCASE.NOACCENT"),
+        ("sqlite", "NOCASE"),
+        ("sqlite", "RTRIM"),
+        ("postgresql", "ci"),
+    ],
+)
+@pytest.mark.parametrize("is_generic", [False, True])
+def test_categories_match_exactly_whatever_the_collation(
+    system, collation, is_generic, tmp_path, request
+):
+    rows = pd.DataFrame({"kind": AWKWARD * 30})
+    model = sw.BoostRegressor(n_estimators=5).fit(rows, np.arange(330) % 11)
+    query = exported(model, tmp_path / "model.sql", "sql" if is_generic else system)
+    kinds, mark = [*AWKWARD, "OSLO", None], "?"
+    if system == "postgresql":
+        database, mark = psycopg.connect(request.getfixturevalue("postgresql")), "%s"
+        database.execute(
+            "CREATE COLLATION ci "
+            "(provider = icu, locale = '@colStrength=primary', deterministic = false)"
+        )
+    else:
+        database = duckdb.connect() if system == "duckdb" else sqlite3.connect(":memory:")
+    with closing(database):
+        database.execute(f"CREATE TEMP TABLE input (kind TEXT COLLATE {collation})")
+        for kind in kinds:
+            database.execute(f"INSERT INTO input VALUES ({mark})", [kind])
+        found = [row[-1] for row in database.execute(query).fetchall()]
+    np.testing.assert_allclose(found, model.predict(pd.DataFrame({"kind": kinds})), atol=1e-12)
+
+
+def test_results_never_take_the_name_of_a_column(tmp_path, verify):
+    rows = FRAME[["a", "b"]].set_axis(["Margin", "prediction"], axis=1)
+    model = sw.BoostRegressor(n_estimators=3).fit(rows, Y)
+    with pytest.warns(UserWarning, match="names that result 'sw_(margin|prediction)'"):
+        verify(model, "sql", rows)
+    with closing(sqlite3.connect(":memory:")) as database:
+        rows.to_sql("input", database, index=False)
+        found = pd.read_sql((tmp_path / "model").read_text(), database)
+    assert [*found] == ["sw_row", "Margin", "prediction", "sw_prediction", "sw_margin"]
+    np.testing.assert_allclose(found["sw_prediction"], model.predict(rows))
+    with pytest.raises(sw.DataError, match="column 'prediction' of verify has the name"):
+        verify(fitted("constant"), "sqlite", NEW.assign(prediction=1))
+
+
+@pytest.mark.parametrize("labels", [["é" * 26 + "a", "é" * 26 + "b"], ["Yes", "yes"]])
+def test_classes_that_a_database_would_confuse_are_numbered(labels, tmp_path, postgresql):
+    model = sw.BoostClassifier(n_estimators=3).fit(FRAME[["a"]], np.where(Y > 4, *labels))
+    query = exported(model, tmp_path / "model.sql", "postgresql")
+    with closing(psycopg.connect(postgresql)) as database:
+        database.execute("CREATE TEMP TABLE input AS SELECT 0.5 AS a")
+        database.execute(f"CREATE TEMP VIEW scored AS {query}".encode())
+        found = database.execute("SELECT probability_0, probability_1 FROM scored").fetchone()
+    np.testing.assert_allclose(found, model.predict_proba_one({"a": 0.5}))
+
+
+def test_onnx_reads_the_word_none_as_text(tmp_path):
+    rows = pd.DataFrame({"garage": pd.Series(["big", "small", None] * 30, dtype=object)})
+    model = sw.BoostRegressor(n_estimators=5, target_statistics=True).fit(rows, [1, 2, 9] * 30)
+    with pytest.warns(UserWarning, match="column 'garage' as the text 'None'. Give it ''"):
+        model.export(tmp_path / "model.onnx", verify=rows)
+    feed = {"garage": np.array(["None", "", np.nan, pd.NA], object)}
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["prediction"], feed)
+    expected = model.predict(pd.DataFrame({"garage": ["None", None, None, None]}))
+    assert expected[0] < expected[1] - 1
+    np.testing.assert_allclose(found, expected, rtol=1e-6)

@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import cache
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
-from exchange_samples import FRAME, MODELS, NEW, TIMES, Y, beside_thresholds, fitted
+from exchange_samples import FRAME, MODELS, NEW, TIMES, Y, beside_thresholds, fitted, with_derived
 from samples import smooth, with_gaps
 
 import slopewood as sw
 from slopewood.formats import export
+from slopewood.model.schema import Derived, Operation
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 RUNTIMES = ["onnx", "c", "sqlite", "duckdb", "postgresql"]
@@ -142,6 +144,7 @@ def test_mistakes_are_named(name, options, message, tmp_path):
         ("m.c", pd.DataFrame({"a": ["x\0y", "x"] * 300}, dtype="category"), "zero character"),
         ("m.c", pd.DataFrame({"a": [1, "x"] * 300}, dtype="category"), "mix text and numbers"),
         ("m.sql", FRAME[["a"]].assign(A=1), "two columns named 'a'"),
+        ("m.sql", FRAME[["a", "b"]].add_prefix("x" * 63), "cut long names short"),
         ("m.onnx", FRAME[["a"]].assign(margin=1), "a column named 'margin'"),
     ],
 )
@@ -154,3 +157,99 @@ def test_a_start_margin_is_refused(tmp_path):
     model = sw.BoostRegressor(n_estimators=1).fit(*smooth(50), start_margin=1.0)
     with pytest.raises(sw.ModelFileError, match="start_margin"):
         model.export(tmp_path / "model.c")
+
+
+@pytest.mark.parametrize("format", [*RUNTIMES, "xgboost", "lightgbm"])
+def test_rounding_alone_is_no_reason_to_refuse(format, verify):
+    X, y = smooth(300, noise=0.3)
+    flat = np.ones_like(X)
+    for rows, target, settings in [
+        (flat, y, {}),
+        (flat, 1000 + y, {"subsample": 0.5}),
+        (X, np.full(300, 0.1), {}),
+        (flat, y > 1, {}),
+    ]:
+        kind = sw.BoostClassifier if target.dtype == bool else sw.BoostRegressor
+        assert verify(kind(n_estimators=3, **settings).fit(rows, target), format, rows[:9]) < 1e-6
+    assert verify(sw.BoostRegressor(n_estimators=30).fit(X, y), format, X[:1]) < 1e-5
+
+
+def test_a_wrong_constant_is_still_refused(tmp_path, monkeypatch):
+    X, y = np.ones((9, 1)), np.arange(9.0)
+    other, convert = sw.BoostRegressor(n_estimators=1).fit(X, 1.001 * y).model_, export.convert
+    monkeypatch.setattr(export, "convert", lambda _, *rest: convert(other, *rest))
+    with pytest.raises(sw.ModelFileError, match="differs from the model in 9 of 9 rows"):
+        sw.BoostRegressor(n_estimators=1).fit(X, y).export(tmp_path / "model.json", verify=X)
+
+
+@pytest.mark.parametrize("format", [*RUNTIMES, "sql"])
+def test_a_ratios_divisor_is_raised_to_its_floor(format, verify, tmp_path):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"a": rng.uniform(-3, 3, 400), "b": rng.uniform(0.25, 2, 400)})
+    ratio = Derived(Operation.RATIO, (0, 1), min_divisor=0.25)
+    model = with_derived(frame, frame["a"] / frame["b"], [ratio], linear_leaves=True)
+    divisors = [0.0, -0.0, -0.01, -5, -np.inf, 1e-300, 0.25, np.nan, 0.5, np.inf]
+    rows = pd.DataFrame([(a, b) for a in (-1.5, 0, 2, np.nan) for b in divisors], columns=[*"ab"])
+    by_hand = (rows["a"] / rows["b"].clip(lower=0.25)).to_frame("a").assign(b=1.0)
+    expected = model.predict(by_hand)
+    assert len(set(expected)) > 5
+    model.save(tmp_path / "model.slope")
+    for copy in model, sw.load(tmp_path / "model.slope"):
+        np.testing.assert_array_equal(copy.predict(rows), expected)
+        np.testing.assert_array_equal([*map(copy.predict_one, rows.to_dict("records"))], expected)
+    assert verify(model, format, rows) < limit(format)
+
+
+IDS = {"text": ["a", "b"], "integer": [7, 2**40], "boolean": [True, False]}
+
+
+def without_categories(ids, others):
+    """A table, and a model that keeps no categories of its last column, which no tree uses."""
+    frame = FRAME[others].assign(id=pd.Categorical(ids[:1] * len(FRAME)))
+    model = sw.BoostRegressor(n_estimators=3).fit(frame, Y)
+    schema, index = model.model_.schema, len(others)
+    encoded = schema.encoded | {index: replace(schema.column(index), categories=())}
+    model = model._with(
+        replace(model.model_, schema=replace(schema, encoded=encoded, profile=None))
+    )
+    return frame[:60].assign(id=pd.Categorical([*ids, None] * 20)), model
+
+
+@pytest.mark.filterwarnings("ignore:.*XGBoost 3.1", "ignore:LightGBM treats an unseen")
+@pytest.mark.parametrize("format", [*RUNTIMES, "xgboost", "lightgbm"])
+@pytest.mark.parametrize("others", [["a"], ["a", "shop"]], ids=["alone", "beside categories"])
+@pytest.mark.parametrize("kind", IDS)
+def test_a_column_may_keep_no_categories(kind, others, format, verify):
+    rows, model = without_categories(IDS[kind], others)
+    if format == "xgboost" and "shop" in others and kind != "boolean":
+        with pytest.raises(sw.ModelFileError, match="Column 'id' needs numbers or NaN"):
+            verify(model, format, rows)
+    if format == "xgboost" and ("shop" in others or kind == "boolean"):
+        rows = rows.assign(id=np.nan)
+    assert verify(model, format, rows) < 3e-6
+    if format in RUNTIMES:
+        for ids in IDS.values():
+            assert verify(model, format, rows.assign(id=ids * 30)) < limit(format)
+
+
+@pytest.mark.parametrize("kind", IDS)
+def test_a_column_without_categories_keeps_its_type(kind, tmp_path):
+    rows, model = without_categories(IDS[kind], ["a"])
+    model.save(tmp_path / "model.slope")
+    sw.load(tmp_path / "model.slope").export(tmp_path / "model.onnx")
+    feed = {"a": rows["a"].to_numpy(), "id": np.array(IDS[kind] * 30, object)}
+    if kind != "text":
+        feed["id"] = feed["id"].astype(float)
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["prediction"], feed)
+    np.testing.assert_allclose(found, model.predict(rows), rtol=1e-6)
+    for cell in "a", 7, True, 1.5, None:
+        assert model.predict_one({"a": rows["a"][1], "id": cell}) == model.predict(rows)[1]
+
+
+@everywhere
+@pytest.mark.parametrize("kind", IDS)
+def test_a_tree_may_test_a_column_without_categories_for_gaps(kind, format, verify):
+    rows, model = without_categories(IDS[kind], ["a"])
+    root = model.model_.ensemble.nodes[:1]
+    root["column"], root["threshold"], root["missing_left"] = 1, np.inf, False
+    assert verify(model, format, rows) < limit(format)

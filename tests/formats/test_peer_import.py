@@ -185,3 +185,13 @@ def test_what_has_no_equal_here_is_named(tmp_path):
     twins = FRAME[["ordered"]].assign(plain=RNG.integers(3, size=600))
     with pytest.raises(sw.ModelFileError, match="does not say which columns"):
         loaded(fitted_lightgbm(twins, Y), tmp_path / "model.txt")
+
+
+def test_lightgbm_rounds_integer_arrays_but_not_frames(tmp_path):
+    seconds = 1_700_000_000 + RNG.integers(20_000, size=(3000, 1))
+    peer = fitted_lightgbm(seconds, np.sin(seconds[:, 0] / 999)).booster_
+    loaded(peer, tmp_path / "model.txt").save(tmp_path / "model.slope")
+    model = sw.load(tmp_path / "model.slope")
+    assert (peer.predict(seconds) != peer.predict(seconds.astype(float))).any()
+    for rows in seconds, seconds.tolist(), seconds.astype(float), pd.DataFrame(seconds):
+        assert_matches(model.predict(rows), peer.predict(rows), 1e-12)

@@ -20,6 +20,7 @@ from slopewood.model.model import Model
 from slopewood.model.schema import Schema
 from slopewood.predict.records import RecordReader, Unusual
 from slopewood.predict.row import RowPredictor
+from slopewood.training.devices import on_host
 
 
 class _Record(NamedTuple):
@@ -133,9 +134,11 @@ class Exporting(Predicting):
         path : str or path
         format : str, optional
             "onnx", "c", "sql", "sqlite", "duckdb", "postgresql", "xgboost" or "lightgbm". By
-            default it follows from the suffix: .onnx, .c, .sql, .json or .ubj, and .txt.
+            default it follows from the suffix: .onnx, .c, .sql, .json or .ubj, and .txt. A model
+            with categories needs XGBoost 3.1 or later.
         verify : table, optional
             Rows on which the export is first run, in its own runtime, and compared with the model.
+            XGBoost and LightGBM are given the table as it is, with text as pandas' categories.
         connection : str, optional
             The PostgreSQL server on which "postgresql" is verified, in a temporary table.
 
@@ -159,6 +162,8 @@ class Exporting(Predicting):
         error = None
         if verify is not None:
             table = self._table(verify)
-            error = export.verify(exported, model, table, self._margins(verify, None))
+            error = export.verify(
+                exported, model, table, on_host(verify), self._margins(verify, None)
+            )
         atomic.write(path, exported.contents)
         return error

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,14 @@ from slopewood.model.model import Link, Model
 from slopewood.predict.flat import with_merged_lines
 
 TOLERANCE = 1e-5  # of the margins' spread
+_ROUNDING = 1e-13  # of a margin: what float64 may lose in a long sum
 
 
 class Exported(NamedTuple):
-    """A file's contents, and how to run them on a table."""
+    """A file's contents, and how to run them on a table, which is also given as the user has it."""
 
     contents: bytes
-    run: Callable[[bytes, Model, Table], Outputs]
+    run: Callable[[bytes, Model, Table, Any], Outputs]
 
 
 def choose_format(path: str | os.PathLike[str], format: str | None) -> str:
@@ -75,22 +76,32 @@ def convert(model: Model, format: str, suffix: str, connection: str | None) -> E
     return Exported(contents, partial(run_query, dialect=format, connection=connection))
 
 
-def _refuse_differences(found: Array, expected: Array, is_close: Array, what: str) -> None:
+def _refuse_differences(
+    found: Array, expected: Array, is_close: Array, what: str, caveat: str = ""
+) -> None:
     if not is_close.all():
         row, output = np.argwhere(~is_close)[0]
         raise ModelFileError(
             f"the export differs from the model in {np.count_nonzero(~is_close.all(axis=1)):,} of "
             f"{len(found):,} rows, so it was not written. Row {row} has the {what} "
-            f"{found[row, output]} in place of {expected[row, output]}."
+            f"{found[row, output]} in place of {expected[row, output]}. {caveat}".rstrip()
         )
 
 
 def _spread(model: Model, margins: Floats) -> Floats:
-    """Each output's standard deviation; but a typical leaf's size where the rows hardly differ."""
-    nodes = model.ensemble.nodes
-    sizes = np.abs(nodes["value"][nodes["left"] == 0])
-    least = sizes.mean() if sizes.any() else 1.0
-    return np.maximum(np.ma.masked_invalid(margins).std(axis=0).filled(0.0), least)
+    """The scale of each output's errors: its standard deviation, unless the rows hardly differ."""
+    ensemble = model.ensemble
+    nodes = ensemble.nodes
+    n_nodes = np.diff(ensemble.starts[:, 0])
+    sizes = np.abs(nodes["value"][(nodes["left"] == 0) & (n_nodes > 1).repeat(n_nodes)])
+    # What the trees with splits would add up to if they were independent.
+    of_trees = sizes.mean() * np.sqrt((n_nodes > 1).sum() / ensemble.n_outputs) if len(sizes) else 0
+    finite = np.ma.masked_invalid(margins)
+    spread = np.maximum(finite.std(axis=0).filled(0.0), of_trees)
+    # A constant output has no spread but rounding, so its own size is the scale.
+    size = np.ma.abs(finite).max(axis=0).filled(0.0)
+    is_constant = spread <= _ROUNDING * size
+    return np.where(is_constant, np.where(size > 0, size, 1.0), spread)
 
 
 def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
@@ -110,16 +121,16 @@ def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
         _refuse_differences(found, labels[positions], found == labels[positions], "class")
 
 
-def verify(exported: Exported, model: Model, table: Table, expected: Floats) -> float:
+def verify(exported: Exported, model: Model, table: Table, X: Any, expected: Floats) -> float:
     """The largest error as a share of the spread, given the model's margins (outputs, rows)."""
     if not table.n_rows:
         raise DataError("verify has no rows.")
-    outputs = exported.run(exported.contents, model, table)
+    outputs = exported.run(exported.contents, model, table, X)
     expected = expected.T
     found = np.asarray(outputs.margins, np.float64).reshape(expected.shape)
     with np.errstate(invalid="ignore"):  # no exposure is a margin of minus infinity
         errors = np.where(found == expected, 0.0, np.abs(found - expected))
     errors /= _spread(model, expected)
-    _refuse_differences(found, expected, errors <= TOLERANCE, "margin")
+    _refuse_differences(found, expected, errors <= TOLERANCE, "margin", outputs.caveat)
     _check_link(model, found, outputs)
     return float(errors.max())

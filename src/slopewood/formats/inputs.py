@@ -34,6 +34,7 @@ class Outputs(NamedTuple):
     margins: Array
     linked: Array | None = None  # a regressor's predictions, or probabilities
     labels: Array | None = None
+    caveat: str = ""  # a known reason why the target may differ on this table
 
 
 def cannot_hold(where: str, what: str) -> ModelFileError:
@@ -47,7 +48,7 @@ def cell_of(schema: Schema, index: int) -> Cell:
     if column.kind in _TIMES:
         return Cell.TIME
     texts = [isinstance(label, str) for label in column.categories]
-    if all(texts) and column.kind is Kind.CATEGORIES:
+    if column.kind is Kind.CATEGORIES and column.is_text and all(texts):
         return Cell.TEXT
     if any(texts):
         raise cannot_hold(
@@ -88,8 +89,13 @@ def raw_columns(table: Table, indices: list[int]) -> Iterator[Array]:
     """A table's columns in the types of their cells. Missing text is None."""
     for index in indices:
         cell = cell_of(table.schema, index)
-        if cell is Cell.NUMBER and table.schema.column(index).kind is not Kind.CATEGORIES:
+        column = table.schema.column(index)
+        if cell is Cell.NUMBER and column.kind is not Kind.CATEGORIES:
             yield table.column(index).astype(np.float64)
+        elif column.kind is Kind.CATEGORIES and not column.categories:
+            # Such a column takes values of any type, and only their presence counts.
+            unseen, missing = ("unseen", None) if cell is Cell.TEXT else (0.0, np.nan)
+            yield np.array([missing, unseen])[table.present(index).astype(int)]
         else:
             yield _raw_column(table.values(index), cell)
 

@@ -282,8 +282,10 @@ def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ..
         floats = [type(number) is float for number in (default, min_divisor, low, high)]
         require(counts + floats, "a bad derived column")
         table = keys[start : start + size], values[start : start + size]
-        constants = default, statistic, min_divisor or -np.inf, (low, high)
-        derived.append(Derived(Operation[operation], tuple(sources), *table, *constants))
+        constants = default, statistic, min_divisor or -np.inf
+        derived.append(
+            Derived(Operation[operation], tuple(sources), *table, *constants, (low, high))
+        )
         start += size
     require(start == len(keys), "a bad derived column")
     return tuple(derived)

@@ -1,15 +1,17 @@
 """A whole model in ONNX: raw columns in, predictions out."""
 
 import operator
+import warnings
 from dataclasses import replace
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 from onnx import helper
 
 from slopewood.arrays import Array
 from slopewood.data.derived import CALENDAR, calendar_column
-from slopewood.data.table import Table
+from slopewood.data.table import Table, open_source
 from slopewood.formats.inputs import (
     MICROSECONDS,
     NO_WHOLE,
@@ -32,8 +34,9 @@ _OPSETS = {"": 20, ML: 4}
 _IR_VERSION = 9
 _MOST_BYTES = 2**31 - 1  # of a protocol buffer
 _OUTPUTS = ("prediction", "probability", "margin")
-# ONNX has no missing text, and onnxruntime passes str() of any other object.
-_NO_TEXT = ("", "None", "nan", "<NA>")
+# ONNX has no missing text, and onnxruntime passes str() of any other object, such as NaN or
+# pandas' NA. None cannot join them, as "None" is an ordinary word.
+_NO_TEXT = ("", "nan", "<NA>")
 _TYPES = {Cell.NUMBER: DOUBLE, Cell.TEXT: STRING, Cell.WHOLE: INT64, Cell.TIME: INT64}
 _ARITHMETIC = {
     Operation.DIFFERENCE: operator.sub,
@@ -83,7 +86,8 @@ def _codes(given: Tensor, column: Column, cell: Cell) -> Tensor:
     graph = given.graph
     n_known = len(column.categories)
     if cell is Cell.NUMBER:
-        codes = _look_up(given, np.array(column.categories, np.float64), range(n_known), n_known)
+        keys = np.array(column.categories or [0], np.float64)  # a table may not be empty
+        codes = _look_up(given, keys, range(len(keys)), n_known)
         return graph.add("Where", graph.add("IsNaN", given), np.nan, codes)
     missing = _missing_texts(column) if cell is Cell.TEXT else [NO_WHOLE]
     keys = np.array([*column.categories, *missing], object if cell is Cell.TEXT else np.int64)
@@ -222,7 +226,28 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
     return proto.SerializeToString()
 
 
-def run(contents: bytes, model: Model, table: Table) -> Outputs:
+def _warn_of_gaps(X: Any, table: Table, index: int) -> None:
+    """Warn if a text column's missing cells, passed as they are, would be read as text."""
+    schema = table.schema
+    names = open_source(X).names
+    name = schema.name(index)
+    markers = _missing_texts(schema.column(index))
+    if names is None:
+        cells = np.asarray(X, object)[:, index]
+    else:
+        labels = [*X.columns] if nw.dependencies.is_pandas_dataframe(X) else names
+        position = names.index(name) if name in names else index
+        cells = np.asarray(X[labels[position]], object)
+    for text in {*map(str, cells[~table.present(index)])} - {*markers}:
+        warnings.warn(
+            f"onnxruntime would read the missing cells of column {name!r} as the text {text!r}. "
+            f"Give it {markers[0]!r} in their place, as verify does.",
+            UserWarning,
+            stacklevel=5,
+        )
+
+
+def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
     """Run the file in onnxruntime."""
     import onnxruntime
 
@@ -232,6 +257,9 @@ def run(contents: bytes, model: Model, table: Table) -> Outputs:
         if column.dtype == object:
             column[[cell is None for cell in column]] = _missing_texts(schema.column(index))[0]
         feed[schema.name(index)] = column
+    for index in own_columns(model):
+        if cell_of(schema, index) is Cell.TEXT:
+            _warn_of_gaps(X, table, index)
     if _takes_matrix(schema):
         feed = {"X": np.column_stack([*feed.values()])}
     session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])

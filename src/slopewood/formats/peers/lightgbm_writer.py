@@ -3,7 +3,6 @@
 import json
 import re
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,15 +16,15 @@ from slopewood.formats.peers.lightgbm_reader import (
     NAN_IS_MISSING,
     ZERO_IS_MISSING,
 )
+from slopewood.formats.peers.verifying import peer_input, refusal
 from slopewood.formats.peers.writing import (
     PlainTree,
     peer_labels,
-    peer_matrix,
     plain_trees,
     refuse_extras,
 )
 from slopewood.model.model import Link, Model
-from slopewood.model.schema import LEAST_NONZERO
+from slopewood.model.schema import LEAST_NONZERO, Schema
 from slopewood.predict.flat import linear_intercepts
 
 _PEER = "LightGBM's format"
@@ -76,6 +75,17 @@ def _category_words(goes_left: Array) -> Array:
     return np.packbits(bits, bitorder="little").view("<u4")
 
 
+def _follows_unseen(schema: Schema, index: int) -> bool:
+    """Whether a column had unlisted categories in training, but no missing values.
+
+    LightGBM has one branch for both, which should be right for the one that occurs.
+    """
+    if schema.profile is None or (position := schema.profile.find(index)) is None:
+        return False
+    span = schema.profile.spans[position]
+    return bool(span["rare"] > 0 and span["missing"] == 0)
+
+
 def _tests(model: Model, tree: PlainTree, moved: set[int]) -> tuple[dict[str, Any], list[Array]]:
     """The fields of a tree's tests, and their sets of categories."""
     is_test = tree.nodes["left"] > 0
@@ -98,12 +108,13 @@ def _tests(model: Model, tree: PlainTree, moved: set[int]) -> tuple[dict[str, An
     ):
         # The listed categories go left, and missing ones always right.
         is_missing_right = not tests["missing_left"][test]
+        if is_unseen_right != is_missing_right:
+            moved.add(column := tests["column"][test])
+            is_missing_right ^= _follows_unseen(model.schema, column)
         thresholds[test] = len(words)
         words.append(_category_words(goes_right != is_missing_right))
         if not is_missing_right:
             children[:, test] = children[::-1, test]
-        if is_unseen_right != is_missing_right:
-            moved.add(tests["column"][test])
     fields = {
         "split_feature": tests["column"],
         "split_gain": tests["gain"],
@@ -116,7 +127,7 @@ def _tests(model: Model, tree: PlainTree, moved: set[int]) -> tuple[dict[str, An
 
 
 def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
-    """A tree's block. Columns whose unseen categories change sides join `moved`."""
+    """A tree's block. Columns that tell unseen from missing values join `moved`."""
     is_test = tree.nodes["left"] > 0
     tests, leaves = tree.nodes[is_test], tree.nodes[~is_test]
     of_tests, words = _tests(model, tree, moved)
@@ -150,10 +161,16 @@ def _objective(model: Model) -> str:
     return "poisson"
 
 
-def _warn_of_moved(names: Iterable[str]) -> None:
+def _warn_of_moved(schema: Schema, moved: list[int]) -> None:
+    differing = (
+        f"{'missing values' if _follows_unseen(schema, j) else 'unseen or rare categories'} in "
+        f"{schema.name(j)!r}"
+        for j in moved
+    )
     warnings.warn(
         f"LightGBM treats an unseen category as a missing one, and this model tells them apart in "
-        f"{', '.join(map(repr, names))}. Only rows with unseen categories there will differ.",
+        f"{', '.join(repr(schema.name(j)) for j in moved)}. Only rows with "
+        f"{' or '.join(differing)} will differ.",
         UserWarning,
         stacklevel=5,
     )
@@ -170,9 +187,11 @@ def to_bytes(model: Model) -> bytes:
     trees = enumerate(plain_trees(model, _PEER, has_zero_rule=True))
     blocks = [f"Tree={index}\n{_tree(model, tree, moved)}\n\n" for index, tree in trees]
     columns = range(schema.n_columns)
-    names = [re.sub(r"[\s\0]", "_", name) for name in schema.names or ()]
+    # Spaces separate the names, and LightGBM puts them into JSON without escaping them.
+    names = [re.sub(r'[\s\0-\x1f"\\]', "_", name) for name in schema.names or ()]
     if len({*names} - {""}) < len(names):
-        raise cannot_hold(_PEER, "columns whose names are empty, or differ only in their spaces")
+        name = next(schema.name(j) for j, x in enumerate(names) if not x or names.count(x) > 1)
+        raise cannot_hold(_PEER, f"column {name!r}, whose name would be empty or another's there")
     infos = (
         ":".join(map(str, range(-1, len(labels[j])))) if j in labels else "[-inf:inf]"
         for j in columns
@@ -189,18 +208,25 @@ def to_bytes(model: Model) -> bytes:
         "tree_sizes": np.array([*map(len, blocks)]),
     }
     if moved:
-        _warn_of_moved(map(schema.name, sorted(moved)))
-    lists = json.dumps([*labels.values()] or None)
+        _warn_of_moved(schema, sorted(moved))
+    lists = json.dumps([*labels.values()] if any(labels.values()) else None)
     text = f"tree\n{_lines(header)}\n{''.join(blocks)}end of trees\n\npandas_categorical:{lists}\n"
     return text.encode()
 
 
-def run(contents: bytes, model: Model, table: Table) -> Outputs:
+def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
     """Predict with LightGBM."""
     import lightgbm
 
     booster = lightgbm.Booster(model_str=contents.decode())
-    rows = peer_matrix(model, table)
-    return Outputs(
-        np.asarray(booster.predict(rows, raw_score=True)), np.asarray(booster.predict(rows))
-    )
+    categorical = [*peer_labels(model.schema)] if booster.pandas_categorical else []
+    rows = peer_input(X, table, categorical, "LightGBM")
+    try:
+        margins, linked = (np.asarray(booster.predict(rows, raw_score=x)) for x in (True, False))
+    except (ValueError, TypeError, lightgbm.basic.LightGBMError) as error:
+        names = ", ".join(repr(model.schema.name(j)) for j in categorical)
+        advice = f" It needs pandas' category type in just these columns: {names}."
+        raise refusal("LightGBM", error, advice if names else "") from error
+    is_rounded = isinstance(rows, np.ndarray) and rows.dtype.kind in "iu"
+    caveat = "LightGBM rounds an array of integers to float32, but not one of float64."
+    return Outputs(margins, linked, caveat=caveat if is_rounded else "")

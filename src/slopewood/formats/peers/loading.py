@@ -21,7 +21,8 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
             break
     else:
         raise ModelFileError(
-            "this is not a slopewood model file, XGBoost's JSON or UBJSON, or LightGBM's text."
+            "this is not a slopewood model file, XGBoost's JSON or UBJSON, or LightGBM's text. "
+            "XGBoost's old binary files must first be saved again by XGBoost, as .json."
         )
     check_limit(file.seek(0, os.SEEK_END), MOST_PEER_BYTES, "bytes")
     file.seek(0)

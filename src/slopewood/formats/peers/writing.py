@@ -7,8 +7,7 @@ import numpy as np
 
 from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.data.derived import derive
-from slopewood.data.table import Table
-from slopewood.formats.inputs import Cell, cannot_hold, cell_of, own_columns, raw_columns
+from slopewood.formats.inputs import Cell, cannot_hold, cell_of, own_columns
 from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree, copy_records
 from slopewood.model.model import Link, Model
 from slopewood.model.schema import LOOKUPS, ZEROS, Kind, Label, Operation, Schema
@@ -118,17 +117,3 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
                 choices[node] = Choice(goes_right[:-2], goes_right[-2])
                 test["missing_left"] = not goes_right[-1]
         yield PlainTree(nodes, tree.terms, choices, misses_zero)
-
-
-def peer_matrix(model: Model, table: Table) -> Floats:
-    """A table as the numbers and codes that a peer takes."""
-    matrix = np.full((table.n_rows, model.schema.n_columns), np.nan)
-    indices = own_columns(model)
-    labels = peer_labels(model.schema)
-    for index, raw in zip(indices, raw_columns(table, indices), strict=True):
-        if index in labels:
-            codes = {label: code for code, label in enumerate(labels[index])}
-            found = [codes.get(label, len(codes)) for label in raw.tolist()]
-            raw = np.where(np.isnan(table.column(index)), np.nan, found)
-        matrix[:, index] = raw
-    return matrix

@@ -40,6 +40,7 @@ _TASKS = {
     "survival:aft": Task("BoostSurvival", "aft", Link.LOG),
 }
 _NEWEST_MAJOR = 3
+_NO_CODE = -1  # stands for a missing marker that is no valid code of a category
 _DEFAULT_RATE = 0.3  # the file does not keep the one that was used
 _JSON_START = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"')
 
@@ -84,9 +85,10 @@ def _listed(tree: dict[str, Any], marker: float) -> Listed:
         require((bounds[1:] >= bounds[:-1]).all() and (every >= 0).all(), "a stray list")
         for node, first, stop in zip(owners.tolist(), firsts, stops, strict=True):
             codes[node] = np.unique(every[first:stop])
-            if marker.is_integer() and abs(marker) < 2**31:  # this code counts as missing
+            if not np.isnan(marker):  # it goes the way of missing values
+                code = marker if marker.is_integer() and 0 <= marker < 2**31 else _NO_CODE
                 move = np.setdiff1d if nodes["missing_left"][node] else np.union1d
-                codes[node] = move(codes[node], np.array([marker], np.int32))
+                codes[node] = move(codes[node], np.array([code], np.int32))
     children = np.column_stack([left, numbers(tree["right_children"], np.int64, size)])
     return Listed(nodes, children, codes, rate=_DEFAULT_RATE)
 
@@ -178,24 +180,30 @@ def _trees_per_round(
     return int(estimator.get("num_parallel_tree") or 1)
 
 
-def _with_marker(model: Model, marker: float) -> Model:
+def _with_marker(model: Model, missing: float) -> Model:
     """Make the trees read copies of the numeric columns in which the marker is missing."""
     schema = model.schema
     nodes, terms = copy_records(model.ensemble.nodes), copy_records(model.ensemble.terms)
     used = tree_columns(model.ensemble)
+    require([0 <= j < schema.n_columns for j in used], "an unknown column")
     numeric = [j for j in used if schema.column(j).kind is Kind.NUMBERS]
     for part, is_read in (nodes, nodes["left"] > 0), (terms, True):
         is_moved = is_read & np.isin(part["column"], numeric)
         part["column"][is_moved] = schema.n_columns + np.searchsorted(
             numeric, part["column"][is_moved]
         )
-    require([0 <= j < schema.n_columns for j in used], "an unknown column")
     # XGBoost compares after rounding to float32, so a range of values equals the marker.
+    marker = _singles([missing]).item()
     low, high = _boundaries(np.array([marker, -marker])) * [1, -1]
     masked = (marker, marker) if np.isinf(marker) else (float(low), float(high))
     derived = tuple(Derived(Operation.MASKED, (j,), masked=masked) for j in numeric)
-    ensemble = replace(model.ensemble, nodes=nodes, terms=terms)
-    return replace(model, schema=replace(schema, derived=derived), ensemble=ensemble)
+    encoded = {
+        j: replace(column, categories=(missing, *column.categories[1:]))
+        for j, column in schema.encoded.items()
+        if column.categories[:1] == (_NO_CODE,)
+    }
+    schema = replace(schema, derived=derived, encoded={**schema.encoded, **encoded})
+    return replace(model, schema=schema, ensemble=replace(model.ensemble, nodes=nodes, terms=terms))
 
 
 def _classes(model: Model, name: str, estimator: dict[str, Any]) -> Array | None:
@@ -212,8 +220,7 @@ def _classes(model: Model, name: str, estimator: dict[str, Any]) -> Array | None
 def _build(
     learner: dict[str, Any], version: list[int], task: Task, estimator: dict[str, Any]
 ) -> Model:
-    missing = estimator.get("missing")
-    marker = np.nan if missing is None else _singles([missing]).item()
+    missing = np.nan if estimator.get("missing") is None else float(estimator["missing"])
     shape = learner["learner_model_param"]
     booster = learner["gradient_booster"]
     n_columns = int(shape["num_feature"])
@@ -232,11 +239,11 @@ def _build(
         outputs = numbers(stored["tree_info"], np.int64, len(trees)).tolist()
         weights = booster.get("weight_drop", stored.get("weight_drop", np.ones(len(trees))))
         for tree, output, weight in zip(trees, outputs, _singles(weights), strict=True):
-            _add_tree(builder, tree, output, weight, marker)
+            _add_tree(builder, tree, output, weight, missing)
     schema = Schema(n_columns, tuple(learner.get("feature_names", ())) or None, needs_dense=True)
     n_parallel = _trees_per_round(stored, learner.get("attributes", {}), estimator)
     model = builder.model(schema, _baseline(learner, version, n_outputs, task), task, n_parallel)
-    return model if np.isnan(marker) else _with_marker(model, marker)
+    return model if np.isnan(missing) else _with_marker(model, missing)
 
 
 def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:

@@ -1,21 +1,26 @@
 """Writing a model for XGBoost."""
 
 import json
+import re
+import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from slopewood.arrays import Array, Floats
 from slopewood.data.table import Table
 from slopewood.formats.inputs import Outputs, cannot_hold
 from slopewood.formats.peers import ubjson
+from slopewood.formats.peers.verifying import peer_input, refusal
 from slopewood.formats.peers.writing import (
     PlainTree,
     peer_labels,
-    peer_matrix,
     plain_trees,
     refuse_extras,
 )
+from slopewood.model.ensemble import copy_records
 from slopewood.model.model import Link, Model
 from slopewood.model.schema import Label, Schema
 
@@ -24,6 +29,8 @@ _VERSION = [3, 1, 0]  # the first that keeps the names of categories
 _LARGEST = float(np.finfo(np.float32).max)
 _NO_PARENT = 2**31 - 1
 _INT64 = 15  # XGBoost's number for the type
+# XGBoost refuses the first three in a table's names, and cannot read the others from JSON.
+_BAD_IN_NAMES = re.compile(r"[\[\]<\0-\x08\x0b\x0c\x0e-\x1f]")
 _MOST_MERGED = 0.1  # of a column's thresholds; a few meet by chance in an average of models
 
 
@@ -46,6 +53,27 @@ def _refuse_beyond_float32(model: Model) -> None:
     largest = np.abs(np.append(nodes["value"], model.ensemble.baseline)).max()
     if largest and not 1e-30 < largest < 1e30:
         raise cannot_hold(_PEER, "margins beyond the range of float32")
+
+
+def _is_sparse_fit(schema: Schema) -> bool:
+    return schema.profile is not None and not len(schema.profile.deciles)
+
+
+def _with_absent_as_zero(model: Model) -> Model:
+    """Send missing values the way of 0, since XGBoost takes an absent cell for a missing one."""
+    schema = model.schema
+    assert schema.profile is not None
+    nodes = copy_records(model.ensemble.nodes)
+    is_moved = (nodes["left"] > 0) & (nodes["missing_left"] != (nodes["threshold"] > 0))
+    spans = schema.profile.spans
+    for index in np.intersect1d(nodes["column"][is_moved], spans["column"][spans["missing"] > 0]):
+        raise cannot_hold(
+            _PEER,
+            f"the sparse column {schema.name(index)!r}, in which the model tells NaN from an "
+            "absent cell",
+        )
+    nodes["missing_left"] ^= is_moved
+    return replace(model, ensemble=replace(model.ensemble, nodes=nodes))
 
 
 def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
@@ -104,14 +132,40 @@ def _stored_labels(labels: list[Label], name: str) -> dict[str, Any]:
     return {"type": _INT64, "values": np.array(labels, np.int64)}
 
 
+def _search_order(labels: list[Label]) -> list[int]:
+    """XGBoost finds a name by bisection, and compares its bytes as signed numbers."""
+    keys = [
+        np.frombuffer(x.encode(), np.int8).tolist() if isinstance(x, str) else [x] for x in labels
+    ]
+    return sorted(range(len(labels)), key=keys.__getitem__)
+
+
+def _named_columns(schema: Schema) -> dict[int, list[Label]]:
+    """The columns whose categories the file names. XGBoost takes the others as numbers."""
+    return {index: labels for index, labels in peer_labels(schema).items() if labels}
+
+
 def _categories(schema: Schema) -> dict[str, Any]:
-    known = peer_labels(schema)
+    known = _named_columns(schema)
     columns = [known.get(j, []) for j in range(schema.n_columns if known else 0)]
     return {
         "enc": [_stored_labels(labels, schema.name(j)) for j, labels in enumerate(columns)],
         "feature_segments": np.cumsum([0, *map(len, columns)] if known else [], dtype=np.int32),
-        "sorted_idx": np.array([i for labels in columns for i in range(len(labels))], np.int32),
+        "sorted_idx": np.array([i for labels in columns for i in _search_order(labels)], np.int32),
     }
+
+
+def _warn_of_categories(schema: Schema) -> None:
+    unnamed = [repr(schema.name(j)) for j, labels in peer_labels(schema).items() if not labels]
+    message = (
+        "this model has categories, so it needs XGBoost 3.1 or later. Earlier versions ignore "
+        "their names, and are silently wrong on a frame that lacks one."
+    )
+    if not all(str(x).isascii() for labels in peer_labels(schema).values() for x in labels):
+        message += " Names beyond ASCII need XGBoost 3.4."
+    if unnamed:
+        message += f" Give NaN for {', '.join(unnamed)}, whose categories the model does not keep."
+    warnings.warn(message, UserWarning, stacklevel=5)
 
 
 def _objective(model: Model) -> tuple[dict[str, Any], float]:
@@ -178,7 +232,13 @@ def to_bytes(model: Model, is_binary: bool) -> bytes:
         raise cannot_hold(_PEER, "the slopes of linear leaves or lines")
     refuse_extras(model, _PEER)
     _refuse_beyond_float32(model)
+    for name in filter(_BAD_IN_NAMES.search, model.schema.names or ()):
+        raise cannot_hold(_PEER, f"column {name!r}, whose name has [, ], < or a control character")
+    if _is_sparse_fit(model.schema):
+        model = _with_absent_as_zero(model)
     document = {"learner": _learner(model), "version": _VERSION}
+    if _named_columns(model.schema):
+        _warn_of_categories(model.schema)
     if is_binary:
         return ubjson.dumps(document)
     # XGBoost does not decode escapes such as \u00e9.
@@ -188,13 +248,38 @@ def to_bytes(model: Model, is_binary: bool) -> bytes:
     return text.encode()
 
 
-def run(contents: bytes, model: Model, table: Table) -> Outputs:
+def _advice(schema: Schema, error: Exception) -> str:
+    """What to do about the column that XGBoost's error gives by its position."""
+    if not (found := re.search(r"(\d+)th (feature )?\(0-based\)", str(error))):
+        return ""
+    index = int(found[1])
+    if index in _named_columns(schema):
+        needed = "pandas' category type, with text or int64 categories that the file lists"
+        needed += "; make rare and new ones missing"
+    else:
+        needed = "numbers or NaN, as the file lists no categories for it"
+    return f" Column {schema.name(index)!r} needs {needed}."
+
+
+def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
     """Predict with XGBoost."""
     import xgboost
 
+    schema = model.schema
     booster = xgboost.Booster(model_file=bytearray(contents))
-    rows = xgboost.DMatrix(peer_matrix(model, table))
-    margins = booster.predict(rows, output_margin=True, validate_features=False)
-    if model.link is Link.IDENTITY:
-        return Outputs(margins)
-    return Outputs(margins, booster.predict(rows, validate_features=False))
+    given = peer_input(X, table, _named_columns(schema), "XGBoost")
+    try:
+        rows = xgboost.DMatrix(given, enable_categorical=True)
+        has_names = rows.feature_names is not None
+        margins, linked = (
+            booster.predict(rows, output_margin=x, validate_features=has_names)
+            for x in (True, False)
+        )
+    except (ValueError, TypeError) as error:
+        raise refusal("XGBoost", error, _advice(schema, error)) from error
+    caveat = ""
+    if _is_sparse_fit(schema):
+        caveat = "The model was fitted on a sparse table, so XGBoost reads NaN as 0."
+    elif sparse.issparse(X):
+        caveat = "XGBoost reads absent cells as missing; fit on a sparse table, or give it dense."
+    return Outputs(margins, None if model.link is Link.IDENTITY else linked, caveat=caveat)

@@ -1,6 +1,7 @@
 """What SQLite, DuckDB and PostgreSQL each need said in their own way."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,8 @@ _MOST_OPERANDS = 8  # in a row: each adds a level, which slows planning, and 1,0
 INFINITY = (
     f"CAST(CASE WHEN CAST('Infinity' AS {DOUBLE}) > 0 THEN 'Infinity' ELSE '9e999' END AS {DOUBLE})"
 )
+# Drivers take % and :name for placeholders, even inside quotes.
+_PLACEHOLDERS = re.compile(r"(%)|(?<=:)(?=\w)")
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,21 @@ class Dialect:
     # SQLite takes any word for 0, and the others put NaN above every number.
     number: str = (
         "CASE WHEN CAST({0} AS TEXT) IN ('NaN', 'nan', '-nan') THEN NULL "
-        "WHEN CAST({0} AS TEXT) LIKE '%0%' OR CAST({0} AS TEXT) = 'false' "
+        "WHEN replace(CAST({0} AS TEXT), '0', '') <> CAST({0} AS TEXT) "
+        "OR CAST({0} AS TEXT) = 'false' "
         f"THEN CAST({{0}} AS {DOUBLE}) ELSE NULLIF(CAST({{0}} AS {DOUBLE}), 0) END"
     )
+    # Categories match byte for byte, whatever the column's collation. SQLite does not know this
+    # one, but never looks it up from outside a subquery.
+    text: str = '(SELECT CAST({0} AS TEXT) COLLATE "C")'
     date: str | None = None  # as microseconds
     duration: str | None = None
+    remainder: str = "{0} % {1}"
     preamble: str = "-- On PostgreSQL, first SET jit = off: compiling costs more than it saves.\n"
     # SQLite compares each constant operand with all earlier ones, unless it hangs on a column.
     hides_constants: bool = True
-    escapes_backslashes: bool = False
+    has_escapes: bool = False  # PostgreSQL's, in strings and names
+    max_name_bytes: int | None = 63  # PostgreSQL cuts longer names short
     # Of a UNION. DuckDB plans large parts slowly, and PostgreSQL many; SQLite allows 500.
     most_parts: int = 48
     brackets: str | None = None  # around the text of an array
@@ -41,32 +50,55 @@ class Dialect:
         if not isinstance(label, str):
             return number(label) if isinstance(label, float) else str(int(label))
         refuse_zero_bytes("SQL", [label])
-        quoted = "'" + label.replace("'", "''") + "'"
-        if self.escapes_backslashes and "\\" in label:
-            return "E" + quoted.replace("\\", "\\\\")
+        parts = [*map(self._quoted, filter(None, _PLACEHOLDERS.split(label)))] or ["''"]
+        return parts[0] if len(parts) == 1 else f"({chain(' || ', parts)})"
+
+    def _quoted(self, text: str) -> str:
+        if text == "%":  # some drivers turn two into one, and the others leave both
+            return "substr('%%', 1, 1)"
+        quoted = "'" + text.replace("'", "''") + "'"
+        return "E" + quoted.replace("\\", "\\\\") if self.has_escapes and "\\" in text else quoted
+
+    def identifier(self, name: str) -> str:
+        """A column's name, whatever it holds."""
+        refuse_zero_bytes("SQL", [name])
+        if not name:
+            raise cannot_hold("SQL", "a column without a name")
+        quoted = '"' + name.replace('"', '""') + '"'
+        if self.has_escapes and _PLACEHOLDERS.search(name):
+            return "U&" + re.sub(r"[\\%:]", lambda found: f"\\{ord(found[0]):04x}", quoted)
         return quoted
+
+    def folded(self, name: str) -> bytes:
+        """A name in a form that is equal for names which a database may confuse."""
+        return name.lower().encode(errors="surrogatepass")[: self.max_name_bytes]
 
 
 _EPOCH = "CAST(extract(epoch FROM {0}) * 1000000 AS BIGINT)"
+_BYTEWISE = 'CAST({0} AS TEXT) COLLATE "C"'
 DIALECTS = {
     "sql": Dialect(),
     "sqlite": Dialect(
         "SQLite 3.35 or later",
         # The comparison reads text that is a number as one, and is false for any other text.
         number="CASE WHEN CAST({0} AS NUMERIC) = {0} THEN CAST({0} AS REAL) END",
+        text="CAST({0} AS TEXT)",
         # Its own functions round to milliseconds, so the fraction is taken from the text.
         date="strftime('%s', substr({0}, 1, 19) || ltrim(substr({0}, 20), '.0123456789')) "
         "* 1000000 + CAST(round(CAST('0' || substr({0}, 20) AS REAL) * 1e6) AS INTEGER)",
         duration="CAST(round({0} * 1e6) AS INTEGER)",
         preamble="",
+        max_name_bytes=None,
     ),
     "duckdb": Dialect(
         "DuckDB",
         number="NULLIF(CAST({0} AS DOUBLE), CAST('NaN' AS DOUBLE))",
+        text=_BYTEWISE,
         date="epoch_us({0})",
         duration="epoch_us({0})",
         preamble="",
         hides_constants=False,
+        max_name_bytes=None,
         most_parts=200,
         brackets="[]",
     ),
@@ -77,23 +109,16 @@ DIALECTS = {
         "ELSE CASE pg_typeof({0}) WHEN CAST('real' AS regtype) "
         "THEN CAST(CAST({0} AS TEXT) AS REAL) "
         f"ELSE CAST(CAST({{0}} AS TEXT) AS {DOUBLE}) END END",
+        text=_BYTEWISE,
         date=_EPOCH,
         duration=_EPOCH,
-        preamble="SET jit = off; -- compiling costs more than it saves\n",
+        remainder="mod({0}, {1})",  # as drivers take % for a placeholder
         hides_constants=False,
-        escapes_backslashes=True,
+        has_escapes=True,
         most_parts=8,
         brackets="{}",
     ),
 }
-
-
-def identifier(name: str) -> str:
-    """A column's name, whatever it holds."""
-    refuse_zero_bytes("SQL", [name])
-    if not name:
-        raise cannot_hold("SQL", "a column without a name")
-    return '"' + name.replace('"', '""') + '"'
 
 
 def number(value: float) -> str:

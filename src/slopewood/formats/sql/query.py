@@ -1,6 +1,6 @@
 """A model as one SELECT, in steps: read the columns, derive others, add the trees, link."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 
@@ -21,10 +21,9 @@ from slopewood.formats.sql.dialects import (
     Dialect,
     chain,
     exact,
-    identifier,
     number,
 )
-from slopewood.formats.sql.results import named, result_columns
+from slopewood.formats.sql.results import distinct_names, named, result_columns
 from slopewood.formats.sql.steps import MOST_COLUMNS, ROW, TABLE, Steps
 from slopewood.formats.sql.trees import (
     NOTHING,
@@ -47,7 +46,7 @@ _MOST_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLi
 def _read(schema: Schema, index: int, dialect: Dialect) -> str:
     """A column in the type of its cell."""
     # SQLite reads an unknown name in quotes as text, unless a table precedes it.
-    given = f"t.{identifier(schema.name(index))}"
+    given = f"t.{dialect.identifier(schema.name(index))}"
     kind = schema.column(index).kind
     cell = cell_of(schema, index)
     if kind is Kind.NOTHING:
@@ -55,7 +54,7 @@ def _read(schema: Schema, index: int, dialect: Dialect) -> str:
     if cell is Cell.NUMBER:
         return dialect.number.format(given)
     if cell is Cell.TEXT:
-        return f"CAST({given} AS TEXT)"
+        return dialect.text.format(given)
     if cell is Cell.WHOLE:
         return f"CAST(NULLIF(CAST({given} AS TEXT), '') AS BIGINT)"
     template = dialect.duration if kind is Kind.DURATIONS else dialect.date
@@ -67,9 +66,13 @@ def _read(schema: Schema, index: int, dialect: Dialect) -> str:
     return template.format(given)
 
 
-def _from_origin(column: str, origin: int, cell: Cell) -> str:
+def _from_origin(column: str, origin: int, cell: Cell, dialect: Dialect) -> str:
     unit = MICROSECONDS if cell is Cell.TIME else 2**32
-    rest = f"({column} % {unit} + {unit}) % {unit}"
+    rest = f"({column} & {unit - 1})"
+    if cell is Cell.TIME:  # which only the dialects of a single database read
+        rest = dialect.remainder.format(
+            f"({dialect.remainder.format(column, unit)} + {unit})", unit
+        )
     whole = f"CAST(({column} - {rest}) / {unit} AS {DOUBLE})"
     if cell is Cell.TIME:
         return f"{whole} - {origin} + CAST({rest} AS {DOUBLE}) / {unit}"
@@ -78,9 +81,15 @@ def _from_origin(column: str, origin: int, cell: Cell) -> str:
 
 
 def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) -> None:
-    name, count = Counter(map(str.lower, [ROW, *(schema.names or ())])).most_common(1)[0]
-    if count > 1:
-        raise cannot_hold("SQL", f"two columns named {name!r}, in whatever letter case")
+    seen: dict[bytes, str] = {}
+    for name in ROW, *(schema.names or ()):
+        if (other := seen.get(dialect.folded(name))) is not None:
+            raise cannot_hold(
+                "SQL",
+                f"two columns named {other!r} and {name!r}, as a database may ignore letter case "
+                "and cut long names short",
+            )
+        seen[dialect.folded(name)] = name
     query.assign("read", {f"x{j}": _read(schema, j, dialect) for j in indices})
     shifted = {}
     tables = []
@@ -88,16 +97,18 @@ def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) 
         column = schema.column(index)
         cell = cell_of(schema, index)
         name = f"x{index}"
-        if column.kind is Kind.CATEGORIES:
+        if column.kind is Kind.CATEGORIES and not column.categories:
+            shifted[name] = f"CASE WHEN {name} IS NOT NULL THEN 0 END"
+        elif column.kind is Kind.CATEGORIES:
             labels = [
                 exact(float(label)) if cell is Cell.NUMBER else dialect.literal(label)
                 for label in column.categories
             ]
-            rows = [f"{label},{code}" for code, label in enumerate(labels)] or ["NULL,0"]
+            rows = [f"{label},{code}" for code, label in enumerate(labels)]
             code = f"CASE WHEN t.{name} IS NOT NULL THEN coalesce({{0}}, {len(labels)}) END"
             tables.append((f"t.{name}", rows, {name: code}))
         elif cell is not Cell.NUMBER:
-            shifted[name] = _from_origin(name, column.origin, cell)
+            shifted[name] = _from_origin(name, column.origin, cell, dialect)
     query.assign("origins", shifted)
     query.join("codes", tables)
 
@@ -215,7 +226,8 @@ def to_bytes(model: Model, has_predictions: bool, dialect: Dialect) -> bytes:
     margins = named("margin", query.columns[1:])
     results = (result_columns(query, model, dialect) if has_predictions else {}) | margins
     query.assign("results", {f"y{k}": value for k, value in enumerate(results.values())})
-    listed = "".join(f",\ns.y{k} AS {identifier(name)}" for k, name in enumerate(results))
+    names = map(dialect.identifier, distinct_names([*results], model, dialect))
+    listed = "".join(f",\ns.y{k} AS {name}" for k, name in enumerate(names))
     steps = ",\n".join(query.steps)
     return (
         f"-- A model that slopewood exported, for {dialect.title}.\n"

@@ -1,9 +1,13 @@
 """From a step that holds the margins m0, m1 and so on to a query's results."""
 
+import warnings
+
 from slopewood.formats.inputs import class_labels
 from slopewood.formats.sql.dialects import Dialect, chain
 from slopewood.formats.sql.steps import Steps
 from slopewood.model.model import Link, Model
+
+PREFIX = "sw_"
 
 
 def _exp(power: str) -> str:
@@ -61,6 +65,26 @@ def named(stem: str, values: list[str]) -> dict[str, str]:
     return {f"{stem}_{k}": value for k, value in enumerate(values)}
 
 
+def distinct_names(names: list[str], model: Model, dialect: Dialect) -> list[str]:
+    """The results' names, with a prefix on any that a column of the training table has."""
+    roles = (name for role in model.roles.values() for name in role)
+    taken = {dialect.folded(name) for name in (*(model.schema.names or ()), *roles)}
+    distinct = []
+    for wanted in names:
+        name = wanted
+        while dialect.folded(name) in taken:
+            name = f"{PREFIX}{name}"
+        if name != wanted:
+            warnings.warn(
+                f"the table has a column {wanted!r}, so the query names that result {name!r}.",
+                UserWarning,
+                stacklevel=5,
+            )
+        taken.add(dialect.folded(name))
+        distinct.append(name)
+    return distinct
+
+
 def result_columns(query: Steps, model: Model, dialect: Dialect) -> dict[str, str]:
     """The predictions and probabilities, by their columns' names."""
     margins = query.columns[1:]
@@ -75,6 +99,8 @@ def result_columns(query: Steps, model: Model, dialect: Dialect) -> dict[str, st
         results = named("prediction", chosen)
     if model.link is Link.IDENTITY:
         return results
-    suffixes = range(len(margins)) if len(results) > 1 else names
+    is_distinct = len({dialect.folded(f"probability_{name}") for name in names}) == len(names)
+    n_columns = len(margins) if len(results) > 1 else len(names)
+    suffixes = names if is_distinct and len(results) == 1 else range(n_columns)
     chances = zip(suffixes, _linked(query, model, margins), strict=True)
     return results | {f"probability_{suffix}": chance for suffix, chance in chances}
