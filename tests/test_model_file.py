@@ -3,6 +3,7 @@ import os
 import pickle
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -145,3 +146,20 @@ def test_fuzzed_headers_with_a_valid_checksum_are_refused_or_safe(contents, tmp_
         holder[key] = oddities[rng.integers(len(oddities))]
         n_refused += is_refused(sealed(contents, json.dumps(description).encode(), body), tmp_path)
     assert 300 < n_refused < 600
+
+
+# NAME.npy has the margins that the release which saved NAME.slope gave for rows.parquet, and
+# NAME.interval.npy its 80% intervals.
+RELEASED = sorted(Path(__file__).with_name("released").glob("*/*.slope"))
+
+
+@pytest.mark.filterwarnings("ignore:X holds categories unseen")
+@pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_released_model_predicts_as_it_did_and_can_be_saved_again(path, tmp_path):
+    rows, model = pd.read_parquet(path.with_name("rows.parquet")), sw.load(path)
+    for copy in model, load_bytes(saved_bytes(model, tmp_path), tmp_path):
+        expected = np.load(path.with_suffix(".npy"))
+        np.testing.assert_allclose(copy.predict_margin(rows), expected, 1e-12, 1e-12)
+        if (intervals := path.with_suffix(".interval.npy")).exists():
+            found = copy.predict_interval(rows, level=0.8)
+            np.testing.assert_allclose(found, np.load(intervals), 1e-12, 1e-12)
