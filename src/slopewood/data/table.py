@@ -46,6 +46,7 @@ class Source:
     shard: Shard = WHOLE
     spilled_type: type | None = None  # if it is too large to hold: a float type for all its cells
     remote: Remote | None = None  # floats that a GPU's kernels can read in place
+    integers: Array | None = None  # the table itself, if it is an array of them
 
 
 def open_source(table: Any) -> Source:
@@ -103,6 +104,7 @@ def _open_array(array: Array) -> Source:
         array.shape[1],
         read=lambda j: values.from_array(array[:, j], f"column 'x{j}'"),
         array=array if not is_masked and is_viewable(array) else None,
+        integers=array if array.dtype.kind in "iu" else None,
     )
 
 
@@ -246,6 +248,8 @@ class Table:
                 f"X has {source.n_columns} features, but {owner} is expecting "
                 f"{schema.n_columns} features as input."
             )
+        if schema.rounds_integers and source.integers is not None:
+            source = _open_array(source.integers.astype(np.float32))
         if source.sparse is not None:
             if schema.needs_dense:
                 raise ColumnTypeError(

@@ -27,7 +27,7 @@ def _partials(derived: Derived, columns: list[Floats]) -> list[Floats | float]:
             return [1 / divisor, -columns[0] / divisor**2 * (columns[1] >= derived.min_divisor)]
         case Operation.HOUR:
             return [1 / 3600]
-        case Operation.NONZERO:
+        case Operation.MASKED:
             return [1.0]
     return [0.0] * len(columns)
 
