@@ -188,6 +188,16 @@ def count(_: Any, mask: Any) -> Any:
 
 
 @primitive
+def lane_bits(_: Any, mask: Any) -> Any:
+    """A mask of up to 32 lanes as an integer, with its first lane in the lowest bit."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.zext(builder.bitcast(args[0], ir.IntType(mask.width)), ir.IntType(64))
+
+    return types.int64(mask), emit
+
+
+@primitive
 def lane(_: Any, vector: Any, index: Any) -> Any:
     """One lane of a vector."""
 

@@ -58,7 +58,7 @@ def _list_bits(nodes: Records, codes: Array, has_list: Array) -> tuple[Array, By
     return lists, bits
 
 
-def _depths(left: Array, roots: Ints) -> Ints:
+def tree_depths(left: Array, roots: Ints) -> Ints:
     depths, trees, level = np.zeros(len(roots), np.int64), np.arange(len(roots)), roots
     while len(level):
         is_test = left[level] > 0
@@ -79,7 +79,7 @@ def compile_steps(ensemble: Ensemble) -> Steps:
     lefts = np.where(is_test, nodes["left"], np.arange(len(nodes)))
     steps["turns"] = 2 * lefts + (is_numeric & ~nodes["missing_left"])
     lists, bits = _list_bits(nodes, ensemble.categories, is_test & ~is_numeric)
-    roots = np.column_stack([roots, _depths(nodes["left"], roots)])
+    roots = np.column_stack([roots, tree_depths(nodes["left"], roots)])
     return Steps(steps, lists, bits, roots, nodes["value"].copy(), nodes, ensemble.terms)
 
 
