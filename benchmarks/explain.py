@@ -4,6 +4,7 @@
 
 Each library fits its own 100 trees of one shape, and explains raw float32 rows. The peers have no
 values for linear leaves, so theirs stay constant. A ratio is the best peer's time over slopewood's.
+The last line times a default model, whose derived features combine columns, beside its own fit.
 """
 
 import argparse
@@ -100,6 +101,22 @@ def seconds(explain, X, n_rows):
     return min(times + more)
 
 
+def time_default_model(n_threads):
+    import slopewood as sw
+
+    X, y = make_data(20_000, 10)
+    sw.BoostRegressor(n_jobs=n_threads).fit(X[:3000], y[:3000]).explain(X[:1])
+    model = sw.BoostRegressor(n_jobs=n_threads)
+    calls = {
+        "fit": lambda: model.fit(X, y),
+        "1,000 rows": lambda: model.explain(X[:1000]),
+        "1 row": lambda: model.explain(X[:1]),
+        "100 rows against 100": lambda: model.explain(X[:100], X[-100:]),
+    }
+    times = (f"{name} {1e3 * timeit.timeit(call, number=1):.4g} ms" for name, call in calls.items())
+    print("default      ", "  ".join(times))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", default=",".join(SHAPES))
@@ -121,6 +138,7 @@ def main():
             ours = own.pop("slopewood")
             ratio = f"  ratio {min(own.values()) / ours:.1f}" if own else ""
             print(f"{name:<13}{n_rows:>6} rows  {listed}{ratio}", flush=True)
+    time_default_model(options.threads)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,10 @@ from samples import smooth, trees_of, with_gaps
 from scipy import sparse
 
 import slopewood as sw
+from slopewood.data.derived import CALENDAR, lookup_keys
+from slopewood.data.table import Table, open_source
 from slopewood.model.ensemble import copy_records
+from slopewood.model.schema import ARITHMETIC, KEY_BITS, Derived, Operation
 
 
 def goes_right(node, value):
@@ -102,6 +105,10 @@ def assert_plays(game, model, rows, background=None):
     np.testing.assert_array_equal(model.explain(rows, background).values, together.values)
 
 
+def assert_plays_against(model, rows, background):
+    assert_plays(lambda *args: background_game(*args, background), model, rows, background)
+
+
 def assert_adds_up(model, X, **options):
     found = model.explain(X, **options)
     margin = model.predict_margin(X, options.get("start_margin"))
@@ -141,7 +148,7 @@ def test_values_and_interactions_equal_brute_force(settings):
 def test_values_against_a_background_equal_brute_force(settings):
     X, y = messy(6)
     model, background = sw.BoostRegressor(n_estimators=3, **settings).fit(X, y), X[20:31]
-    assert_plays(lambda *args: background_game(*args, background), model, X[:9], background)
+    assert_plays_against(model, X[:9], background)
 
 
 def test_each_class_has_its_own_values():
@@ -186,16 +193,154 @@ def test_a_line_gives_each_column_its_own_term():
     np.testing.assert_allclose(found.values, slopes * (X - X.mean(axis=0)), atol=1e-9)
 
 
-def test_a_derived_columns_value_is_shared_equally_among_its_sources(derived_pair):
-    model, X, twin, wide = derived_pair
-    shares = np.vstack([np.eye(3), [[0.5, 0.5, 0], [0.5, 0, 0.5]]])
-    found, expected = assert_adds_up(model, X, interactions=True), twin.explain(wide)
-    assert np.abs(expected.values[:, 3:]).mean() > 0.01
-    np.testing.assert_allclose(found.values, expected.values @ shares, atol=1e-12)
-    for kind in "gain", "cover", "count":
-        by_input = [twin.importance(kind)[f"x{j}"] for j in range(5)]
-        by_source = [model.importance(kind)[f"x{j}"] for j in range(3)]
-        np.testing.assert_allclose(by_source, by_input @ shares)
+def with_derived(model, X, y, derived, hidden=()):
+    """Fit to the table and some derived features, and let the model derive them from then on."""
+    table = Table.learn(open_source(X), None)
+    schema = replace(table.schema, derived=tuple(derived))
+    table = table.with_schema(schema)
+    added = {schema.name(j): table.column(j) for j in range(schema.n_columns, schema.n_inputs)}
+    model.fit(X.assign(**added, **dict.fromkeys(hidden, 0)), y)
+    roles = {name: getattr(model.model_.schema, name) for name in ("offset", "exposure")}
+    model.model_ = replace(model.model_, schema=replace(schema, **roles))
+    return model
+
+
+def lookup(*sources):
+    """A made-up value for most combinations of three categories and missing."""
+    rng = np.random.default_rng(len(sources))
+    keys = np.unique(lookup_keys(rng.integers(-1, 3, (len(sources), 60))))
+    return Derived(Operation.MEAN, sources, keys, rng.normal(size=len(keys)), 0.3)
+
+
+ONE_SOURCE = [
+    lookup(2),
+    replace(lookup(2), operation=Operation.COUNT, values=np.arange(4.0)),
+    *(Derived(part, (5,)) for part in CALENDAR),
+    Derived(Operation.NONZERO, (1,)),
+]
+COMBINED = [
+    *ONE_SOURCE[:3],
+    *(Derived(operation, (1, 0)) for operation in ARITHMETIC),
+    Derived(Operation.RATIO, (0, 1), min_divisor=0.5, statistic=1),
+    Derived(Operation.PRODUCT, (0, 0)),
+    lookup(4, 2),
+    lookup(2, 3, 4),
+]
+
+
+def every_kind(derived, n_rows=1500):
+    """A table with gaps in every column, and a target that needs all the derived features."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"c0": rng.normal(size=n_rows).round(1), "c1": rng.integers(-2, 4, n_rows)})
+    X[["k2", "k3", "k4"]] = rng.choice([*"abc"], (n_rows, 3))
+    X["when"] = pd.to_datetime(rng.integers(10**8, size=n_rows), unit="s")
+    X = X.mask(rng.random(X.shape) < 0.1).assign(extra=rng.normal(size=n_rows))
+    table = Table.learn(open_source(X), None)
+    table = table.with_schema(replace(table.schema, derived=tuple(derived)))
+    ranks = pd.DataFrame(table.cells(np.arange(table.schema.n_inputs))).rank(pct=True).fillna(0.5)
+    return X, 3 * ranks.sum(axis=1).to_numpy() + 9 * (ranks[3] * ranks[7]).to_numpy()
+
+
+@pytest.mark.filterwarnings("ignore:X h")
+@pytest.mark.parametrize("derived", [ONE_SOURCE, COMBINED], ids=["one source", "combined"])
+@pytest.mark.parametrize("name", MODELS)
+def test_derived_features_are_not_players(derived, name):
+    X, y = every_kind(derived)
+    settings = MODELS[name] | ({"extrapolate": ["c0", "when"]} if name == "trend" else {})
+    model = sw.BoostRegressor(n_estimators=6, learning_rate=0.5, offset="extra", **settings)
+    model = with_derived(model, X, y, derived)
+    rows, background = X[:8].copy(), X[20:30].copy()
+    far = 9.0 if name == "trend" else np.inf  # a trend would drown the other columns in rounding
+    rows.loc[0, "k2"], rows.loc[1, "c0"], rows.loc[2, "when"] = "new", far, pd.NaT
+    rows.loc[3, "c0"], background.loc[20, "c0"], background.loc[21, "when"] = 0.0, -0.0, pd.NaT
+    assert_plays_against(model, rows, background)
+    assert_adds_up(model, X[:70], interactions=True)
+    assert model.explain(X[:0]).values.shape[:2] == (0, 7)
+
+
+def test_each_class_has_its_own_values_with_derived_features():
+    X, y = every_kind(COMBINED)
+    model = sw.BoostClassifier(n_estimators=4, linear_leaves=True, max_depth=4)
+    model = with_derived(model, X, pd.qcut(y, 3, labels=False), COMBINED)
+    assert_plays_against(model, X[:4], X[20:26])
+    assert_adds_up(model, X[:50], interactions=True)
+
+
+def test_a_derived_feature_of_one_column_is_known_when_that_column_is():
+    X, y = every_kind(ONE_SOURCE)
+    model = sw.BoostRegressor(n_estimators=5, linear_leaves=True, max_depth=5)
+    model = with_derived(model, X, y, ONE_SOURCE)
+    schema, rows = model.model_.schema, X[X["when"].isna() | (X.index < 4)][:7]
+    found = model.explain(rows, interactions=True)
+    inputs = range(schema.n_inputs)
+    is_known = {schema.name(j): coalitions(7)[:, schema.sources(j)[0]] for j in inputs}
+    for i, encoded in enumerate(model._table(rows).cells(np.array(inputs))):
+        cells = dict(zip(is_known, encoded, strict=True)) | rows.iloc[i, 2:5].to_dict()
+        cells["when"] += schema.column(5).origin
+        worth = sum(expected_output(root, cells, is_known) for root in trees_of(model))
+        values, pairs = shapley(worth[:, None])
+        np.testing.assert_allclose(found.values[i], values[:, 0], atol=1e-10)
+        np.testing.assert_allclose(found.interactions[i], pairs[..., 0], atol=1e-10)
+
+
+def test_combined_values_do_not_depend_on_threads_batches_or_saving(tmp_path, monkeypatch):
+    X, y = every_kind(COMBINED)
+    model = with_derived(sw.BoostRegressor(n_estimators=30, n_jobs=1), X, y, COMBINED)
+    expected = model.explain(X[:200]).values
+    model.save(tmp_path / "model")
+    monkeypatch.setattr("slopewood.explain.coalitions._WORK_PER_CALL", 10**5)
+    loaded = sw.load(tmp_path / "model").set_params(n_jobs=2)
+    np.testing.assert_array_equal(loaded.explain(X[33:200]).values, expected[33:])
+
+
+def test_a_source_that_cannot_move_the_margin_gets_nothing():
+    X, _ = every_kind(ONE_SOURCE)
+    keys = np.unique(lookup_keys(np.mgrid[-1:4, -1:4].reshape(2, -1)))
+    by_first = Derived(Operation.MEAN, (2, 3), keys, (keys >> KEY_BITS) * 1.0)
+    model = sw.BoostRegressor(n_estimators=20, linear_leaves=True)
+    model = with_derived(model, X, X["extra"] + (X["k2"] == "b"), [by_first], ["k2", "k3"])
+    found = model.explain(X[:100], interactions=True)
+    assert np.abs(found.values[:, 2]).mean() > 0.1
+    assert np.abs(found.interactions[:, 3]).max() < 1e-14
+    for kind in None, "gain", "cover", "count":
+        assert model.importance(kind)["k3"] < 1e-14 * model.importance(kind)["k2"]
+
+
+def test_importance_follows_how_far_each_column_moves_the_margin():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"income": rng.uniform(0, 12, 3000), "year": rng.integers(2015, 2025, 3000)})
+    X["flag"] = rng.random(3000) < 0.04
+    derived = [Derived(Operation.PRODUCT, (0, 1))]
+    model = sw.BoostRegressor(n_estimators=80, max_depth=3)
+    model = with_derived(model, X, X["income"] + 10 * X["flag"], derived, ["income"])
+    # The mean distance of each term of the target from its mean.
+    expected = np.array([3, 0, 10 * 2 * 0.04 * 0.96])
+    assert model.importance() == pytest.approx(dict(zip(X, expected, strict=True)), abs=0.25)
+    np.testing.assert_allclose(model.feature_importances_, expected / expected.sum(), atol=0.05)
+    gains = model.importance("gain")
+    assert gains["year"] < 0.02 * gains["income"]
+    nodes = model.tree_table()
+    assert sum(gains.values()) == pytest.approx(np.nansum(nodes["gain"]))
+
+
+def test_the_default_background_follows_dependent_columns():
+    rng = np.random.default_rng(0)
+    homes = rng.lognormal(5, 0.6, 3000)
+    X = pd.DataFrame({"people": homes * rng.uniform(2, 4, 3000), "homes": homes})
+    y, derived = X["people"] / X["homes"], [Derived(Operation.RATIO, (0, 1))]
+    model = with_derived(sw.BoostRegressor(n_estimators=60), X, (y - 3) ** 2, derived)
+    found, expected = model.explain(X[:100]), model.explain(X[:100], X[-300:])
+    # With the two columns drawn independently, the base would be 0.8 in place of a third.
+    assert found.base[0] == pytest.approx(1 / 3, abs=0.06)
+    assert np.abs(found.values - expected.values).mean() < 0.25 * np.abs(expected.values).mean()
+
+
+def test_a_model_without_a_profile_is_explained_but_has_no_effects(derived_pair):
+    model, X = derived_pair
+    assert_adds_up(model, X, interactions=True)
+    assert model.importance() == model.importance("gain")
+    with pytest.raises(sw.ParameterError, match="needs the deciles"):
+        model.importance("effect")
 
 
 def test_an_average_of_unlike_models_adds_up():
@@ -284,5 +429,5 @@ def test_the_default_recipes_model_adds_up():
     X, y = messy(4, 1200)
     model = sw.BoostRegressor(effort="fast").fit(X, y)
     assert assert_adds_up(model, X[:40], interactions=True).feature_names == list(X)
-    assert_adds_up(model, X[:9], background=X[9:14])
+    assert_plays_against(model, X[:3], X[9:14])
     assert model.check(X).ok

@@ -1,6 +1,7 @@
 """Predictions and Shapley values on the GPU are the CPU's."""
 
 from copy import copy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from gpu.twins import SMALL
 from samples import mixed, smooth, with_gaps
 
 import slopewood as sw
+from slopewood.model.schema import Derived, Operation
 
 
 def on_gpu(model):
@@ -64,6 +66,23 @@ def test_shapley_values_and_interactions_match(classifier, has_background, monke
     found, expected = on_gpu(model).explain(X, **asked), model.explain(X, **asked)
     for name in "values", "base", *(() if has_background else ("interactions",)):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=1e-11)
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_a_model_with_derived_features_is_explained(classifier, pairs):
+    model, X = classifier
+    schema, ensemble = model.model_.schema, model.model_.ensemble
+    size = schema.names.index("size")
+    derived = Derived(Operation.NONZERO, (size,))
+    if pairs:
+        other = next(j for j in range(schema.n_columns) if j != size and j not in schema.encoded)
+        derived = Derived(Operation.SUM, (size, other))
+    terms = ensemble.terms.copy()
+    terms["column"][terms["column"] == size] = schema.n_columns
+    schema, ensemble = replace(schema, derived=(derived,)), replace(ensemble, terms=terms)
+    model = model._with(replace(model.model_, schema=schema, ensemble=ensemble))
+    found, expected = (each.explain(X, X[:2]).values for each in (on_gpu(model), model))
+    np.testing.assert_allclose(found, expected, atol=1e-11)
 
 
 def test_prediction_and_explanation_launch_kernels(stand_in):

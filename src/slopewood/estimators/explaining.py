@@ -37,14 +37,15 @@ class Explaining(Predicting):
     ) -> Explanation:
         """Split each row's margin among its columns: exact Shapley values, for any leaves.
 
-        A derived column's value is shared equally among its source columns.
+        The values are those of the table's columns, whatever features were derived from them.
 
         Parameters
         ----------
         X : table of shape (n_rows, n_columns)
         background : table, optional
             Rows whose values stand in for those of unknown columns; the time grows with their
-            number. Without them, an unknown column follows the training rows down each tree.
+            number. Without them, an unknown column follows the training rows down each tree,
+            or takes the values of synthetic rows if a derived feature combines columns.
         interactions : bool
             Whether to also split each value among pairs of columns.
         start_margin : number or array, optional
@@ -157,20 +158,29 @@ class Explaining(Predicting):
         """
         return check(self._table(X))
 
-    def importance(self, kind: str = "gain") -> dict[str, float]:
-        """Each column's total "gain", "cover" or "count" over its splits, largest first."""
+    def importance(self, kind: str | None = None) -> dict[str, float]:
+        """How much each column matters, largest first.
+
+        Parameters
+        ----------
+        kind : "effect", "gain", "cover" or "count", optional
+            "effect" is the mean size of a column's Shapley values, on synthetic rows like the
+            training data. The others are totals over its splits. The default is "effect" for a
+            model with derived features, and otherwise "gain".
+        """
         from slopewood.explain.importance import importance
 
         schema = self._fitted().schema
-        return ranked([*map(schema.name, range(schema.n_columns))], importance(self.model_, kind))
+        amounts = importance(self.model_, kind, self.n_jobs)
+        return ranked([*map(schema.name, range(schema.n_columns))], amounts)
 
     @property
     def feature_importances_(self) -> Floats:
-        """Each column's share of the total gain, in the order of the training table."""
+        """Each column's share of `importance()`, in the order of the training table."""
         from slopewood.explain.importance import importance
 
-        gains = importance(self._fitted(), "gain")
-        return gains / (gains.sum() or 1.0)
+        amounts = importance(self._fitted(), None, self.n_jobs)
+        return amounts / (amounts.sum() or 1.0)
 
     @by_batches
     def apply(self, X: Any) -> NDArray[np.int32]:

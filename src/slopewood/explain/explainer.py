@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from slopewood.arrays import Floats, as_matrix
 from slopewood.data.table import Table
+from slopewood.explain import branching, synthetic
+from slopewood.explain.coalitions import Coalitions
 from slopewood.explain.inputs import Inputs, new_result
 from slopewood.explain.plan import LANES, Plan, make_plan
 from slopewood.explain.sweep import scratch_size, sweep_rows
@@ -25,9 +27,12 @@ _WORK_PER_CALL = 10**9  # returning to Python this often lets Ctrl-C through
 _WORK_PER_WALK = 40
 _CELLS_PER_CALL = 2**22
 _LEAST_BLOCK_ROWS = 4
+_TASKS_PER_THREAD = 4
+_BACKGROUND_ROWS = slice(1, None, 2)  # of the synthetic rows
 _ALONE = Team(1)  # has no helpers, so all callers can share it
 _KEPT: WeakKeyDictionary[Ensemble, "Explainer"] = WeakKeyDictionary()
 Sweep = Callable[[Floats, Floats, Floats], None]  # from rows' inputs, fills in values and pairs
+Runs = Iterator[tuple[slice, Floats]]
 Sweeper = Callable[[Plan, Floats], Sweep]  # from a plan and the background's inputs
 
 
@@ -36,14 +41,25 @@ def _team(work: int, n_jobs: int | None) -> Team:
     return _ALONE if wanted < 2 else Team(min(wanted, count_threads(n_jobs)))
 
 
-def _sweep_on(team: Team, plan: Plan, others: Floats, n_pairs: int, task_rows: int) -> Sweep:
-    scratch = np.zeros((team.size, scratch_size(plan, others.shape[1], n_pairs)))
+def _sweep_on(
+    team: Team, plan: Plan, others: Floats, n_players: int, n_pairs: int, task_rows: int
+) -> Sweep:
+    scratch = np.zeros((team.size, scratch_size(plan, n_players, n_pairs)))
 
     def sweep(cells: Floats, earned: Floats, pairs: Floats) -> None:
         n_tasks = -(-len(cells) // task_rows)
         sweep_rows(team.board, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch)
 
     return sweep
+
+
+def _interactions(earned: Floats, pairs: Floats) -> Floats:
+    pairs = pairs.reshape(*earned.shape, earned.shape[2])
+    matrix = (pairs + pairs.swapaxes(2, 3)) / 2
+    diagonal = np.arange(earned.shape[2])
+    matrix[..., diagonal, diagonal] = 0.0
+    matrix[..., diagonal, diagonal] = earned - matrix.sum(axis=3)
+    return matrix
 
 
 def _walk(board: Board, ensemble: Ensemble, cells: Floats, found: NDArray[np.int32]) -> None:
@@ -58,6 +74,7 @@ class Explainer:
         self.schema = model.schema
         self.inputs = Inputs.of(model)
         self._is_line = model.ensemble.is_line
+        self._effects: Floats | None = None
 
     @staticmethod
     def of(model: Model) -> "Explainer":
@@ -69,12 +86,30 @@ class Explainer:
 
     @cached_property
     def _planned(self) -> tuple[Plan, Floats]:
-        return make_plan(self.inputs.ensemble, len(self.inputs.used))
+        players = np.array([places[0] for places in self.inputs.places], np.int64)
+        return make_plan(self.inputs.ensemble, players)
+
+    @cached_property
+    def coalitions(self) -> Coalitions:
+        """The walk that takes the sweep's place if an input combines columns."""
+        return Coalitions(self.schema, self.inputs)
+
+    @cached_property
+    def synthetic_rows(self) -> Floats:
+        """Rows (rows, sources) that stand in for the training data."""
+        return synthetic.synthetic_rows(self.schema, self.inputs)
+
+    @cached_property
+    def _default_background(self) -> tuple[Floats, Floats, Floats]:
+        """Its rows, their weights in each tree's mean, and each output's sum of those means."""
+        rows = self.synthetic_rows[_BACKGROUND_ROWS]
+        cells = self.inputs.cells(synthetic.as_table(self.schema, self.inputs, rows))
+        return rows, *synthetic.share_among_trees(self.inputs, cells)
 
     @property
     def expected_sums(self) -> Floats:
-        """Each output's sum of the trees when no input is known."""
-        return self._planned[1]
+        """Each output's sum of the trees when no column is known, and no background is given."""
+        return self._default_background[2] if self.inputs.combines_columns else self._planned[1]
 
     def shapley(
         self,
@@ -86,41 +121,67 @@ class Explainer:
     ) -> tuple[Floats, Floats | None]:
         """The trees' values (rows, outputs, sources), and their interactions if wanted."""
         inputs = self.inputs
-        plan = self._planned[0]
-        ensemble = inputs.ensemble
-        n_inputs = len(inputs.used)
-        shape = table.n_rows, ensemble.n_outputs, len(inputs.sources)
+        shape = table.n_rows, inputs.ensemble.n_outputs, len(inputs.sources)
         values = new_result(shape, "values")
         interactions = new_result((*shape, shape[2]), "interactions") if wants_pairs else None
-        others = np.empty((0, n_inputs)) if background is None else inputs.cells(background)
-        n_pairs = n_inputs**2 * wants_pairs
-        row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(others), 1)
-        most_rows = _CELLS_PER_CALL // (shape[1] * n_pairs + 1)
+        n_pairs = shape[2] ** 2 * wants_pairs
         with ExitStack() as stack:
-            if sweeper:
-                sweep = sweeper(plan, others)
-                size = most_rows
+            if inputs.combines_columns:
+                sweep, runs = self._by_walk(stack, table, background, n_jobs)
             else:
-                team = stack.enter_context(_team(row_work * table.n_rows, n_jobs))
-                task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
-                sweep = _sweep_on(team, plan, others, n_pairs, task_rows)
-                size = LANES * max(team.size, min(_WORK_PER_CALL // row_work, most_rows) // LANES)
-            for rows, cells in inputs.chunks(table, size):
-                earned = np.empty((len(cells), shape[1], n_inputs))
+                sweep, runs = self._by_sweep(stack, table, background, n_jobs, n_pairs, sweeper)
+            for rows, cells in runs:
                 pairs = np.empty((len(cells), shape[1], n_pairs))
-                sweep(cells, earned, pairs)
-                values[rows] = inputs.credited(earned)
+                sweep(cells, values[rows], pairs)
                 if interactions is not None:
-                    interactions[rows] = self._interactions(earned, pairs)
+                    interactions[rows] = _interactions(values[rows], pairs)
         return values, interactions
 
-    def _interactions(self, earned: Floats, pairs: Floats) -> Floats:
-        pairs = pairs.reshape(*earned.shape, earned.shape[2])
-        matrix = (pairs + pairs.swapaxes(2, 3)) / 2
-        diagonal = np.arange(earned.shape[2])
-        matrix[..., diagonal, diagonal] = 0.0
-        matrix[..., diagonal, diagonal] = earned - matrix.sum(axis=3)
-        return self.inputs.credited(self.inputs.credited(matrix).swapaxes(2, 3))
+    def _by_sweep(
+        self,
+        stack: ExitStack,
+        table: Table,
+        background: Table | None,
+        n_jobs: int | None,
+        n_pairs: int,
+        sweeper: Sweeper | None,
+    ) -> tuple[Sweep, Runs]:
+        inputs, plan, ensemble = self.inputs, self._planned[0], self.inputs.ensemble
+        others = np.empty((0, len(inputs.used))) if background is None else inputs.cells(background)
+        max_rows = _CELLS_PER_CALL // (ensemble.n_outputs * n_pairs + 1)
+        if sweeper:
+            return sweeper(plan, others), inputs.chunks(table, max_rows)
+        row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(others), 1)
+        team = stack.enter_context(_team(row_work * table.n_rows, n_jobs))
+        task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
+        sweep = _sweep_on(team, plan, others, len(inputs.sources), n_pairs, task_rows)
+        size = LANES * max(team.size, min(_WORK_PER_CALL // row_work, max_rows) // LANES)
+        return sweep, inputs.chunks(table, size)
+
+    def _by_walk(
+        self, stack: ExitStack, table: Table, background: Table | None, n_jobs: int | None
+    ) -> tuple[Sweep, Runs]:
+        """This runs on the CPU whatever the device."""
+        sources = self.inputs.sources
+        if background is None:
+            others, shares, _ = self._default_background
+        else:
+            others = background.cells(sources)
+            shares = np.broadcast_to(1 / len(others), (len(others), self.inputs.ensemble.n_trees))
+        n_tasks = -(-table.n_rows // branching.TASK_ROWS)
+        team = stack.enter_context(Team(max(1, min(n_tasks, count_threads(n_jobs)))))
+        cells, size = table.cells(sources), _TASKS_PER_THREAD * branching.TASK_ROWS * team.size
+        runs = (slice(start, start + size) for start in range(0, table.n_rows, size))
+        sweep = partial(self.coalitions.fill, team, others, shares)
+        return sweep, ((rows, cells[rows]) for rows in runs)
+
+    def effects(self, n_jobs: int | None) -> Floats:
+        """The mean size of each source's values on the synthetic rows, summed over outputs."""
+        if self._effects is None:
+            table = synthetic.as_table(self.schema, self.inputs, self.synthetic_rows)
+            values = self.shapley(table, None, False, n_jobs, None)[0]
+            self._effects = np.abs(values).sum(axis=1).mean(axis=0)
+        return self._effects
 
     def leaves(self, table: Table, n_jobs: int | None) -> NDArray[np.int32]:
         """The node at which each row ends in each tree."""

@@ -1,15 +1,17 @@
-"""How much use the trees make of each column."""
+"""How much each column moves the margin, and how much use the trees make of it."""
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints, Records
+from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.errors import ParameterError
 from slopewood.explain.explainer import Explainer
 from slopewood.explain.inputs import Inputs
+from slopewood.explain.synthetic import N_ROWS, shuffled
 from slopewood.model.model import Model
 from slopewood.model.profile import N_DECILES, Profile
 
-KINDS = ("gain", "cover", "count")
+KINDS = ("effect", "gain", "cover", "count")
+_SWAPPED_ROWS = 4
 # The shares of rows that a column's lowest value, its deciles and its highest stand for.
 _SHARES = np.array([0.005, *[0.11] * N_DECILES, 0.005])
 
@@ -41,18 +43,70 @@ def _line_parts(inputs: Inputs, profile: Profile | None) -> tuple[Ints, Floats]:
     return keys % n_inputs, (curves - (curves @ _SHARES)[:, None]) ** 2 @ _SHARES
 
 
-def importance(model: Model, kind: str) -> Floats:
-    """For each column, the total over its splits of their gain, their cover, or 1.
+def _source_shares(explainer: Explainer) -> list[Floats]:
+    """For each input, how far each of its columns moves its rank, as shares that sum to 1."""
+    inputs = explainer.inputs
+    shares = [np.ones(1)] * len(inputs.used)
+    if not inputs.combines_columns:
+        return shares
+    rows = explainer.synthetic_rows[shuffled(N_ROWS, 0)]
+    mixed = explainer.coalitions.mixed_inputs(rows, rows[:_SWAPPED_ROWS])
+    for index, places in enumerate(inputs.places):
+        if len(places) > 1:
+            # The last lane has a row's own value, and these have one column swapped for another's.
+            values = mixed[:, :, index, -1 - np.append(0, 2 ** np.arange(len(places)))]
+            ranks = np.searchsorted(np.sort(values[0, :, 0]), values)
+            moves = np.abs(ranks[:, :, 1:] - ranks[:, :, :1]).sum(axis=(0, 1))
+            shares[index] = (
+                moves / moves.sum() if moves.any() else np.ones(len(places)) / len(places)
+            )
+    return shares
+
+
+def _has_deciles(model: Model) -> bool:
+    return model.schema.profile is not None and len(model.schema.profile.deciles) > 0
+
+
+def default_kind(model: Model) -> str:
+    """Gain belongs to the trees' inputs, so it misleads when those are not the table's columns."""
+    inputs = Explainer.of(model).inputs
+    has_derived = len(inputs.direct) < len(inputs.used)
+    return "effect" if has_derived and _has_deciles(model) else "gain"
+
+
+def importance(model: Model, kind: str | None, n_jobs: int | None) -> Floats:
+    """One of `KINDS` for each column."""
+    kind = default_kind(model) if kind is None else kind
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise ParameterError(f"kind must be 'effect', 'gain', 'cover' or 'count'; got {kind!r}.")
+    explainer = Explainer.of(model)
+    inputs = explainer.inputs
+    totals = np.zeros(model.schema.n_columns)
+    if kind == "effect":
+        if not _has_deciles(model):
+            raise ParameterError(
+                "kind='effect' needs the deciles of the training data, which an imported model or "
+                "a fit of a sparse table lacks; use explain(X).importance()."
+            )
+        totals[inputs.sources] = explainer.effects(n_jobs)
+        return totals
+    by_input = _split_totals(inputs, model.schema.profile, kind)
+    for total, places, shares in zip(
+        by_input, inputs.places, _source_shares(explainer), strict=True
+    ):
+        totals[inputs.sources[places]] += total * shares
+    return totals
+
+
+def _split_totals(inputs: Inputs, profile: Profile | None, kind: str) -> Array:
+    """For each input, the total over its splits of their gain, their cover, or 1.
 
     A line through all rows counts as one split at the root for each of its columns.
     """
-    if not isinstance(kind, str) or kind not in KINDS:
-        raise ParameterError(f"kind must be 'gain', 'cover' or 'count'; got {kind!r}.")
-    inputs = Explainer.of(model).inputs
     ensemble = inputs.ensemble
     is_tree = ~inputs.ensemble.is_line
     tests = ensemble.nodes[ensemble.nodes["left"] > 0]
-    sloped, variances = _line_parts(inputs, model.schema.profile)
+    sloped, variances = _line_parts(inputs, profile)
     roots = ensemble.nodes["hess_sum"][ensemble.starts[:-1, 0][is_tree]]
     cover = roots.mean() if len(roots) else 1.0
     if kind == "gain":
@@ -63,7 +117,4 @@ def importance(model: Model, kind: str) -> Floats:
         amounts = np.append(tests["hess_sum"], np.full(len(sloped), cover))
     else:
         amounts = np.ones(len(tests) + len(sloped))
-    earned = np.bincount(np.append(tests["column"], sloped), amounts, len(inputs.used))
-    totals = np.zeros(model.schema.n_columns)
-    totals[inputs.sources] = inputs.credited(earned.astype(np.float64))
-    return totals
+    return np.bincount(np.append(tests["column"], sloped), amounts, len(inputs.used))

@@ -1,8 +1,9 @@
-"""The columns that a model's trees read, and how their credit passes to the table's own."""
+"""The columns that a model's trees read, and the table's columns that they come from."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -19,16 +20,13 @@ _CHUNK_CELLS = 2**20
 
 @dataclass(frozen=True)
 class Inputs:
-    """An input is a column that some test or slope reads, of the table or derived from it.
-
-    What a derived input earns is shared equally among its source columns.
-    """
+    """An input is a column that some test or slope reads, of the table or derived from it."""
 
     used: Ints  # sorted, so the derived ones come last
     ensemble: Ensemble  # which numbers its columns by their place in `used`, with any line first
     sources: Ints  # the table's columns that the margins depend on, offset and exposure included
     direct: Ints  # the place in `sources` of each input that is not derived
-    shares: Floats  # (derived inputs, sources)
+    places: list[list[int]]  # by input: the places in `sources` of the columns that it comes from
 
     @classmethod
     def of(cls, model: Model) -> "Inputs":
@@ -36,25 +34,17 @@ class Inputs:
         schema = model.schema
         ensemble = with_merged_lines(model.ensemble)
         used = np.array(tree_columns(ensemble), np.int64)
-        own = used[used < schema.n_columns]
-        derived = [sorted(set(schema.sources(index))) for index in used[len(own) :].tolist()]
-        others = [index for index in (schema.offset, schema.exposure) if index is not None]
-        others += [index for listed in derived for index in listed]
-        sources = np.union1d(own, np.array(others, np.int64))
-        shares = np.zeros((len(derived), len(sources)))
-        for row, listed in zip(shares, derived, strict=True):
-            row[np.searchsorted(sources, listed)] = 1 / len(listed)
-        direct = np.searchsorted(sources, own)
-        return cls(used, narrowed(ensemble, used.tolist()), sources, direct, shares)
+        by_input = [sorted(set(schema.sources(index))) for index in used.tolist()]
+        offsets = {index for index in (schema.offset, schema.exposure) if index is not None}
+        sources = np.array(sorted(offsets.union(*by_input)), np.int64)
+        direct = np.searchsorted(sources, used[used < schema.n_columns])
+        places = [np.searchsorted(sources, listed).tolist() for listed in by_input]
+        return cls(used, narrowed(ensemble, used.tolist()), sources, direct, places)
 
-    def credited(self, earned: Floats) -> Floats:
-        """Amounts by source column, from amounts by input, along the last axis."""
-        n_direct = len(self.direct)
-        if n_direct == len(self.used) == len(self.sources):
-            return earned
-        credited = earned[..., n_direct:] @ self.shares
-        credited[..., self.direct] += earned[..., :n_direct]
-        return credited
+    @cached_property
+    def combines_columns(self) -> bool:
+        """Whether any input comes from several columns, as a ratio does."""
+        return any(len(listed) > 1 for listed in self.places)
 
     def chunks(self, table: Table, most_rows: int = 2**31) -> Iterator[tuple[slice, Floats]]:
         """Runs of rows, each with its inputs as contiguous float64."""

@@ -3,6 +3,7 @@
 Within a tree, the edges out of split k have the *slots* 2k + 1 and 2k + 2, and slot 0 is the root.
 For a block of rows each input has two *strips* of values: one whose missing values fail every
 comparison, and one in which they pass. A test on categories is looked up into a further strip.
+An input's *player* is the one column of the table that it comes from, and that gets its credit.
 """
 
 from functools import cache
@@ -23,9 +24,9 @@ SPLIT = np.dtype(
         ("left_value", "f8"),  # of a constant leaf, else 1
         ("right_value", "f8"),
         ("strip", "u4"),
-        ("input", "u4"),
+        ("player", "u4"),
         ("slot", "u4"),
-        ("earlier", "u4"),  # the last slot above that tested the same input, or 0
+        ("earlier", "u4"),  # the last slot above that tested the same player, or 0
     ]
 )
 # From `first` on, a bit for missing values, for each code, and for all higher codes.
@@ -46,9 +47,11 @@ SLOPE = np.dtype(
         ("centre", "f8"),
         ("low", "f8"),
         ("high", "f8"),
-        ("input", "u4"),
-        ("slot", "u4"),  # the last one above the leaf that tested this input, or 0
-    ]
+        ("strip", "u4"),
+        ("player", "u4"),
+        ("slot", "u4"),  # the last one above the leaf that tested this player, or 0
+    ],
+    align=True,
 )
 SPLITS, LOOKUPS, LEAVES, FIRST_POINT, N_POINTS = range(5)
 
@@ -80,8 +83,9 @@ def _quadrature(n_points: int) -> tuple[Floats, Floats]:
 class _Paths:
     """The links between all trees' nodes, with the splits in the sweep's order."""
 
-    def __init__(self, ensemble: Ensemble) -> None:
+    def __init__(self, ensemble: Ensemble, players: Ints) -> None:
         nodes = ensemble.nodes
+        self.players = players
         self.roots = ensemble.starts[:-1, 0]
         self.tree = tree_of_nodes(ensemble)
         self.is_leaf = nodes["left"] == 0
@@ -97,7 +101,7 @@ class _Paths:
         self.slot[children] = 2 * self.ranks(self.splits)[:, None] + [1, 2]
         self.parent[children] = self.splits[:, None]
         self._tested = np.full(len(nodes), -1)
-        self._tested[children] = nodes["column"][self.splits, None]
+        self._tested[children] = players[nodes["column"][self.splits, None]]
 
     def children(self, splits: Ints) -> Ints:
         return self.left[splits, None] + [0, 1]
@@ -109,13 +113,13 @@ class _Paths:
     def ranks(self, chosen: Ints) -> Ints:
         return np.arange(len(chosen)) - self.starts(chosen)[self.tree[chosen]]
 
-    def last_slots(self, nodes: Ints, inputs: Array) -> Ints:
-        """The slot of the last edge that tested an input on the way to each node, or 0."""
+    def last_slots(self, nodes: Ints, players: Array) -> Ints:
+        """The slot of the last edge that tested a player on the way to each node, or 0."""
         found = np.zeros(len(nodes), np.int64)
         asking = np.arange(len(nodes))
         while len(asking):
             tested = self._tested[nodes]
-            is_hit = tested == inputs[asking]
+            is_hit = tested == players[asking]
             found[asking[is_hit]] = self.slot[nodes[is_hit]]
             goes_on = ~is_hit & (tested >= 0)
             asking = asking[goes_on]
@@ -139,10 +143,10 @@ def _splits(ensemble: Ensemble, paths: _Paths) -> Records:
     splits["right_share"] = _right_shares(nodes, children)
     values = np.where(is_constant, nodes["value"][children], 1.0)
     splits["left_value"], splits["right_value"] = values.T
-    splits["input"] = nodes["column"][chosen]
-    splits["strip"] = 2 * splits["input"] + ~nodes["missing_left"][chosen]
+    splits["player"] = paths.players[nodes["column"][chosen]]
+    splits["strip"] = 2 * nodes["column"][chosen] + ~nodes["missing_left"][chosen]
     splits["slot"] = paths.slot[chosen]
-    splits["earlier"] = paths.last_slots(chosen, splits["input"])
+    splits["earlier"] = paths.last_slots(chosen, splits["player"])
     return splits
 
 
@@ -164,6 +168,10 @@ def _lookups(ensemble: Ensemble, paths: _Paths, chosen: Ints) -> tuple[Records, 
 
 def _linear_leaves(ensemble: Ensemble, paths: _Paths, chosen: Ints) -> tuple[Records, Records]:
     nodes, terms = ensemble.nodes, ensemble.terms
+    owners = chosen.repeat(nodes["size"][chosen])
+    if len(np.unique(paths.players)) < len(paths.players):
+        # The sweep needs each player's slopes in a leaf to be adjacent.
+        terms = terms[np.lexsort((paths.players[terms["column"]], owners))]
     leaves, slopes = np.zeros(len(chosen), LEAF), np.zeros(len(terms), SLOPE)
     for name in "value", "intercept", "fills_missing":
         leaves[name] = nodes[name][chosen]
@@ -172,8 +180,9 @@ def _linear_leaves(ensemble: Ensemble, paths: _Paths, chosen: Ints) -> tuple[Rec
     leaves["first"] = leaves["stop"] - nodes["size"][chosen]
     for name in "slope", "centre", "low", "high":
         slopes[name] = terms[name]
-    slopes["input"] = terms["column"]
-    slopes["slot"] = paths.last_slots(chosen.repeat(nodes["size"][chosen]), terms["column"])
+    slopes["strip"] = 2 * terms["column"]
+    slopes["player"] = paths.players[terms["column"]]
+    slopes["slot"] = paths.last_slots(owners, slopes["player"])
     return leaves, slopes
 
 
@@ -193,10 +202,10 @@ def _count_points(paths: _Paths, splits: Records, n_off_path: Array) -> Ints:
     return (np.maximum.reduceat(n_inputs, paths.roots).astype(np.int64) + 1) // 2
 
 
-def make_plan(ensemble: Ensemble, n_inputs: int) -> tuple[Plan, Floats]:
-    """The plan, and each output's sum of the trees when no input is known."""
-    nodes = ensemble.nodes
-    paths = _Paths(ensemble)
+def make_plan(ensemble: Ensemble, players: Ints) -> tuple[Plan, Floats]:
+    """The plan for each input's player, and each output's sum of the trees when none is known."""
+    nodes, n_inputs = ensemble.nodes, len(players)
+    paths = _Paths(ensemble, players)
     splits = _splits(ensemble, paths)
     is_lookup = nodes["size"][paths.splits] > 0
     looked_up = paths.splits[is_lookup]

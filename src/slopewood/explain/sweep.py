@@ -1,10 +1,10 @@
 """Exact Shapley values of trees, by quadrature (Wettenstein, Mitchell and Yu, 2026).
 
-Let each input be known with chance u. A Shapley value is the integral over u of the expected
-margin's derivative by that one input's chance. A sweep down a tree finds, for each slot, its
-*mass*, the chance of arriving there, and its *belief*, the chance that the input just tested is
-known given that arrival. The derivative, times u(1 - u), is then the sum over the input's edges of
-the change in belief times the mass-weighted outputs below. An unknown input follows the cover and
+Let each player be known with chance u. A Shapley value is the integral over u of the expected
+margin's derivative by that one player's chance. A sweep down a tree finds, for each slot, its
+*mass*, the chance of arriving there, and its *belief*, the chance that the player just tested is
+known given that arrival. The derivative, times u(1 - u), is then the sum over the player's edges of
+the change in belief times the mass-weighted outputs below. An unknown player follows the cover and
 stands at a linear leaf's centre, or else takes a background row's value.
 
 The lanes of a vector are eight rows at one point u, or one row at eight points. A GPU
@@ -31,24 +31,24 @@ class Work(NamedTuple):
     others: Floats  # a background row's strips; empty without one
     belief: Floats  # by slot
     mass: Floats  # by slot; on the way back up, weighted by the outputs below
-    effects: Floats  # by slope of one leaf: what it adds to its input's derivative
-    shifts: Floats  # by slope: how its input's belief moves, given that no value is missing
-    sums: Floats  # by input
-    pairs: Floats  # by pair of inputs, each pair's amount split over both orders; may be empty
+    effects: Floats  # by slope of one leaf: what it adds to its player's derivative
+    shifts: Floats  # by slope: how its player's belief moves, given that no value is missing
+    sums: Floats  # by player
+    pairs: Floats  # by pair of players, each pair's amount split over both orders; may be empty
 
 
-def count_vectors(plan: Plan, n_inputs: int, n_pairs: int) -> int:
+def count_vectors(plan: Plan, n_players: int, n_pairs: int) -> int:
     """The vectors in one thread's `Work`."""
-    return 2 * (plan.n_strips + plan.n_slots + plan.most_slopes) + n_inputs + n_pairs
+    return 2 * (plan.n_strips + plan.n_slots + plan.most_slopes) + n_players + n_pairs
 
 
-def scratch_size(plan: Plan, n_inputs: int, n_pairs: int) -> int:
+def scratch_size(plan: Plan, n_players: int, n_pairs: int) -> int:
     """The floats that one thread needs, with room to start on a cache line."""
-    return LANES * (count_vectors(plan, n_inputs, n_pairs) + 1)
+    return LANES * (count_vectors(plan, n_players, n_pairs) + 1)
 
 
 @rule
-def carve(scratch: Floats, plan: Plan, n_inputs: int, has_background: bool) -> Work:
+def carve(scratch: Floats, plan: Plan, n_players: int, has_background: bool) -> Work:
     """Share out `count_vectors` vectors of zeros."""
     strips, slots, slopes = LANES * plan.n_strips, LANES * plan.n_slots, LANES * plan.most_slopes
     belief_at = 2 * strips
@@ -61,8 +61,8 @@ def carve(scratch: Floats, plan: Plan, n_inputs: int, has_background: bool) -> W
         scratch[belief_at + slots : effects_at],
         scratch[effects_at : effects_at + slopes],
         scratch[effects_at + slopes : sums_at],
-        scratch[sums_at : sums_at + LANES * n_inputs],
-        scratch[sums_at + LANES * n_inputs :],
+        scratch[sums_at : sums_at + LANES * n_players],
+        scratch[sums_at + LANES * n_players :],
     )
 
 
@@ -129,7 +129,7 @@ def _descend(split: Record, left: int, work: Work) -> None:
 
 @rule
 def _ascend(split: Record, left: int, work: Work) -> Vector:
-    """Gather the children's outputs, and return what the split earns its input."""
+    """Gather the children's outputs, and return what the split earns its player."""
     on_left, on_right = _get(work.mass, left), _get(work.mass, left + 1)
     _put(work.mass, signed(split.slot), on_left + on_right)
     after = on_left * _get(work.belief, left) + on_right * _get(work.belief, left + 1)
@@ -140,12 +140,12 @@ def _ascend(split: Record, left: int, work: Work) -> Vector:
 def _pair_with_path(
     plan: Plan, first_split: int, slot: int, own: int, amount: Vector, work: Work
 ) -> None:
-    """Add an input's amount, times each change in belief on the way to a slot, to their pair."""
+    """Add a player's amount, times each change in belief on the way to a slot, to their pair."""
     row = own * (len(work.sums) // LANES)
     while slot:
         split = plan.splits[unsigned(first_split + ((slot - 1) >> 1))]
         change = _get(work.belief, slot) - _get(work.belief, signed(split.earlier))
-        _add(work.pairs, row + split.input, amount * change)
+        _add(work.pairs, row + split.player, amount * change)
         slot = signed(split.slot)
 
 
@@ -154,7 +154,7 @@ def _term(slope: Record, strips: Floats) -> Vector:
     """What a slope adds to its leaf: NaN for a missing value, and 0 if there are no strips."""
     if not len(strips):
         return splat(0.0, LANES)
-    value = _get(strips, 2 * signed(slope.input))
+    value = _get(strips, signed(slope.strip))
     return slope.slope * (min(max(value, slope.low), slope.high) - slope.centre)
 
 
@@ -183,9 +183,17 @@ def _gapped_leaf_output(plan: Plan, leaf: Record, pair_mass: Vector, work: Work)
     whole = one = splat(1.0, LANES)
     line = splat(leaf.intercept - leaf.value, LANES)
     n_slopes = leaf.stop - leaf.first
+    own = other = zero = splat(0.0, LANES)
     for j in range(n_slopes):
         slope = plan.slopes[unsigned(leaf.first + j)]
-        own, other = _term(slope, work.strips), _term(slope, work.others)
+        own += _term(slope, work.strips)
+        other += _term(slope, work.others)
+        # A player's slopes are known together, so the last of them stands for their sum.
+        is_followed = j + 1 < n_slopes and not leaf.fills_missing
+        if is_followed and plan.slopes[unsigned(leaf.first + j + 1)].player == slope.player:
+            _put(work.effects, j, zero)
+            _put(work.shifts, j, zero)
+            continue
         has_own = where(_is_finite(own), one, leaf.fills_missing)
         has_other = where(_is_finite(other), one, leaf.fills_missing)
         other = where(_is_finite(other), other, 0.0)
@@ -196,13 +204,14 @@ def _gapped_leaf_output(plan: Plan, leaf: Record, pair_mass: Vector, work: Work)
         line += other + gained
         _put(work.effects, j, gained * (1.0 - given_whole))
         _put(work.shifts, j, given_whole - known)
+        own = other = zero
     n_paired = n_slopes if len(work.pairs) and not leaf.fills_missing else 0
     for j in range(n_slopes):
         shift, effect = _get(work.shifts, j), _get(work.effects, j)
-        row = plan.slopes[unsigned(leaf.first + j)].input * (len(work.sums) // LANES)
+        row = plan.slopes[unsigned(leaf.first + j)].player * (len(work.sums) // LANES)
         amount = pair_mass * whole * (0.5 * shift * line + effect)
         for k in range(n_paired):
-            at = row + plan.slopes[unsigned(leaf.first + k)].input
+            at = row + plan.slopes[unsigned(leaf.first + k)].player
             _add(work.pairs, at, amount * _get(work.shifts, k))
         _put(work.effects, j, whole * (shift * line + effect))
     return leaf.value + whole * line
@@ -225,14 +234,14 @@ def _sweep(plan: Plan, tree: int, points: Vector, weights: Vector, work: Work) -
             output = _gapped_leaf_output(plan, leaf, mass * per_pair, work)
         _put(work.mass, leaf.slot, mass * output)
         for j in range(leaf.stop - leaf.first):
-            own = signed(plan.slopes[unsigned(leaf.first + j)].input)
+            own = signed(plan.slopes[unsigned(leaf.first + j)].player)
             earned = mass * _get(work.effects, j)
             _add(work.sums, own, earned)
             if len(work.pairs):
                 _pair_with_path(plan, first_split, leaf.slot, own, earned * per_pair, work)
     for k in range(n_splits - 1, -1, -1):
         split = plan.splits[unsigned(first_split + k)]
-        own = signed(split.input)
+        own = signed(split.player)
         earned = _ascend(split, 2 * k + 1, work)
         _add(work.sums, own, earned)
         if len(work.pairs):
@@ -264,7 +273,7 @@ def sweep_run(
 ) -> None:
     """Do up to `LANES` rows of `sweep_rows`."""
     n_outputs = values.shape[1]
-    n_inputs = values.shape[2]
+    n_inputs = cells.shape[1]
     one = signed(1)
     n_others = max(1, len(background))
     row_share = 1.0 / n_others
@@ -303,7 +312,7 @@ def sweep_rows(
     pairs: Floats,
     scratch: Floats,
 ) -> None:
-    """Fill in `values` (rows, outputs, inputs) and `pairs` (rows, outputs, inputs² or 0).
+    """Fill in `values` (rows, outputs, players) and `pairs` (rows, outputs, players² or 0).
 
     `scratch` starts as zeros.
     """

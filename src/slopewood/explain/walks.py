@@ -1,11 +1,11 @@
-"""The leaf that each row reaches in each tree, and the slopes that it meets there."""
+"""The leaf that each row reaches in each tree, and the output and slopes that it meets there."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slopewood.arrays import Floats, Ints, Matrix, Records
-from slopewood.jit import rule, unsigned
-from slopewood.predict.walk import goes_right, read_cell
+from slopewood.jit import kernel, rule, unsigned
+from slopewood.predict.walk import goes_right, read_cell, walk_tree
 from slopewood.spread import parallel
 
 TASK_ROWS = 64
@@ -37,6 +37,21 @@ def find_leaves(
                     is_right = goes_right(node, categories, starts[tree, 1], value)
                     found[row, tree] = node.left + is_right
                     is_moving = True
+
+
+@kernel
+def tree_outputs(
+    nodes: Records,
+    categories: NDArray[np.int32],
+    terms: Records,
+    starts: Ints,
+    cells: Matrix,
+    outputs: Floats,
+) -> None:
+    """Fill in `outputs` (rows, trees)."""
+    for tree in range(len(starts) - 1):
+        for row in range(len(outputs)):
+            outputs[row, tree] = walk_tree(nodes, categories, terms, starts, tree, cells, row)
 
 
 @rule

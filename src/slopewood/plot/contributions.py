@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 from slopewood.arrays import Floats, Ints
 from slopewood.errors import DataError, ParameterError
 from slopewood.explain.explanation import Explanation
+from slopewood.explain.importance import default_kind
 from slopewood.model.model import Link
 from slopewood.model.schema import Kind
 from slopewood.model.text import margin_name, number_text
@@ -21,6 +22,7 @@ _LOW_TO_HIGH = LinearSegmentedColormap.from_list("low to high", [BLUE, "#b9a3c4"
 _MOST_DOTS = 2000
 _SWARM_BINS = 80
 _MEASURES = {
+    "effect": "share of the effect on predictions",
     "gain": "share of the gain",
     "cover": "share of the cover",
     "count": "number of splits",
@@ -40,8 +42,8 @@ def importance(
     ----------
     source : fitted estimator or Explanation
         For an explanation, a bar is the mean size of a column's values.
-    kind : "gain", "cover" or "count", optional
-        The measure for an estimator; gain by default.
+    kind : "effect", "gain", "cover" or "count", optional
+        The measure for an estimator, as for its `importance` method.
     top : int
         The most columns to show.
     """
@@ -53,8 +55,8 @@ def importance(
         measure = f"mean effect on the {margin_name(source.link)}"
     else:
         canvas.fitted(source)
-        amounts = source.importance(kind or "gain")
-        measure = _MEASURES[kind or "gain"]
+        amounts = source.importance(kind)
+        measure = _MEASURES[kind or default_kind(source.model_)]
     names = list(amounts)[:top]
     sizes = np.array([*amounts.values()])
     is_share = measure.startswith("share")

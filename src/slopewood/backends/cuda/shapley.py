@@ -36,7 +36,7 @@ def _sweep_rows(
         own = scratch[:, thread]
         for at in range(len(own)):
             own[at] = 0.0
-        work = _carve(own, plan, cells.shape[1], n_others > 0)
+        work = _carve(own, plan, values.shape[2], n_others > 0)
         for row in range(thread, len(cells), n_threads):
             results = values, pairs[:, :, :n_pairs]
             _sweep_run(plan, cells, background[:n_others], row, signed(1), *results, work)
@@ -59,11 +59,11 @@ class DeviceSweeper:
         self._background = device.upload(background)
 
     def __call__(self, cells: Floats, values: Floats, pairs: Floats) -> None:
-        """Fill in `values` (rows, outputs, inputs) and `pairs` (rows, outputs, inputs² or 0)."""
+        """Fill in `values` (rows, outputs, players) and `pairs` (rows, outputs, players² or 0)."""
         if not values.size:
             return
         n_pairs = pairs.shape[2]
-        size = self._sweep.count_vectors(self._plan, cells.shape[1], n_pairs)
+        size = self._sweep.count_vectors(self._plan, values.shape[2], n_pairs)
         n_threads = min(max(SCRATCH_BYTES // (8 * size), 1), len(cells))
         results = [device.empty(own.shape, np.float64) for own in (values, pairs)]
         rows = device.upload(cells), self._background, self._n_others, n_pairs
