@@ -94,7 +94,7 @@ def test_a_model_without_a_profile_says_what_it_cannot_check(model):
 
 
 def test_predict_warns_once_of_an_unseen_category_at_the_callers_line(model):
-    new = TRAIN.assign(town="Derby", id="new")
+    new = TRAIN.assign(town="Derby")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         # Collecting another test's garbage may give these at any moment.
@@ -107,6 +107,56 @@ def test_predict_warns_once_of_an_unseen_category_at_the_callers_line(model):
     assert warning.filename == __file__
     with pytest.warns(UserWarning, match="Derby"):
         model.fit(TRAIN, ROWS).predict(new)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_predict_warns_of_a_surge_of_new_categories_among_rare_ones(model):
+    model.predict(TRAIN.assign(id=TRAIN["id"].mask(ROWS < 400, "new")))
+    model.predict_one(TRAIN.iloc[0].to_dict() | {"id": "new"})
+    with pytest.warns(UserWarning, match="column 'id' has 'new'"):
+        model.predict(TRAIN.assign(id="new"))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_column_whose_categories_are_not_listed_is_never_reported():
+    X = TRAIN[["size"]].assign(id=ROWS.astype(str))
+    model = sw.BoostRegressor(n_estimators=2).fit(X, ROWS)
+    assert model.model_.schema.column(1).categories == ()
+    for new in X.assign(id="new"), X.assign(id=None):
+        model.predict(new)
+        assert model.check(new).ok
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["size", "town", "day", "gappy"])
+def test_predict_warns_of_a_column_that_has_become_empty(model, name):
+    emptied = TRAIN.assign(**{name: None})
+    model.predict(emptied[:1])
+    model.predict(TRAIN.assign(**{name: TRAIN[name].mask(ROWS < 500)}))
+    for table in emptied, emptied[:20]:
+        with pytest.warns(UserWarning, match=f"had values in training: '{name}'. "):
+            model.predict(table)
+
+
+def test_an_array_with_an_empty_column_is_warned_of():
+    X = np.random.default_rng(0).random((50, 3))
+    model = sw.BoostRegressor(n_estimators=2).fit(X, X[:, 1])
+    with pytest.warns(UserWarning, match="had values in training: 'x1'"):
+        model.predict(X * [1, np.nan, 1])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("form", [np.asarray, np.ndarray.tolist, sparse.csr_array, lambda X: X[:1]])
+def test_a_table_without_names_is_warned_of_if_training_had_them(form):
+    X = np.random.default_rng(0).random((50, 2))
+    named = sw.BoostRegressor(n_estimators=2).fit(pd.DataFrame(X, columns=["a", "b"]), X[:, 0])
+    y = X[: np.shape(form(X))[0], 0]
+    for method in named.predict, named.explain, named.apply, lambda X: named.evaluate(X, y):
+        with pytest.warns(UserWarning, match="no column names.*'a', 'b'") as caught:
+            method(form(X))
+        assert caught[-1].filename == __file__
+    for unnamed in X, pd.DataFrame(X):
+        sw.BoostRegressor(n_estimators=2).fit(unnamed, X[:, 0]).predict(form(X))
 
 
 @pytest.mark.parametrize("method", ["explain", "slopes", "check", "apply"])

@@ -113,6 +113,7 @@ def test_an_effect_is_the_mean_prediction_and_shades_what_was_not_seen(model):
     assert above.get_x() == X[:, 0].max()
 
 
+@pytest.mark.filterwarnings("ignore:X has nothing but missing")
 def test_the_effect_of_categories_passes_through_derived_columns(model):
     ax = drawn(sw.plot.effect(model, FRAME, "kind"))
     means = dict(zip(row_labels(ax), ax.lines[0].get_xdata(), strict=True))

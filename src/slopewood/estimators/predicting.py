@@ -13,7 +13,7 @@ from slopewood.data.table import Table
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
 from slopewood.estimators.reading import Reader, read_start_margin
-from slopewood.explain.unseen import warn_of_unseen
+from slopewood.explain.unseen import warn_of_changes, warn_of_lost_names
 from slopewood.losses.links import apply_link
 from slopewood.losses.user import by_row
 from slopewood.metrics.catalogue import bind_metrics
@@ -95,13 +95,17 @@ class Predicting(Reader):
 
     def _table(self, X: Any) -> Table:
         schema = self._fitted().schema
-        return Table.match(open_table(X, self), schema, type(self).__name__)
+        source = open_table(X, self)
+        table = Table.match(source, schema, type(self).__name__)
+        if source.names is None:
+            warn_of_lost_names(schema)
+        return table
 
     def _open(self, X: Any, start_margin: Any) -> tuple[Model, Table, Floats]:
         model = self._fitted()
         table = self._table(X)
         start = read_start_margin(model, table, start_margin)
-        warn_of_unseen(model, table)
+        warn_of_changes(model, table)
         return model, table, model.ensemble.starting_margins(table.n_rows, start, table.offsets())
 
     def _margins(self, X: Any, start_margin: Any) -> Floats:

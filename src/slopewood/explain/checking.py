@@ -87,7 +87,7 @@ class _Found:
     limit: Label | None = None
 
 
-def _has_surged(is_bad: Array, usual_share: float) -> bool:
+def has_surged(is_bad: Array, usual_share: float) -> bool:
     """Whether a share is, beyond chance, more than twice what it was in training."""
     from scipy.special import bdtrc
 
@@ -98,7 +98,7 @@ def _has_surged(is_bad: Array, usual_share: float) -> bool:
 def _check_missing(is_missing: Array, usual: float) -> Iterator[_Found]:
     if usual == 0:
         yield _Found("new missing", is_missing, "missing, which no training row was")
-    elif is_missing.any() and _has_surged(is_missing, usual):
+    elif is_missing.any() and has_surged(is_missing, usual):
         message = f"missing: {is_missing.mean():.0%} of rows, against about {usual:.1%} in training"
         yield _Found("more missing", is_missing, message, limit=usual)
 
@@ -126,7 +126,7 @@ def quoted(labels: list[Label]) -> str:
 
 def _check_categories(table: Table, index: int, codes: Array, rare: float) -> Iterator[_Found]:
     is_new = codes == len(table.schema.column(index).categories)
-    if not is_new.any() or (rare and not _has_surged(is_new, rare)):
+    if not is_new.any() or (rare and not has_surged(is_new, rare)):
         return
     labels = table.labels(index, is_new)
     examples: list[Label | None] = [*labels[:_EXAMPLES]]
@@ -148,6 +148,8 @@ def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
     column = table.schema.column(index)
     profile = table.schema.profile
     if column.kind is Kind.CATEGORIES:
+        if not column.categories:  # no tree uses the column, so the model does not describe it
+            return
         yield from _check_categories(table, index, values, rare_share(table.schema, index))
     if profile is None or (at := profile.find(index)) is None:
         return
