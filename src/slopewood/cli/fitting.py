@@ -143,13 +143,13 @@ def _announce(examples: Examples, task: Task, schema: Schema) -> None:
 
 
 def _show(fitted: Any, scores: scoring.Scores | None, facts: dict[str, Any], as_json: bool) -> None:
-    shares = scoring.shares_of_gain(fitted)
+    shares = scoring.importance_shares(fitted)
     if as_json:
         terminal.show_json(facts | (scores.to_json() if scores else {}) | {"importance": shares})
         return
     if scores:
         scores.show(f"Scores on {scores.n_rows:,} held-out rows")
-    terminal.show_ranking("Top columns", "share of gain", shares, "{:.1%}".format)
+    terminal.show_ranking("Top columns", "importance", shares, "{:.1%}".format)
 
 
 def _plan(

@@ -124,8 +124,8 @@ def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Sc
     return scores
 
 
-def shares_of_gain(estimator: Any) -> dict[str, float]:
-    """How much each column's splits lowered the loss, largest first."""
-    gains = estimator.importance()
-    total = sum(gains.values()) or 1.0
-    return {name: gain / total for name, gain in gains.items()}
+def importance_shares(estimator: Any) -> dict[str, float]:
+    """Each column's share of the model's importance, largest first."""
+    amounts = estimator.importance()
+    total = sum(amounts.values()) or 1.0
+    return {name: amount / total for name, amount in amounts.items()}

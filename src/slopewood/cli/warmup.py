@@ -10,7 +10,7 @@ _N_ROWS = 2000  # enough for threads, and for prediction in blocks
 
 
 def run() -> int:
-    """Compile what plain and default fits of dense tables need, and their predictions."""
+    """Compile what plain and default fits of dense tables need, to predict and explain too."""
     start = time.perf_counter()
     rng = np.random.default_rng(0)
     numbers = rng.normal(size=(_N_ROWS, 8))
@@ -28,6 +28,7 @@ def run() -> int:
             for n_estimators in "auto", 20:
                 model = kind(n_estimators=n_estimators, learning_rate=0.5, verbose=False)
                 model.fit(X, target)
+                model.importance("effect")
                 for n_rows in 1, 8, _N_ROWS:
                     getattr(model, "predict_proba", model.predict)(X[:n_rows])
     print(f"The kernels are compiled and cached, after {time.perf_counter() - start:.0f} s.")

@@ -14,7 +14,7 @@ from slopewood.arrays import FLOATS, Array, Floats
 from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, ParameterError
 from slopewood.estimators.predicting import Predicting
-from slopewood.explain.unseen import watched_columns
+from slopewood.explain.unseen import warn_of_lost_names, watched_columns
 from slopewood.formats import atomic, export
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
@@ -91,6 +91,8 @@ class Exporting(Predicting):
         is_single = is_single and self.device == "cpu"
         if is_single and start_margin is None and not model.needs_start_margin:
             kept = _KEPT.get(id(model)) or _keep(model)
+            if not is_record and model.schema.names:
+                warn_of_lost_names(model.schema)
             try:
                 return kept.of_record(X) if is_record else kept.of_array(X)
             except Unusual:

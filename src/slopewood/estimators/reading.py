@@ -14,6 +14,7 @@ from slopewood.data.given import Given
 from slopewood.data.table import Source, Table, check_trainable
 from slopewood.data.values import refuse_rows
 from slopewood.errors import DataError, ParameterError
+from slopewood.explain.unseen import warn_of_lost_names
 from slopewood.losses.base import Loss, Truth
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
@@ -132,6 +133,8 @@ class Reader(Params):
         y, weight, group = map(on_host, (y, weight, group))
         check_trainable(source)
         table = Table.match(source, model.schema, type(self).__name__)
+        if source.names is None:
+            warn_of_lost_names(model.schema)
         n_rows = source.n_rows
         numbers = self._read_target(y, n_rows, model.classes)
         weight = targets.read_weight(weight, n_rows, shard=source.shard)

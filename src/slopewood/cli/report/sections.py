@@ -139,7 +139,7 @@ def _describe(column: pl.Series, kind: Kind) -> list[str]:
 
 def _columns(estimator: Any, examples: Examples) -> str:
     schema = estimator.model_.schema
-    shares = scoring.shares_of_gain(estimator)
+    shares = scoring.importance_shares(estimator)
     kinds = {name: schema.column(index).kind for index, name in enumerate(examples.inputs)}
     rows = [
         [*_describe(examples.column(name), kinds[name]), f"{share:.1%}"]
@@ -148,7 +148,7 @@ def _columns(estimator: Any, examples: Examples) -> str:
     remarks = [f"As they were read from {examples.path.name}.", *examples.notes]
     if len(shares) > _MOST_COLUMNS:
         remarks.append(f"These are the first {_MOST_COLUMNS} of {len(shares):,}.")
-    heads = ["column", "read as", "rows missing", "values", "share of gain"]
+    heads = ["column", "read as", "rows missing", "values", "importance"]
     return markup.section("Columns", remarks, [markup.table(heads, rows, "llrlr")])
 
 
