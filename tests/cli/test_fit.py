@@ -115,17 +115,39 @@ def test_regression_scores_match_scikit_learn(shell):
     tested = shell.json(f"{FIT} --target price --weight w --test new.csv")
     result = shell.json("evaluate m.slope new.csv --metric mape")
     y, weight, predicted = new["price"], new["w"], sw.load("m.slope").predict(new)
-    flat = np.full(50, np.average(y, weights=weight))
-    for name, guess in (("scores", predicted), ("baseline", flat)):
-        expected = {
-            "rmse": metrics.root_mean_squared_error(y, guess, sample_weight=weight),
-            "mae": metrics.mean_absolute_error(y, guess, sample_weight=weight),
-        }
-        assert tested[name] == pytest.approx(expected)
-        expected["mape"] = metrics.mean_absolute_percentage_error(y, guess, sample_weight=weight)
-        assert result[name] == pytest.approx(expected)
+    for metric, measure in (
+        ("rmse", metrics.root_mean_squared_error),
+        ("mae", metrics.mean_absolute_error),
+        ("mape", metrics.mean_absolute_percentage_error),
+    ):
+        constants = [np.average(y, weights=weight), *y]  # one of these is the best
+        best = min(measure(y, np.full(50, value), sample_weight=weight) for value in constants)
+        for found in [result] if metric == "mape" else [result, tested]:
+            assert found["scores"][metric] == pytest.approx(
+                measure(y, predicted, sample_weight=weight)
+            )
+            assert found["baseline"][metric] == pytest.approx(best)
     unweighted = shell.json("evaluate m.slope new.csv --weight ''")["scores"]["mae"]
     assert unweighted == pytest.approx(metrics.mean_absolute_error(y, predicted))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--loss absolute", "--loss gamma", "--distribution normal", "--target tax"]
+)
+def test_each_metric_has_its_own_best_constant(shell, flags):
+    write()
+    baseline = shell.json(f"{FIT} --target price --test t.csv {flags}")["baseline"]
+    y = TABLE.select("price", *(["tax"] if "tax" in flags else [])).to_numpy()
+    assert baseline["mae"] == pytest.approx(np.abs(y - np.median(y, axis=0)).mean())
+    assert baseline["rmse"] == pytest.approx(np.sqrt(y.var(axis=0).mean()))
+
+
+def test_the_baseline_of_a_model_with_exposure_is_a_constant_rate(shell):
+    write()
+    flags = "--target price --loss poisson --exposure tax --test t.csv"
+    y, exposure = TABLE["price"].to_numpy(), TABLE["tax"].to_numpy()
+    best = min(np.abs(y - rate * exposure).mean() for rate in y / exposure)
+    assert shell.json(f"{FIT} {flags}")["baseline"]["mae"] == pytest.approx(best)
 
 
 def test_class_weights_do_not_distort_the_scores(shell):

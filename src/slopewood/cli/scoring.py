@@ -1,18 +1,23 @@
 """A model's scores, beside those of the best guess that ignores the columns."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.optimize import minimize_scalar
 
+from slopewood.arrays import Floats
 from slopewood.cli import terminal
 from slopewood.cli.examples import Examples
 from slopewood.cli.files import has_intervals
 from slopewood.errors import DataError, ParameterError
 from slopewood.losses.base import Loss, Truth
-from slopewood.metrics.catalogue import is_greater_better, list_metrics
+from slopewood.losses.regression import Squared
+from slopewood.metrics.catalogue import bind_metrics, is_greater_better, list_metrics
 from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Link
 
 # The first group whose first metric suits a model is its own.
 _USUAL = (
@@ -21,6 +26,10 @@ _USUAL = (
     ("rmse", "mae"),
     ("ndcg", "ndcg@10"),
     ("concordance",),
+)
+# These compare predictions with numbers, and take no setting from the model's loss.
+_NUMERIC = re.compile(
+    r"rmse|rmsle|mae|mape|(poisson|gamma)-nloglik|(mphe|quantile|expectile|tweedie-nloglik)@.*"
 )
 _PLAIN_NAMES = {"mlogloss": "logloss", "error": "accuracy", "merror": "accuracy"}
 
@@ -101,6 +110,32 @@ def _coverage(estimator: Any, X: Any, truth: Truth) -> float | None:
     return float(truth.mean(is_held).mean())
 
 
+def _best_constant(name: str, truth: Truth, guess: Floats, is_scaled: bool) -> Floats:
+    """One target's guess, shifted or scaled to suit a metric: for MAE, to the median."""
+    ((_, _, measure),) = bind_metrics(name, Squared(), truth)
+    step = guess if is_scaled else np.ones_like(guess)
+    low, high = np.quantile((truth.y - guess) / step, [0, 1])
+
+    def moved(share: float) -> Floats:
+        return guess + step * (low + share * (high - low))
+
+    # The search is over shares of the range, so that it works at any scale.
+    best = minimize_scalar(
+        lambda share: measure(moved(share)), bounds=(0, 1), options={"xatol": 1e-15}
+    )
+    return moved(best.x)
+
+
+def _baseline(name: str, loss: Loss, truth: Truth, guesses: Floats) -> float:
+    """A metric's best score without the columns. `guesses` are the best for the model's loss."""
+    best = [
+        _best_constant(name, replace(truth, y=y[None]), guess[None], loss.link is Link.LOG)
+        for y, guess in zip(truth.y, guesses, strict=True)
+    ]
+    ((_, _, measure),) = bind_metrics(name, Squared(n_targets=len(best)), truth)
+    return measure(np.vstack(best))
+
+
 def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Scores:
     """The usual metrics of the task, the loss's own, and any that were asked for."""
     model = estimator.model_
@@ -114,6 +149,10 @@ def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Sc
         found = estimator.evaluate(**given, metric=names)
         constant = Ensemble.of(loss.baseline(read.truth, read.offset))
         flat = estimator._with(replace(model, ensemble=constant)).evaluate(**given, metric=names)
+    if model.classes is None and loss.n_levels == 1:
+        guesses = loss.predictions(constant.starting_margins(len(read.truth), None, read.offset))
+        for name in filter(_NUMERIC.fullmatch, set(names) - {loss.metric}):
+            flat[name] = min(flat[name], _baseline(name, loss, read.truth, guesses))
     scores = Scores(estimator, examples, {}, {}, {}, _coverage(estimator, examples.X, read.truth))
     for name in names:
         plain = _PLAIN_NAMES.get(name, name)
