@@ -147,7 +147,9 @@ def test_formulas_stay_text_in_a_spreadsheet(shell):
     kept = ["'=name", "'=1+1", "'+cmd|' /C calc'!A0", "'-2+3", "'@SUM(A1)", "{=A1}", "'\t=1"]
     assert [row[0] for row in rows[:9]] == [*kept, "-1.5", "-"]
     assert {row[1] for row in rows[1:]} == {"'=yes", "'@no"}
+    assert shell.errors.count("'=1+1' is written with an apostrophe") == 1
     shell("predict m.slope t.parquet --keep =name -o out.xlsx")
+    assert "apostrophe" not in shell.errors
     with zipfile.ZipFile("out.xlsx") as book:
         assert b"<f" not in book.read("xl/worksheets/sheet1.xml")
     assert pl.read_excel("out.xlsx")["=name"].equals(table["=name"])

@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 import polars as pl
 
+from slopewood.cli import terminal
 from slopewood.cli.mistakes import Mistake
 from slopewood.data.streams import PARQUET_SUFFIXES
 from slopewood.formats import atomic
@@ -20,12 +21,14 @@ _SHEET_ROWS = 2**20
 _SHEET_COLUMNS = 2**14
 
 
-def _as_text(text: pl.Series) -> pl.Series:
-    """An apostrophe makes a spreadsheet take a cell as text."""
+def _as_text(text: pl.Series, guarded: list[str]) -> pl.Series:
+    """An apostrophe makes a spreadsheet take a cell as text. The first such goes in `guarded`."""
     is_formula = text.str.contains(_FORMULA)
     if not is_formula.any():
         return text
     is_formula = (is_formula & ~text.str.contains(_SIGNED_NUMBER)).fill_null(False)
+    if not guarded:
+        guarded += text.filter(is_formula).head(1).to_list()
     return ("'" + text).zip_with(is_formula, text).alias(text.name)
 
 
@@ -38,14 +41,22 @@ def _flat(column: pl.Series) -> pl.Series:
 
 
 def _write_delimited(frames: Frames, file: BinaryIO, separator: str = ",") -> None:
+    guarded: list[str] = []
     for index, frame in enumerate(frames):
         columns = [*map(_flat, frame)]
-        safe = pl.DataFrame([_as_text(own) if own.dtype == pl.String else own for own in columns])
-        lines = [safe]
+        safe = [
+            _as_text(cells, guarded) if cells.dtype == pl.String else cells for cells in columns
+        ]
+        lines = [pl.DataFrame(safe)]
         if index == 0:
-            lines.insert(0, pl.DataFrame([_as_text(pl.Series(frame.columns))]).transpose())
+            lines.insert(0, pl.DataFrame([_as_text(pl.Series(frame.columns), guarded)]).transpose())
         for part in lines:
             file.write(part.write_csv(separator=separator, include_header=False).encode())
+    if guarded:
+        terminal.tell(
+            f"Text such as {guarded[0]!r:.60} is written with an apostrophe in front, so that a "
+            "spreadsheet does not run it as a formula. Parquet, xlsx and JSON hold it unchanged."
+        )
 
 
 def _write_json(frames: Frames, file: BinaryIO) -> None:
