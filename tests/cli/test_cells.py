@@ -14,7 +14,7 @@ from slopewood import DataError
 from slopewood.cli.examples import read_training
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.roles import Inputs, Roles
-from slopewood.cli.tables import delimited
+from slopewood.cli.tables import decoding, delimited
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.reader import Reader
 
@@ -41,6 +41,16 @@ def read(tmp_path):
         (["1,234", "1,234,567", "12,34,567.5"], [1234, 1234567, 1234567.5]),
         (["1'234.5", "5-", "+2", "１２", " 3 ", "1e3"], [1234.5, -5, 2, 12, 3, 1000]),
         (["1", "-", "None", ".", "2"], [1, None, None, None, 2]),
+        (["$1,234.50", "-$2", "($3)", " $(4.00)", " $-   ", "6"], [1234.5, -2, -3, -4, 0, 6]),
+        (["1.234,50\xa0€", "-2,00 €", "- 3,00 €", " -   € "], [1234.5, -2, -3, 0]),
+        (["CHF 1'234.50", "CHF -2.00"], [1234.5, -2]),
+        (["$1,234", "$12"], [1234, 12]),
+        (["14.3%", "-0.7 %", "(2%)", "150%", "0"], [0.143, -0.007, -0.02, 1.5, 0]),
+        (["14,3 %", "5 %"], [0.143, 0.05]),
+        (["0%", "0%", "1 - 10%"], ["0%", "0%", "1 - 10%"]),
+        (["$", "$$", "$$$"], ["$", "$$", "$$$"]),
+        (["1", "#NV", "#DIV/0!", "#WERT!", "#¡REF!", "#NAME?", "#N/D"], [1, *[None] * 6]),
+        (["Oslo", "#NV", "#1", "#NYC", "#wow!"], ["Oslo", None, "#1", "#NYC", "#wow!"]),
         (["9007199254740993", "NA"], [9007199254740993, None]),
         (["01.5", "02.5"], [1.5, 2.5]),
         (["007", "7", "012"], ["007", "7", "012"]),
@@ -71,7 +81,9 @@ def test_cells_mean_what_a_person_would_say(read, cells, meaning):
         (["1.5", "2.5", "1,5"], "row 4.*decimal point"),
         (["1", "2", "3+"], "row 4.*--categories x"),
         (["unknown"] * 9 + ["1", "2"], "row 2.*nor are 8 more.*--missing unknown"),
-        (["1.5%", "2%"], "--unit %"),
+        (["1.5 kg", "2 kg"], "--unit kg"),
+        (["$1.50", "$2", "€3"], r"row 4.*not in the column's \$"),
+        (["1.5%", "2%", "3"], "row 4.*no % sign"),
         ([*map(str, range(20)), "007"], "row 22.*--categories x or --numbers x"),
         (["01/02/2024", "03/04/2024"], "--dates dmy or --dates mdy"),
         (["13/02/2024", "14/02/2024", "02/15/2024"], "row 4.*order dmy"),
@@ -92,7 +104,10 @@ def test_flags_settle_what_is_unclear(read):
     assert read(["1.234", "12"], ";", decimal="comma") == [1234, 12]
     assert read(["1.234", "12"], ";", decimal="point") == [1.234, 12]
     assert read(["01/02/2024"], dates="mdy") == [dt.datetime(2024, 1, 2)]
-    assert read(["-999", "5"], missing=["-999"]) == [None, 5]
+    assert read(["1,735", "12"], ";") == [1.735, 12]
+    assert read(["1,735", "12"], ";", decimal="point") == [1735, 12]
+    assert read(["-999", "-999.00", "5"], missing=["-999"]) == [None, None, 5]
+    assert read(["12%", "15"], unit=["%"]) == [12, 15]
     assert read(["01", "02"], inputs=Inputs(numbers=["x"])) == [1, 2]
     assert read(["1", "2", "3+"], inputs=Inputs(categories=["X"])) == ["1", "2", "3+"]
 
@@ -110,6 +125,10 @@ def test_one_stray_word_among_many_numbers_is_found(read):
         ('x,y\n1,2\n"3,4\n5,6\n', "row 3 has a quote"),
         ("x,y,x\n1,2,3\n", "columns 1 and 3 are both named 'x'"),
         ("1,2\n3,4\n", "--header 0"),
+        ("1,5;8,3;y\n1,7;5,1;n\n1,6;4,4;y\n", "row 1 holds data.*no column names"),
+        ("Ann,1.5,8\nBob,1.7,5\n", "row 1 holds data"),
+        ("id,y\n1,2,5\n2,3,5\n", "each row has 3 cells.*R's row names"),
+        ("x\ty\na\t2\t5\nb\t3\t5\n", "each row has 3 cells.*R's row names"),
         ("a,b\nx,c\nd,y\n", "--header 3"),
         ("x,y\n", "no rows"),
         ("\n\n", "empty"),
@@ -119,6 +138,49 @@ def test_a_broken_layout_is_named(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
     with pytest.raises(Mistake, match=message):
         read_training(tmp_path / "t.csv", Roles(["y"]), Inputs(), Reading())
+
+
+@pytest.mark.parametrize("wanted", [[], ["y"]])
+@pytest.mark.parametrize(
+    ("text", "names", "first"),
+    [
+        ("Survey;Class 7b;May 2026\nx;z;y\n1,5;8,3;ja\n1,7;5,1;ja\n", "x z y", (1.5, 8.3, "ja")),
+        ("Survey;;\nx;z;y\n1,735;88,287;ja\n", "x z y", (1.735, 88.287, "ja")),
+        ("x,cm;z,kg;y\n1,5;8,3;ja\n1,7;5,1;ja\n", "x,cm z,kg y", (1.5, 8.3, "ja")),
+        ("x;y\n1,5;8,3\n1,7;5,1\n", "x y", (1.5, 8.3)),
+        ("y,2019,2020\nOslo,1,2\nBern,3,4\n", "y 2019 2020", ("Oslo", 1, 2)),
+        ("y,x\nOslo,NA\nBern,3\nRome,4\n", "y x", ("Oslo", None)),
+        ("x,y\n1,0.5,ja\n2,0.7,ja\n", " x y", (1, 0.5, "ja")),
+    ],
+)
+def test_the_header_is_found_with_or_without_a_known_name(tmp_path, text, names, first, wanted):
+    (tmp_path / "t.csv").write_text(text)
+    reader = Reader(tmp_path / "t.csv", wanted, Reading())
+    assert reader.names == names.split(" ")
+    assert reader.learn(reader.read_raw(), range(len(first)), {}).row(0) == first
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_text_is_decoded_wherever_a_chunk_ends(tmp_path, monkeypatch, encoding):
+    rng = random.Random(0)
+    words = ["Zürich", "€", "m²", "°C", "½", "“x”", "Œuf", "±", "ÅÄÖ", "§", "Größe", "São"]
+    words += [] if encoding == "cp1252" else ["北京", "😀", "Łódź"]
+    for _ in range(40):
+        monkeypatch.setattr(decoding, "_CHUNK_BYTES", 2 * rng.randint(2, 40))
+        cells = ["plain"] * rng.randint(0, 20) + rng.choices(rng.sample(words, 2), k=20)
+        (tmp_path / "t.csv").write_text("\n".join(["y", *cells]), encoding)
+        found = Reader(tmp_path / "t.csv", ["y"], Reading()).read_raw()
+        assert found.frame.to_series().to_list() == cells
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["y\nZürich\n".encode() + "Zürich".encode("cp1252"), b"y\n\x81", "y\na".encode("utf-16-le")],
+)
+def test_text_that_is_in_no_one_known_encoding_is_refused(tmp_path, content):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(Mistake, match="--encoding"):
+        Reader(tmp_path / "t.csv", ["y"], Reading()).read_raw()
 
 
 def test_blocks_end_only_between_rows(tmp_path, monkeypatch):

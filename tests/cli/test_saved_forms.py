@@ -2,7 +2,6 @@
 
 import datetime as dt
 import gzip
-import re
 import unicodedata
 from pathlib import Path
 
@@ -46,6 +45,13 @@ def totals(label):
     return pl.concat([TABLE, sums], how="diagonal").write_csv()
 
 
+def with_row_names(separator):
+    """As R's write.table saves it: the header has no cell for the names."""
+    named = TABLE.select(pl.format("r{}", pl.int_range(pl.len())).alias("row"), pl.all())
+    text = named.write_csv(separator=separator, quote_style="non_numeric", null_value="NA")
+    return text.removeprefix(f'"row"{separator}')
+
+
 SAME = {
     "semicolons": TABLE.write_csv(separator=";"),
     "tabs": TABLE.write_csv(separator="\t"),
@@ -57,6 +63,10 @@ SAME = {
     "thousands spaces": respelled(";", area=spaced, change=spaced, tax=spaced, price=spaced),
     "brackets": respelled(change=lambda n: f"({-n})" if n < 0 else str(n)),
     "typeset minus": respelled(change=lambda n: str(n).replace("-", "−")),
+    "dollars": respelled(area="${:,.2f}".format, tax="${:,}".format, price="${:,.2f}".format),
+    "euros": respelled(";", area=lambda n: f"{german(n)} €", tax=lambda n: f"{german(n)} €"),
+    "percent": respelled(change=lambda n: f"{n:.0%}"),
+    **{f"R's row names, {mark!r}": with_row_names(mark) for mark in ",\t "},
     "byte-order mark": "\ufeff" + TABLE.write_csv(quote_style="always"),
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
@@ -76,7 +86,8 @@ SAME = {
     "separate accents": unicodedata.normalize("NFD", CLEAN),
     "capital flags": respelled(garden=lambda flag: str(flag).upper()),
     **{
-        word: TABLE.write_csv(null_value=word) for word in ["NA", "n/a", "#N/A", "NULL", "nan", "?"]
+        word: TABLE.write_csv(null_value=word)
+        for word in ["NA", "n/a", "#N/A", "NULL", "nan", "?", "#NV", "#DIV/0!"]
     },
     **{
         spelling: dated(spelling)
@@ -101,7 +112,6 @@ SETTLED = {
         "row 6, column 'area'",
         "--missing ask",
     ),
-    "currency": (respelled(area="${}".format), "row 2, column 'area'", "--unit '$'"),
     "unit": (respelled(area="{} m²".format), "row 2, column 'area'", "--unit m2"),
     "units row": (f"{HEADER}\n,,,m,,,,1\n{BODY}", "row 2, column 'area': 'm'", "--skip-row 2"),
     "units of the target": (
@@ -159,10 +169,17 @@ def test_a_first_row_without_inputs_may_still_be_data(shell, prices, note, price
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
-def test_another_encoding_must_be_named(shell, prices, encoding):
-    Path("t.csv").write_bytes(CLEAN.encode(encoding))
-    assert re.search(f"--encoding.*{encoding}", shell.mistake(f"predict {prices} t.csv"))
-    assert_same_as_clean(shell, prices, "t.csv", f"--encoding {encoding}")
+@pytest.mark.parametrize("form", ["euros", "tabs", "CR"])
+def test_excels_encodings_give_the_clean_result(shell, prices, encoding, form):
+    Path("t.csv").write_bytes(SAME[form].encode(encoding))
+    assert_same_as_clean(shell, prices, "t.csv")
+
+
+def test_another_encoding_must_be_named(shell, prices):
+    Path("t.csv").write_bytes(CLEAN.encode("mac-roman"))
+    shell(f"predict {prices} t.csv")
+    assert "'ZŸrich'. If that is garbled, pass --encoding" in shell.errors
+    assert_same_as_clean(shell, prices, "t.csv", "--encoding mac-roman")
 
 
 def test_gzip_and_parquet_give_the_clean_result(shell, prices):

@@ -8,7 +8,7 @@ from slopewood.cli import basic
 from slopewood.cli.mistakes import MISTAKES, Mistake, describe
 
 _TABLE_COMMANDS = ("fit", "predict", "evaluate", "explain", "check", "export")
-_EXTRA = ("typer", "rich", "polars", "fastexcel", "xlsxwriter", "matplotlib")
+_EXTRA = ("typer", "rich", "polars", "fastexcel", "xlsxwriter", "matplotlib", "charset_normalizer")
 _INSTALL = 'pip install ".[cli]"'
 
 

@@ -2,20 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from slopewood.cli.files import find_inputs, input_names
+from slopewood.cli.files import find_inputs, input_names, open_table
 from slopewood.cli.mistakes import Mistake, in_rows
 from slopewood.cli.roles import Inputs, Roles
-from slopewood.cli.tables import totals
 from slopewood.cli.tables.cells import Batch, present
 from slopewood.cli.tables.options import Reading
-from slopewood.cli.tables.reader import Reader
+from slopewood.cli.tables.reader import Reader, Trained
 from slopewood.data.streams import Stream
 from slopewood.model.model import Model
 from slopewood.model.schema import PLAIN, Column, Kind
@@ -54,6 +53,7 @@ class Examples:
     roles: Names
     notes: list[str]
     stream: Stream | None = None
+    reading: Mapping[str, Any] = field(default_factory=dict)  # for `Model.reading`
 
     def __len__(self) -> int:
         return self.frame.height
@@ -188,22 +188,6 @@ def _forced_kinds(reader: Reader, inputs: Inputs, groups: list[int]) -> dict[int
     )
 
 
-def _learn_columns(
-    reader: Reader, raw: Batch, forced: Mapping[int, Kind], positions: list[int]
-) -> pl.DataFrame:
-    frame = pl.DataFrame(
-        {
-            reader.names[i]: reader.meanings.learn(reader.cells(raw, i), forced.get(i))
-            for i in positions
-        }
-    )
-    if not reader.is_typed:
-        sums = totals.Sums()
-        sums.add(frame)
-        sums.check(frame, raw.rows[-1])
-    return frame
-
-
 def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> Examples:
     """Read a table whole, and decide what each column holds."""
     named = [name for names in roles.by_role().values() for name in names]
@@ -222,19 +206,22 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
     stream = None
     with reader.naming_file():
         if reader.lazy is None:
-            frame = _learn_columns(reader, raw, forced, positions)
+            frame = reader.learn(raw, positions, forced)
         else:
             frame, stream = _learn_stream(reader, forced, positions, with_roles)
     rows = raw.rows if stream is None else RowNumbers(len(stream))
     by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
-    examples = Examples(path, frame, rows, names, by_role, reader.notes() + notes, stream)
+    remembered = reader.meanings.conventions().to_json()
+    examples = Examples(
+        path, frame, rows, names, by_role, reader.notes() + notes, stream, remembered
+    )
     return _labelled(examples, roles.drop_unlabelled)
 
 
 def read_for(model: Model, path: Path, roles: Names, reading: Reading, may_drop: bool) -> Examples:
     """Read a table whole, as a model's training table was read."""
     inputs = input_names(model.schema)
-    reader = Reader(path, [*inputs, *(name for own in roles.values() for name in own)], reading)
+    reader = open_table(path, model, [name for names in roles.values() for name in names], reading)
     found = _find_roles(reader, roles)
     columns = find_inputs(reader, model.schema, [i for own in found.values() for i in own])
     kinds = {"group": Column(Kind.CATEGORIES)}
@@ -242,9 +229,9 @@ def read_for(model: Model, path: Path, roles: Names, reading: Reading, may_drop:
         kinds["target"] = Column(Kind.CATEGORIES, tuple(model.classes.tolist()))
     for role, names in roles.items():
         for name, position in zip(names, found[role], strict=True):
-            if role == "target" and any(position == own for own, _ in columns.values()):
+            if role == "target" and any(position == used.position for used in columns.values()):
                 raise Mistake(f"the target {name!r} is one of the model's inputs.")
-            columns.setdefault(name, (position, kinds.get(role, PLAIN)))
+            columns.setdefault(name, Trained(position, kinds.get(role, PLAIN)))
     whole = reader.read(columns)
     return _labelled(
         Examples(path, whole.frame, whole.rows, inputs, roles, reader.notes()), may_drop

@@ -9,7 +9,7 @@ from slopewood.cli import terminal
 from slopewood.cli.files import check_outputs, load_model
 from slopewood.cli.mistakes import Mistake, in_rows
 from slopewood.cli.streaming import Job, OpenJob
-from slopewood.cli.tables.options import Reading
+from slopewood.cli.tables.options import Conventions, Reading
 from slopewood.errors import ModelFileError, ParameterError
 from slopewood.formats.export import choose_format
 
@@ -25,6 +25,15 @@ def _naming_flags() -> Iterator[None]:
     except ModuleNotFoundError as error:  # each format's library is optional
         package = ".[onnx]" if "onnx" in str(error.name) else error.name
         raise Mistake(f'this export needs {error.name}: pip install "{package}"') from None
+
+
+def _input_notes(trained: Conventions) -> Iterator[str]:
+    """An export takes values, not cells, so its user must do what the reader did."""
+    if trained.missing:
+        words = ", ".join(map(repr, trained.missing))
+        yield f"Training took {words} as missing; give the export missing values in their place."
+    if percents := [name for name, symbol in trained.symbols.items() if symbol == "%"]:
+        yield f"Give the export fractions for {', '.join(map(repr, percents))}: 0.12 for 12%."
 
 
 def run(
@@ -46,20 +55,23 @@ def run(
     if verify is None:
         if reading != Reading():
             raise Mistake("the flags for reading a table need --verify.")
+        estimator = load_model(model, None)
         with _naming_flags():
-            load_model(model, None).export(output, format)
+            estimator.export(output, format)
         summary = f"Wrote {output}"
     else:
         opened = OpenJob(Job(model, verify, None, [], None, reading))
+        estimator = opened.estimator
         whole = opened.whole()
         with _naming_flags(), in_rows(verify, whole.rows):
-            worst = opened.estimator.export(output, format, whole.frame, connection)
+            worst = estimator.export(output, format, whole.frame, connection)
         opened.conclude()
         result |= {"verified_rows": len(whole.rows), "largest_error": worst}
         summary = (
             f"Wrote {output}. On {len(whole.rows):,} rows, its largest error is {worst:.1e} of the "
             "margins' spread."
         )
+    terminal.tell(*_input_notes(Conventions.from_json(estimator.model_.reading)))
     if as_json:
         terminal.show_json(result)
     else:

@@ -5,10 +5,14 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import slopewood as sw
 from slopewood.cli.mistakes import Mistake
-from slopewood.cli.tables.reader import Reader
-from slopewood.model.schema import Column, Schema
+from slopewood.cli.tables.options import Conventions, Reading
+from slopewood.cli.tables.reader import Reader, Trained
+from slopewood.model.model import Model
+from slopewood.model.schema import Schema
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
@@ -32,7 +36,12 @@ def load_model(path: Path, n_jobs: int | None) -> Any:
     """A fitted estimator."""
     if n_jobs == 0:
         raise Mistake("--n-jobs must not be 0.")
-    return sw.load(path).set_params(n_jobs=n_jobs)
+    estimator = sw.load(path).set_params(n_jobs=n_jobs)
+    try:
+        Conventions.from_json(estimator.model_.reading)
+    except Mistake as mistake:
+        raise Mistake(f"cannot load {path}: {mistake}") from None
+    return estimator
 
 
 def has_intervals(estimator: Any) -> bool:
@@ -45,9 +54,21 @@ def input_names(schema: Schema) -> list[str]:
     return [schema.name(index) for index in range(schema.n_columns)]
 
 
-def find_inputs(
-    reader: Reader, schema: Schema, others: Collection[int] = ()
-) -> dict[str, tuple[int, Column]]:
+def open_table(path: Path, model: Model, further: Sequence[str], reading: Reading) -> Reader:
+    """A table with a model's columns and some `further` ones, to be read as in training."""
+    reading = reading.following(Conventions.from_json(model.reading))
+    return Reader(path, [*input_names(model.schema), *further], reading)
+
+
+def _largest_sizes(schema: Schema) -> dict[int, float]:
+    if schema.profile is None:
+        return {}
+    spans = schema.profile.spans
+    sizes = np.nan_to_num(np.maximum(np.abs(spans["low"]), np.abs(spans["high"])))
+    return dict(zip(spans["column"].tolist(), sizes.tolist(), strict=True))
+
+
+def find_inputs(reader: Reader, schema: Schema, others: Collection[int] = ()) -> dict[str, Trained]:
     """Where a model's columns are. Those without names are the ones that have no other role."""
     names = input_names(schema)
     if schema.names or set(names) <= set(reader.names):
@@ -59,4 +80,8 @@ def find_inputs(
                 f"the model's {len(names)} columns have no names, so the table must have just "
                 f"those, in order, and any that a flag names; it has {len(positions)}."
             )
-    return {name: (positions[i], schema.column(i)) for i, name in enumerate(names)}
+    sizes = _largest_sizes(schema)
+    return {
+        name: Trained(positions[i], schema.column(i), sizes.get(i, 0.0))
+        for i, name in enumerate(names)
+    }

@@ -121,7 +121,7 @@ def _fit(estimator: Any, examples: Examples, client: Any, time_share: float, is_
         given = cluster.arguments_on(client, examples) if client else examples.arguments()
         # A plain fit has no use for groups, which then only keep the trial's rows apart.
         fitted.fit(**given | ({} if estimator._uses_group(False) else {"group": None}))
-    fitted.model_ = replace(fitted.model_, roles=examples.roles)
+    fitted.model_ = replace(fitted.model_, roles=examples.roles, reading=examples.reading)
     return fitted
 
 
@@ -164,6 +164,7 @@ def _plan(
     tested = None
     if request.test:
         may_drop = request.roles.drop_unlabelled
+        blank = replace(blank, reading=examples.reading)
         tested = read_for(blank, request.test, examples.roles, request.reading, may_drop)
     return blank.schema, is_held, tested
 

@@ -40,7 +40,8 @@ class Group:
     @classmethod
     def of(cls, kind: Any, section: str) -> "Group":
         """The flags of a dataclass's fields."""
-        return cls([_from_field(declared, section) for declared in fields(kind)], kind)
+        flags = [_from_field(declared, section) for declared in fields(kind) if declared.metadata]
+        return cls(flags, kind)
 
 
 def _from_field(declared: Field[Any], section: str) -> inspect.Parameter:

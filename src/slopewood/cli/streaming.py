@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import polars as pl
 
 from slopewood.cli import terminal
-from slopewood.cli.files import check_outputs, find_inputs, input_names, load_model
+from slopewood.cli.files import check_outputs, find_inputs, load_model, open_table
 from slopewood.cli.mistakes import Mistake, in_rows
 from slopewood.cli.tables.cells import Batch
 from slopewood.cli.tables.options import Reading
-from slopewood.cli.tables.reader import Converted, Reader
+from slopewood.cli.tables.reader import Converted
 
 Item = TypeVar("Item")
 Compute = Callable[[pl.DataFrame], Mapping[str, Any]]  # from inputs to the output's columns
@@ -49,7 +49,7 @@ class OpenJob:
         self._job = job
         self.estimator = load_model(job.model, job.n_jobs)
         schema = self.estimator.model_.schema
-        self._reader = Reader(job.table, [*input_names(schema), *job.keep], job.reading)
+        self._reader = open_table(job.table, self.estimator.model_, job.keep, job.reading)
         self._kept = self._reader.find([*dict.fromkeys(job.keep)], "given to --keep")
         self._inputs = find_inputs(self._reader, schema, self._kept)
         self.n_rows = 0

@@ -1,18 +1,21 @@
 """Cells as a file holds them, with what is needed to point at one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from shlex import quote
 
 import numpy as np
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
+from slopewood.cli.tables.options import Reading
 from slopewood.data.streams import Stream
 
 MISSING = ("", "?", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n")
 # These can be categories in their own right, but never numbers or dates.
 MISSING_UNLESS_TEXT = ("none", "nil", "missing", "(null)", "-nan", ".", "-", "--", "–", "—")
+# Excel's errors in any language, such as #DIV/0! and #WERT!, and its other names for #N/A.
+_ERROR = r"^#(?:[¡¿]?[\p{Lu}/_]+0?[!?]|N/[BD]|NV|I/T|YOK|HIÁNYZIK|NENÍ_K_DISPOZICI|Н/Д|Δ/Υ)$"
 _FEW_STRAYS = 3
 
 
@@ -75,6 +78,7 @@ class Sheet:
     separator: str | None = None
     is_typed: bool = False  # whether the format itself says what each column holds
     stream: Stream | None = None  # the same rows, if training is not to hold them all
+    notes: list[str] = field(default_factory=list)  # which may grow as the batches are read
 
 
 def sampled(n_rows: int, most: int) -> pl.Series:
@@ -88,8 +92,19 @@ def present(values: pl.Series) -> pl.Series:
     return values.is_not_nan().fill_null(False) if values.dtype.is_float() else values.is_not_null()
 
 
-def tidy(text: pl.Series, missing: Sequence[str]) -> pl.Series:
+def is_error(plain: pl.Series, reading: Reading) -> pl.Series:
+    """Which cells hold a spreadsheet's error. In a workbook these are missing too."""
+    return plain.str.contains(_ERROR) & (not reading.trained.is_version_1)
+
+
+def normalised(text: pl.Series) -> pl.Series:
+    """Text in plain characters, without spaces around it."""
+    return text.str.normalize("NFKC").str.strip_chars()
+
+
+def tidy(text: pl.Series, reading: Reading) -> pl.Series:
     """Cells that should be numbers or dates, in plain characters, and null if they are missing."""
-    plain = text.str.normalize("NFKC").str.strip_chars()
-    spellings = [*MISSING, *MISSING_UNLESS_TEXT, *(word.strip().lower() for word in missing)]
-    return plain.set(plain.str.to_lowercase().is_in(spellings).fill_null(False), None)
+    plain = normalised(text)
+    words = [*MISSING, *MISSING_UNLESS_TEXT, *(word.strip().lower() for word in reading.missing)]
+    is_missing = plain.str.to_lowercase().is_in(words) | is_error(plain, reading)
+    return plain.set(is_missing.fill_null(False), None)

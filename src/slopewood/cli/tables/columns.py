@@ -1,6 +1,7 @@
 """What a column means: decided from its cells in training, and by the model afterwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from shlex import quote
 
@@ -16,8 +17,16 @@ from slopewood.cli.tables.dates import (
     usual_order,
 )
 from slopewood.cli.tables.labels import Labels, learn_labels
-from slopewood.cli.tables.numbers import QUANTITY, Marks, Numbers, is_number, tidy_numbers
-from slopewood.cli.tables.options import Reading
+from slopewood.cli.tables.numbers import (
+    QUANTITY,
+    Marks,
+    Numbers,
+    is_number,
+    tidy_numbers,
+    without_sentinels,
+)
+from slopewood.cli.tables.options import Conventions, Reading
+from slopewood.cli.tables.symbols import Scale
 from slopewood.model.schema import Column, Kind
 
 Convert = Callable[[Cells], pl.Series]
@@ -36,10 +45,13 @@ def _is_mostly(sample: pl.Series, test: Callable[[pl.Series], pl.Series]) -> boo
     return 2 * test(sample).sum() >= len(sample) or 2 * test(distinct).sum() > len(distinct)
 
 
-def _holds_numbers(plain: pl.Series) -> bool:
+def _holds_numbers(text: pl.Series, plain: pl.Series) -> bool:
+    """Judge a sample of cells, which are `plain` once they are tidied as numbers."""
+    is_varied = plain.n_unique() > _FEW_QUANTITIES or text.str.contains(r"\d[.,]\d|[$€£¥]").any()
+    if not is_varied and text.str.contains("%").any():
+        return is_number(plain).all()  # "0%" may be one of a few bands, beside "1 - 10%"
     if _is_mostly(plain, is_number):
         return True
-    is_varied = plain.n_unique() > _FEW_QUANTITIES or plain.str.contains(r"\d[.,]\d|[$€£¥]").any()
     return is_varied and _is_mostly(plain, lambda own: is_number(own) | own.str.contains(QUANTITY))
 
 
@@ -47,7 +59,13 @@ class Meanings:
     """Reads the columns of one file, whose first rows show its decimal mark and date order."""
 
     def __init__(self, sheet: Sheet, first: Batch, reading: Reading) -> None:
+        if sheet.separator != reading.trained.separator:
+            # Another kind of file may come from a program with other habits.
+            reading = replace(reading, trained=replace(reading.trained, decimal=None, dates=None))
         self._reading = reading
+        self._separator = sheet.separator
+        self._scales: dict[str, Scale] = {}
+        self._dates: list[Dates] = []
         self._is_typed = sheet.is_typed
         self.notes: list[str] = []
         text = first.frame.select(pl.selectors.string())
@@ -58,11 +76,26 @@ class Meanings:
         plain = tidy_numbers(cells["value"], reading)
         judged = cells.with_columns(plain=plain, is_number=is_number(plain))
         numbers = judged.filter(pl.col("is_number").mean().over("variable") > 0.9)["plain"]
-        self._marks = Marks.of(numbers, sheet, reading.decimal)
+        self._marks = Marks.of(numbers, sheet, reading)
         self._order = usual_order(tidy_dates(cells["value"], reading), reading.dates)
 
-    def as_trained(self, column: Column, stored: pl.DataType) -> Convert:
-        """The reader for a column that a model knows."""
+    def conventions(self) -> Conventions:
+        """What a model should remember, once its columns have been learned."""
+        reading = self._reading
+        orders = {dates.order for dates in self._dates} - {None}
+        return Conventions(
+            reading.missing,
+            reading.unit,
+            reading.keep_totals,
+            {name: scale.symbol for name, scale in self._scales.items() if scale.symbol},
+            self._separator,
+            self._marks.settled,
+            orders.pop() if len(orders) == 1 else None,
+            reading.encoding,
+        )
+
+    def as_trained(self, name: str, column: Column, stored: pl.DataType, size: float) -> Convert:
+        """The reader for a column that a model knows. `size` is its largest in training, or 0."""
         if column.kind is Kind.NOTHING:
             return lambda cells: pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
         is_numbered = column.categories and not any(isinstance(c, str) for c in column.categories)
@@ -71,17 +104,24 @@ class Meanings:
         if stored not in (pl.String, pl.Categorical, pl.Enum):
             return self._as_stored
         if column.kind in (Kind.DATES, Kind.ZONED_DATES):
-            return Dates(self._reading, self._order)
+            return Dates(self._reading, self._order, self.notes)
         if column.kind is Kind.DURATIONS:
             return partial(read_durations, reading=self._reading)
-        return Numbers(self._reading, self._marks)
+        reading = self._reading
+        if (symbol := reading.trained.symbols.get(name)) == "%":
+            # The model knows these as fractions, whatever --unit says for other columns.
+            reading = replace(reading, unit=[unit for unit in reading.unit if unit != "%"])
+        return Numbers(reading, self._marks, Scale(symbol, size), self.notes)
+
+    def _learn_numbers(self, cells: Cells, remedies: Sequence[str] = ()) -> pl.Series:
+        scale = self._scales[cells.name] = Scale()
+        return Numbers(self._reading, self._marks, scale, self.notes, remedies)(cells)
 
     def _as_stored(self, cells: Cells) -> pl.Series:
         values = cells.values
         if not (self._reading.missing and values.dtype.is_numeric()):
             return values
-        sentinels = pl.Series(self._reading.missing).cast(values.dtype, strict=False).drop_nulls()
-        return values.set(values.is_in(sentinels.implode()).fill_null(False), None)
+        return without_sentinels(values, self._reading)
 
     def learn(self, cells: Cells, forced: Kind | None = None) -> pl.Series:
         """A whole training column."""
@@ -89,8 +129,7 @@ class Meanings:
         if forced is Kind.CATEGORIES:
             return learn_labels(cells.values.cast(pl.String), self._reading)
         if forced is Kind.NUMBERS:
-            as_text = cells.holding(cells.values.cast(pl.String))
-            return Numbers(self._reading, self._marks)(as_text)
+            return self._learn_numbers(cells.holding(cells.values.cast(pl.String)))
         if cells.values.dtype in (pl.Categorical, pl.Enum):
             return self._as_labels(cells.holding(cells.values.cast(pl.String)))
         if cells.values.dtype != pl.String:
@@ -99,7 +138,7 @@ class Meanings:
         # Most columns are plain numbers, which are quick to recognise.
         if len(sample) and not sample.cast(pl.Float64, strict=False).fill_nan(None).has_nulls():
             if not self._holds_codes(cells, sample, remedies[0]):
-                return Numbers(self._reading, self._marks, remedies)(cells)
+                return self._learn_numbers(cells, remedies)
             return self._as_labels(cells)
         return self._learn_text(cells, remedies)
 
@@ -107,16 +146,16 @@ class Meanings:
         plain = self._present(cells.values)
         if plain.is_empty():
             return pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
-        numbers = Numbers(self._reading, self._marks, remedies)
         if self._is_flag(plain) and self._is_flag(cells.values.unique()):
-            return numbers(cells).cast(pl.Boolean)
+            return self._learn_numbers(cells, remedies).cast(pl.Boolean)
         if _is_mostly(tidy_dates(plain, self._reading), lambda own: own.str.contains(DATE)):
-            return Dates(self._reading, self._order, remedies)(cells)
+            self._dates.append(Dates(self._reading, self._order, self.notes, remedies))
+            return self._dates[-1](cells)
         if _is_mostly(plain, lambda own: own.str.contains(DURATION)):
             return read_durations(cells, self._reading, remedies)
-        plain = tidy_numbers(plain, self._reading).fill_null("")
-        if _holds_numbers(plain) and not self._holds_codes(cells, plain, remedies[0]):
-            return numbers(cells)
+        numbers = tidy_numbers(plain, self._reading).fill_null("")
+        if _holds_numbers(plain, numbers) and not self._holds_codes(cells, numbers, remedies[0]):
+            return self._learn_numbers(cells, remedies)
         return self._as_labels(cells)
 
     def _as_labels(self, cells: Cells) -> pl.Series:
@@ -125,14 +164,14 @@ class Meanings:
         return cells.values if is_exact else learn_labels(cells.values, self._reading)
 
     def _is_flag(self, text: pl.Series) -> bool:
-        return tidy(text, self._reading.missing).str.contains("^(?i:true|false)$").all()
+        return tidy(text, self._reading).str.contains("^(?i:true|false)$").all()
 
     def _present(self, text: pl.Series) -> pl.Series:
         """A sample of the cells that are not missing."""
         sample = _sample(text.drop_nulls())
-        plain = tidy(sample, self._reading.missing).drop_nulls()
+        plain = tidy(sample, self._reading).drop_nulls()
         if len(plain) < len(sample) // 10 + 1:
-            plain = _sample(tidy(text, self._reading.missing).drop_nulls())
+            plain = _sample(tidy(text, self._reading).drop_nulls())
         return plain
 
     def _holds_codes(self, cells: Cells, plain: pl.Series, remedy: str) -> bool:
@@ -147,7 +186,7 @@ class Meanings:
             if not is_usual and plain.str.len_chars().n_unique() > 1:
                 raise padded.mistake(f"could be a code or a number. Pass {remedy} or {instead}.")
             reason = f"has codes such as {padded.values[0].strip()}"
-        elif self._is_typed and is_number(plain).any():
+        elif self._is_typed and is_number(self._present(cells.values)).any():
             reason = "is stored as text"
         else:
             return False

@@ -37,7 +37,7 @@ _UNSURE_YEARS = (2050, 2069)  # two digits that Excel and POSIX put in different
 
 def tidy_dates(text: pl.Series, reading: Reading) -> pl.Series:
     """Without the names of weekdays, ordinal endings and other variations."""
-    plain = tidy(text, reading.missing)
+    plain = tidy(text, reading)
     plain = plain.str.replace(r"^(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? ", "")
     plain = plain.str.replace(r"(\d)(?:st|nd|rd|th)\b", "$1").str.replace(r"\bSept\b", "Sep")
     return plain.str.replace(r" ?(?:UTC|GMT)$", "Z")
@@ -94,11 +94,14 @@ def usual_order(sample: pl.Series, given: str | None) -> str | None:
 class Dates:
     """Reads one column's batches, which may mix spellings but not orders of day and month."""
 
-    def __init__(self, reading: Reading, usual: str | None, remedies: Sequence[str] = ()) -> None:
+    def __init__(
+        self, reading: Reading, usual: str | None, notes: list[str], remedies: Sequence[str] = ()
+    ) -> None:
         self._reading = reading
         self._usual = usual
+        self._notes = notes
         self._remedies = remedies
-        self._order = reading.dates
+        self.order = reading.dates
         self._formats: list[str] = []
         self._is_zoned = False
 
@@ -125,9 +128,9 @@ class Dates:
         times = pl.repeat(None, len(cells.rows), dtype=pl.Datetime("us"), eager=True)
         while (is_left := times.is_null() & plain.values.is_not_null()).any():
             left = plain.where(is_left)
-            if self._order is None and re.match(_ANY_ORDER, left.values[0]):
-                self._order = self._settle_order(left)
-            spelling = _format_of(left.values[0], self._order or "dmy")
+            if self.order is None and re.match(_ANY_ORDER, left.values[0]):
+                self.order = self._settle_order(left)
+            spelling = _format_of(left.values[0], self.order or "dmy")
             found = None if spelling is None else self._parse(left, spelling)
             if spelling is None or found is None or found[0] is None:
                 raise self._stray(cells.where(is_left), left.values)
@@ -143,7 +146,7 @@ class Dates:
         if re.fullmatch(r"\d{5}(\.\d+)?", plain[0]):
             return cells.mistake("is a number. If it is a spreadsheet's date, format it as a date.")
         if re.match(DATE, plain[0]):
-            order = f" in the order {self._order}" if self._order else ""
+            order = f" in the order {self.order}" if self.order else ""
             return cells.where(plain == plain[0]).stray(f"a real date{order}", self._remedies)
         return cells.where(~plain.str.contains(DATE)).stray("a date", self._remedies)
 
@@ -153,13 +156,19 @@ class Dates:
             return orders[0]
         if self._usual in orders:
             return self._usual
+        if (trained := self._reading.trained.dates) in orders:
+            self._notes.append(
+                f"Dates such as {cells.values[0]} in column {cells.name!r} are read as {trained}, "
+                "as in training; --dates chooses another order."
+            )
+            return trained
         flags = " or ".join(f"--dates {order}" for order in orders)
         raise cells.mistake(f"could be more than one date. Pass {flags}.")
 
 
 def read_durations(cells: Cells, reading: Reading, remedies: Sequence[str] = ()) -> pl.Series:
     """Hours, minutes and perhaps seconds: a time of day, or a length of time."""
-    plain = tidy(cells.values, reading.missing)
+    plain = tidy(cells.values, reading)
     days, hours, minutes, seconds, half = plain.str.extract_groups(DURATION).struct.unnest()
     if (is_stray := hours.is_null() & plain.is_not_null()).any():
         raise cells.where(is_stray).stray("a time such as 13:05 or 13:05:30", remedies)

@@ -4,6 +4,7 @@ import codecs
 import csv
 import gzip
 import io
+import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -16,11 +17,13 @@ import polars as pl
 
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.tables.cells import Batch, Sheet
+from slopewood.cli.tables.decoding import Utf8File
 from slopewood.cli.tables.headers import Rows, count_names, find_header, head_of
-from slopewood.cli.tables.options import Reading
+from slopewood.cli.tables.options import Reading, is_encoding, is_separator
 
 BLOCK_BYTES = 3 * 2**20
 MOST_ROW_BYTES = 2**24
+_PEEK_BYTES = 2**16
 _COLUMNS_PER_BLOCK = 100
 _MOST_JOINED_BLOCKS = 4
 _SEPARATORS = "\t;,|"  # a tie goes to the first, as commas are also found in numbers and names
@@ -35,13 +38,14 @@ def _as_bytes(part: str | bytes) -> bytes:
     return part.encode() if isinstance(part, str) else part
 
 
-def _blocks(path: Path, encoding: str | None) -> Iterator[bytes]:
+def _blocks(path: Path, reading: Reading, notes: list[str]) -> Iterator[bytes]:
     """Whole rows, in UTF-8."""
     file: Any
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+        file = io.BufferedReader(Utf8File(file, reading, notes), _PEEK_BYTES)
         start = file.peek(1)
-        if encoding or (b"\r" in start and b"\n" not in start):
-            file = io.TextIOWrapper(file, encoding or "utf-8")
+        if b"\r" in start and b"\n" not in start:
+            file = io.TextIOWrapper(file, "utf-8")
         while most := _as_bytes(file.read(BLOCK_BYTES)):
             parts = [most]
             n_quotes = _count(most, '"')
@@ -68,10 +72,10 @@ def _head(block: bytes, separator: str) -> Rows:
     return head_of(_records(block, separator, is_strict=False))
 
 
-def _choose_separator(block: bytes, wanted: Collection[str], given: str | None) -> str:
-    if given is not None:
+def _choose_separator(block: bytes, wanted: Collection[str], reading: Reading) -> str:
+    if (given := reading.separator) is not None:
         separator = {"tab": "\t", "\\t": "\t"}.get(given, given)
-        if len(separator) != 1 or not separator.isascii() or separator in '"\r\n':
+        if not is_separator(separator):
             raise Mistake(f"--separator must be one character, or tab; got {given!r}.")
         return separator
 
@@ -80,10 +84,36 @@ def _choose_separator(block: bytes, wanted: Collection[str], given: str | None) 
         widths = Counter(len(row) for row in rows if len(row) > 1)
         return max(count_names(rows, wanted), default=0), max(widths.values(), default=0)
 
-    merits = {
-        separator: merit(separator) for separator in _SEPARATORS if separator.encode() in block
-    }
-    return max(merits, key=merits.__getitem__, default=",")
+    merits = {mark: merit(mark) for mark in _SEPARATORS if mark.encode() in block}
+    best = max(merits, key=merits.__getitem__, default=",")
+    n_names, n_rows = merits.get(best) or merit(best)
+    # R's default is a space, which is also found in text, so it must do better on both counts.
+    for mark in filter(None, (reading.trained.separator, " ") if n_names < len(wanted) else ()):
+        n_found, n_alike = merit(mark)
+        if n_found > n_names and n_alike > max(n_rows, 1):
+            return mark
+    return best
+
+
+def _has_row_names(names: list[str], rows: Rows, first_line: bytes, first_row: int) -> bool:
+    """Whether each row begins with a name that has no heading, as R's write.table makes it."""
+    rows = [row for row in rows if row]
+    if not rows or not all(len(row) == len(names) + 1 and row[-1].strip() for row in rows):
+        return False
+    firsts = [row[0] for row in rows]
+    is_counted = firsts == [str(number + 1) for number in range(len(rows))]
+    # A header that lacks its last name looks the same, where the first column is an identifier.
+    is_identifier = re.search(r"(?i:(?:^|[\W_])(?:id|no|nr|row|index))$|[a-z]I[Dd]$", names[0])
+    is_quoted = first_line.startswith(b'"') and len({*firsts}) == len(firsts)
+    if is_quoted or (is_counted and not is_identifier):
+        return True
+    if len(rows) > 1:
+        raise Mistake(
+            f"from row {first_row} on, each row has {len(names) + 1} cells, but the header has "
+            f"{len(names)}. Add the name that it lacks, such as one for R's row names in front, or "
+            "put quotes around any cell that holds the separator."
+        )
+    return False
 
 
 class _Parser:
@@ -155,18 +185,26 @@ class _Parser:
             )
 
 
-def _read(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Any]:
+def _read(path: Path, wanted: Collection[str], reading: Reading, notes: list[str]) -> Iterator[Any]:
     """The names and the separator, and then the batches."""
     try:
-        blocks = _blocks(path, reading.encoding)
+        blocks = _blocks(path, reading, notes)
         first = next(blocks, b"").removeprefix(codecs.BOM_UTF8)
-        separator = _choose_separator(first, wanted, reading.separator)
-        n_above, names = find_header(_head(first, separator), wanted, reading.header)
-        yield names, separator
+        if b"\0" in first[:2]:  # UTF-16 without its byte-order mark
+            raise UnicodeError
+        separator = _choose_separator(first, wanted, reading)
+        head = _head(first, separator)
+        n_above, names = find_header(head, wanted, reading.header)
         above = _records(first, separator, is_strict=False)
         for _ in range(n_above):
             next(above)
         start = sum(map(len, first.splitlines(keepends=True)[: above.line_num]))
+        if _has_row_names(names, head[n_above:], first[start : start + 1], n_above + 1):
+            notes.append(
+                "The header is one cell short, so each row's first cell is taken as its name."
+            )
+            names = ["", *names]
+        yield names, separator
         parser = _Parser(separator, names, reading)
         row = n_above + 1
         # Each batch costs time for each column, so a wide table's batches are larger.
@@ -177,8 +215,9 @@ def _read(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Any
             row += len(batch.rows)
     except UnicodeError:
         raise Mistake(
-            f"the file is not {reading.encoding or 'UTF-8'} text. Save it as UTF-8, or pass "
-            "--encoding, such as cp1252 (Excel's CSV) or utf-16 (its Unicode text)."
+            f"the file is not {reading.encoding or 'UTF-8, UTF-16 or Windows-1252'} text "
+            "throughout. Save it as UTF-8, or pass --encoding with its name, such as cp1250 or "
+            "utf-16-le."
         ) from None
     except (csv.Error, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise Mistake(f"the file is damaged ({error}).") from None
@@ -186,10 +225,9 @@ def _read(path: Path, wanted: Collection[str], reading: Reading) -> Iterator[Any
 
 def open_delimited(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
     """Find the separator and the header. The file is read once, so it may be a pipe."""
-    try:
-        "".encode(reading.encoding or "utf-8")
-    except LookupError:
-        raise Mistake(f"--encoding {reading.encoding!r} is not a known encoding.") from None
-    batches = _read(path, wanted, reading)
+    if not is_encoding(reading.encoding or "utf-8"):
+        raise Mistake(f"--encoding {reading.encoding!r} is not a known encoding.")
+    notes: list[str] = []
+    batches = _read(path, wanted, reading, notes)
     names, separator = next(batches)
-    return Sheet(names, batches, separator)
+    return Sheet(names, batches, separator, notes=notes)

@@ -3,13 +3,15 @@
 import difflib
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
 from slopewood.cli.mistakes import Mistake
+from slopewood.cli.tables.cells import MISSING, MISSING_UNLESS_TEXT
 
 _HEAD_ROWS = 100
 _HEAD_CELLS = 20_000
+_NUMBER = re.compile(r"[-+(−$€£¥ ]*[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?[)%€ ]*")
 Rows = Sequence[Sequence[str]]
 
 
@@ -55,7 +57,10 @@ def find_header(rows: Rows, wanted: Collection[str], given: int | None) -> tuple
         index = next(
             i for i, n_cells in enumerate(filled) if n_cells >= max(filled) - 1 and n_cells
         )
-        _refuse_numbers(rows[index], index + 1)
+        _refuse_data(rows, index, is_named=False)
+        # A title may be as full as the names, which then stand between it and the numbers.
+        while filled[index + 1 : index + 2] >= [filled[index]] and _heads_numbers(rows, index + 1):
+            index += 1
         return index + 1, list(rows[index])
     index = max(range(len(rows)), key=lambda i: (counts[i] > max(counts) / 2, filled[i] > 1, -i))
     # A line of export details, such as "Target, price", may have a wanted name too.
@@ -63,7 +68,10 @@ def find_header(rows: Rows, wanted: Collection[str], given: int | None) -> tuple
     fullest = max(rivals, key=filled.__getitem__)
     if filled[fullest] > filled[index] + 1:
         index = fullest
-    if counts[index] == 1 < filled[index] <= max(filled[:index], default=0):
+    if counts[index] == 1:
+        _refuse_data(rows, index, is_named=True)
+    is_rivalled = counts[index] == 1 < filled[index] <= max(filled[:index], default=0)
+    if is_rivalled and not _heads_numbers(rows, index):
         raise Mistake(
             f"row {index + 1} seems to hold the column names, but a row above it is as full. Pass "
             f"--header {index + 1} if it does, or else check the name of the column."
@@ -71,13 +79,45 @@ def find_header(rows: Rows, wanted: Collection[str], given: int | None) -> tuple
     return index + 1, list(rows[index])
 
 
-def _refuse_numbers(row: Sequence[str], number: int) -> None:
-    cells = [cell.strip() for cell in row if cell.strip()]
-    is_positions = cells == [str(position) for position in range(len(cells))]
-    if not is_positions and all(re.fullmatch(r"[-+.,\d]+(e[-+]?\d+)?", cell) for cell in cells):
+def _columns_below(rows: Rows, index: int) -> Iterator[tuple[str, list[str]]]:
+    """Each filled cell of a row, with the filled cells below it."""
+    gaps = {*MISSING, *MISSING_UNLESS_TEXT}
+    for position, cell in enumerate(rows[index]):
+        below = (row[position].strip() for row in rows[index + 1 :] if position < len(row))
+        if cell.strip().lower() not in gaps:
+            yield cell.strip(), [other for other in below if other.lower() not in gaps]
+
+
+def _are_numbers(cells: Sequence[str]) -> bool:
+    return 2 * sum(bool(_NUMBER.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def _heads_numbers(rows: Rows, index: int) -> bool:
+    """Whether a row has only words, which do not recur, and some of them above numbers."""
+    columns = [*_columns_below(rows, index)]
+    names = {name for name, below in columns if not (_NUMBER.fullmatch(name) or name in below)}
+    has_numbers = any(_are_numbers(below) for _, below in columns)
+    return has_numbers and len(names) == _n_filled(rows[index])
+
+
+def _refuse_data(rows: Rows, index: int, is_named: bool) -> None:
+    """Refuse a header that is like the rows below. `is_named` is whether it has a wanted name."""
+    columns = [*_columns_below(rows, index)]
+    numbers = [cell for cell, _ in columns if _NUMBER.fullmatch(cell)]
+    words = [(cell, below) for cell, below in columns if not _NUMBER.fullmatch(cell)]
+    is_positions = numbers == [str(position) for position in range(len(numbers))]
+    if (
+        not numbers
+        or (is_positions and not words)
+        or any(_are_numbers(below) for _, below in words)
+    ):
+        return
+    # Years can be names too, but then the words beside them do not recur.
+    recurs = any(cell in below for cell, below in words)
+    if recurs or not (is_named or (words and all(map(str.isdecimal, numbers)))):
         raise Mistake(
-            f"row {number} holds numbers, not column names. Add a row of names, or pass --header 0 "
-            "to call the columns x0, x1 and so on."
+            f"row {index + 1} holds data, such as {numbers[0]!r:.30}, so the table has no column "
+            "names. Add a row of names, or pass --header 0 to call the columns x0, x1 and so on."
         )
 
 

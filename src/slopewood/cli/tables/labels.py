@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from slopewood.cli.tables.cells import MISSING, MISSING_UNLESS_TEXT, Cells
+from slopewood.cli.tables.cells import MISSING, MISSING_UNLESS_TEXT, Cells, is_error
 from slopewood.cli.tables.options import Reading
 
 
@@ -28,7 +28,7 @@ def learn_labels(text: pl.Series, reading: Reading) -> pl.Series:
     """A training column's categories."""
     spellings = text.drop_nulls().unique()
     plain = _plain(spellings)
-    is_missing = _is_among(plain, MISSING)
+    is_missing = _is_among(plain, MISSING) | is_error(plain, reading)
     others = plain.filter(~is_missing)
     # Among codes such as DE and FR, or EU and APAC, NA is Namibia or North America.
     if others.str.contains(r"^[A-Z]{2,5}$").all() and len(others) > 1:
@@ -69,6 +69,7 @@ class Labels:
         plain = _plain(odd)
         found = _look_up(plain, self._plain, self._known)
         found = found.fill_null(_look_up(_as_code(plain), _as_code(self._plain), self._known))
-        is_missing = found.is_null() & _is_among(plain, [*MISSING, *MISSING_UNLESS_TEXT])
+        is_gap = _is_among(plain, [*MISSING, *MISSING_UNLESS_TEXT]) | is_error(plain, self._reading)
+        is_missing = found.is_null() & is_gap
         is_missing |= _is_among(plain, self._reading.missing)
         return _respell(text, odd, found.fill_null(odd).set(is_missing, None))

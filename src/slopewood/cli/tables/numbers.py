@@ -8,15 +8,17 @@ from shlex import quote
 import polars as pl
 
 from slopewood.cli.mistakes import Mistake
-from slopewood.cli.tables.cells import Cells, Sheet, tidy
+from slopewood.cli.tables.cells import Cells, Sheet, normalised, tidy
 from slopewood.cli.tables.options import Reading
+from slopewood.cli.tables.symbols import CURRENCY, Scale, split_symbols
 
 _OTHER_MARK = {".": ",", ",": "."}
 _MARK_NAMES = {"point": ".", "comma": ",", ".": ".", ",": ","}
 _TRUTH = {"true": "1", "false": "0"}
+_SEMICOLONS = "as is usual between semicolons"
 _GLANCE = 1000  # cells that usually show a column's decimal mark
 _EXACT_INTEGERS = 2**53
-_SIGNS = r"[$€£¥₹₩]|[A-Z]{1,2}\$|(?:USD|EUR|GBP|CHF|JPY|CNY|INR|kr\.?|Rs\.?) ?"
+_SIGNS = rf"(?:{CURRENCY}) ?"
 _UNITS = r" ?([$€£¥₹%‰]|°[CF]?|[a-zμ][A-Za-zμ/]{0,7}[23]?)| ([A-Z][A-Za-z/]{0,7})"
 QUANTITY = rf"^[-(]?(?:({_SIGNS}) ?-?\d[\d., ]*\)?|\d(?:[\d., ]*\d)?(?:{_UNITS}))$"
 
@@ -28,13 +30,27 @@ def _pattern(mark: str) -> str:
     return rf"^[-+]?(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?$"
 
 
-def tidy_numbers(text: pl.Series, reading: Reading) -> pl.Series:
-    """Without units, and with any minus sign plain and in front."""
-    plain = tidy(text, reading.missing)
-    for unit in tidy(pl.Series(reading.unit, dtype=pl.String), ()).drop_nulls():
+def _tidy_apart(text: pl.Series, reading: Reading) -> tuple[pl.Series, pl.Series]:
+    """What `tidy_numbers` gives, and each cell's currency or percent sign."""
+    plain = tidy(text, reading)
+    for unit in normalised(pl.Series(reading.unit, dtype=pl.String)):
         plain = plain.str.replace(unit, "", literal=True).str.strip_chars()
     plain = plain.str.replace(r"^[−–]", "-")
-    return plain.str.replace(r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", "-${1}${2}")
+    symbols = plain.clear(len(plain))
+    if not reading.trained.is_version_1:
+        plain, symbols = split_symbols(plain)
+    return plain.str.replace(r"^\(([\d.,'’ ]+)\)$|^([\d.,'’ ]+)-$", "-${1}${2}"), symbols
+
+
+def tidy_numbers(text: pl.Series, reading: Reading) -> pl.Series:
+    """Without units and symbols, and with any minus sign plain and in front."""
+    return _tidy_apart(text, reading)[0]
+
+
+def without_sentinels(numbers: pl.Series, reading: Reading) -> pl.Series:
+    """With null for each number that --missing names."""
+    sentinels = pl.Series(reading.missing, dtype=pl.String).cast(numbers.dtype, strict=False)
+    return numbers.set(numbers.is_in(sentinels.drop_nulls().implode()).fill_null(False), None)
 
 
 def is_number(plain: pl.Series) -> pl.Series:
@@ -55,30 +71,50 @@ class Marks:
 
     with_point: str | None
     with_comma: str | None
+    reason: str = ""  # why it is assumed, where the file's cells do not show it
 
     @classmethod
-    def of(cls, sample: pl.Series, sheet: Sheet, given: str | None) -> "Marks":
+    def of(cls, sample: pl.Series, sheet: Sheet, reading: Reading) -> "Marks":
         """From the flag, or else from tidied cells of the file's numeric columns."""
-        if given is not None:
+        if (given := reading.decimal) is not None:
             if given not in _MARK_NAMES:
                 raise Mistake(f"--decimal must be point or comma; got {given!r}.")
             return cls(_MARK_NAMES[given], _MARK_NAMES[given])
         seen = [mark for mark, count in _evidence(sample).items() if count]
-        if not seen:
-            is_point_usual = sheet.is_typed or sheet.separator not in (";", None)
-            return cls("." if is_point_usual else None, None)
+        trained = reading.trained.decimal
         # Programs that write decimal commas seldom put commas between cells too.
-        if len(seen) > 1 or seen == [sheet.separator]:
+        is_shown = len(seen) == 1 and seen != [sheet.separator]
+        if is_shown and trained in (None, seen[0]):
+            return cls(seen[0], seen[0])
+        if trained and (trained in seen or not seen):
+            return cls(trained, trained, "as in training")
+        if seen:
             return cls(None, None)
-        return cls(seen[0], seen[0])
+        if sheet.separator == ";":
+            return cls(None, ",", _SEMICOLONS)
+        return cls("." if sheet.is_typed or sheet.separator else None, None)
+
+    @property
+    def settled(self) -> str | None:
+        """The file's decimal mark, if a flag or its cells show it."""
+        return None if self.reason else self.with_comma
 
 
 class Numbers:
-    """Reads one column's batches. True and false are 1 and 0."""
+    """Reads one column's batches. True and false are 1 and 0, and 12% is 0.12."""
 
-    def __init__(self, reading: Reading, marks: Marks, remedies: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        reading: Reading,
+        marks: Marks,
+        scale: Scale,
+        notes: list[str],
+        remedies: Sequence[str] = (),
+    ) -> None:
         self._reading = reading
         self._marks = marks
+        self._scale = scale
+        self._notes = notes
         self._remedies = remedies
         self._mark: str | None = None
 
@@ -94,7 +130,10 @@ class Numbers:
         if any(isinstance(end, float) and abs(end) >= _EXACT_INTEGERS for end in ends):
             whole = text.str.strip_chars().cast(pl.Int64, strict=False)
             if whole.null_count() == numbers.null_count():
-                return whole
+                numbers = whole
+        if self._reading.missing and not self._reading.trained.is_version_1:
+            numbers = without_sentinels(numbers, self._reading)  # -999 may be written as -999.00
+        self._scale.check_fractions(cells, numbers)
         return numbers
 
     def _parse(self, cells: Cells) -> pl.Series:
@@ -109,19 +148,28 @@ class Numbers:
         is_odd = numbers.is_null() & text.is_not_null()
         odd = cells.where(is_odd)
         spellings = odd.values.unique()
-        plain = tidy_numbers(spellings, self._reading)
+        plain, symbols = _tidy_apart(spellings, self._reading)
         if self._mark is None and plain.str.contains("[.,]").any():
             self._settle_mark(cells)
             if self._mark == ",":
                 return self._parse(cells)
-        found = self._parse_tidied(plain)
+        found = self._parse_tidied(plain, symbols)
         if (is_stray := found.is_null() & plain.is_not_null()).any():
             raise self._stray(odd.where(odd.values.is_in(spellings.filter(is_stray).implode())))
-        return numbers.scatter(is_odd.arg_true(), odd.values.replace_strict(spellings, found))
+        found = odd.values.replace_strict(spellings, found)
+        if symbols.count():
+            symbols = odd.values.replace_strict(spellings, symbols)
+            has_symbol = symbols.is_not_null()
+            self._scale.check_symbols(
+                odd.where(has_symbol), symbols.drop_nulls(), found.filter(has_symbol)
+            )
+        return numbers.scatter(is_odd.arg_true(), found)
 
-    def _parse_tidied(self, plain: pl.Series) -> pl.Series:
+    def _parse_tidied(self, plain: pl.Series, symbols: pl.Series) -> pl.Series:
         mark = self._mark or "."
         bare = plain.str.replace_all(f"[{_OTHER_MARK[mark]} '’]", "").str.replace(",", ".")
+        # An exponent gives exactly the fraction's own number, which a division may not.
+        bare = (bare + "e-2").zip_with(symbols.eq_missing("%"), bare)
         words = plain.str.to_lowercase().replace(_TRUTH).str.replace("[.,]", "_")
         chosen = bare.zip_with(plain.str.contains(_pattern(mark)).fill_null(False), words)
         return chosen.cast(pl.Float64, strict=False)
@@ -129,20 +177,32 @@ class Numbers:
     def _settle_mark(self, cells: Cells) -> None:
         marked = cells.where(cells.values.str.contains_any([".", ",", "．", "，"]))
         for part in (marked.values.head(_GLANCE), marked.values):
-            plain = tidy_numbers(part, self._reading)
+            plain, symbols = _tidy_apart(part, self._reading)
             if any((counts := _evidence(plain)).values()):
                 self._mark = max(counts, key=counts.__getitem__)
                 return
         for sign, assumed in ((",", self._marks.with_comma), (".", self._marks.with_point)):
             unclear = marked.where(is_number(plain) & plain.str.contains(sign, literal=True))
             if len(unclear.rows):
-                if assumed is None:
-                    raise unclear.mistake(
-                        "could have a decimal mark or a thousands separator. Pass --decimal point "
-                        "or --decimal comma."
-                    )
-                self._mark = assumed
+                self._mark = self._assume_mark(unclear, sign, assumed, (symbols != "%").any())
                 return
+
+    def _assume_mark(self, unclear: Cells, sign: str, assumed: str | None, is_money: bool) -> str:
+        reason = self._marks.reason
+        if is_money and assumed is None:
+            assumed, reason = _OTHER_MARK[sign], "as money seldom has three decimals"
+        if assumed is None or (is_money and reason == _SEMICOLONS):
+            raise unclear.mistake(
+                "could have a decimal mark or a thousands separator. Pass --decimal point or "
+                "--decimal comma."
+            )
+        if reason:
+            self._notes.append(
+                f"Numbers such as {unclear.values[0].strip()} in column {unclear.name!r} are read "
+                f"with a decimal {'comma' if assumed == ',' else 'point'}, {reason}; "
+                "--decimal chooses the other."
+            )
+        return assumed
 
     def _stray(self, strays: Cells) -> Mistake:
         first = tidy_numbers(strays.values.head(1), self._reading)

@@ -9,7 +9,7 @@ import polars as pl
 
 from slopewood.cli.mistakes import Mistake
 from slopewood.cli.options import flag_of
-from slopewood.cli.tables import totals, units
+from slopewood.cli.tables import units
 from slopewood.cli.tables.cells import Batch, Cells, Sheet
 from slopewood.cli.tables.columns import Convert, Meanings
 from slopewood.cli.tables.delimited import open_delimited
@@ -17,6 +17,7 @@ from slopewood.cli.tables.headers import find_columns
 from slopewood.cli.tables.labels import Labels
 from slopewood.cli.tables.options import Reading
 from slopewood.cli.tables.parquet import open_parquet
+from slopewood.cli.tables.totals import Totals
 from slopewood.data.streams import PARQUET_SUFFIXES
 from slopewood.model.schema import Column, Kind
 
@@ -43,6 +44,24 @@ def _open(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
         raise Mistake(f"a table must be CSV, TSV, Parquet or xlsx, not {suffix}.")
     _refuse_flags(reading, {"sheet"}, "a text file")
     return open_delimited(path, wanted, reading)
+
+
+def _text_beside(raw: Batch, read: Mapping[int, pl.Series]) -> list[pl.Series]:
+    """The cells of the columns that have not been `read` as numbers or dates."""
+    return [
+        cells.alias("")
+        for position, cells in enumerate(raw.frame)
+        if position not in read or read[position].dtype == pl.String
+    ]
+
+
+@dataclass(frozen=True)
+class Trained:
+    """Where a file has one of a model's columns, and what it held in training."""
+
+    position: int
+    column: Column
+    size: float = 0.0  # the largest of its numbers, if that is known
 
 
 @dataclass(frozen=True)
@@ -90,7 +109,7 @@ class Reader:
         """What the user should know about the rows that have been read."""
         notes = [f"Empty rows skipped: {self._n_empty:,}."] if self._n_empty else []
         notes += [f"Column {name!r} is missing in every row." for name in self._unfilled[:5]]
-        return notes + self.meanings.notes
+        return self._sheet.notes + notes + self.meanings.notes
 
     def _filled_batches(self) -> Iterator[Batch]:
         unmet = set(self._reading.skip_row)
@@ -137,44 +156,54 @@ class Reader:
             frame = pl.concat(batch.frame for batch in batches)
             whole = Batch(frame, pl.concat([batch.rows for batch in batches], rechunk=True))
             if not self.is_typed:
-                totals.check_label(whole, ())
+                Totals(self._reading).check_last_label(whole)
         return whole
 
-    def stream(self, columns: Mapping[str, tuple[int, Column]]) -> Iterator[Converted]:
-        """Batches in which each name's column, at its position, is read as it was in training."""
-        sums = totals.Sums()
-        self._unfilled = [
-            name for name, (_, own) in columns.items() if own.kind is not Kind.NOTHING
-        ]
+    def learn(
+        self, raw: Batch, positions: Sequence[int], forced: Mapping[int, Kind]
+    ) -> pl.DataFrame:
+        """Some columns of `read_raw`, as the `forced` kinds or those that their cells suggest."""
+        learned = {i: self.meanings.learn(self.cells(raw, i), forced.get(i)) for i in positions}
+        frame = pl.DataFrame({self.names[i]: values for i, values in learned.items()})
+        if not self.is_typed:
+            text = _text_beside(raw, learned)
+            Totals(self._reading).check(text, Batch(frame, raw.rows), is_last=True)
+        return frame
+
+    def stream(self, columns: Mapping[str, Trained]) -> Iterator[Converted]:
+        """Batches in which each name's column is read as it was in training."""
+        used = [trained.position for trained in columns.values()]
+        known = {label for trained in columns.values() for label in trained.column.categories}
+        totals = Totals(self._reading, known)
+        self._unfilled = [name for name in columns if columns[name].column.kind is not Kind.NOTHING]
         with self.naming_file():
             if not self.is_typed:
-                used = [position for position, _ in columns.values()]
                 units.check_first_row(self.head, self.names, used, self._reading)
             for batch, is_last in self._marking_last():
-                may_be_totals = is_last and not self.is_typed
-                if may_be_totals:
-                    known = {label for _, own in columns.values() for label in own.categories}
-                    totals.check_label(batch, known)
+                if is_last and not self.is_typed:
+                    totals.check_last_label(batch)
                 frame = pl.DataFrame(
-                    {name: self._convert(name, batch, *own) for name, own in columns.items()}
+                    {name: self._convert(name, batch, columns[name]) for name in columns}
                 )
                 self._unfilled = [name for name in self._unfilled if not frame[name].count()]
-                sums.add(frame)
-                if may_be_totals:
-                    sums.check(frame, batch.rows[-1])
+                if not self.is_typed:
+                    text = _text_beside(batch, dict(zip(used, frame, strict=True)))
+                    totals.check(text, Batch(frame, batch.rows), is_last)
                 yield Converted(frame, batch)
 
-    def read(self, columns: Mapping[str, tuple[int, Column]]) -> Batch:
+    def read(self, columns: Mapping[str, Trained]) -> Batch:
         """All of `stream` at once."""
         parts = [(batch.frame, batch.raw.rows) for batch in self.stream(columns)]
         frame = pl.concat([frame for frame, _ in parts], how="vertical_relaxed")
         return Batch(frame, pl.concat([rows for _, rows in parts], rechunk=True))
 
-    def _convert(self, name: str, batch: Batch, position: int, column: Column) -> pl.Series:
-        cells = self.cells(batch, position)
+    def _convert(self, name: str, batch: Batch, trained: Trained) -> pl.Series:
+        cells = self.cells(batch, trained.position)
         stored = cells.values.dtype
         if name not in self._converters:
-            self._converters[name] = self.meanings.as_trained(column, stored)
+            self._converters[name] = self.meanings.as_trained(
+                name, trained.column, stored, trained.size
+            )
         convert = self._converters[name]
         if isinstance(convert, Labels) or stored in (pl.Categorical, pl.Enum):
             cells = cells.holding(cells.values.cast(pl.String))
