@@ -43,6 +43,21 @@ def test_several_classes_each_have_their_values(shell):
     assert "The margin (log odds) in row 3" in printed
 
 
+@pytest.mark.parametrize(
+    ("flags", "names"),
+    [
+        ("", ["price", "tax"]),
+        ("--loss quantile --quantile 0.1,0.9", ["price_0.1", "price_0.9", "tax_0.1", "tax_0.9"]),
+    ],
+)
+def test_several_targets_are_named_as_predict_names_them(shell, flags, names):
+    shell(f"fit t.csv --target price --target tax -o m.slope --n-estimators 2 --holdout 0 {flags}")
+    assert shell.table("predict m.slope t.csv").columns == [f"prediction_{name}" for name in names]
+    assert shell.json("explain m.slope t.csv --row 3")["outputs"] == names
+    shell("explain m.slope t.csv -o why.csv")
+    assert pl.read_csv("why.csv").select("^base.*$").columns == [f"base:{name}" for name in names]
+
+
 def test_one_row_is_found_by_its_number_in_the_file(shell, prices):
     result = shell.json(f"explain {prices} t.csv --row 60")
     expected = sw.load(prices).predict(TABLE)[57]

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from slopewood.arrays import Array
@@ -20,34 +19,13 @@ def label_text(label: object) -> str:
     return str(label).lower() if isinstance(label, bool) else str(label)
 
 
-def output_names(estimator: Any, n_outputs: int, n_levels: int | None = None) -> list[str]:
-    """What tells a model's outputs apart: classes, or targets and levels."""
-    model = estimator.model_
-    if model.classes is not None and len(model.classes) > 2:
-        return [*map(label_text, model.classes.tolist())]
-    n_levels = n_levels or model.n_levels
-    n_targets = n_outputs // n_levels
-    targets = model.roles.get("target", ())
-    if len(targets) != n_targets:
-        targets = [*map(str, range(n_targets))]
-    if n_levels == 1:
-        return list(targets)
-    levels = np.ravel(getattr(estimator, "quantile", ())).tolist()
-    levels = levels if len(levels) == n_levels else range(n_levels)
-    return [
-        f"{target}_{level}" if n_targets > 1 else str(level)
-        for target in targets
-        for level in levels
-    ]
-
-
 def _columns(
     estimator: Any, name: str, values: Array, n_levels: int | None = None
 ) -> dict[str, Any]:
     flat = values.reshape(len(values), -1)
     if flat.shape[1] == 1:
         return {name: flat[:, 0].tolist() if flat.dtype == object else flat[:, 0]}
-    outputs = output_names(estimator, flat.shape[1], n_levels)
+    outputs = estimator._target_names(flat.shape[1], n_levels or estimator.model_.n_levels)
     return {f"{name}_{output}": column for output, column in zip(outputs, flat.T, strict=True)}
 
 

@@ -101,9 +101,23 @@ class Explaining(Predicting):
             return [*map(str, model.classes)]
         if model.classes is not None and n_outputs == 1:
             return [str(model.classes[1])]
-        if 1 < model.n_levels == n_outputs == np.size(levels := getattr(self, "quantile", ())):
-            return [*map(str, levels)]
-        return [*map(str, range(n_outputs))]
+        return self._target_names(n_outputs, model.n_levels)
+
+    def _target_names(self, n_outputs: int, n_levels: int) -> list[str]:
+        """Each output's target, its quantile, or both. What has no name is numbered."""
+        n_targets = n_outputs // n_levels
+        targets = self._fitted().roles.get("target", ())
+        if len(targets) != n_targets or n_targets == 1:
+            targets = tuple(map(str, range(n_targets)))
+        if n_levels == 1:
+            return list(targets)
+        quantiles = np.ravel(getattr(self, "quantile", ())).tolist()
+        levels = quantiles if len(quantiles) == n_levels else range(n_levels)
+        return [
+            f"{target}_{level}" if n_targets > 1 else str(level)
+            for target in targets
+            for level in levels
+        ]
 
     @by_batches
     def slopes(
