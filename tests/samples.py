@@ -76,3 +76,35 @@ def run_python(code, cwd=None, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def rmse(predicted, truth):
+    return float(np.sqrt(np.mean((np.asarray(predicted) - np.asarray(truth)) ** 2)))
+
+
+def daily_rows(seed, shock=1.5):
+    """Ten rows a day share that day's shock. Gives the table, target, true mean and the past."""
+    rng = np.random.default_rng(seed)
+    day = np.arange(5000) // 10
+    table = pd.DataFrame(rng.normal(size=(5000, 2)), columns=["a", "b"])
+    table["date"] = pd.Timestamp("2021-01-01") + pd.to_timedelta(day, "D")
+    mean = (table["a"] + 0.5 * table["b"]).to_numpy()
+    return table, mean + rng.normal(0, shock, 500)[day] + rng.normal(0, 0.5, 5000), mean, day < 400
+
+
+def customers(n_customers, n_rows_each, draw_effects):
+    """Training rows, further rows of the same customers, and rows of new customers."""
+    rng = np.random.default_rng(0)
+    effects = draw_effects(rng, n_customers + 2000)
+
+    def rows_of(ids):
+        table = pd.DataFrame({"x": rng.normal(size=len(ids)), "customer": [f"c{i}" for i in ids]})
+        return table, table["x"].to_numpy() + effects[ids] + rng.normal(0, 0.3, len(ids))
+
+    known = np.arange(n_customers)
+    return [
+        *map(
+            rows_of,
+            (known.repeat(n_rows_each), np.resize(known, 2000), n_customers + np.arange(2000)),
+        )
+    ]

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from samples import leaves_of, nodes_of, relative_error, smooth, trees_of, with_gaps
 from sklearn.linear_model import LinearRegression
@@ -186,3 +188,25 @@ def test_a_bad_constraint_is_named(settings, message):
     table = pd.DataFrame({"size": X[:, 0], "kind": np.where(X[:, 1] > 0, "a", "b")})
     with pytest.raises(ValueError, match=message):
         sw.BoostRegressor(n_estimators=1, **settings).fit(table, Y)
+
+
+@pytest.mark.parametrize("settings", [{}, {"n_estimators": 30, "linear_leaves": True}])
+@pytest.mark.parametrize("library", ["pandas", "polars", "arrow"])
+def test_a_constraint_follows_the_order_of_an_ordered_categorical(library, settings, tmp_path):
+    grades, rng = ["poor", "fair", "unseen", "good", "best"], np.random.default_rng(0)
+
+    def table(labels):
+        if library == "polars":
+            return pl.DataFrame({"grade": pl.Series(labels, dtype=pl.Enum(grades))})
+        frame = pd.DataFrame({"grade": pd.Categorical(labels, grades, ordered=True)})
+        return frame if library == "pandas" else pa.table(frame)
+
+    codes = rng.choice([0, 1, 3, 4], 800)
+    y = np.array([0, 3, 0, 2, 5])[codes] + rng.normal(0, 0.1, 800)
+    model = sw.BoostRegressor(monotone_constraints={"grade": 1}, **settings)
+    model.fit(table([grades[code] for code in codes]), y).save(tmp_path / "model.slope")
+    predicted = sw.load(tmp_path / "model.slope").predict(table(grades))
+    assert np.diff(predicted).min() >= 0
+    np.testing.assert_allclose(predicted, [0, 2.5, 2.5, 2.5, 5], atol=0.3)
+    with pytest.raises(sw.ParameterError, match="'grade', which holds categories without an order"):
+        model.fit(pd.DataFrame({"grade": codes.astype(str)}), y)

@@ -171,4 +171,5 @@ def test_a_pipeline_holds_out_whole_groups(n_estimators):
         make_pipeline(StandardScaler().set_output(transform="pandas"), model).fit(table, noise)
         return {count for held in seen for count in np.unique(held, return_counts=True)[1]}
 
+    table["b"] = np.random.default_rng(2).random(1000)  # or the rows would be copies
     assert rows_held_of_each(validation_group="patient") == {10} != rows_held_of_each()

@@ -20,7 +20,7 @@ def test_a_row_gets_the_mean_of_earlier_rows_of_its_category():
     frame, codes = shops(60, 5)
     y = np.random.default_rng(1).normal(size=60)
     table = Table.learn(open_source(frame), None, keeps_rare=True)
-    derived, found = Statistics(table, y[None], np.ones(60), None, 0).mean((0,), 0)
+    derived, found = Statistics(table, y[None], np.ones(60), None, 0, np.arange(60)).mean((0,), 0)
     expected, keys = np.zeros(60), [draw_key(0, Stream.STATISTICS, i) for i in range(N_ORDERS)]
     for order in [np.argsort(uniform(key, np.arange(60))) for key in keys]:
         for place, row in enumerate(order):

@@ -231,3 +231,14 @@ def test_a_model_file_that_was_not_named_is_never_replaced(shell):
     write()
     shell("fit t.csv --target price --n-estimators 1")
     assert "t.slope exists" in shell.mistake("fit t.csv --target price")
+
+
+def test_scores_are_honest_about_copies_and_dates_and_say_so(shell):
+    noise = pl.DataFrame(np.random.default_rng(0).normal(size=(300, 4)), schema=[*"abcy"])
+    pl.concat([noise, noise]).write_csv("twice.csv")
+    result = shell.json("fit twice.csv --target y --n-estimators 50")
+    assert result["scores"]["rmse"] > 0.9
+    assert "600 rows are repeated" in result["held_out"]
+    houses(200).sort("sold").write_csv("dated.csv")
+    printed = shell("fit dated.csv --target price --n-estimators 5")
+    assert "Held out: the latest rows, because the table is in order of 'sold'." in printed

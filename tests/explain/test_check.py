@@ -18,16 +18,18 @@ TRAIN = pd.DataFrame(
         "town": np.array(["Ayr", "Bath", "Cork"])[ROWS % 3],
         "day": pd.Timestamp("2020-01-01") + pd.to_timedelta(ROWS, unit="D"),
         "gappy": np.where(ROWS % 20 == 0, np.nan, 1.0 * ROWS),
-        "id": np.where(ROWS < 300, ROWS, 0).astype(str),
+        "id": np.where(ROWS < 300, ROWS, ROWS % 2).astype(str),
         "serial": 2**60 + ROWS,
         "empty": np.nan,
     }
 )
+# A model forgets the categories of a column that it does not use.
+TARGET = ROWS + 1000 * (ROWS % 3) + 1000 * (ROWS % 2)
 
 
 @pytest.fixture
 def model():
-    return sw.BoostRegressor(n_estimators=2).fit(TRAIN, ROWS)
+    return sw.BoostRegressor(n_estimators=2).fit(TRAIN, TARGET)
 
 
 def kinds(report):
@@ -106,7 +108,7 @@ def test_predict_warns_once_of_an_unseen_category_at_the_callers_line(model):
     assert "column 'town' has 'Derby'." in str(warning.message)
     assert warning.filename == __file__
     with pytest.warns(UserWarning, match="Derby"):
-        model.fit(TRAIN, ROWS).predict(new)
+        model.fit(TRAIN, TARGET).predict(new)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

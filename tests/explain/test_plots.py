@@ -18,7 +18,7 @@ matplotlib.use("Agg")
 X, Y = smooth(280, noise=0.2)
 LONG = r"cost in $ of \frac{ or US$, " + "and a great deal more " * 6 + "to the end"
 FRAME = pd.DataFrame({"a": X[:, 0], LONG: X[:, 1], "gappy": with_gaps(X[:, 2])}).assign(
-    kind=np.where(X[:, 2] > 0, "_up", "$\\down$"),
+    kind=np.where(Y > 1, "_up", "$\\down$"),
     day=pd.to_datetime(1e9 + 1e8 * X[:, 3], unit="s"),
     wait=pd.to_timedelta(2 + X[:, 3], unit="h"),
 )

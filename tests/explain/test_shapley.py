@@ -216,12 +216,13 @@ ONE_SOURCE = [
     lookup(2),
     replace(lookup(2), operation=Operation.COUNT, values=np.arange(4.0)),
     *(Derived(part, (5,)) for part in CALENDAR),
-    Derived(Operation.NONZERO, (1,)),
+    Derived(Operation.MASKED, (1,)),
 ]
 COMBINED = [
     *ONE_SOURCE[:3],
     *(Derived(operation, (1, 0)) for operation in ARITHMETIC),
     Derived(Operation.RATIO, (0, 1), min_divisor=0.5, statistic=1),
+    Derived(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True, statistic=2),
     Derived(Operation.PRODUCT, (0, 0)),
     lookup(4, 2),
     lookup(2, 3, 4),

@@ -182,15 +182,17 @@ def test_a_wrong_constant_is_still_refused(tmp_path, monkeypatch):
         sw.BoostRegressor(n_estimators=1).fit(X, y).export(tmp_path / "model.json", verify=X)
 
 
+@pytest.mark.parametrize("is_absolute", [False, True])
 @pytest.mark.parametrize("format", [*RUNTIMES, "sql"])
-def test_a_ratios_divisor_is_raised_to_its_floor(format, verify, tmp_path):
+def test_a_ratios_divisor_is_raised_to_its_floor(format, is_absolute, verify, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"a": rng.uniform(-3, 3, 400), "b": rng.uniform(0.25, 2, 400)})
-    ratio = Derived(Operation.RATIO, (0, 1), min_divisor=0.25)
+    ratio = Derived(Operation.RATIO, (0, 1), min_divisor=0.25, abs_divisor=is_absolute)
     model = with_derived(frame, frame["a"] / frame["b"], [ratio], linear_leaves=True)
     divisors = [0.0, -0.0, -0.01, -5, -np.inf, 1e-300, 0.25, np.nan, 0.5, np.inf]
     rows = pd.DataFrame([(a, b) for a in (-1.5, 0, 2, np.nan) for b in divisors], columns=[*"ab"])
-    by_hand = (rows["a"] / rows["b"].clip(lower=0.25)).to_frame("a").assign(b=1.0)
+    divisor = rows["b"].abs() if is_absolute else rows["b"]
+    by_hand = (rows["a"] / divisor.clip(lower=0.25)).to_frame("a").assign(b=1.0)
     expected = model.predict(by_hand)
     assert len(set(expected)) > 5
     model.save(tmp_path / "model.slope")

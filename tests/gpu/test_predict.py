@@ -73,7 +73,7 @@ def test_a_model_with_derived_features_is_explained(classifier, pairs):
     model, X = classifier
     schema, ensemble = model.model_.schema, model.model_.ensemble
     size = schema.names.index("size")
-    derived = Derived(Operation.NONZERO, (size,))
+    derived = Derived(Operation.MASKED, (size,))
     if pairs:
         other = next(j for j in range(schema.n_columns) if j != size and j not in schema.encoded)
         derived = Derived(Operation.SUM, (size, other))

@@ -29,9 +29,8 @@ from slopewood.model.model import Model
 from slopewood.model.schema import Schema
 from slopewood.training.columns import ColumnRules
 from slopewood.training.settings import seed_of
+from slopewood.training.splitter import MIN_HELD_OUT, USUAL_FRACTION
 
-_USUAL_HOLDOUT = 0.2
-_LEAST_HELD_OUT = 4
 _MOST_STREAMED_SCORES = 100_000
 _NAMES_SHOWN = 8
 _TRIAL_TIME_SHARE = 0.4
@@ -57,7 +56,7 @@ class Request:
     def share(self) -> float:
         """How much of the table is held out of a trial fit."""
         if self.holdout is None:
-            return 0.0 if self.test or self.scheduler else _USUAL_HOLDOUT
+            return 0.0 if self.test or self.scheduler else USUAL_FRACTION
         return self.holdout
 
 
@@ -82,7 +81,7 @@ def _check(request: Request) -> Path:
     return output
 
 
-def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, Array]:
+def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, Array, str]:
     """Have the library check everything, and choose the rows that a trial fit may not see."""
     given = examples.arguments()
     if examples.stream is not None:
@@ -95,15 +94,15 @@ def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, A
         )
         list_metrics(estimator.metric, loss)
         ColumnRules.of(estimator, model.schema, loss)
-        is_held = np.zeros(len(examples), bool)
-        for fold in (
-            train.splitter.folds(1, share, seed_of(estimator.random_state)) if share else ()
-        ):
-            is_held[fold.test] = True
+        is_held, reason = np.zeros(len(examples), bool), ""
+        if share:
+            reason = train.splitter.reason
+            for fold in train.splitter.folds(1, share, seed_of(estimator.random_state)):
+                is_held[fold.test] = True
     if model.classes is not None and len(train.truth.y) == 1:
         # The trial must know every class that it is scored on.
         is_held &= np.isin(train.truth.y[0], train.truth.y[0][~is_held])
-    return model, is_held
+    return model, is_held, reason
 
 
 def _fit(estimator: Any, examples: Examples, client: Any, time_share: float, is_trial: bool) -> Any:
@@ -154,30 +153,30 @@ def _show(fitted: Any, scores: scoring.Scores | None, facts: dict[str, Any], as_
 
 def _plan(
     request: Request, estimator: Any, examples: Examples
-) -> tuple[Schema, Array, Examples | None]:
-    """The columns as the library reads them, the rows to hold out, and any table to test on."""
+) -> tuple[Schema, Array, str, Examples | None]:
+    """The columns as the library reads them, the rows to hold out and why, and any test table."""
     if examples.stream is not None and not (request.share or request.test):
         # The fit will check every row, and a cluster's are not to be read here.
         head = open_source(next(batches_of(examples.X, BATCH_CELLS)))
-        return Table.learn(head, None).schema, np.zeros(0, bool), None
-    blank, is_held = _prepare(estimator, examples, request.share)
+        return Table.learn(head, None).schema, np.zeros(0, bool), "", None
+    blank, is_held, reason = _prepare(estimator, examples, request.share)
     tested = None
     if request.test:
         may_drop = request.roles.drop_unlabelled
         blank = replace(blank, reading=examples.reading)
         tested = read_for(blank, request.test, examples.roles, request.reading, may_drop)
-    return blank.schema, is_held, tested
+    return blank.schema, is_held, reason, tested
 
 
 def _fit_and_score(
     request: Request, task: Task, estimator: Any, examples: Examples, output: Path, client: Any
 ) -> tuple[Any, scoring.Scores | None]:
     """The saved estimator, and its trial's scores or its own on the test table."""
-    schema, is_held, tested = _plan(request, estimator, examples)
+    schema, is_held, reason, tested = _plan(request, estimator, examples)
     _announce(examples, task, schema)
     start = time.perf_counter()
     trial = None
-    if is_held.sum() >= _LEAST_HELD_OUT:
+    if is_held.sum() >= MIN_HELD_OUT:
         tested = examples.where(is_held).loaded()
         trial = _fit(estimator, examples.where(~is_held), client, _TRIAL_TIME_SHARE, is_trial=True)
     elif request.share:
@@ -190,6 +189,8 @@ def _fit_and_score(
     # Held-out rows may have categories that the trial, but not the saved model, has not seen.
     with warnings.catch_warnings(action="ignore") if trial else nullcontext():
         scores = None if tested is None else scoring.score(trial or fitted, tested)
+        if scores and trial:
+            scores = replace(scores, held_out=reason)
         if request.report:
             from slopewood.cli.report import sections
 

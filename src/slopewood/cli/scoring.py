@@ -44,6 +44,7 @@ class Scores:
     baseline: dict[str, float]
     is_greater_better: dict[str, bool]
     coverage: float | None  # of the intervals or sets of `LEVEL`
+    held_out: str | None = None  # how the rows were chosen from the training table, and why
 
     @property
     def n_rows(self) -> int:
@@ -57,10 +58,13 @@ class Scores:
 
     def remarks(self) -> list[str]:
         """What the table does not hold."""
-        if self.coverage is None:
-            return []
-        kind = "sets of classes" if hasattr(self.estimator, "classes_") else "intervals"
-        return [f"The {LEVEL:.0%} {kind} hold the truth in {self.coverage:.1%} of these rows."]
+        remarks = [] if self.held_out is None else [f"Held out: {self.held_out}."]
+        if self.coverage is not None:
+            kind = "sets of classes" if hasattr(self.estimator, "classes_") else "intervals"
+            remarks.append(
+                f"The {LEVEL:.0%} {kind} hold the truth in {self.coverage:.1%} of these rows."
+            )
+        return remarks
 
     def rows(self) -> list[tuple[str, ...]]:
         """The cells of a table, under `HEADS`."""
@@ -77,7 +81,8 @@ class Scores:
     def to_json(self) -> dict[str, Any]:
         """The part of a result for scripts."""
         result = {"scored_rows": self.n_rows, "scores": self.model, "baseline": self.baseline}
-        return result if self.coverage is None else result | {"coverage": self.coverage}
+        optional = {"coverage": self.coverage, "held_out": self.held_out}
+        return result | {name: value for name, value in optional.items() if value is not None}
 
 
 HEADS = ("metric", "model", "baseline", "better is")

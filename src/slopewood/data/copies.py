@@ -95,6 +95,11 @@ def _compared_columns(table: Table, rows: Array) -> Iterator[Array]:
             yield values
 
 
+def _log_share(counts: Array, n_same: Array, n_rows: int) -> Floats:
+    """How common a row's value is, if the rows that equal it, and may be copies, count once."""
+    return np.log((counts - n_same + 1) / (n_rows - n_same + 1))
+
+
 def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
     """Each row's hash, and its log probability if the features were independent.
 
@@ -105,14 +110,13 @@ def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
         hashes = add_to_hash(hashes, values)
         if n_read.bit_count() == 1 and not _has_repeats(hashes, shard):
             return None
-    matched = np.flatnonzero(count_equal(hashes, shard) > 1)
-    if not shard.any(len(matched)):
+    n_same = count_equal(hashes, shard)
+    if not shard.any(len(matched := np.flatnonzero(n_same > 1))):
         return None
     n_rows, log_probability = shard.sum(len(rows)), np.zeros(len(rows))
     for values in _compared_columns(table, rows):
-        log_probability[matched] += np.log(
-            count_equal(hash_values(values), shard, matched) / n_rows
-        )
+        counts = count_equal(hash_values(values), shard, matched)
+        log_probability[matched] += _log_share(counts, n_same[matched], n_rows)
     return hashes, log_probability
 
 
@@ -125,7 +129,9 @@ def _sparse_matches(table: Table, rows: Array) -> tuple[Array, Floats]:
     hashes = np.diff(np.append(np.uint64(0), cell_hashes).cumsum()[cells.indptr])
     _, columns, n_stored = np.unique(cells.indices, return_inverse=True, return_counts=True)
     log_zero = np.log(np.maximum(len(rows) - n_stored, 1) / len(rows))
-    cells.data = np.log(count_equal(cell_hashes, table.shard) / len(rows)) - log_zero[columns]
+    n_same = count_equal(hashes, table.shard).repeat(np.diff(cells.indptr))
+    counts = count_equal(cell_hashes, table.shard)
+    cells.data = _log_share(counts, n_same, len(rows)) - log_zero[columns]
     return hashes, log_zero.sum() + cells.sum(axis=1)
 
 

@@ -68,6 +68,12 @@ def calendar_column(derived: Derived, schema: Schema, seconds: Any) -> Any:
     return calendar_part(CALENDAR.index(derived.operation), seconds, *origin)
 
 
+def divisor(ratio: Derived, values: Array) -> Floats:
+    """What a ratio divides by, from its second source."""
+    values = np.abs(values) if ratio.abs_divisor else values
+    return np.maximum(values, ratio.min_divisor, dtype=np.float64)
+
+
 def derive(derived: Derived, schema: Schema, columns: Sequence[Array]) -> Array:
     """A derived column, from its encoded sources."""
     if derived.operation in LOOKUPS:
@@ -79,7 +85,7 @@ def derive(derived: Derived, schema: Schema, columns: Sequence[Array]) -> Array:
         return table.take(keys, mode="clip")
     with np.errstate(all="ignore"):
         if derived.operation is Operation.RATIO:
-            columns = columns[0], np.maximum(columns[1], derived.min_divisor, dtype=np.float64)
+            columns = columns[0], divisor(derived, columns[1])
         if derived.operation in _ARITHMETIC:
             return _ARITHMETIC[derived.operation](*columns, dtype=np.float64)
         values = columns[0].astype(np.float64, copy=False)

@@ -63,7 +63,8 @@ def _describe_categories(
     kept = np.flatnonzero((n_rows.round() >= MIN_CATEGORY_ROWS) & (is_few | is_common))
     ranked = sorted(kept.tolist(), key=lambda code: (-mass[code], repr(labels[code])))
     most = 2**KEY_BITS - 2 if keeps_rare else MOST_CATEGORIES
-    return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:most]))
+    is_text = isinstance(labels[int(n_rows.argmax())], str)
+    return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:most]), is_text=is_text)
 
 
 def encode(values: Values, column: Column, name: str) -> Array:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -122,8 +123,17 @@ def read_series(native: Any, what: str) -> Values:
         return values.from_times(times, Kind.DURATIONS)
     codes, items = _factorize(series, what)
     if isinstance(dtype, nw.Categorical | nw.Enum):
-        return values.from_categories(codes, items)
+        return values.from_categories(codes, items, _declared_order(series))
     return values.from_objects(codes, items, what)
+
+
+def _declared_order(series: nw.Series[Any]) -> Sequence[Any]:
+    """The categories of an ordered type, lowest first. Narwhals gives them as they appear."""
+    if not nw.is_ordered_categorical(series):
+        return ()
+    if isinstance(series.dtype, nw.Enum):
+        return series.dtype.categories
+    return series.to_arrow().dictionary.to_pylist()
 
 
 def _factorize(series: nw.Series[Any], what: str) -> tuple[Array, list[Any]]:

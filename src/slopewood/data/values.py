@@ -2,6 +2,7 @@
 
 import datetime as dt
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Integral, Real
@@ -25,6 +26,7 @@ class Values:
     missing: Array | None = None  # for integers, which have no NaN
     ticks_per_second: int = 1
     labels: tuple[Label, ...] = ()
+    order: tuple[Label, ...] = ()  # every category that an ordered type declares, lowest first
 
     def present(self) -> Array:
         """Which rows have a value."""
@@ -87,13 +89,18 @@ def refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
         raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
 
 
-def from_categories(codes: Array, labels: list[Any]) -> Values:
+def from_categories(codes: Array, labels: list[Any], order: Sequence[Any] = ()) -> Values:
     """Read positions in a list of labels of any type."""
     absent = [is_missing(label) for label in labels]
     if any(absent):
         codes = np.where(np.array([*absent, True])[codes], -1, codes)
     small = codes.astype(np.min_scalar_type(-len(labels) - 1))
-    return Values(Kind.CATEGORIES, small, labels=tuple(map(_as_label, labels)))
+    return Values(
+        Kind.CATEGORIES,
+        small,
+        labels=tuple(map(_as_label, labels)),
+        order=tuple(map(_as_label, order)),
+    )
 
 
 def _as_label(item: Any) -> Label:

@@ -98,12 +98,8 @@ class Calibrating(Booster):
                 by_column[column] = [(whole._fit_twin(sets, train, fold), fold) for fold in grouped]
                 break
         model = whole._calibrated(loss, examples, sets[0].X, models, by_column)
-        n_trees = model.ensemble.n_trees
-        return (
-            model,
-            scores,
-            whole.recipe_ | {"intervals_from": train.splitter.reason, "n_trees": n_trees},
-        )
+        held_out = {"held_out": train.splitter.reason, "n_trees": model.ensemble.n_trees}
+        return model, scores, held_out | whole.recipe_
 
     def _check_intervals(self, X: Any) -> None:
         if kind := lazy_kind(X):

@@ -21,7 +21,7 @@ from slopewood.model.model import Link, Model
 from slopewood.params.shared import Params
 from slopewood.shards import Shard
 from slopewood.threads import count_threads
-from slopewood.training.columns import category_counts, with_roles, without_group_column
+from slopewood.training.columns import category_counts, with_ranks, with_roles, without_group_column
 from slopewood.training.devices import for_training, on_host, open_table
 from slopewood.training.examples import Examples, exposure_weights
 from slopewood.training.splitter import make_splitter
@@ -68,7 +68,11 @@ class Reader(Params):
         loss = self._make_loss(truth, classes)
         source = for_training(source, self)
         table, copies = self._learn_table(source, truth)
-        schema = with_roles(table.schema, self.offset, getattr(self, "exposure", None))
+        schema = with_roles(
+            with_ranks(table, self.monotone_constraints),
+            self.offset,
+            getattr(self, "exposure", None),
+        )
         schema = without_group_column(schema, self, loss)
         if schema.exposure is not None and loss.link is not Link.LOG:
             raise ParameterError(

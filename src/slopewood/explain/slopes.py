@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from slopewood.arrays import Array, Floats
+from slopewood.data.derived import divisor
 from slopewood.data.table import Table
 from slopewood.explain.explainer import Explainer
 from slopewood.explain.inputs import new_result
@@ -23,8 +24,9 @@ def _partials(derived: Derived, columns: list[Floats]) -> list[Floats | float]:
         case Operation.PRODUCT:
             return [columns[1], columns[0]]
         case Operation.RATIO:
-            divisor = np.maximum(columns[1], derived.min_divisor)
-            return [1 / divisor, -columns[0] / divisor**2 * (columns[1] >= derived.min_divisor)]
+            below = divisor(derived, columns[1])
+            change = np.sign(columns[1]) if derived.abs_divisor else 1.0
+            return [1 / below, -columns[0] / below**2 * change * (below > derived.min_divisor)]
         case Operation.HOUR:
             return [1 / 3600]
         case Operation.MASKED:

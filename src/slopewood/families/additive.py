@@ -232,6 +232,11 @@ def fit_additive(session: Session, sets: Sequence[Examples], params: AdditivePar
             f"an additive model takes up to {_MOST_CELLS:,} cells, empty ones included; X has "
             f"{table.n_rows:,} rows of {table.schema.n_columns:,}."
         )
+    for rank in table.schema.derived:
+        raise ParameterError(
+            f"monotone_constraints names {table.schema.name(rank.sources[0])!r}, but an additive "
+            "model constrains only numbers. Pass the column's codes."
+        )
     fit = _Fit(session, sets, params)
     fit.named_pairs()  # so that a wrong name is reported at once
     terms = fit.main_terms()

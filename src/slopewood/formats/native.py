@@ -32,7 +32,7 @@ _PARTS = {
     "round_starts": np.dtype("i8"),
 }
 _LOOKUP_PARTS = {"keys": np.dtype("i8"), "values": np.dtype("f8")}
-_PROFILE_PARTS = {"spans": SPAN, "deciles": np.dtype("f8"), "shares": np.dtype("f8")}
+_PROFILE_PARTS = {"spans": SPAN, "deciles": np.dtype("f8")}
 _BAND_PARTS = dict.fromkeys(["scores", "mass"], np.dtype("f8"))
 _WIDTH_PARTS = dict.fromkeys(["knots", "below", "above", "limits"], np.dtype("f8"))
 
@@ -95,6 +95,7 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
                 d.default,
                 d.statistic,
                 max(d.min_divisor, 0.0),
+                d.abs_divisor,
                 *d.masked,
             ]
             for d in schema.derived
@@ -182,13 +183,15 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
 
 def _migrate_version_1(description: dict[str, Any]) -> None:
     """Add what version 2 has, with the values that leave a model's behaviour as it was."""
+    params = description["estimator"]["params"]
+    if params.get("validation_fraction") == 0.2:  # which was the default
+        params["validation_fraction"] = "auto"
     description["reading"] = None
     description["new_category_bands"] = []
-    description["sizes"]["shares"] = 0
     description["rounds_integers"] = False
     description["encoded"] = [[*entry, True] for entry in description["encoded"]]
     description["derived"] = [
-        ["MASKED" if operation == "NONZERO" else operation, *rest, 0.0, *ZEROS]
+        ["MASKED" if operation == "NONZERO" else operation, *rest, 0.0, False, *ZEROS]
         for operation, *rest in description["derived"]
     ]
 
@@ -277,15 +280,13 @@ def _parse_labels(labels: Any) -> tuple[Any, ...]:
 def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ...]:
     derived = []
     start = 0
-    for operation, sources, size, default, statistic, min_divisor, low, high in listed:
+    for operation, sources, size, default, statistic, floor, is_absolute, low, high in listed:
         counts = [_is_count(number, 2**31) for number in (*sources, size, statistic)]
-        floats = [type(number) is float for number in (default, min_divisor, low, high)]
-        require(counts + floats, "a bad derived column")
+        floats = [type(number) is float for number in (default, floor, low, high)]
+        require([*counts, *floats, type(is_absolute) is bool], "a bad derived column")
         table = keys[start : start + size], values[start : start + size]
-        constants = default, statistic, min_divisor or -np.inf
-        derived.append(
-            Derived(Operation[operation], tuple(sources), *table, *constants, (low, high))
-        )
+        constants: Any = default, statistic, floor or -np.inf, is_absolute, (low, high)
+        derived.append(Derived(Operation[operation], tuple(sources), *table, *constants))
         start += size
     require(start == len(keys), "a bad derived column")
     return tuple(derived)
@@ -305,7 +306,7 @@ def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Sche
     roles = {role: description[role] for role in ("offset", "exposure")}
     listed = [*unsplit, *(index for index in roles.values() if index is not None)]
     require(all(_is_count(index, n_columns - 1) for index in listed), "a bad column")
-    profile = Profile(arrays["spans"], arrays["deciles"].reshape(-1, N_DECILES), arrays["shares"])
+    profile = Profile(arrays["spans"], arrays["deciles"].reshape(-1, N_DECILES))
     return Schema(
         n_columns,
         names,

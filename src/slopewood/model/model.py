@@ -115,7 +115,8 @@ def _check_derived(derived: Derived, schema: Schema) -> None:
     require([0 <= source < schema.n_columns for source in derived.sources], "an unknown column")
     kinds = [schema.column(source).kind for source in derived.sources]
     is_floored = derived.operation is Operation.RATIO and 0 < derived.min_divisor < np.inf
-    require(is_floored or derived.min_divisor == -np.inf, "a bad derived column")
+    is_plain = derived.min_divisor == -np.inf and not derived.abs_divisor
+    require(is_floored or is_plain, "a bad derived column")
     require(derived.masked[0] <= derived.masked[1], "a bad derived column")
     if derived.operation in LOOKUPS:
         require(1 <= len(kinds) <= 3 and set(kinds) == {Kind.CATEGORIES}, "a bad lookup")
@@ -132,9 +133,7 @@ def _check_profile(schema: Schema) -> None:
     require((spans["column"] >= 0) & (spans["column"] < schema.n_columns), "an unknown column")
     require((np.diff(spans["column"]) > 0).all(), "a bad profile")
     require(len(schema.profile.deciles) in (0, len(spans)), "a bad profile")
-    n_categories = sum(len(column.categories) for column in schema.encoded.values())
-    require(len(schema.profile.shares) in (0, n_categories), "a bad profile")
-    for shares in spans["missing"], spans["rare"], schema.profile.shares:
+    for shares in spans["missing"], spans["rare"]:
         require((shares >= 0) & (shares <= 1), "a bad profile")
 
 

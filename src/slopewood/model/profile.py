@@ -1,7 +1,7 @@
 """Where the training data lay, column by column."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -26,8 +26,6 @@ class Profile:
 
     spans: Records  # sorted by column
     deciles: Floats  # (spans, 9), from a sample; a sparse table has (0, 9)
-    # Each listed category's share of the rows: by column, then by code. Empty if unknown.
-    shares: Floats = field(default_factory=lambda: np.empty(0))
 
     def find(self, column: int) -> int | None:
         """A column's place in `spans`, if it has one."""

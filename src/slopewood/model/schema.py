@@ -56,6 +56,7 @@ class Operation(StrEnum):
 
     MEAN = "mean target"
     COUNT = "count"
+    RANK = "rank"
     DIFFERENCE = "difference"
     SUM = "sum"
     PRODUCT = "product"
@@ -67,7 +68,8 @@ class Operation(StrEnum):
     MASKED = "masked"
 
 
-LOOKUPS = (Operation.MEAN, Operation.COUNT)
+STATISTICS = (Operation.MEAN, Operation.COUNT)  # the lookups that are learned from rows
+LOOKUPS = (*STATISTICS, Operation.RANK)
 ARITHMETIC = (Operation.DIFFERENCE, Operation.SUM, Operation.PRODUCT, Operation.RATIO)
 KEY_BITS = 21
 LEAST_NONZERO = float(np.float32(1e-35))  # LightGBM's; sizes up to this count as zero
@@ -91,6 +93,7 @@ class Derived:
     default: float = 0.0  # for a key that is not listed
     statistic: int = 0  # the class or target that a mean is of
     min_divisor: float = -np.inf  # a ratio's divisor is raised to this, so it never reaches 0
+    abs_divisor: bool = False  # whether the divisor first loses its sign
     masked: tuple[float, float] = ZEROS  # the lowest and the highest value that become NaN
 
 

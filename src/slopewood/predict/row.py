@@ -28,6 +28,7 @@ RECIPE = np.dtype(
         ("stop", "i8"),
         ("default", "f8"),
         ("min_divisor", "f8"),
+        ("abs_divisor", "i8"),
         ("masked_low", "f8"),
         ("masked_high", "f8"),
         ("origin_days", "f8"),
@@ -49,7 +50,14 @@ def _compile_recipes(schema: Schema, used: list[int]) -> Recipes | None:
     recipes, first = np.zeros(len(chosen), RECIPE), 0
     for at, (index, own) in enumerate(chosen.items()):
         sources = len(own.sources), np.resize(own.sources, 3)
-        table = first, first + len(own.keys), own.default, own.min_divisor, *own.masked
+        table = (
+            first,
+            first + len(own.keys),
+            own.default,
+            own.min_divisor,
+            own.abs_divisor,
+            *own.masked,
+        )
         origin = divmod(schema.column(own.sources[0]).origin, DAY)
         recipes[at] = index, _OPERATIONS.index(own.operation), *sources, *table, *origin
         first += len(own.keys)
@@ -84,6 +92,7 @@ def _derive(recipe: Record, tables: Recipes, row: Floats) -> float:
     if recipe.operation == _PRODUCT:
         return first * second
     if recipe.operation == _RATIO:
+        second = abs(second) if recipe.abs_divisor else second
         return first / (recipe.min_divisor if second < recipe.min_divisor else second)
     if recipe.operation == _MASKED:
         return np.nan if recipe.masked_low <= first <= recipe.masked_high else first

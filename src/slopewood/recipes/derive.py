@@ -1,7 +1,7 @@
 """Derived columns that may help, and never break a constraint."""
 
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import combinations
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from slopewood.training.examples import Examples
 
 _COUNTED_CATEGORIES = 32
 _COUNTED_PAIRS = 1000
+_SIGNED_FLOOR_LEVEL = 0.02  # sizes come as near to 0 as chance has it, so the least is no floor
 
 
 def extended(schema: Schema, derived: list[Derived]) -> Schema:
@@ -29,7 +30,7 @@ def is_free(schema: Schema, rules: ColumnRules, column: int) -> bool:
 
 def counts(schema: Schema) -> list[Derived]:
     """Counts of the categories that have a mean target."""
-    means = {own.sources[0] for own in schema.derived}
+    means = {own.sources[0] for own in schema.derived if own.operation is Operation.MEAN}
     return [
         Derived(Operation.COUNT, (column,))
         for column, size in category_counts(schema).items()
@@ -67,7 +68,7 @@ def number_pairs(
             # A split on a flag does all that arithmetic with it could.
             if len(np.unique(values)) > 2:
                 numbers.append(column)
-    floors = {column: _min_divisor(train, column) for column in numbers}
+    floors = {column: _divisor_floor(train, column) for column in numbers}
     found = []
     for pair in filter(rules.may_interact, combinations(numbers, 2)):
         first, second = map(schema.column, pair)
@@ -75,26 +76,25 @@ def number_pairs(
             continue
         found.append(Derived(Operation.DIFFERENCE, pair))
         if first.kind is Kind.NUMBERS and not (first.origin or second.origin):
-            found += [Derived(Operation.SUM, pair), Derived(Operation.PRODUCT, pair)]
-            quotients = ((a, b) for a, b in (pair, pair[::-1]) if floors[b])
-            found += [
-                Derived(Operation.RATIO, own, min_divisor=floors[own[1]])
-                for own in islice(quotients, 1)
-            ]
+            floor, is_signed = floors[pair[1]]
+            ratio = Derived(Operation.RATIO, pair, min_divisor=floor, abs_divisor=is_signed)
+            found += [Derived(Operation.SUM, pair), Derived(Operation.PRODUCT, pair), ratio]
     return found
 
 
-def _min_divisor(train: Examples, column: int) -> float:
-    """What a column is raised to as a divisor, or 0 if it has negative values and so is none.
+def _divisor_floor(train: Examples, column: int) -> tuple[float, bool]:
+    """The least that a column counts for as a divisor, and whether it has negative values.
 
-    A ratio jumps from +∞ to −∞ as its divisor passes 0. With this floor, a value below the
-    training range acts as the lowest one in it. Zero itself stays apart from the other values.
+    A plain ratio jumps from +∞ to −∞ as its divisor passes 0. With a floor, a value below the
+    training range acts as the lowest one in it. A column with both signs divides by its size.
     """
     values, shard = train.table.exact_column(column)[train.splitter.rows], train.truth.shard
-    smallest = -float(shard.max(-values[values > 0].min(initial=np.inf)))
-    if shard.any((values < 0).any()) or smallest == np.inf:
-        return 0.0
-    return smallest / 2 if shard.any((values == 0).any()) else smallest
+    is_signed, sizes = shard.any((values < 0).any()), np.abs(values[np.isfinite(values)])
+    if not shard.any(sizes.any()):
+        return 1.0, is_signed
+    level = _SIGNED_FLOOR_LEVEL if is_signed else 1e-12
+    floor = float(shard.quantile(sizes[sizes > 0], None, level))
+    return floor / 2 if shard.any(not sizes.all()) else floor, is_signed  # 0 stays apart
 
 
 def category_pairs(

@@ -12,7 +12,7 @@ from slopewood.boosting.callbacks import Scores
 from slopewood.data.table import Table, open_source
 from slopewood.metrics.catalogue import bind_metrics
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.schema import LOOKUPS, Schema
+from slopewood.model.schema import STATISTICS, Schema
 from slopewood.params.shared import Params
 from slopewood.recipes.blend import blended
 from slopewood.training.devices import add_trees
@@ -67,7 +67,7 @@ class Bench:
         folds: Sequence[Fold | None],
     ) -> None:
         self.schema, self.folds, self._sets, self._params = schema, folds, sets, params
-        self._has_lookups = any(own.operation in LOOKUPS for own in schema.derived)
+        self._has_lookups = any(own.operation in STATISTICS for own in schema.derived)
         self._prepared: dict[int | None, tuple[Trainer, list[Examples]]] = {}
         self._scored: dict[int, Table] = {}
         self._lock = threading.RLock()

@@ -9,12 +9,13 @@ import numpy as np
 from slopewood.arrays import Array, Floats
 from slopewood.data.features import Feature
 from slopewood.data.references import by_column, find_column, find_columns
+from slopewood.data.table import Table
 from slopewood.errors import ParameterError
 from slopewood.growth.sampling import Choices
 from slopewood.losses.base import Loss
 from slopewood.losses.classification import Hinge
 from slopewood.model.model import Link
-from slopewood.model.schema import Derived, Kind, Operation, Schema
+from slopewood.model.schema import Column, Derived, Kind, Operation, Schema
 from slopewood.params.declare import LIST, PENALTY, Interval
 from slopewood.params.shared import Params
 
@@ -38,6 +39,26 @@ def with_roles(schema: Schema, offset: Any, exposure: Any) -> Schema:
     return replace(
         schema, offset=roles.get("offset"), exposure=roles.get("exposure"), unsplit=unsplit
     )
+
+
+def with_ranks(table: Table, constraints: Any) -> Schema:
+    """Let trees see each constrained, ordered categorical column as its categories' ranks."""
+    schema = table.schema
+    for index, sign in by_column(schema, constraints, "monotone_constraints").items():
+        is_categorical = schema.column(index).kind is Kind.CATEGORIES
+        if is_categorical and sign in (-1, 1) and (order := table.values(index).order):
+            ranks = np.arange(len(order))
+            # A missing or undeclared category counts as the middle one.
+            rank = Derived(
+                Operation.RANK, (index,), ranks + 1, ranks.astype(float), float(len(order) // 2)
+            )
+            schema = replace(
+                schema,
+                encoded={**schema.encoded, index: Column(Kind.CATEGORIES, order)},
+                derived=(*schema.derived, rank),
+                unsplit=schema.unsplit | {index},
+            )
+    return schema
 
 
 def without_group_column(schema: Schema, params: Params, loss: Loss) -> Schema:
@@ -90,6 +111,7 @@ def with_dropped_statistics(schema: Schema, params: Params, n_statistics: int) -
     group = params.validation_group
     columns = category_counts(schema).keys() & schema.unsplit
     columns -= set() if group is None else {find_column(schema, group, "validation_group")}
+    columns -= {j for j, sign in by_column(schema, params.monotone_constraints, "").items() if sign}
     kept = {(d.sources, d.statistic) for d in schema.derived if d.operation is Operation.MEAN}
     means = [
         mean
@@ -175,7 +197,21 @@ def _signs(schema: Schema, given: Any, loss: Loss) -> Floats:
         if sign:
             # By name, as a position could be taken for another column's name.
             reference = schema.names[column] if schema.names else column
-            signs[find_columns(schema, reference, "monotone_constraints", is_ordered=True)] = sign
+            find_columns(schema, reference, "monotone_constraints")
+            if schema.column(column).kind is Kind.CATEGORIES and column not in schema.unsplit:
+                raise ParameterError(
+                    f"monotone_constraints names {schema.name(column)!r}, which holds categories "
+                    "without an order. Give it an ordered categorical type."
+                )
+            signs[column] = sign
+    for index, derived in enumerate(schema.derived, schema.n_columns):
+        if derived.operation is Operation.RANK:
+            signs[index] = signs[derived.sources[0]]
+        elif derived.operation is Operation.MEAN and signs[derived.sources[0]]:
+            raise ParameterError(
+                f"monotone_constraints names {schema.name(derived.sources[0])!r}, which "
+                "target_statistics replaces by its mean target."
+            )
     is_multiclass = loss.link is Link.SOFTMAX or (isinstance(loss, Hinge) and loss.is_exclusive)
     if is_multiclass and signs.any():
         raise ParameterError("monotone_constraints have no meaning with three classes or more.")

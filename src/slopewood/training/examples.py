@@ -10,7 +10,7 @@ from slopewood.data.statistics import Statistics
 from slopewood.data.table import Table
 from slopewood.losses.base import Loss, Truth
 from slopewood.losses.regression import Tweedie
-from slopewood.model.schema import LOOKUPS, Derived, Operation, Schema
+from slopewood.model.schema import STATISTICS, Derived, Operation, Schema
 from slopewood.training.splitter import Splitter
 
 
@@ -66,7 +66,7 @@ def with_schema(
     train = sets[0]
     derived = list(schema.derived)
     own_values = {}
-    if lookups := [index for index, own in enumerate(derived) if own.operation in LOOKUPS]:
+    if lookups := [index for index, own in enumerate(derived) if own.operation in STATISTICS]:
         truth = train.truth if held_out is None else train.truth.without(held_out)
         values, mass = loss.signal(truth, train.offset)
         weight = np.ones(len(truth)) if truth.weight is None else truth.weight

@@ -98,7 +98,8 @@ def _derived_column(schema: Schema, index: int, place: dict[int, str], tables: l
         return f"look_up({key}, keys{index}, values{index}, {size}, {default})"
     if derived.min_divisor > 0:
         floor = _number(derived.min_divisor)
-        sources[1] = f"({sources[1]} < {floor} ? {floor} : {sources[1]})"
+        divisor = f"fabs({sources[1]})" if derived.abs_divisor else sources[1]
+        sources[1] = f"({divisor} < {floor} ? {floor} : {divisor})"
     if derived.operation in SYMBOLS:
         return f" {SYMBOLS[derived.operation]} ".join(sources)
     if derived.operation in CALENDAR:

@@ -122,8 +122,9 @@ def _derived_column(derived: Derived, schema: Schema, sources: list[Tensor]) -> 
             key = graph.add("Add", graph.add("Mul", key, 2**KEY_BITS), other)
         return _look_up(key, derived.keys, derived.values, derived.default)
     if derived.min_divisor > 0:
-        is_low = graph.add("Less", sources[1], derived.min_divisor)
-        sources = [first, graph.add("Where", is_low, derived.min_divisor, sources[1])]
+        divisor = graph.add("Abs", sources[1]) if derived.abs_divisor else sources[1]
+        is_low = graph.add("Less", divisor, derived.min_divisor)
+        sources = [first, graph.add("Where", is_low, derived.min_divisor, divisor)]
     if derived.operation in _ARITHMETIC:
         return _ARITHMETIC[derived.operation](*sources)
     if derived.operation in CALENDAR:

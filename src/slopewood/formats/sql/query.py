@@ -122,7 +122,7 @@ def _computed(derived: Derived, schema: Schema) -> str:
         return f"CASE WHEN {first} < {low} OR {first} > {high} THEN {first} END"
     result = f"{first} {SYMBOLS[derived.operation]} {last}"
     if derived.min_divisor > 0:
-        floor = exact(derived.min_divisor)
+        floor, last = exact(derived.min_divisor), f"abs({last})" if derived.abs_divisor else last
         result = f"{first} / CASE WHEN {last} < {floor} THEN {floor} ELSE {last} END"
     elif derived.operation is Operation.RATIO:  # the databases differ on dividing by zero
         result = f"CASE WHEN {last} = 0 THEN {first} * {INFINITY} ELSE {result} END"
