@@ -147,3 +147,12 @@ def test_a_time_limit_that_has_passed_still_gives_a_model():
     model = sw.BoostRegressor(time_limit=1e-9).fit(TABLE, Y)
     assert model.n_estimators_ <= 2
     assert np.isfinite(model.predict(NEW)).all()
+
+
+def test_many_classes_of_few_rows_give_a_small_model_that_has_learned(tmp_path):
+    rng = np.random.default_rng(0)
+    y = np.arange(2000) % 100
+    X = rng.normal(size=(100, 6))[y] + rng.normal(0, 0.3, (2000, 6))
+    model = sw.BoostClassifier().fit(X[:1000], y[:1000])
+    assert model.score(X[1000:], y[1000:]) > 0.7
+    assert len(saved_bytes(model, tmp_path)) < 15e6

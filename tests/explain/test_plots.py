@@ -18,7 +18,7 @@ matplotlib.use("Agg")
 X, Y = smooth(280, noise=0.2)
 LONG = r"cost in $ of \frac{ or US$, " + "and a great deal more " * 6 + "to the end"
 FRAME = pd.DataFrame({"a": X[:, 0], LONG: X[:, 1], "gappy": with_gaps(X[:, 2])}).assign(
-    kind=np.where(Y > 1, "_up", "$\\down$"),
+    kind=np.where(X[:, 2] > 0, "_up", "$\\down$"),
     day=pd.to_datetime(1e9 + 1e8 * X[:, 3], unit="s"),
     wait=pd.to_timedelta(2 + X[:, 3], unit="h"),
 )
@@ -114,7 +114,9 @@ def test_an_effect_is_the_mean_prediction_and_shades_what_was_not_seen(model):
 
 
 @pytest.mark.filterwarnings("ignore:X has nothing but missing")
-def test_the_effect_of_categories_passes_through_derived_columns(model):
+def test_the_effect_of_categories_passes_through_derived_columns():
+    model = sw.BoostRegressor(n_estimators=5, target_statistics=["kind"])
+    model.fit(FRAME.drop(columns="gappy"), Y + 3 * (FRAME["kind"] == "_up"))
     ax = drawn(sw.plot.effect(model, FRAME, "kind"))
     means = dict(zip(row_labels(ax), ax.lines[0].get_xdata(), strict=True))
     assert means["_up"] == pytest.approx(model.predict(FRAME.assign(kind="_up")).mean())

@@ -1,5 +1,6 @@
 """The kinds of fit that the recipe tries. docs/defaults.md has the evidence for each."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,10 @@ from slopewood.params.declare import is_set
 from slopewood.params.shared import Params
 
 _MOST_SYMMETRIC_DEPTH = 10
+_LARGE = 100_000
+# Without a limit on steps, 26 classes fit well, and 500 diverge in the first round.
+_MANY_CLASSES, _MAX_CLASS_STEP = 32, 4.0
+_FEW_CLASS_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,28 @@ def _for_loss(member: Member, n_outputs: int, curvature: float) -> Member:
     )
 
 
-def for_table(loss: Loss, is_large: bool, is_alone: bool) -> list[Member]:
+def _for_many_classes(member: Member, rows_per_class: float, curvature: float) -> Member:
+    """A rare class has a tiny Hessian, so its Newton steps overshoot unless they are limited.
+
+    With few rows for each class, a large shared tree would hold far more numbers than the table.
+    Each class then gets a small tree of its own.
+    """
+    settings = member.settings | {"max_delta_step": _MAX_CLASS_STEP}
+    if rows_per_class < _FEW_CLASS_ROWS:
+        depth = max(int(math.log2(rows_per_class)) - 1, 2)
+        size = {"max_leaves": 2**depth} if "max_leaves" in settings else {"max_depth": depth}
+        settings |= size | {"vector_leaves": False, "reg_lambda": curvature}
+    return replace(member, settings=settings)
+
+
+def for_table(loss: Loss, n_rows: int, is_alone: bool) -> list[Member]:
     """The members, in the order in which to try them."""
     curvature = 0.25 if loss.link in (Link.LOGIT, Link.SOFTMAX) and not is_alone else 1.0
-    listed = [_MANY_ROWS] * is_large + [_STEADY] * is_alone + _USUAL
-    return [_for_loss(own, loss.n_outputs, curvature) for own in listed]
+    listed = [_MANY_ROWS] * (n_rows >= _LARGE) + [_STEADY] * is_alone + _USUAL
+    listed = [_for_loss(own, loss.n_outputs, curvature) for own in listed]
+    if loss.link is Link.SOFTMAX and loss.n_outputs > _MANY_CLASSES:
+        return [_for_many_classes(own, n_rows / loss.n_outputs, curvature) for own in listed]
+    return listed
 
 
 def _adapted(member: Member, params: Params) -> Member:

@@ -21,7 +21,7 @@ from slopewood.training.splitter import MAX_TIMED_FOLDS, validation_fraction
 # What else a round costs, with constant and with linear leaves, as measured on two cores.
 _ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
 _MOST_HELD_OUT, _LEAST_REFIT_SHARE = 50_000, 0.075
-_TINY, _SMALL, _LARGE = 200, 10_000, 100_000
+_TINY, _SMALL = 200, 10_000
 _MOST_STATISTICS = 10
 _MOST_RATE = 0.17
 _SCOUTED_ROWS = 50_000
@@ -97,7 +97,7 @@ def plan_for(train: Examples, loss: Loss, params: Params, has_eval_set: bool) ->
     is_timed = not has_eval_set and train.splitter.times is not None
     rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
     rate *= effort.pace * _haste(loss.n_outputs)
-    listed = members.for_table(loss, n_rows >= _LARGE, effort.n_members == 1)
+    listed = members.for_table(loss, n_rows, effort.n_members == 1)
     if is_spilled:
         listed = [replace(own, settings=own.settings | {"linear_leaves": False}) for own in listed]
     return Plan(
