@@ -2,11 +2,14 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numba
 import numpy as np
 import pandas as pd
 import pytest
+from numba.core.compiler_lock import global_compiler_lock
 from samples import saved_bytes, smooth, with_gaps
 from scipy import sparse
 
@@ -77,3 +80,26 @@ def test_ctrl_c_ends_an_endless_fit_and_leaves_the_old_model_and_no_thread():
 def test_n_jobs_follows_scikit_learn_and_a_workers_share(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert [threads.count_threads(n) for n in (None, 2, 99, -1, -2)] == [3, 2, 8, 8, 7]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_compiles_can_compile():
+    is_compiling, is_forking = threading.Event(), threading.Event()
+
+    def compile_until_the_fork():
+        with global_compiler_lock:
+            is_compiling.set()
+            is_forking.wait()
+            time.sleep(0.2)  # a fork that does not wait would find the lock held
+
+    os.register_at_fork(before=is_forking.set)  # the latest hook runs first
+    (thread := threading.Thread(target=compile_until_the_fork)).start()
+    is_compiling.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: numba.njit(lambda: 1)(), daemon=True
+    )
+    child.start()
+    thread.join()
+    child.join(120)
+    assert child.exitcode == 0

@@ -4,7 +4,9 @@ import contextlib
 import functools
 import gc
 import hashlib
+import os
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -15,6 +17,7 @@ from llvmlite.binding import Linkage, parse_assembly
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.runtime.nrt import rtsys
 from numba.extending import overload, register_jitable
 
@@ -30,6 +33,15 @@ CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
 # Callers allocate, so kernels need no reference counts, which threads would fight over.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 _IDLE_PASSES = {"inline_closure_likes", "nopython_rewrites", "with_lifting"}
+
+if sys.platform != "win32":
+    # A child would wait for ever for a lock that another thread held at the fork, so the fork
+    # waits until that thread has compiled or loaded its kernel.
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 class _KernelLibrary(JITCodeLibrary):
