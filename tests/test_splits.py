@@ -10,6 +10,10 @@ from scipy import sparse
 
 import slopewood as sw
 from slopewood.backends.cpu import binning, listing
+from slopewood.losses.regression import Squared
+from slopewood.params.usual import settled
+from slopewood.recipes import members
+from slopewood.training.settings import policy_of
 
 ONE_TREE = {"n_estimators": 1, "learning_rate": 1.0}
 RULES = [
@@ -150,3 +154,43 @@ def test_listing_only_uncommon_bins_changes_no_tree(monkeypatch, tmp_path):
     monkeypatch.setattr(listing, "_LEAST_SKEWED_CELLS", 0)
     monkeypatch.setattr(binning, "pack", None)
     assert saved_bytes(model.fit(X, y, eval_set=(X[:50], y[:50])), tmp_path) == expected
+
+
+@pytest.mark.parametrize("growth", ["depthwise", "leafwise", "symmetric"])
+@pytest.mark.parametrize("kind", [sw.BoostRegressor, sw.BoostDistribution])
+def test_max_leaves_alone_is_not_capped_by_the_default_depth(kind, growth):
+    model = kind(n_estimators=1, max_leaves=150, growth=growth, reg_lambda=0)
+    assert len(leaves_of(model.fit(*smooth(5000, noise=1)).tree(0))) == 150
+
+
+def test_symmetric_trees_refuse_more_leaves_than_their_depth_allows():
+    with pytest.raises(sw.ParameterError, match="max_leaves of at most 65536"):
+        sw.BoostRegressor(n_estimators=1, max_leaves=10**5, growth="symmetric").fit(*smooth())
+
+
+def test_symmetric_trees_split_on_categories_beside_a_feature_of_many_bins():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=2000), "kind": rng.choice([*"abc"], 2000)})
+    model = sw.BoostRegressor(**ONE_TREE, growth="symmetric", max_bins=1024, reg_lambda=0)
+    model.fit(X, y := 1.0 * (X["kind"] == "a"))
+    np.testing.assert_allclose(model.predict(X), y, atol=1e-12)
+    assert model.tree(0).gain == pytest.approx(len(y) * y.var(ddof=0))
+
+
+@pytest.mark.parametrize("settings", [{}, {"linear_leaves": True}], ids=str)
+def test_exact_splits_take_more_values_than_two_bytes_can_number(settings):
+    X = np.random.default_rng(0).permuted(np.tile(np.arange(70_000.0), (5, 1)), axis=1).T
+    model = sw.BoostRegressor(n_estimators=1, splits="exact", max_depth=1, **settings)
+    for column in range(5):
+        root = model.fit(X, X[:, column] > 66_000 + column).tree(0)
+        assert (root.column, root.threshold) == (f"x{column}", 66_000.5 + column)
+
+
+@pytest.mark.parametrize("growth", ["auto", "depthwise", "symmetric"])
+def test_no_member_of_the_default_ensemble_caps_max_leaves(growth):
+    model = sw.BoostRegressor(max_leaves=100, growth=growth)
+    listed = members.for_table(Squared(), is_large=False, is_alone=False)
+    for member in members.suited(listed, model, has_pairs=True):
+        policy = policy_of(settled(model, **member.settings), n_rows=10_000)
+        assert policy.max_leaves == 100
+        assert policy.max_depth >= 16

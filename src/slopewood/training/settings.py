@@ -20,11 +20,22 @@ _USUAL_LEAVES = 31
 
 
 def _tree_limits(params: Params) -> tuple[int | None, int | None]:
-    is_leafwise = params.growth == "leafwise"
-    usual_depth, usual_leaves = (None, _USUAL_LEAVES) if is_leafwise else (_USUAL_DEPTH, None)
-    depth = usual_depth if isinstance(params.max_depth, str) else params.max_depth
-    leaves = usual_leaves if isinstance(params.max_leaves, str) else params.max_leaves
-    if params.growth == "symmetric" and (depth is None or depth > MOST_SYMMETRIC_DEPTH):
+    is_leafwise, is_symmetric = params.growth == "leafwise", params.growth == "symmetric"
+    depth, leaves = params.max_depth, params.max_leaves
+    if isinstance(leaves, str):
+        leaves = _USUAL_LEAVES if is_leafwise else None
+    if isinstance(depth, str):
+        # The default depth must not keep a tree from reaching the leaves that were asked for.
+        if leaves is None and not is_leafwise:
+            depth = _USUAL_DEPTH
+        else:
+            depth = MOST_SYMMETRIC_DEPTH if is_symmetric else None
+    if is_symmetric and params.max_depth == "auto" and (leaves or 0) > 2**MOST_SYMMETRIC_DEPTH:
+        raise ParameterError(
+            f"growth='symmetric' needs a max_leaves of at most {2**MOST_SYMMETRIC_DEPTH}; "
+            f"got {leaves}."
+        )
+    if is_symmetric and (depth is None or depth > MOST_SYMMETRIC_DEPTH):
         raise ParameterError(
             f"growth='symmetric' needs a max_depth of at most {MOST_SYMMETRIC_DEPTH}; got {depth}."
         )

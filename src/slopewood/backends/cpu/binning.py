@@ -56,7 +56,7 @@ def _bin_panels(
     board: Board, tables: Sequence[Table], features: Sequence[Feature], n_rows: int, dtype: np.dtype
 ) -> PanelBins:
     """Four features at a time, so that little else is ever in memory."""
-    width, word = -(-len(features) // QUAD) * QUAD, f"u{QUAD * dtype.itemsize}"
+    width, word = -(-len(features) // QUAD) * QUAD, f"V{QUAD * dtype.itemsize}"
     quad = DenseBins(np.empty((QUAD, n_rows), dtype), np.empty(QUAD * n_rows, dtype), n_rows, 0, 0)
     panels = spilled(n_rows * width, dtype)
     for first in range(0, len(features), QUAD):
@@ -70,9 +70,10 @@ def _bin_panels(
 
 def pack(board: Board, bins: DenseBins, features: Ints) -> DenseBins:
     """Overwrite the panels with some of the features."""
-    quads, width = bins.panels.view(f"u{QUAD * bins.panels.itemsize}"), padded_width(len(features))
+    words = bins.panels.view(f"u{min(QUAD * bins.panels.itemsize, 8)}")
+    width = padded_width(len(features))
     n_tasks = -(-bins.n_rows // _TASK_ROWS)
-    _fill_panels(board, n_tasks, bins.columns, features, bins.n_rows, width, quads)
+    _fill_panels(board, n_tasks, bins.columns, features, bins.n_rows, width, words)
     return bins._replace(n_packed=len(features), width=width)
 
 
@@ -130,7 +131,7 @@ def _bin_rows(
 
 @parallel
 def _fill_panels(
-    task: int, member: int, columns: Array, features: Ints, n_train: int, width: int, quads: Array
+    task: int, member: int, columns: Array, features: Ints, n_train: int, width: int, words: Array
 ) -> None:
     last, bits = len(features) - 1, 8 * columns.itemsize
     stop = min(n_train, (task + 1) * _TASK_ROWS)
@@ -146,4 +147,8 @@ def _fill_panels(
             for row in range(start, min(start + _CACHED_ROWS, stop)):
                 i = unsigned(row)
                 low, high = signed(a[i]) | signed(b[i]) << bits, signed(c[i]) | signed(d[i]) << bits
-                quads[unsigned(origin + row * stride)] = low | high << 2 * bits
+                at = origin + row * stride
+                if bits < 32:
+                    words[unsigned(at)] = low | high << 2 * bits
+                else:  # exact splits can need 32-bit bins, and four of those take two words
+                    words[unsigned(2 * at)], words[unsigned(2 * at + 1)] = low, high

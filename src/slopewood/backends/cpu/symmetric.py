@@ -2,7 +2,7 @@
 
 from slopewood.arrays import Ints, Record
 from slopewood.backends.cpu.bins import TILE
-from slopewood.backends.cpu.categories import Group, bin_sum
+from slopewood.backends.cpu.categories import MOST_BINS, Group, bin_sum
 from slopewood.backends.cpu.expand import pick_best
 from slopewood.backends.cpu.extras import Extras
 from slopewood.backends.cpu.histogram import Histograms
@@ -55,7 +55,8 @@ def _own_gain(
             at = group.starts[0] + group.offset + plane * group.n_bins * bin_size + word + own
             whole = left = pool[at + (group.n_bins - 1) * bin_size]
             if split.is_categorical:
-                for bin_ in range(group.n_bins):
+                # A numeric feature in the same tile may have more bins than a category can.
+                for bin_ in range(min(group.n_bins, MOST_BINS)):
                     left -= bin_sum(pool, at, bin_, bin_size) * category_goes_right(bin_, split)
             else:
                 left = pool[at + split.cut * bin_size]
