@@ -74,3 +74,19 @@ def test_a_learning_rate_may_change_by_round():
     by_hand = sw.BoostRegressor(n_estimators=1, learning_rate=0.5, warm_start=True).fit(X, Y)
     by_hand.set_params(n_estimators=2, learning_rate=0.25).fit(X, Y)
     np.testing.assert_array_equal(stepped.fit(X, Y).predict(NEW), by_hand.predict(NEW))
+
+
+@pytest.mark.parametrize("size", [np.finfo(float).max, 1e200])
+@pytest.mark.parametrize(
+    "settings",
+    [{"booster": "linear"}, {"booster": "linear", "linear_guard": False}, {"extrapolate": 0}],
+    ids=str,
+)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_line_through_huge_cells_is_fitted_and_saved(settings, size, tmp_path):
+    signs = np.resize([1.0, 1.0, -1.0, 0.0], 200)
+    cells = size * signs[:, None]
+    model = sw.BoostRegressor(n_estimators=60, reg_lambda=0, **settings).fit(cells, 3 * signs + 1)
+    model.save(tmp_path / "line.slope")
+    found = sw.load(tmp_path / "line.slope").predict(cells)
+    np.testing.assert_allclose(found, 3 * signs + 1, atol=1e-9)

@@ -48,7 +48,8 @@ class LineLearner:
         deviations = self._deviations
         trees = []
         units = np.ones(len(deviations)) if line.is_standardised else deviations
-        penalties = line.reg_lambda / units**2, line.reg_alpha / units
+        with np.errstate(over="ignore"):  # an infinite penalty rightly keeps a slope at 0
+            penalties = line.reg_lambda / units / units, line.reg_alpha / units
         rate = line.rate or rate
         for output, slopes in enumerate(self._slopes):
             descent = Descent(slopes * deviations, line.signs, *penalties, rate, line.most_change)

@@ -16,6 +16,7 @@ from slopewood.simd import load, splat, store, total, unzip
 
 _WIDTH = 8
 _FAR = 1e100  # standard deviations: an unclamped term stays finite, and in order, at infinity
+_MAX_SIZE = 1e300  # larger cells are clipped, so that the difference of any two is finite
 
 
 class Columns(NamedTuple):
@@ -36,6 +37,7 @@ def _standardise(
     """
     own = values[: len(mass)]
     counted = np.isfinite(own) & (mass > 0)
+    np.clip(values, -_MAX_SIZE, _MAX_SIZE, out=values)
     own, mass = (own, mass) if counted.all() else (own[counted], mass[counted])
     if zero_mass or not len(own):
         own, mass = np.append(own, 0.0), np.append(mass, zero_mass or 1.0)
@@ -46,8 +48,10 @@ def _standardise(
     deviation = unit * np.sqrt(((scaled - mean) ** 2 * mass).sum() / mass.sum()) or 1.0
     centre = term["centre"] = 0.0 if zero_mass else low + unit * mean
     reach = max(high - centre, centre - low) / deviation
-    far = min(_FAR * deviation, 1e300)
-    term["low"], term["high"] = (low, high) if is_clamped else (centre - far, centre + far)
+    if not is_clamped:
+        far = _FAR * min(deviation, 2 * _MAX_SIZE / _FAR)
+        low, high = max(centre - far, -_MAX_SIZE), min(centre + far, _MAX_SIZE)
+    term["low"], term["high"] = low, high
     np.clip(values, term["low"], term["high"], out=values)
     values -= centre
     values /= deviation
