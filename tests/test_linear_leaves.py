@@ -151,3 +151,17 @@ def test_sparse_rows_get_the_slopes_of_dense_ones():
     np.testing.assert_allclose(
         model.fit(sparse.csr_array(X), y).predict(X), model.fit(X, y).predict(X)
     )
+
+
+@pytest.mark.parametrize("loss", ["squared", "poisson", "cox", "aft"])
+def test_a_slope_from_a_few_heavy_rows_does_not_throw_the_light_ones_far(loss):
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        X = rng.normal(size=(300, 3))
+        time, weight = np.exp(X[:, 0] + 0.5 * rng.normal(size=300)), 10 ** rng.uniform(-20, 20, 300)
+        kind, y = sw.BoostRegressor, np.log1p(time)
+        if loss in ("cox", "aft"):
+            kind, y = sw.BoostSurvival, {"time": time, "event": rng.random(300) < 0.7}
+        model = kind(loss=loss, n_estimators=60, linear_leaves=True).fit(X, y, weight)
+        # The true margins reach about 3, and those of Cox's model twice that.
+        assert np.abs(model.predict_margin(X)).max() < (15 if loss == "cox" else 6)

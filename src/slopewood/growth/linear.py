@@ -13,6 +13,8 @@ from slopewood.spread import Board, parallel
 # In rows' worth of a column's own variance, so free of its unit and origin. With the clamp, it
 # cut RMSE by 3% on seven real tables and kept the worst error within 1.11 of constant leaves'.
 GUARD_RIDGE = 10.0
+# In units of range² / rows. With equal Hessians a variance is at least 1/2, so it is never raised.
+_MIN_VARIANCE = 1 / 16
 _EPSILON = 2.0**-52
 _NEGLIGIBLE_SLOPE = 1e-35
 _ROUNDING = 1e-13
@@ -171,6 +173,11 @@ def _standardise(sums: Floats, at: int, terms: Records, ridge: Ridge) -> None:
     for j in range(size):
         diagonal = sums[matrix + j * size + j]
         if ridge.is_guarded:
+            # Uneven Hessians can hide most of a column's range, over which the slope still applies.
+            width = terms[j].high - terms[j].low
+            diagonal = max(
+                diagonal, width * width * sums[at + HESS] * _MIN_VARIANCE / sums[at + COUNT]
+            )
             # A column that is constant in the leaf gets no slope, and spares the others.
             diagonal += GUARD_RIDGE * diagonal / sums[at + HESS] if diagonal > 0 else 1.0
         diagonal += ridge.linear_lambda
