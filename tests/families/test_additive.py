@@ -238,3 +238,13 @@ def expected_failures(estimator):
 )
 def test_estimator_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize("unit", [2.0**665, 2.0**-665], ids=["1e200", "1e-200"])
+@pytest.mark.parametrize("loss", ["squared", "huber", "expectile"])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_target_in_an_extreme_unit_gives_the_same_shapes(loss, unit):
+    X, y = planted(400)
+    model = sw.AdditiveRegressor(loss=loss, pairs=1)
+    expected = model.fit(X, y).predict(X)
+    np.testing.assert_allclose(model.fit(X, unit * y).predict(X) / unit, expected, atol=1e-9)

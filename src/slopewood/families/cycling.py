@@ -58,6 +58,7 @@ class Cycler:
             cells=np.stack([term.cells for term in terms]),
             tables=np.zeros((bags.n_tasks, sizes.sum())),
             best_gains=np.zeros((bags.n_tasks, LANES)),
+            scales=bags.scales(),
             rules=rules,
             category_rules=rules._replace(
                 reg_lambda=rules.reg_lambda + _CATEGORY_PENALTY, least_hess=0.0

@@ -139,7 +139,8 @@ def _table_tree(grids: Sequence[Grid], values: Floats, mass: Floats, counts: Flo
     nodes["value"] = np.where(left > 0, means, values[boxes[:, 0, 0], boxes[:, 1, 0]])
     tests = np.flatnonzero(left)
     for child in left[tests], left[tests] + 1:
-        nodes["gain"][tests] += cover[child] * (means[child] - means[tests]) ** 2
+        with np.errstate(over="ignore"):  # as in other trees, a target beyond 1e154 has no gains
+            nodes["gain"][tests] += (np.sqrt(cover[child]) * (means[child] - means[tests])) ** 2
     return Tree(nodes, _set_tests(nodes, boxes, grids), NO_TERMS)
 
 

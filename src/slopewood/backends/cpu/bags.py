@@ -60,6 +60,12 @@ class Bags:
         sums = self._gradients.pairs.reshape(-1, *self._shape, 2).sum(axis=(1, 3)) / self.n_bags
         return sums[..., 0].copy(), sums[..., 1].copy()
 
+    def scales(self) -> Floats:
+        """By task, the powers of two that bring the largest gradient and Hessian near 1."""
+        self.compute_gradients(0)
+        exponents = np.frexp(self._gradients.peaks.max(axis=1))[1].clip(-1000, 1000)
+        return np.ldexp(1.0, -exponents).repeat(self._shape[0], axis=0)
+
     def workspace(self, n_cells: int) -> Work:
         """Room for terms of up to so many cells."""
         n_threads = len(self._change)

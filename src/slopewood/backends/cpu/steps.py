@@ -13,7 +13,7 @@ from slopewood.arrays import Floats, Records
 from slopewood.backends.cpu.stumps import LANES, step_categories, step_numbers, step_pair
 from slopewood.growth.split import Rules
 from slopewood.jit import rule, signed, step, unsigned
-from slopewood.simd import load, splat, store, total, unzip
+from slopewood.simd import load, splat, store, total, unzip, vector
 from slopewood.spread import parallel
 
 NUMBERS, CATEGORIES, PAIR = range(3)
@@ -39,6 +39,7 @@ class Terms(NamedTuple):
     cells: NDArray[np.uint16]  # (terms, rows)
     tables: Floats  # (tasks, all cells): the sum of the bags' values
     best_gains: Floats  # (tasks, lanes): of the last cycle's steps
+    scales: Floats  # (tasks, 2): powers of two that bring gradients and Hessians near 1
     rules: Rules
     category_rules: Rules
 
@@ -86,6 +87,20 @@ def _clear(vectors: Floats, n_vectors: int) -> None:
 
 
 @rule
+def _rescale(pairs: Floats, grad_scale: float, hess_scale: float) -> None:
+    """Gains are squares, which would overflow or vanish for a target in an extreme unit."""
+    factors = vector((grad_scale, hess_scale, grad_scale, hess_scale))
+    for at in range(0, len(pairs), 4):
+        store(pairs, at, factors * load(pairs, at, 4))
+
+
+@rule
+def _rescaled(rules: Rules, grad_scale: float, hess_scale: float) -> Rules:
+    penalties = rules.reg_lambda * hess_scale, rules.reg_alpha * grad_scale
+    return Rules(penalties[0], penalties[1], rules.least_hess * hess_scale, 0.0, 0.0)
+
+
+@rule
 def _noise(pairs: Floats) -> float:
     """The gain that a cut has, on average, if the gradients are nothing but noise."""
     squares = curvature = splat(0.0, LANES)
@@ -103,6 +118,11 @@ def take_steps(
     """One round. `pairs` and `margins` are by task, then by row, then by lane."""
     sums, values, change = work.sums[member], work.values[member], work.change[member]
     table, margin = terms.tables[task], margins[task]
+    grad_scale, hess_scale = terms.scales[task, 0], terms.scales[task, 1]
+    _rescale(pairs[task], grad_scale, hess_scale)
+    rules = _rescaled(terms.rules, grad_scale, hess_scale)
+    category_rules = _rescaled(terms.category_rules, grad_scale, hess_scale)
+    unit = hess_scale / grad_scale  # of the steps, in margins
     toll = _TOLL * _noise(pairs[task])
     last_cells = terms.cells[0]
     _clear(change, len(last_cells))
@@ -117,21 +137,21 @@ def take_steps(
             _clear(sums, 2 * n_cells + 2)
             _fill_sums(pairs[task], change, last_cells, values, terms.cells[index], sums)
             if term.kind == NUMBERS:
-                gain = step_numbers(term, sums, values, terms.rules, plan.key, draw, toll)
+                gain = step_numbers(term, sums, values, rules, plan.key, draw, toll)
             elif term.kind == CATEGORIES:
-                gain = step_categories(term, sums, values, terms.category_rules)
+                gain = step_categories(term, sums, values, category_rules)
             else:
-                gain = step_pair(term, sums, values, terms.rules, plan.key, draw, toll)
+                gain = step_pair(term, sums, values, rules, plan.key, draw, toll)
             best = max(best, gain)
             # Weak terms move slowly, so that they learn little noise while strong ones finish.
             pace = min(gain / max(best, old_best) / _STRONG, 1.0)
             for cell in range(n_cells):
                 value = plan.rate * pace * pace * load(values, LANES * cell, LANES)
                 store(values, LANES * cell, value)
-                table[unsigned(term.first + cell)] += total(value)
+                table[unsigned(term.first + cell)] += unit * total(value)
             last_cells = terms.cells[index]
         store(terms.best_gains[task], 0, best)
     for row in range(len(last_cells)):
         moved = load(change, LANES * row, LANES)
         moved += load(values, LANES * signed(last_cells[row]), LANES)
-        store(margin, LANES * row, load(margin, LANES * row, LANES) + moved)
+        store(margin, LANES * row, load(margin, LANES * row, LANES) + unit * moved)
