@@ -75,7 +75,7 @@ def test_ranking_metrics_match_xgboosts(name, weight):
 @pytest.mark.parametrize("name", ["aft-nloglik", "interval-regression-accuracy"])
 def test_aft_metrics_match_xgboosts(name):
     y = {"lower": TIME, "upper": TIME * np.resize([1, 3, np.inf], len(Y))}
-    model = sw.BoostSurvival(loss="aft", **FEW).fit(X, y)
+    model = sw.BoostSurvival(loss="aft", aft_scale=1.0, **FEW).fit(X, y)
     bounds = {f"label_{end}_bound": own for end, own in y.items()}
     settings = {"objective": "survival:aft", "eval_metric": name}
     expected = by_xgboost(model.predict_margin(X), settings, **bounds)

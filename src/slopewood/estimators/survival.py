@@ -1,17 +1,22 @@
 """Boosting for times to an event, some of which are censored."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
 from slopewood.errors import DataError
 from slopewood.estimators.base import NumericBooster
+from slopewood.families.noise_scale import learn_scale
 from slopewood.losses.base import Loss, Truth
 from slopewood.losses.survival import Cox, FailureTime
-from slopewood.params.declare import documented
+from slopewood.model.ensemble import Ensemble
+from slopewood.params.declare import Interval, documented
 from slopewood.params.tasks import SurvivalParams
 from slopewood.shards import Shard
+from slopewood.training.examples import Examples
+from slopewood.training.trainer import Fitted, Session
 
 
 @documented
@@ -47,7 +52,29 @@ class BoostSurvival(NumericBooster, SurvivalParams):
     def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
         if self.loss == "cox":
             return Cox()
+        if self.aft_scale == "auto":  # a new fit replaces this scale in `_train`
+            return FailureTime(self.aft_distribution, getattr(self, "aft_scale_", 1.0))
         return FailureTime(self.aft_distribution, float(self.aft_scale))
+
+    def _train(
+        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
+    ) -> Fitted:
+        if not isinstance(loss := session.loss, FailureTime):
+            return super()._train(session, sets, earlier)
+        if self.aft_scale == "auto" and earlier is None:
+            loss = learn_scale(session, sets[0], self, loss.distribution)
+        fitted = super()._train(replace(session, loss=loss), sets, earlier)
+        return replace(fitted, recipe=fitted.recipe | {"aft_scale": loss.scale})
+
+    @property
+    def aft_scale_(self) -> float:
+        """The scale of the noise that an AFT model was fitted with, whether given or learned."""
+        self._fitted()
+        # Models that were imported, or saved in format version 1, have only the parameter.
+        scale = self.recipe_.get("aft_scale", self.aft_scale)
+        if scale not in Interval(above=0):
+            raise AttributeError("only a model that was fitted with loss='aft' has a scale.")
+        return float(scale)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Harrell's concordance index."""

@@ -15,8 +15,12 @@ from slopewood.params.tasks import AFT_DISTRIBUTIONS
 from slopewood.spread import Board, parallel
 from slopewood.threads import SOLO
 
-_NORMAL, _LOGISTIC = range(2)
-_MOST_DERIVATIVE = 15.0
+_NORMAL, _LOGISTIC, _EXTREME = range(3)
+_NEWTON_STEPS = 30
+_MAX_COX_STEP = 10.0  # in log hazard; an unexpected event has almost no true Hessian
+_MAX_OVERSHOOT = 2.0  # in scales: how far past its own time a row's Newton step may go
+_STEEPEST = 5.0  # the extreme distribution exceeds this with a probability of 1e-64
+_MIN_LOG_WIDTH = 1e-9  # a narrower interval is an observed time, as its probability is all rounding
 _TASK_ROWS = 2048
 
 
@@ -72,7 +76,9 @@ def _cox(
                 at = unsigned(2 * order[j])
                 expected = odds[j] * first
                 pairs[at] = expected - events[j]
-                pairs[at + unsigned(1)] = max(expected - odds[j] * odds[j] * second, SMALLEST_HESS)
+                # A heavy row counts as several rows, but a light one is only part of one.
+                hess = expected - min(weight[j], 1.0) * odds[j] * odds[j] * second
+                pairs[at + unsigned(1)] = max(hess, abs(pairs[at]) / _MAX_COX_STEP, SMALLEST_HESS)
             start = i + 1
 
 
@@ -171,13 +177,22 @@ def _aft_rows(
     pairs: Floats,
     losses: Floats,
 ) -> None:
+    """Fill `losses` if it has room, and otherwise the derivatives."""
     for row in range(task * _TASK_ROWS, min(logs.shape[1], (task + 1) * _TASK_ROWS)):
         low, high = (logs[0, row] - margin[row]) / scale, (logs[1, row] - margin[row]) / scale
-        loss, grad, hess = _aft(low, high, kind, len(losses) > 0)
-        pairs[2 * row] = min(max(grad / scale, -_MOST_DERIVATIVE), _MOST_DERIVATIVE)
-        pairs[2 * row + 1] = min(max(hess / scale**2, SMALLEST_HESS), _MOST_DERIVATIVE)
+        if logs[1, row] - logs[0, row] < _MIN_LOG_WIDTH:
+            high = low
+        # Trees follow a parabola where the extreme distribution's loss grows exponentially.
+        excess = max(low - _STEEPEST, 0.0) if kind == _EXTREME and not len(losses) else 0.0
+        loss, grad, hess = _aft(low - excess, high - excess, kind, len(losses) > 0)
         if len(losses):
             losses[row] = loss + (math.log(scale) + logs[0, row] if low == high else 0.0)
+        else:
+            grad -= hess * excess
+            # In a linear tail the true Hessian vanishes, and a Newton step would be endless.
+            hess = max(hess, abs(grad) / (max(low, -high, 0.0) + _MAX_OVERSHOOT))
+            pairs[2 * row] = grad / scale
+            pairs[2 * row + 1] = max(hess / scale**2, SMALLEST_HESS)
 
 
 @dataclass(frozen=True)
@@ -205,11 +220,11 @@ class FailureTime(Survival):
         known = np.isfinite(logs)
         found = truth.mean(np.where(known, logs, 0.0)).sum() / (truth.mean(known).sum() or 1.0)
         pairs = np.empty((len(truth), 2))
-        for _ in range(8):
+        for _ in range(_NEWTON_STEPS):
             self._run(SOLO, logs, np.full(len(truth), found), pairs.ravel(), np.empty(0))
             grad, hess = truth.mean(pairs.T)
-            found -= (step := np.clip(grad / hess, -self.scale, self.scale))
-            if abs(step) < 1e-2:
+            found -= (step := grad / hess)
+            if abs(step) < 1e-2 * self.scale:
                 break
         return np.array([found])
 
@@ -217,8 +232,8 @@ class FailureTime(Survival):
         logs = self._log_bounds(truth)
         return lambda _, margin, pairs: self._run(board, logs, margin[0], pairs[0], np.empty(0))
 
-    def row_losses(self, truth: Truth, margin: Floats) -> Floats:
-        """Each row's negative log likelihood."""
+    def mean_loss(self, truth: Truth, margin: Floats) -> float:
+        """The negative log likelihood of an average row."""
         losses = np.empty(len(truth))
-        self._run(SOLO, self._log_bounds(truth), margin[0], np.empty(2 * len(truth)), losses)
-        return losses
+        self._run(SOLO, self._log_bounds(truth), margin[0], np.empty(0), losses)
+        return float(truth.mean(losses))

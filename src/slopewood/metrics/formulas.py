@@ -26,6 +26,7 @@ Score = Callable[[Floats], float]  # from margins (outputs, rows)
 Bind = Callable[[Truth, Any, float | None], Score]  # from the truth, the loss and the number
 Formula = Callable[[Floats, Floats, Any, float | None], Floats]  # y, prediction, loss, number
 _LEAST_CHANCE = 1e-16
+_MAX_SQUARED = 1e140
 
 
 def is_multiclass(loss: Loss) -> bool:
@@ -58,11 +59,15 @@ def _mean_of(formula: Formula) -> Bind:
     return bind
 
 
+def _largest(values: Floats, truth: Truth) -> float:
+    return float(truth.shard.max(np.abs(values).max(initial=0)))
+
+
 def _root_mean_square(transform: Callable[[Floats], Floats]) -> Bind:
     def bind(truth: Truth, loss: Loss, _: object) -> Score:
         y = transform(_targets(truth, loss))
         # This keeps the squares within float64's range.
-        unit = float(truth.shard.max(np.abs(y).max(initial=0))) or 1.0
+        unit = _largest(y, truth) or 1.0
 
         def score(margin: Floats) -> float:
             errors = (transform(loss.predictions(margin)) - y) / unit
@@ -99,23 +104,35 @@ hinge = _mean_of(lambda y, margin, *_: (1 - (2 * y - 1) * margin).clip(0))
 class_error = _mean_of(lambda y, chances, *_: 1 - np.take_along_axis(y, chances.argmax(0)[None], 0))
 
 
+def _unit_for_squares(size: float) -> float:
+    """1, unless the square of `size` is beyond float64, where early stopping would see nothing."""
+    return size / min(max(size, 1 / _MAX_SQUARED), _MAX_SQUARED) if size else 1.0
+
+
 @_mean_of
 def pseudo_huber(y: Floats, predicted: Floats, loss: Loss, delta: float | None) -> Floats:
     """It bends where the loss does, unless told otherwise."""
     own = loss.deltas if isinstance(loss, Huber) else [1.0]
     deltas = np.array([delta] if delta else own, float)[:, None]
-    return deltas**2 * (np.hypot(1, (y - predicted) / deltas) - 1)
+    sizes = deltas / _unit_for_squares(deltas.max())
+    return sizes**2 * (np.hypot(1, (y - predicted) / deltas) - 1)
 
 
 def asymmetric(power: int) -> Bind:
     """The quantile loss, or with a power of 2 the expectile loss."""
 
-    def formula(y: Floats, predicted: Floats, loss: Loss, level: float | None) -> Floats:
+    def bind(truth: Truth, loss: Loss, level: float | None) -> Score:
         own = loss.levels * loss.n_targets if isinstance(loss, Quantile) else [0.5]
         levels = np.array([level] if level else own)[:, None]
-        return np.where(y > predicted, levels, 1 - levels) * np.abs(y - predicted) ** power
+        unit = _unit_for_squares(_largest(truth.y, truth)) if power == 2 else 1.0
 
-    return _mean_of(formula)
+        def formula(y: Floats, predicted: Floats, *_: object) -> Floats:
+            sizes = np.abs(y - predicted) / unit
+            return np.where(y > predicted, levels, 1 - levels) * sizes**power
+
+        return _mean_of(formula)(truth, loss, level)
+
+    return bind
 
 
 @_mean_of
@@ -179,7 +196,7 @@ def cox_log_loss(truth: Truth, loss: Loss, _: object) -> Score:
 
 def failure_log_loss(truth: Truth, loss: FailureTime, _: object) -> Score:
     """Minus the log likelihood of the times or intervals."""
-    return lambda margin: float(truth.mean(loss.row_losses(truth, margin)))
+    return lambda margin: loss.mean_loss(truth, margin)
 
 
 def within_bounds(truth: Truth, loss: Loss, _: object) -> Score:

@@ -124,7 +124,11 @@ class SurvivalParams(Params):
 
     loss: str = param("cox", ["cox", "aft"], "Proportional hazards, or accelerated failure times.")
     aft_distribution: str = param("normal", AFT_DISTRIBUTIONS, "The noise in AFT's log time.")
-    aft_scale: float = param(1.0, [Interval(above=0)], "The scale of that noise.")
+    aft_scale: float | Auto = param(
+        "auto",
+        [Interval(above=0), "auto"],
+        'The scale of that noise. "auto" learns it from the held-out rows of a short pilot fit.',
+    )
 
 
 # Outputs that share a tree would add up gains in different units.
