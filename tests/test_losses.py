@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from samples import leaves_of, smooth
 from scipy import optimize, special, stats
+from sklearn.model_selection import cross_val_score
 
 import slopewood as sw
 from slopewood.backends.cpu.gradients import Gradients, gradient_pass
@@ -98,8 +99,8 @@ def test_cox_matches_the_partial_likelihood_with_ties(rng):
         return (is_event * (np.log(at_risk) - f[0])).sum()
 
     truth = Truth(np.stack([time, np.where(is_event, time, np.inf)]))
-    found = derivatives(survival.Cox(), truth, margin)
-    np.testing.assert_allclose(found, differences(partial, margin), atol=1e-4)
+    found, (grad, hess) = derivatives(survival.Cox(), truth, margin), differences(partial, margin)
+    np.testing.assert_allclose(found, [grad, np.maximum(hess, abs(grad) / 10)], atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +120,82 @@ def test_aft_matches_the_likelihood_under_every_censoring(name, noise, rng):
         ).sum()
 
     found = derivatives(survival.FailureTime(name, 0.8), Truth(np.stack([lower, upper])), margin)
-    np.testing.assert_allclose(found, differences(likelihood, margin), atol=1e-4)
+    grad, hess = differences(likelihood, margin)
+    distance = abs(margin - margin.clip(np.log(lower.clip(1e-300)), np.log(upper)))
+    floor = abs(grad) / (distance + 2 * 0.8)
+    np.testing.assert_allclose(found, [grad, np.maximum(hess, floor)], atol=1e-4)
+    assert np.mean(hess > floor) > 0.7
+
+
+@pytest.mark.parametrize("name", ["normal", "logistic", "extreme"])
+def test_an_aft_step_goes_towards_the_time_and_at_most_two_scales_past_it(name):
+    margin = np.linspace(-100, 100, 2000)[None]
+    for ends, is_pulled in ([1, 1], margin != 0), ([1, np.inf], margin < 0), ([0, 1], margin > 0):
+        truth = Truth(np.array(ends, float)[:, None].repeat(margin.size, axis=1))
+        grad, hess = derivatives(survival.FailureTime(name, 0.1), truth, margin)
+        step = (grad / hess * np.sign(margin))[is_pulled]
+        assert (step > 0.1 * abs(margin[is_pulled])).all()
+        assert (step < abs(margin[is_pulled]) + 0.2 + 1e-9).all()
+
+
+@pytest.mark.parametrize("linear_leaves", [False, True])
+@pytest.mark.parametrize("name", ["normal", "logistic", "extreme"])
+def test_aft_with_too_small_a_scale_stays_near_the_times(name, linear_leaves):
+    model = sw.BoostSurvival(loss="aft", aft_distribution=name, aft_scale=0.02, n_estimators=40)
+    model.set_params(linear_leaves=linear_leaves).fit(X, {"time": np.exp(Y), "event": X[:, 3] > 0})
+    assert model.aft_scale_ == 0.02
+    assert np.abs(model.predict_margin(X) - Y).max() < np.ptp(Y)
+    assert np.abs(model.predict_margin(X) - Y).mean() < 0.6 * Y.std()
+
+
+def failure_times(name, scale, censoring):
+    """Features, censored times, and the location of each row's log time."""
+    rng = np.random.default_rng(0)
+    features = rng.normal(size=(3000, 3))
+    location = 6 + 0.5 * features[:, 0]
+    noise = {"normal": stats.norm, "logistic": stats.logistic, "extreme": stats.gumbel_l}[name]
+    time = np.exp(location + scale * noise.rvs(size=3000, random_state=rng))
+    if censoring == "right":
+        end = np.quantile(time, 0.15) * rng.uniform(0.8, 1.2, 3000)
+        return features, {"time": np.minimum(time, end), "event": time < end}, location
+    visit = np.exp(6 + 0.7 * rng.normal(size=3000))
+    is_over = time < visit
+    bounds = {"lower": np.where(is_over, 0, visit), "upper": np.where(is_over, visit, np.inf)}
+    return features, bounds, location
+
+
+@pytest.mark.parametrize("censoring", ["right", "one visit"])
+@pytest.mark.parametrize(
+    ("name", "scale"), [("normal", 0.3), ("logistic", 0.2), ("extreme", 0.3), ("normal", 2.0)]
+)
+def test_aft_learns_the_scale_of_its_noise(name, scale, censoring):
+    features, y, location = failure_times(name, scale, censoring)
+    model = sw.BoostSurvival(loss="aft", aft_distribution=name, effort="fast").fit(features, y)
+    assert model.aft_scale_ == pytest.approx(scale, rel=0.25)
+    assert abs(np.median(model.predict_margin(features) - location)) < 0.5 * scale
+
+
+def test_a_learned_scale_stays_with_its_model(tmp_path):
+    features, y, _ = failure_times("normal", 0.3, "right")
+    model = sw.BoostSurvival(loss="aft", n_estimators=10).fit(features, y)
+    given = sw.BoostSurvival(loss="aft", n_estimators=10, aft_scale=model.aft_scale_)
+    model.save(tmp_path / "aft.slope")
+    for kept in model, sw.load(tmp_path / "aft.slope"), model.slice():
+        assert kept.evaluate(features, y) == given.fit(features, y).evaluate(features, y)
+    other = {"time": y["time"] ** 3, "event": y["event"]}
+    for continued in model, given:
+        continued.set_params(warm_start=True, n_estimators=12).fit(features, other)
+    assert model.evaluate(features, y) == given.evaluate(features, y)
+    model.set_params(warm_start=False).fit(features, other)
+    assert model.aft_scale_ == pytest.approx(3 * given.aft_scale_, rel=0.1)
+    assert not hasattr(model.set_params(loss="cox").fit(features, y), "aft_scale_")
+
+
+@pytest.mark.parametrize("n_rows", [1, 3, 200])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_aft_fits_times_that_are_all_equal(n_rows):
+    model = sw.BoostSurvival(loss="aft", n_estimators=5).fit(X[:n_rows], np.full(n_rows, 7.0))
+    np.testing.assert_allclose(model.predict(X), 7)
 
 
 def test_a_column_named_time_may_come_second():
@@ -231,6 +307,23 @@ def test_class_weights_are_row_weights():
     for class_weight in "balanced", {"rare": np.mean(Y <= 2) / np.mean(Y > 2)}:
         by_class = sw.BoostClassifier(n_estimators=5, class_weight=class_weight).fit(X, y)
         np.testing.assert_allclose(by_class.predict_proba(X), by_row.predict_proba(X))
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+@pytest.mark.parametrize("name", ["class_weight", "class_subsample"])
+def test_a_dict_of_every_class_suits_a_fold_that_lacks_one(name):
+    y = np.array(["rare", *np.where(Y[1:] > 1, "high", "low")])
+    present = {"high": 0.5, "low": 1.0}
+    model = sw.BoostClassifier(n_estimators=3, **{name: present | {"rare": 0.9}})
+    assert cross_val_score(model, X, y, cv=3, error_score="raise").min() > 0.5
+    expected = sw.BoostClassifier(n_estimators=3, **{name: present}).fit(X[1:], y[1:])
+    np.testing.assert_array_equal(
+        model.fit(X[1:], y[1:]).predict_proba(X), expected.predict_proba(X)
+    )
+    # A class that only rows of no weight have is no typo either.
+    model.set_params(**{name: {"rare": 0.9}}).fit(X, y, sample_weight=y != "rare")
+    with pytest.raises(sw.ParameterError, match=f"{name} names 'hihg'"):
+        model.set_params(**{name: {"hihg": 0.5, "low": 1.0, "rare": 0.9}}).fit(X, y)
 
 
 def test_separate_trees_equal_a_model_for_each_output():

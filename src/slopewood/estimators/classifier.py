@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin
@@ -10,6 +10,7 @@ from sklearn.utils.metaestimators import available_if
 
 from slopewood.arrays import Array, Floats
 from slopewood.data import targets
+from slopewood.data.given import Given
 from slopewood.data.values import refuse_rows
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
@@ -33,15 +34,12 @@ def _has_probabilities(estimator: "BoostClassifier") -> bool:
 
 
 def _by_class(given: Mapping[Any, float], classes: Array, name: str, allowed: Interval) -> Floats:
-    labels = classes.tolist()
     for label, value in given.items():
-        if label not in labels:
-            raise ParameterError(f"{name} names {label!r}, which is not a class of y.")
         if value not in allowed:
             raise ParameterError(
                 f"{name} must be {allowed} for each class; got {value!r} for {label!r}."
             )
-    return np.array([given.get(label, 1.0) for label in labels], float)
+    return np.array([given.get(label, 1.0) for label in classes.tolist()], float)
 
 
 @documented
@@ -66,7 +64,28 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
             labels = np.array([0, 1], dtype if dtype.kind in "biuf" else int)
             return labels, self._read_target(y, n_rows, None)
         classes, codes = targets.read_classes(columns[0], n_rows, weight, shard)
+        if any(self._misspelt_classes(classes.tolist())):  # unless only weightless rows have them
+            self._check_classes(shard.sum(targets.read_labels(columns[0], n_rows, "y")[0].tolist()))
         return classes, codes[None]
+
+    def _misspelt_classes(self, labels: list[Any]) -> Iterator[tuple[str, Any]]:
+        """As in scikit-learn, a dict that covers every class may name more: a fold can lack one."""
+        for name in "class_weight", "class_subsample":
+            given = getattr(self, name)
+            if isinstance(given, Mapping) and any(label not in given for label in labels):
+                yield from ((name, label) for label in given if label not in labels)
+
+    def _check_classes(self, labels: list[Any]) -> None:
+        for name, label in self._misspelt_classes(labels):
+            raise ParameterError(
+                f"{name} names {label!r}, which is not a class of y. If only these rows lack it, "
+                f"list every class in {name}."
+            )
+
+    def _learn_more(self, model: Model, given: Given) -> tuple[Loss, Examples]:
+        assert model.classes is not None
+        self._check_classes(model.classes.tolist())
+        return super()._learn_more(model, given)
 
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         if classes is not None and len(columns := targets.target_columns(y)) == 1:
@@ -171,6 +190,17 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         truth = unseen.examples.truth.take(unseen.rows)
         scores = np.take_along_axis(class_scores(unseen.outputs), truth.y.astype(np.intp), axis=0)
         return Calibration(self.model_.ensemble, (Band.of(scores[0], truth.weight),))
+
+    def calibrate(
+        self, X: Any, y: Any, sample_weight: Any = None, start_margin: Any = None
+    ) -> Self:
+        """A copy whose prediction sets are calibrated on rows that the model has never seen.
+
+        This serves only `predict_set`, and leaves `predict_proba` as it is. To calibrate
+        probabilities, as after a fit with `class_weight`, use scikit-learn's
+        `CalibratedClassifierCV`.
+        """
+        return super().calibrate(X, y, sample_weight, start_margin)
 
     @by_batches
     def predict_set(self, X: Any, level: float = 0.9, start_margin: Any = None) -> Array:
