@@ -10,8 +10,14 @@ import pytest
 from samples import mixed, smooth
 
 import slopewood as sw
+from slopewood.formats import atomic
+from slopewood.training.checkpoints import Folder
 
 TABLE, Y = mixed()
+
+
+def worst(y, prediction):
+    return np.abs(y - prediction).max()
 
 
 def fail_at(n_calls, seen):
@@ -32,8 +38,9 @@ def fail_at(n_calls, seen):
         {"extrapolate": "date", "loss": "absolute"},
         {"early_stopping_rounds": 20, "target_statistics": True},
         {"n_estimators": "auto"},
+        {"loss": lambda y, f: (f - y, 1), "early_stopping_rounds": 20, "metric": ["auto", worst]},
     ],
-    ids=str,
+    ids=lambda settings: " ".join(settings),
 )
 def test_an_interrupted_fit_resumes_to_the_identical_model(settings, tmp_path):
     settings, calls, later = {"n_estimators": 40} | settings, [], []
@@ -104,6 +111,35 @@ def test_only_the_same_function_resumes_a_checkpoint(name, first, second, tmp_pa
         assert seen[0] == first_round
 
 
+SETTINGS = np.ones(len(Y))
+READERS = {
+    "loss": {"loss": lambda y, f: (SETTINGS * (f - y), 1)},
+    "Hessian": {"loss": lambda y, f: (f - y, SETTINGS)},
+    "baseline": {
+        "loss": sw.CustomLoss(lambda y, f: (f - y, 1), baseline=lambda y, _: SETTINGS[7]),
+    },
+    "metric": {"metric": lambda y, p: np.mean(SETTINGS * (y - p) ** 2)},
+    "later loss": {"loss": lambda y, f: ((f - y) * (SETTINGS if np.ptp(f) else 1), 1)},
+    "later rate": {"learning_rate": lambda round_: 0.1 * SETTINGS[round_]},
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_a_checkpoint_is_not_resumed_once_an_array_that_a_function_reads_has_changed(
+    name, tmp_path, recwarn
+):
+    SETTINGS[:], seen, watched = 1, [], {"eval_set": (TABLE, Y)}
+    model = sw.BoostRegressor(n_estimators=20, checkpoint=tmp_path, **READERS[name])
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(callbacks=fail_at(15, [])).fit(TABLE, Y, **watched)
+    SETTINGS[7] = 1.5
+    model.set_params(callbacks=fail_at(0, seen)).fit(TABLE, Y, **watched)
+    expected = sw.BoostRegressor(n_estimators=20, **READERS[name]).fit(TABLE, Y, **watched)
+    assert seen[0] == 0
+    assert model.evals_result_ == expected.evals_result_
+    assert any("starts again" in str(w.message) for w in recwarn) == name.startswith("later")
+
+
 def test_a_refresh_does_not_resume_a_fit(tmp_path):
     X, y = smooth()
     model = sw.BoostRegressor(n_estimators=20).fit(X, X[:, 3])
@@ -113,14 +149,42 @@ def test_a_refresh_does_not_resume_a_fit(tmp_path):
     np.testing.assert_array_equal(model.refresh(X, y).predict(X), expected)
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
+@pytest.mark.parametrize("suffix", [".checkpoint", ".rounds"])
+def test_a_damaged_checkpoint_is_named(tmp_path, suffix):
     model = sw.BoostRegressor(n_estimators=20, checkpoint=tmp_path, callbacks=fail_at(15, []))
     with pytest.raises(KeyboardInterrupt):
         model.fit(TABLE, Y)
-    (path,) = tmp_path.iterdir()
+    (path,) = tmp_path.glob(f"*{suffix}")
     path.write_bytes(path.read_bytes()[:-99])
-    with pytest.raises(ValueError, match=f"{path.name} is damaged"):
+    with pytest.raises(ValueError, match=f"{path.stem}.checkpoint is damaged"):
         model.fit(TABLE, Y)
+
+
+def test_a_kill_between_the_log_and_the_head_loses_only_that_save(tmp_path, monkeypatch):
+    model, seen = sw.BoostRegressor(n_estimators=40, checkpoint=tmp_path), []
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(callbacks=fail_at(15, [])).fit(TABLE, Y)
+    with monkeypatch.context() as patch:
+        patch.setattr(atomic, "write", None)
+        with pytest.raises(TypeError):
+            model.set_params(callbacks=None).fit(TABLE, Y)
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(callbacks=fail_at(25, seen)).fit(TABLE, Y)
+    model.set_params(callbacks=fail_at(0, seen)).fit(TABLE, Y)
+    assert seen == [*range(10, 35), *range(30, 40)]
+    expected = sw.BoostRegressor(n_estimators=40).fit(TABLE, Y)
+    np.testing.assert_array_equal(model.predict(TABLE), expected.predict(TABLE))
+
+
+def test_a_save_writes_no_more_as_the_model_grows(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        Folder, "write", lambda _, name, head, at, entry: sizes.append(len(head + entry))
+    )
+    model = sw.BoostRegressor(n_estimators=300, max_depth=2, checkpoint=tmp_path)
+    model.fit(TABLE, Y, eval_set=(TABLE, Y))
+    assert len(sizes) == 30
+    assert max(sizes) < 1.1 * sizes[0]
 
 
 def test_a_callback_sees_the_scores_and_may_stop_the_fit():

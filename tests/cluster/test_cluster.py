@@ -318,6 +318,7 @@ def test_a_killed_worker_ends_a_fit_that_has_no_checkpoint(client):
 
 def test_a_fit_goes_on_from_its_checkpoint_when_a_worker_is_killed(client, tmp_path):
     rounds, settings = [], {"n_estimators": 12, "subsample": 0.8, "linear_leaves": True}
+    settings["loss"] = lambda y, margin: (margin - y, 1)  # which the other workers must recognise
     kept = {"checkpoint": tmp_path, "checkpoint_every": 5}
     model = sw.BoostRegressor(
         **settings, **kept, callbacks=hurting(client, signal.SIGKILL, rounds)[0]

@@ -20,7 +20,7 @@ _LONG_FIT_SECONDS = 2.0
 Scores = dict[str, list[float]]  # by metric, then by round
 
 
-def _first_score(scorer: Scorer, margin: Floats) -> float:
+def score_or_worst(scorer: Scorer, margin: Floats) -> float:
     """The worst score if there is none, as for a correlation with the constant baseline."""
     try:
         return scorer.score(margin)
@@ -48,7 +48,7 @@ class Watch:
         self._patience = patience
         margin = rows.margins(watched)
         # Each list begins with the score before the first round.
-        self.scores: Scores = {own.name: [_first_score(own, margin)] for own in scorers}
+        self.scores: Scores = {own.name: [score_or_worst(own, margin)] for own in scorers}
         self._shifts = dict.fromkeys(self.scores, 0.0)
         self.n_best_rounds = 0
 

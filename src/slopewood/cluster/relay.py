@@ -9,6 +9,7 @@ from typing import Any
 from slopewood.boosting.callbacks import Round
 from slopewood.cluster.links import Links, has_item, open_queue
 from slopewood.shards import Shard
+from slopewood.training.checkpoints import Stored
 
 _ENDS = ("requests", "replies")
 _SERVING_SECONDS = 0.05
@@ -62,12 +63,12 @@ class Relay:
             self._n_rounds = 0
             self._due = time.monotonic() + _REPORT_SECONDS
 
-    def read(self, name: str) -> tuple[str, bytes | None]:
+    def read(self, name: str) -> Stored:
         self._n_fits += 1
         return self._shard.sum(self._ask("read", f"{self._n_fits}-{name}"))[0]
 
-    def write(self, name: str, contents: bytes) -> None:
-        self._ask("write", f"{self._n_fits}-{name}", contents)
+    def write(self, name: str, head: bytes, log_size: int, entry: bytes) -> None:
+        self._ask("write", f"{self._n_fits}-{name}", head, log_size, entry)
 
     def clear(self) -> None:
         """The client does this, once it has the model."""

@@ -1,32 +1,50 @@
-"""Progress on disk. Each plain fit has one file, named by a digest of all that decides it."""
+"""Progress on disk, under a name that is a digest of all that decides a plain fit.
+
+A checkpoint has two parts. The *log* only grows: each save appends the new rounds' trees and
+scores, so saving takes no longer as the model grows. The *head* is replaced whole: it holds the
+margins, and says how much of the log is valid.
+"""
 
 import io
+import os
+import warnings
 import zipfile
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from slopewood.arrays import Floats
-from slopewood.boosting.callbacks import Scores, Watch
+from slopewood.boosting.callbacks import Watch
 from slopewood.boosting.schedules import History
 from slopewood.errors import ModelFileError
-from slopewood.formats import atomic, native
+from slopewood.formats import atomic
 from slopewood.growth.seams import Rows
-from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Model, require
+from slopewood.model.ensemble import Ensemble, Tree
+from slopewood.model.model import Model, check_model, require
 from slopewood.model.schema import Schema
+from slopewood.training.fingerprint import FunctionProbe
+
+
+class Stored(NamedTuple):
+    """A checkpoint's place, for messages, and its contents. Without a head there is none."""
+
+    place: str
+    head: bytes | None
+    log: bytes
 
 
 class Store(Protocol):
     """Where one call of `fit` keeps its checkpoints."""
 
-    def read(self, name: str) -> tuple[str, bytes | None]:
-        """A checkpoint's place, and its contents if there are any."""
+    def read(self, name: str) -> Stored:
+        """Whatever is saved under a name."""
 
-    def write(self, name: str, contents: bytes) -> None:
-        """Replace a checkpoint whole."""
+    def write(self, name: str, head: bytes, log_size: int, entry: bytes) -> None:
+        """Put an entry after the first `log_size` bytes of the log, and then replace the head."""
 
     def clear(self) -> None:
         """Delete those that were asked for."""
@@ -39,70 +57,124 @@ class Folder:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
         self._prefix = prefix
-        self._paths = dict[str, Path]()
+        self._paths = dict[str, tuple[Path, Path]]()
 
-    def read(self, name: str) -> tuple[str, bytes | None]:
-        path = self._paths[name] = self._folder / f"{self._prefix}{name}.checkpoint"
-        return str(path), path.read_bytes() if path.exists() else None
+    def read(self, name: str) -> Stored:
+        head = self._folder / f"{self._prefix}{name}.checkpoint"
+        self._paths[name] = head, (log := head.with_suffix(".rounds"))
+        if not head.exists():
+            return Stored(str(head), None, b"")
+        return Stored(str(head), head.read_bytes(), log.read_bytes() if log.exists() else b"")
 
-    def write(self, name: str, contents: bytes) -> None:
-        atomic.write(self._paths[name], contents)
+    def write(self, name: str, head: bytes, log_size: int, entry: bytes) -> None:
+        head_path, log_path = self._paths[name]
+        if not log_size:  # a head that was not resumed must not outlive its log
+            head_path.unlink(missing_ok=True)
+        with log_path.open("ab") as log:
+            log.truncate(log_size)
+            log.write(entry)
+            log.flush()
+            os.fsync(log.fileno())
+        atomic.write(head_path, head)
 
     def clear(self) -> None:
-        for path in self._paths.values():
-            path.unlink(missing_ok=True)
+        for paths in self._paths.values():
+            for path in paths:
+                path.unlink(missing_ok=True)
+
+
+def _entry(ensemble: Ensemble, scores: Floats) -> bytes:
+    """Some rounds and their scores (metrics, rounds), as NumPy files end to end."""
+    entry = io.BytesIO()
+    for array in *(getattr(ensemble, part.name) for part in fields(Ensemble)), scores:
+        np.save(entry, array)
+    return entry.getvalue()
+
+
+def _parse_log(log: bytes, schema: Schema, blank: Ensemble) -> tuple[list[list[Tree]], Floats]:
+    """The rounds and scores of all entries. `blank` shows the types and outputs to expect."""
+    file, rounds, scores = io.BytesIO(log), [], []
+    while file.tell() < len(log):
+        dtypes = (getattr(blank, part.name).dtype for part in fields(Ensemble))
+        ensemble = Ensemble(*(np.load(file).view(dtype) for dtype in dtypes))
+        require(ensemble.n_outputs == blank.n_outputs, "it is of another fit")
+        check_model(Model(schema, ensemble))
+        rounds += ensemble.rounds()
+        scores.append(np.load(file))
+    return rounds, np.hstack(scores)
 
 
 class Checkpoint:
-    """Saves the grown rounds, the scores and, unless `margin` is None, every row's margins."""
+    """Saves a fit's grown rounds, its scores and, with `keeps_margins`, every row's margins."""
 
     def __init__(
-        self, store: Store, name: str, every: int, schema: Schema, margin: Floats | None
+        self, store: Store, name: str, every: int, probe: FunctionProbe, keeps_margins: bool
     ) -> None:
         self._store = store
         self._name = name
         self._every = every
-        self._schema = schema
-        self._margin = margin
+        self._probe = probe
+        self._keeps_margins = keeps_margins
         self._watches: Sequence[Watch] = ()
-        self._scores: list[Scores] = []
+        self._loaded_scores = np.empty((0, 0))
+        self._n_saved = self._log_size = self._checksum = 0
         self.is_finished = False
 
-    def load(self, history: History) -> None:
-        """Restore what was saved, if anything was."""
-        place, contents = self._store.read(self._name)
+    def _signature(self, history: History, margin: Floats) -> str:
+        return self._probe.signature(margin, range(history.earlier.n_rounds, len(history)))
+
+    def resume(
+        self, history: History, margin: Floats, schema: Schema, predict: Callable[[History], Floats]
+    ) -> None:
+        """Add any saved rounds to a new history and its margins; `predict` recomputes those."""
+        place, contents, log = self._store.read(self._name)
         if contents is None:
             return
+        saved = History(history.earlier)
         try:
-            with np.load(io.BytesIO(contents)) as saved:
-                model, state = native.parse(io.BytesIO(saved["model"].tobytes()))
-                shape = model.schema.n_inputs, model.ensemble.n_outputs
-                wanted = self._schema.n_inputs, history.earlier.n_outputs
-                require(shape == wanted, "it is of another fit")
-                if self._margin is not None:
-                    self._margin[:] = saved["margin"]
-            self._scores = state["scores"]
-            self.is_finished = state["is_finished"]
+            with np.load(io.BytesIO(contents)) as head:
+                log_size, checksum, is_finished = head["state"].tolist()
+                require(zlib.crc32(log[:log_size]) == checksum, "the checksum does not match")
+                saved.grown, scores = _parse_log(log[:log_size], schema, history.earlier)
+                signature = head["signature"].item()
+                kept = head["margin"].reshape(margin.shape) if self._keeps_margins else None
         except (ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile) as error:
             raise ModelFileError(
                 f"the checkpoint {place} is damaged; delete it to start again."
             ) from error
-        history.grown = model.ensemble.rounds()
+        saved_margin = predict(saved) if kept is None else kept
+        if self._signature(saved, saved_margin) != signature:
+            warnings.warn(
+                f"the function given as loss, metric or learning_rate no longer returns what it "
+                f"did when the checkpoint {place} was saved, so the fit starts again.",
+                stacklevel=2,
+            )
+            return
+        history.grown, margin[:] = saved.grown, saved_margin
+        self._n_saved, self._log_size, self._checksum = len(saved.grown), log_size, checksum
+        self._loaded_scores, self.is_finished = scores, bool(is_finished)
 
     def watch(self, watches: Sequence[Watch]) -> None:
         """Give the watches their saved scores, and keep those from now on."""
         self._watches = watches
-        for watch, scores in zip(watches, self._scores, strict=False):
-            watch.resume(scores)
+        loaded = iter(self._loaded_scores.tolist())
+        for watch in watches if self._n_saved else ():
+            watch.resume({name: next(loaded) for name in watch.scores})
 
     def keep(self, rows: Rows, history: History, is_finished: bool) -> None:
         if len(history.grown) % self._every and not is_finished:
             return
-        model = Model(self._schema, Ensemble.of(history.earlier.baseline, history.grown))
-        state = {"scores": [watch.scores for watch in self._watches], "is_finished": is_finished}
-        contents = io.BytesIO()
-        trees = np.frombuffer(native.to_bytes(model, state), np.uint8)
+        ensemble = Ensemble.of(history.earlier.baseline, history.grown[self._n_saved :])
+        first = self._n_saved and self._n_saved + 1  # scores begin with one for no rounds
+        scores = [values[first:] for watch in self._watches for values in watch.scores.values()]
+        entry = _entry(ensemble, np.array(scores))
+        log_size, checksum = self._log_size + len(entry), zlib.crc32(entry, self._checksum)
+        head, margin = io.BytesIO(), rows.margins(slice(None))
         np.savez(
-            contents, model=trees, margin=() if self._margin is None else rows.margins(slice(None))
+            head,
+            state=[log_size, checksum, is_finished],
+            signature=self._signature(history, margin),
+            margin=margin if self._keeps_margins else (),
         )
-        self._store.write(self._name, contents.getvalue())
+        self._store.write(self._name, head.getvalue(), self._log_size, entry)
+        self._n_saved, self._log_size, self._checksum = len(history.grown), log_size, checksum

@@ -2,65 +2,31 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import fields
-from functools import partial
-from numbers import Number
-from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 
-from slopewood.losses.user import CustomLoss
-from slopewood.metrics.catalogue import Metric
+from slopewood.arrays import Array, Floats
+from slopewood.boosting.callbacks import score_or_worst
+from slopewood.losses.base import Loss, Truth
+from slopewood.losses.user import CustomLoss, UserLoss
+from slopewood.metrics.catalogue import Metric, bind_metrics, list_metrics
 from slopewood.params.shared import Params
+from slopewood.rng import uniform
 from slopewood.training.examples import Examples
+from slopewood.training.settings import rate_of
 
 _WITHOUT_EFFECT = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every")
 
 
-def _constants(values: Iterable[Any]) -> list[Any]:
-    """Numbers and text. Anything else may print its address, or be a log that grows."""
-    return [value for value in values if isinstance(value, Number | str)]
-
-
-def _captured(function: FunctionType) -> Iterable[Any]:
-    """What a function reads besides its arguments."""
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
-    yield from map(function.__globals__.get, function.__code__.co_names)
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable is not set yet
-            yield cell.cell_contents
-
-
-def _attributes(owner: object) -> list[Any]:
-    """An object's public constants, and the functions in a `CustomLoss` or a `Metric`."""
-    public = [own for name, own in getattr(owner, "__dict__", {}).items() if name[:1] != "_"]
-    functions = filter(callable, public) if isinstance(owner, CustomLoss | Metric) else ()
-    return [*_constants(public), *functions]
-
-
-def _callable_parts(value: Any) -> list[Any]:
-    """A name is not enough: all lambdas share one, and an edited function keeps its own."""
-    if isinstance(value, FunctionType):
-        return [value.__code__, *_constants(_captured(value))]
-    if isinstance(value, partial):
-        return [value.func, *_constants([*value.args, *value.keywords.values()])]
-    if isinstance(value, MethodType):
-        return [value.__func__, *_attributes(value.__self__)]
-    call = type(value).__call__
-    name = getattr(value, "__qualname__", type(value).__name__)
-    return [name, *_attributes(value), call if isinstance(call, FunctionType) else None]
-
-
 def _describe(value: Any) -> str:
-    """A setting in words that hold no memory address."""
-    if isinstance(value, CodeType):
-        value = value.co_code, value.co_consts, value.co_names
-    elif callable(value):
-        value = _callable_parts(value)
-    elif hasattr(value, "items"):
+    """A setting in words that hold no memory address. `FunctionProbe` tells functions apart."""
+    if isinstance(value, CustomLoss | Metric):
+        value = vars(value)
+    if callable(value):
+        return "function"
+    if hasattr(value, "items"):
         value = [*value.items()]  # a long pandas series prints only its ends
     if isinstance(value, list | tuple | np.ndarray):
         return f"[{', '.join(map(_describe, value))}]"
@@ -85,3 +51,46 @@ def digest(sets: Sequence[Examples], params: Params, *others: Any) -> str:
     for array in (array for parts in (*map(_arrays, sets), others) for array in parts):
         found.update(b"-" if array is None else np.ascontiguousarray(array).data)
     return found.hexdigest()[:20]
+
+
+class FunctionProbe:
+    """Identifies the user's loss, metrics and learning rate by the values that they return.
+
+    Their code would not do, as a function may read any array, file or other function.
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        loss: Loss,
+        truth: Truth,
+        scored: Sequence[tuple[Array | slice, Truth]],
+    ) -> None:
+        self._loss, self._truth = loss, truth
+        self._rate = rate_of(params.learning_rate)
+        self._rates = np.empty(0)
+        metrics = [item for item in list_metrics(params.metric, loss) if isinstance(item, Metric)]
+        self._scorers = [
+            (rows, scorer)
+            for rows, scored_truth in (scored if metrics else ())
+            for scorer in bind_metrics(metrics, loss, scored_truth)
+        ]
+
+    def _derivative_sums(self, margin: Floats) -> list[float]:
+        """Each row has a random factor, so that changes in different rows do not cancel."""
+        if not isinstance(self._loss, UserLoss):
+            return []
+        n_rows, shard = len(self._truth), self._truth.shard
+        factors = uniform(0, shard.number(np.arange(n_rows))) - 0.5
+        derivatives = np.stack(self._loss.evaluate(self._truth, margin[:, :n_rows]))
+        return shard.sum((derivatives * factors).sum(axis=-1)).ravel().tolist()
+
+    def signature(self, margin: Floats, rounds: range) -> str:
+        """A digest of what the functions give at some margins, and for some rounds."""
+        # Each call has the rounds of the one before, and perhaps some more.
+        self._rates = np.append(self._rates, [*map(self._rate, rounds[len(self._rates) :])])
+        scores = [(s.name, score_or_worst(s, margin[:, rows])) for rows, s in self._scorers]
+        values = [*scores, *enumerate(self._derivative_sums(margin))]
+        # The last digits depend on how the rows are spread over a cluster's workers.
+        text = repr([(name, f"{value:.8e}") for name, value in values])
+        return hashlib.sha256(text.encode() + self._rates[: len(rounds)].tobytes()).hexdigest()

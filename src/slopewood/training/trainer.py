@@ -31,7 +31,7 @@ from slopewood.training import devices, settings
 from slopewood.training.checkpoints import Checkpoint, Store
 from slopewood.training.columns import ColumnRules
 from slopewood.training.examples import Examples
-from slopewood.training.fingerprint import digest
+from slopewood.training.fingerprint import FunctionProbe, digest
 from slopewood.training.learners import LearnerBuilder
 
 if TYPE_CHECKING:
@@ -126,8 +126,6 @@ class Trainer:
         margin = self._margins(history.earlier)
         checkpoint = self._checkpoint(params, run, margin, history)
         schedule = self._schedule(params, history, run)
-        if history.grown and not truth.shard.is_whole:
-            margin = self._margins(schedule.result(history, len(history.grown)))
         growth = self._growth(params, truth, columns, run)
         rows = self._rows(truth, margin, growth)
         builder = LearnerBuilder(params, loss, train, columns, history)
@@ -169,16 +167,24 @@ class Trainer:
     def _checkpoint(
         self, params: Params, run: Run, margin: Floats, history: History
     ) -> Checkpoint | None:
-        """Shards may be laid out anew, so they keep no margins; their store names the data."""
+        """Resume the history and the margins, if they were saved.
+
+        Shards may be laid out anew, so they keep no margins; their store names the data.
+        """
         if params.checkpoint is None or (store := self._session.store) is None:
             return None
         is_whole = self._sets[0].truth.shard.is_whole
         sets, rows = (self._sets, (margin, run.held_out)) if is_whole else ((), ())
         splits = run.refreshed.nodes["threshold"] if run.refreshed else None
-        name = digest(sets, params, *rows, run.n_rounds, run.patience, splits)
-        every = params.checkpoint_every
-        checkpoint = Checkpoint(store, name, every, self._schema, margin if is_whole else None)
-        checkpoint.load(history)
+        probe = FunctionProbe(params, self._loss, self._sets[0].truth, self._scored(run))
+        functions = probe.signature(margin, range(len(history), run.n_rounds)[:1])
+        name = digest(sets, params, *rows, run.n_rounds, run.patience, splits, functions.encode())
+        checkpoint = Checkpoint(store, name, params.checkpoint_every, probe, is_whole)
+
+        def predict(saved: History) -> Floats:
+            return self._margins(self._schedule(params, saved, run).result(saved, len(saved.grown)))
+
+        checkpoint.resume(history, margin, self._schema, predict)
         return checkpoint
 
     def _baseline(self, truth: Truth) -> Floats:
@@ -235,13 +241,18 @@ class Trainer:
         dropout = Dropout(params.drop_rate, params.skip_drop, params.one_drop, self._session.seed)
         return Dart(rate, dropout, history)
 
-    def _watches(self, params: Params, rows: Rows, run: Run) -> list[Watch]:
+    def _scored(self, run: Run) -> list[tuple[Array | slice, Truth]]:
+        """Each scored set's place among the margins, and its targets."""
         stops = np.cumsum([len(examples.truth) for examples in self._sets]).tolist()
         scored: list[tuple[Array | slice, Truth]] = [
             (slice(*stops[i : i + 2]), own.truth) for i, own in enumerate(self._sets[1:])
         ]
         if run.held_out is not None:
             scored.append((run.held_out, self._sets[0].truth.take(run.held_out)))
+        return scored
+
+    def _watches(self, params: Params, rows: Rows, run: Run) -> list[Watch]:
+        scored = self._scored(run)
         return [
             Watch(
                 rows,
