@@ -1,6 +1,6 @@
-"""What the client makes of a broken link, by a clock that the test moves."""
+"""What the client makes of broken links and stalled workers, by a clock that the test moves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -11,10 +11,13 @@ from slopewood.errors import ClusterError, DataError
 
 @dataclass
 class Cluster:
-    """Stands for the clock and the client. Its one worker is there until `lost_at`."""
+    """Stands for the clock and the client. Its workers are there until `lost_at`."""
 
     now: float = 0.0
     lost_at: float = float("inf")
+    came_at: float = 0.0
+    busy_until: float = 0.0
+    others: dict = field(default_factory=dict)
 
     def monotonic(self):
         return self.now
@@ -22,8 +25,19 @@ class Cluster:
     def sleep(self, seconds):
         self.now += seconds
 
-    def scheduler_info(self, n_workers):
-        return {"workers": {"one": {"last_seen": self.now}} if self.now < self.lost_at else {}}
+    @property
+    def scheduler(self):
+        return self
+
+    def sync(self, function, **arguments):
+        return function(**arguments)
+
+    def identity(self, n_workers):
+        workers = {"one": {"last_seen": self.now, "status": "running"}} | self.others
+        return {"workers": workers if self.came_at <= self.now < self.lost_at else {}}
+
+    def processing(self):
+        return {"one": ["task"] * (self.now < self.busy_until), "two": ["task"]}
 
 
 @dataclass
@@ -34,7 +48,7 @@ class Task:
 
     @property
     def status(self):
-        return "error" if self.done() else "pending"
+        return "pending" if not self.done() else "error" if self.error else "finished"
 
     def done(self):
         return self.cluster.now >= self.ends_at
@@ -82,3 +96,22 @@ def test_a_result_whose_worker_is_lost_is_not_waited_for(cluster):
     with pytest.raises(watching.LostWorkerError, match="one was lost"):
         watching.Watcher(cluster).result(Unreachable(), "one")
     assert cluster.now < 60
+
+
+def wait_for_a_task(cluster, ends_at):
+    watching.Watcher(cluster).wait([Task(cluster, ends_at)], serve=lambda: cluster.sleep(0.25))
+
+
+def test_workers_may_take_any_time_to_come(cluster):
+    cluster.came_at = 3600
+    with pytest.warns(UserWarning, match="no workers; the fit is waiting") as told:
+        assert watching.Watcher(cluster).await_workers() == ["one"]
+    assert len(told) == 1
+
+
+def test_a_silent_worker_matters_only_once_the_others_have_nothing_to_do(cluster):
+    cluster.others, cluster.busy_until = {"two": {"last_seen": 0.0, "status": "running"}}, 200
+    wait_for_a_task(cluster, 100)
+    with pytest.raises(ClusterError, match="two has been silent"):
+        wait_for_a_task(cluster, float("inf"))
+    assert 200 < cluster.now < 202

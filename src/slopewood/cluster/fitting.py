@@ -18,10 +18,10 @@ import numpy as np
 from slopewood.arrays import Ints
 from slopewood.boosting.callbacks import Progress, asks_to_stop
 from slopewood.cluster import partitions
-from slopewood.cluster.links import Links
+from slopewood.cluster.links import Links, open_queue
 from slopewood.cluster.placing import Placed, Spread
 from slopewood.cluster.relay import Desk, Relay
-from slopewood.cluster.watching import LostWorkerError, Watcher
+from slopewood.cluster.watching import LostWorkerError, PausedWorkerError, Watcher
 from slopewood.data.given import Given
 from slopewood.errors import ClusterError, DataError, ParameterError, reworded
 from slopewood.params.shared import Params
@@ -76,6 +76,7 @@ def _work(
         for pair in zip(held, firsts, strict=True)
     ]
     with closing(Links(job.name, rank, job.addresses)) as links:
+        links.queue("started").put(job.addresses[rank])
         relay = Relay(links) if job.services else None
         if relay:
             hooks = {"call_back": relay.call_back, "advance": relay.count}
@@ -121,6 +122,12 @@ def _attempt(
     futures: list[Any] = []
     with ExitStack() as stack:
         desk = Desk(stack, client, job.name, services) if services else None
+        starts, started = open_queue(stack, client, job.name, "started"), set[str]()
+
+        def has_started(address: str) -> bool:
+            started.update(starts.get(batch=True))
+            return address in started
+
         stack.callback(lambda: client.cancel(futures))
         for rank, address in enumerate(job.addresses):
             held = [[own.future for own in by_worker[address]] for by_worker in placed]
@@ -129,7 +136,7 @@ def _attempt(
             futures.append(
                 client.submit(_work, job, rank, held, firsts, key=key, workers=[address])
             )
-        watcher.wait(futures, job.addresses, desk.serve if desk else None)
+        watcher.wait(futures, job.addresses, desk.serve if desk else None, has_started)
         return watcher.result(futures[0], job.addresses[0])
 
 
@@ -167,7 +174,7 @@ def _client() -> Any:
 
 
 def fit_on_cluster(params: Params, sets: Sequence[Given], train: Train) -> Any:
-    """What `train` gives. With a checkpoint, it goes on when a worker is lost."""
+    """What `train` gives. It does without paused workers, and with a checkpoint, lost ones."""
     for setting in _unsupported(params, sets):
         raise ParameterError(f"{setting} needs a table on one machine, not a Dask collection.")
     watcher = Watcher(_client())
@@ -188,6 +195,9 @@ def fit_on_cluster(params: Params, sets: Sequence[Given], train: Train) -> Any:
                 job = Job(uuid.uuid4().hex, [*placed[0]], train, sent, forms, [*services])
                 result = _attempt(watcher, job, placed, services)
                 break
+            except PausedWorkerError:
+                if n_losses > _MOST_LOSSES:
+                    raise
             except LostWorkerError as error:
                 if not folder:
                     advice = "With checkpoint set, a fit goes on without it."

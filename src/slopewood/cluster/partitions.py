@@ -7,6 +7,7 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
+from dask.sizeof import sizeof
 from pandas.util import hash_array
 
 from slopewood.arrays import FLOATS, Array, Ints, is_viewable
@@ -43,6 +44,14 @@ class Partition:
 
     given: Given
     places: Ints
+
+    def __sizeof__(self) -> int:
+        """Dask decides by this what to spill to disk, and what is cheap to move."""
+        X, *vectors = self.given
+        # Dask knows the size of arrays and of pandas frames, but not that of a polars frame.
+        is_known = isinstance(X, np.ndarray) or hasattr(X, "iloc")
+        size = sizeof(X) if is_known else nw.from_native(X).estimated_size()
+        return int(size) + sum(map(sizeof, [*vectors, self.places]))
 
     def take(self, rows: Ints) -> "Partition":
         """Some of the rows."""

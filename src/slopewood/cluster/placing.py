@@ -81,20 +81,10 @@ class Spread:
         self._firsts = np.cumsum([0, *(own.n_rows for own in self.facts)]).tolist()
         self.n_rows = self._firsts[-1]
 
-    def _holders(self) -> dict[Any, list[str]]:
-        """The workers that have each partition, once all are computed."""
-        self._watcher.wait(self._futures)
-        return self._client.who_has(self._futures)
-
     def _inspect(self, labels: list[str], needs_fingerprint: bool) -> list[partitions.Facts]:
-        holders = self._holders()
-        submit = partial(self._client.submit, allow_other_workers=True, pure=False)
-        futures = []
-        for label, own in zip(labels, self._futures, strict=True):
-            # A partition only refers to its rows, so Dask would think it cheap to move.
-            near = [*holders[own.key]] or None
-            futures.append(submit(partitions.inspect, label, own, needs_fingerprint, workers=near))
-        return self._gather(futures)
+        self._watcher.wait(self._futures)
+        inspect = partial(partitions.inspect, needs_fingerprint=needs_fingerprint)
+        return self._gather(self._client.map(inspect, labels, self._futures, pure=False))
 
     def _gather(self, futures: list[Any]) -> list[Any]:
         self._watcher.wait(futures)
@@ -118,7 +108,8 @@ class Spread:
 
     def place(self, workers: Sequence[str]) -> dict[str, list[Placed]]:
         """Leave each partition where Dask put it, unless moving it evens out the rows."""
-        holders = self._holders()
+        self._watcher.wait(self._futures)  # a lost worker's partitions are computed again
+        holders = self._client.who_has(self._futures)
         loads = dict.fromkeys(workers, 0)
         found: dict[str, list[Placed]] = {worker: [] for worker in workers}
         counted = self._counted()
