@@ -90,3 +90,15 @@ def test_a_line_through_huge_cells_is_fitted_and_saved(settings, size, tmp_path)
     model.save(tmp_path / "line.slope")
     found = sw.load(tmp_path / "line.slope").predict(cells)
     np.testing.assert_allclose(found, 3 * signs + 1, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"booster": "linear"}, {"linear_leaves": True, "monotone_constraints": {0: 1}}]
+)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_no_slope_of_a_line_or_curve_is_infinite(settings):
+    model = sw.BoostRegressor(n_estimators=5, **settings)
+    for unit in 1e-320, np.finfo(float).max:
+        assert np.isfinite(model.fit(X * unit, Y).model_.ensemble.terms["slope"]).all()
+    with pytest.raises(sw.DataError, match="slope of column 0 overflowed"):
+        model.fit(X * 1e-200, Y * 1e200)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from slopewood.arrays import Floats
 from slopewood.jit import rule
 
+MAX_CELL = 1e300  # larger cells are clipped, so that the difference of any two is finite
+
 
 class Descent(NamedTuple):
     """One output's line, by term. Slopes are for each standard deviation of a column."""

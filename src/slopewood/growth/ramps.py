@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slopewood.arrays import Floats
+from slopewood.growth.lines import MAX_CELL
 from slopewood.jit import kernel, rule
 from slopewood.shards import Shard
 
@@ -33,13 +34,14 @@ def curve_of(
 ) -> Curve | None:
     """Knots at even quantiles, or None if the column has no range."""
     counted = np.isfinite(values) & (True if weight is None else weight > 0)
-    values = np.sort(values[counted]).astype(np.float64)
+    values = np.sort(values[counted]).astype(np.float64).clip(-MAX_CELL, MAX_CELL)
     if not shard.is_whole:
         stride = shard.sum(len(values)) // _GATHERED_VALUES + 1
         values = np.sort(shard.joined(np.append(values[:-1:stride], values[-1:])))
     n_knots = min(round(len(values) ** (1 / 3)), MOST_KNOTS)
-    knots = np.unique(values[np.linspace(0, len(values) - 1, n_knots).astype(np.intp)])
-    if len(knots) < 2 or not np.isfinite(knots[-1] - knots[0]):
+    knots = values[np.linspace(0, len(values) - 1, n_knots).astype(np.intp)]
+    knots = knots[np.diff(knots, prepend=-np.inf) > 1 / MAX_CELL]  # so that slopes are finite
+    if len(knots) < 2:
         return None
     places = np.interp(values[:: len(values) // 4096 + 1], knots, np.arange(len(knots)))
     return Curve(column, sign, knots, (places - np.c_[: len(knots) - 1]).clip(0, 1).mean(axis=1))

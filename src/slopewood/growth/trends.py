@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from slopewood.arrays import Array, Floats, Records
+from slopewood.errors import DataError
 from slopewood.growth.lines import Descent
 from slopewood.growth.ramps import Curve, solve_ramps
 from slopewood.growth.seams import Rows
@@ -54,11 +55,19 @@ class LineLearner:
         for output, slopes in enumerate(self._slopes):
             descent = Descent(slopes * deviations, line.signs, *penalties, rate, line.most_change)
             steps = rows.descend(output, descent)
-            terms = copy_records(self._terms)
-            terms["slope"] = steps[1:] / deviations
+            terms = _with_slopes(self._terms, steps[1:], deviations)
             slopes += terms["slope"]
             trees.append(_line(steps[0], terms, rate))
         return trees
+
+
+def _with_slopes(terms: Records, rises: Floats, runs: Floats) -> Records:
+    terms = copy_records(terms)
+    with np.errstate(over="ignore"):
+        terms["slope"] = rises / runs
+    for column in terms["column"][np.isinf(terms["slope"])]:
+        raise DataError(f"the slope of column {column} overflowed; rescale it or the target.")
+    return terms
 
 
 def _line(intercept: float, terms: Records, rate: float) -> Tree:
@@ -115,8 +124,7 @@ class CurveLearner:
             share = min(1.0, self._most_change(rate) / (np.abs(feet).max() or 1.0))
             feet[-1] = intercept
             rows.add_curve(curve, share * feet, share * rises, output)
-            terms = copy_records(self._terms)
-            terms["slope"] = share * steps[:-1] / self._widths
+            terms = _with_slopes(self._terms, share * steps[:-1], self._widths)
             slopes += terms["slope"]
             trees.append(_line(share * intercept, terms, 1.0 - left))
         return trees

@@ -9,14 +9,13 @@ from slopewood.arrays import Array, Floats, Ints, Records
 from slopewood.data.features import stack_sparse
 from slopewood.data.table import Table
 from slopewood.data.values import refuse_rows
-from slopewood.growth.lines import Descent, intercept_step, slope_step
+from slopewood.growth.lines import MAX_CELL, Descent, intercept_step, slope_step
 from slopewood.jit import kernel, step, unsigned
 from slopewood.model.ensemble import TERM
 from slopewood.simd import load, splat, store, total, unzip
 
 _WIDTH = 8
 _FAR = 1e100  # standard deviations: an unclamped term stays finite, and in order, at infinity
-_MAX_SIZE = 1e300  # larger cells are clipped, so that the difference of any two is finite
 
 
 class Columns(NamedTuple):
@@ -37,7 +36,7 @@ def _standardise(
     """
     own = values[: len(mass)]
     counted = np.isfinite(own) & (mass > 0)
-    np.clip(values, -_MAX_SIZE, _MAX_SIZE, out=values)
+    np.clip(values, -MAX_CELL, MAX_CELL, out=values)
     own, mass = (own, mass) if counted.all() else (own[counted], mass[counted])
     if zero_mass or not len(own):
         own, mass = np.append(own, 0.0), np.append(mass, zero_mass or 1.0)
@@ -45,12 +44,14 @@ def _standardise(
     unit = high / 2 - low / 2 or 1.0
     scaled = (own - low) / unit
     mean = (scaled * mass).sum() / mass.sum()
-    deviation = unit * np.sqrt(((scaled - mean) ** 2 * mass).sum() / mass.sum()) or 1.0
+    deviation = unit * np.sqrt(((scaled - mean) ** 2 * mass).sum() / mass.sum())
+    if deviation < 1 / MAX_CELL:  # the column is constant, or too small for a finite slope
+        deviation = 1.0
     centre = term["centre"] = 0.0 if zero_mass else low + unit * mean
     reach = max(high - centre, centre - low) / deviation
     if not is_clamped:
-        far = _FAR * min(deviation, 2 * _MAX_SIZE / _FAR)
-        low, high = max(centre - far, -_MAX_SIZE), min(centre + far, _MAX_SIZE)
+        far = _FAR * min(deviation, 2 * MAX_CELL / _FAR)
+        low, high = max(centre - far, -MAX_CELL), min(centre + far, MAX_CELL)
     term["low"], term["high"] = low, high
     np.clip(values, term["low"], term["high"], out=values)
     values -= centre
