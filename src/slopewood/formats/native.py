@@ -186,6 +186,8 @@ def _migrate_version_1(description: dict[str, Any]) -> None:
     params = description["estimator"]["params"]
     if params.get("validation_fraction") == 0.2:  # which was the default
         params["validation_fraction"] = "auto"
+    if params.get("loss") == "cox":  # its aft_scale was the default of that time, not a setting
+        params.pop("aft_scale", None)
     description["reading"] = None
     description["new_category_bands"] = []
     description["rounds_integers"] = False

@@ -67,7 +67,8 @@ class Params:
     max_depth: int | Auto | None = param(
         "auto",
         [COUNT, None, "auto"],
-        'Most tests on a path. None is no limit; "auto" is 6, or no limit for leaf-wise trees.',
+        'Most tests on a path. None is no limit; "auto" is 6, or no limit for leaf-wise trees and '
+        "when `max_leaves` is a number.",
     )
     max_leaves: int | Auto | None = param(
         "auto",

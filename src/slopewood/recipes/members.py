@@ -110,6 +110,8 @@ def _adapted(member: Member, params: Params) -> Member:
     elif is_set(params, "max_leaves") and not is_set(params, "growth"):
         settings["growth"] = "leafwise"
         settings.pop("max_depth", None)
+    elif params.max_leaves not in ("auto", None):
+        settings.pop("max_depth", None)
     if getattr(params, "class_subsample", None) is not None:
         settings.pop("subsample", None)
     if is_set(params, "colsample") or is_set(params, "colsample_bylevel"):
