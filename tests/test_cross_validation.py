@@ -173,3 +173,11 @@ def test_a_pipeline_holds_out_whole_groups(n_estimators):
 
     table["b"] = np.random.default_rng(2).random(1000)  # or the rows would be copies
     assert rows_held_of_each(validation_group="patient") == {10} != rows_held_of_each()
+
+
+def test_a_class_of_one_row_is_trained_on_and_never_tested():
+    X, y = smooth(100)
+    labels = np.where(np.arange(100) == 7, "rare", np.where(y > 1, "high", "low"))
+    model = sw.BoostClassifier(n_estimators=5, class_weight={"rare": 3})
+    predictions = sw.cross_validate(model, X, labels).predictions
+    assert np.flatnonzero(np.isnan(predictions).any(axis=1)).tolist() == [7]

@@ -164,7 +164,9 @@ def _join_categories(parts: Sequence[Values]) -> Values:
             recoded.append(np.array([*joint, -1], np.int32)[own.data])
         else:
             recoded.append(np.full(len(own.data), -1, np.int32))
-    return Values(Kind.CATEGORIES, np.concatenate(recoded), labels=tuple(codes))
+    return Values(
+        Kind.CATEGORIES, np.concatenate(recoded), labels=tuple(codes), order=parts[0].order
+    )
 
 
 def _join_values(parts: Sequence[Values], form: Form | None) -> Values:

@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, counted_rows
+from slopewood.arrays import Floats, counted_rows
 from slopewood.losses.base import Truth
 from slopewood.losses.survival import FailureTime
 from slopewood.params.conflicts import uses_recipe
 from slopewood.params.shared import Params
 from slopewood.params.usual import settled
-from slopewood.recipes.holdout import choose_holdout
+from slopewood.recipes.trials import Bench
 from slopewood.training.columns import with_statistics
-from slopewood.training.devices import add_trees
-from slopewood.training.examples import Examples, with_schema
-from slopewood.training.trainer import Run, Session, Trainer
+from slopewood.training.examples import Examples
+from slopewood.training.splitter import validation_fraction
+from slopewood.training.trainer import Run, Session
 
 _RATE, _MAX_ROUNDS, _PATIENCE = 0.3, 60, 4
 _WANTED_EVENTS = 200  # among the held-out rows; they fix the scale to about 5%
@@ -40,22 +40,7 @@ def _pilot_params(train: Examples, params: Params) -> Params:
     if params.booster != "linear":
         pilot.booster, pilot.learning_rate, pilot.n_parallel_trees = "trees", _RATE, 1
     pilot.metric, pilot.callbacks, pilot.checkpoint = "auto", None, None
-    pilot.validation_fraction = min(
-        params.validation_fraction, _MAX_SCORED_ROWS / train.truth.n_counted
-    )
     return pilot
-
-
-def _held_out_margins(session: Session, train: Examples, params: Params, rows: Array) -> Floats:
-    """For rows that a pilot is fitted without: their starting margins, and what its trees add."""
-    schema = with_statistics(train.table.schema, params, session.loss.n_statistics)
-    (train,) = with_schema([train], schema, session.loss, session.seed, rows)
-    run = Run(_MAX_ROUNDS, patience=_PATIENCE, held_out=rows, tolerance=1e-3)
-    ensemble = Trainer(session, [train], params).fit(params, run).ensemble
-    start = ensemble.starting_margins(len(train.truth), train.start_margin, train.offset)
-    output = np.zeros_like(start)
-    add_trees(params, ensemble, output, train.table, session.team)
-    return np.stack([start[:, rows], output[:, rows]])
 
 
 def _with_best_scale(loss: FailureTime, truth: Truth, start: Floats, output: Floats) -> FailureTime:
@@ -96,14 +81,21 @@ def learn_scale(
     """The loss with the scale that suits rows which a model has not seen."""
     loss = _without_features(FailureTime(distribution), train)
     session, params = replace(session, loss=loss), _pilot_params(train, params)
+    fraction = validation_fraction(params, _MAX_SCORED_ROWS / train.truth.n_counted)
+    schema = with_statistics(train.table.schema, params, loss.n_statistics)
+    folds = train.splitter.folds(_MAX_PILOTS, fraction, session.seed)
+    bench, run = (
+        Bench([train], params, schema, folds),
+        Run(_MAX_ROUNDS, patience=_PATIENCE, tolerance=1e-3),
+    )
     session.clock.share = _TIME_SHARE
     holdouts, margins, n_events = [], [], 0
-    for index in range(_MAX_PILOTS):
-        rows = choose_holdout(train, params, loss, session.seed + index)
-        holdouts.append(rows)
-        if len(rows):
-            margins.append(_held_out_margins(session, train, params, rows))
-        n_events += int(loss.strata(train.truth)[rows].sum())
+    for index, fold in enumerate(folds):
+        part = bench.attempt(session, index, params, run)
+        start = part.ensemble.starting_margins(len(train.truth), train.start_margin, train.offset)
+        holdouts.append(fold.test)
+        margins.append([start[:, fold.test], part.output])
+        n_events += int(loss.strata(train.truth)[fold.test].sum())
         if n_events >= _WANTED_EVENTS:
             break
     session.clock.share = 1.0

@@ -75,12 +75,20 @@ def _arguments(whole: Arguments, rows: Ints) -> Arguments:
     return {name: _take(own, rows) for name, own in whole.items()}
 
 
+def _with_every_class(fold: Fold, classes: Floats) -> Fold:
+    """A fold that leaves for training the rows of any class that training would otherwise lack."""
+    is_known = np.isin(classes, np.delete(classes, fold.excluded))
+    later = None if fold.later is None else fold.later[is_known[fold.later]]
+    return Fold(fold.test[is_known[fold.test]], later)
+
+
 def _own_splits(
     estimator: Booster, n_folds: int, X: Any, y: Any, weight: Any, group: Any
 ) -> tuple[list[tuple[Ints, Ints]], str]:
     """Folds from the splitter that the estimator's own holdouts use, and its reason."""
     check_values(estimator)
-    splitter = estimator._learn(X, y, weight, None, group)[2].splitter
+    train = estimator._learn(X, y, weight, None, group)[2]
+    splitter = train.splitter
     numbers, seed = np.arange(len(splitter.units)), seed_of(estimator.random_state)
     if splitter.times is None:
         # Rows without weight cannot matter to a fit, so they are only dealt out to be predicted.
@@ -89,6 +97,8 @@ def _own_splits(
         folds = [Fold(np.flatnonzero(parts == part)) for part in np.unique(parts[splitter.rows])]
     else:
         folds = splitter.folds(n_folds, 1 / (n_folds + 1), seed)[::-1]
+    if is_classifier(estimator) and len(train.truth.y) == 1:
+        folds = [_with_every_class(fold, train.truth.y[0]) for fold in folds]
     if len(folds) < (n_folds if splitter.times is None else 2):
         raise DataError(
             f"X has too few rows, groups or dates for cv={n_folds}, which tests {splitter.reason}."
