@@ -30,6 +30,7 @@ def labelled(n_rows, seed=0):
 
 FORMS = {
     "array": lambda X: X,
+    "one feature": lambda X: X[:, :1],
     "sparse": lambda X: sparse.csr_array(np.where(X > -1, X, 0)),
     "number ID": lambda X: np.c_[np.arange(len(X)), X],
     "text ID": lambda X: pd.DataFrame(X).assign(id=[f"row {i}" for i in range(len(X))]),

@@ -327,3 +327,21 @@ def test_a_fit_goes_on_from_its_checkpoint_when_a_worker_is_killed(client, tmp_p
     assert rounds == [*range(7), *range(5, 12)]
     assert_same(model, sw.BoostRegressor(**settings).fit(TABLE, Y))
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:X holds categories unseen")
+def test_copies_dates_outliers_and_new_categories_are_handled_as_in_one_process(client):
+    rng = np.random.default_rng(0)
+    shop = rng.integers(8, size=900)
+    table = pd.DataFrame({"x": rng.normal(size=900), "shop": shop.astype(str)})
+    y = table["x"].to_numpy() + 3 * (shop > 0) + rng.normal(0, 0.3, 900)
+    y[5] = 1e6
+    rows, days = np.r_[:900, :600], pd.date_range("2020-01-01", periods=900)
+    for X, target in (
+        (table.iloc[rows].reset_index(drop=True), y[rows]),
+        (table.assign(day=days), y),
+    ):
+        settings = {"n_estimators": "auto", "effort": "fast", "linear_leaves": False}
+        shared, alone = both(sw.BoostRegressor, settings, target, (100, 500), X)
+        assert shared.recipe_["held_out"] == alone.recipe_["held_out"] != "random rows"
+        assert_same(shared, alone, X.assign(shop=X["shop"].mask(X.index < 50, "new")))

@@ -117,6 +117,9 @@ def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
     for values in _compared_columns(table, rows):
         counts = count_equal(hash_values(values), shard, matched)
         log_probability[matched] += _log_share(counts, n_same[matched], n_rows)
+        # A fraction that no other row has is a measurement, and far rarer than a count can show.
+        is_measured = (counts == n_same[matched]) & (values[matched] > np.floor(values[matched]))
+        log_probability[matched] -= is_measured * np.log(n_rows)
     return hashes, log_probability
 
 

@@ -24,7 +24,7 @@ from slopewood.training.trainer import Fitted, Session, Trainer
 
 _MAX_COLUMNS = 4
 _MIN_GAIN_SHARE = 0.03
-_MAX_RARE_SHARE = 0.05  # this many rows of unlisted categories have taught the other trees
+_ENOUGH_RARE_ROWS = 50  # this many rows of unlisted categories have taught the other trees
 _MIN_IMPROVEMENT = 0.01
 _DEPTH = 4
 _MAX_LOG_STEP = 4.0  # from confident, wrong margins, a Newton step overshoots
@@ -67,6 +67,12 @@ def with_new_category(table: Table, column: int) -> Table:
     return table.with_schema(table.schema, {column: np.full(table.n_rows, code, np.float32)})
 
 
+def _n_rare(train: Examples, column: int) -> int:
+    codes = train.table.column(column)[train.splitter.rows]
+    n_listed = len(train.table.schema.column(column).categories)
+    return train.truth.shard.sum(int(np.count_nonzero(codes == n_listed)))
+
+
 def _margins(session: Session, ensemble: Ensemble, examples: Examples, table: Table) -> Floats:
     margin = ensemble.starting_margins(table.n_rows, examples.start_margin, examples.offset)
     Predictor.of(ensemble).add_with(session.team.board, session.team.size, margin, table)
@@ -101,9 +107,7 @@ def _boost_without(
 ) -> Ensemble | None:
     """Trees that correct the margins when a column's category is new, if any are needed."""
     schema, truth = fitted.schema, sample.truth
-    codes, n_categories = sample.table.column(column), len(schema.column(column).categories)
-    if np.mean(codes == n_categories) > _MAX_RARE_SHARE:
-        return None
+    n_categories = len(schema.column(column).categories)
     splitter = sample.splitter
     if n_categories > MANY_CATEGORIES and truth.group is None:
         splitter = splitter.by_groups(sample.table.distinct(column), "")
@@ -183,7 +187,10 @@ def with_new_category_trees(
 ) -> Fitted:
     """The fit with any further trees in its last round. Rows of known categories are unaffected."""
     schema, ensemble = fitted.schema, fitted.ensemble
-    if not (columns := important_columns(schema, ensemble)):
+    columns = [
+        j for j in important_columns(schema, ensemble) if _n_rare(train, j) < _ENOUGH_RARE_ROWS
+    ]
+    if not columns:
         return fitted
     session, sample = pilot_session(session), take_sample(train, session.seed, _SAMPLE_ROWS)
     trees = []
