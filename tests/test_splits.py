@@ -189,7 +189,7 @@ def test_exact_splits_take_more_values_than_two_bytes_can_number(settings):
 @pytest.mark.parametrize("growth", ["auto", "depthwise", "symmetric"])
 def test_no_member_of_the_default_ensemble_caps_max_leaves(growth):
     model = sw.BoostRegressor(max_leaves=100, growth=growth)
-    listed = members.for_table(Squared(), is_large=False, is_alone=False)
+    listed = members.for_table(Squared(), n_rows=1000, is_alone=False)
     for member in members.suited(listed, model, has_pairs=True):
         policy = policy_of(settled(model, **member.settings), n_rows=10_000)
         assert policy.max_leaves == 100
