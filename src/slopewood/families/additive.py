@@ -121,7 +121,7 @@ class _Fit:
     def _pair_side(self, column: int, values: Floats, n_bins: int) -> Term:
         """A coarser grid. A few categories are put in the order of their own effect, to be cut."""
         grid = self._grid(column, n_bins)
-        if grid.codes is not None and values.shape[1] <= _MOST_SORTED + N_SPARE:
+        if grid.codes is not None and N_SPARE < values.shape[1] <= _MOST_SORTED + N_SPARE:
             effects = values[:, N_SPARE + grid.codes, 0]
             widest = effects[np.ptp(effects, axis=1).argmax()]
             grid = replace(grid, codes=np.argsort(widest, kind="stable"))

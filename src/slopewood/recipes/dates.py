@@ -83,9 +83,9 @@ def _periods(values: Floats) -> Floats:
 
 def _is_better(losses: Floats, simpler: Floats, min_z_score: float = _MIN_Z_SCORE) -> bool:
     """Whether a choice beats a simpler one, block by block, clearly enough not to be luck."""
-    gains = simpler - losses
+    gains = (simpler - losses) / (abs(simpler.mean()) or 1.0)
     error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(gains.mean() > min(min_z_score * error, _CLEAR_GAIN * abs(simpler.mean())))
+    return bool(gains.mean() > min(min_z_score * error, _CLEAR_GAIN))
 
 
 def _has_later_rows(sets: Sequence[Examples]) -> bool:
