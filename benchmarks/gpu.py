@@ -14,7 +14,7 @@ import time
 import numpy as np
 
 import slopewood as sw
-from slopewood.threads import count_threads
+from slopewood._runtime.parallel import count_threads
 
 SHAPES = {"tall": (10_000_000, 28), "wide": (2_000_000, 128)}
 N_TREES, RATE, DEPTH = 100, 0.1, 6

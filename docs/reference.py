@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import slopewood as sw
-from slopewood.estimators.kinds import KINDS
-from slopewood.params.declare import describe_allowed
-from slopewood.params.peers import RENAMED, REPLACED
-from slopewood.params.shared import Params
+from slopewood.config.declaration import RENAMED, REPLACED, describe_allowed
+from slopewood.config.parameters import Params
+from slopewood.estimators.loading import KINDS
 
 SECTION = re.compile(r"^(\w+)\n-+\n", re.MULTILINE)
 ENTRY = re.compile(r"^(\S.*?)(?: : (.*))?$((?:\n    .*)*)", re.MULTILINE)

@@ -9,7 +9,7 @@ from samples import smooth, with_gaps
 
 import slopewood as sw
 from slopewood.data.table import Table, open_source
-from slopewood.model.schema import Derived, Kind, Operation
+from slopewood.model.schema import ColumnKind, DerivedFeature, Operation
 
 NAME = 'it\'s "a" -- /* b */ %s {0} $1 ??/\n\\'
 TEXTS = [
@@ -77,7 +77,7 @@ def lookup(operation, sources):
     for _ in sources:
         keys = keys << 21 | rng.integers(6, size=len(keys))
     keys = np.unique(keys)
-    return Derived(operation, sources, keys, rng.normal(size=len(keys)), 0.25)
+    return DerivedFeature(operation, sources, keys, rng.normal(size=len(keys)), 0.25)
 
 
 @cache
@@ -85,9 +85,13 @@ def recipe():
     """What the default recipe makes: an average of ensembles, over derived columns."""
     derived = [lookup(Operation.MEAN, sources) for sources in [(4,), (4, 6), (4, 5, 6)]]
     derived += [lookup(Operation.COUNT, (4, 6))]
-    derived += [Derived(Operation[name], (0, 1)) for name in ("DIFFERENCE", "SUM", "PRODUCT")]
-    derived += [Derived(Operation.RATIO, (0, 11)), Derived(Operation.RATIO, (11, 11))]
-    derived += [Derived(Operation[n], (7,)) for n in ("HOUR", "WEEKDAY", "DAY", "DAY_OF_YEAR")]
+    derived += [
+        DerivedFeature(Operation[name], (0, 1)) for name in ("DIFFERENCE", "SUM", "PRODUCT")
+    ]
+    derived += [DerivedFeature(Operation.RATIO, (0, 11)), DerivedFeature(Operation.RATIO, (11, 11))]
+    derived += [
+        DerivedFeature(Operation[n], (7,)) for n in ("HOUR", "WEEKDAY", "DAY", "DAY_OF_YEAR")
+    ]
     return sw.average(
         [
             with_derived(FRAME, Y, derived, linear_leaves=True),
@@ -132,7 +136,7 @@ def beside_thresholds(model, frame, dtype=np.float64):
     schema, nodes = model.model_.schema, model.model_.ensemble.nodes
     parts = []
     for index in range(schema.n_columns):
-        if schema.column(index).kind is Kind.NUMBERS and frame.dtypes.iloc[index].kind == "f":
+        if schema.column(index).kind is ColumnKind.NUMBERS and frame.dtypes.iloc[index].kind == "f":
             at = nodes["threshold"][(nodes["left"] > 0) & (nodes["column"] == index)]
             at = np.unique(at[np.isfinite(at)]).astype(dtype)
             values = np.concatenate([np.nextafter(at, -np.inf), at, np.nextafter(at, np.inf)])

@@ -18,11 +18,12 @@ DISTRIBUTIONS = {"sklearn": "scikit-learn", "cuda": "cuda-core"}
 EXTRA_OF = {
     "backends/cuda/": "cuda",
     "cli/": "cli",
-    "cluster/": "dask",
-    "data/streams.py": "parquet",
+    "distributed/": "dask",
+    "data/streaming.py": "parquet",
     "formats/onnx/": "onnx",
     "playground/": "playground",
     "plot/": "plot",
+    "tables/": "cli",
 }
 
 

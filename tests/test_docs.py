@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 import slopewood as sw
-from slopewood.params.peers import PEER_NAMES
+from slopewood.config.declaration import PEER_NAMES
 
 ROOT, PACKAGE = Path(__file__).parent.parent, Path(sw.__file__).parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

@@ -9,13 +9,12 @@ import slopewood
 
 PACKAGE = Path(slopewood.__file__).parent
 LAYERS = """
-    errors arrays jit simd memory spread threads rng ordering shards params
-    model data losses metrics predict growth
-    boosting backends formats explain
-    training recipes families cluster estimators validation plot
-    __init__ playground cli __main__
+    errors _runtime config model data losses metrics predict tree
+    backends formats explain
+    boosting ebm automl uncertainty distributed estimators model_selection plot
+    __init__ tables playground cli __main__
 """.split()  # noqa: SIM905
-APART = {"boosting", "backends", "formats", "explain"}
+APART = {"backends", "formats", "explain"}
 MODULES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}
 
 

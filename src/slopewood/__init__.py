@@ -14,6 +14,7 @@ from slopewood.errors import (
 
 if TYPE_CHECKING:
     from slopewood.boosting.callbacks import Round
+    from slopewood.ebm.terms import Axis, Shape
     from slopewood.estimators.additive import AdditiveClassifier, AdditiveRegressor
     from slopewood.estimators.classifier import BoostClassifier
     from slopewood.estimators.combining import average, join
@@ -22,15 +23,14 @@ if TYPE_CHECKING:
     from slopewood.estimators.ranker import BoostRanker
     from slopewood.estimators.regressor import BoostRegressor
     from slopewood.estimators.survival import BoostSurvival
-    from slopewood.explain.checking import Finding, Report
+    from slopewood.explain.drift import Finding, Report
     from slopewood.explain.explanation import Explanation
-    from slopewood.families.distribution import Distribution, Uncertainty
-    from slopewood.families.shapes import Axis, Shape
-    from slopewood.losses.user import CustomLoss
-    from slopewood.metrics.catalogue import Metric
-    from slopewood.model.view import Node, Slope
-    from slopewood.validation.cross import CrossValidation, cross_validate
-    from slopewood.validation.folds import ForwardFolds, PurgedFolds
+    from slopewood.losses.custom import CustomLoss
+    from slopewood.metrics.registry import Metric
+    from slopewood.model.inspect import Node, Slope
+    from slopewood.model_selection.cross_validation import CrossValidation, cross_validate
+    from slopewood.model_selection.time_splits import ForwardFolds, PurgedFolds
+    from slopewood.uncertainty.distributional import Distribution, Uncertainty
 
 __version__ = "0.1.0"
 __all__ = [
@@ -72,28 +72,28 @@ __all__ = [
 _HOMES = {
     "AdditiveClassifier": "estimators.additive",
     "AdditiveRegressor": "estimators.additive",
-    "Axis": "families.shapes",
+    "Axis": "ebm.terms",
     "BoostClassifier": "estimators.classifier",
     "BoostDistribution": "estimators.distribution",
     "BoostRanker": "estimators.ranker",
     "BoostRegressor": "estimators.regressor",
     "BoostSurvival": "estimators.survival",
-    "CrossValidation": "validation.cross",
-    "CustomLoss": "losses.user",
-    "Distribution": "families.distribution",
+    "CrossValidation": "model_selection.cross_validation",
+    "CustomLoss": "losses.custom",
+    "Distribution": "uncertainty.distributional",
     "Explanation": "explain.explanation",
-    "Finding": "explain.checking",
-    "ForwardFolds": "validation.folds",
-    "Metric": "metrics.catalogue",
-    "Node": "model.view",
-    "PurgedFolds": "validation.folds",
-    "Report": "explain.checking",
+    "Finding": "explain.drift",
+    "ForwardFolds": "model_selection.time_splits",
+    "Metric": "metrics.registry",
+    "Node": "model.inspect",
+    "PurgedFolds": "model_selection.time_splits",
+    "Report": "explain.drift",
     "Round": "boosting.callbacks",
-    "Shape": "families.shapes",
-    "Slope": "model.view",
-    "Uncertainty": "families.distribution",
+    "Shape": "ebm.terms",
+    "Slope": "model.inspect",
+    "Uncertainty": "uncertainty.distributional",
     "average": "estimators.combining",
-    "cross_validate": "validation.cross",
+    "cross_validate": "model_selection.cross_validation",
     "join": "estimators.combining",
     "load": "estimators.loading",
 }

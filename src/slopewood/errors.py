@@ -29,6 +29,10 @@ class ModelFileError(ValueError):
     """A model file is damaged, foreign or too new, or a model cannot be saved."""
 
 
+class UsageError(ValueError):
+    """Something in a command or its files that the user can correct."""
+
+
 def reworded(message: str, rows: Any, words: Mapping[str, str]) -> str:
     """A message with each "row i" numbered `rows[i]`, and with other words for some."""
 

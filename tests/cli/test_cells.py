@@ -12,11 +12,11 @@ from cli.shell import houses
 
 from slopewood import DataError
 from slopewood.cli.examples import read_training
-from slopewood.cli.mistakes import Mistake
 from slopewood.cli.roles import Inputs, Roles
-from slopewood.cli.tables import decoding, delimited
-from slopewood.cli.tables.options import Reading
-from slopewood.cli.tables.reader import Reader
+from slopewood.errors import UsageError
+from slopewood.tables import delimited
+from slopewood.tables.options import Reading
+from slopewood.tables.reader import Reader
 
 
 @pytest.fixture
@@ -94,12 +94,12 @@ def test_cells_mean_what_a_person_would_say(read, cells, meaning):
     ],
 )
 def test_unclear_cells_are_named(read, cells, message):
-    with pytest.raises(Mistake, match=message):
+    with pytest.raises(UsageError, match=message):
         read(cells)
 
 
 def test_flags_settle_what_is_unclear(read):
-    with pytest.raises(Mistake, match="--decimal"):
+    with pytest.raises(UsageError, match="--decimal"):
         read(["1.234", "12"], ";")
     assert read(["1.234", "12"], ";", decimal="comma") == [1234, 12]
     assert read(["1.234", "12"], ";", decimal="point") == [1.234, 12]
@@ -113,7 +113,7 @@ def test_flags_settle_what_is_unclear(read):
 
 
 def test_one_stray_word_among_many_numbers_is_found(read):
-    with pytest.raises(Mistake, match="row 30003, column 'x': 'oops'"):
+    with pytest.raises(UsageError, match="row 30003, column 'x': 'oops'"):
         read([*range(30_001), "oops", 5])
 
 
@@ -136,7 +136,7 @@ def test_one_stray_word_among_many_numbers_is_found(read):
 )
 def test_a_broken_layout_is_named(tmp_path, text, message):
     (tmp_path / "t.csv").write_text(text)
-    with pytest.raises(Mistake, match=message):
+    with pytest.raises(UsageError, match=message):
         read_training(tmp_path / "t.csv", Roles(["y"]), Inputs(), Reading())
 
 
@@ -166,7 +166,7 @@ def test_text_is_decoded_wherever_a_chunk_ends(tmp_path, monkeypatch, encoding):
     words = ["Zürich", "€", "m²", "°C", "½", "“x”", "Œuf", "±", "ÅÄÖ", "§", "Größe", "São"]
     words += [] if encoding == "cp1252" else ["北京", "😀", "Łódź"]
     for _ in range(40):
-        monkeypatch.setattr(decoding, "_CHUNK_BYTES", 2 * rng.randint(2, 40))
+        monkeypatch.setattr(delimited, "_CHUNK_BYTES", 2 * rng.randint(2, 40))
         cells = ["plain"] * rng.randint(0, 20) + rng.choices(rng.sample(words, 2), k=20)
         (tmp_path / "t.csv").write_text("\n".join(["y", *cells]), encoding)
         found = Reader(tmp_path / "t.csv", ["y"], Reading()).read_raw()
@@ -179,7 +179,7 @@ def test_text_is_decoded_wherever_a_chunk_ends(tmp_path, monkeypatch, encoding):
 )
 def test_text_that_is_in_no_one_known_encoding_is_refused(tmp_path, content):
     (tmp_path / "t.csv").write_bytes(content)
-    with pytest.raises(Mistake, match="--encoding"):
+    with pytest.raises(UsageError, match="--encoding"):
         Reader(tmp_path / "t.csv", ["y"], Reading()).read_raw()
 
 
@@ -196,9 +196,9 @@ def test_blocks_end_only_between_rows(tmp_path, monkeypatch):
 
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 50)
-    monkeypatch.setattr(delimited, "MOST_ROW_BYTES", 2**20)
+    monkeypatch.setattr(delimited, "MAX_ROW_BYTES", 2**20)
     (tmp_path / "t.csv").write_text("x,y\n1," + "2" * 2**21)
-    with pytest.raises(Mistake, match="limit of 1 MiB"):
+    with pytest.raises(UsageError, match="limit of 1 MiB"):
         Reader(tmp_path / "t.csv", ["y"], Reading())
 
 
@@ -207,7 +207,7 @@ def test_a_sheet_with_a_far_cell_is_refused_before_it_is_read(tmp_path):
         sheet = book.add_worksheet()
         sheet.write("A1", "y")
         sheet.write("XFD9999", 1)
-    with pytest.raises(Mistake, match="XFD9999, over the limit"):
+    with pytest.raises(UsageError, match="XFD9999, over the limit"):
         Reader(tmp_path / "t.xlsx", ["y"], Reading())
 
 
@@ -233,6 +233,6 @@ def test_a_damaged_file_is_read_or_clearly_refused(tmp_path, suffix):
         path.write_bytes(damaged)
         try:
             assert len(read_training(path, Roles(["price"]), Inputs(), Reading())) <= 12
-        except (Mistake, DataError):  # both are told in one line
+        except (UsageError, DataError):  # both are told in one line
             n_refused += 1
     assert n_refused

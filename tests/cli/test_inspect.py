@@ -11,7 +11,7 @@ from cli.shell import houses
 
 import slopewood as sw
 from slopewood.cli import main, terminal
-from slopewood.cli.tables import delimited
+from slopewood.tables import delimited
 
 TABLE = houses()
 

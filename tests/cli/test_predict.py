@@ -14,8 +14,8 @@ from cli.shell import houses
 
 import slopewood as sw
 from slopewood.cli import main, predicting
-from slopewood.cli.tables import delimited
-from slopewood.data import streams
+from slopewood.data import streaming
+from slopewood.tables import delimited
 
 TABLE = houses(600, seed=2)
 READERS = {
@@ -31,7 +31,7 @@ FORMULAS = ["=1+1", "+cmd|' /C calc'!A0", "-2+3", "@SUM(A1)", "{=A1}", "\t=1"]
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     monkeypatch.setattr(delimited, "BLOCK_BYTES", 8000)
-    monkeypatch.setattr(streams, "BATCH_CELLS", 1)
+    monkeypatch.setattr(streaming, "BATCH_CELLS", 1)
 
 
 @pytest.mark.parametrize("source", ["csv", "parquet"])

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 from cli.shell import houses
 
-from slopewood.cli.report import sections
+from slopewood.cli import report
 
 HOSTILE = '<script>alert("$x^$")</script><!-- =1+1 &amp;\x01'
 
@@ -33,7 +33,7 @@ class Page(HTMLParser):
 
 @pytest.fixture(autouse=True)
 def few_plots(monkeypatch):
-    monkeypatch.setattr(sections, "_N_EFFECTS", 1)
+    monkeypatch.setattr(report, "_N_EFFECTS", 1)
 
 
 def test_the_report_holds_its_pictures_and_users_text_stays_text(shell):

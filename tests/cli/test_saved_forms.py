@@ -12,7 +12,7 @@ import xlsxwriter
 from cli.shell import houses
 
 import slopewood as sw
-from slopewood.cli.tables import delimited
+from slopewood.tables import delimited
 
 TABLE = houses()
 CLEAN = TABLE.write_csv()

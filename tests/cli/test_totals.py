@@ -11,8 +11,8 @@ from cli.shell import houses
 import slopewood as sw
 from slopewood.cli.examples import read_training
 from slopewood.cli.roles import Inputs, Roles
-from slopewood.cli.tables import delimited
-from slopewood.cli.tables.options import Reading
+from slopewood.tables import delimited
+from slopewood.tables.options import Reading
 
 TABLE = houses()
 FIT = "fit t.csv --target price -o m.slope --n-estimators 10 --holdout 0"

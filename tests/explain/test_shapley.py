@@ -11,10 +11,10 @@ from samples import smooth, trees_of, with_gaps
 from scipy import sparse
 
 import slopewood as sw
-from slopewood.data.derived import CALENDAR, lookup_keys
 from slopewood.data.table import Table, open_source
+from slopewood.data.transforms import CALENDAR, lookup_keys
 from slopewood.model.ensemble import copy_records
-from slopewood.model.schema import ARITHMETIC, KEY_BITS, Derived, Operation
+from slopewood.model.schema import ARITHMETIC, KEY_BITS, DerivedFeature, Operation
 
 
 def goes_right(node, value):
@@ -209,21 +209,21 @@ def lookup(*sources):
     """A made-up value for most combinations of three categories and missing."""
     rng = np.random.default_rng(len(sources))
     keys = np.unique(lookup_keys(rng.integers(-1, 3, (len(sources), 60))))
-    return Derived(Operation.MEAN, sources, keys, rng.normal(size=len(keys)), 0.3)
+    return DerivedFeature(Operation.MEAN, sources, keys, rng.normal(size=len(keys)), 0.3)
 
 
 ONE_SOURCE = [
     lookup(2),
     replace(lookup(2), operation=Operation.COUNT, values=np.arange(4.0)),
-    *(Derived(part, (5,)) for part in CALENDAR),
-    Derived(Operation.MASKED, (1,)),
+    *(DerivedFeature(part, (5,)) for part in CALENDAR),
+    DerivedFeature(Operation.MASKED, (1,)),
 ]
 COMBINED = [
     *ONE_SOURCE[:3],
-    *(Derived(operation, (1, 0)) for operation in ARITHMETIC),
-    Derived(Operation.RATIO, (0, 1), min_divisor=0.5, statistic=1),
-    Derived(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True, statistic=2),
-    Derived(Operation.PRODUCT, (0, 0)),
+    *(DerivedFeature(operation, (1, 0)) for operation in ARITHMETIC),
+    DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, statistic=1),
+    DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True, statistic=2),
+    DerivedFeature(Operation.PRODUCT, (0, 0)),
     lookup(4, 2),
     lookup(2, 3, 4),
 ]
@@ -289,7 +289,7 @@ def test_combined_values_do_not_depend_on_threads_batches_or_saving(tmp_path, mo
     model = with_derived(sw.BoostRegressor(n_estimators=30, n_jobs=1), X, y, COMBINED)
     expected = model.explain(X[:200]).values
     model.save(tmp_path / "model")
-    monkeypatch.setattr("slopewood.explain.coalitions._WORK_PER_CALL", 10**5)
+    monkeypatch.setattr("slopewood.explain.derived_shap._WORK_PER_CALL", 10**5)
     loaded = sw.load(tmp_path / "model").set_params(n_jobs=2)
     np.testing.assert_array_equal(loaded.explain(X[33:200]).values, expected[33:])
 
@@ -297,7 +297,7 @@ def test_combined_values_do_not_depend_on_threads_batches_or_saving(tmp_path, mo
 def test_a_source_that_cannot_move_the_margin_gets_nothing():
     X, _ = every_kind(ONE_SOURCE)
     keys = np.unique(lookup_keys(np.mgrid[-1:4, -1:4].reshape(2, -1)))
-    by_first = Derived(Operation.MEAN, (2, 3), keys, (keys >> KEY_BITS) * 1.0)
+    by_first = DerivedFeature(Operation.MEAN, (2, 3), keys, (keys >> KEY_BITS) * 1.0)
     model = sw.BoostRegressor(n_estimators=20, linear_leaves=True)
     model = with_derived(model, X, X["extra"] + (X["k2"] == "b"), [by_first], ["k2", "k3"])
     found = model.explain(X[:100], interactions=True)
@@ -311,7 +311,7 @@ def test_importance_follows_how_far_each_column_moves_the_margin():
     rng = np.random.default_rng(0)
     X = pd.DataFrame({"income": rng.uniform(0, 12, 3000), "year": rng.integers(2015, 2025, 3000)})
     X["flag"] = rng.random(3000) < 0.04
-    derived = [Derived(Operation.PRODUCT, (0, 1))]
+    derived = [DerivedFeature(Operation.PRODUCT, (0, 1))]
     model = sw.BoostRegressor(n_estimators=80, max_depth=3)
     model = with_derived(model, X, X["income"] + 10 * X["flag"], derived, ["income"])
     # The mean distance of each term of the target from its mean.
@@ -328,7 +328,7 @@ def test_the_default_background_follows_dependent_columns():
     rng = np.random.default_rng(0)
     homes = rng.lognormal(5, 0.6, 3000)
     X = pd.DataFrame({"people": homes * rng.uniform(2, 4, 3000), "homes": homes})
-    y, derived = X["people"] / X["homes"], [Derived(Operation.RATIO, (0, 1))]
+    y, derived = X["people"] / X["homes"], [DerivedFeature(Operation.RATIO, (0, 1))]
     model = with_derived(sw.BoostRegressor(n_estimators=60), X, (y - 3) ** 2, derived)
     found, expected = model.explain(X[:100]), model.explain(X[:100], X[-300:])
     # With the two columns drawn independently, the base would be 0.8 in place of a third.

@@ -13,8 +13,8 @@ import xgboost
 from samples import smooth, with_gaps
 
 import slopewood as sw
-from slopewood.formats.limits import parse_json
-from slopewood.formats.peers import ubjson
+from slopewood.formats.files import parse_json
+from slopewood.formats.xgboost import ubjson
 
 X, Y = smooth(2000, noise=0.2)
 FRAME = pd.DataFrame(with_gaps(X[:, :3]), columns=list("abc")).assign(

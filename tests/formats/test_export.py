@@ -13,7 +13,7 @@ from samples import smooth, with_gaps
 
 import slopewood as sw
 from slopewood.formats import export
-from slopewood.model.schema import Derived, Operation
+from slopewood.model.schema import DerivedFeature, Operation
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 RUNTIMES = ["onnx", "c", "sqlite", "duckdb", "postgresql"]
@@ -187,7 +187,7 @@ def test_a_wrong_constant_is_still_refused(tmp_path, monkeypatch):
 def test_a_ratios_divisor_is_raised_to_its_floor(format, is_absolute, verify, tmp_path):
     rng = np.random.default_rng(0)
     frame = pd.DataFrame({"a": rng.uniform(-3, 3, 400), "b": rng.uniform(0.25, 2, 400)})
-    ratio = Derived(Operation.RATIO, (0, 1), min_divisor=0.25, abs_divisor=is_absolute)
+    ratio = DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.25, abs_divisor=is_absolute)
     model = with_derived(frame, frame["a"] / frame["b"], [ratio], linear_leaves=True)
     divisors = [0.0, -0.0, -0.01, -5, -np.inf, 1e-300, 0.25, np.nan, 0.5, np.inf]
     rows = pd.DataFrame([(a, b) for a in (-1.5, 0, 2, np.nan) for b in divisors], columns=[*"ab"])

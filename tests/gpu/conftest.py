@@ -22,12 +22,12 @@ def stand_in(has_gpu, monkeypatch):
         pytest.skip("a real GPU is in use")
     from gpu.stand_in import StandIn
 
-    from slopewood.backends.cuda import blocks, device
+    from slopewood.backends.cuda import device
 
     context = StandIn()
     context.install(monkeypatch)
     monkeypatch.setattr(device, "THREADS", 4)
-    monkeypatch.setattr(blocks, "LEAST_BLOCK_ROWS", 64)
+    monkeypatch.setattr(device, "MIN_BLOCK_ROWS", 64)
     return context
 
 

@@ -46,7 +46,7 @@ def test_other_estimators_and_tables_are_refused_by_name(tmp_path, monkeypatch):
     with pytest.raises(sw.ParameterError, match="device='cuda' needs a table on one machine"):
         model.fit(dask.array.from_array(X), dask.array.from_array(y))
     pd.DataFrame({"x": X[:, 0], "y": y}).to_parquet(tmp_path / "rows.parquet")
-    monkeypatch.setattr("slopewood.data.streams.MOST_HELD_CELLS", 10)
+    monkeypatch.setattr("slopewood.data.streaming.MAX_HELD_CELLS", 10)
     with pytest.raises(sw.ParameterError, match="streams its table from disk needs"):
         model.fit(tmp_path / "rows.parquet", "y")
 

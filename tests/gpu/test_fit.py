@@ -104,16 +104,16 @@ def test_features_beyond_one_tile_and_a_late_bin_match(n_rows):
 def test_blocks_of_full_size_match(n_rows, monkeypatch):
     from slopewood.backends.cuda import device
 
-    monkeypatch.setattr(device, "THREADS", device.MOST_THREADS)
+    monkeypatch.setattr(device, "THREADS", device.MAX_THREADS)
     X, y = table_of(n_rows)
     model = sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1, "max_depth": 2})
     fit_twins(model, X[["size", "shop"]], y)
 
 
 def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, monkeypatch):
-    from slopewood.backends.cuda import expand
+    from slopewood.backends.cuda import grow
 
-    monkeypatch.setattr(expand, "KEPT_BYTES", 0)
+    monkeypatch.setattr(grow, "KEPT_BYTES", 0)
     settings = SMALL | {"n_estimators": 1, "max_depth": None, "min_samples_leaf": n_rows // 20}
     on_gpu, _ = fit_twins(sw.BoostRegressor(**settings), *smooth(n_rows, 3, noise=0.3))
     assert len(on_gpu.model_.ensemble.nodes) > 20

@@ -10,7 +10,7 @@ from gpu.twins import SMALL
 from samples import mixed, smooth, with_gaps
 
 import slopewood as sw
-from slopewood.model.schema import Derived, Operation
+from slopewood.model.schema import DerivedFeature, Operation
 
 
 def on_gpu(model):
@@ -39,9 +39,9 @@ def test_probabilities_match(classifier):
     "arrange", [np.asarray, np.asfortranarray, lambda X: X[::2], np.float32, lambda X: X[:0]]
 )
 def test_arrays_of_any_layout_match_run_by_run(n_rows, arrange, monkeypatch):
-    from slopewood.backends.cuda import cells
+    from slopewood.backends.cuda import binning
 
-    monkeypatch.setattr(cells, "RUN_BYTES", 8 * n_rows)
+    monkeypatch.setattr(binning, "RUN_BYTES", 8 * n_rows)
     X, y = smooth(n_rows)
     model, rows = sw.BoostRegressor(**SMALL).fit(X, y), arrange(with_gaps(X))
     np.testing.assert_array_equal(on_gpu(model).predict(rows), model.predict(rows))
@@ -58,10 +58,10 @@ def test_a_model_with_a_trend_matches(n_rows):
 
 @pytest.mark.parametrize("has_background", [False, True])
 def test_shapley_values_and_interactions_match(classifier, has_background, monkeypatch):
-    from slopewood.backends.cuda import shapley
+    from slopewood.backends.cuda import shap
 
     model, X = classifier
-    monkeypatch.setattr(shapley, "SCRATCH_BYTES", 400 * len(X))  # so threads take several rows
+    monkeypatch.setattr(shap, "SCRATCH_BYTES", 400 * len(X))  # so threads take several rows
     asked = {"background": X[:2]} if has_background else {"interactions": True}
     found, expected = on_gpu(model).explain(X, **asked), model.explain(X, **asked)
     for name in "values", "base", *(() if has_background else ("interactions",)):
@@ -73,10 +73,10 @@ def test_a_model_with_derived_features_is_explained(classifier, pairs):
     model, X = classifier
     schema, ensemble = model.model_.schema, model.model_.ensemble
     size = schema.names.index("size")
-    derived = Derived(Operation.MASKED, (size,))
+    derived = DerivedFeature(Operation.MASKED, (size,))
     if pairs:
         other = next(j for j in range(schema.n_columns) if j != size and j not in schema.encoded)
-        derived = Derived(Operation.SUM, (size, other))
+        derived = DerivedFeature(Operation.SUM, (size, other))
     terms = ensemble.terms.copy()
     terms["column"][terms["column"] == size] = schema.n_columns
     schema, ensemble = replace(schema, derived=(derived,)), replace(ensemble, terms=terms)

@@ -44,11 +44,11 @@ def test_a_table_is_read_in_place(n_rows, order, dtype):
 
 
 def test_only_a_sample_and_columns_with_rare_values_come_to_the_host(n_rows, monkeypatch):
-    from slopewood.backends.cuda.cells import Resident
-    from slopewood.data import cuts
+    from slopewood.backends.cuda.binning import Resident
+    from slopewood.data import bin_edges
 
     sample, fetched, read = np.arange(0, n_rows, 3), [], Resident.read
-    monkeypatch.setattr(cuts, "sample_rows", lambda *_, **__: sample)
+    monkeypatch.setattr(bin_edges, "sample_rows", lambda *_, **__: sample)
     monkeypatch.setattr(Resident, "read", lambda self, j: fetched.append(j) or read(self, j))
     X, y = smooth(n_rows, 5)
     X[:, 1], X[:, 2:] = X[:, 1] > 0, 0.0
@@ -61,7 +61,7 @@ def test_a_large_host_array_is_copied_once(n_rows, monkeypatch):
     from slopewood.backends.cuda import device
 
     sizes, write = [], device.write
-    monkeypatch.setattr("slopewood.training.devices.LEAST_COPIED_CELLS", 0)
+    monkeypatch.setattr("slopewood.boosting.devices.MIN_COPIED_CELLS", 0)
     monkeypatch.setattr(device, "write", lambda to, own: sizes.append(own.size) or write(to, own))
     X, y = smooth(n_rows, 3)
     assert_same_fit(sw.BoostRegressor(**SMALL, linear_leaves=True), X, X, y)

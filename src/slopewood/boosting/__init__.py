@@ -1,1 +1,1 @@
-"""The boosting loop, and what may watch it."""
+"""The boosting loop, and what runs one fit with it."""

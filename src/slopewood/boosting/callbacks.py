@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
-from slopewood.boosting.schedules import History
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood.boosting.loop import History
 from slopewood.errors import DataError
-from slopewood.growth.seams import Rows
-from slopewood.metrics.catalogue import Scorer
-from slopewood.shards import WHOLE, Shard
+from slopewood.metrics.registry import Scorer
+from slopewood.tree.interfaces import Rows
 
 _LONG_FIT_SECONDS = 2.0
 
-Scores = dict[str, list[float]]  # by metric, then by round
+EvalHistory = dict[str, list[float]]  # by metric, then by round
 
 
 def score_or_worst(scorer: Scorer, margin: Floats) -> float:
@@ -28,7 +28,7 @@ def score_or_worst(scorer: Scorer, margin: Floats) -> float:
         return scorer.sign * np.inf
 
 
-class Watch:
+class EarlyStopping:
     """Scores some rows after each round. With `patience`, stops when the last metric stalls.
 
     It also counts as stalled if it moves by less than `tolerance` of its size and of its progress.
@@ -48,18 +48,20 @@ class Watch:
         self._patience = patience
         margin = rows.margins(watched)
         # Each list begins with the score before the first round.
-        self.scores: Scores = {own.name: [score_or_worst(own, margin)] for own in scorers}
+        self.scores: EvalHistory = {own.name: [score_or_worst(own, margin)] for own in scorers}
         self._shifts = dict.fromkeys(self.scores, 0.0)
         self.n_best_rounds = 0
 
-    def resume(self, scores: Scores) -> None:
+    def resume(self, scores: EvalHistory) -> None:
         """Go on from saved scores. A metric of change has just begun again at 0."""
         self._shifts = {name: scores[name][-1] - own[0] for name, own in self.scores.items()}
         self.scores = scores
-        self.n_best_rounds = int(np.argmin(self._scorers[-1].sign * np.array(self.decisive)))
+        self.n_best_rounds = int(
+            np.argmin(self._scorers[-1].sign * np.array(self.monitored_scores))
+        )
 
     @property
-    def decisive(self) -> list[float]:
+    def monitored_scores(self) -> list[float]:
         """The last metric's scores."""
         return self.scores[self._scorers[-1].name]
 
@@ -68,8 +70,8 @@ class Watch:
         for name, _, score in self._scorers:
             self.scores[name].append(score(margin) + self._shifts[name])
         name, sign, _ = self._scorers[-1]
-        scores = self.decisive
-        n_rounds = len(self.decisive) - 1
+        scores = self.monitored_scores
+        n_rounds = len(self.monitored_scores) - 1
         if self._patience and np.isnan(scores[-1]):
             raise DataError(
                 f"the metric {name!r} is undefined on the rows that decide early stopping."
@@ -100,10 +102,10 @@ class Round:
 class Clock:
     """Ends a fit at its deadline, or when one of the user's functions returns True."""
 
-    def __init__(self, time_limit: float | None, shard: Shard = WHOLE) -> None:
+    def __init__(self, time_limit: float | None, comm: Communicator = LOCAL) -> None:
         self._start = time.monotonic()
         self._limit = time_limit
-        self._shard = shard
+        self._comm = comm
         self.is_stopped = False  # by the user, for good
         self.share = 1.0  # of the time limit, at which the current fit ends
 
@@ -112,7 +114,7 @@ class Clock:
         """The share of the time that is gone."""
         if self.is_stopped or self._limit is None:
             return float(self.is_stopped)
-        return self._shard.max(time.monotonic() - self._start) / self._limit
+        return self._comm.allreduce_max(time.monotonic() - self._start) / self._limit
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
         return self.used >= self.share
@@ -132,7 +134,7 @@ class UserCallbacks:
     """Calls the user's functions."""
 
     functions: Functions
-    watches: Sequence[Watch]
+    watches: Sequence[EarlyStopping]
     is_trial: bool
     clock: Clock
 
@@ -154,7 +156,7 @@ class Progress:
         self._bar: Any = None
         self.is_held = False  # whether further fits count on, under the same label
 
-    def begin(self, label: str, total: int | None, watch: Watch | None) -> None:
+    def begin(self, label: str, total: int | None, watch: EarlyStopping | None) -> None:
         """Count the rounds of another fit."""
         if self.is_held:
             return
@@ -182,7 +184,9 @@ class Progress:
         self._n_rounds += n_rounds
         if self._bar is not None:
             if self._watch:
-                self._bar.set_postfix_str(f"held-out score {self._watch.decisive[-1]:.5g}", False)
+                self._bar.set_postfix_str(
+                    f"held-out score {self._watch.monitored_scores[-1]:.5g}", False
+                )
             self._bar.update(n_rounds)
         elif time.monotonic() >= self._due:
             self._due = np.inf

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from slopewood.cli import basic
-from slopewood.cli.mistakes import MISTAKES, Mistake, describe
+from slopewood.cli.mistakes import MISTAKES, describe
+from slopewood.errors import UsageError
 
 _TABLE_COMMANDS = ("fit", "predict", "evaluate", "explain", "check", "export")
 _EXTRA = ("typer", "rich", "polars", "fastexcel", "xlsxwriter", "matplotlib", "charset_normalizer")
@@ -21,7 +22,7 @@ def _run(arguments: list[str]) -> int:
 
         return app.run(arguments)
     if command in _TABLE_COMMANDS:
-        raise Mistake(f"{command} needs the cli extra: {_INSTALL}")
+        raise UsageError(f"{command} needs the cli extra: {_INSTALL}")
     return basic.run(arguments or ["--help"], f"For {', '.join(_TABLE_COMMANDS)}: {_INSTALL}")
 
 

@@ -13,11 +13,11 @@ from typer import Argument, Option
 
 import slopewood as sw
 from slopewood.cli import basic
-from slopewood.cli.mistakes import Mistake
 from slopewood.cli.options import Group, Sectioned, with_groups
 from slopewood.cli.roles import Inputs, Roles
-from slopewood.cli.tables.options import Reading
+from slopewood.errors import UsageError
 from slopewood.formats.names import FORMATS, SUFFIXES
+from slopewood.tables.options import Reading
 
 ModelFile = Annotated[
     Path, Argument(metavar="MODEL", help="A slopewood, XGBoost or LightGBM model file.")
@@ -240,7 +240,7 @@ def _tidy_process() -> Iterator[None]:
 
 
 def _hint(message: str) -> str:
-    from slopewood.params.peers import RENAMED
+    from slopewood.config.declaration import RENAMED
 
     flag = message.partition("No such option: --")[2].split(" ")[0].replace("-", "_")
     for ours, theirs in RENAMED.items():
@@ -263,4 +263,4 @@ def run(arguments: list[str]) -> int:
         with _tidy_process():
             return command.main(arguments, "slopewood", standalone_mode=False) or 0
     except typer.TyperException as error:
-        raise Mistake(_hint(error.format_message())) from None
+        raise UsageError(_hint(error.format_message())) from None

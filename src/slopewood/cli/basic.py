@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import slopewood as sw
-from slopewood.cli.mistakes import Mistake
+from slopewood.errors import UsageError
 
 COMMANDS = {
     "demo": "Fit, score and save a model on a real table.",
@@ -49,7 +49,7 @@ def _port(text: str) -> int:
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise Mistake(message)
+        raise UsageError(message)
 
 
 def run(arguments: Sequence[str], epilog: str | None = None) -> int:

@@ -7,9 +7,9 @@ from typing import Any
 
 import polars as pl
 
-from slopewood.cli.examples import Examples
-from slopewood.cli.mistakes import Mistake
-from slopewood.data.streams import Stream
+from slopewood.cli.examples import LabelledRows
+from slopewood.data.streaming import Stream
+from slopewood.errors import UsageError
 
 _PARTITION_CELLS = 2**24
 _PARTITIONS_PER_WORKER = 4
@@ -45,14 +45,14 @@ def connected(address: str) -> Iterator[Any]:
 
         client = Client(address)
     except ImportError:
-        raise Mistake("--scheduler needs the extra `dask`.") from None
+        raise UsageError("--scheduler needs the extra `dask`.") from None
     except (OSError, ValueError, RuntimeError) as error:
-        raise Mistake(f"cannot use the scheduler at {address}: {error}") from None
+        raise UsageError(f"cannot use the scheduler at {address}: {error}") from None
     with client:
         yield client
 
 
-def arguments_on(client: Any, examples: Examples) -> dict[str, Any]:
+def arguments_on(client: Any, examples: LabelledRows) -> dict[str, Any]:
     """The arguments of `fit`, as one collection and names of its columns."""
     roles = examples.roles
     stream = examples.stream

@@ -7,10 +7,10 @@ import slopewood as sw
 from slopewood.cli import scoring, terminal
 from slopewood.cli.examples import read_for
 from slopewood.cli.files import check_outputs, load_model
-from slopewood.cli.mistakes import Mistake
 from slopewood.cli.roles import Roles
 from slopewood.cli.settings import speaking_of_flags
-from slopewood.cli.tables.options import Reading
+from slopewood.errors import UsageError
+from slopewood.tables.options import Reading
 
 
 def run(
@@ -29,15 +29,15 @@ def run(
     names = {**estimator.model_.roles, **roles.by_role()}
     names = {role: own for role, own in names.items() if own != ("",)}
     if "target" not in names:
-        raise Mistake(f"{model} does not say which column it predicts; pass --target.")
+        raise UsageError(f"{model} does not say which column it predicts; pass --target.")
     if "event" in names and not isinstance(estimator, sw.BoostSurvival):
-        raise Mistake(f"--event has no meaning for {model}, which is not a survival model.")
+        raise UsageError(f"--event has no meaning for {model}, which is not a survival model.")
     examples = read_for(estimator.model_, table, names, reading, roles.drop_unlabelled)
     with speaking_of_flags():
         scores = scoring.score(estimator, examples, metrics)
     terminal.tell(*examples.notes)
     if report:
-        from slopewood.cli.report import sections
+        from slopewood.cli import report as sections
 
         sections.write(report, model, estimator, examples, scores)
     if as_json:

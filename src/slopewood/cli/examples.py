@@ -10,14 +10,15 @@ from typing import Any
 import polars as pl
 
 from slopewood.cli.files import find_inputs, input_names, open_table
-from slopewood.cli.mistakes import Mistake, in_rows
+from slopewood.cli.mistakes import in_rows
 from slopewood.cli.roles import Inputs, Roles
-from slopewood.cli.tables.cells import Batch, present
-from slopewood.cli.tables.options import Reading
-from slopewood.cli.tables.reader import Reader, Trained
-from slopewood.data.streams import Stream
+from slopewood.data.streaming import Stream
+from slopewood.errors import UsageError
 from slopewood.model.model import Model
-from slopewood.model.schema import PLAIN, Column, Kind
+from slopewood.model.schema import PLAIN, Column, ColumnKind
+from slopewood.tables.cells import Batch, present
+from slopewood.tables.options import Reading
+from slopewood.tables.reader import Reader, Trained
 
 Names = Mapping[str, tuple[str, ...]]  # of the columns that have each role
 
@@ -43,7 +44,7 @@ class RowNumbers:
 
 
 @dataclass(frozen=True)
-class Examples:
+class LabelledRows:
     """A file's rows, with their numbers in it. With a `stream`, the frame lacks the inputs."""
 
     path: Path
@@ -85,7 +86,7 @@ class Examples:
             "group": columns.get("group"),
         }
 
-    def where(self, chosen: Any) -> "Examples":
+    def where(self, chosen: Any) -> "LabelledRows":
         """Some of the rows."""
         stream = None if self.stream is None else self.stream.where(chosen)
         return replace(
@@ -96,7 +97,7 @@ class Examples:
         """One of the inputs."""
         return self.frame[name] if self.stream is None else self.stream.column(name)
 
-    def loaded(self) -> "Examples":
+    def loaded(self) -> "LabelledRows":
         """The same, all in memory."""
         if self.stream is None:
             return self
@@ -110,7 +111,7 @@ class Examples:
 def _refuse_two_roles(reader: Reader, positions: list[int]) -> None:
     if len(set(positions)) < len(positions):
         name = reader.names[max(positions, key=positions.count)]
-        raise Mistake(f"column {name!r} is given two roles.")
+        raise UsageError(f"column {name!r} is given two roles.")
 
 
 def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
@@ -119,14 +120,14 @@ def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
     return found
 
 
-def _labelled(examples: Examples, may_drop: bool) -> Examples:
+def _labelled(examples: LabelledRows, may_drop: bool) -> LabelledRows:
     is_missing = pl.repeat(False, len(examples), eager=True)
     for target in examples.targets:
         own = ~present(target)
         if own.all():
-            raise Mistake(f"{examples.path}: the target {target.name!r} has no values.")
+            raise UsageError(f"{examples.path}: the target {target.name!r} has no values.")
         if own.any() and not may_drop:
-            raise Mistake(
+            raise UsageError(
                 f"{examples.path}: the target {target.name!r} is missing in {own.sum():,} of "
                 f"{len(own):,} rows, first in row {examples.rows.filter(own)[0]}. Fill it in, or "
                 "pass --drop-unlabelled."
@@ -134,7 +135,9 @@ def _labelled(examples: Examples, may_drop: bool) -> Examples:
         is_missing |= own
     for name in examples.roles.get("event", ()):
         if examples.frame[name].dtype == pl.String:
-            raise Mistake(f"{examples.path}: the event {name!r} must be 0 or 1, or true or false.")
+            raise UsageError(
+                f"{examples.path}: the event {name!r} must be 0 or 1, or true or false."
+            )
     if not is_missing.any():
         return examples
     note = f"Rows left out for lack of a target: {is_missing.sum():,}."
@@ -156,7 +159,7 @@ def _usable(reader: Reader, raw: Batch, dropped: list[int]) -> tuple[list[int], 
 
 
 def _learn_stream(
-    reader: Reader, forced: Mapping[int, Kind], positions: list[int], with_roles: set[int]
+    reader: Reader, forced: Mapping[int, ColumnKind], positions: list[int], with_roles: set[int]
 ) -> tuple[pl.DataFrame, Stream]:
     """The columns that have roles, and the rest left on disk unless their cells need reading."""
     stream = reader.lazy
@@ -178,17 +181,17 @@ def _learn_stream(
     return pl.DataFrame(held), stream
 
 
-def _forced_kinds(reader: Reader, inputs: Inputs, groups: list[int]) -> dict[int, Kind]:
+def _forced_kinds(reader: Reader, inputs: Inputs, groups: list[int]) -> dict[int, ColumnKind]:
     """The kinds that flags give to columns, by position."""
     categories = reader.find(inputs.categories, "given to --categories")
     numbers = reader.find(inputs.numbers, "given to --numbers")
     _refuse_two_roles(reader, [*{*categories}, *{*numbers}])
-    return dict.fromkeys(numbers, Kind.NUMBERS) | dict.fromkeys(
-        categories + groups, Kind.CATEGORIES
+    return dict.fromkeys(numbers, ColumnKind.NUMBERS) | dict.fromkeys(
+        categories + groups, ColumnKind.CATEGORIES
     )
 
 
-def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> Examples:
+def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> LabelledRows:
     """Read a table whole, and decide what each column holds."""
     named = [name for names in roles.by_role().values() for name in names]
     reader = Reader(path, [*named, *inputs.drop, *inputs.categories, *inputs.numbers], reading)
@@ -198,11 +201,11 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
     forced = _forced_kinds(reader, inputs, found.get("group", []))
     _refuse_two_roles(reader, [*{*forced, *with_roles}, *{*dropped}])
     if reader.lazy is not None and reading.skip_row:
-        raise Mistake("--skip-row has no meaning for a table that is streamed.")
+        raise UsageError("--skip-row has no meaning for a table that is streamed.")
     raw = reader.read_raw() if reader.lazy is None else reader.head
     positions, notes = _usable(reader, raw, dropped)
     if not (names := [reader.names[i] for i in positions if i not in with_roles]):
-        raise Mistake(f"{path}: the table has no column to predict from.")
+        raise UsageError(f"{path}: the table has no column to predict from.")
     stream = None
     with reader.naming_file():
         if reader.lazy is None:
@@ -212,27 +215,29 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
     rows = raw.rows if stream is None else RowNumbers(len(stream))
     by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
     remembered = reader.meanings.conventions().to_json()
-    examples = Examples(
+    examples = LabelledRows(
         path, frame, rows, names, by_role, reader.notes() + notes, stream, remembered
     )
     return _labelled(examples, roles.drop_unlabelled)
 
 
-def read_for(model: Model, path: Path, roles: Names, reading: Reading, may_drop: bool) -> Examples:
+def read_for(
+    model: Model, path: Path, roles: Names, reading: Reading, may_drop: bool
+) -> LabelledRows:
     """Read a table whole, as a model's training table was read."""
     inputs = input_names(model.schema)
     reader = open_table(path, model, [name for names in roles.values() for name in names], reading)
     found = _find_roles(reader, roles)
     columns = find_inputs(reader, model.schema, [i for own in found.values() for i in own])
-    kinds = {"group": Column(Kind.CATEGORIES)}
+    kinds = {"group": Column(ColumnKind.CATEGORIES)}
     if model.classes is not None and any(isinstance(own, str) for own in model.classes.tolist()):
-        kinds["target"] = Column(Kind.CATEGORIES, tuple(model.classes.tolist()))
+        kinds["target"] = Column(ColumnKind.CATEGORIES, tuple(model.classes.tolist()))
     for role, names in roles.items():
         for name, position in zip(names, found[role], strict=True):
             if role == "target" and any(position == used.position for used in columns.values()):
-                raise Mistake(f"the target {name!r} is one of the model's inputs.")
+                raise UsageError(f"the target {name!r} is one of the model's inputs.")
             columns.setdefault(name, Trained(position, kinds.get(role, PLAIN)))
     whole = reader.read(columns)
     return _labelled(
-        Examples(path, whole.frame, whole.rows, inputs, roles, reader.notes()), may_drop
+        LabelledRows(path, whole.frame, whole.rows, inputs, roles, reader.notes()), may_drop
     )

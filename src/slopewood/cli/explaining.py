@@ -8,11 +8,12 @@ import numpy as np
 import polars as pl
 
 from slopewood.cli import terminal
-from slopewood.cli.mistakes import Mistake, in_rows
+from slopewood.cli.mistakes import in_rows
 from slopewood.cli.streaming import Job, OpenJob
-from slopewood.cli.tables.cells import sampled
-from slopewood.cli.tables.writing import Frames, choose_writer
-from slopewood.model.text import margin_name
+from slopewood.cli.writing import Frames, choose_writer
+from slopewood.errors import UsageError
+from slopewood.model.inspect import margin_name
+from slopewood.tables.cells import sampled
 
 _SAMPLE_ROWS = 2000
 
@@ -44,7 +45,7 @@ def _row_lines(why: Any, cells: pl.DataFrame) -> list[tuple[str, ...]]:
     values = np.atleast_3d(why.values)[0]
     base = np.ravel(why.base)
     order = np.argsort(-np.abs(values).sum(axis=1), kind="stable")
-    shown, rest = np.split(order, [terminal.MOST_RANKED])
+    shown, rest = np.split(order, [terminal.MAX_RANKED])
     lines = [("base", "", base)]
     for place in shown:
         name = why.feature_names[place]
@@ -61,7 +62,7 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
     whole = opened.whole()
     chosen = whole.where(whole.rows == row)
     if chosen.rows.is_empty():
-        raise Mistake(
+        raise UsageError(
             f"{job.table} has no data in row {row}; its rows are numbered as a spreadsheet would, "
             f"from {whole.rows[0]} to {whole.rows[-1]}."
         )
@@ -85,9 +86,9 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
 def run(job: Job, row: int | None, as_json: bool) -> None:
     """Rank the columns by their Shapley values, or give those of one row."""
     if job.output and row is not None:
-        raise Mistake("--row prints one row, and -o writes them all; give only one.")
+        raise UsageError("--row prints one row, and -o writes them all; give only one.")
     if job.keep and not job.output:
-        raise Mistake("--keep needs -o.")
+        raise UsageError("--keep needs -o.")
     write = choose_writer(job.output)
     opened = OpenJob(job)
     if row is not None:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from slopewood.cli import terminal
 from slopewood.cli.files import check_outputs, load_model
-from slopewood.cli.mistakes import Mistake, in_rows
+from slopewood.cli.mistakes import in_rows
 from slopewood.cli.streaming import Job, OpenJob
-from slopewood.cli.tables.options import Conventions, Reading
-from slopewood.errors import ModelFileError, ParameterError
+from slopewood.errors import ModelFileError, ParameterError, UsageError
 from slopewood.formats.export import choose_format
+from slopewood.tables.options import Conventions, Reading
 
 
 @contextmanager
@@ -19,12 +19,12 @@ def _naming_flags() -> Iterator[None]:
     try:
         yield
     except (ParameterError, ModelFileError) as error:
-        raise Mistake(
+        raise UsageError(
             re.sub(r"\bformat(?= must)|the format(?= ')", "--format", str(error))
         ) from None
     except ModuleNotFoundError as error:  # each format's library is optional
         package = ".[onnx]" if "onnx" in str(error.name) else error.name
-        raise Mistake(f'this export needs {error.name}: pip install "{package}"') from None
+        raise UsageError(f'this export needs {error.name}: pip install "{package}"') from None
 
 
 def _input_notes(trained: Conventions) -> Iterator[str]:
@@ -50,11 +50,13 @@ def run(
     with _naming_flags():
         format = choose_format(output, format)
     if (connection is not None) != (format == "postgresql" and verify is not None):
-        raise Mistake("--connection is needed to verify --format postgresql, and has no other use.")
+        raise UsageError(
+            "--connection is needed to verify --format postgresql, and has no other use."
+        )
     result: dict[str, object] = {"output": output, "format": format}
     if verify is None:
         if reading != Reading():
-            raise Mistake("the flags for reading a table need --verify.")
+            raise UsageError("the flags for reading a table need --verify.")
         estimator = load_model(model, None)
         with _naming_flags():
             estimator.export(output, format)

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 import slopewood as sw
-from slopewood.cli.mistakes import Mistake
-from slopewood.cli.tables.options import Conventions, Reading
-from slopewood.cli.tables.reader import Reader, Trained
+from slopewood.errors import UsageError
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
+from slopewood.tables.options import Conventions, Reading
+from slopewood.tables.reader import Reader, Trained
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
@@ -22,25 +22,25 @@ def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None])
         for other in taken:
             is_link = path.exists() and other.exists() and path.samefile(other)
             if is_link or path.resolve() == other.resolve():
-                raise Mistake(f"writing {path} would replace {other}; choose another name.")
+                raise UsageError(f"writing {path} would replace {other}; choose another name.")
         if path.exists() and not path.is_file():
-            raise Mistake(f"cannot write {path}: it is not an ordinary file.")
+            raise UsageError(f"cannot write {path}: it is not an ordinary file.")
         if not path.resolve().parent.is_dir():
-            raise Mistake(f"cannot write {path}: there is no such folder.")
+            raise UsageError(f"cannot write {path}: there is no such folder.")
         if not os.access(path.resolve().parent, os.W_OK):
-            raise Mistake(f"cannot write {path}: its folder is read-only.")
+            raise UsageError(f"cannot write {path}: its folder is read-only.")
         taken.append(path)
 
 
 def load_model(path: Path, n_jobs: int | None) -> Any:
     """A fitted estimator."""
     if n_jobs == 0:
-        raise Mistake("--n-jobs must not be 0.")
+        raise UsageError("--n-jobs must not be 0.")
     estimator = sw.load(path).set_params(n_jobs=n_jobs)
     try:
         Conventions.from_json(estimator.model_.reading)
-    except Mistake as mistake:
-        raise Mistake(f"cannot load {path}: {mistake}") from None
+    except UsageError as mistake:
+        raise UsageError(f"cannot load {path}: {mistake}") from None
     return estimator
 
 
@@ -76,7 +76,7 @@ def find_inputs(reader: Reader, schema: Schema, others: Collection[int] = ()) ->
     else:
         positions = [i for i, name in enumerate(reader.names) if name and i not in others]
         if len(positions) != len(names):
-            raise Mistake(
+            raise UsageError(
                 f"the model's {len(names)} columns have no names, so the table must have just "
                 f"those, in order, and any that a flag names; it has {len(positions)}."
             )

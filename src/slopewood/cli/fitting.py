@@ -13,25 +13,25 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array
+from slopewood._runtime.arrays import Array
+from slopewood.boosting.constraints import FeatureConstraints
+from slopewood.boosting.holdout import MIN_HELD_OUT, USUAL_FRACTION
+from slopewood.boosting.tree_params import seed_of
 from slopewood.cli import cluster, scoring, terminal
-from slopewood.cli.examples import Examples, read_for, read_training
+from slopewood.cli.examples import LabelledRows, read_for, read_training
 from slopewood.cli.files import check_outputs
-from slopewood.cli.mistakes import Mistake
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.cli.settings import speaking_of_flags
-from slopewood.cli.tables.options import Reading
 from slopewood.cli.tasks import TASKS, Task, choose_task, make_estimator, with_whole_classes
-from slopewood.data.streams import BATCH_CELLS, batches_of
+from slopewood.data.streaming import BATCH_CELLS, batches_of
 from slopewood.data.table import Table, open_source
-from slopewood.metrics.catalogue import list_metrics
+from slopewood.errors import UsageError
+from slopewood.metrics.registry import list_metrics
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
-from slopewood.training.columns import ColumnRules
-from slopewood.training.settings import seed_of
-from slopewood.training.splitter import MIN_HELD_OUT, USUAL_FRACTION
+from slopewood.tables.options import Reading
 
-_MOST_STREAMED_SCORES = 100_000
+_MAX_STREAMED_SCORES = 100_000
 _NAMES_SHOWN = 8
 _TRIAL_TIME_SHARE = 0.4
 
@@ -63,49 +63,51 @@ class Request:
 def _check(request: Request) -> Path:
     """Refuse what is wrong with the flags alone, and return where the model goes."""
     if not request.roles.target:
-        raise Mistake("pass --target with the name of the column to predict.")
+        raise UsageError("pass --target with the name of the column to predict.")
     if request.task not in (None, *TASKS):
-        raise Mistake(f"--task must be one of {', '.join(TASKS)}; got {request.task!r}.")
+        raise UsageError(f"--task must be one of {', '.join(TASKS)}; got {request.task!r}.")
     if request.holdout is not None and request.test:
-        raise Mistake("--test replaces --holdout; give only one.")
+        raise UsageError("--test replaces --holdout; give only one.")
     if not 0 <= (request.holdout or 0) < 1:
-        raise Mistake(f"--holdout must be at least 0 and below 1; got {request.holdout}.")
+        raise UsageError(f"--holdout must be at least 0 and below 1; got {request.holdout}.")
     if request.test and request.reading.skip_row:
-        raise Mistake("--skip-row cannot apply to both tables; score with `slopewood evaluate`.")
+        raise UsageError("--skip-row cannot apply to both tables; score with `slopewood evaluate`.")
     output = request.output or Path(f"{request.table.stem}.slope")
     if request.output is None and output.exists():
-        raise Mistake(
+        raise UsageError(
             f"{output} exists. Pass -o with another name, or with this one to replace it."
         )
     check_outputs([output, request.report], [request.table, request.test])
     return output
 
 
-def _prepare(estimator: Any, examples: Examples, share: float) -> tuple[Model, Array, str]:
+def _prepare(estimator: Any, examples: LabelledRows, share: float) -> tuple[Model, Array, str]:
     """Have the library check everything, and choose the rows that a trial fit may not see."""
     given = examples.arguments()
     if examples.stream is not None:
         given["X"] = examples.X.source()
-        share = min(share, _MOST_STREAMED_SCORES / len(examples))
+        share = min(share, _MAX_STREAMED_SCORES / len(examples))
     with examples.pointing_at_rows():
         estimator._check_fit(False, "group" in examples.roles and estimator._uses_group(False))
         model, loss, train = estimator._learn(
             given["X"], given["y"], given["sample_weight"], None, given["group"]
         )
         list_metrics(estimator.metric, loss)
-        ColumnRules.of(estimator, model.schema, loss)
+        FeatureConstraints.of(estimator, model.schema, loss)
         is_held, reason = np.zeros(len(examples), bool), ""
         if share:
             reason = train.splitter.reason
             for fold in train.splitter.folds(1, share, seed_of(estimator.random_state)):
                 is_held[fold.test] = True
-    if model.classes is not None and len(train.truth.y) == 1:
+    if model.classes is not None and len(train.labels.y) == 1:
         # The trial must know every class that it is scored on.
-        is_held &= np.isin(train.truth.y[0], train.truth.y[0][~is_held])
+        is_held &= np.isin(train.labels.y[0], train.labels.y[0][~is_held])
     return model, is_held, reason
 
 
-def _fit(estimator: Any, examples: Examples, client: Any, time_share: float, is_trial: bool) -> Any:
+def _fit(
+    estimator: Any, examples: LabelledRows, client: Any, time_share: float, is_trial: bool
+) -> Any:
     is_shown = bool(estimator.verbose)
     fitted = copy(estimator).set_params(verbose=False)
     if limit := getattr(estimator, "time_limit", None):
@@ -132,7 +134,7 @@ def _describe_columns(schema: Schema) -> Iterator[str]:
         yield f"  {kind}: {', '.join(names[:_NAMES_SHOWN])}{more}"
 
 
-def _announce(examples: Examples, task: Task, schema: Schema) -> None:
+def _announce(examples: LabelledRows, task: Task, schema: Schema) -> None:
     terminal.tell(
         f"Read {len(examples):,} rows and {schema.n_columns:,} inputs from {examples.path}"
     )
@@ -152,8 +154,8 @@ def _show(fitted: Any, scores: scoring.Scores | None, facts: dict[str, Any], as_
 
 
 def _plan(
-    request: Request, estimator: Any, examples: Examples
-) -> tuple[Schema, Array, str, Examples | None]:
+    request: Request, estimator: Any, examples: LabelledRows
+) -> tuple[Schema, Array, str, LabelledRows | None]:
     """The columns as the library reads them, the rows to hold out and why, and any test table."""
     if examples.stream is not None and not (request.share or request.test):
         # The fit will check every row, and a cluster's are not to be read here.
@@ -169,7 +171,7 @@ def _plan(
 
 
 def _fit_and_score(
-    request: Request, task: Task, estimator: Any, examples: Examples, output: Path, client: Any
+    request: Request, task: Task, estimator: Any, examples: LabelledRows, output: Path, client: Any
 ) -> tuple[Any, scoring.Scores | None]:
     """The saved estimator, and its trial's scores or its own on the test table."""
     schema, is_held, reason, tested = _plan(request, estimator, examples)
@@ -192,7 +194,7 @@ def _fit_and_score(
         if scores and trial:
             scores = replace(scores, held_out=reason)
         if request.report:
-            from slopewood.cli.report import sections
+            from slopewood.cli import report as sections
 
             sections.write(request.report, output, fitted, examples, scores)
     return fitted, scores

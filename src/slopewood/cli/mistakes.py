@@ -11,16 +11,12 @@ from slopewood.errors import (
     DeviceError,
     ModelFileError,
     ParameterError,
+    UsageError,
     reworded,
 )
 
-
-class Mistake(ValueError):
-    """Something in a command or its files that the user can correct."""
-
-
 MISTAKES = (
-    Mistake,
+    UsageError,
     DataError,
     DeviceError,
     ColumnTypeError,
@@ -56,4 +52,4 @@ def in_rows(path: object, rows: Any, targets: Sequence[str] = ()) -> Iterator[No
             "sample_weight": "the weight",
             "start_margin": "a start margin, from Python,",
         }
-        raise Mistake(f"{path}: {reworded(str(error), rows, words)}") from None
+        raise UsageError(f"{path}: {reworded(str(error), rows, words)}") from None

@@ -3,23 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, fields
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
+from slopewood.tables.options import flag_of
+
 Command = Callable[..., int | None]
-
-
-def flag_of(name: str) -> str:
-    """How a parameter is spelled on the command line."""
-    return "--" + name.replace("_", "-")
-
-
-def option(metavar: str, meaning: str, default: Any = None) -> Any:
-    """Declare a field as a flag. A sequence may be given several times."""
-    return field(default=default, metadata={"metavar": metavar, "meaning": meaning})
 
 
 def parameter(name: str, kind: Any, default: Any, *flags: str, **details: Any) -> inspect.Parameter:

@@ -5,13 +5,13 @@ from typing import Any
 
 import polars as pl
 
-from slopewood.arrays import Array
+from slopewood._runtime.arrays import Array
 from slopewood.cli import terminal
 from slopewood.cli.files import has_intervals
-from slopewood.cli.mistakes import Mistake
 from slopewood.cli.settings import speaking_of_flags
 from slopewood.cli.streaming import Job, OpenJob
-from slopewood.cli.tables.writing import choose_writer
+from slopewood.cli.writing import choose_writer
+from slopewood.errors import UsageError
 
 
 def label_text(label: object) -> str:
@@ -64,11 +64,11 @@ def _predict(estimator: Any, level: float | None, X: pl.DataFrame) -> dict[str, 
 def run(job: Job, level: float | None, as_json: bool) -> None:
     """Write a prediction for each row."""
     if level is not None and not 0 < level < 1:
-        raise Mistake(f"--interval must be above 0 and below 1, such as 0.9; got {level}.")
+        raise UsageError(f"--interval must be above 0 and below 1, such as 0.9; got {level}.")
     write = choose_writer(job.output, as_json)
     opened = OpenJob(job)
     if level is not None and not has_intervals(opened.estimator):
-        raise Mistake(
+        raise UsageError(
             f"--interval needs a model that was fitted with --intervals; {job.model} was not."
         )
     compute = partial(_predict, opened.estimator, level)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slopewood.cli.options import option
+from slopewood.tables.options import option
 
 
 @dataclass(frozen=True)

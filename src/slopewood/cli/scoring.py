@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from scipy.optimize import minimize_scalar
 
-from slopewood.arrays import Floats
+from slopewood._runtime.arrays import Floats
 from slopewood.cli import terminal
-from slopewood.cli.examples import Examples
+from slopewood.cli.examples import LabelledRows
 from slopewood.cli.files import has_intervals
 from slopewood.errors import DataError, ParameterError
-from slopewood.losses.base import Loss, Truth
+from slopewood.losses.base import Labels, Loss
 from slopewood.losses.regression import Squared
-from slopewood.metrics.catalogue import bind_metrics, is_greater_better, list_metrics
+from slopewood.metrics.registry import bind_metrics, is_greater_better, list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
 
@@ -39,7 +39,7 @@ class Scores:
     """Scores by metric, and which way each is better."""
 
     estimator: Any
-    examples: Examples
+    examples: LabelledRows
     model: dict[str, float]
     baseline: dict[str, float]
     is_greater_better: dict[str, bool]
@@ -100,26 +100,26 @@ def _usual_metrics(loss: Loss) -> Sequence[str]:
     return ()
 
 
-def _coverage(estimator: Any, X: Any, truth: Truth) -> float | None:
+def _coverage(estimator: Any, X: Any, labels: Labels) -> float | None:
     if not has_intervals(estimator):
         return None
     try:
         if hasattr(estimator, "predict_set"):
             sets = estimator.predict_set(X, LEVEL)
-            is_held = sets[np.arange(len(truth)), truth.y[0].astype(int)]
+            is_held = sets[np.arange(len(labels)), labels.y[0].astype(int)]
         else:
             lower, upper = (bound.T for bound in estimator.predict_interval(X, LEVEL))
-            is_held = (lower <= truth.y) & (truth.y <= upper)
+            is_held = (lower <= labels.y) & (labels.y <= upper)
     except DataError:  # too few rows calibrated it for this level
         return None
-    return float(truth.mean(is_held).mean())
+    return float(labels.mean(is_held).mean())
 
 
-def _best_constant(name: str, truth: Truth, guess: Floats, is_scaled: bool) -> Floats:
+def _best_constant(name: str, labels: Labels, guess: Floats, is_scaled: bool) -> Floats:
     """One target's guess, shifted or scaled to suit a metric: for MAE, to the median."""
-    ((_, _, measure),) = bind_metrics(name, Squared(), truth)
+    ((_, _, measure),) = bind_metrics(name, Squared(), labels)
     step = guess if is_scaled else np.ones_like(guess)
-    low, high = np.quantile((truth.y - guess) / step, [0, 1])
+    low, high = np.quantile((labels.y - guess) / step, [0, 1])
 
     def moved(share: float) -> Floats:
         return guess + step * (low + share * (high - low))
@@ -131,17 +131,17 @@ def _best_constant(name: str, truth: Truth, guess: Floats, is_scaled: bool) -> F
     return moved(best.x)
 
 
-def _baseline(name: str, loss: Loss, truth: Truth, guesses: Floats) -> float:
+def _baseline(name: str, loss: Loss, labels: Labels, guesses: Floats) -> float:
     """A metric's best score without the columns. `guesses` are the best for the model's loss."""
     best = [
-        _best_constant(name, replace(truth, y=y[None]), guess[None], loss.link is Link.LOG)
-        for y, guess in zip(truth.y, guesses, strict=True)
+        _best_constant(name, replace(labels, y=y[None]), guess[None], loss.link is Link.LOG)
+        for y, guess in zip(labels.y, guesses, strict=True)
     ]
-    ((_, _, measure),) = bind_metrics(name, Squared(n_targets=len(best)), truth)
+    ((_, _, measure),) = bind_metrics(name, Squared(n_targets=len(best)), labels)
     return measure(np.vstack(best))
 
 
-def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Scores:
+def score(estimator: Any, examples: LabelledRows, further: Sequence[str] = ()) -> Scores:
     """The usual metrics of the task, the loss's own, and any that were asked for."""
     model = estimator.model_
     given = examples.arguments()
@@ -152,13 +152,13 @@ def score(estimator: Any, examples: Examples, further: Sequence[str] = ()) -> Sc
         own = [name for name in list_metrics(estimator.metric, loss) if isinstance(name, str)]
         names = [*dict.fromkeys([*_usual_metrics(loss), loss.metric, *own, *further])]
         found = estimator.evaluate(**given, metric=names)
-        constant = Ensemble.of(loss.baseline(read.truth, read.offset))
+        constant = Ensemble.of(loss.baseline(read.labels, read.offset))
         flat = estimator._with(replace(model, ensemble=constant)).evaluate(**given, metric=names)
     if model.classes is None and loss.n_levels == 1:
-        guesses = loss.predictions(constant.starting_margins(len(read.truth), None, read.offset))
+        guesses = loss.predictions(constant.starting_margins(len(read.labels), None, read.offset))
         for name in filter(_NUMERIC.fullmatch, set(names) - {loss.metric}):
-            flat[name] = min(flat[name], _baseline(name, loss, read.truth, guesses))
-    scores = Scores(estimator, examples, {}, {}, {}, _coverage(estimator, examples.X, read.truth))
+            flat[name] = min(flat[name], _baseline(name, loss, read.labels, guesses))
+    scores = Scores(estimator, examples, {}, {}, {}, _coverage(estimator, examples.X, read.labels))
     for name in names:
         plain = _PLAIN_NAMES.get(name, name)
         is_accuracy = plain == "accuracy"

@@ -8,11 +8,9 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import Any
 
-from slopewood.cli.mistakes import Mistake
-from slopewood.cli.options import Group, flag_of, parameter
-from slopewood.errors import ParameterError
-from slopewood.params import tasks
-from slopewood.params.declare import (
+from slopewood.cli.options import Group, parameter
+from slopewood.config import parameters as tasks
+from slopewood.config.declaration import (
     COLUMN,
     COUNT,
     DICT,
@@ -22,6 +20,8 @@ from slopewood.params.declare import (
     STATE,
     describe_allowed,
 )
+from slopewood.errors import ParameterError, UsageError
+from slopewood.tables.options import flag_of
 
 # Each estimator's parameters, by the name of its class.
 ESTIMATORS: dict[str, Any] = {
@@ -114,7 +114,9 @@ def speaking_of_flags() -> Iterator[None]:
     try:
         yield
     except ParameterError as error:
-        raise Mistake(as_flags(str(error)).replace("column of X", "column of the table")) from None
+        raise UsageError(
+            as_flags(str(error)).replace("column of X", "column of the table")
+        ) from None
 
 
 def _scalar(text: str) -> Any:
@@ -152,7 +154,7 @@ def _parse(setting: Setting, given: Sequence[str]) -> Any:
     for value in _readings(setting, text):
         if setting.allows(value):
             return value
-    raise Mistake(f"{flag_of(setting.name)} must be {setting.choices()}; got {text!r}.")
+    raise UsageError(f"{flag_of(setting.name)} must be {setting.choices()}; got {text!r}.")
 
 
 def _gather(**given: list[str]) -> dict[str, Any]:

@@ -10,10 +10,11 @@ import polars as pl
 
 from slopewood.cli import terminal
 from slopewood.cli.files import check_outputs, find_inputs, load_model, open_table
-from slopewood.cli.mistakes import Mistake, in_rows
-from slopewood.cli.tables.cells import Batch
-from slopewood.cli.tables.options import Reading
-from slopewood.cli.tables.reader import Converted
+from slopewood.cli.mistakes import in_rows
+from slopewood.errors import UsageError
+from slopewood.tables.cells import Batch
+from slopewood.tables.options import Reading
+from slopewood.tables.reader import Converted
 
 Item = TypeVar("Item")
 Compute = Callable[[pl.DataFrame], Mapping[str, Any]]  # from inputs to the output's columns
@@ -71,7 +72,7 @@ class OpenJob:
                     computed = compute(batch.frame)
                 kept = {self._reader.names[i]: batch.raw.frame.to_series(i) for i in self._kept}
                 for name in kept.keys() & computed.keys():
-                    raise Mistake(f"--keep {name!r} has the name of a column of the result.")
+                    raise UsageError(f"--keep {name!r} has the name of a column of the result.")
                 result = pl.DataFrame({**kept, **computed})
                 self.n_rows += result.height
                 self.columns = result.columns

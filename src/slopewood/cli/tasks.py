@@ -8,11 +8,11 @@ import numpy as np
 import polars as pl
 
 import slopewood as sw
-from slopewood.cli.examples import Examples
-from slopewood.cli.mistakes import Mistake
-from slopewood.cli.options import flag_of
+from slopewood.cli.examples import LabelledRows
 from slopewood.cli.settings import ESTIMATORS, SETTINGS
-from slopewood.cli.tables.headers import find_columns
+from slopewood.errors import UsageError
+from slopewood.tables.headers import find_columns
+from slopewood.tables.options import flag_of
 
 TASKS = {
     "regression": "BoostRegressor",
@@ -24,7 +24,7 @@ TASKS = {
 _ADDITIVE = {"regression": "AdditiveRegressor", "classification": "AdditiveClassifier"}
 _LARGEST_CLASS = 10
 _ROWS_PER_CLASS = 5
-_MOST_CLASSES = 100
+_MAX_CLASSES = 100
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def _takes(estimator: str, name: str, value: Any) -> bool:
 def _is_numbering(target: pl.Series) -> bool:
     """Whether numbers look like names of classes: two, or a few that begin at 0 or 1."""
     values, counts = np.unique(target.to_numpy().astype(float), return_counts=True)
-    most_classes = max(2, len(target) // _ROWS_PER_CLASS)
-    if (values != values.round()).any() or not 2 <= len(values) <= most_classes:
+    max_classes = max(2, len(target) // _ROWS_PER_CLASS)
+    if (values != values.round()).any() or not 2 <= len(values) <= max_classes:
         return False
     # Counts of rare events also begin at 0, but each is much rarer than the one before.
     is_count = values[0] == 0 and len(values) > 3 and (2 * counts[1:] <= counts[:-1] + 1).all()
@@ -67,7 +67,7 @@ def _from_target(target: pl.Series) -> Task:
     return Task("regression", f"{target.name!r} has {n_values:,} different numbers")
 
 
-def _infer(examples: Examples, settings: Mapping[str, Any]) -> Task:
+def _infer(examples: LabelledRows, settings: Mapping[str, Any]) -> Task:
     if "event" in examples.roles:
         return Task("survival", "--event is given")
     targets = examples.targets
@@ -94,40 +94,40 @@ def _check_settings(task: Task, settings: Mapping[str, Any]) -> None:
         if not _takes(task.estimator, name, value):
             flag = flag_of(name) + (f" {value}" if isinstance(value, str) else "")
             if task.name in _ADDITIVE and _takes(_ADDITIVE[task.name], name, value):
-                raise Mistake(f"{flag} needs --additive.")
+                raise UsageError(f"{flag} needs --additive.")
             where = "with --additive" if task.is_additive else f"for {task.name}"
-            raise Mistake(f"{flag} has no meaning {where}.")
+            raise UsageError(f"{flag} has no meaning {where}.")
 
 
 def choose_task(
-    examples: Examples, given: str | None, is_additive: bool, settings: Mapping[str, Any]
+    examples: LabelledRows, given: str | None, is_additive: bool, settings: Mapping[str, Any]
 ) -> Task:
     """The task that was given, or the one that the flags and the target suggest."""
     for target in examples.targets:
         if target.dtype.is_temporal() or target.dtype.is_nested():
-            raise Mistake(
+            raise UsageError(
                 f"the target {target.name!r} must hold numbers or classes, not {target.dtype}."
             )
     task = _infer(examples, settings) if given is None else Task(given, "")
     if is_additive and task.name not in _ADDITIVE:
-        raise Mistake(f"--additive has no meaning for {task.name}.")
+        raise UsageError(f"--additive has no meaning for {task.name}.")
     task = replace(task, is_additive=is_additive)
     _check_settings(task, settings)
     if "event" in examples.roles and (task.name != "survival" or len(examples.targets) > 1):
-        raise Mistake("--event needs --task survival, and one target.")
+        raise UsageError("--event needs --task survival, and one target.")
     if task.name == "ranking" and "group" not in examples.roles:
-        raise Mistake("ranking needs --group, the column of each row's query.")
+        raise UsageError("ranking needs --group, the column of each row's query.")
     target = examples.targets[0]
-    is_many = target.n_unique() > min(_MOST_CLASSES, max(2, len(target) // 2))
+    is_many = target.n_unique() > min(_MAX_CLASSES, max(2, len(target) // 2))
     if given is None and task.name == "classification" and is_many:
-        raise Mistake(
+        raise UsageError(
             f"the target {target.name!r} has {target.n_unique():,} different values in "
             f"{len(target):,} rows. Pass --task classification if they are all classes."
         )
     return task
 
 
-def with_whole_classes(examples: Examples) -> Examples:
+def with_whole_classes(examples: LabelledRows) -> LabelledRows:
     """Classes that were written as 1 and 2 should not come back as 1.0 and 2.0."""
     frame = examples.frame
     for target in examples.targets:
@@ -146,7 +146,7 @@ def _respell_columns(value: Any, names: Sequence[str], flag: str) -> Any:
     return names[find_columns(names, [value], f"given to {flag}")[0]]
 
 
-def make_estimator(task: Task, examples: Examples, settings: Mapping[str, Any]) -> Any:
+def make_estimator(task: Task, examples: LabelledRows, settings: Mapping[str, Any]) -> Any:
     """An estimator whose parameters name columns and classes as the table does."""
     respelled = dict(settings)
     for name, value in settings.items():

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from slopewood.cli.mistakes import printable
 
-MOST_RANKED = 10
+MAX_RANKED = 10
 _BAR_WIDTH = 24
 
 
@@ -65,7 +65,7 @@ def show_ranking(
     title: str, head: str, amounts: Mapping[str, float], spell: Callable[[float], str]
 ) -> None:
     """Print the first of some columns, which come largest first, with bars."""
-    shown = [(name, amount) for name, amount in amounts.items() if amount > 0][:MOST_RANKED]
+    shown = [(name, amount) for name, amount in amounts.items() if amount > 0][:MAX_RANKED]
     rows = [(name, spell(amount), _bar(amount / shown[0][1])) for name, amount in shown]
     show_table(title, ["column", head, ""], rows, "lrl")
 

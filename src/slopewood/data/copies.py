@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, counted_rows
-from slopewood.data.search import search_edges
+from slopewood._runtime.arrays import Array, Floats, Ints, active_rows
+from slopewood._runtime.communicator import Communicator
+from slopewood.data.bin_edges import search_edges
 from slopewood.data.table import Table
-from slopewood.model.schema import Kind
-from slopewood.shards import Shard
+from slopewood.model.schema import ColumnKind
 
 # At most this share of the rows of a table of independent features are mistaken for copies.
 _MAX_CHANCE_MATCHES = 0.05
@@ -54,24 +54,24 @@ def _add_tallies(*tallies: tuple[Array, Array]) -> tuple[Array, Array]:
     return distinct, np.bincount(places, amounts).astype(amounts.dtype)
 
 
-def _tally(hashes: Array, shard: Shard) -> tuple[Array, Ints]:
-    return shard.reduce(np.unique(hashes, return_counts=True), _add_tallies)
+def _tally(hashes: Array, comm: Communicator) -> tuple[Array, Ints]:
+    return comm.allreduce(np.unique(hashes, return_counts=True), _add_tallies)
 
 
-def sum_equal(hashes: Array, amounts: Floats, shard: Shard) -> Floats:
+def sum_equal(hashes: Array, amounts: Floats, comm: Communicator) -> Floats:
     """For each hash, the total of the amounts that come with it in all shards."""
-    distinct, totals = shard.reduce(_add_tallies((hashes, amounts)), _add_tallies)
+    distinct, totals = comm.allreduce(_add_tallies((hashes, amounts)), _add_tallies)
     return totals[np.searchsorted(distinct, hashes)]
 
 
-def _has_repeats(hashes: Array, shard: Shard) -> bool:
-    return bool((_tally(hashes, shard)[1] > 1).any())
+def _has_repeats(hashes: Array, comm: Communicator) -> bool:
+    return bool((_tally(hashes, comm)[1] > 1).any())
 
 
-def count_equal(hashes: Array, shard: Shard, asked: Array | slice = slice(None)) -> Ints:
+def count_equal(hashes: Array, comm: Communicator, asked: Array | slice = slice(None)) -> Ints:
     """How often each hash, or each of the `asked` ones, occurs in all shards."""
     keys = (hashes >> np.uint64(11)).astype(np.float64)  # exact, and searched much faster
-    distinct, counts = _tally(keys, shard)
+    distinct, counts = _tally(keys, comm)
     return counts[search_edges(distinct, keys[asked]) - 1]
 
 
@@ -82,11 +82,11 @@ def _is_row_id(table: Table, column: int, values: Array) -> bool:
     """
     probe = values[:_PROBED_ROWS]
     is_measured = (
-        table.schema.column(column).kind is Kind.NUMBERS and (probe != probe.round()).any()
+        table.schema.column(column).kind is ColumnKind.NUMBERS and (probe != probe.round()).any()
     )
-    if table.shard.any(is_measured or len(np.unique(probe)) < len(probe)):
+    if table.comm.allreduce_any(is_measured or len(np.unique(probe)) < len(probe)):
         return False
-    return not _has_repeats(hash_values(values), table.shard)
+    return not _has_repeats(hash_values(values), table.comm)
 
 
 def _compared_columns(table: Table, rows: Array) -> Iterator[Array]:
@@ -107,17 +107,17 @@ def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
 
     None if no two rows match, which a few columns usually prove.
     """
-    shard, hashes = table.shard, hash_values(np.zeros(len(rows)))
+    comm, hashes = table.comm, hash_values(np.zeros(len(rows)))
     for n_read, values in enumerate(_compared_columns(table, rows), 1):
         hashes = add_to_hash(hashes, values)
-        if n_read.bit_count() == 1 and not _has_repeats(hashes, shard):
+        if n_read.bit_count() == 1 and not _has_repeats(hashes, comm):
             return None
-    n_same = count_equal(hashes, shard)
-    if not shard.any(len(matched := np.flatnonzero(n_same > 1))):
+    n_same = count_equal(hashes, comm)
+    if not comm.allreduce_any(len(matched := np.flatnonzero(n_same > 1))):
         return None
-    n_rows, log_probability = shard.sum(len(rows)), np.zeros(len(rows))
+    n_rows, log_probability = comm.allreduce_sum(len(rows)), np.zeros(len(rows))
     for values in _compared_columns(table, rows):
-        counts = count_equal(hash_values(values), shard, matched)
+        counts = count_equal(hash_values(values), comm, matched)
         log_probability[matched] += _log_share(counts, n_same[matched], n_rows)
         # A fraction that no other row has is a measurement, and far rarer than a count can show.
         is_measured = (counts == n_same[matched]) & (values[matched] > np.floor(values[matched]))
@@ -134,20 +134,21 @@ def _sparse_matches(table: Table, rows: Array) -> tuple[Array, Floats]:
     hashes = np.diff(np.append(np.uint64(0), cell_hashes).cumsum()[cells.indptr])
     _, columns, n_stored = np.unique(cells.indices, return_inverse=True, return_counts=True)
     log_zero = np.log(np.maximum(len(rows) - n_stored, 1) / len(rows))
-    n_same = count_equal(hashes, table.shard).repeat(np.diff(cells.indptr))
-    counts = count_equal(cell_hashes, table.shard)
+    n_same = count_equal(hashes, table.comm).repeat(np.diff(cells.indptr))
+    counts = count_equal(cell_hashes, table.comm)
     cells.data = _log_share(counts, n_same, len(rows)) - log_zero[columns]
     return hashes, log_zero.sum() + cells.sum(axis=1)
 
 
-def _common_factor(counts: Ints, shard: Shard) -> int:
+def _common_factor(counts: Ints, comm: Communicator) -> int:
     """How often a whole table was repeated, given how often each of its rows occurs.
 
     A designed experiment runs every combination equally often, so equal counts prove nothing.
     """
-    factor = int(shard.reduce(np.gcd.reduce(counts), np.gcd))
+    factor = int(comm.allreduce(np.gcd.reduce(counts), np.gcd))
     is_telling = (
-        shard.any((counts > factor).any()) and shard.sum((1 / counts).sum()) >= _MIN_DISTINCT_ROWS
+        comm.allreduce_any((counts > factor).any())
+        and comm.allreduce_sum((1 / counts).sum()) >= _MIN_DISTINCT_ROWS
     )
     return factor if is_telling else 1
 
@@ -160,21 +161,31 @@ def _rank_among_equals(hashes: Array) -> Ints:
 
 
 def _improbable(
-    n_same_features: Ints, n_same: Ints, target_share: Floats, log_probability: Floats, shard: Shard
+    n_same_features: Ints,
+    n_same: Ints,
+    target_share: Floats,
+    log_probability: Floats,
+    comm: Communicator,
 ) -> Array:
     """Which rows have a match that chance does not explain."""
-    n_rows = shard.sum(len(n_same))
+    n_rows = comm.allreduce_sum(len(n_same))
     agreeing, disagreeing = (n_same - 1) / n_same_features, 1 - n_same / n_same_features
     # A target that follows from the features is no further evidence.
-    is_noisy = shard.sum(disagreeing.sum()) > _MAX_DISAGREEMENT * shard.sum(agreeing.sum())
+    is_noisy = comm.allreduce_sum(disagreeing.sum()) > _MAX_DISAGREEMENT * comm.allreduce_sum(
+        agreeing.sum()
+    )
     n_expected = n_rows * np.exp(log_probability) * (target_share if is_noisy else 1.0)
     # Matches of the features that disagree on the target imply this many that agree by chance.
     by_chance = disagreeing * target_share / np.maximum(1 - target_share, 1 / n_rows)
     is_frequent = n_same > _MAX_TYPICAL_COPIES
-    n_distinct, n_frequent = shard.sums((1 / n_same).sum(), (1 / n_same[is_frequent]).sum())
+    n_distinct, n_frequent = comm.allreduce_sums(
+        (1 / n_same).sum(), (1 / n_same[is_frequent]).sum()
+    )
     for max_expected in _MAX_CHANCE_MATCHES ** (2.0 ** np.arange(5)):
         is_rare = n_expected < max_expected
-        n_by_chance, n_agreeing = shard.sums(by_chance[is_rare].sum(), agreeing[is_rare].sum())
+        n_by_chance, n_agreeing = comm.allreduce_sums(
+            by_chance[is_rare].sum(), agreeing[is_rare].sum()
+        )
         if n_by_chance <= _MAX_DISAGREEMENT * n_agreeing and 2 * n_frequent <= n_distinct:
             return is_rare & (n_same > 1)
     return np.zeros(len(n_same), bool)
@@ -182,31 +193,31 @@ def _improbable(
 
 def find_copies(table: Table, y: Floats, weight: Floats | None) -> Copies | None:
     """The copies among the rows of positive weight, or None if there are none."""
-    shard, rows = table.shard, counted_rows(table.n_rows, weight)
+    comm, rows = table.comm, active_rows(table.n_rows, weight)
     targets = hash_values(np.zeros(len(rows)))
     for target in y:
         targets = add_to_hash(targets, target[rows])
-    if not _has_repeats(targets, shard):
+    if not _has_repeats(targets, comm):
         return None
     matches = (_dense_matches if table.sparse is None else _sparse_matches)(table, rows)
     if matches is None:
         return None
     features, log_probability = matches
     hashes = add_to_hash(features, targets)
-    counts = count_equal(hashes, shard)
-    if 1 < (factor := _common_factor(counts, shard)) <= _MAX_TYPICAL_COPIES:
+    counts = count_equal(hashes, comm)
+    if 1 < (factor := _common_factor(counts, comm)) <= _MAX_TYPICAL_COPIES:
         hashes = add_to_hash(hashes, _rank_among_equals(hashes) // factor)
-        counts = count_equal(hashes, shard)
+        counts = count_equal(hashes, comm)
         is_copy = counts > 1
     else:
-        target_share = count_equal(targets, shard) / shard.sum(len(rows))
+        target_share = count_equal(targets, comm) / comm.allreduce_sum(len(rows))
         is_copy = _improbable(
-            count_equal(features, shard), counts, target_share, log_probability, shard
+            count_equal(features, comm), counts, target_share, log_probability, comm
         )
-    if not shard.any(is_copy.any()):
+    if not comm.allreduce_any(is_copy.any()):
         return None
     # A row without copies is labelled by its number, and no row number is negative.
-    copies = Copies(shard.number(np.arange(table.n_rows)).copy(), np.ones(table.n_rows, np.int64))
+    copies = Copies(comm.number(np.arange(table.n_rows)).copy(), np.ones(table.n_rows, np.int64))
     copies.labels[rows[is_copy]] = hashes[is_copy].view(np.int64) | np.int64(-(2**63))
     copies.counts[rows[is_copy]] = counts[is_copy]
     return copies
@@ -224,6 +235,6 @@ def may_have_copied_category(table: Table, y: Floats, weight: Floats | None) -> 
             extremes = np.full((2, len(column.categories) + 2), -np.inf)
             np.maximum.at(extremes[0], codes, y[0, rows])
             np.maximum.at(extremes[1], codes, -y[0, rows])
-            if not table.shard.max(extremes).sum(axis=0)[1:-1].all():
+            if not table.comm.allreduce_max(extremes).sum(axis=0)[1:-1].all():
                 return True
     return False

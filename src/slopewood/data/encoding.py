@@ -4,21 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints
-from slopewood.data.values import Values
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.communicator import Communicator
+from slopewood.data.readers import ColumnValues
 from slopewood.errors import ColumnTypeError
-from slopewood.model.schema import KEY_BITS, PLAIN, Column, Kind, Label
-from slopewood.shards import Shard
+from slopewood.model.schema import KEY_BITS, PLAIN, Column, ColumnKind, Label
 
 CATEGORIES_PER_FEATURE = 254  # a byte also holds "missing" and "any other"
-MOST_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
+MAX_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
 MIN_CATEGORY_ROWS = 2
-_LEAST_SHARE = 5e-5  # below this a whole further feature would serve about 1% of the rows
+_MIN_SHARE = 5e-5  # below this a whole further feature would serve about 1% of the rows
 _EXACT_INTEGERS = 2**53
 
 
 def describe(
-    values: Values, weight: Floats | None, keeps_rare: bool, shard: Shard, n_copies: Ints | None
+    values: ColumnValues,
+    weight: Floats | None,
+    keeps_rare: bool,
+    comm: Communicator,
+    n_copies: Ints | None,
 ) -> Column:
     """Describe a training column from its rows of positive weight.
 
@@ -27,27 +31,27 @@ def describe(
     many those are listed only with `keeps_rare`.
     """
     counted = values.present() if weight is None else values.present() & (weight > 0)
-    if not shard.any(counted.any()):
-        return Column(Kind.NOTHING)
-    if values.kind is Kind.CATEGORIES:
-        return _describe_categories(values, counted, weight, keeps_rare, shard, n_copies)
+    if not comm.allreduce_any(counted.any()):
+        return Column(ColumnKind.NOTHING)
+    if values.kind is ColumnKind.CATEGORIES:
+        return _describe_categories(values, counted, weight, keeps_rare, comm, n_copies)
     if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
         return PLAIN
     whole = values.data[counted]
     largest = max(-int(whole.min(initial=0)), int(whole.max(initial=0)))
-    if values.kind is Kind.NUMBERS and not shard.any(largest >= _EXACT_INTEGERS):
+    if values.kind is ColumnKind.NUMBERS and not comm.allreduce_any(largest >= _EXACT_INTEGERS):
         return PLAIN
     # The median, as a sentinel such as the smallest int64 would make a useless origin.
-    median = int(shard.quantile(whole, None, 0.5))
+    median = int(comm.allreduce_quantile(whole, None, 0.5))
     return Column(values.kind, origin=median // values.ticks_per_second)
 
 
 def _describe_categories(
-    values: Values,
+    values: ColumnValues,
     counted: Array,
     weight: Floats | None,
     keeps_rare: bool,
-    shard: Shard,
+    comm: Communicator,
     n_copies: Ints | None,
 ) -> Column:
     codes = values.data[counted]
@@ -56,24 +60,26 @@ def _describe_categories(
     mass = n_rows if weight is None else np.bincount(codes, weight[counted], len(labels))
     if n_copies is not None:
         n_rows = np.bincount(codes, 1 / n_copies[counted], len(labels))
-    labels, (n_rows, mass) = shard.tally(labels, np.array([n_rows, mass], float))
+    labels, (n_rows, mass) = comm.allreduce_tally(labels, np.array([n_rows, mass], float))
     mass = mass.astype(np.float32)  # so that the order of a sum cannot break a tie
-    is_common = keeps_rare | (mass >= _LEAST_SHARE * mass.sum())
+    is_common = keeps_rare | (mass >= _MIN_SHARE * mass.sum())
     is_few = np.count_nonzero(n_rows) <= CATEGORIES_PER_FEATURE
     kept = np.flatnonzero((n_rows.round() >= MIN_CATEGORY_ROWS) & (is_few | is_common))
     ranked = sorted(kept.tolist(), key=lambda code: (-mass[code], repr(labels[code])))
-    most = 2**KEY_BITS - 2 if keeps_rare else MOST_CATEGORIES
+    most = 2**KEY_BITS - 2 if keeps_rare else MAX_CATEGORIES
     is_text = isinstance(labels[int(n_rows.argmax())], str)
-    return Column(Kind.CATEGORIES, tuple(labels[code] for code in ranked[:most]), is_text=is_text)
+    return Column(
+        ColumnKind.CATEGORIES, tuple(labels[code] for code in ranked[:most]), is_text=is_text
+    )
 
 
-def encode(values: Values, column: Column, name: str) -> Array:
+def encode(values: ColumnValues, column: Column, name: str) -> Array:
     """A column as float32 or float64, with NaN for missing."""
     if column.kind is not values.kind:
-        if column.kind is Kind.NOTHING or not values.present().any():
+        if column.kind is ColumnKind.NOTHING or not values.present().any():
             return np.full(len(values.data), np.nan, np.float32)
         values = _reinterpret(values, column, name)
-    if column.kind is Kind.CATEGORIES:
+    if column.kind is ColumnKind.CATEGORIES:
         return _encode_categories(values, column, name)
     if column.origin or values.ticks_per_second > 1:
         numbers = _from_origin(values, column.origin)
@@ -83,7 +89,7 @@ def encode(values: Values, column: Column, name: str) -> Array:
     return numbers if values.missing is None else np.where(values.missing, np.nan, numbers)
 
 
-def _from_origin(values: Values, origin: int) -> Array:
+def _from_origin(values: ColumnValues, origin: int) -> Array:
     if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
         return values.data.astype(np.float64) - origin
     whole, ticks = np.divmod(values.data, values.ticks_per_second)
@@ -93,7 +99,7 @@ def _from_origin(values: Values, origin: int) -> Array:
     return high * 2.0**32 + low + ticks / values.ticks_per_second
 
 
-def _encode_categories(values: Values, column: Column, name: str) -> Array:
+def _encode_categories(values: ColumnValues, column: Column, name: str) -> Array:
     other = len(column.categories)
     codes = [column.codes.get(label, other) for label in values.labels]
     if other and min(codes, default=other) == other and values.present().any():
@@ -104,15 +110,17 @@ def _encode_categories(values: Values, column: Column, name: str) -> Array:
     return np.array([*codes, np.nan], np.float32).take(values.data)
 
 
-def _reinterpret(values: Values, column: Column, name: str) -> Values:
+def _reinterpret(values: ColumnValues, column: Column, name: str) -> ColumnValues:
     """Numbers mean the same whether or not their column is declared categorical."""
     present = values.present()
-    if (column.kind, values.kind) == (Kind.CATEGORIES, Kind.NUMBERS):
+    if (column.kind, values.kind) == (ColumnKind.CATEGORIES, ColumnKind.NUMBERS):
         labels, codes = np.unique(values.data, return_inverse=True)
-        return Values(column.kind, np.where(present, codes, -1), labels=tuple(labels.tolist()))
+        return ColumnValues(
+            column.kind, np.where(present, codes, -1), labels=tuple(labels.tolist())
+        )
     is_text = any(isinstance(label, str) for label in values.labels)
-    if (column.kind, values.kind) == (Kind.NUMBERS, Kind.CATEGORIES) and not is_text:
-        return Values(column.kind, np.array(values.labels)[values.data], ~present)
+    if (column.kind, values.kind) == (ColumnKind.NUMBERS, ColumnKind.CATEGORIES) and not is_text:
+        return ColumnValues(column.kind, np.array(values.labels)[values.data], ~present)
     raise _retyped(name, column.kind, "text" if is_text else values.kind)
 
 

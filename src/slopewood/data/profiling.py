@@ -5,21 +5,28 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.communicator import Communicator
+from slopewood._runtime.parallel import map_threads
 from slopewood.data.encoding import encode
-from slopewood.data.values import Values
-from slopewood.model.profile import N_DECILES, SPAN, Profile, merge_profiles
-from slopewood.model.schema import PLAIN, Column, Kind
-from slopewood.shards import Shard
-from slopewood.threads import map_threads
+from slopewood.data.readers import ColumnValues
+from slopewood.model.schema import (
+    N_DECILES,
+    PLAIN,
+    SPAN,
+    Column,
+    ColumnKind,
+    Profile,
+    merge_profiles,
+)
 
-MOST_SPARSE_COLUMNS = 2**14  # half a megabyte of the model file
+MAX_SPARSE_COLUMNS = 2**14  # half a megabyte of the model file
 _SAMPLE_ROWS = 256
 _BLOCK_CELLS = 2**17  # a block stays in the cache for all the passes over it
-_LEAST_BLOCK_ROWS = 2**12
+_MIN_BLOCK_ROWS = 2**12
 _FOLDED_ROWS = 32
 _CELLS_PER_THREAD = 2**23
-_MOST_THREADS = 4  # more would only queue for the GIL
+_MAX_THREADS = 4  # more would only queue for the GIL
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -68,7 +75,7 @@ class Profiler:
     def add_array(self, array: Array, n_threads: int = 1) -> None:
         """Take every column, as floats."""
         self._sample[:] = array[self._rows].T
-        size = max(_LEAST_BLOCK_ROWS, _BLOCK_CELLS // array.shape[1] // _FOLDED_ROWS * _FOLDED_ROWS)
+        size = max(_MIN_BLOCK_ROWS, _BLOCK_CELLS // array.shape[1] // _FOLDED_ROWS * _FOLDED_ROWS)
 
         def measure(starts: Ints) -> list[Array]:
             found: list[Array] = []
@@ -80,7 +87,7 @@ class Profiler:
                 found += map(_extremes, filter(len, (block[:whole], block[whole:])))
             return found
 
-        n_threads = min(n_threads, array.size // _CELLS_PER_THREAD + 1, _MOST_THREADS)
+        n_threads = min(n_threads, array.size // _CELLS_PER_THREAD + 1, _MAX_THREADS)
         shares = np.array_split(np.arange(0, len(array), size), n_threads)
         for found in filter(None, map_threads(measure, shares, n_threads)):
             self._add_block(np.concatenate(found))
@@ -96,17 +103,19 @@ class Profiler:
         np.fmin(self._low, low, out=self._low)
         np.fmax(self._high, high, out=self._high)
 
-    def add_column(self, index: int, values: Values, column: Column) -> None:
+    def add_column(self, index: int, values: ColumnValues, column: Column) -> None:
         """Take a column as it was read. Only its extremes and its sample are encoded."""
         data = values.data if self._is_counted is None else values.data[self._is_counted]
-        if column.kind is Kind.NOTHING:
+        if column.kind is ColumnKind.NOTHING:
             self._has_missing[index] = True
-        elif values.kind is Kind.CATEGORIES:
+        elif values.kind is ColumnKind.CATEGORIES:
             self._add_categories(index, values, data, column)
         else:
             self._add_numbers(index, values, data, column)
 
-    def _add_categories(self, index: int, values: Values, codes: Array, column: Column) -> None:
+    def _add_categories(
+        self, index: int, values: ColumnValues, codes: Array, column: Column
+    ) -> None:
         self._is_categorical[index] = True
         if codes.min() < 0:
             self._has_missing[index] = True
@@ -115,7 +124,7 @@ class Profiler:
             is_rare = np.array([*(label not in column.codes for label in values.labels), False])
             self._rare[index] = np.count_nonzero(is_rare.take(codes)) / len(codes)
 
-    def _add_numbers(self, index: int, values: Values, data: Array, column: Column) -> None:
+    def _add_numbers(self, index: int, values: ColumnValues, data: Array, column: Column) -> None:
         if values.missing is not None:
             missing = values.missing[slice(None) if self._is_counted is None else self._is_counted]
             self._has_missing[index] = missing.any()
@@ -141,12 +150,12 @@ class Profiler:
     def add_encoded(self, index: int, numbers: Array, column: Column) -> None:
         """Take a column as trees see it."""
         counted = numbers if self._is_counted is None else numbers[self._is_counted]
-        self._add_numbers(index, Values(Kind.NUMBERS, numbers), counted, PLAIN)
-        if column.kind is Kind.CATEGORIES:
+        self._add_numbers(index, ColumnValues(ColumnKind.NUMBERS, numbers), counted, PLAIN)
+        if column.kind is ColumnKind.CATEGORIES:
             self._is_categorical[index] = True
             self._rare[index] = np.mean(counted == len(column.categories))
 
-    def profile(self, shard: Shard) -> Profile:
+    def profile(self, comm: Communicator) -> Profile:
         """The profile of what was taken, in all shards."""
         self._sample.sort()
         n_columns, size = self._sample.shape
@@ -162,9 +171,9 @@ class Profiler:
         spans["high"] = self._high
         spans["missing"] = np.maximum(1 - n_present / size, self._has_missing / self._n_rows)
         spans["rare"] = self._rare
-        if shard.is_whole:
+        if comm.is_local:
             return Profile(spans, deciles)
-        profiles, sizes = zip(*shard.gather((Profile(spans, deciles), self._n_rows)), strict=True)
+        profiles, sizes = zip(*comm.allgather((Profile(spans, deciles), self._n_rows)), strict=True)
         merged = merge_profiles(profiles, sizes)
         assert merged
         return merged
@@ -175,8 +184,8 @@ def profile_sparse(rows: Any, weight: Floats | None) -> Profile:
     rows = rows if weight is None or weight.all() else rows[weight > 0]
     n_rows, n_columns = rows.shape
     n_stored = np.bincount(rows.indices, minlength=n_columns)
-    columns = np.arange(n_columns) if n_columns <= MOST_SPARSE_COLUMNS else np.flatnonzero(n_stored)
-    columns = np.sort(columns[np.argsort(-n_stored[columns], kind="stable")[:MOST_SPARSE_COLUMNS]])
+    columns = np.arange(n_columns) if n_columns <= MAX_SPARSE_COLUMNS else np.flatnonzero(n_stored)
+    columns = np.sort(columns[np.argsort(-n_stored[columns], kind="stable")[:MAX_SPARSE_COLUMNS]])
     spans = np.zeros(len(columns), SPAN)
     spans["column"] = columns
     is_missing = np.isnan(rows.data)

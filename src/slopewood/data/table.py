@@ -9,64 +9,64 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from slopewood.arrays import (
+from slopewood._runtime.arrays import (
     Array,
     Floats,
     Ints,
     Matrix,
     SparseMatrix,
     as_matrix,
+    disk_backed,
     is_viewable,
     read_only,
-    spilled,
 )
-from slopewood.data import encoding, frames, values
-from slopewood.data.derived import derive
+from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood.data import encoding, readers
+from slopewood.data import readers as values
 from slopewood.data.profiling import Profiler, Remote, profile_sparse
-from slopewood.data.values import Values, refuse_rows
+from slopewood.data.readers import ColumnValues, refuse_rows
+from slopewood.data.transforms import derive
 from slopewood.errors import ColumnTypeError, DataError
-from slopewood.model.profile import merge_profiles
-from slopewood.model.schema import PLAIN, Kind, Label, Schema
-from slopewood.shards import WHOLE, Shard
+from slopewood.model.schema import PLAIN, ColumnKind, Label, Schema, merge_profiles
 
-MOST_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1
 _CHUNK_CELLS = 2**22
 
 
 @dataclass
-class Source:
+class TableSource:
     """A user's table, opened but not yet matched to a schema."""
 
     n_rows: int
     n_columns: int
     names: tuple[str, ...] | None = None
-    read: Callable[[int], Values] | None = None
+    read: Callable[[int], ColumnValues] | None = None
     array: Array | None = None  # floats that kernels can read in place
     sparse: Any = None  # compressed rows of float64, sorted and without duplicates
-    shard: Shard = WHOLE
-    spilled_type: type | None = None  # if it is too large to hold: a float type for all its cells
+    comm: Communicator = LOCAL
+    disk_type: type | None = None  # if it is too large to hold: a float type for all its cells
     remote: Remote | None = None  # floats that a GPU's kernels can read in place
     integers: Array | None = None  # the table itself, if it is an array of them
 
 
-def open_source(table: Any) -> Source:
+def open_source(table: Any) -> TableSource:
     """Recognise a table without converting it."""
     if isinstance(table, np.ndarray):
         return _open_array(table)
-    if isinstance(table, Source):
+    if isinstance(table, TableSource):
         return table
-    if lazy := frames.lazy_kind(table):
+    if lazy := readers.lazy_kind(table):
         raise ColumnTypeError(
             f"X is {lazy}, which fit, the predict methods and explain take; here it must be a "
             "table in memory."
         )
     if sparse.issparse(table):
         return _open_sparse(table)
-    if frame := frames.open_frame(table):
+    if frame := readers.open_frame(table):
         array = frame.as_floats()
         array = array if array is not None and is_viewable(array) else None
-        return Source(frame.n_rows, len(frame.names), frame.names, frame.read, array)
-    if frames.is_on_gpu(table):
+        return TableSource(frame.n_rows, len(frame.names), frame.names, frame.read, array)
+    if readers.is_on_gpu(table):
         raise ColumnTypeError(
             "X is on a GPU, where an estimator with device='cuda' takes it; here it must be on "
             "the host."
@@ -88,9 +88,9 @@ def check_dimensions(table: Any) -> None:
         )
 
 
-def _open_array(array: Array) -> Source:
+def _open_array(array: Array) -> TableSource:
     if (names := array.dtype.names) and array.ndim == 1:
-        return Source(
+        return TableSource(
             len(array),
             len(names),
             names,
@@ -99,7 +99,7 @@ def _open_array(array: Array) -> Source:
     check_dimensions(array)
     is_masked = isinstance(array, np.ma.MaskedArray)
     array = array if is_masked else np.asarray(array)
-    return Source(
+    return TableSource(
         len(array),
         array.shape[1],
         read=lambda j: values.from_array(array[:, j], f"column 'x{j}'"),
@@ -108,7 +108,7 @@ def _open_array(array: Array) -> Source:
     )
 
 
-def _open_sparse(table: Any) -> Source:
+def _open_sparse(table: Any) -> TableSource:
     check_dimensions(table)
     if table.dtype.kind == "c":
         raise DataError("Complex data not supported: X holds complex numbers.")
@@ -116,7 +116,7 @@ def _open_sparse(table: Any) -> Source:
     if not rows.has_canonical_format:
         rows = rows.copy()
         rows.sum_duplicates()
-    return Source(rows.shape[0], rows.shape[1], sparse=rows)
+    return TableSource(rows.shape[0], rows.shape[1], sparse=rows)
 
 
 class Table:
@@ -124,15 +124,15 @@ class Table:
 
     def __init__(
         self,
-        source: Source,
+        source: TableSource,
         schema: Schema,
         positions: Sequence[int],
-        categories: dict[int, Values] | None = None,
+        categories: dict[int, ColumnValues] | None = None,
     ) -> None:
         self.schema = schema
         self.n_rows = source.n_rows
-        self.shard = source.shard
-        self.is_spilled = source.spilled_type is not None
+        self.comm = source.comm
+        self.is_on_disk = source.disk_type is not None
         self.sparse = None if schema.derived else source.sparse
         self._source = source
         self._positions = positions
@@ -165,7 +165,7 @@ class Table:
     @classmethod
     def learn(
         cls,
-        source: Source,
+        source: TableSource,
         weight: Floats | None,
         keeps_rare: bool = False,
         n_threads: int = 1,
@@ -185,20 +185,20 @@ class Table:
             assert source.read is not None
             for index in range(source.n_columns):
                 found = source.read(index)
-                column = encoding.describe(found, weight, keeps_rare, source.shard, n_copies)
+                column = encoding.describe(found, weight, keeps_rare, source.comm, n_copies)
                 if column != PLAIN:
                     encoded[index] = column
-                if found.kind is Kind.CATEGORIES:
+                if found.kind is ColumnKind.CATEGORIES:
                     categories[index] = found
                 profiler.add_column(index, found, column)
-        profile = profiler.profile(source.shard)
+        profile = profiler.profile(source.comm)
         schema = Schema(source.n_columns, source.names, encoded, profile=profile)
         return cls(source, schema, range(source.n_columns), categories)
 
     @classmethod
     def of_columns(cls, schema: Schema, columns: Mapping[int, Array], n_rows: int) -> "Table":
         """A table of encoded columns, which need only be those that will be asked for."""
-        table = cls(Source(n_rows, schema.n_columns), schema, ())
+        table = cls(TableSource(n_rows, schema.n_columns), schema, ())
         table._overrides = dict(columns)
         return table
 
@@ -208,8 +208,8 @@ class Table:
         """The same rows, with the categories of some columns learned from them."""
         encoded = dict(self.schema.encoded)
         for index in columns:
-            column = encoding.describe(self.values(index), weight, keeps_rare, self.shard, n_copies)
-            if column.kind is Kind.CATEGORIES:
+            column = encoding.describe(self.values(index), weight, keeps_rare, self.comm, n_copies)
+            if column.kind is ColumnKind.CATEGORIES:
                 encoded[index] = column
         return self.with_schema(replace(self.schema, encoded=encoded))
 
@@ -228,12 +228,12 @@ class Table:
             else:
                 for index in range(self.schema.n_columns):
                     profiler.add_encoded(index, self.column(index), self.schema.column(index))
-            own = profiler.profile(self.shard)
+            own = profiler.profile(self.comm)
         merged = merge_profiles([self.schema.profile, own])
         return self.with_schema(replace(self.schema, profile=merged))
 
     @classmethod
-    def match(cls, source: Source, schema: Schema, owner: str) -> "Table":
+    def match(cls, source: TableSource, schema: Schema, owner: str) -> "Table":
         """Find a schema's columns in a new table: by name if both have names, else by position."""
         if schema.names and source.names and schema.names != source.names:
             # LightGBM saves the column "a b" as "a_b".
@@ -257,7 +257,7 @@ class Table:
                     "missing; give a dense table with NaN there."
                 )
             for index, column in schema.encoded.items():
-                if column.kind is not Kind.NOTHING:
+                if column.kind is not ColumnKind.NOTHING:
                     name = schema.name(index)
                     raise ColumnTypeError(f"X is sparse, but column {name!r} needs a dense table.")
         return cls(source, schema, range(source.n_columns))
@@ -287,7 +287,7 @@ class Table:
         found = self.values(index)
         return encoding.encode(found, self.schema.column(index), self.schema.name(index))
 
-    def values(self, index: int) -> Values:
+    def values(self, index: int) -> ColumnValues:
         """One of a dense table's own columns, as it was read."""
         assert self._source.read is not None
         return self._categories.get(index) or self._source.read(self._positions[index])
@@ -307,12 +307,14 @@ class Table:
         """`column`, read only once."""
         if index not in self._kept:
             own = self.column(index)
-            self._kept[index] = spilled(len(own), own.dtype, [(0, own)]) if self.is_spilled else own
+            self._kept[index] = (
+                disk_backed(len(own), own.dtype, [(0, own)]) if self.is_on_disk else own
+            )
         return self._kept[index]
 
     def distinct(self, index: int) -> Ints:
         """A number for each distinct value of one of the table's own columns, rare ones too."""
-        if self.schema.column(index).kind is Kind.CATEGORIES and self._source.read:
+        if self.schema.column(index).kind is ColumnKind.CATEGORIES and self._source.read:
             return np.unique(self.values(index).data, return_inverse=True)[1]
         return np.unique(self.column(index), return_inverse=True)[1]
 
@@ -347,10 +349,12 @@ class Table:
             return as_matrix(self.array)
         n_rows = self.n_rows
         n_inputs = self.schema.n_inputs
-        if dtype := self._source.spilled_type:
+        if dtype := self._source.disk_type:
             listed = range(n_inputs) if needed is None else np.flatnonzero(needed).tolist()
             runs = ((index * n_rows, self.column(index)) for index in listed)
-            cells = spilled(n_rows * n_inputs, np.float64 if self.schema.derived else dtype, runs)
+            cells = disk_backed(
+                n_rows * n_inputs, np.float64 if self.schema.derived else dtype, runs
+            )
             return as_matrix(cells.reshape(n_inputs, n_rows).T)
         array = np.empty((n_rows, n_inputs))
         for index in range(n_inputs):
@@ -387,14 +391,14 @@ class Table:
                 yield start, np.empty((min(n_rows, self.n_rows - start), 0))
 
 
-def check_trainable(source: Source, what: str = "X") -> None:
+def check_trainable(source: TableSource, what: str = "X") -> None:
     """Refuse a table with nothing to learn from, or with more rows than can be numbered."""
-    shape = source.shard.sum(source.n_rows), source.n_columns
+    shape = source.comm.allreduce_sum(source.n_rows), source.n_columns
     for size, unit in zip(shape, ("sample", "feature"), strict=True):
         if size == 0:
             raise DataError(
                 f"{what} is empty: it has 0 {unit}(s) (shape={shape}) while a minimum of 1 is "
                 "required."
             )
-    if source.n_rows > MOST_ROWS:
-        raise DataError(f"{what} has {source.n_rows:,} rows; the limit is {MOST_ROWS:,}.")
+    if source.n_rows > MAX_ROWS:
+        raise DataError(f"{what} has {source.n_rows:,} rows; the limit is {MAX_ROWS:,}.")

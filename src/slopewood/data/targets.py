@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from slopewood.arrays import Array, Floats, Ints
-from slopewood.data import values
-from slopewood.data.frames import open_frame
-from slopewood.data.values import refuse_rows
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood.data import readers
+from slopewood.data.readers import open_frame, refuse_rows
 from slopewood.errors import DataError
-from slopewood.model.schema import Kind
-from slopewood.shards import WHOLE, Shard
+from slopewood.model.schema import ColumnKind
 
 LARGEST_NUMBER = 1e290  # sums over all rows must stay finite
-_MOST_COMPARED_LABELS = 16  # a search among so few mispredicts, and takes longer
-_MOST_FRACTIONAL_CLASSES = 32
+_MAX_COMPARED_LABELS = 16  # a search among so few mispredicts, and takes longer
+_MAX_FRACTIONAL_CLASSES = 32
 
 
 def _vector(given: Any, n_rows: int, what: str) -> Array:
@@ -45,12 +44,12 @@ def _vector(given: Any, n_rows: int, what: str) -> Array:
 
 def read_numbers(given: Any, n_rows: int, what: str) -> Floats:
     """One finite number for each row."""
-    found = values.from_array(_vector(given, n_rows, what), what)
-    if found.kind is not Kind.NUMBERS and found.present().any():
+    found = readers.from_array(_vector(given, n_rows, what), what)
+    if found.kind is not ColumnKind.NUMBERS and found.present().any():
         held = f"text such as {found.labels[found.data.max()]!r}" if found.labels else found.kind
         raise DataError(f"{what} must hold numbers, but holds {held}.")
     numbers = np.ascontiguousarray(found.data, np.float64)
-    if found.kind is not Kind.NUMBERS or found.missing is not None:
+    if found.kind is not ColumnKind.NUMBERS or found.missing is not None:
         numbers = np.where(found.present(), numbers, np.nan)
     is_finite = (numbers <= LARGEST_NUMBER) & (numbers >= -LARGEST_NUMBER)
     refuse_rows(~is_finite, numbers, what, f"finite, and at most {LARGEST_NUMBER} in size")
@@ -58,22 +57,22 @@ def read_numbers(given: Any, n_rows: int, what: str) -> Floats:
 
 
 def read_weight(
-    given: Any, n_rows: int, what: str = "sample_weight", shard: Shard = WHOLE
+    given: Any, n_rows: int, what: str = "sample_weight", comm: Communicator = LOCAL
 ) -> Floats | None:
     """Weights whose positive ones average 1, or None if all are equal."""
     if given is None:
         return None
     weight = read_numbers(np.full(n_rows, given) if np.isscalar(given) else given, n_rows, what)
     refuse_rows(weight < 0, weight, what, "zero or more")
-    if not shard.any(weight.any()):
+    if not comm.allreduce_any(weight.any()):
         raise DataError(f"{what} is zero in every row.")
-    return normalised(weight, shard)
+    return normalised(weight, comm)
 
 
-def normalised(weight: Floats, shard: Shard = WHOLE) -> Floats | None:
+def normalised(weight: Floats, comm: Communicator = LOCAL) -> Floats | None:
     """Weights scaled so that the positive ones average 1, or None if all are equal."""
-    weight = weight / shard.max(weight.max(initial=0))
-    total, n_counted, n_lighter = shard.sums(
+    weight = weight / comm.allreduce_max(weight.max(initial=0))
+    total, n_counted, n_lighter = comm.allreduce_sums(
         weight.sum(), np.count_nonzero(weight), (weight < 1).sum()
     )
     return weight / (total / n_counted) if n_lighter else None
@@ -149,7 +148,7 @@ def read_start_margin(given: Any, n_rows: int, n_outputs: int) -> Floats:
 
 
 def _positions(distinct: Array, labels: Array) -> Array:
-    if len(distinct) > _MOST_COMPARED_LABELS or labels.dtype.kind not in "biuf":
+    if len(distinct) > _MAX_COMPARED_LABELS or labels.dtype.kind not in "biuf":
         return np.searchsorted(distinct, labels)
     positions = np.zeros(len(labels), np.uint8)
     for label in distinct[1:]:
@@ -171,8 +170,8 @@ def read_labels(
         ordered = np.sort(labels)
         distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
         return distinct, _positions(distinct, labels)
-    codes, items = values.factorize(labels, what)
-    refuse_rows(np.array([*map(values.is_missing, items)])[codes], labels, what, rule)
+    codes, items = readers.factorize(labels, what)
+    refuse_rows(np.array([*map(readers.is_missing, items)])[codes], labels, what, rule)
     try:
         order = sorted(range(len(items)), key=items.__getitem__)
     except TypeError:
@@ -181,23 +180,23 @@ def read_labels(
 
 
 def read_classes(
-    given: Any, n_rows: int, weight: Floats | None, shard: Shard = WHOLE
+    given: Any, n_rows: int, weight: Floats | None, comm: Communicator = LOCAL
 ) -> tuple[Array, Floats]:
     """The classes of the rows of positive weight, and each row's class as a number."""
     classes, codes = read_labels(given, n_rows, "y")
-    if not shard.is_whole:
+    if not comm.is_local:
         own = classes
-        listed = shard.joined(classes)
+        listed = comm.allgather_arrays(classes)
         classes = read_labels(listed, len(listed), "y")[0]
-        n_rows = shard.sum(n_rows)
+        n_rows = comm.allreduce_sum(n_rows)
         codes = match_classes(own, len(own), classes, "y").astype(np.intp)[codes]
     is_fractional = any(isinstance(c, float) and c % 1 for c in classes.tolist())
-    if is_fractional and len(classes) > min(_MOST_FRACTIONAL_CLASSES, n_rows // 2):
+    if is_fractional and len(classes) > min(_MAX_FRACTIONAL_CLASSES, n_rows // 2):
         raise DataError(
             f"Unknown label type: y is continuous, with {len(classes)} distinct values. "
             "Use BoostRegressor for a numeric target, with loss='log' for soft labels."
         )
-    counted = shard.sum(np.bincount(codes, weight, len(classes))) > 0
+    counted = comm.allreduce_sum(np.bincount(codes, weight, len(classes))) > 0
     if counted.sum() < 2:
         only = classes[counted].tolist()[0]
         raise DataError(f"y has only one class, {only!r}; a classifier needs at least two.")

@@ -5,19 +5,23 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any, Self
 
-from slopewood.arrays import Floats
+from slopewood._runtime.arrays import Floats
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.trainer import FitContext, FitResult
+from slopewood.config.declaration import documented
+from slopewood.config.parameters import (
+    AdditiveClassifierParams,
+    AdditiveParams,
+    AdditiveRegressorParams,
+)
+from slopewood.config.resolve import stops_early
+from slopewood.ebm.fit import fit_additive
+from slopewood.ebm.terms import Shape, intercept, list_shapes
 from slopewood.errors import ParameterError
 from slopewood.estimators.calibrating import Calibrating
 from slopewood.estimators.classifier import BoostClassifier
 from slopewood.estimators.regressor import BoostRegressor
-from slopewood.families.additive import fit_additive
-from slopewood.families.shapes import Shape, intercept, list_shapes
 from slopewood.model.ensemble import Ensemble
-from slopewood.params.conflicts import stops_early
-from slopewood.params.declare import documented
-from slopewood.params.tasks import AdditiveClassifierParams, AdditiveParams, AdditiveRegressorParams
-from slopewood.training.examples import Examples
-from slopewood.training.trainer import Fitted, Session
 
 
 class Additive(AdditiveParams, Calibrating):
@@ -37,11 +41,11 @@ class Additive(AdditiveParams, Calibrating):
             )
 
     def _train(
-        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
-    ) -> Fitted:
-        return fit_additive(session, sets, self)
+        self, context: FitContext, sets: Sequence[Dataset], earlier: Ensemble | None
+    ) -> FitResult:
+        return fit_additive(context, sets, self)
 
-    def _twin(self) -> tuple[Self, bool]:
+    def _fold_estimator(self) -> tuple[Self, bool]:
         return copy(self), True
 
     def refresh(self, *arguments: Any, **named: Any) -> Self:

@@ -10,10 +10,19 @@ from typing import Any, Self
 from sklearn.base import BaseEstimator
 from sklearn.utils import estimator_html_repr
 
-from slopewood.arrays import Floats
-from slopewood.boosting.callbacks import Scores
-from slopewood.data.frames import DASK, lazy_kind
-from slopewood.data.given import Given, list_eval_sets
+from slopewood._runtime.arrays import Floats
+from slopewood.automl.safeguards import fit_with_safeguards
+from slopewood.automl.search import fit_auto_ensemble
+from slopewood.boosting import devices, refit
+from slopewood.boosting.callbacks import EvalHistory
+from slopewood.boosting.checkpoint import Store
+from slopewood.boosting.constraints import with_roles
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.trainer import FitContext, FitResult
+from slopewood.config.declaration import check_names, check_values, is_set
+from slopewood.config.resolve import check_conflicts, stops_early, uses_auto_ensemble
+from slopewood.data.arguments import FitArgs, list_eval_sets
+from slopewood.data.readers import DASK, lazy_kind
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
 from slopewood.estimators.editing import Editing
@@ -21,34 +30,24 @@ from slopewood.estimators.explaining import Explaining
 from slopewood.estimators.exporting import Exporting
 from slopewood.estimators.saved import describe_params
 from slopewood.estimators.summary import Summary, summarise
-from slopewood.formats import atomic, native
-from slopewood.metrics.catalogue import list_metrics
+from slopewood.formats import files, native
+from slopewood.metrics.registry import list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 from slopewood.model.pruning import without_unused_categories, without_unused_features
-from slopewood.params.conflicts import check_conflicts, stops_early, uses_recipe
-from slopewood.params.declare import check_names, check_values, is_set
-from slopewood.recipes import plain
-from slopewood.recipes.auto import fit_by_recipe
-from slopewood.recipes.default import fit_with_safeguards
-from slopewood.training import devices
-from slopewood.training.checkpoints import Store
-from slopewood.training.columns import with_roles
-from slopewood.training.examples import Examples
-from slopewood.training.trainer import Fitted, Session
 
-Result = tuple[Model, list[Scores], dict[str, Any]]  # model_, evals_result_ and recipe_
+Result = tuple[Model, list[EvalHistory], dict[str, Any]]  # model_, evals_result_ and recipe_
 
 
-def _opened(given: Given, stack: ExitStack) -> Given:
+def _opened(given: FitArgs, stack: ExitStack) -> FitArgs:
     if lazy_kind(given.X) in ("", DASK):
         return given
-    from slopewood.data.streams import open_given
+    from slopewood.data.streaming import open_given
 
     return open_given(given, stack)
 
 
-class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[misc]
+class BaseBoostEstimator(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[misc]
     """The base of the boosting estimators."""
 
     recipe_: dict[str, Any]
@@ -98,7 +97,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         """
         self._check_fit(eval_set is not None, group is not None)
         sets = [
-            Given(X, y, sample_weight, start_margin, group),
+            FitArgs(X, y, sample_weight, start_margin, group),
             *list_eval_sets(eval_set, eval_group),
         ]
         for given in sets:
@@ -107,10 +106,10 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         self.model_ = without_unused_categories(model)
         return self
 
-    def _fit_given(self, sets: Sequence[Given]) -> Result:
+    def _fit_given(self, sets: Sequence[FitArgs]) -> Result:
         """Fit wherever the rows are, and leave this estimator as it is."""
         if lazy_kind(sets[0].X) == DASK:
-            from slopewood.cluster.fitting import fit_on_cluster
+            from slopewood.distributed.fit import fit_on_cluster
 
             if not self._fits_on_clusters:
                 raise ParameterError(
@@ -120,7 +119,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         with ExitStack() as stack:
             return self._fit_sets([_opened(own, stack) for own in sets], None)
 
-    def _fit_sets(self, given: Sequence[Given], store: Store | None) -> Result:
+    def _fit_sets(self, given: Sequence[FitArgs], store: Store | None) -> Result:
         """Fit to the first set, which may be one worker's shard."""
         earlier = self.model_ if self.warm_start and hasattr(self, "model_") else None
         if earlier:
@@ -132,10 +131,10 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         list_metrics(self.metric, loss)  # refuses a bad one, even if no rows will be scored
         sets = [train, *self._eval_sets(model, loss, given[1:])]
         devices.check_fit(self, loss, [own.table for own in sets], type(self).__name__)
-        with plain.open_session(train, loss, self, store) as session:
-            fit = partial(self._train, session, earlier=earlier.ensemble if earlier else None)
+        with refit.open_context(train, loss, self, store) as context:
+            fit = partial(self._train, context, earlier=earlier.ensemble if earlier else None)
             is_default = self.n_estimators == "auto" and earlier is None
-            fitted = fit_with_safeguards(fit, session, sets, self) if is_default else fit(sets)
+            fitted = fit_with_safeguards(fit, context, sets, self) if is_default else fit(sets)
         schema, ensemble = without_unused_features(fitted.schema, fitted.ensemble)
         recipe = fitted.recipe
         if stops_early(self) and len(sets) == 1:
@@ -144,11 +143,11 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         return replace(model, schema=schema, ensemble=ensemble), fitted.scores, recipe
 
     def _train(
-        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
-    ) -> Fitted:
-        if uses_recipe(self) and earlier is None:
-            return fit_by_recipe(session, sets, self)
-        return plain.fit_plainly(session, sets, self, earlier)
+        self, context: FitContext, sets: Sequence[Dataset], earlier: Ensemble | None
+    ) -> FitResult:
+        if uses_auto_ensemble(self) and earlier is None:
+            return fit_auto_ensemble(context, sets, self)
+        return refit.fit_single(context, sets, self, earlier)
 
     def _uses_group(self, has_eval_set: bool) -> bool:
         holds_out = stops_early(self) and not has_eval_set and self.validation_group is None
@@ -202,7 +201,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
             "evals_result": self.evals_result_,
             "recipe": getattr(self, "recipe_", {}),
         }
-        atomic.write(path, native.to_bytes(model, description))
+        files.write(path, native.to_bytes(model, description))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -210,7 +209,7 @@ class Booster(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[mi
         return tags
 
 
-class NumericBooster(Booster):
+class BaseNumericEstimator(BaseBoostEstimator):
     """An estimator whose predictions are numbers."""
 
     @by_batches

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from slopewood.data.frames import DASK, lazy_kind
+from slopewood.data.readers import DASK, lazy_kind
 from slopewood.errors import DataError
 from slopewood.explain.explanation import ROW_FIELDS, Explanation
 
@@ -43,10 +43,10 @@ def by_batches(method: Method) -> Method:
             raise DataError(f"a model that needs start_margin cannot take {kind}; fit with offset.")
         on_rows = partial(_call, copy(self), method.__name__, others, named)
         if kind == DASK:
-            from slopewood.cluster.lazy import apply_lazily
+            from slopewood.distributed.lazy import apply_lazily
 
             return apply_lazily(on_rows, X)
-        from slopewood.data.streams import batches_of
+        from slopewood.data.streaming import batches_of
 
         return _joined([*map(on_rows, batches_of(X))])
 

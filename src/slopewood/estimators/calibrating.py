@@ -8,37 +8,36 @@ from typing import Any, Self
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood.automl.new_categories import has_attributes, important_columns, with_new_category
+from slopewood.automl.outliers import clip_outliers
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.holdout import Fold
+from slopewood.boosting.tree_params import seed_of
+from slopewood.config.declaration import FRACTION, check_values
+from slopewood.config.resolve import require_cpu
+from slopewood.data.arguments import FitArgs
 from slopewood.data.copies import find_copies
-from slopewood.data.frames import lazy_kind
-from slopewood.data.given import Given
+from slopewood.data.readers import lazy_kind
 from slopewood.data.table import Table
 from slopewood.errors import DataError, ParameterError
-from slopewood.estimators.base import Booster, Result
-from slopewood.families.conformal import calibration_folds
-from slopewood.losses.base import Loss, Truth
-from slopewood.model.calibration import Band, Calibration
-from slopewood.model.model import Model
-from slopewood.params.conflicts import require_cpu
-from slopewood.params.declare import FRACTION, check_values
+from slopewood.estimators.base import BaseBoostEstimator, Result
+from slopewood.losses.base import Labels, Loss
+from slopewood.model.model import Calibration, ConformalScores, Model
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes.new_categories import has_attributes, important_columns, with_new_category
-from slopewood.recipes.outliers import clip_outliers
-from slopewood.training.examples import Examples
-from slopewood.training.settings import seed_of
-from slopewood.training.splitter import Fold
+from slopewood.uncertainty.conformal import calibration_folds
 
-_MOST_SEEN_ROWS = 80_000
+_MAX_SEEN_ROWS = 80_000
 _N_GROUPED_FOLDS, _GROUPED_FRACTION = 3, 1 / 3
 FoldModels = Sequence[tuple[Model, Fold]]  # each model has not seen its fold
 
 
 @dataclass(frozen=True)
-class Unseen:
+class OutOfFold:
     """What was predicted for some rows by models that had not seen them."""
 
     loss: Loss
-    examples: Examples
+    examples: Dataset
     rows: Array  # of positive weight
     outputs: Floats  # (outputs, these rows)
     # Further rows, which such a model was fitted to.
@@ -52,42 +51,42 @@ def check_level(level: float) -> None:
         raise ParameterError(f"level must be {FRACTION}, such as 0.9; got {level!r}.")
 
 
-class Calibrating(Booster):
+class Calibrating(BaseBoostEstimator):
     """The base of the estimators that have `intervals`."""
 
     intervals: Any
 
-    def _check_calibration(self, loss: Loss, truth: Truth) -> None:
+    def _check_calibration(self, loss: Loss, labels: Labels) -> None:
         """Refuse a kind of model that cannot be calibrated."""
 
     def _outputs(self, margin: Floats, model: Model) -> Floats:
         """What scores are computed from, given the margins of this model or a twin of it."""
         return margin
 
-    def _calibration(self, unseen: Unseen) -> Calibration:
+    def _calibration(self, unseen: OutOfFold) -> Calibration:
         raise NotImplementedError
 
     def _uses_group(self, has_eval_set: bool) -> bool:
         return bool(self.intervals) or super()._uses_group(has_eval_set)
 
-    def _bands(self, unseen: Unseen, calibration: Calibration) -> tuple[Band, ...]:
+    def _bands(self, unseen: OutOfFold, calibration: Calibration) -> tuple[ConformalScores, ...]:
         """The scores of other rows, under a calibration's own widths."""
         return self._calibration(unseen).bands
 
-    def _fit_given(self, sets: Sequence[Given]) -> Result:
+    def _fit_given(self, sets: Sequence[FitArgs]) -> Result:
         if not self.intervals:
             return super()._fit_given(sets)
         self._check_intervals(sets[0].X)
         _, loss, train = self._unweighted()._learn(*sets[0])
-        self._check_calibration(loss, train.truth)
+        self._check_calibration(loss, train.labels)
         seed = seed_of(self.random_state)
         folds = calibration_folds(train.splitter, seed)
         # The model itself learns from every row. Its twins each leave some out to be scored.
         whole = copy(self)
         whole.time_limit = self.time_limit and self.time_limit / (1 + len(folds))
-        whole.model_, scores, whole.recipe_ = Booster._fit_given(whole, sets)
+        whole.model_, scores, whole.recipe_ = BaseBoostEstimator._fit_given(whole, sets)
         examples = replace(clip_outliers(train, loss)[0], table=whole._table(sets[0].X))
-        models = [(whole._fit_twin(sets, train, fold), fold) for fold in folds]
+        models = [(whole._fit_fold_model(sets, train, fold), fold) for fold in folds]
         by_column = dict.fromkeys(
             important_columns(whole.model_.schema, whole.model_.ensemble), models
         )
@@ -95,7 +94,9 @@ class Calibrating(Booster):
             if has_attributes(examples, column):  # by which the twins would know its categories
                 splitter = train.splitter.by_groups(examples.table.distinct(column), "")
                 grouped = splitter.folds(_N_GROUPED_FOLDS, _GROUPED_FRACTION, seed)
-                by_column[column] = [(whole._fit_twin(sets, train, fold), fold) for fold in grouped]
+                by_column[column] = [
+                    (whole._fit_fold_model(sets, train, fold), fold) for fold in grouped
+                ]
                 break
         model = whole._calibrated(loss, examples, sets[0].X, models, by_column)
         held_out = {"held_out": train.splitter.reason, "n_trees": model.ensemble.n_trees}
@@ -113,35 +114,37 @@ class Calibrating(Booster):
                 "rows. Go on with intervals=False, and then call calibrate with other rows."
             )
 
-    def _fit_twin(self, sets: Sequence[Given], train: Examples, fold: Fold) -> Model:
+    def _fit_fold_model(self, sets: Sequence[FitArgs], train: Dataset, fold: Fold) -> Model:
         """A model that is fitted as this one was, but without a fold."""
-        twin, is_watched = self._twin()
-        twin.warm_start = False
-        given = sets[0]._replace(sample_weight=train.truth.without(fold.excluded).weight)
+        fold_model, is_watched = self._fold_estimator()
+        fold_model.warm_start = False
+        given = sets[0]._replace(sample_weight=train.labels.without(fold.excluded).weight)
         try:
-            return Booster._fit_given(twin, [given, *(sets[1:] if is_watched else ())])[0]
+            return BaseBoostEstimator._fit_given(
+                fold_model, [given, *(sets[1:] if is_watched else ())]
+            )[0]
         except DataError as error:
             raise DataError(f"without the rows that intervals holds out, {error}") from None
 
-    def _twin(self) -> tuple[Self, bool]:
+    def _fold_estimator(self) -> tuple[Self, bool]:
         """An estimator that fits as this one did, and whether it needs the `eval_set`."""
-        twin = copy(self)
+        fold_model = copy(self)
         if isinstance(self.n_estimators, str):
-            return twin, True
-        twin.n_estimators = max(self.n_estimators_, 1)
-        twin.early_stopping_rounds = twin.callbacks = None
-        return twin, False
+            return fold_model, True
+        fold_model.n_estimators = max(self.n_estimators_, 1)
+        fold_model.early_stopping_rounds = fold_model.callbacks = None
+        return fold_model, False
 
     def _predict_folds(
         self,
         loss: Loss,
-        examples: Examples,
+        examples: Dataset,
         X: Any,
         models: FoldModels,
         new_column: int | None = None,
-    ) -> Unseen:
+    ) -> OutOfFold:
         """Each fold's outputs from its model, perhaps as if one column's categories were new."""
-        outputs, n_rows = [], len(examples.truth)
+        outputs, n_rows = [], len(examples.labels)
         for model, fold in models:
             table = self._with(model)._table(X)
             if new_column is not None:
@@ -154,14 +157,14 @@ class Calibrating(Booster):
         rows = np.concatenate([fold.test for _, fold in models])
         # Every model has seen the rows that are in no fold, so the last one serves for those.
         seen = np.setdiff1d(examples.splitter.rows, rows, assume_unique=True)
-        seen = seen[:: len(seen) // _MOST_SEEN_ROWS + 1]
+        seen = seen[:: len(seen) // _MAX_SEEN_ROWS + 1]
         seen_outputs = self._outputs(margin.take(seen, axis=1), model)
-        return Unseen(loss, examples, rows, np.hstack(outputs), seen, seen_outputs)
+        return OutOfFold(loss, examples, rows, np.hstack(outputs), seen, seen_outputs)
 
     def _calibrated(
         self,
         loss: Loss,
-        examples: Examples,
+        examples: Dataset,
         X: Any,
         models: FoldModels,
         by_column: Mapping[int, FoldModels],
@@ -190,8 +193,8 @@ class Calibrating(Booster):
         check_values(self)
         require_cpu(self, "calibrate")
         loss, examples = self._read_examples(model, None, X, y, sample_weight, start_margin, None)
-        self._check_calibration(loss, examples.truth)
-        copies = partial(find_copies, examples.table, examples.truth.y, examples.truth.weight)
+        self._check_calibration(loss, examples.labels)
+        copies = partial(find_copies, examples.table, examples.labels.y, examples.labels.weight)
         examples = self._with_splitter(examples, loss, copies)
         models = [(model, Fold(examples.splitter.rows))]
         by_column = dict.fromkeys(important_columns(model.schema, model.ensemble), models)

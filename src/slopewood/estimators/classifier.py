@@ -8,24 +8,22 @@ import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin
 from sklearn.utils.metaestimators import available_if
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.communicator import Communicator
+from slopewood.boosting.dataset import Dataset
+from slopewood.config.declaration import SHARE, Interval, documented
+from slopewood.config.parameters import ClassifierParams
 from slopewood.data import targets
-from slopewood.data.given import Given
-from slopewood.data.values import refuse_rows
+from slopewood.data.arguments import FitArgs
+from slopewood.data.readers import refuse_rows
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
-from slopewood.estimators.calibrating import Calibrating, Unseen
-from slopewood.families.conformal import class_scores
-from slopewood.losses.base import Loss, Truth
+from slopewood.estimators.calibrating import Calibrating, OutOfFold
+from slopewood.losses.base import Labels, Loss, apply_link, binary_probabilities
 from slopewood.losses.classification import Hinge, Logistic, Softmax
-from slopewood.losses.links import apply_link, both_chances
-from slopewood.losses.user import user_loss
-from slopewood.model.calibration import Band, Calibration
-from slopewood.model.model import Link, Model
-from slopewood.params.declare import SHARE, Interval, documented
-from slopewood.params.tasks import ClassifierParams
-from slopewood.shards import Shard
-from slopewood.training.examples import Examples
+from slopewood.losses.custom import user_loss
+from slopewood.model.model import Calibration, ConformalScores, Link, Model
+from slopewood.uncertainty.conformal import class_scores
 
 
 def _has_probabilities(estimator: "BoostClassifier") -> bool:
@@ -57,15 +55,17 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
     """
 
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
+        self, y: Any, n_rows: int, weight: Floats | None, comm: Communicator
     ) -> tuple[Array | None, Floats]:
         if len(columns := targets.target_columns(y)) > 1:
             dtype = np.asarray(y).dtype
             labels = np.array([0, 1], dtype if dtype.kind in "biuf" else int)
             return labels, self._read_target(y, n_rows, None)
-        classes, codes = targets.read_classes(columns[0], n_rows, weight, shard)
+        classes, codes = targets.read_classes(columns[0], n_rows, weight, comm)
         if any(self._misspelt_classes(classes.tolist())):  # unless only weightless rows have them
-            self._check_classes(shard.sum(targets.read_labels(columns[0], n_rows, "y")[0].tolist()))
+            self._check_classes(
+                comm.allreduce_sum(targets.read_labels(columns[0], n_rows, "y")[0].tolist())
+            )
         return classes, codes[None]
 
     def _misspelt_classes(self, labels: list[Any]) -> Iterator[tuple[str, Any]]:
@@ -82,7 +82,7 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
                 f"list every class in {name}."
             )
 
-    def _learn_more(self, model: Model, given: Given) -> tuple[Loss, Examples]:
+    def _learn_more(self, model: Model, given: FitArgs) -> tuple[Loss, Dataset]:
         assert model.classes is not None
         self._check_classes(model.classes.tolist())
         return super()._learn_more(model, given)
@@ -96,23 +96,23 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
             refuse_rows((own != 0) & (own != 1), own, "a y with several columns", rule)
         return labels
 
-    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+    def _make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         assert classes is not None
         is_exclusive = len(classes) > 2
-        n_outputs = len(classes) if is_exclusive else len(truth.y)
+        n_outputs = len(classes) if is_exclusive else len(labels.y)
         if callable(self.loss):
             return user_loss(self.loss, n_outputs, Link.SOFTMAX if is_exclusive else Link.LOGIT)
         if self.loss == "hinge":
             return Hinge(is_exclusive, n_targets=n_outputs)
         return (Softmax if is_exclusive else Logistic)(n_targets=n_outputs)
 
-    def _weigh(self, examples: Examples, classes: Array | None) -> Examples:
+    def _weigh(self, examples: Dataset, classes: Array | None) -> Dataset:
         if self.class_weight is None and self.class_subsample is None:
             return examples
         assert classes is not None
-        truth = examples.truth
-        codes = examples.truth.y[0].astype(np.intp)
-        if len(truth.y) > 1:
+        labels = examples.labels
+        codes = examples.labels.y[0].astype(np.intp)
+        if len(labels.y) > 1:
             name = "class_subsample" if self.class_weight is None else "class_weight"
             raise ParameterError(f"{name} has no meaning with several labels; use sample_weight.")
         if self.class_subsample is not None:
@@ -121,13 +121,13 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         if self.class_weight is None:
             return examples
         if self.class_weight == "balanced":
-            totals = truth.shard.sum(np.bincount(codes, truth.weight, len(classes)))
+            totals = labels.comm.allreduce_sum(np.bincount(codes, labels.weight, len(classes)))
             factors = 1 / totals.clip(1e-300)
         else:
             factors = _by_class(self.class_weight, classes, "class_weight", Interval(at_least=0))
-        weight = factors[codes] * (1.0 if truth.weight is None else truth.weight)
-        scaled = targets.read_weight(weight, len(codes), "class_weight", truth.shard)
-        return replace(examples, truth=replace(truth, weight=scaled))
+        weight = factors[codes] * (1.0 if labels.weight is None else labels.weight)
+        scaled = targets.read_weight(weight, len(codes), "class_weight", labels.comm)
+        return replace(examples, labels=replace(labels, weight=scaled))
 
     @property
     def classes_(self) -> Array:
@@ -145,7 +145,7 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         return classes.take(margin[0] > 0 if len(margin) == 1 else margin.T > 0)
 
     def _chances(self, margin: Floats) -> Floats:
-        return both_chances(margin[0]) if len(margin) == 1 else self._predictions(margin)
+        return binary_probabilities(margin[0]) if len(margin) == 1 else self._predictions(margin)
 
     @by_batches
     def predict(self, X: Any, start_margin: Any = None) -> Array:
@@ -172,8 +172,8 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         """Yield `predict_proba` after each round's trees."""
         return map(self._chances, self._staged_margins(X, start_margin))
 
-    def _check_calibration(self, loss: Loss, truth: Truth) -> None:
-        if len(truth.y) > 1:
+    def _check_calibration(self, loss: Loss, labels: Labels) -> None:
+        if len(labels.y) > 1:
             raise ParameterError("intervals needs one class for each row, not several labels.")
 
     def _outputs(self, margin: Floats, model: Model) -> Floats:
@@ -186,10 +186,10 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, Calibrating, Classifier
         outputs[places.astype(np.intp)] = apply_link(model.link, 1, both)
         return outputs
 
-    def _calibration(self, unseen: Unseen) -> Calibration:
-        truth = unseen.examples.truth.take(unseen.rows)
-        scores = np.take_along_axis(class_scores(unseen.outputs), truth.y.astype(np.intp), axis=0)
-        return Calibration(self.model_.ensemble, (Band.of(scores[0], truth.weight),))
+    def _calibration(self, unseen: OutOfFold) -> Calibration:
+        labels = unseen.examples.labels.take(unseen.rows)
+        scores = np.take_along_axis(class_scores(unseen.outputs), labels.y.astype(np.intp), axis=0)
+        return Calibration(self.model_.ensemble, (ConformalScores.of(scores[0], labels.weight),))
 
     def calibrate(
         self, X: Any, y: Any, sample_weight: Any = None, start_margin: Any = None

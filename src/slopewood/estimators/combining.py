@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from slopewood.arrays import Floats
+from slopewood._runtime.arrays import Floats
+from slopewood.config.declaration import LIST
 from slopewood.data.targets import read_weight
 from slopewood.errors import ParameterError
-from slopewood.estimators.base import Booster
-from slopewood.model.combine import weighted_sum
+from slopewood.estimators.base import BaseBoostEstimator
 from slopewood.model.ensemble import Ensemble
-from slopewood.params.declare import LIST
+from slopewood.model.merge import weighted_sum
 
-Estimator = TypeVar("Estimator", bound=Booster)
+Estimator = TypeVar("Estimator", bound=BaseBoostEstimator)
 
 
 def _in_step(ensemble: Ensemble, n_rounds: Sequence[int]) -> Ensemble:
@@ -25,12 +25,12 @@ def _in_step(ensemble: Ensemble, n_rounds: Sequence[int]) -> Ensemble:
     return ensemble.regrouped(trees, ranks[trees])
 
 
-def _is_hazard(model: Booster) -> bool:
+def _is_hazard(model: BaseBoostEstimator) -> bool:
     return getattr(model, "loss", None) == "cox"
 
 
-def _check_alike(models: Sequence[Booster]) -> None:
-    is_listed = models in LIST and all(isinstance(model, Booster) for model in models)
+def _check_alike(models: Sequence[BaseBoostEstimator]) -> None:
+    is_listed = models in LIST and all(isinstance(model, BaseBoostEstimator) for model in models)
     # A hazard and a time have the same link, so the models alone would not show the difference.
     if not is_listed or len({(type(own), _is_hazard(own)) for own in models}) != 1:
         raise ParameterError("models must be a list of one or more estimators of the same kind.")

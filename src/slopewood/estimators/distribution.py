@@ -9,34 +9,32 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils import column_or_1d
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.communicator import Communicator
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.trainer import FitContext, FitResult
+from slopewood.config.declaration import Interval, documented
+from slopewood.config.parameters import DistributionParams
+from slopewood.config.resolve import require_cpu
 from slopewood.data import targets
 from slopewood.errors import ParameterError
-from slopewood.estimators.base import NumericBooster
+from slopewood.estimators.base import BaseNumericEstimator
 from slopewood.estimators.batches import by_batches
-from slopewood.estimators.calibrating import Calibrating, Unseen, check_level
-from slopewood.families.conformal import tail_scores
-from slopewood.families.distribution import Distribution, Uncertainty
-from slopewood.families.spread import fit_distribution
-from slopewood.losses.base import Loss, Truth
+from slopewood.estimators.calibrating import Calibrating, OutOfFold, check_level
+from slopewood.losses.base import Labels, Loss
 from slopewood.losses.likelihood import FAMILIES, Likelihood
-from slopewood.model.calibration import Band, Calibration
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Link, Model
-from slopewood.params.conflicts import require_cpu
-from slopewood.params.declare import Interval, documented
-from slopewood.params.tasks import DistributionParams
+from slopewood.model.model import Calibration, ConformalScores, Link, Model
 from slopewood.predict.predictor import Predictor
-from slopewood.shards import Shard
-from slopewood.training.examples import Examples
-from slopewood.training.trainer import Fitted, Session
+from slopewood.uncertainty.conformal import tail_scores
+from slopewood.uncertainty.distributional import Distribution, Uncertainty, fit_distribution
 
 _MEMBERS = Interval(whole=True, at_least=2)
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, NumericBooster):  # type: ignore[misc]
+class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, BaseNumericEstimator):  # type: ignore[misc]
     """Gradient-boosted trees for each parameter of a distribution. `predict` gives its mean.
 
     Examples
@@ -52,7 +50,7 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
     _fits_on_clusters = False
 
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
+        self, y: Any, n_rows: int, weight: Floats | None, comm: Communicator
     ) -> tuple[Array | None, Floats]:
         numbers = self._read_target(y, n_rows, None)
         column_or_1d(y, warn=True)  # scikit-learn's convention for a single target in a table
@@ -61,7 +59,7 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         return targets.read_numbers(y, n_rows, "y")[None]
 
-    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+    def _make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         return FAMILIES[self.distribution]
 
     def _check_fit(self, has_eval_set: bool, has_group: bool) -> None:
@@ -80,11 +78,11 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
 
     def _learn(
         self, X: Any, y: Any, weight: Any, start_margin: Any, group: Any
-    ) -> tuple[Model, Loss, Examples]:
+    ) -> tuple[Model, Loss, Dataset]:
         model, loss, train = super()._learn(X, y, weight, start_margin, group)
         return replace(model, distribution=self.distribution), loss, train
 
-    def _read_examples(self, model: Model, *arguments: Any, **named: Any) -> tuple[Loss, Examples]:
+    def _read_examples(self, model: Model, *arguments: Any, **named: Any) -> tuple[Loss, Dataset]:
         if self.distribution != model.distribution:
             raise ParameterError(
                 f"distribution is {self.distribution!r}, but the model was fitted with "
@@ -93,11 +91,11 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
         return super()._read_examples(model, *arguments, **named)
 
     def _train(
-        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
-    ) -> Fitted:
-        return fit_distribution(session, sets, self, earlier)
+        self, context: FitContext, sets: Sequence[Dataset], earlier: Ensemble | None
+    ) -> FitResult:
+        return fit_distribution(context, sets, self, earlier)
 
-    def _twin(self) -> tuple[Self, bool]:
+    def _fold_estimator(self) -> tuple[Self, bool]:
         return copy(self), True  # other rounds would mean another learning rate
 
     @property
@@ -115,11 +113,11 @@ class BoostDistribution(DistributionParams, RegressorMixin, Calibrating, Numeric
         """The mean log likelihood."""
         return -self.evaluate(X, y, sample_weight, metric="nloglik")["nloglik"]
 
-    def _calibration(self, unseen: Unseen) -> Calibration:
-        truth = unseen.examples.truth.take(unseen.rows)
+    def _calibration(self, unseen: OutOfFold) -> Calibration:
+        labels = unseen.examples.labels.take(unseen.rows)
         family = self._family
-        scores = tail_scores(family.law(unseen.outputs), truth.y[0], family.is_discrete)
-        return Calibration(self.model_.ensemble, (Band.of(scores, truth.weight),))
+        scores = tail_scores(family.law(unseen.outputs), labels.y[0], family.is_discrete)
+        return Calibration(self.model_.ensemble, (ConformalScores.of(scores, labels.weight),))
 
     @by_batches
     def predict_interval(

@@ -5,12 +5,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from slopewood.data.given import Given
+from slopewood.boosting import refit
+from slopewood.config.declaration import Interval, check_values
+from slopewood.config.resolve import require_cpu
+from slopewood.data.arguments import FitArgs
 from slopewood.errors import ParameterError
 from slopewood.estimators.predicting import Predicting
-from slopewood.params.conflicts import require_cpu
-from slopewood.params.declare import Interval, check_values
-from slopewood.recipes import plain
 
 
 class Editing(Predicting):
@@ -38,7 +38,7 @@ class Editing(Predicting):
         model = self._fitted()
         check_values(self)
         require_cpu(self, "refresh")
-        loss, train = self._learn_more(model, Given(X, y, sample_weight, start_margin, group))
-        with plain.open_session(train, loss, self) as session:
-            fitted = plain.refresh(session, [train], self, model.ensemble)
+        loss, train = self._learn_more(model, FitArgs(X, y, sample_weight, start_margin, group))
+        with refit.open_context(train, loss, self) as context:
+            fitted = refit.refresh(context, [train], self, model.ensemble)
         return self._with(replace(model, schema=fitted.schema, ensemble=fitted.ensemble))

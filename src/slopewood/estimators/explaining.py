@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Floats
-from slopewood.data.references import find_column
+from slopewood._runtime.arrays import Floats
+from slopewood.boosting import devices
+from slopewood.config.declaration import Interval
+from slopewood.config.resolve import require_cpu
 from slopewood.data.table import Table
 from slopewood.errors import ColumnTypeError, DataError, ParameterError
 from slopewood.estimators.batches import by_batches
 from slopewood.estimators.predicting import Predicting
 from slopewood.estimators.reading import read_start_margin
-from slopewood.explain.checking import Report, check
+from slopewood.explain.drift import Report, check
 from slopewood.explain.explanation import Explanation, ranked
-from slopewood.model import text
-from slopewood.params.conflicts import require_cpu
-from slopewood.params.declare import Interval
-from slopewood.training import devices
+from slopewood.model import inspect
+from slopewood.model.schema import find_column
 
 
 class Explaining(Predicting):
@@ -64,7 +64,7 @@ class Explaining(Predicting):
         >>> next(iter(why.importance()))
         'x1'
         """
-        from slopewood.explain.shapley import Engine, explain
+        from slopewood.explain.explainer import Engine, explain
 
         model = self._fitted()
         table = self._table(X)
@@ -137,8 +137,7 @@ class Explaining(Predicting):
         used_only : bool
             As for `explain`.
         """
-        from slopewood.explain.explainer import Explainer
-        from slopewood.explain.shapley import by_column
+        from slopewood.explain.explainer import Explainer, by_column
         from slopewood.explain.slopes import find_slopes
 
         require_cpu(self, "slopes")
@@ -212,10 +211,10 @@ class Explaining(Predicting):
         for own in range(model.ensemble.n_trees) if index is None else [self._tree_index(index)]:
             output = f", output {names[own % len(names)]}" if len(names) > 1 else ""
             lines.append(f"tree {own}{output}")
-            lines += text.tree_lines(model.ensemble.tree(own), model.schema)
+            lines += inspect.tree_lines(model.ensemble.tree(own), model.schema)
         return "\n".join(lines)
 
     def tree_table(self) -> dict[str, Any]:
         """A row for each node of each tree, as a dict of columns for pandas, polars or Arrow."""
         model = self._fitted()
-        return text.node_table(model.ensemble, model.schema)
+        return inspect.node_table(model.ensemble, model.schema)

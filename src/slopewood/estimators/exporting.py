@@ -10,17 +10,16 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from sklearn.utils.metaestimators import available_if
 
-from slopewood.arrays import FLOATS, Array, Floats
+from slopewood._runtime.arrays import FLOATS, Array, Floats
+from slopewood.boosting.devices import on_host
 from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, ParameterError
 from slopewood.estimators.predicting import Predicting
-from slopewood.explain.unseen import warn_of_lost_names, watched_columns
-from slopewood.formats import atomic, export
+from slopewood.explain.drift import warn_of_lost_names, watched_columns
+from slopewood.formats import export, files
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
-from slopewood.predict.records import RecordReader, Unusual
-from slopewood.predict.row import RowPredictor
-from slopewood.training.devices import on_host
+from slopewood.predict.single_row import RecordReader, RowPredictor, Unusual
 
 
 class _Record(NamedTuple):
@@ -167,5 +166,5 @@ class Exporting(Predicting):
             error = export.verify(
                 exported, model, table, on_host(verify), self._margins(verify, None)
             )
-        atomic.write(path, exported.contents)
+        files.write(path, exported.contents)
         return error

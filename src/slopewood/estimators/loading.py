@@ -1,18 +1,71 @@
-"""From a file back to an estimator."""
+"""From a file back to an estimator.
+
+The estimators that a model file may name.
+
+Recognising XGBoost's and LightGBM's files by their contents.
+"""
 
 import os
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 from sklearn.base import is_classifier
 
+from slopewood.config.declaration import check_values
 from slopewood.errors import ModelFileError
-from slopewood.estimators.base import Booster
-from slopewood.estimators.kinds import KINDS
+from slopewood.estimators.additive import AdditiveClassifier, AdditiveRegressor
+from slopewood.estimators.base import BaseBoostEstimator
+from slopewood.estimators.classifier import BoostClassifier
+from slopewood.estimators.distribution import BoostDistribution
+from slopewood.estimators.ranker import BoostRanker
+from slopewood.estimators.regressor import BoostRegressor
 from slopewood.estimators.saved import restore_params
+from slopewood.estimators.survival import BoostSurvival
 from slopewood.formats import native
-from slopewood.formats.peers import loading as peers
-from slopewood.model.model import Model, require
-from slopewood.params.declare import check_values
+from slopewood.formats.files import MAX_PEER_BYTES, check_limit
+from slopewood.formats.lightgbm import reader as lightgbm_reader
+from slopewood.formats.xgboost import reader as xgboost_reader
+from slopewood.model.model import Model, check_model, require
+
+KINDS = {
+    kind.__name__: kind
+    for kind in (
+        BoostRegressor,
+        BoostClassifier,
+        BoostRanker,
+        BoostSurvival,
+        BoostDistribution,
+        AdditiveRegressor,
+        AdditiveClassifier,
+    )
+}
+
+
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+
+
+def _parse_foreign(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
+    """A checked model, and its estimator's description."""
+    start = file.read(64)
+    for reader in xgboost_reader, lightgbm_reader:
+        if reader.recognises(start):
+            break
+    else:
+        raise ModelFileError(
+            "this is not a slopewood model file, XGBoost's JSON or UBJSON, or LightGBM's text. "
+            "XGBoost's old binary files must first be saved again by XGBoost, as .json."
+        )
+    check_limit(file.seek(0, os.SEEK_END), MAX_PEER_BYTES, "bytes")
+    file.seek(0)
+    try:
+        with np.errstate(all="ignore"):  # what overflows is refused below
+            model, description = reader.parse(file.read())
+    except ModelFileError:
+        raise
+    except _MALFORMED as error:
+        raise ModelFileError(f"the model is corrupt or truncated ({error!r:.100}).") from error
+    check_model(model)
+    return model, description
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -29,12 +82,12 @@ def load(path: str | os.PathLike[str]) -> Any:
         with open(path, "rb") as file:
             is_own = native.MAGIC.startswith(file.read(len(native.MAGIC)) or b"empty")
             file.seek(0)
-            return _restore(*(native.parse(file) if is_own else peers.parse(file)))
+            return _restore(*(native.parse(file) if is_own else _parse_foreign(file)))
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
-def _restore(model: Model, description: dict[str, Any]) -> Booster:
+def _restore(model: Model, description: dict[str, Any]) -> BaseBoostEstimator:
     try:
         kind = KINDS[description["class"]]
         scores = description["evals_result"]

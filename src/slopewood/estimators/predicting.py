@@ -7,21 +7,21 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import NotFittedError
 
-from slopewood.arrays import Array, Floats
-from slopewood.boosting.callbacks import Scores
+from slopewood._runtime.arrays import Array, Floats
+from slopewood.boosting.callbacks import EvalHistory
+from slopewood.boosting.devices import add_trees, open_table
+from slopewood.config.declaration import Interval
 from slopewood.data.table import Table
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
 from slopewood.estimators.reading import Reader, read_start_margin
-from slopewood.explain.unseen import warn_of_changes, warn_of_lost_names
-from slopewood.losses.links import apply_link
-from slopewood.losses.user import by_row
-from slopewood.metrics.catalogue import bind_metrics
+from slopewood.explain.drift import warn_of_changes, warn_of_lost_names
+from slopewood.losses.base import apply_link
+from slopewood.losses.custom import by_row
+from slopewood.metrics.registry import bind_metrics
 from slopewood.model.ensemble import Ensemble
+from slopewood.model.inspect import Node, link_nodes
 from slopewood.model.model import Link, Model
-from slopewood.model.view import Node, link_nodes
-from slopewood.params.declare import Interval
-from slopewood.training.devices import add_trees, open_table
 
 _IDENTITY = Link.IDENTITY  # a global is found faster than an enum's member
 
@@ -30,7 +30,7 @@ class Predicting(Reader):
     """The base of everything that needs a fitted model."""
 
     model_: Model
-    evals_result_: list[Scores]
+    evals_result_: list[EvalHistory]
 
     def _fitted(self) -> Model:
         try:
@@ -138,8 +138,8 @@ class Predicting(Reader):
         """
         model = self._fitted()
         loss, rows = self._read_examples(model, None, X, y, sample_weight, start_margin, group)
-        margin = model.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset)
-        scorers = bind_metrics(self.metric if metric is None else metric, loss, rows.truth)
+        margin = model.ensemble.starting_margins(len(rows.labels), rows.start_margin, rows.offset)
+        scorers = bind_metrics(self.metric if metric is None else metric, loss, rows.labels)
         for scorer in scorers:
             if scorer.name == "loss-change":  # which is measured from here
                 scorer.score(margin)

@@ -3,18 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood.config.declaration import documented
+from slopewood.config.parameters import RankerParams
 from slopewood.data import targets
-from slopewood.estimators.base import NumericBooster
-from slopewood.losses.base import Loss, Truth
+from slopewood.estimators.base import BaseNumericEstimator
+from slopewood.losses.base import Labels, Loss
 from slopewood.losses.ranking import Ranking
-from slopewood.params.declare import documented
-from slopewood.params.tasks import RankerParams
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostRanker(NumericBooster, RankerParams):
+class BoostRanker(BaseNumericEstimator, RankerParams):
     """Gradient-boosted trees whose scores put each group's most relevant rows first.
 
     Examples
@@ -30,7 +30,7 @@ class BoostRanker(NumericBooster, RankerParams):
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         return targets.read_numbers(y, n_rows, "y")[None]
 
-    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+    def _make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         return Ranking(self.loss, int(self.rank_cutoff))
 
     def _uses_group(self, has_eval_set: bool) -> bool:

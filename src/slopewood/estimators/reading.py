@@ -7,31 +7,36 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.communicator import Communicator
+from slopewood._runtime.parallel import count_threads
+from slopewood.boosting.constraints import (
+    category_counts,
+    with_ranks,
+    with_roles,
+    without_group_column,
+)
+from slopewood.boosting.dataset import Dataset, exposure_weights
+from slopewood.boosting.devices import for_training, on_host, open_table
+from slopewood.boosting.holdout import make_splitter
+from slopewood.config.parameters import Params
 from slopewood.data import targets
+from slopewood.data.arguments import FitArgs
 from slopewood.data.copies import Copies, find_copies, may_have_copied_category
-from slopewood.data.given import Given
-from slopewood.data.table import Source, Table, check_trainable
-from slopewood.data.values import refuse_rows
+from slopewood.data.readers import refuse_rows
+from slopewood.data.table import Table, TableSource, check_trainable
 from slopewood.errors import DataError, ParameterError
-from slopewood.explain.unseen import warn_of_lost_names
-from slopewood.losses.base import Loss, Truth
+from slopewood.explain.drift import warn_of_lost_names
+from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
-from slopewood.params.shared import Params
-from slopewood.shards import Shard
-from slopewood.threads import count_threads
-from slopewood.training.columns import category_counts, with_ranks, with_roles, without_group_column
-from slopewood.training.devices import for_training, on_host, open_table
-from slopewood.training.examples import Examples, exposure_weights
-from slopewood.training.splitter import make_splitter
 
 
 class Reader(Params):
     """Subclasses say how targets are read and which loss is meant."""
 
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
+        self, y: Any, n_rows: int, weight: Floats | None, comm: Communicator
     ) -> tuple[Array | None, Floats]:
         """The classes, if any, and the target as (targets, rows)."""
         return None, self._read_target(y, n_rows, None)
@@ -39,35 +44,35 @@ class Reader(Params):
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         return targets.read_targets(y, n_rows)
 
-    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+    def _make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         raise NotImplementedError
 
-    def _weigh(self, examples: Examples, classes: Array | None) -> Examples:
+    def _weigh(self, examples: Dataset, classes: Array | None) -> Dataset:
         """Apply any weights that the parameters give to rows."""
-        truth = examples.truth
+        labels = examples.labels
         if examples.table.schema.exposure is None:
             return examples
-        if (factors := exposure_weights(examples, self._make_loss(truth, classes))) is None:
+        if (factors := exposure_weights(examples, self._make_loss(labels, classes))) is None:
             return examples
-        weight = factors if truth.weight is None else factors * truth.weight
+        weight = factors if labels.weight is None else factors * labels.weight
         return replace(
-            examples, truth=replace(truth, weight=targets.normalised(weight, truth.shard))
+            examples, labels=replace(labels, weight=targets.normalised(weight, labels.comm))
         )
 
     def _learn(
         self, X: Any, y: Any, weight: Any, start_margin: Any, group: Any
-    ) -> tuple[Model, Loss, Examples]:
+    ) -> tuple[Model, Loss, Dataset]:
         """Read a first training set."""
         source = open_table(X, self)
         y, weight, group = map(on_host, (y, weight, group))
         check_trainable(source)
-        n_rows, shard = source.n_rows, source.shard
-        weight = targets.read_weight(weight, n_rows, shard=shard)
-        classes, numbers = self._learn_target(y, n_rows, weight, shard)
-        truth = Truth(numbers, weight, targets.read_group(group, n_rows), shard)
-        loss = self._make_loss(truth, classes)
+        n_rows, comm = source.n_rows, source.comm
+        weight = targets.read_weight(weight, n_rows, comm=comm)
+        classes, numbers = self._learn_target(y, n_rows, weight, comm)
+        labels = Labels(numbers, weight, targets.read_group(group, n_rows), comm)
+        loss = self._make_loss(labels, classes)
         source = for_training(source, self)
-        table, copies = self._learn_table(source, truth)
+        table, copies = self._learn_table(source, labels)
         schema = with_roles(
             with_ranks(table, self.monotone_constraints),
             self.offset,
@@ -84,24 +89,24 @@ class Reader(Params):
             )
         blank = Ensemble.of(np.zeros(loss.n_outputs))
         model = Model(schema, blank, classes, start_margin is not None, loss.link, loss.n_levels)
-        examples = _examples(model, loss, table.with_schema(schema), truth, start_margin)
+        examples = _examples(model, loss, table.with_schema(schema), labels, start_margin)
         return model, loss, self._with_splitter(self._weigh(examples, classes), loss, copies)
 
     def _learn_table(
-        self, source: Source, truth: Truth
+        self, source: TableSource, labels: Labels
     ) -> tuple[Table, Callable[[], Copies | None]]:
         """The table, and a function that finds its copied rows once they are needed."""
-        settings = truth.weight, self._may_use_statistics(), count_threads(self.n_jobs)
+        settings = labels.weight, self._may_use_statistics(), count_threads(self.n_jobs)
         table = Table.learn(source, *settings)
-        copies = cache(partial(find_copies, table, truth.y, truth.weight))
-        if may_have_copied_category(table, truth.y, truth.weight) and (found := copies()):
+        copies = cache(partial(find_copies, table, labels.y, labels.weight))
+        if may_have_copied_category(table, labels.y, labels.weight) and (found := copies()):
             return Table.learn(source, *settings, found.counts), copies
         return table, copies
 
     def _with_splitter(
-        self, train: Examples, loss: Loss, copies: Callable[[], Copies | None]
-    ) -> Examples:
-        find = cache(lambda: make_splitter(train.table, train.truth, loss, self, copies()))
+        self, train: Dataset, loss: Loss, copies: Callable[[], Copies | None]
+    ) -> Dataset:
+        find = cache(lambda: make_splitter(train.table, train.labels, loss, self, copies()))
         return replace(train, find_splitter=find)
 
     def _may_use_statistics(self) -> bool:
@@ -110,16 +115,16 @@ class Reader(Params):
             return self.n_estimators == "auto" or self.booster == "linear"
         return self.target_statistics is not False
 
-    def _learn_more(self, model: Model, given: Given) -> tuple[Loss, Examples]:
+    def _learn_more(self, model: Model, given: FitArgs) -> tuple[Loss, Dataset]:
         """Read further rows to learn from; their schema's profile covers them too."""
         loss, examples = self._read_examples(model, None, *given)
-        table, truth = examples.table, examples.truth
-        copies = cache(partial(find_copies, table, truth.y, truth.weight))
+        table, labels = examples.table, examples.labels
+        copies = cache(partial(find_copies, table, labels.y, labels.weight))
         forgotten = [j for j, size in category_counts(table.schema).items() if not size]
         if forgotten and self.warm_start:  # further trees may have a use for them
             counts = (found := copies()) and found.counts
-            table = table.described(forgotten, truth.weight, self._may_use_statistics(), counts)
-        examples = replace(examples, table=table.profiled(truth.weight))
+            table = table.described(forgotten, labels.weight, self._may_use_statistics(), counts)
+        examples = replace(examples, table=table.profiled(labels.weight))
         return loss, self._with_splitter(self._weigh(examples, model.classes), loss, copies)
 
     def _read_examples(
@@ -131,7 +136,7 @@ class Reader(Params):
         weight: Any,
         start_margin: Any,
         group: Any,
-    ) -> tuple[Loss, Examples]:
+    ) -> tuple[Loss, Dataset]:
         """Read rows for a model whose columns and classes are settled. `_weigh` is not applied."""
         source = open_table(X, self)
         y, weight, group = map(on_host, (y, weight, group))
@@ -141,9 +146,9 @@ class Reader(Params):
             warn_of_lost_names(model.schema)
         n_rows = source.n_rows
         numbers = self._read_target(y, n_rows, model.classes)
-        weight = targets.read_weight(weight, n_rows, shard=source.shard)
-        truth = Truth(numbers, weight, targets.read_group(group, n_rows), source.shard)
-        own = self._make_loss(truth, model.classes)
+        weight = targets.read_weight(weight, n_rows, comm=source.comm)
+        labels = Labels(numbers, weight, targets.read_group(group, n_rows), source.comm)
+        own = self._make_loss(labels, model.classes)
         if own.n_outputs != model.ensemble.n_outputs:
             raise DataError(
                 f"y and the loss give {own.n_outputs} outputs, but the model has "
@@ -154,9 +159,9 @@ class Reader(Params):
                 f"loss has the link {own.link!s}, but the fitted model has {model.link!s}."
             )
         loss = loss or own
-        return loss, _examples(model, loss, table, truth, start_margin)
+        return loss, _examples(model, loss, table, labels, start_margin)
 
-    def _eval_sets(self, model: Model, loss: Loss, sets: Sequence[Given]) -> Iterator[Examples]:
+    def _eval_sets(self, model: Model, loss: Loss, sets: Sequence[FitArgs]) -> Iterator[Dataset]:
         """These are weighed like the training rows, so that stopping follows what is minimised."""
         for index, given in enumerate(sets):
             try:
@@ -165,18 +170,18 @@ class Reader(Params):
                 raise DataError(f"in eval_set {index}, {error}") from None
 
 
-def _examples(model: Model, loss: Loss, table: Table, truth: Truth, start_margin: Any) -> Examples:
+def _examples(model: Model, loss: Loss, table: Table, labels: Labels, start_margin: Any) -> Dataset:
     """Check the targets. A row without exposure says nothing, and so gets no weight."""
-    loss.check(truth)
+    loss.check(labels)
     offset = table.offsets()
-    if offset is not None and truth.shard.any((is_unexposed := offset == -np.inf).any()):
-        is_bad = is_unexposed & truth.y.any(axis=0)
-        refuse_rows(is_bad, truth.y.max(axis=0), "where exposure is 0, y", "0")
-        exposed = truth.without(is_unexposed).weight
-        weight = targets.read_weight(exposed, len(truth), "exposure", truth.shard)
-        truth = replace(truth, weight=weight)
+    if offset is not None and labels.comm.allreduce_any((is_unexposed := offset == -np.inf).any()):
+        is_bad = is_unexposed & labels.y.any(axis=0)
+        refuse_rows(is_bad, labels.y.max(axis=0), "where exposure is 0, y", "0")
+        exposed = labels.without(is_unexposed).weight
+        weight = targets.read_weight(exposed, len(labels), "exposure", labels.comm)
+        labels = replace(labels, weight=weight)
         offset = np.where(is_unexposed, 0.0, offset)
-    return Examples(table, truth, read_start_margin(model, table, start_margin), offset)
+    return Dataset(table, labels, read_start_margin(model, table, start_margin), offset)
 
 
 def read_start_margin(model: Model, table: Table, given: Any) -> Floats | None:

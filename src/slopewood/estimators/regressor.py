@@ -7,27 +7,25 @@ from typing import Any
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from slopewood.arrays import Array, Floats
-from slopewood.data.references import find_column
+from slopewood._runtime.arrays import Array, Floats
+from slopewood.automl.dates import time_columns
+from slopewood.boosting.constraints import FeatureConstraints
+from slopewood.boosting.tree_params import seed_of
+from slopewood.config.declaration import documented
+from slopewood.config.parameters import RegressorParams
+from slopewood.config.resolve import require_cpu
 from slopewood.errors import ParameterError
-from slopewood.estimators.base import NumericBooster
+from slopewood.estimators.base import BaseNumericEstimator
 from slopewood.estimators.batches import by_batches
-from slopewood.estimators.calibrating import Calibrating, Unseen
-from slopewood.families import conformal, widths
+from slopewood.estimators.calibrating import Calibrating, OutOfFold
 from slopewood.losses import regression
-from slopewood.losses.base import Loss, Truth
+from slopewood.losses.base import Labels, Loss, apply_link
 from slopewood.losses.classification import Logistic, Softmax
-from slopewood.losses.links import apply_link
-from slopewood.losses.user import by_row, user_loss
-from slopewood.model.calibration import Band, Calibration
-from slopewood.model.model import Link, Model
-from slopewood.params.conflicts import require_cpu
-from slopewood.params.declare import documented
-from slopewood.params.tasks import RegressorParams
+from slopewood.losses.custom import by_row, user_loss
+from slopewood.model.model import Calibration, ConformalScores, Link, Model
+from slopewood.model.schema import find_column
 from slopewood.predict.predictor import Predictor
-from slopewood.recipes.dates import time_columns
-from slopewood.training.columns import ColumnRules
-from slopewood.training.settings import seed_of
+from slopewood.uncertainty import conformal
 
 _LOSSES: dict[str, Any] = {
     kind.name: kind
@@ -54,7 +52,7 @@ class BoostRegressor(
     MultiOutputMixin,  # type: ignore[misc]
     RegressorMixin,  # type: ignore[misc]
     Calibrating,
-    NumericBooster,
+    BaseNumericEstimator,
     RegressorParams,
 ):
     """Gradient-boosted trees for one numeric target or several.
@@ -68,8 +66,8 @@ class BoostRegressor(
     array([0.5])
     """
 
-    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
-        n_targets = len(truth.y)
+    def _make_loss(self, labels: Labels, classes: Array | None) -> Loss:
+        n_targets = len(labels.y)
         options: dict[str, Any] = {}
         if callable(self.loss):
             return user_loss(self.loss, n_targets)
@@ -81,15 +79,15 @@ class BoostRegressor(
             options["refits_leaves"] = bool(self.leaf_refit) and self.booster != "linear"
         elif self.loss == "huber":
             if self.huber_delta == "auto":
-                options["deltas"] = regression.typical_deviations(truth)
+                options["deltas"] = regression.typical_deviations(labels)
             else:
                 options["deltas"] = (float(self.huber_delta),) * n_targets
         elif self.loss == "tweedie":
             options["power"] = float(self.tweedie_power)
         return _LOSSES[self.loss](n_targets=n_targets, **options)
 
-    def _check_calibration(self, loss: Loss, truth: Truth) -> None:
-        if loss.link is Link.SOFTMAX or loss.n_outputs != len(truth.y) * loss.n_levels:
+    def _check_calibration(self, loss: Loss, labels: Labels) -> None:
+        if loss.link is Link.SOFTMAX or loss.n_outputs != len(labels.y) * loss.n_levels:
             raise ParameterError(
                 f"intervals needs a prediction for each target alone; loss={loss.name!r} has none."
             )
@@ -97,14 +95,14 @@ class BoostRegressor(
     def _outputs(self, margin: Floats, model: Model) -> Floats:
         return apply_link(model.link, model.n_levels, margin)
 
-    def _even_bands(self, unseen: Unseen) -> Iterator[Band]:
-        truth = unseen.examples.truth.take(unseen.rows)
-        for y, predicted in zip(truth.y, np.split(unseen.outputs, len(truth.y)), strict=True):
-            yield widths.even_band(predicted, replace(truth, y=y[None]))
+    def _even_bands(self, unseen: OutOfFold) -> Iterator[ConformalScores]:
+        labels = unseen.examples.labels.take(unseen.rows)
+        for y, predicted in zip(labels.y, np.split(unseen.outputs, len(labels.y)), strict=True):
+            yield conformal.even_band(predicted, replace(labels, y=y[None]))
 
-    def _varying_bands(self, unseen: Unseen, constrained: set[int]) -> Iterator[Band]:
+    def _varying_bands(self, unseen: OutOfFold, constrained: set[int]) -> Iterator[ConformalScores]:
         rows = np.append(unseen.rows, unseen.seen_rows)
-        truth = unseen.examples.truth.take(rows)
+        labels = unseen.examples.labels.take(rows)
         examples, seed = unseen.examples, seed_of(self.random_state)
         # Errors of one time or group go together, but say nothing about those of the next.
         hidden = constrained | {*time_columns(examples)}
@@ -112,37 +110,41 @@ class BoostRegressor(
             hidden.add(
                 find_column(examples.table.schema, self.validation_group, "validation_group")
             )
-        table = widths.noise_table(examples.table, rows, hidden)
+        table = conformal.noise_table(examples.table, rows, hidden)
         outputs = np.hstack([unseen.outputs, unseen.seen_outputs])
         splitter = replace(examples.splitter, rows=unseen.rows)
-        for y, predicted in zip(truth.y, outputs, strict=True):
-            own = replace(truth, y=y[None])
-            errors = widths.Errors(table, own, predicted[None], len(unseen.rows), bool(constrained))
+        for y, predicted in zip(labels.y, outputs, strict=True):
+            own = replace(labels, y=y[None])
+            errors = conformal.Residuals(
+                table, own, predicted[None], len(unseen.rows), bool(constrained)
+            )
             yield errors.band(splitter, seed, self.n_jobs)
 
-    def _bands(self, unseen: Unseen, calibration: Calibration) -> tuple[Band, ...]:
-        truth, bands = unseen.examples.truth.take(unseen.rows), []
-        predictions = np.split(unseen.outputs, len(truth.y))
-        for y, predicted, band in zip(truth.y, predictions, calibration.bands, strict=True):
+    def _bands(self, unseen: OutOfFold, calibration: Calibration) -> tuple[ConformalScores, ...]:
+        labels, bands = unseen.examples.labels.take(unseen.rows), []
+        predictions = np.split(unseen.outputs, len(labels.y))
+        for y, predicted, band in zip(labels.y, predictions, calibration.bands, strict=True):
             factor = conformal.factors(band.width, unseen.examples.table, self.n_jobs)[unseen.rows]
             scores = conformal.interval_scores(
                 band.width, factor, predicted, y, calibration.is_monotone
             )
-            bands.append(Band.of(scores, truth.weight))
+            bands.append(ConformalScores.of(scores, labels.weight))
         return tuple(bands)
 
-    def _calibration(self, unseen: Unseen) -> Calibration:
+    def _calibration(self, unseen: OutOfFold) -> Calibration:
         model = self.model_
-        truth = unseen.examples.truth
-        signs = ColumnRules.of(self, model.schema, unseen.loss).signs[: model.schema.n_columns]
+        labels = unseen.examples.labels
+        signs = FeatureConstraints.of(self, model.schema, unseen.loss).signs[
+            : model.schema.n_columns
+        ]
         if self.intervals == "split" or model.n_levels > 1:
             found = self._even_bands(unseen)
         else:
             found = self._varying_bands(unseen, set(np.flatnonzero(signs).tolist()))
         bands = []
-        for y, band in zip(truth.y, found, strict=True):
+        for y, band in zip(labels.y, found, strict=True):
             limits = np.array(_LIMITS.get(model.link, (-np.inf, np.inf)))
-            if not truth.mean(y < 0):
+            if not labels.mean(y < 0):
                 limits[0] = 0.0
             bands.append(replace(band, width=replace(band.width, limits=limits)))
         return Calibration(model.ensemble, tuple(bands), bool(signs.any()))

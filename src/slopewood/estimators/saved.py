@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.data.references import is_labelled
+from slopewood.config.declaration import LIST
+from slopewood.config.parameters import Params
 from slopewood.errors import ParameterError
-from slopewood.params.declare import LIST
-from slopewood.params.shared import Params
+from slopewood.model.schema import is_labelled
 
 # These describe a machine or a moment, not a model.
 _UNSAVED = ("n_jobs", "device", "verbose", "callbacks", "checkpoint", "checkpoint_every")

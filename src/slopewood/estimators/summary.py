@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.boosting.callbacks import Scores
+from slopewood.boosting.callbacks import EvalHistory
+from slopewood.config.declaration import is_set
+from slopewood.config.parameters import Params
 from slopewood.model.model import Model
-from slopewood.model.schema import Kind
-from slopewood.params.declare import is_set
-from slopewood.params.shared import Params
+from slopewood.model.schema import ColumnKind
 
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 class Summary(str):
@@ -42,8 +42,8 @@ class Summary(str):
 
 
 def _listed(items: Sequence[object]) -> str:
-    rest = len(items) - _MOST_LISTED
-    return ", ".join(map(str, items[:_MOST_LISTED])) + (f" and {rest} more" if rest > 0 else "")
+    rest = len(items) - _MAX_LISTED
+    return ", ".join(map(str, items[:_MAX_LISTED])) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _shown(value: Any) -> str:
@@ -57,7 +57,7 @@ def _columns(model: Model) -> Iterator[tuple[str, str]]:
     schema = model.schema
     nodes = model.ensemble.nodes
     kinds = Counter(column.kind for column in schema.encoded.values())
-    kinds[Kind.NUMBERS] += schema.n_columns - len(schema.encoded)
+    kinds[ColumnKind.NUMBERS] += schema.n_columns - len(schema.encoded)
     yield "Columns", ", ".join(f"{count} of {kind}" for kind, count in kinds.most_common() if count)
     if schema.derived:
         tests = nodes[nodes["left"] > 0]
@@ -67,7 +67,11 @@ def _columns(model: Model) -> Iterator[tuple[str, str]]:
 
 
 def summarise(
-    name: str, model: Model, params: Params, recipe: Mapping[str, Any], scores: Sequence[Scores]
+    name: str,
+    model: Model,
+    params: Params,
+    recipe: Mapping[str, Any],
+    scores: Sequence[EvalHistory],
 ) -> Summary:
     """The summary of a fitted estimator."""
     ensemble = model.ensemble

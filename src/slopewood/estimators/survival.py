@@ -4,24 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.communicator import Communicator
+from slopewood.automl.aft_scale import learn_scale
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.trainer import FitContext, FitResult
+from slopewood.config.declaration import Interval, documented
+from slopewood.config.parameters import SurvivalParams
 from slopewood.data import targets
 from slopewood.errors import DataError
-from slopewood.estimators.base import NumericBooster
-from slopewood.families.noise_scale import learn_scale
-from slopewood.losses.base import Loss, Truth
+from slopewood.estimators.base import BaseNumericEstimator
+from slopewood.losses.base import Labels, Loss
 from slopewood.losses.survival import Cox, FailureTime
 from slopewood.model.ensemble import Ensemble
-from slopewood.params.declare import Interval, documented
-from slopewood.params.tasks import SurvivalParams
-from slopewood.shards import Shard
-from slopewood.training.examples import Examples
-from slopewood.training.trainer import Fitted, Session
 
 
 @documented
 @dataclass(kw_only=True, eq=False, repr=False)
-class BoostSurvival(NumericBooster, SurvivalParams):
+class BoostSurvival(BaseNumericEstimator, SurvivalParams):
     """Gradient-boosted trees that predict a relative hazard (Cox) or a time (AFT).
 
     `y` has two columns: a time and a flag that is 1 for an event. Columns named `lower` and `upper`
@@ -39,17 +39,17 @@ class BoostSurvival(NumericBooster, SurvivalParams):
     _fits_on_clusters = False
 
     def _learn_target(
-        self, y: Any, n_rows: int, weight: Floats | None, shard: Shard
+        self, y: Any, n_rows: int, weight: Floats | None, comm: Communicator
     ) -> tuple[Array | None, Floats]:
         times = targets.read_times(y, n_rows)
-        if not Truth(times, weight).mean(times[1] < float("inf")):
+        if not Labels(times, weight).mean(times[1] < float("inf")):
             raise DataError("y has no event: every time is censored.")
         return None, times
 
     def _read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         return targets.read_times(y, n_rows)
 
-    def _make_loss(self, truth: Truth, classes: Array | None) -> Loss:
+    def _make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         if self.loss == "cox":
             return Cox()
         if self.aft_scale == "auto":  # a new fit replaces this scale in `_train`
@@ -57,13 +57,13 @@ class BoostSurvival(NumericBooster, SurvivalParams):
         return FailureTime(self.aft_distribution, float(self.aft_scale))
 
     def _train(
-        self, session: Session, sets: Sequence[Examples], earlier: Ensemble | None
-    ) -> Fitted:
-        if not isinstance(loss := session.loss, FailureTime):
-            return super()._train(session, sets, earlier)
+        self, context: FitContext, sets: Sequence[Dataset], earlier: Ensemble | None
+    ) -> FitResult:
+        if not isinstance(loss := context.loss, FailureTime):
+            return super()._train(context, sets, earlier)
         if self.aft_scale == "auto" and earlier is None:
-            loss = learn_scale(session, sets[0], self, loss.distribution)
-        fitted = super()._train(replace(session, loss=loss), sets, earlier)
+            loss = learn_scale(context, sets[0], self, loss.distribution)
+        fitted = super()._train(replace(context, loss=loss), sets, earlier)
         return replace(fitted, recipe=fitted.recipe | {"aft_scale": loss.scale})
 
     @property

@@ -1,54 +1,72 @@
-"""Running the kernels on a table, and keeping what was prepared for them."""
+"""Running the kernels on a table, and keeping what was prepared for them.
+
+From the trees' Shapley values to an explanation of the whole margin.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Floats, as_matrix
+from slopewood._runtime.arrays import Floats, Ints, as_matrix
+from slopewood._runtime.parallel import TaskQueue, ThreadPool, count_threads
 from slopewood.data.table import Table
-from slopewood.explain import branching, synthetic
-from slopewood.explain.coalitions import Coalitions
-from slopewood.explain.inputs import Inputs, new_result
-from slopewood.explain.plan import LANES, Plan, make_plan
-from slopewood.explain.sweep import scratch_size, sweep_rows
-from slopewood.explain.walks import TASK_ROWS, add_slopes, find_leaves
+from slopewood.explain import background as synthetic
+from slopewood.explain import derived_shap
+from slopewood.explain.derived_shap import Coalitions
+from slopewood.explain.explanation import Explanation
+from slopewood.explain.leaf_paths import TASK_ROWS, add_slopes, find_leaves
+from slopewood.explain.tree_shap import scratch_size, sweep_rows
+from slopewood.explain.tree_shap_plan import (
+    LANES,
+    Inputs,
+    ShapPlan,
+    check_size,
+    make_plan,
+    new_result,
+)
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
-from slopewood.spread import Board
-from slopewood.threads import Team, count_threads
 
 # Work is counted in visits of a row to a node, each about half a nanosecond.
 _WORK_PER_THREAD = 10**6
 _WORK_PER_CALL = 10**9  # returning to Python this often lets Ctrl-C through
 _WORK_PER_WALK = 40
 _CELLS_PER_CALL = 2**22
-_LEAST_BLOCK_ROWS = 4
+_MIN_BLOCK_ROWS = 4
 _TASKS_PER_THREAD = 4
 _BACKGROUND_ROWS = slice(1, None, 2)  # of the synthetic rows
-_ALONE = Team(1)  # has no helpers, so all callers can share it
+_ALONE = ThreadPool(1)  # has no helpers, so all callers can share it
 _KEPT: WeakKeyDictionary[Ensemble, "Explainer"] = WeakKeyDictionary()
 Sweep = Callable[[Floats, Floats, Floats], None]  # from rows' inputs, fills in values and pairs
 Runs = Iterator[tuple[slice, Floats]]
-Sweeper = Callable[[Plan, Floats], Sweep]  # from a plan and the background's inputs
+Sweeper = Callable[[ShapPlan, Floats], Sweep]  # from a plan and the background's inputs
 
 
-def _team(work: int, n_jobs: int | None) -> Team:
+def _thread_pool(work: int, n_jobs: int | None) -> ThreadPool:
     wanted = work // _WORK_PER_THREAD
-    return _ALONE if wanted < 2 else Team(min(wanted, count_threads(n_jobs)))
+    return _ALONE if wanted < 2 else ThreadPool(min(wanted, count_threads(n_jobs)))
 
 
 def _sweep_on(
-    team: Team, plan: Plan, others: Floats, n_players: int, n_pairs: int, task_rows: int
+    thread_pool: ThreadPool,
+    plan: ShapPlan,
+    others: Floats,
+    n_players: int,
+    n_pairs: int,
+    task_rows: int,
 ) -> Sweep:
-    scratch = np.zeros((team.size, scratch_size(plan, n_players, n_pairs)))
+    scratch = np.zeros((thread_pool.size, scratch_size(plan, n_players, n_pairs)))
 
     def sweep(cells: Floats, earned: Floats, pairs: Floats) -> None:
         n_tasks = -(-len(cells) // task_rows)
-        sweep_rows(team.board, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch)
+        sweep_rows(
+            thread_pool.queue, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch
+        )
 
     return sweep
 
@@ -62,9 +80,9 @@ def _interactions(earned: Floats, pairs: Floats) -> Floats:
     return matrix
 
 
-def _walk(board: Board, ensemble: Ensemble, cells: Floats, found: NDArray[np.int32]) -> None:
+def _walk(queue: TaskQueue, ensemble: Ensemble, cells: Floats, found: NDArray[np.int32]) -> None:
     parts = ensemble.nodes, ensemble.categories, ensemble.starts
-    find_leaves(board, -(-len(cells) // TASK_ROWS), *parts, as_matrix(cells), found)
+    find_leaves(queue, -(-len(cells) // TASK_ROWS), *parts, as_matrix(cells), found)
 
 
 class Explainer:
@@ -85,7 +103,7 @@ class Explainer:
         return explainer
 
     @cached_property
-    def _planned(self) -> tuple[Plan, Floats]:
+    def _planned(self) -> tuple[ShapPlan, Floats]:
         players = np.array([places[0] for places in self.inputs.places], np.int64)
         return make_plan(self.inputs.ensemble, players)
 
@@ -152,10 +170,10 @@ class Explainer:
         if sweeper:
             return sweeper(plan, others), inputs.chunks(table, max_rows)
         row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(others), 1)
-        team = stack.enter_context(_team(row_work * table.n_rows, n_jobs))
-        task_rows = LANES if table.n_rows >= _LEAST_BLOCK_ROWS else 1
-        sweep = _sweep_on(team, plan, others, len(inputs.sources), n_pairs, task_rows)
-        size = LANES * max(team.size, min(_WORK_PER_CALL // row_work, max_rows) // LANES)
+        thread_pool = stack.enter_context(_thread_pool(row_work * table.n_rows, n_jobs))
+        task_rows = LANES if table.n_rows >= _MIN_BLOCK_ROWS else 1
+        sweep = _sweep_on(thread_pool, plan, others, len(inputs.sources), n_pairs, task_rows)
+        size = LANES * max(thread_pool.size, min(_WORK_PER_CALL // row_work, max_rows) // LANES)
         return sweep, inputs.chunks(table, size)
 
     def _by_walk(
@@ -168,11 +186,14 @@ class Explainer:
         else:
             others = background.cells(sources)
             shares = np.broadcast_to(1 / len(others), (len(others), self.inputs.ensemble.n_trees))
-        n_tasks = -(-table.n_rows // branching.TASK_ROWS)
-        team = stack.enter_context(Team(max(1, min(n_tasks, count_threads(n_jobs)))))
-        cells, size = table.cells(sources), _TASKS_PER_THREAD * branching.TASK_ROWS * team.size
+        n_tasks = -(-table.n_rows // derived_shap.TASK_ROWS)
+        thread_pool = stack.enter_context(ThreadPool(max(1, min(n_tasks, count_threads(n_jobs)))))
+        cells, size = (
+            table.cells(sources),
+            _TASKS_PER_THREAD * derived_shap.TASK_ROWS * thread_pool.size,
+        )
         runs = (slice(start, start + size) for start in range(0, table.n_rows, size))
-        sweep = partial(self.coalitions.fill, team, others, shares)
+        sweep = partial(self.coalitions.fill, thread_pool, others, shares)
         return sweep, ((rows, cells[rows]) for rows in runs)
 
     def effects(self, n_jobs: int | None) -> Floats:
@@ -188,9 +209,9 @@ class Explainer:
         ensemble = self.inputs.ensemble
         has_splits = ~self._is_line
         found = np.zeros((table.n_rows, ensemble.n_trees), np.int32)
-        with _team(found.size * _WORK_PER_WALK, n_jobs) as team:
+        with _thread_pool(found.size * _WORK_PER_WALK, n_jobs) as thread_pool:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):
-                _walk(team.board, ensemble, cells, found[rows])
+                _walk(thread_pool.queue, ensemble, cells, found[rows])
         if has_splits.all():
             return found
         every = np.zeros((table.n_rows, len(has_splits)), np.int32)
@@ -207,11 +228,81 @@ class Explainer:
         if not len(ensemble.terms):
             return
         parts = ensemble.nodes, ensemble.terms, ensemble.starts
-        with _team(table.n_rows * ensemble.n_trees * _WORK_PER_WALK, n_jobs) as team:
+        with _thread_pool(table.n_rows * ensemble.n_trees * _WORK_PER_WALK, n_jobs) as thread_pool:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):
                 found = np.zeros((len(cells), ensemble.n_trees), np.int32)
                 slopes = np.zeros((len(cells), ensemble.n_outputs, cells.shape[1]))
-                _walk(team.board, ensemble, cells, found)
+                _walk(thread_pool.queue, ensemble, cells, found)
                 n_tasks = -(-len(cells) // TASK_ROWS)
-                add_slopes(team.board, n_tasks, *parts, as_matrix(cells), found, slopes)
+                add_slopes(thread_pool.queue, n_tasks, *parts, as_matrix(cells), found, slopes)
                 yield rows, slopes
+
+
+class Engine(NamedTuple):
+    """Where the trees are run: on some threads, or on a GPU."""
+
+    n_jobs: int | None
+    add_trees: Callable[[Ensemble, Floats, Table], None]
+    sweeper: Sweeper | None  # on a GPU
+
+
+def by_column(amounts: Floats, sources: Ints, n_columns: int, what: str) -> Floats:
+    """Amounts (rows, outputs, sources...) with a place for every column, and the outputs last."""
+    n_axes = amounts.ndim - 2
+    amounts = amounts[:, 0] if amounts.shape[1] == 1 else np.moveaxis(amounts, 1, -1)
+    if len(sources) == n_columns:
+        return amounts
+    result = new_result((len(amounts), *[n_columns] * n_axes, *amounts.shape[1 + n_axes :]), what)
+    places: Any = (slice(None), *np.ix_(*[sources] * n_axes))
+    result[places] = amounts
+    return result
+
+
+def _finite_mean(values: Floats) -> float:
+    counted = values[np.isfinite(values)]
+    return float(counted.mean()) if len(counted) else 0.0
+
+
+def explain(
+    model: Model,
+    table: Table,
+    start_margin: Floats | None,
+    background: Table | None,
+    wants_pairs: bool,
+    used_only: bool,
+    output_names: list[str],
+    engine: Engine,
+) -> Explanation:
+    """Explain a table's margins. The offset and the exposure are credited to their own columns."""
+    explainer = Explainer.of(model)
+    ensemble = model.ensemble
+    sources = explainer.inputs.sources
+    columns = sources.copy() if used_only else np.arange(model.schema.n_columns)
+    n_outputs = ensemble.n_outputs
+    check_size((table.n_rows, *[len(columns)] * (1 + wants_pairs), n_outputs), "an explanation")
+    values, pairs = explainer.shapley(table, background, wants_pairs, engine.n_jobs, engine.sweeper)
+    base = ensemble.starting_margins(table.n_rows, start_margin, None)
+    if background is None:
+        base += explainer.expected_sums[:, None]
+    else:
+        sums = np.zeros((n_outputs, background.n_rows))
+        engine.add_trees(ensemble, sums, background)
+        base += sums.mean(axis=1, keepdims=True)
+    usual = {} if background is None else background.offsets_by_column()
+    for index, offsets in table.offsets_by_column().items():
+        mean = _finite_mean(usual.get(index, np.zeros(1)))
+        place = np.searchsorted(sources, index)
+        base += mean
+        values[:, :, place] += offsets[:, None] - mean
+        if pairs is not None:
+            pairs[:, :, place, place] += offsets[:, None] - mean
+    return Explanation(
+        by_column(values, sources, len(columns), "values"),
+        base[0] if n_outputs == 1 else base.T,
+        None if pairs is None else by_column(pairs, sources, len(columns), "interactions"),
+        output_names,
+        columns,
+        table.cells(columns),
+        model.schema,
+        model.link,
+    )

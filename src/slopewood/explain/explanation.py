@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints
+from slopewood._runtime.arrays import Floats, Ints
+from slopewood.model.inspect import number_text, plain_value, value_text
 from slopewood.model.model import Link
-from slopewood.model.schema import Kind, Schema
-from slopewood.model.text import number_text, plain_value, value_text
+from slopewood.model.schema import ColumnKind, Schema
 
 _SHOWN_COLUMNS = 10
 ROW_FIELDS = ("values", "base", "interactions", "data")
@@ -70,7 +70,7 @@ class Explanation:
             if index in self.schema.encoded:
                 column = self.schema.column(index)
                 numbers, which = np.unique(data[:, place], return_inverse=True)
-                as_shown = plain_value if column.kind is Kind.NUMBERS else value_text
+                as_shown = plain_value if column.kind is ColumnKind.NUMBERS else value_text
                 shown[:, place] = np.array([as_shown(column, x) for x in numbers], object)[which]
                 data[:, place] += column.origin
         return shap.Explanation(

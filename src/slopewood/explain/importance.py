@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood.errors import ParameterError
+from slopewood.explain.background import N_ROWS, shuffled
 from slopewood.explain.explainer import Explainer
-from slopewood.explain.inputs import Inputs
-from slopewood.explain.synthetic import N_ROWS, shuffled
+from slopewood.explain.tree_shap_plan import Inputs
 from slopewood.model.model import Model
-from slopewood.model.profile import N_DECILES, Profile
+from slopewood.model.schema import N_DECILES, Profile
 
 KINDS = ("effect", "gain", "cover", "count")
 _SWAPPED_ROWS = 4

@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
-from slopewood.data.derived import divisor
+from slopewood._runtime.arrays import Array, Floats
 from slopewood.data.table import Table
+from slopewood.data.transforms import divisor
 from slopewood.explain.explainer import Explainer
-from slopewood.explain.inputs import new_result
+from slopewood.explain.tree_shap_plan import new_result
 from slopewood.model.model import Model
-from slopewood.model.schema import Derived, Operation
+from slopewood.model.schema import DerivedFeature, Operation
 from slopewood.predict.predictor import Predictor
 
 
-def _partials(derived: Derived, columns: list[Floats]) -> list[Floats | float]:
+def _partials(derived: DerivedFeature, columns: list[Floats]) -> list[Floats | float]:
     """A derived column's derivative by each source. Lookups and whole days have none."""
     match derived.operation:
         case Operation.DIFFERENCE:
@@ -34,7 +34,7 @@ def _partials(derived: Derived, columns: list[Floats]) -> list[Floats | float]:
     return [0.0] * len(columns)
 
 
-def _chain(derived: Derived, cells: Floats, slopes: Floats) -> Iterator[Floats]:
+def _chain(derived: DerivedFeature, cells: Floats, slopes: Floats) -> Iterator[Floats]:
     """What a derived column's slopes (rows, outputs) add to each of its sources'."""
     with np.errstate(all="ignore"):
         partials = _partials(derived, list(cells.T[:, :, None]))

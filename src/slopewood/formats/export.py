@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
 from slopewood.data.table import Table
 from slopewood.errors import DataError, ModelFileError, ParameterError
 from slopewood.formats.inputs import Outputs, cannot_hold, class_labels
 from slopewood.formats.names import FORMATS, SUFFIXES
-from slopewood.losses.links import apply_link
+from slopewood.losses.base import apply_link
 from slopewood.model.model import Link, Model
-from slopewood.predict.flat import with_merged_lines
+from slopewood.predict.reference import with_merged_lines
 
 TOLERANCE = 1e-5  # of the margins' spread
 _ROUNDING = 1e-13  # of a margin: what float64 may lose in a long sum
@@ -52,13 +52,13 @@ def convert(model: Model, format: str, suffix: str, connection: str | None) -> E
     model = replace(model, ensemble=with_merged_lines(model.ensemble))
     has_predictions = model.distribution is None  # else its margins are the parameters
     if format == "xgboost":
-        from slopewood.formats.peers import xgboost_writer
+        from slopewood.formats.xgboost import writer as xgboost
 
-        return Exported(xgboost_writer.to_bytes(model, suffix == ".ubj"), xgboost_writer.run)
+        return Exported(xgboost.to_bytes(model, suffix == ".ubj"), xgboost.run)
     if format == "lightgbm":
-        from slopewood.formats.peers import lightgbm_writer
+        from slopewood.formats.lightgbm import writer as lightgbm
 
-        return Exported(lightgbm_writer.to_bytes(model), lightgbm_writer.run)
+        return Exported(lightgbm.to_bytes(model), lightgbm.run)
     if format == "onnx":
         if not find_spec("onnx"):
             raise ModuleNotFoundError("ONNX needs the extra: pip install '.[onnx]'", name="onnx")
@@ -66,9 +66,10 @@ def convert(model: Model, format: str, suffix: str, connection: str | None) -> E
 
         return Exported(onnx.to_bytes(model, has_predictions), onnx.run)
     if format == "c":
-        from slopewood.formats.c import run, source
+        from slopewood.formats import c
+        from slopewood.formats import c as run
 
-        return Exported(source.to_bytes(model, has_predictions), run.run)
+        return Exported(c.to_bytes(model, has_predictions), run.run)
     from slopewood.formats.sql import dialects, query
     from slopewood.formats.sql.run import run_query
 

@@ -6,17 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array
+from slopewood._runtime.arrays import Array
+from slopewood.data.readers import ColumnValues
 from slopewood.data.table import Table
-from slopewood.data.values import Values
 from slopewood.errors import ModelFileError
 from slopewood.model.model import Model
-from slopewood.model.schema import Kind, Label, Schema
-from slopewood.predict.flat import tree_columns
+from slopewood.model.schema import ColumnKind, Label, Schema
+from slopewood.predict.reference import tree_columns
 
 NO_WHOLE = -(2**63)  # a missing whole number or time; it is NumPy's NaT
 MICROSECONDS = 10**6
-_TIMES = (Kind.DATES, Kind.ZONED_DATES, Kind.DURATIONS)
+_TIMES = (ColumnKind.DATES, ColumnKind.ZONED_DATES, ColumnKind.DURATIONS)
 
 
 class Cell(Enum):
@@ -48,7 +48,7 @@ def cell_of(schema: Schema, index: int) -> Cell:
     if column.kind in _TIMES:
         return Cell.TIME
     texts = [isinstance(label, str) for label in column.categories]
-    if column.kind is Kind.CATEGORIES and column.is_text and all(texts):
+    if column.kind is ColumnKind.CATEGORIES and column.is_text and all(texts):
         return Cell.TEXT
     if any(texts):
         raise cannot_hold(
@@ -90,9 +90,9 @@ def raw_columns(table: Table, indices: list[int]) -> Iterator[Array]:
     for index in indices:
         cell = cell_of(table.schema, index)
         column = table.schema.column(index)
-        if cell is Cell.NUMBER and column.kind is not Kind.CATEGORIES:
+        if cell is Cell.NUMBER and column.kind is not ColumnKind.CATEGORIES:
             yield table.column(index).astype(np.float64)
-        elif column.kind is Kind.CATEGORIES and not column.categories:
+        elif column.kind is ColumnKind.CATEGORIES and not column.categories:
             # Such a column takes values of any type, and only their presence counts.
             unseen, missing = ("unseen", None) if cell is Cell.TEXT else (0.0, np.nan)
             yield np.array([missing, unseen])[table.present(index).astype(int)]
@@ -100,10 +100,10 @@ def raw_columns(table: Table, indices: list[int]) -> Iterator[Array]:
             yield _raw_column(table.values(index), cell)
 
 
-def _raw_column(values: Values, cell: Cell) -> Array:
+def _raw_column(values: ColumnValues, cell: Cell) -> Array:
     present = values.present()
     data = values.data[present]
-    if values.kind is Kind.CATEGORIES:
+    if values.kind is ColumnKind.CATEGORIES:
         data = np.array(values.labels, object)[data]
     if cell is Cell.TEXT:
         column = np.full(len(present), None, object)

@@ -8,18 +8,34 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from slopewood.arrays import Array
+from slopewood._runtime.arrays import Array
 from slopewood.errors import ModelFileError
-from slopewood.model.calibration import Band, Calibration, Width
 from slopewood.model.ensemble import NODE, TERM, Ensemble
-from slopewood.model.model import Link, Model, check_model, require
-from slopewood.model.profile import N_DECILES, SPAN, Profile
-from slopewood.model.schema import ZEROS, Column, Derived, Kind, Operation, Schema
+from slopewood.model.model import (
+    Calibration,
+    ConformalScores,
+    IntervalScale,
+    Link,
+    Model,
+    check_model,
+    require,
+)
+from slopewood.model.schema import (
+    N_DECILES,
+    SPAN,
+    ZEROS,
+    Column,
+    ColumnKind,
+    DerivedFeature,
+    Operation,
+    Profile,
+    Schema,
+)
 
 MAGIC = b"\x89SLOPE\r\n"
 VERSION = 2
-MOST_BYTES = 2**32
-MOST_HEADER_BYTES = 2**28
+MAX_BYTES = 2**32
+MAX_HEADER_BYTES = 2**28
 _PREFIX = struct.Struct("<8sIIQQ")  # magic, version, CRC-32 of the rest, header size, body size
 _LABEL_TYPES = (str, int, float, bool)
 _PARTS = {
@@ -62,7 +78,7 @@ def _describe_classes(classes: Array) -> dict[str, Any]:
     return {"dtype": "O" if kind == "T" else classes.dtype.str, "labels": labels}
 
 
-def _band_arrays(band: Band) -> dict[str, Array]:
+def _band_arrays(band: ConformalScores) -> dict[str, Array]:
     owners = (band, _BAND_PARTS), (band.width, _WIDTH_PARTS), (band.width.trees, _PARTS)
     return {name: getattr(owner, name) for owner, parts in owners for name in parts}
 
@@ -100,7 +116,7 @@ def _describe_schema(schema: Schema) -> dict[str, Any]:
             ]
             for d in schema.derived
         ],
-        "unsplit": sorted(schema.unsplit),
+        "unsplit": sorted(schema.unused_columns),
         "offset": schema.offset,
         "exposure": schema.exposure,
         "needs_dense": schema.needs_dense,
@@ -138,10 +154,10 @@ def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
 
 
 def _check_sizes(header_size: int, body_size: int) -> None:
-    if header_size > MOST_HEADER_BYTES or body_size > MOST_BYTES:
+    if header_size > MAX_HEADER_BYTES or body_size > MAX_BYTES:
         raise ModelFileError(
-            f"the model is over the limit of {MOST_BYTES >> 30} GiB of trees and "
-            f"{MOST_HEADER_BYTES >> 20} MiB of names."
+            f"the model is over the limit of {MAX_BYTES >> 30} GiB of trees and "
+            f"{MAX_HEADER_BYTES >> 20} MiB of names."
         )
 
 
@@ -218,19 +234,21 @@ def _read_arrays(
     return arrays, offset
 
 
-def _parse_bands(listed: Any, body: bytes, offset: int) -> tuple[Band, ...]:
+def _parse_bands(listed: Any, body: bytes, offset: int) -> tuple[ConformalScores, ...]:
     bands = []
     for sizes in listed:
         arrays, offset = _read_arrays(_BAND_PARTS | _WIDTH_PARTS | _PARTS, sizes, body, offset)
         scores = [arrays.pop(name) for name in _BAND_PARTS]
         curves = {name: arrays.pop(name) for name in _WIDTH_PARTS}
-        bands.append(Band(scores[0], scores[1], Width(trees=Ensemble(**arrays), **curves)))
+        bands.append(
+            ConformalScores(scores[0], scores[1], IntervalScale(trees=Ensemble(**arrays), **curves))
+        )
     require(offset == len(body), "bad sizes")
     return tuple(bands)
 
 
 def _calibration(
-    ensemble: Ensemble, bands: tuple[Band, ...], description: dict[str, Any]
+    ensemble: Ensemble, bands: tuple[ConformalScores, ...], description: dict[str, Any]
 ) -> Calibration:
     """The usual bands come first, and then as many for each column's new categories."""
     columns = description["new_category_bands"]
@@ -279,7 +297,7 @@ def _parse_labels(labels: Any) -> tuple[Any, ...]:
     return tuple(labels)
 
 
-def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ...]:
+def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[DerivedFeature, ...]:
     derived = []
     start = 0
     for operation, sources, size, default, statistic, floor, is_absolute, low, high in listed:
@@ -288,7 +306,7 @@ def _parse_derived(listed: Any, keys: Array, values: Array) -> tuple[Derived, ..
         require([*counts, *floats, type(is_absolute) is bool], "a bad derived column")
         table = keys[start : start + size], values[start : start + size]
         constants: Any = default, statistic, floor or -np.inf, is_absolute, (low, high)
-        derived.append(Derived(Operation[operation], tuple(sources), *table, *constants))
+        derived.append(DerivedFeature(Operation[operation], tuple(sources), *table, *constants))
         start += size
     require(start == len(keys), "a bad derived column")
     return tuple(derived)
@@ -303,10 +321,10 @@ def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Sche
     encoded = {}
     for index, kind, origin, categories, is_text in description["encoded"]:
         require(_is_count(index, n_columns - 1) and _is_count(abs(origin), 2**64), "a bad column")
-        encoded[index] = Column(Kind[kind], _parse_labels(categories), origin, bool(is_text))
-    unsplit = frozenset(description["unsplit"])
+        encoded[index] = Column(ColumnKind[kind], _parse_labels(categories), origin, bool(is_text))
+    unused_columns = frozenset(description["unsplit"])
     roles = {role: description[role] for role in ("offset", "exposure")}
-    listed = [*unsplit, *(index for index in roles.values() if index is not None)]
+    listed = [*unused_columns, *(index for index in roles.values() if index is not None)]
     require(all(_is_count(index, n_columns - 1) for index in listed), "a bad column")
     profile = Profile(arrays["spans"], arrays["deciles"].reshape(-1, N_DECILES))
     return Schema(
@@ -314,7 +332,7 @@ def _parse_schema(description: dict[str, Any], arrays: dict[str, Array]) -> Sche
         names,
         encoded,
         _parse_derived(description["derived"], arrays["keys"], arrays["values"]),
-        unsplit,
+        unused_columns,
         **roles,
         profile=profile if len(profile.spans) else None,
         needs_dense=description["needs_dense"],
@@ -327,7 +345,7 @@ def _parse_classes(code: str, labels: Any) -> Array:
     require(is_plain, "bad labels")
     dtype = np.dtype(code)
     labels = _parse_labels(labels)
-    require(dtype.itemsize * len(labels) <= MOST_HEADER_BYTES, "bad labels")
+    require(dtype.itemsize * len(labels) <= MAX_HEADER_BYTES, "bad labels")
     if dtype.kind == "S":
         labels = tuple(label.encode("latin-1") for label in labels)
     return np.array(labels, dtype)

@@ -1,4 +1,7 @@
-"""What the boosting loop needs from a loss."""
+"""What the boosting loop needs from a loss.
+
+From margins to predictions.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -6,53 +9,148 @@ from typing import ClassVar
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood._runtime.jit import inline_jit, kernel
+from slopewood._runtime.parallel import TaskQueue
+from slopewood._runtime.simd import reinterpret
 from slopewood.errors import DataError
-from slopewood.losses.links import apply_link
 from slopewood.model.model import Link
-from slopewood.shards import WHOLE, Shard
-from slopewood.spread import Board
+
+
+@inline_jit
+def exp(x: float) -> float:
+    """exp to about 1e-14 as a polynomial: it vectorises, and gives the same bits everywhere."""
+    x = min(max(x, -700.0), 700.0)
+    shifted = x * 1.4426950408889634 + 1.5 * 2.0**52  # the low bits now hold round(x / ln 2)
+    twos = shifted - 1.5 * 2.0**52
+    r = x - twos * 0.6931471803691238 - twos * 1.9082149292705877e-10
+    r2 = r * r
+    r4 = r2 * r2
+    low = (1.0 + r) + r2 * (1 / 2 + r * (1 / 6))
+    middle = (1 / 24 + r * (1 / 120)) + r2 * (1 / 720 + r * (1 / 5040))
+    high = (1 / 40320 + r * (1 / 362880)) + r2 * (1 / 3628800 + r * (1 / 39916800))
+    power: float = reinterpret((reinterpret(shifted) + 1023) << 52)
+    return (low + r4 * (middle + r4 * high)) * power
+
+
+@inline_jit
+def sigmoid(margin: float) -> float:
+    """The probability that a margin stands for."""
+    return 1.0 / (1.0 + exp(-margin))
+
+
+@kernel
+def softmax(margin: Floats, start: int, stop: int, chances: Floats) -> None:
+    """Probabilities for a range of rows of `margin`, into the first columns of `chances`.
+
+    Both have a row for each class; `chances` has one more, which is used as scratch.
+    """
+    n_classes = len(margin)
+    n_rows = stop - start
+    work = chances[n_classes]
+    for i in range(n_rows):
+        work[i] = -np.inf
+    for k in range(n_classes):
+        own = margin[k, start:stop]
+        for i in range(n_rows):
+            work[i] = max(work[i], own[i])
+    for k in range(n_classes):
+        own, out = margin[k, start:stop], chances[k]
+        for i in range(n_rows):
+            out[i] = exp(own[i] - work[i])
+    for k in range(n_classes):
+        out = chances[k]
+        for i in range(n_rows):
+            work[i] = out[i] + (work[i] if k else 0.0)
+    for k in range(n_classes):
+        out = chances[k]
+        for i in range(n_rows):
+            out[i] /= work[i]
+
+
+@kernel
+def _sigmoids(margin: Floats, chances: Floats) -> None:
+    for i in range(len(margin)):
+        chances[i] = sigmoid(margin[i])
+
+
+@kernel
+def _both_chances(margin: Floats, chances: Floats) -> None:
+    for i in range(len(margin)):
+        chances[2 * i] = sigmoid(-margin[i])
+        chances[2 * i + 1] = sigmoid(margin[i])
+
+
+def binary_probabilities(margin: Floats) -> Floats:
+    """The probabilities (rows, 2) of two classes, from the second one's margins."""
+    chances = np.empty(2 * len(margin))
+    _both_chances(margin, chances)
+    return chances.reshape(-1, 2)
+
+
+def apply_link(link: Link, n_levels: int, margin: Floats) -> Floats:
+    """Predictions from margins, both (outputs, rows). A target's levels come out in order."""
+    n_outputs, n_rows = margin.shape
+    if n_levels > 1:
+        margin = np.sort(margin.reshape(n_outputs // n_levels, n_levels, n_rows), axis=1)
+        margin = margin.reshape(n_outputs, n_rows)
+    if link is Link.IDENTITY:
+        return margin
+    if link is Link.LOG:
+        return np.exp(margin)
+    if link is Link.LOG_1P:
+        return np.expm1(margin)
+    chances = np.empty((n_outputs + (link is Link.SOFTMAX), n_rows))
+    if link is Link.SOFTMAX:
+        softmax(margin, 0, n_rows, chances)
+    else:
+        _sigmoids(margin.ravel(), chances.ravel())
+    return chances[:n_outputs]
+
 
 SMALLEST_HESS = 1e-16
 # Fills (outputs, 2 * rows) with unweighted gradients and Hessians, from a round's key and margins.
-Filler = Callable[[int, Floats, Floats], None]
+GradientFunction = Callable[[int, Floats, Floats], None]
 Derivatives = Callable[..., tuple[float, float]]
 
 
 @dataclass(frozen=True)
-class Truth:
+class Labels:
     """What is known about each row."""
 
     y: Floats  # (targets, rows)
     weight: Floats | None = None
     group: Ints | None = None  # numbered from 0
-    shard: Shard = WHOLE
+    comm: Communicator = LOCAL
 
     def __len__(self) -> int:
         return self.y.shape[1]
 
-    def take(self, rows: Array) -> "Truth":
+    def take(self, rows: Array) -> "Labels":
         """Some of the rows."""
         weight = None if self.weight is None else self.weight[rows]
         group = None if self.group is None else self.group[rows]
-        return Truth(np.ascontiguousarray(self.y[:, rows]), weight, group, self.shard.take(rows))
+        return Labels(np.ascontiguousarray(self.y[:, rows]), weight, group, self.comm.take(rows))
 
-    def gathered(self) -> "Truth":
+    def gathered(self) -> "Labels":
         """The rows of all shards, in the order of `shard.joined`."""
-        if (shard := self.shard).is_whole:
+        if (comm := self.comm).is_local:
             return self
-        weight = None if self.weight is None else shard.joined(self.weight)
-        group = None if self.group is None else shard.joined(shard.first_numbers(self.group))
-        return Truth(shard.joined(self.y), weight, group)
+        weight = None if self.weight is None else comm.allgather_arrays(self.weight)
+        group = (
+            None if self.group is None else comm.allgather_arrays(comm.first_numbers(self.group))
+        )
+        return Labels(comm.allgather_arrays(self.y), weight, group)
 
     @property
     def n_counted(self) -> int:
         """Rows of positive weight, in all shards."""
-        return self.shard.sum(
+        return self.comm.allreduce_sum(
             len(self) if self.weight is None else int(np.count_nonzero(self.weight))
         )
 
-    def without(self, rows: Array) -> "Truth":
+    def without(self, rows: Array) -> "Labels":
         """The same rows, with a weight of 0 for some."""
         weight = np.ones(len(self)) if self.weight is None else self.weight.copy()
         weight[rows] = 0.0
@@ -61,10 +159,10 @@ class Truth:
     def mean(self, values: Array) -> Floats:
         """The weighted mean over the last axis, and over all shards."""
         if self.weight is None:
-            total, mass = self.shard.sums(values.sum(axis=-1), values.shape[-1])
+            total, mass = self.comm.allreduce_sums(values.sum(axis=-1), values.shape[-1])
         else:
             weighted = np.where(self.weight > 0, values, 0.0) * self.weight
-            total, mass = self.shard.sums(weighted.sum(axis=-1), self.weight.sum())
+            total, mass = self.comm.allreduce_sums(weighted.sum(axis=-1), self.weight.sum())
         return total / mass
 
 
@@ -97,12 +195,12 @@ class Loss:
         return self.n_targets * self.n_levels
 
     @property
-    def has_unit(self) -> bool:
+    def is_in_target_units(self) -> bool:
         """Whether margins are in the target's unit."""
         return False
 
     @property
-    def n_statistics(self) -> int:
+    def n_encodings(self) -> int:
         """Rows of `signal`."""
         return self.n_targets
 
@@ -111,22 +209,22 @@ class Loss:
         """By output, the quantile of a leaf's residuals that replaces its Newton step."""
         return None
 
-    def strata(self, truth: Truth) -> Array:
+    def strata(self, labels: Labels) -> Array:
         """Small integers, by row, that a holdout should keep in proportion."""
-        return np.zeros(len(truth))
+        return np.zeros(len(labels))
 
-    def check(self, truth: Truth) -> None:
+    def check(self, labels: Labels) -> None:
         """Refuse a target that the loss has no meaning for."""
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         """The best constant for each output, to add to the rows' offsets."""
         return np.zeros(self.n_outputs)
 
-    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
         """Values (statistics, rows) to average by category, and each row's mass if not 1."""
-        return truth.y, None
+        return labels.y, None
 
-    def filler(self, board: Board, truth: Truth) -> Filler:
+    def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
         """The function that computes these rows' derivatives."""
         raise NotImplementedError
 
@@ -134,13 +232,13 @@ class Loss:
         """Predictions from margins, both (outputs, rows)."""
         return apply_link(self.link, self.n_levels, margin)
 
-    def require(self, holds: Array, truth: Truth, what: str) -> None:
+    def require(self, holds: Array, labels: Labels, what: str) -> None:
         """Refuse the first target for which `holds` is false."""
         if not holds.all():
             target, row = np.argwhere(~holds)[0]
             raise DataError(
                 f"with {self.chosen_by}={self.name!r}, y must be {what}, but row {row} is "
-                f"{truth.y[target, row]}."
+                f"{labels.y[target, row]}."
             )
 
 
@@ -152,14 +250,14 @@ class Pointwise(Loss):
     """
 
     derivatives: ClassVar[Derivatives]
-    counts_rows: ClassVar[bool] = False  # whether every Hessian is 1
+    has_unit_hessian: ClassVar[bool] = False  # whether every Hessian is 1
     # Whether the second setting is the residuals' scale, which a back end renews each round.
     is_smoothed: ClassVar[bool] = False
 
-    def targets(self, truth: Truth) -> Floats:
+    def targets(self, labels: Labels) -> Floats:
         """The rule's first argument, as (targets, rows)."""
-        return truth.y
+        return labels.y
 
-    def settings(self, truth: Truth) -> Floats:
+    def settings(self, labels: Labels) -> Floats:
         """The rule's last two arguments, as (outputs, 2)."""
         return np.zeros((self.n_outputs, 2))

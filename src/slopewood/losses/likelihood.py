@@ -1,22 +1,173 @@
-"""Losses with one output for each parameter of a distribution. Margins are (parameters, rows)."""
+"""Losses with one output for each parameter of a distribution. Margins are (parameters, rows).
+
+Gradients of negative log likelihoods, with Fisher's information as their curvature.
+
+Each family's margins make that matrix diagonal (Duan et al., 2020, for the idea). A rule takes a
+row's target, three margins and `Units`, and gives a gradient and a curvature for each margin.
+
+The likelihood weighs a centre's rows by their inverse variance, so that rows which are already
+fitted well take over. The rules use the square root of that (Seitzer et al., 2022): the optimum is
+the same, and on seven real tables the held-out likelihood was better.
+"""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import cache
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import scipy  # which imports its slow `stats` only on first use
 from scipy import special
 
-from slopewood.arrays import Array, Floats, read_only
+from slopewood._runtime.arrays import Array, Floats, read_only
+from slopewood._runtime.jit import inline_jit, specialise
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, parallel
 from slopewood.errors import DataError
-from slopewood.losses import fisher
-from slopewood.losses.base import Filler, Loss, Truth
+from slopewood.losses.base import SMALLEST_HESS, GradientFunction, Labels, Loss, exp
 from slopewood.losses.regression import Squared, quantile_of, typical_deviations
 from slopewood.model.model import Link
-from slopewood.spread import Board
-from slopewood.threads import SOLO
+
+Pair = tuple[float, float]
+Pairs = tuple[Pair, Pair, Pair]
+TASK_ROWS = 4096
+MIN_VARIANCE = 1e-12  # of the target's own; a likelihood without a floor has no maximum on ties
+MAX_LOG_COUNT = 14.0  # beyond this, a dispersion or a number of degrees of freedom is infinite
+_MAX_STEP = 2.0
+_UNUSED = (0.0, 0.0)
+
+
+class Units(NamedTuple):
+    """What frees a location's derivatives from the target's unit."""
+
+    typical_scale: float  # or shape. Such a row has a curvature of 1, as the penalties expect
+    min_scale: float
+
+
+@inline_jit
+def _digamma_gaps(x: float) -> Pair:
+    """ψ(x) − ln x and ψ′(x) − 1/x, which keep their digits when x is large."""
+    first = second = 0.0
+    far = x
+    if x < 6.0:
+        for _ in range(6):
+            first -= 1.0 / far
+            second += 1.0 / (far * far)
+            far += 1.0
+        first += math.log(far / x)
+        second += 1.0 / far - 1.0 / x
+    square = 1.0 / (far * far)
+    first -= 0.5 / far + square * (1 / 12 - square * (1 / 120 - square * (1 / 252 - square / 240)))
+    second += square * (0.5 + (1 / 6 - square * (1 / 30 - square * (1 / 42 - square / 30))) / far)
+    return first, second
+
+
+@inline_jit
+def _bounded(grad: float, information: float) -> Pair:
+    """On a logarithmic scale, an outlier's full step would overshoot."""
+    return grad, max(information, abs(grad) / _MAX_STEP, SMALLEST_HESS)
+
+
+@inline_jit
+def _capped(grad: float, information: float, margin: float) -> Pair:
+    return _bounded(0.0 if margin > MAX_LOG_COUNT and grad < 0 else grad, information)
+
+
+@inline_jit
+def normal(y: float, mean: float, log_scale: float, _: float, units: Units) -> Pairs:
+    """By the mean and the logarithm of the standard deviation."""
+    sharpness = exp(-log_scale)
+    square = ((y - mean) * sharpness) ** 2 + (units.min_scale * sharpness) ** 2
+    weight = units.typical_scale * sharpness
+    return (weight * (mean - y), weight), _bounded(1.0 - square, 2.0), _UNUSED
+
+
+@inline_jit
+def student(y: float, centre: float, log_width: float, log_excess: float, units: Units) -> Pairs:
+    """By the centre, ln(σ (ν + 1) / ν) and ln(ν − 1)."""
+    excess = exp(min(log_excess, MAX_LOG_COUNT))
+    df = 1.0 + excess
+    sharpness = exp(-log_width) * (df + 1.0) / df
+    square = ((y - centre) * sharpness) ** 2 + (units.min_scale * sharpness) ** 2
+    trust = (df + 1.0) / (df + square)
+    weight = units.typical_scale * sharpness
+    by_width = 1.0 - trust * square
+    low, low_slope = _digamma_gaps(0.5 * df)
+    high, high_slope = _digamma_gaps(0.5 * df + 0.5)
+    by_df = low - high + math.log1p((square - 1.0) / (df + 1.0)) + by_width / df
+    information = (
+        0.25 * (low_slope - high_slope)
+        - 1.0 / (df * (df + 1.0) * (df + 3.0))
+        - 2.0 / (df * (df + 1.0) ** 2 * (df + 3.0))
+    )
+    by_excess = excess * (by_width / (df * (df + 1.0)) + 0.5 * by_df)
+    return (
+        (weight * trust * (centre - y), weight * (df + 1.0) / (df + 3.0)),
+        _bounded(by_width, 2.0 * df / (df + 3.0)),
+        _capped(by_excess, excess * excess * information, log_excess),
+    )
+
+
+@inline_jit
+def gamma(y: float, log_mean: float, log_shape: float, _: float, units: Units) -> Pairs:
+    """By the logarithms of the mean and the shape."""
+    ratio = y * exp(-log_mean)
+    shape = exp(log_shape)
+    gap, gap_slope = _digamma_gaps(shape)
+    by_shape = shape * (gap + ratio - 1.0 - math.log(ratio) + MIN_VARIANCE)
+    weight = math.sqrt(shape / units.typical_scale)
+    return (
+        _bounded(weight * (1.0 - ratio), weight),
+        _bounded(by_shape, shape**2 * gap_slope),
+        _UNUSED,
+    )
+
+
+@inline_jit
+def poisson(y: float, log_mean: float, _: float, __: float, ___: Units) -> Pairs:
+    """By the logarithm of the mean."""
+    mean = exp(log_mean)
+    return _bounded(mean - y, mean), _UNUSED, _UNUSED
+
+
+@inline_jit
+def negative_binomial(y: float, log_mean: float, log_size: float, _: float, __: Units) -> Pairs:
+    """By the logarithms of the mean and the size r, where the variance is mean + mean² / r."""
+    mean = exp(log_mean)
+    size = exp(min(log_size, MAX_LOG_COUNT))
+    share = mean / (mean + size)
+    surplus = (y - mean) / (mean + size)
+    gap, gap_slope = _digamma_gaps(size)
+    log_ratio = math.log1p(surplus) if surplus > -0.5 else math.log((y + size) / (mean + size))
+    by_size = size * (gap - _digamma_gaps(y + size)[0] - log_ratio + surplus)
+    # The information is an endless series. This follows it for large means and for large sizes,
+    # and roughly in between; a curvature only sets the pace.
+    information = (share * size) ** 2 * gap_slope * (size + share**4) / (size + 1.0)
+    return _bounded(-size * surplus, size * share), _capped(by_size, information, log_size), _UNUSED
+
+
+_derivatives: Any = None  # both are bound anew in each copy of `_fill`
+_N_OUTPUTS = 0
+
+
+def _fill(task: int, member: int, y: Floats, margin: Floats, units: Units, pairs: Floats) -> None:
+    start = task * TASK_ROWS
+    second = min(1, _N_OUTPUTS - 1)
+    own = y[start : start + TASK_ROWS]
+    margins = margin[0, start:], margin[second, start:], margin[_N_OUTPUTS - 1, start:]
+    out = pairs[0, 2 * start :], pairs[second, 2 * start :], pairs[_N_OUTPUTS - 1, 2 * start :]
+    for i in range(len(own)):
+        found = _derivatives(own[i], margins[0][i], margins[1][i], margins[2][i], units)
+        for k in range(_N_OUTPUTS):
+            out[k][2 * i], out[k][2 * i + 1] = found[k]
+
+
+@cache
+def fill_kernel(derivatives: Callable[..., Pairs], n_outputs: int) -> Callable[..., None]:
+    """The loop over rows for one of the rules above."""
+    bindings = {"_derivatives": derivatives, "_N_OUTPUTS": n_outputs}
+    return parallel(specialise(_fill, derivatives.__name__, derivatives, **bindings))
+
 
 _LOG_ROOT_TAU = 0.5 * math.log(2 * math.pi)
 _SCORING_STEPS = 30
@@ -27,11 +178,11 @@ def _positive(margin: Floats, most: float = 700.0) -> Floats:
     return np.exp(margin.clip(-700.0, most))
 
 
-def _deviation(values: Floats, truth: Truth) -> float:
+def _deviation(values: Floats, labels: Labels) -> float:
     """The standard deviation, or the size of a constant. No square leaves float64's range."""
-    size = float(truth.mean(np.abs(values))) or 1.0
+    size = float(labels.mean(np.abs(values))) or 1.0
     ratios = values / size
-    return size * (math.sqrt(truth.mean((ratios - truth.mean(ratios)) ** 2)) or 1.0)
+    return size * (math.sqrt(labels.mean((ratios - labels.mean(ratios)) ** 2)) or 1.0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +190,7 @@ class Likelihood(Loss):
     """The negative log likelihood. The first margin sets the centre, and the rest the spread."""
 
     chosen_by = "distribution"
-    derivatives: ClassVar[Callable[..., fisher.Pairs]]
+    derivatives: ClassVar[Callable[..., Pairs]]
     n_parameters: ClassVar[int] = 2
     is_discrete: ClassVar[bool] = False
     widening: ClassVar[int] = 1  # the way in which the second margin makes the spread wider
@@ -68,34 +219,34 @@ class Likelihood(Loss):
         """The continuous ranked probability score (Jordan, Krüger and Lerch, 2019)."""
         raise NotImplementedError
 
-    def _guess(self, truth: Truth, offset: Floats | None) -> list[float]:
+    def _guess(self, labels: Labels, offset: Floats | None) -> list[float]:
         raise NotImplementedError
 
-    def _targets(self, truth: Truth) -> Floats:
-        return truth.y[0]
+    def _targets(self, labels: Labels) -> Floats:
+        return labels.y[0]
 
     def predictions(self, margin: Floats) -> Floats:
         """The means, as (1, rows)."""
         return _positive(margin[:1]) if self.link is Link.LOG else margin[:1]
 
-    def filler(self, board: Board, truth: Truth) -> Filler:
-        run = fisher.fill_kernel(type(self).derivatives, self.n_outputs)
-        y = read_only(np.ascontiguousarray(self._targets(truth)))
-        least_scale = math.sqrt(fisher.LEAST_VARIANCE) * _deviation(y, truth)
-        shares = np.ones(len(y)) if truth.weight is None else truth.weight
+    def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
+        run = fill_kernel(type(self).derivatives, self.n_outputs)
+        y = read_only(np.ascontiguousarray(self._targets(labels)))
+        min_scale = math.sqrt(MIN_VARIANCE) * _deviation(y, labels)
+        shares = np.ones(len(y)) if labels.weight is None else labels.weight
         shares = shares / shares.sum()
 
         def fill(_: int, margin: Floats, pairs: Floats) -> None:
             spread = margin[min(1, len(margin) - 1), : len(y)]
-            units = fisher.Units(math.exp(np.einsum("i,i", spread, shares)), least_scale)
-            run(board, -(-len(y) // fisher.TASK_ROWS), y, margin, units, pairs)
+            units = Units(math.exp(np.einsum("i,i", spread, shares)), min_scale)
+            run(queue, -(-len(y) // TASK_ROWS), y, margin, units, pairs)
 
         return fill
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        guess = np.array(self._guess(truth, offset))
-        margin = guess[:, None] + (np.zeros(len(truth)) if offset is None else offset)
-        return guess + Rescaler(self, truth, moves_centre=True, tolerance=1e-6)(margin)
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        guess = np.array(self._guess(labels, offset))
+        margin = guess[:, None] + (np.zeros(len(labels)) if offset is None else offset)
+        return guess + Rescaler(self, labels, moves_centre=True, tolerance=1e-6)(margin)
 
 
 class Rescaler:
@@ -105,11 +256,11 @@ class Rescaler:
     """
 
     def __init__(
-        self, loss: Likelihood, truth: Truth, moves_centre: bool = False, tolerance: float = 0.03
+        self, loss: Likelihood, labels: Labels, moves_centre: bool = False, tolerance: float = 0.03
     ) -> None:
-        self._fill = loss.filler(SOLO, truth)
-        self._weight = np.ones(len(truth)) if truth.weight is None else truth.weight
-        self._pairs = np.empty((loss.n_outputs, 2 * len(truth)))
+        self._fill = loss.gradient_function(SERIAL_QUEUE, labels)
+        self._weight = np.ones(len(labels)) if labels.weight is None else labels.weight
+        self._pairs = np.empty((loss.n_outputs, 2 * len(labels)))
         self._shift = np.zeros(loss.n_outputs)
         self._moves_centre = moves_centre
         self._tolerance = tolerance
@@ -131,15 +282,15 @@ class Normal(Likelihood):
     """Margins: the mean, and the logarithm of the standard deviation."""
 
     name = "normal"
-    derivatives = staticmethod(fisher.normal)
+    derivatives = staticmethod(normal)
 
-    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
-        return self._targets(truth)[None], None
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        return self._targets(labels)[None], None
 
-    def _guess(self, truth: Truth, offset: Floats | None) -> list[float]:
-        y = self._targets(truth)
-        mean = Squared().baseline(Truth(y[None], truth.weight), None)[0]
-        return [mean, math.log(_deviation(y, truth))]
+    def _guess(self, labels: Labels, offset: Floats | None) -> list[float]:
+        y = self._targets(labels)
+        mean = Squared().baseline(Labels(y[None], labels.weight), None)[0]
+        return [mean, math.log(_deviation(y, labels))]
 
     def parameters(self, margin: Floats) -> dict[str, Floats]:
         return {"mean": margin[0], "scale": _positive(margin[1])}
@@ -163,11 +314,11 @@ class LogNormal(Normal):
 
     name = "lognormal"
 
-    def check(self, truth: Truth) -> None:
-        self.require(truth.y > 0, truth, "above 0")
+    def check(self, labels: Labels) -> None:
+        self.require(labels.y > 0, labels, "above 0")
 
-    def _targets(self, truth: Truth) -> Floats:
-        return np.log(truth.y[0])
+    def _targets(self, labels: Labels) -> Floats:
+        return np.log(labels.y[0])
 
     def predictions(self, margin: Floats) -> Floats:
         return _positive(margin[:1] + 0.5 * _positive(2 * margin[1]))
@@ -194,15 +345,15 @@ class StudentT(Likelihood):
     """Margins: the centre, ln(σ (ν + 1) / ν) and ln(ν − 1)."""
 
     name = "student_t"
-    derivatives = staticmethod(fisher.student)
+    derivatives = staticmethod(student)
     n_parameters = 3
 
-    def _guess(self, truth: Truth, offset: Floats | None) -> list[float]:
-        median = quantile_of(truth.y[0], truth, 0.5)
-        return [median, math.log(1.5 * typical_deviations(truth)[0]), math.log(_FIRST_DF - 1)]
+    def _guess(self, labels: Labels, offset: Floats | None) -> list[float]:
+        median = quantile_of(labels.y[0], labels, 0.5)
+        return [median, math.log(1.5 * typical_deviations(labels)[0]), math.log(_FIRST_DF - 1)]
 
     def parameters(self, margin: Floats) -> dict[str, Floats]:
-        df = 1 + np.exp(margin[2].clip(-fisher.MOST_LOG_COUNT, fisher.MOST_LOG_COUNT))
+        df = 1 + np.exp(margin[2].clip(-MAX_LOG_COUNT, MAX_LOG_COUNT))
         return {"df": df, "mean": margin[0], "scale": _positive(margin[1]) * df / (df + 1)}
 
     def law(self, margin: Floats) -> Any:
@@ -232,23 +383,23 @@ class _Logarithmic(Likelihood):
     def link(self) -> Link:
         return Link.LOG
 
-    def check(self, truth: Truth) -> None:
+    def check(self, labels: Labels) -> None:
         if self.is_discrete:
-            self.require((truth.y >= 0) & (truth.y % 1 == 0), truth, "a count")
+            self.require((labels.y >= 0) & (labels.y % 1 == 0), labels, "a count")
         else:
-            self.require(truth.y > 0, truth, "above 0")
+            self.require(labels.y > 0, labels, "above 0")
 
-    def strata(self, truth: Truth) -> Array:
-        return truth.y[0] > 0
+    def strata(self, labels: Labels) -> Array:
+        return labels.y[0] > 0
 
-    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
-        return (truth.y, None) if offset is None else (truth.y * np.exp(-offset), np.exp(offset))
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        return (labels.y, None) if offset is None else (labels.y * np.exp(-offset), np.exp(offset))
 
-    def _guess(self, truth: Truth, offset: Floats | None) -> list[float]:
-        mean = truth.mean(truth.y[0])
+    def _guess(self, labels: Labels, offset: Floats | None) -> list[float]:
+        mean = labels.mean(labels.y[0])
         if not mean:
             raise DataError(f"with distribution={self.name!r}, y must be above 0 in some row.")
-        log_exposure = 0.0 if offset is None else math.log(truth.mean(np.exp(offset)))
+        log_exposure = 0.0 if offset is None else math.log(labels.mean(np.exp(offset)))
         return [math.log(mean) - log_exposure, -log_exposure][: self.n_outputs]
 
 
@@ -257,7 +408,7 @@ class Gamma(_Logarithmic):
     """Margins: the logarithms of the mean and the shape."""
 
     name = "gamma"
-    derivatives = staticmethod(fisher.gamma)
+    derivatives = staticmethod(gamma)
 
     def parameters(self, margin: Floats) -> dict[str, Floats]:
         return {"mean": _positive(margin[0]), "shape": _positive(margin[1])}
@@ -283,7 +434,7 @@ class Poisson(_Logarithmic):
     """The one margin is the logarithm of the mean."""
 
     name = "poisson"
-    derivatives = staticmethod(fisher.poisson)
+    derivatives = staticmethod(poisson)
     n_parameters = 1
     is_discrete = True
 
@@ -309,11 +460,11 @@ class NegativeBinomial(_Logarithmic):
     """Margins: the logarithms of the mean and the size. The variance is mean + mean² / size."""
 
     name = "negative_binomial"
-    derivatives = staticmethod(fisher.negative_binomial)
+    derivatives = staticmethod(negative_binomial)
     is_discrete = True
 
     def parameters(self, margin: Floats) -> dict[str, Floats]:
-        return {"mean": _positive(margin[0]), "size": _positive(margin[1], fisher.MOST_LOG_COUNT)}
+        return {"mean": _positive(margin[0]), "size": _positive(margin[1], MAX_LOG_COUNT)}
 
     def law(self, margin: Floats) -> Any:
         mean, size = self.parameters(margin).values()

@@ -6,19 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints, counted_rows
+from slopewood._runtime.arrays import Floats, Ints, active_rows
+from slopewood._runtime.jit import inline_jit, internal_jit
+from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, parallel
+from slopewood._runtime.rng import uniform
+from slopewood._runtime.simd import load, splat, store, total, vector, where
+from slopewood._runtime.sorting import sort_by
+from slopewood.config.parameters import RANKING_LOSSES
 from slopewood.errors import DataError
-from slopewood.jit import rule, step
-from slopewood.losses.base import SMALLEST_HESS, Filler, Loss, Truth
-from slopewood.losses.links import exp
-from slopewood.ordering import sort_by
-from slopewood.params.tasks import RANKING_LOSSES
-from slopewood.rng import uniform
-from slopewood.simd import load, splat, store, total, vector, where
-from slopewood.spread import N_MEMBERS, Board, parallel
+from slopewood.losses.base import SMALLEST_HESS, GradientFunction, Labels, Loss, exp
 
 _PAIRWISE, _NDCG, _MAP = range(3)
-_MOST_RELEVANCE = 31
+_MAX_RELEVANCE = 31
 _TASK_GROUPS = 16
 _WIDTH = 8
 _SCORE, _ODDS, _GAIN, _UPPER, _LOWER, _GRAD, _HESS = range(7)
@@ -34,13 +33,13 @@ class Groups(NamedTuple):
     discounts: Floats  # by position
 
 
-def list_groups(truth: Truth, kind: str, cutoff: int) -> Groups:
+def list_groups(labels: Labels, kind: str, cutoff: int) -> Groups:
     """List each group's rows, the most relevant first."""
-    assert truth.group is not None
-    y = truth.y[0]
-    rows = counted_rows(len(y), truth.weight)
-    rows = rows[np.lexsort((-y[rows], truth.group[rows]))]
-    starts = np.append(np.flatnonzero(np.diff(truth.group[rows], prepend=-1)), len(rows))
+    assert labels.group is not None
+    y = labels.y[0]
+    rows = active_rows(len(y), labels.weight)
+    rows = rows[np.lexsort((-y[rows], labels.group[rows]))]
+    starts = np.append(np.flatnonzero(np.diff(labels.group[rows], prepend=-1)), len(rows))
     sizes = np.diff(starts)
     positions = np.arange(len(rows)) - starts[:-1].repeat(sizes)
     discounts = 1 / np.log2(np.arange(sizes.max(initial=1)) + 2.0)
@@ -52,7 +51,7 @@ def list_groups(truth: Truth, kind: str, cutoff: int) -> Groups:
     return Groups(rows, starts, gains, np.add.reduceat(gains[rows] * worth, starts[:-1]), discounts)
 
 
-@step
+@internal_jit
 def _lay_out(groups: Groups, rows: Ints, margin: Floats, kind: int, lines: Floats) -> None:
     """Swapping places i < j changes the metric by their gains' gap times upper[i] - lower[j]."""
     n_relevant = reciprocals = 0.0
@@ -74,8 +73,8 @@ def _lay_out(groups: Groups, rows: Ints, margin: Floats, kind: int, lines: Float
         lines[_GRAD, i] = lines[_HESS, i] = 0.0
 
 
-@step
-def _add_pairs(lines: Floats, size: int, cutoff: int, most_gap: float, ideal: float) -> float:
+@internal_jit
+def _add_pairs(lines: Floats, size: int, cutoff: int, max_gap: float, ideal: float) -> float:
     """Pair each of the first rows with all below it; return the sum of the pulls."""
     pulls = splat(0.0, _WIDTH)
     places = vector((0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0))
@@ -84,7 +83,7 @@ def _add_pairs(lines: Floats, size: int, cutoff: int, most_gap: float, ideal: fl
         grad = hess = splat(0.0, _WIDTH)
         for j in range(i + 1, size, _WIDTH):
             gap = lines[_GAIN, i] - load(lines[_GAIN], j, _WIDTH)
-            change = min(max(gap, 0.0 - gap), most_gap)
+            change = min(max(gap, 0.0 - gap), max_gap)
             change *= lines[_UPPER, i] - load(lines[_LOWER], j, _WIDTH)
             change /= ideal * (lines[_SCORE, i] - load(lines[_SCORE], j, _WIDTH) + floor)
             change = where(places < size - j, change, 0.0)
@@ -115,19 +114,19 @@ def _lambdas(
     scratch: Floats,
 ) -> None:
     lines = scratch[member]
-    most_gap = 1.0 if kind == _PAIRWISE else np.inf
+    max_gap = 1.0 if kind == _PAIRWISE else np.inf
     for group in range(task * _TASK_GROUPS, min((task + 1) * _TASK_GROUPS, len(groups.ideals))):
         rows = groups.rows[groups.starts[group] : groups.starts[group + 1]]
         sort_by(keys, rows)
         _lay_out(groups, rows, margin, kind, lines)
-        pulls = _add_pairs(lines, len(rows), cutoff, most_gap, groups.ideals[group] or 1.0)
+        pulls = _add_pairs(lines, len(rows), cutoff, max_gap, groups.ideals[group] or 1.0)
         scale = math.log2(1 + pulls) / pulls if pulls > 0 else 0.0
         for i in range(len(rows)):
             pairs[2 * rows[i]] = scale * lines[_GRAD, i]
             pairs[2 * rows[i] + 1] = scale * lines[_HESS, i]
 
 
-@rule
+@inline_jit
 def _rest(chance: float) -> float:
     return max(1.0 - chance, 1e-15)
 
@@ -162,10 +161,10 @@ def _cross_entropy(
                 pairs[2 * rows[i]] += terms[i]
 
 
-def check_relevance(truth: Truth, loss: Loss) -> None:
+def check_relevance(labels: Labels, loss: Loss) -> None:
     """Refuse relevance that cannot be an exponent."""
-    holds = (truth.y >= 0) & (truth.y <= _MOST_RELEVANCE)
-    loss.require(holds, truth, f"from 0 to {_MOST_RELEVANCE} for NDCG")
+    holds = (labels.y >= 0) & (labels.y <= _MAX_RELEVANCE)
+    loss.require(holds, labels, f"from 0 to {_MAX_RELEVANCE} for NDCG")
 
 
 @dataclass(frozen=True)
@@ -183,35 +182,35 @@ class Ranking(Loss):
     def metric(self) -> str:
         return {"map": "map", "pairwise": "pair-accuracy"}.get(self.kind, "ndcg")
 
-    def check(self, truth: Truth) -> None:
-        if truth.group is None:
+    def check(self, labels: Labels) -> None:
+        if labels.group is None:
             raise DataError(
                 "a ranker needs group, which gives each row's query; an eval_set needs eval_group."
             )
         if self.kind == "map":
-            self.require((truth.y == 0) | (truth.y == 1), truth, "0 or 1")
+            self.require((labels.y == 0) | (labels.y == 1), labels, "0 or 1")
         elif self.kind != "pairwise":
-            check_relevance(truth, self)
-        if truth.weight is not None:
-            heaviest = np.zeros(truth.group.max(initial=0) + 1)
-            np.maximum.at(heaviest, truth.group, truth.weight)
-            if (differs := (truth.weight > 0) & (truth.weight < heaviest[truth.group])).any():
+            check_relevance(labels, self)
+        if labels.weight is not None:
+            heaviest = np.zeros(labels.group.max(initial=0) + 1)
+            np.maximum.at(heaviest, labels.group, labels.weight)
+            if (differs := (labels.weight > 0) & (labels.weight < heaviest[labels.group])).any():
                 raise DataError(
                     "a ranker's sample_weight must be the same, or 0, throughout a group, but row "
                     f"{differs.argmax()} differs."
                 )
 
-    def filler(self, board: Board, truth: Truth) -> Filler:
-        groups = list_groups(truth, self.kind, self.cutoff)
+    def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
+        groups = list_groups(labels, self.kind, self.cutoff)
         n_tasks = -(-len(groups.ideals) // _TASK_GROUPS)
         kind = RANKING_LOSSES.index(self.kind)
-        scratch = np.zeros((board[N_MEMBERS], _HESS + 1, len(groups.discounts) + _WIDTH))
+        scratch = np.zeros((queue[N_MEMBERS], _HESS + 1, len(groups.discounts) + _WIDTH))
 
         def fill(key: int, margin: Floats, pairs: Floats) -> None:
             if self.kind == "xe_ndcg":
-                _cross_entropy(board, n_tasks, groups, key, margin[0], pairs[0], scratch)
+                _cross_entropy(queue, n_tasks, groups, key, margin[0], pairs[0], scratch)
             else:
                 scores = margin[0], -margin[0]
-                _lambdas(board, n_tasks, groups, kind, self.cutoff, *scores, pairs[0], scratch)
+                _lambdas(queue, n_tasks, groups, kind, self.cutoff, *scores, pairs[0], scratch)
 
         return fill

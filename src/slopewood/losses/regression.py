@@ -6,24 +6,23 @@ from typing import ClassVar
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.jit import inline_jit
 from slopewood.errors import DataError
-from slopewood.jit import rule
-from slopewood.losses.base import SMALLEST_HESS, Derivatives, Pointwise, Truth
-from slopewood.losses.links import exp
+from slopewood.losses.base import SMALLEST_HESS, Derivatives, Labels, Pointwise, exp
 from slopewood.model.model import Link
 
 _TINY = 1e-300
 _NEWTON_STEPS = 30
 
 
-@rule
+@inline_jit
 def squared_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
     """Gradient and Hessian of (margin - y)² / 2."""
     return margin - y, 1.0
 
 
-@rule
+@inline_jit
 def huber_derivatives(y: float, margin: float, _: float, delta: float) -> tuple[float, float]:
     """The pseudo-Huber gradient, and the curvature of the parabola that bounds the loss.
 
@@ -34,7 +33,7 @@ def huber_derivatives(y: float, margin: float, _: float, delta: float) -> tuple[
     return (margin - y) * hess, hess
 
 
-@rule
+@inline_jit
 def quantile_derivatives(
     y: float, margin: float, level: float, scale: float
 ) -> tuple[float, float]:
@@ -45,14 +44,14 @@ def quantile_derivatives(
     return 0.5 * scale * (slope + 1.0 - 2.0 * level), 12.5 * max(tanh / size, 3e-4)
 
 
-@rule
+@inline_jit
 def expectile_derivatives(y: float, margin: float, level: float, _: float) -> tuple[float, float]:
     """Squared error, weighted by the level where the target is above, and the rest elsewhere."""
     weight = level if margin < y else 1.0 - level
     return weight * (margin - y), weight
 
 
-@rule
+@inline_jit
 def tweedie_derivatives(y: float, margin: float, power: float, scale: float) -> tuple[float, float]:
     """The gradient, and a curvature that keeps every step within ±2.
 
@@ -66,9 +65,9 @@ def tweedie_derivatives(y: float, margin: float, power: float, scale: float) -> 
     return scale * (expected - observed), max(hess, SMALLEST_HESS)
 
 
-def quantile_of(values: Floats, truth: Truth, level: float) -> float:
+def quantile_of(values: Floats, labels: Labels, level: float) -> float:
     """The first value at which the running weight reaches a share of the total."""
-    return float(truth.shard.quantile(values, truth.weight, level))
+    return float(labels.comm.allreduce_quantile(values, labels.weight, level))
 
 
 @dataclass(frozen=True)
@@ -77,26 +76,26 @@ class Squared(Pointwise):
 
     name = "squared"
     derivatives: ClassVar[Derivatives] = staticmethod(squared_derivatives)
-    counts_rows = True
+    has_unit_hessian = True
 
     @property
     def metric(self) -> str:
         return "rmse"
 
     @property
-    def has_unit(self) -> bool:
+    def is_in_target_units(self) -> bool:
         return True
 
-    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
-        return self.targets(truth) if offset is None else self.targets(truth) - offset, None
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        return self.targets(labels) if offset is None else self.targets(labels) - offset, None
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        y = self.signal(truth, offset)[0]
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        y = self.signal(labels, offset)[0]
         # Measured from a member, the mean of a constant target is exact.
-        first = 0 if truth.weight is None else np.argmax(truth.weight > 0)
-        is_member = truth.weight is None or truth.weight[first] > 0
-        anchor = truth.shard.sum([y[:, first]] * int(is_member))[0]
-        return anchor + truth.mean(y - anchor[:, None])
+        first = 0 if labels.weight is None else np.argmax(labels.weight > 0)
+        is_member = labels.weight is None or labels.weight[first] > 0
+        anchor = labels.comm.allreduce_sum([y[:, first]] * int(is_member))[0]
+        return anchor + labels.mean(y - anchor[:, None])
 
 
 @dataclass(frozen=True)
@@ -113,11 +112,11 @@ class SquaredLog(Squared):
     def metric(self) -> str:
         return "rmsle"
 
-    def check(self, truth: Truth) -> None:
-        self.require(truth.y > -1, truth, "above -1")
+    def check(self, labels: Labels) -> None:
+        self.require(labels.y > -1, labels, "above -1")
 
-    def targets(self, truth: Truth) -> Floats:
-        return np.log1p(truth.y)
+    def targets(self, labels: Labels) -> Floats:
+        return np.log1p(labels.y)
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class Quantile(Squared):
     refits_leaves: bool = False
     name = "quantile"
     derivatives: ClassVar[Derivatives] = staticmethod(quantile_derivatives)
-    counts_rows, is_smoothed = False, True
+    has_unit_hessian, is_smoothed = False, True
 
     @property
     def metric(self) -> str:
@@ -142,12 +141,12 @@ class Quantile(Squared):
     def refit_levels(self) -> Floats | None:
         return np.array(self.levels * self.n_targets) if self.refits_leaves else None
 
-    def settings(self, truth: Truth) -> Floats:
+    def settings(self, labels: Labels) -> Floats:
         return np.array([[level, 0.0] for level in self.levels * self.n_targets])
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        targets = self.signal(truth, offset)[0]
-        return np.array([quantile_of(y, truth, level) for y in targets for level in self.levels])
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        targets = self.signal(labels, offset)[0]
+        return np.array([quantile_of(y, labels, level) for y in targets for level in self.levels])
 
 
 @dataclass(frozen=True)
@@ -169,27 +168,27 @@ class Huber(Squared):
     deltas: tuple[float, ...] = (1.0,)
     name = "huber"
     derivatives: ClassVar[Derivatives] = staticmethod(huber_derivatives)
-    counts_rows = False
+    has_unit_hessian = False
 
     @property
     def metric(self) -> str:
         return "mphe"
 
-    def settings(self, truth: Truth) -> Floats:
+    def settings(self, labels: Labels) -> Floats:
         return np.array([[0.0, delta] for delta in self.deltas])
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        return Quantile().baseline(truth, offset)
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        return Quantile().baseline(labels, offset)
 
 
-def typical_deviations(truth: Truth) -> tuple[float, ...]:
+def typical_deviations(labels: Labels) -> tuple[float, ...]:
     """Each target's median distance from its median, among the rows that are not at it."""
     found = []
-    for y in truth.y:
-        distance = np.abs(y - quantile_of(y, truth, 0.5))
-        away = np.flatnonzero(distance * (1.0 if truth.weight is None else truth.weight > 0))
-        is_spread = truth.shard.any(len(away))
-        found.append(quantile_of(distance[away], truth.take(away), 0.5) if is_spread else 1.0)
+    for y in labels.y:
+        distance = np.abs(y - quantile_of(y, labels, 0.5))
+        away = np.flatnonzero(distance * (1.0 if labels.weight is None else labels.weight > 0))
+        is_spread = labels.comm.allreduce_any(len(away))
+        found.append(quantile_of(distance[away], labels.take(away), 0.5) if is_spread else 1.0)
     return tuple(found)
 
 
@@ -201,14 +200,14 @@ class Expectile(Quantile):
     derivatives: ClassVar[Derivatives] = staticmethod(expectile_derivatives)
     is_smoothed = False
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        y = self.signal(truth, offset)[0].repeat(self.n_levels, axis=0)
-        levels = self.settings(truth)[:, :1]
-        found = truth.mean(y)
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        y = self.signal(labels, offset)[0].repeat(self.n_levels, axis=0)
+        levels = self.settings(labels)[:, :1]
+        found = labels.mean(y)
         for _ in range(_NEWTON_STEPS):
             weight = np.where(y > found[:, None], levels, 1 - levels)
             before = found
-            found = truth.mean(weight * y) / truth.mean(weight)
+            found = labels.mean(weight * y) / labels.mean(weight)
             if (found == before).all():
                 break
         return found
@@ -230,32 +229,32 @@ class Tweedie(Pointwise):
     def metric(self) -> str:
         return f"{self.name}-nloglik"
 
-    def check(self, truth: Truth) -> None:
+    def check(self, labels: Labels) -> None:
         if self.power == 2:
-            self.require(truth.y > 0, truth, "above 0")
-        self.require(truth.y >= 0, truth, "zero or more")
+            self.require(labels.y > 0, labels, "above 0")
+        self.require(labels.y >= 0, labels, "zero or more")
 
-    def strata(self, truth: Truth) -> Array:
-        return truth.y.min(axis=0) > 0
+    def strata(self, labels: Labels) -> Array:
+        return labels.y.min(axis=0) > 0
 
-    def settings(self, truth: Truth) -> Floats:
+    def settings(self, labels: Labels) -> Floats:
         """Counts have a unit of their own. Otherwise a row's Hessian starts at its information
         about the log mean, which is the squared mean over the variance, or at 1 if that is less.
         """
         if self.power == 1:
             return np.ones((self.n_targets, 2))
-        means = np.maximum(truth.mean(truth.y), _TINY)
-        spreads = np.maximum(truth.mean((truth.y / means[:, None] - 1) ** 2), 1.0)
+        means = np.maximum(labels.mean(labels.y), _TINY)
+        spreads = np.maximum(labels.mean((labels.y / means[:, None] - 1) ** 2), 1.0)
         return np.column_stack([[self.power] * len(means), means ** (self.power - 2) / spreads])
 
-    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
         if offset is None:
-            return truth.y, None
-        return truth.y * np.exp(-offset), np.exp((2 - self.power) * offset)
+            return labels.y, None
+        return labels.y * np.exp(-offset), np.exp((2 - self.power) * offset)
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        rates, mass = self.signal(truth, offset)
-        mean = truth.mean(rates) if mass is None else truth.mean(rates * mass) / truth.mean(mass)
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        rates, mass = self.signal(labels, offset)
+        mean = labels.mean(rates) if mass is None else labels.mean(rates * mass) / labels.mean(mass)
         if not mean.all():
             raise DataError(f"with loss={self.name!r}, y must be above 0 in some row.")
         return np.log(mean)

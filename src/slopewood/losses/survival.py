@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.jit import inline_jit, internal_jit, kernel, unsigned
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, parallel
+from slopewood.config.parameters import AFT_DISTRIBUTIONS
 from slopewood.errors import DataError
-from slopewood.jit import kernel, rule, step, unsigned
-from slopewood.losses.base import SMALLEST_HESS, Filler, Loss, Truth
-from slopewood.losses.links import exp, sigmoid
+from slopewood.losses.base import SMALLEST_HESS, GradientFunction, Labels, Loss, exp, sigmoid
 from slopewood.model.model import Link
-from slopewood.params.tasks import AFT_DISTRIBUTIONS
-from slopewood.spread import Board, parallel
-from slopewood.threads import SOLO
 
 _NORMAL, _LOGISTIC, _EXTREME = range(3)
 _NEWTON_STEPS = 30
@@ -36,14 +34,14 @@ class Survival(Loss):
     def metric(self) -> str:
         return f"{self.name}-nloglik"
 
-    def strata(self, truth: Truth) -> Array:
-        return truth.y[1] < np.inf
+    def strata(self, labels: Labels) -> Array:
+        return labels.y[1] < np.inf
 
-    def signal(self, truth: Truth, offset: Floats | None) -> tuple[Floats, Floats | None]:
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
         """Events for each unit of time at risk."""
-        has_event = truth.y[1] < np.inf
-        time = np.where(has_event, truth.y[0] / 2 + truth.y[1] / 2, truth.y[0])
-        time = np.maximum(time, 1e-6 * truth.mean(time) or 1.0)
+        has_event = labels.y[1] < np.inf
+        time = np.where(has_event, labels.y[0] / 2 + labels.y[1] / 2, labels.y[0])
+        time = np.maximum(time, 1e-6 * labels.mean(time) or 1.0)
         return has_event[None] / time, time
 
 
@@ -85,13 +83,13 @@ def _cox(
 class RiskSets:
     """Cox's partial likelihood for some rows, with Breslow's rule for ties."""
 
-    def __init__(self, truth: Truth) -> None:
-        self._order = np.argsort(truth.y[0], kind="stable")
-        ordered = truth.take(self._order)
+    def __init__(self, labels: Labels) -> None:
+        self._order = np.argsort(labels.y[0], kind="stable")
+        ordered = labels.take(self._order)
         self._time = ordered.y[0]
         self._events = (ordered.y[1] < np.inf).astype(np.float64)
-        self._weight = np.ones(len(truth)) if ordered.weight is None else ordered.weight
-        self._risk = np.empty(len(truth))
+        self._weight = np.ones(len(labels)) if ordered.weight is None else ordered.weight
+        self._risk = np.empty(len(labels))
 
     def fill(self, _: int, margin: Floats, pairs: Floats) -> None:
         """Compute derivatives."""
@@ -113,18 +111,18 @@ class Cox(Survival):
 
     name = "cox"
 
-    def check(self, truth: Truth) -> None:
-        if (is_interval := (truth.y[0] < truth.y[1]) & (truth.y[1] < np.inf)).any():
+    def check(self, labels: Labels) -> None:
+        if (is_interval := (labels.y[0] < labels.y[1]) & (labels.y[1] < np.inf)).any():
             raise DataError(
                 f"loss='cox' takes only events and right-censored times, but row "
                 f"{is_interval.argmax()} of y is an interval. Use loss='aft'."
             )
 
-    def filler(self, board: Board, truth: Truth) -> Filler:
-        return RiskSets(truth).fill
+    def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
+        return RiskSets(labels).fill
 
 
-@rule
+@inline_jit
 def _density(z: float, kind: int) -> tuple[float, float, float]:
     """The log density of the noise, and its first two derivatives."""
     if kind == _NORMAL:
@@ -136,7 +134,7 @@ def _density(z: float, kind: int) -> tuple[float, float, float]:
     return z - exp(z), 1 - exp(z), -exp(z)
 
 
-@rule
+@inline_jit
 def _tail(z: float, side: float, kind: int) -> float:
     """The chance that the noise is above z if `side` is 1, and below it if -1."""
     if abs(z) == np.inf:
@@ -148,7 +146,7 @@ def _tail(z: float, side: float, kind: int) -> float:
     return math.exp(-exp(z)) if side > 0 else -math.expm1(-exp(z))
 
 
-@step
+@internal_jit
 def _aft(low: float, high: float, kind: int, wants_loss: bool) -> tuple[float, float, float]:
     """The negative log likelihood of noise in a range, and its derivatives as the range falls."""
     side = 1.0 if low > 0 else -1.0  # the smaller tails lose no digits
@@ -203,37 +201,37 @@ class FailureTime(Survival):
     scale: float = 1.0
     name = "aft"
 
-    def _log_bounds(self, truth: Truth) -> Floats:
+    def _log_bounds(self, labels: Labels) -> Floats:
         """An event at time 0 is taken to lie before the first positive time."""
-        first = truth.y.min(where=(truth.y > 0) & (truth.y < np.inf), initial=1e300)
+        first = labels.y.min(where=(labels.y > 0) & (labels.y < np.inf), initial=1e300)
         with np.errstate(divide="ignore"):
-            return np.log([truth.y[0], np.where(truth.y[1] > 0, truth.y[1], first)])
+            return np.log([labels.y[0], np.where(labels.y[1] > 0, labels.y[1], first)])
 
     def _run(
-        self, board: Board, logs: Floats, margin: Floats, pairs: Floats, losses: Floats
+        self, queue: TaskQueue, logs: Floats, margin: Floats, pairs: Floats, losses: Floats
     ) -> None:
         noise = AFT_DISTRIBUTIONS.index(self.distribution), self.scale
-        _aft_rows(board, -(-logs.shape[1] // _TASK_ROWS), logs, *noise, margin, pairs, losses)
+        _aft_rows(queue, -(-logs.shape[1] // _TASK_ROWS), logs, *noise, margin, pairs, losses)
 
-    def baseline(self, truth: Truth, offset: Floats | None) -> Floats:
-        logs = self._log_bounds(truth) - (0.0 if offset is None else offset)
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        logs = self._log_bounds(labels) - (0.0 if offset is None else offset)
         known = np.isfinite(logs)
-        found = truth.mean(np.where(known, logs, 0.0)).sum() / (truth.mean(known).sum() or 1.0)
-        pairs = np.empty((len(truth), 2))
+        found = labels.mean(np.where(known, logs, 0.0)).sum() / (labels.mean(known).sum() or 1.0)
+        pairs = np.empty((len(labels), 2))
         for _ in range(_NEWTON_STEPS):
-            self._run(SOLO, logs, np.full(len(truth), found), pairs.ravel(), np.empty(0))
-            grad, hess = truth.mean(pairs.T)
-            found -= (step := grad / hess)
-            if abs(step) < 1e-2 * self.scale:
+            self._run(SERIAL_QUEUE, logs, np.full(len(labels), found), pairs.ravel(), np.empty(0))
+            grad, hess = labels.mean(pairs.T)
+            found -= (internal_jit := grad / hess)
+            if abs(internal_jit) < 1e-2 * self.scale:
                 break
         return np.array([found])
 
-    def filler(self, board: Board, truth: Truth) -> Filler:
-        logs = self._log_bounds(truth)
-        return lambda _, margin, pairs: self._run(board, logs, margin[0], pairs[0], np.empty(0))
+    def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
+        logs = self._log_bounds(labels)
+        return lambda _, margin, pairs: self._run(queue, logs, margin[0], pairs[0], np.empty(0))
 
-    def mean_loss(self, truth: Truth, margin: Floats) -> float:
+    def mean_loss(self, labels: Labels, margin: Floats) -> float:
         """The negative log likelihood of an average row."""
-        losses = np.empty(len(truth))
-        self._run(SOLO, self._log_bounds(truth), margin[0], np.empty(0), losses)
-        return float(truth.mean(losses))
+        losses = np.empty(len(labels))
+        self._run(SERIAL_QUEUE, self._log_bounds(labels), margin[0], np.empty(0), losses)
+        return float(labels.mean(losses))

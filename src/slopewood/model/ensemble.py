@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Array, Floats, Ints, Records
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
 
 NODE = np.dtype(
     [

@@ -1,5 +1,9 @@
-"""Everything that prediction needs, and the check that makes it safe to hand to a kernel."""
+"""Everything that prediction needs, and the check that makes it safe to hand to a kernel.
 
+What a model keeps of its errors on unseen rows, for intervals and sets at any level.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -8,11 +12,74 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array
-from slopewood.errors import ModelFileError
-from slopewood.model.calibration import Calibration
+from slopewood._runtime.arrays import Array, Floats
+from slopewood.errors import DataError, ModelFileError
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.schema import ARITHMETIC, LOOKUPS, Derived, Kind, Operation, Schema
+from slopewood.model.schema import (
+    ARITHMETIC,
+    LOOKUPS,
+    ColumnKind,
+    DerivedFeature,
+    Operation,
+    Schema,
+)
+
+_ROUNDING = 1e-12  # 0.9 * 20 must not count as above 18
+
+
+@dataclass(frozen=True, eq=False)
+class IntervalScale:
+    """How far bounds lie from a prediction, for a score of 1: a curve times a row's own factor."""
+
+    knots: Floats = field(default_factory=lambda: np.zeros(1))  # rising predictions
+    below: Floats = field(default_factory=lambda: np.ones(1))  # by knot
+    above: Floats = field(default_factory=lambda: np.ones(1))
+    trees: Ensemble = field(default_factory=lambda: Ensemble.of(np.zeros(1)))  # the log factor
+    limits: Floats = field(default_factory=lambda: np.array([-np.inf, np.inf]))  # of the target
+
+
+@dataclass(frozen=True, eq=False)
+class ConformalScores:
+    """One target's conformity scores, which are larger for worse predictions."""
+
+    scores: Floats  # sorted
+    mass: Floats  # their running weight, in units of what a new row is expected to weigh
+    width: IntervalScale
+
+    @classmethod
+    def of(
+        cls, scores: Floats, weight: Floats | None, width: IntervalScale | None = None
+    ) -> "ConformalScores":
+        """Sort some rows' scores."""
+        order = np.argsort(scores, kind="stable")
+        weight = np.ones(len(scores)) if weight is None else weight
+        mass = np.cumsum(weight[order]) * (weight.sum() / (weight * weight).sum())
+        return cls(scores[order], mass, width or IntervalScale())
+
+    def cutoff(self, level: float) -> float:
+        """The score that a new row stays within with a chance of at least `level`."""
+        n_rows = self.mass[-1]
+        rank = np.searchsorted(self.mass, level * (n_rows + 1) * (1 - _ROUNDING))
+        if rank == len(self.scores):
+            needed = math.ceil(level / (1 - level) * (1 - 1e-9))
+            highest = math.floor(1e5 * n_rows / (n_rows + 1)) / 1e5
+            raise DataError(
+                f"level={level} needs {needed:,} calibration rows, but the model has "
+                f"{math.floor(n_rows + 1e-6):,}, counted by weight. That allows up to {highest}; "
+                "lower the level, or calibrate on more rows."
+            )
+        return float(self.scores[rank])
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A band for each target, which holds for one ensemble only."""
+
+    ensemble: Ensemble
+    bands: tuple[ConformalScores, ...]
+    is_monotone: bool = False  # whether bounds must rise with the prediction
+    # By column, the bands of rows whose category there is new. They share the widths of `bands`.
+    new_categories: Mapping[int, tuple[ConformalScores, ...]] = field(default_factory=dict)
 
 
 class Link(StrEnum):
@@ -96,7 +163,7 @@ def _check_calibration(model: Model) -> None:
     require(len(model.calibration.bands) == n_bands, "a bad calibration")
     new_categories = model.calibration.new_categories
     require(
-        [model.schema.column(j).kind is Kind.CATEGORIES for j in new_categories],
+        [model.schema.column(j).kind is ColumnKind.CATEGORIES for j in new_categories],
         "a bad calibration",
     )
     for band in chain(model.calibration.bands, *new_categories.values()):
@@ -111,7 +178,7 @@ def _check_calibration(model: Model) -> None:
         check_model(Model(model.schema, width.trees))
 
 
-def _check_derived(derived: Derived, schema: Schema) -> None:
+def _check_derived(derived: DerivedFeature, schema: Schema) -> None:
     require([0 <= source < schema.n_columns for source in derived.sources], "an unknown column")
     kinds = [schema.column(source).kind for source in derived.sources]
     is_floored = derived.operation is Operation.RATIO and 0 < derived.min_divisor < np.inf
@@ -119,7 +186,7 @@ def _check_derived(derived: Derived, schema: Schema) -> None:
     require(is_floored or is_plain, "a bad derived column")
     require(derived.masked[0] <= derived.masked[1], "a bad derived column")
     if derived.operation in LOOKUPS:
-        require(1 <= len(kinds) <= 3 and set(kinds) == {Kind.CATEGORIES}, "a bad lookup")
+        require(1 <= len(kinds) <= 3 and set(kinds) == {ColumnKind.CATEGORIES}, "a bad lookup")
         require(len(derived.keys) == len(derived.values) > 0, "a bad lookup")
         require(derived.keys[1:] > derived.keys[:-1], "a bad lookup")
     else:
@@ -159,7 +226,7 @@ def _n_categories(schema: Schema, columns: Array) -> Array:
     require((columns >= 0) & (columns < schema.n_inputs), "an unknown column")
     distinct, inverse = np.unique(columns, return_inverse=True)
     described = map(schema.column, distinct.tolist())
-    counts = [len(c.categories) if c.kind is Kind.CATEGORIES else -1 for c in described]
+    counts = [len(c.categories) if c.kind is ColumnKind.CATEGORIES else -1 for c in described]
     return np.array(counts, np.int64)[inverse]
 
 

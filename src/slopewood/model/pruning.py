@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from slopewood.arrays import Ints
+from slopewood._runtime.arrays import Ints
 from slopewood.model.ensemble import Ensemble, copy_records
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema

@@ -1,19 +1,82 @@
-"""What a model knows about the columns it was trained on."""
+"""What a model knows about the columns it was trained on.
 
-from collections.abc import Mapping
+Where the training data lay, column by column.
+
+Columns that a parameter names.
+"""
+
+import difflib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, reduce
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints
-from slopewood.model.profile import Profile
+from slopewood._runtime.arrays import Floats, Ints, Records
+from slopewood.errors import ParameterError
+
+N_DECILES = 9
+SPAN = np.dtype(
+    [
+        ("column", "i8"),
+        ("low", "f8"),  # as trees see it; NaN for categories, and if every value was missing
+        ("high", "f8"),
+        ("missing", "f8"),  # a share of rows from a sample, but 0 only if no row lacked a value
+        ("rare", "f8"),  # the share of rows whose category was too rare to be listed
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Facts about the rows of positive weight. A sparse table's emptiest columns are left out."""
+
+    spans: Records  # sorted by column
+    deciles: Floats  # (spans, 9), from a sample; a sparse table has (0, 9)
+
+    def find(self, column: int) -> int | None:
+        """A column's place in `spans`, if it has one."""
+        at = int(np.searchsorted(self.spans["column"], column))
+        return at if at < len(self.spans) and self.spans["column"][at] == column else None
+
+    def shifted(self, columns: Ints, amounts: Floats) -> "Profile":
+        """A copy with an amount added to the values of each of some sorted columns."""
+        listed = self.spans["column"]
+        shift = np.zeros(len(listed))
+        shift[np.isin(listed, columns)] = amounts[np.isin(columns, listed)]
+        spans = self.spans.copy()
+        spans["low"] += shift
+        spans["high"] += shift
+        return Profile(spans, self.deciles + shift[: len(self.deciles), None])
+
+
+def merge_profiles(
+    profiles: Sequence[Profile | None], sizes: Sequence[int] | None = None
+) -> Profile | None:
+    """The profile of several tables' rows together, or None if that of one is unknown."""
+    known = [profile for profile in profiles if profile is not None]
+    if len(known) < len(profiles):
+        return None
+    columns = reduce(np.intersect1d, (profile.spans["column"] for profile in known))
+    is_shared = [np.isin(profile.spans["column"], columns) for profile in known]
+    parts = np.stack([p.spans[own] for p, own in zip(known, is_shared, strict=True)])
+    spans = parts[0].copy()
+    spans["low"] = np.fmin.reduce(parts["low"])
+    spans["high"] = np.fmax.reduce(parts["high"])
+    for name in "missing", "rare":
+        spans[name] = np.average(parts[name], 0, sizes) if sizes else np.fmax.reduce(parts[name])
+    # Deciles only mark a plot's axis, so those of one table serve.
+    deciles = known[0].deciles
+    return Profile(spans, deciles[is_shared[0]] if len(deciles) else deciles)
+
 
 Label = str | int | float | bool
 
 
-class Kind(StrEnum):
+class ColumnKind(StrEnum):
     """What a column holds. Trees see every kind as numbers, with NaN for missing."""
 
     NUMBERS = "numbers"
@@ -32,7 +95,7 @@ class Column:
     and durations become seconds. `origin` is subtracted first where float64 would merge values.
     """
 
-    kind: Kind = Kind.NUMBERS
+    kind: ColumnKind = ColumnKind.NUMBERS
     categories: tuple[Label, ...] = ()
     origin: int = 0
     # Whether the categories are text. It follows from them, and is kept when they are removed.
@@ -68,16 +131,16 @@ class Operation(StrEnum):
     MASKED = "masked"
 
 
-STATISTICS = (Operation.MEAN, Operation.COUNT)  # the lookups that are learned from rows
-LOOKUPS = (*STATISTICS, Operation.RANK)
+LEARNED_LOOKUPS = (Operation.MEAN, Operation.COUNT)  # the lookups that are learned from rows
+LOOKUPS = (*LEARNED_LOOKUPS, Operation.RANK)
 ARITHMETIC = (Operation.DIFFERENCE, Operation.SUM, Operation.PRODUCT, Operation.RATIO)
 KEY_BITS = 21
-LEAST_NONZERO = float(np.float32(1e-35))  # LightGBM's; sizes up to this count as zero
-ZEROS = (-LEAST_NONZERO, LEAST_NONZERO)
+MIN_NONZERO = float(np.float32(1e-35))  # LightGBM's; sizes up to this count as zero
+ZEROS = (-MIN_NONZERO, MIN_NONZERO)
 
 
 @dataclass(frozen=True, eq=False)
-class Derived:
+class DerivedFeature:
     """A numeric column that is computed from the table's own, as trees see them.
 
     A lookup finds one to three columns of categories among `keys`: each code plus 1, or 0 if
@@ -107,8 +170,8 @@ class Schema:
     n_columns: int
     names: tuple[str, ...] | None = None
     encoded: Mapping[int, Column] = field(default_factory=dict)
-    derived: tuple[Derived, ...] = ()
-    unsplit: frozenset[int] = frozenset()  # columns that trees do not use directly
+    derived: tuple[DerivedFeature, ...] = ()
+    unused_columns: frozenset[int] = frozenset()  # columns that trees do not use directly
     offset: int | None = None  # this column is added to the margins
     exposure: int | None = None  # and this one's logarithm
     needs_dense: bool = False  # the model is XGBoost's, for which an absent cell is missing
@@ -135,3 +198,59 @@ class Schema:
         derived = self.derived[index - self.n_columns]
         which = f" {derived.statistic}" if derived.statistic else ""
         return f"{derived.operation}{which}({', '.join(map(self.name, derived.sources))})"
+
+
+def find_column(schema: Schema, reference: Any, parameter: str, is_ordered: bool = False) -> int:
+    """The position of a column given by name or position. Categories are not `is_ordered`."""
+    names = schema.names or ()
+    if not isinstance(reference, bool) and str(reference) in names:
+        position = names.index(str(reference))
+    elif (
+        isinstance(reference, Integral)
+        and not isinstance(reference, bool)
+        and 0 <= int(reference) < schema.n_columns
+    ):
+        position = int(reference)
+    else:
+        close = difflib.get_close_matches(str(reference), names, n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        if not names:
+            hint = f" Its columns have no names; give a position below {schema.n_columns}."
+        raise ParameterError(f"{parameter} names {reference!r}, which is not a column of X.{hint}")
+    if is_ordered and schema.column(position).kind is ColumnKind.CATEGORIES:
+        raise ParameterError(
+            f"{parameter} names {schema.name(position)!r}, which holds categories, not numbers."
+        )
+    return position
+
+
+def find_columns(
+    schema: Schema, references: Any, parameter: str, is_ordered: bool = False
+) -> list[int]:
+    """The distinct positions of one column or several, none of which is an offset or exposure."""
+    is_single = isinstance(references, str) or not isinstance(references, Iterable)
+    listed = [] if references is None else [references] if is_single else references
+    found = sorted({find_column(schema, own, parameter, is_ordered) for own in listed})
+    for position in found:
+        if position in (schema.offset, schema.exposure):
+            raise ParameterError(
+                f"{parameter} names {schema.name(position)!r}, which is the offset or exposure."
+            )
+    return found
+
+
+def by_column(schema: Schema, given: Any, parameter: str) -> dict[int, Any]:
+    """Values by position, from a dict or series by column, or a list with one for each."""
+    if isinstance(given, Mapping) or (is_labelled(given) and schema.names):
+        return {find_column(schema, key, parameter): value for key, value in given.items()}
+    if given is not None and len(given) != schema.n_columns:
+        raise ParameterError(
+            f"{parameter} must be a dict, or list a value for each of the {schema.n_columns} "
+            f"columns; got {len(given)}."
+        )
+    return dict(enumerate(() if given is None else given))
+
+
+def is_labelled(given: Any) -> bool:
+    """A pandas series that is labelled by text is no list: its order need not be the table's."""
+    return hasattr(given, "items") and all(isinstance(key, str) for key, _ in given.items())

@@ -9,19 +9,18 @@ from matplotlib.colors import CenteredNorm, LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from slopewood.arrays import Floats, Ints
+from slopewood._runtime.arrays import Floats, Ints
+from slopewood.ebm.terms import Axis, Shape
 from slopewood.errors import ParameterError
-from slopewood.families.shapes import Axis, Shape
+from slopewood.model.inspect import DATE_KINDS, margin_name, number_text, value_text
 from slopewood.model.schema import Column, Schema
-from slopewood.model.text import DATE_KINDS, margin_name, number_text, value_text
 from slopewood.plot import canvas
-from slopewood.plot.canvas import BLUE, GREY, ORANGE
-from slopewood.plot.ranges import Seen, on_axis, shade_beyond
+from slopewood.plot.canvas import BLUE, GREY, ORANGE, Seen, on_axis, shade_beyond
 
 _DOWN_TO_UP = LinearSegmentedColormap.from_list("down to up", [BLUE, "white", ORANGE])
 _PANELS_ACROSS = 3
-_MOST_CATEGORIES = 12
-_MOST_TICKS = 5
+_MAX_CATEGORIES = 12
+_MAX_TICKS = 5
 _BEYOND = 0.08  # of the training range, shown past each end
 
 
@@ -48,7 +47,7 @@ def _edges(schema: Schema, index: int, axis: Axis) -> Floats:
 def _shown_cells(schema: Schema, index: int, axis: Axis) -> Ints:
     """All ranges or the commonest categories, and the cell for missing values if there were any."""
     n_cells = len(axis.labels)
-    n_shown = min(len(axis.categories), _MOST_CATEGORIES) if axis.edges is None else n_cells - 1
+    n_shown = min(len(axis.categories), _MAX_CATEGORIES) if axis.edges is None else n_cells - 1
     cells = [*range(n_shown)]
     if axis.edges is None and len(axis.categories) < len(schema.column(index).categories):
         cells.append(n_cells - 2)
@@ -79,9 +78,9 @@ def _draw_bars(ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats)
     ax.barh(range(len(cells)), values[cells], 0.7, color=colours)
     ax.set_yticks(range(len(cells)), _cell_ticks(axis, cells))
     ax.axvline(0, color=GREY, linewidth=0.6)
-    ax.locator_params("x", nbins=_MOST_TICKS)
-    if (n_categories := len(axis.categories)) > _MOST_CATEGORIES:
-        ax.set_xlabel(f"the {_MOST_CATEGORIES} commonest of {n_categories:,}", fontsize=8)
+    ax.locator_params("x", nbins=_MAX_TICKS)
+    if (n_categories := len(axis.categories)) > _MAX_CATEGORIES:
+        ax.set_xlabel(f"the {_MAX_CATEGORIES} commonest of {n_categories:,}", fontsize=8)
 
 
 def _ticks(schema: Schema, index: int, axis: Axis, cells: Ints) -> tuple[list[float], list[str]]:
@@ -90,7 +89,7 @@ def _ticks(schema: Schema, index: int, axis: Axis, cells: Ints) -> tuple[list[fl
         return [*(np.arange(len(cells)) + 0.5)], _cell_ticks(axis, cells)
     edges = _edges(schema, index, axis)
     has_missing = len(cells) == len(axis.labels)
-    step = -(-len(edges) // _MOST_TICKS) or 1
+    step = -(-len(edges) // _MAX_TICKS) or 1
     marked = range((step - 1) // 2, len(edges) - step // 2 * has_missing, step)
     places = [at + 1.0 for at in marked] + [len(cells) - 0.5] * has_missing
     return places, _edge_ticks(schema.column(index), edges[marked]) + ["missing"] * has_missing

@@ -1,7 +1,11 @@
-"""What all plots share: colours, axes, labels and the checks of their arguments."""
+"""What all plots share: colours, axes, labels and the checks of their arguments.
+
+A numeric column as an axis, with the ends of its training data.
+"""
 
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from numbers import Integral
 from os.path import commonprefix
 from typing import Any
@@ -9,13 +13,16 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
-from slopewood.arrays import Ints
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood.config.declaration import Interval
 from slopewood.errors import ParameterError
 from slopewood.estimators.explaining import Explaining
+from slopewood.model.inspect import DATE_KINDS, time_unit
 from slopewood.model.model import Model
-from slopewood.params.declare import Interval
+from slopewood.model.schema import Column, ColumnKind, Schema
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 BLUE, ORANGE, GREEN = "#0072b2", "#d55e00", "#009e73"
@@ -129,3 +136,60 @@ def find_output(names: Sequence[str], output: Any) -> int:
 def sample(n_rows: int, most: int) -> Ints:
     """All rows, or a fixed random choice of them, in order."""
     return np.sort(np.random.default_rng(0).choice(n_rows, min(n_rows, most), replace=False))
+
+
+_DATE_LIMITS = -6e10, 2.5e11  # matplotlib draws the years 1 to 9999
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What training saw of a column; without a profile, what some rows hold."""
+
+    low: float
+    high: float
+    has_missing: bool
+    deciles: Floats
+    is_recorded: bool
+
+    @classmethod
+    def of(cls, schema: Schema, index: int, values: Floats) -> "Seen":
+        """Infinite ends are left to the finite values at hand."""
+        ends = np.full(2, np.nan)
+        deciles = np.empty(0)
+        has_missing = np.isnan(values).any()
+        profile = schema.profile
+        at = None if profile is None else profile.find(index)
+        if profile is not None and at is not None:
+            ends = np.array(profile.spans[["low", "high"]][at].item())
+            deciles = profile.deciles[at : at + 1].ravel()
+            has_missing = profile.spans["missing"][at] > 0
+        known = np.concatenate([ends, deciles, values])
+        known = known[np.isfinite(known)]
+        ends = np.where(np.isfinite(ends), ends, [known.min(), known.max()] if len(known) else ends)
+        deciles = deciles[np.isfinite(deciles)]
+        return cls(ends[0], ends[1], bool(has_missing), deciles, is_recorded=at is not None)
+
+
+def on_axis(column: Column, values: Array, reach: float) -> tuple[Array, str]:
+    """Encoded values as matplotlib draws them, and the unit to name. `reach` is the largest."""
+    if column.kind in DATE_KINDS:
+        seconds = np.clip(values + column.origin, *_DATE_LIMITS)
+        return (1000 * seconds).astype("M8[ms]"), " (UTC)" * (column.kind is ColumnKind.ZONED_DATES)
+    if column.kind is ColumnKind.DURATIONS:
+        size, unit = time_unit(reach + column.origin)
+        return (values + column.origin) / size, f" ({unit})"
+    return values + float(column.origin), ""
+
+
+def shade_beyond(ax: Axes, column: Column, seen: Seen, first: float, last: float) -> str:
+    """Set the limits, and shade what lies outside the data. Returns the axis' unit."""
+    marks, unit = on_axis(column, np.array([first, seen.low, seen.high, last]), seen.high)
+    name = "no training data" if seen.is_recorded else "outside these rows"
+    ax.axvspan(marks[0], marks[1], color=SHADE, linewidth=0, zorder=0, label=name)
+    ax.axvspan(marks[2], marks[3], color=SHADE, linewidth=0, zorder=0)
+    ax.set_xlim(marks[0], marks[3])
+    if column.kind in DATE_KINDS:
+        locator = AutoDateLocator(minticks=3, maxticks=7)
+        ax.xaxis.set_major_locator(locator)
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))
+    return unit

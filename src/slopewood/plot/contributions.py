@@ -8,18 +8,18 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from scipy.stats import rankdata
 
-from slopewood.arrays import Floats, Ints
+from slopewood._runtime.arrays import Floats, Ints
 from slopewood.errors import DataError, ParameterError
 from slopewood.explain.explanation import Explanation
 from slopewood.explain.importance import default_kind
+from slopewood.model.inspect import margin_name, number_text
 from slopewood.model.model import Link
-from slopewood.model.schema import Kind
-from slopewood.model.text import margin_name, number_text
+from slopewood.model.schema import ColumnKind
 from slopewood.plot import canvas
 from slopewood.plot.canvas import BLUE, GREEN, GREY, INK, ORANGE
 
 _LOW_TO_HIGH = LinearSegmentedColormap.from_list("low to high", [BLUE, "#b9a3c4", ORANGE])
-_MOST_DOTS = 2000
+_MAX_DOTS = 2000
 _SWARM_BINS = 80
 _MEASURES = {
     "effect": "share of the effect on predictions",
@@ -219,7 +219,7 @@ def beeswarm(
     chosen = 0 if output is None else canvas.find_output(explanation.output_names, output)
     rows = np.flatnonzero(np.isfinite(values[:, :, chosen]).all(axis=1))
     order = np.argsort(-np.abs(values[rows, :, chosen]).sum(axis=0), kind="stable")
-    rows = rows[canvas.sample(len(rows), _MOST_DOTS)]
+    rows = rows[canvas.sample(len(rows), _MAX_DOTS)]
     shown = order[:top]
     effects = values[:, :, chosen][np.ix_(rows, shown)]
     names = explanation.feature_names
@@ -231,7 +231,10 @@ def beeswarm(
         cells = explanation.data[rows, column]
         colours = _by_rank(cells)
         is_missing = np.isnan(cells)
-        if explanation.schema.column(int(explanation.columns[column])).kind is Kind.CATEGORIES:
+        if (
+            explanation.schema.column(int(explanation.columns[column])).kind
+            is ColumnKind.CATEGORIES
+        ):
             colours[:] = to_rgba(GREEN)
             unranked["category"] = GREEN
         if is_missing.any():

@@ -6,18 +6,16 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from slopewood.arrays import Floats
-from slopewood.data.references import find_column
+from slopewood._runtime.arrays import Floats
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.reading import read_start_margin
 from slopewood.explain.explainer import Explainer
 from slopewood.explain.slopes import tree_sums
+from slopewood.model.inspect import value_text
 from slopewood.model.model import Link
-from slopewood.model.schema import Kind
-from slopewood.model.text import value_text
+from slopewood.model.schema import ColumnKind, find_column
 from slopewood.plot import canvas
-from slopewood.plot.canvas import BLUE, COLOURS, GREY, INK, SHADE
-from slopewood.plot.ranges import Seen, on_axis, shade_beyond
+from slopewood.plot.canvas import BLUE, COLOURS, GREY, INK, SHADE, Seen, on_axis, shade_beyond
 
 _AVERAGED_ROWS = 300
 _DRAWN_ROWS = 30
@@ -194,7 +192,7 @@ def effect(
     canvas.check_count("top", top)
     index = find_column(schema, column, "column")
     values, predict = _predict_at(model, X, index, start_margin)
-    if schema.column(index).kind is Kind.CATEGORIES:
+    if schema.column(index).kind is ColumnKind.CATEGORIES:
         ax = _draw_categories(ax, model, index, values, predict, output, top)
     else:
         ax = _draw_numbers(ax, model, index, values, predict, output)

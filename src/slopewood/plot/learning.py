@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from slopewood.errors import ParameterError
-from slopewood.metrics.catalogue import bind_metrics
+from slopewood.metrics.registry import bind_metrics
 from slopewood.plot import canvas
 
 
@@ -30,9 +30,9 @@ def _scored(
 ) -> tuple[str, list[float]]:
     fitted = model.model_
     loss, rows = model._read_examples(fitted, None, X, y, None, start_margin, group)
-    name, _, score = bind_metrics(model.metric if metric is None else metric, loss, rows.truth)[-1]
+    name, _, score = bind_metrics(model.metric if metric is None else metric, loss, rows.labels)[-1]
     # A metric of change is measured from its first call.
-    score(fitted.ensemble.starting_margins(len(rows.truth), rows.start_margin, rows.offset))
+    score(fitted.ensemble.starting_margins(len(rows.labels), rows.start_margin, rows.offset))
     stages = model._staged_margins(X, start_margin)
     # Rows without exposure have no weight, but their infinite margins would spoil a sum.
     return name, [score(np.nan_to_num(margin, neginf=0.0)) for margin in stages]

@@ -9,18 +9,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Array, Bytes, Floats, Ints, Matrix, Records
-from slopewood.jit import rule, signed, unsigned
-from slopewood.memory import load_alone, local_ints, prefetch
+from slopewood._runtime.arrays import Array, Bytes, Floats, Ints, Matrix, Records
+from slopewood._runtime.jit import inline_jit, signed, unsigned
+from slopewood._runtime.parallel import parallel
+from slopewood._runtime.simd import lane, load_alone, local_ints, prefetch, splat, where
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.flat import by_output, flat_nodes
-from slopewood.predict.walk import leaf_output, read_cell
-from slopewood.simd import lane, splat, where
-from slopewood.spread import parallel
+from slopewood.predict.reference import by_output, flat_nodes, leaf_output, read_cell
 
 WALKERS = 32  # enough to hide a step's latency; more would wait longer for the deepest
-_MOST_EVEN_DEPTH = 8  # in such trees, some walker is likely to go all the way
-_MOST_TASK_ROWS = 1024  # many, as each task must fetch every tree anew
+_MAX_EVEN_DEPTH = 8  # in such trees, some walker is likely to go all the way
+_MAX_TASK_ROWS = 1024  # many, as each task must fetch every tree anew
 _TASK_BYTES = 2**18  # but its rows, and the next task's, must stay in L2
 
 STEP = np.dtype(
@@ -32,7 +30,7 @@ STEP = np.dtype(
 )
 
 
-class Steps(NamedTuple):
+class LockstepTrees(NamedTuple):
     """An ensemble's nodes for walking, and in full."""
 
     steps: Records
@@ -68,7 +66,7 @@ def tree_depths(left: Array, roots: Ints) -> Ints:
     return depths
 
 
-def compile_steps(ensemble: Ensemble) -> Steps:
+def compile_steps(ensemble: Ensemble) -> LockstepTrees:
     """Lay an ensemble out for walking."""
     nodes, roots = flat_nodes(ensemble), ensemble.starts[by_output(ensemble), 0]
     is_test = nodes["left"] > 0
@@ -80,15 +78,21 @@ def compile_steps(ensemble: Ensemble) -> Steps:
     steps["turns"] = 2 * lefts + (is_numeric & ~nodes["missing_left"])
     lists, bits = _list_bits(nodes, ensemble.categories, is_test & ~is_numeric)
     roots = np.column_stack([roots, tree_depths(nodes["left"], roots)])
-    return Steps(steps, lists, bits, roots, nodes["value"].copy(), nodes, ensemble.terms)
+    return LockstepTrees(steps, lists, bits, roots, nodes["value"].copy(), nodes, ensemble.terms)
 
 
-@rule
+@inline_jit
 def descend(
-    model: Steps, cells: Matrix, row: int, row_step: int, places: Ints, depth: int, has_gaps: bool
+    model: LockstepTrees,
+    cells: Matrix,
+    row: int,
+    row_step: int,
+    places: Ints,
+    depth: int,
+    has_gaps: bool,
 ) -> None:
     """Move each walker from its node in `places` to a leaf. The first is at `row`."""
-    moved, has_lists, may_end_early = 1, len(model.lists) > 0, depth > _MOST_EVEN_DEPTH
+    moved, has_lists, may_end_early = 1, len(model.lists) > 0, depth > _MAX_EVEN_DEPTH
     while moved and depth:
         moved, depth = signed(not may_end_early), depth - 1
         for walker in range(len(places)):
@@ -110,8 +114,8 @@ def descend(
                 moved |= turns >> 1 ^ signed(place)
 
 
-@rule
-def output_at(model: Steps, leaf: int, cells: Matrix, row: int) -> float:
+@inline_jit
+def output_at(model: LockstepTrees, leaf: int, cells: Matrix, row: int) -> float:
     """A leaf's output for a row."""
     if len(model.terms):
         return leaf_output(model.nodes[unsigned(leaf)], model.terms, 0, cells, row)
@@ -120,14 +124,14 @@ def output_at(model: Steps, leaf: int, cells: Matrix, row: int) -> float:
 
 def task_rows(array: Array) -> int:
     """How many rows `walk_in_step` should take at a time."""
-    return min(max(_TASK_BYTES // array[0].nbytes // WALKERS, 1) * WALKERS, _MOST_TASK_ROWS)
+    return min(max(_TASK_BYTES // array[0].nbytes // WALKERS, 1) * WALKERS, _MAX_TASK_ROWS)
 
 
 @parallel
 def walk_in_step(
     task: int,
     member: int,
-    model: Steps,
+    model: LockstepTrees,
     run: int,
     cells: Matrix,
     n_rows: int,

@@ -7,28 +7,31 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Matrix, SparseMatrix, aligned_zeros, as_matrix
+from slopewood._runtime.arrays import Array, Floats, Matrix, SparseMatrix, aligned_zeros, as_matrix
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, ThreadPool, count_threads
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.blocks import SparseRows, predict_block, sparse_rows
-from slopewood.predict.flat import narrowed, tree_columns, with_merged_lines
-from slopewood.predict.lockstep import Steps, compile_steps, task_rows, walk_in_step
-from slopewood.predict.program import BLOCK, FUSED, Program, compile_program
-from slopewood.predict.slopes import STRIDE, Slopes
-from slopewood.predict.walk import TASK_ROWS, walk_rows
-from slopewood.spread import Board
-from slopewood.threads import SOLO, Team, count_threads
+from slopewood.predict.blocked import SparseRows, predict_block, sparse_rows
+from slopewood.predict.lockstep import LockstepTrees, compile_steps, task_rows, walk_in_step
+from slopewood.predict.program import BLOCK, FUSED, STRIDE, Program, Slopes, compile_program
+from slopewood.predict.reference import (
+    TASK_ROWS,
+    narrowed,
+    tree_columns,
+    walk_rows,
+    with_merged_lines,
+)
 
-_LEAST_BLOCK_ROWS = 16
-_LEAST_SPARSE_ROWS = 2000  # fewer are made dense, which needs no kernel of its own
-_LEAST_BLOCK_WALKS = 20_000  # fewer walks through a tree are done before a program is compiled
+_MIN_BLOCK_ROWS = 16
+_MIN_SPARSE_ROWS = 2000  # fewer are made dense, which needs no kernel of its own
+_MIN_BLOCK_WALKS = 20_000  # fewer walks through a tree are done before a program is compiled
 _WALKS_PER_THREAD = 400_000  # about twice what starting a thread costs
 _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
 _KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
 
 
 def _run_program(
-    board: Board,
+    queue: TaskQueue,
     n_threads: int,
     compiled: tuple[Program, Slopes | None],
     cells: Matrix | SparseRows,
@@ -41,7 +44,7 @@ def _run_program(
     strips = aligned_zeros((n_threads, n_strips * BLOCK), np.uint8)
     columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
     rows = cells, n_rows, margin, offset
-    predict_block(board, -(-n_rows // BLOCK), program, slopes, *rows, strips, columns)
+    predict_block(queue, -(-n_rows // BLOCK), program, slopes, *rows, strips, columns)
 
 
 class Predictor:
@@ -72,7 +75,7 @@ class Predictor:
         return np.array(used, np.int64), Predictor(narrowed(self._ensemble, used))
 
     @cached_property
-    def _steps(self) -> Steps:
+    def _steps(self) -> LockstepTrees:
         return compile_steps(self._ensemble)
 
     def add_to(self, margin: Floats, table: Table, n_jobs: int | None) -> None:
@@ -80,31 +83,31 @@ class Predictor:
         n_walks = self._n_walks + (self._lines._n_walks if self._lines else 0)
         wanted = table.n_rows * n_walks // _WALKS_PER_THREAD
         if wanted < 2:
-            self.add_with(SOLO, 1, margin, table)
+            self.add_with(SERIAL_QUEUE, 1, margin, table)
         else:
-            with Team(min(wanted, count_threads(n_jobs))) as team:
-                self.add_with(team.board, team.size, margin, table)
+            with ThreadPool(min(wanted, count_threads(n_jobs))) as thread_pool:
+                self.add_with(thread_pool.queue, thread_pool.size, margin, table)
 
     def add_with(
-        self, board: Board, n_threads: int, margin: Floats, table: Table, offset: int = 0
+        self, queue: TaskQueue, n_threads: int, margin: Floats, table: Table, offset: int = 0
     ) -> None:
         """The same on a running team, into `margin[:, offset:]`."""
         if self._lines:
-            self._lines.add_with(board, n_threads, margin, table, offset)
+            self._lines.add_with(queue, n_threads, margin, table, offset)
         if table.array is not None:
-            self._add_array(board, n_threads, margin, table.array, offset)
+            self._add_array(queue, n_threads, margin, table.array, offset)
             return
-        if table.sparse is not None and self._add_sparse(board, n_threads, margin, table, offset):
+        if table.sparse is not None and self._add_sparse(queue, n_threads, margin, table, offset):
             return
         used, predictor = self._narrowed
         for start, array in table.chunks(used):
-            predictor._add_array(board, n_threads, margin, array, offset + start)
+            predictor._add_array(queue, n_threads, margin, array, offset + start)
 
     def _add_sparse(
-        self, board: Board, n_threads: int, margin: Floats, table: Table, offset: int
+        self, queue: TaskQueue, n_threads: int, margin: Floats, table: Table, offset: int
     ) -> bool:
         """Say whether the rows could be taken as they are."""
-        is_many = table.n_rows >= _LEAST_SPARSE_ROWS and not self._has_no_tests
+        is_many = table.n_rows >= _MIN_SPARSE_ROWS and not self._has_no_tests
         if not (compiled := is_many and self._program(np.dtype(np.float64), True)):
             return False
         rows = sparse_rows(compiled[0], cast("SparseMatrix", table.raw()))
@@ -112,29 +115,29 @@ class Predictor:
         for start in range(0, table.n_rows, step):
             own = rows._replace(row_starts=rows.row_starts[start:])
             n_rows = min(step, table.n_rows - start)
-            _run_program(board, n_threads, compiled, own, n_rows, margin, offset + start)
+            _run_program(queue, n_threads, compiled, own, n_rows, margin, offset + start)
         return True
 
     def _add_array(
-        self, board: Board, n_threads: int, margin: Floats, array: Array, offset: int
+        self, queue: TaskQueue, n_threads: int, margin: Floats, array: Array, offset: int
     ) -> None:
         ensemble, n_rows = self._ensemble, len(array)
         n_walks = n_rows * self._n_walks
         if n_walks > _WALKS_PER_CALL and n_rows > BLOCK * n_threads:
-            self._add_array(board, n_threads, margin, array[: n_rows // 2], offset)
-            self._add_array(board, n_threads, margin, array[n_rows // 2 :], offset + n_rows // 2)
+            self._add_array(queue, n_threads, margin, array[: n_rows // 2], offset)
+            self._add_array(queue, n_threads, margin, array[n_rows // 2 :], offset + n_rows // 2)
             return
         rows = as_matrix(array), n_rows, margin, offset
         is_prepared = bool(self._programs)
-        is_many = n_rows >= _LEAST_BLOCK_ROWS and (n_walks >= _LEAST_BLOCK_WALKS or is_prepared)
+        is_many = n_rows >= _MIN_BLOCK_ROWS and (n_walks >= _MIN_BLOCK_WALKS or is_prepared)
         if not is_many or self._has_no_tests:
             trees = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
-            walk_rows(board, -(-n_rows // TASK_ROWS), *trees, *rows)
+            walk_rows(queue, -(-n_rows // TASK_ROWS), *trees, *rows)
         elif compiled := self._program(array.dtype):
-            _run_program(board, n_threads, compiled, *rows)
+            _run_program(queue, n_threads, compiled, *rows)
         else:
             run = task_rows(array)
-            walk_in_step(board, -(-n_rows // run), self._steps, run, *rows)
+            walk_in_step(queue, -(-n_rows // run), self._steps, run, *rows)
 
     def _program(
         self, dtype: np.dtype, is_sparse: bool = False

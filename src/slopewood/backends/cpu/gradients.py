@@ -1,4 +1,9 @@
-"""Gradients and Hessians of all rows."""
+"""Gradients and Hessians of all rows.
+
+Rounding gradients and Hessians to the integers that histograms add up.
+
+Row samples that are not uniform: by class, by group, and by the size of the gradient.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,14 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Floats, Ints, read_only
-from slopewood.jit import specialise, step, unsigned
-from slopewood.losses.base import Loss, Pointwise, Truth
+from slopewood._runtime.arrays import Floats, Ints, aligned_zeros, read_only
+from slopewood._runtime.communicator import Communicator
+from slopewood._runtime.jit import inline_jit, internal_jit, specialise, unsigned
+from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, parallel
+from slopewood._runtime.rng import RandomStream, draw_key, uniform
+from slopewood._runtime.simd import Vector, lane, load, splat, store, to_int, unzip, vector
+from slopewood.losses.base import Labels, Loss, Pointwise, softmax
 from slopewood.losses.classification import Softmax, softmax_derivatives
-from slopewood.losses.links import softmax
-from slopewood.rng import Stream, draw_key
-from slopewood.simd import lane, load, splat
-from slopewood.spread import N_MEMBERS, Board, parallel
+from slopewood.tree.quantization import CHUNK_BITS, scaled
+from slopewood.tree.sampling import RowSampling, chance_stride, drawn_factor, gradient_scales
 
 _RUN = 512  # rows whose class probabilities stay in L1
 
@@ -28,7 +35,7 @@ class Gradients(NamedTuple):
     block_starts: Ints
 
 
-@step
+@internal_jit
 def weigh(gradients: Gradients, block: int) -> None:
     """Apply a block's weights, and find its peaks."""
     start, stop = gradients.block_starts[block], gradients.block_starts[block + 1]
@@ -121,30 +128,151 @@ def _weigh_given(block: int, member: int, gradients: Gradients) -> None:
 
 
 def gradient_pass(
-    board: Board, loss: Loss, truth: Truth, margin: Floats, gradients: Gradients, seed: int
+    queue: TaskQueue, loss: Loss, labels: Labels, margin: Floats, gradients: Gradients, seed: int
 ) -> Callable[[int], None]:
     """A function that fills `pairs` and `peaks` from the margins, given the round."""
     n_blocks = gradients.peaks.shape[1]
     if isinstance(loss, Softmax):
-        scratch, y = np.empty((board[N_MEMBERS], loss.n_outputs + 1, _RUN)), read_only(truth.y)
-        return lambda _: _multiclass(board, n_blocks, gradients, y, margin, scratch)
+        scratch, y = np.empty((queue[N_MEMBERS], loss.n_outputs + 1, _RUN)), read_only(labels.y)
+        return lambda _: _multiclass(queue, n_blocks, gradients, y, margin, scratch)
     if isinstance(loss, Pointwise):
-        run, settings = _pointwise_kernel(type(loss).derivatives), loss.settings(truth)
-        rows = (gradients, read_only(loss.targets(truth)), margin)
+        run, settings = _pointwise_kernel(type(loss).derivatives), loss.settings(labels)
+        rows = (gradients, read_only(loss.targets(labels)), margin)
         sums = np.empty((len(margin), n_blocks))
-        mass = truth.shard.sum(len(truth) if truth.weight is None else truth.weight.sum())
+        mass = labels.comm.allreduce_sum(
+            len(labels) if labels.weight is None else labels.weight.sum()
+        )
 
         def run_rule(_: int) -> None:
             if loss.is_smoothed:
-                _sum_roots(board, n_blocks, *rows, sums)
-                settings[:, 1] = (truth.shard.sum(sums.sum(axis=1)) / mass) ** 2
-            run(board, n_blocks, *rows, settings)
+                _sum_roots(queue, n_blocks, *rows, sums)
+                settings[:, 1] = (labels.comm.allreduce_sum(sums.sum(axis=1)) / mass) ** 2
+            run(queue, n_blocks, *rows, settings)
 
         return run_rule
-    fill = loss.filler(board, truth)
+    fill = loss.gradient_function(queue, labels)
 
     def run_filler(round_: int) -> None:
-        fill(draw_key(seed, Stream.LOSS, round_), margin, gradients.pairs)
-        _weigh_given(board, n_blocks, gradients)
+        fill(draw_key(seed, RandomStream.LOSS, round_), margin, gradients.pairs)
+        _weigh_given(queue, n_blocks, gradients)
 
     return run_filler
+
+
+CHUNK = 2**CHUNK_BITS  # rows that packed cells take between flushes
+COUNT_BITS = CHUNK_BITS + 1
+
+
+class Packed(NamedTuple):
+    """Each row's gradient and Hessian, times two powers of two and rounded.
+
+    A narrow row packs both into one word. A wide one has two, for more digits and a row count.
+    """
+
+    words: Ints  # (planes, words): a tree with vector leaves has a plane for each output
+    grad_scale: float
+    hess_scale: float
+    is_wide: bool
+
+
+@inline_jit
+def _round(pairs: Vector, packed: Packed) -> tuple[Vector, Vector]:
+    grad, hess = unzip(pairs)
+    grad, hess = scaled(grad, hess, packed.grad_scale, packed.hess_scale)
+    return to_int(grad), to_int(hess)
+
+
+@internal_jit
+def pack_rows(pairs: Floats, start: int, stop: int, packed: Packed) -> None:
+    """Fill in the words of a range of rows."""
+    whole = start if packed.is_wide else start + (stop - start) // 8 * 8
+    for plane in range(len(pairs)):
+        own, words = pairs[plane], packed.words[plane]
+        for row in range(start, whole, 8):
+            grad, hess = _round(load(own, 2 * row, 16), packed)
+            store(words, row, (grad << 32) + hess)
+        for row in range(whole, stop):
+            grad, hess = _round(load(own, 2 * row, 2), packed)
+            if packed.is_wide:
+                store(words, 2 * row, vector((lane(grad, 0), (lane(hess, 0) << COUNT_BITS) + 1)))
+            else:
+                store(words, row, (grad << 32) + hess)
+
+
+@parallel
+def _draw_units(
+    block: int,
+    member: int,
+    source: Gradients,
+    share: float,
+    key: int,
+    shares: Floats,
+    groups: Ints,
+    kept: Floats,
+) -> None:
+    for row in range(source.block_starts[block], source.block_starts[block + 1]):
+        is_kept = uniform(key, groups[row] if len(groups) else row) < (
+            shares[row] if len(shares) else share
+        )
+        kept[row] = is_kept * (source.weight[row] if len(source.weight) else 1.0)
+
+
+@parallel
+def _draw_by_gradient(
+    block: int,
+    member: int,
+    source: Gradients,
+    grad_scale: float,
+    hess_scale: float,
+    key: int,
+    numbers: Ints,
+    factors: Floats,
+    drawn: Gradients,
+) -> None:
+    start, stop = source.block_starts[block], source.block_starts[block + 1]
+    own = factors[start:stop]
+    for output in range(len(source.pairs)):
+        pairs, copy = source.pairs[output, 2 * start :], drawn.pairs[output, 2 * start :]
+        for i in range(len(own)):
+            grad = copy[unsigned(2 * i)] = pairs[unsigned(2 * i)]
+            hess = copy[unsigned(2 * i + 1)] = pairs[unsigned(2 * i + 1)]
+            own[i] = (
+                (own[i] if output else 0.0) + (grad * grad_scale) ** 2 + (hess * hess_scale) ** 2
+            )
+    for i in range(len(own)):
+        own[i] = drawn_factor(own[i], key, numbers[start + i] if len(numbers) else start + i)
+    weigh(drawn, block)
+
+
+class Drawer:
+    """Gives the gradients that a tree learns from. Their `weight` is positive in sampled rows."""
+
+    def __init__(self, queue: TaskQueue, source: Gradients, comm: Communicator) -> None:
+        n_rows = comm.allreduce_sum(source.pairs.shape[1] // 2)
+        self._comm = comm
+        self._probes = comm.find(np.arange(0, n_rows, chance_stride(n_rows)))
+        self._queue = queue
+        self._source = source
+        self._kept = np.zeros(source.pairs.shape[1] // 2)
+        pairs = aligned_zeros(source.pairs.size, np.float64).reshape(source.pairs.shape)
+        self._drawn = Gradients(
+            pairs, source.peaks.copy(), read_only(self._kept), source.block_starts
+        )
+
+    def draw(self, draw: RowSampling) -> Gradients:
+        """Sample the source's current gradients."""
+        queue = self._queue
+        source = self._source
+        n_blocks = self._source.peaks.shape[1]
+        groups = np.empty(0, np.int64) if draw.groups is None else draw.groups
+        if draw.by_gradient:
+            peaks = self._comm.allreduce_max(source.peaks.max(axis=(0, 1)))
+            probes = np.stack([source.pairs[:, 2 * self._probes + part] for part in (0, 1)])
+            scales = gradient_scales(peaks, self._comm.allgather_arrays(probes), draw.share)
+            _draw_by_gradient(
+                queue, n_blocks, source, *scales, draw.key, groups, self._kept, self._drawn
+            )
+            return self._drawn
+        shares = np.empty(0) if draw.shares is None else draw.shares
+        _draw_units(queue, n_blocks, source, draw.share, draw.key, shares, groups, self._kept)
+        return source._replace(weight=self._drawn.weight)

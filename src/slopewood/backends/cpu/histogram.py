@@ -4,12 +4,33 @@ Rows are added into packed integer *cells*, which are flushed after each chunk i
 hold exact integers. Sums are therefore the same in any order. A histogram holds running sums over
 the bins; for each bin of a tile it has a vector of gradients, one of Hessians and, if rows must be
 counted, one of counts. With vector leaves, each tile holds one such *plane* for each output.
+
+Which histograms to build for a batch of new leaves, and on which thread.
+
+A *job* fills the smaller child's histogram, and gets its sibling's by subtraction if the parent's
+was kept. A node keeps its histogram in a *slot* only while that is worth the memory; otherwise the
+histogram lives in a thread's scratch space, just long enough to be searched.
 """
 
 from typing import NamedTuple
 
-from slopewood.arrays import Array, Floats, Ints
-from slopewood.backends.cpu.bins import (
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
+from slopewood._runtime.jit import by_first_argument, inline_jit, internal_jit, signed, unsigned
+from slopewood._runtime.simd import (
+    Vector,
+    keep_apart,
+    lane,
+    load,
+    prefetch,
+    splat,
+    store,
+    to_float,
+    unzip,
+    vector,
+)
+from slopewood.backends.cpu.binning import (
     PANEL,
     QUAD,
     TILE,
@@ -20,11 +41,9 @@ from slopewood.backends.cpu.bins import (
     SparseBins,
     panel_stride,
 )
-from slopewood.backends.cpu.packing import CHUNK, COUNT_BITS, Packed
-from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
-from slopewood.jit import by_first_argument, rule, signed, step, unsigned
-from slopewood.memory import prefetch
-from slopewood.simd import Vector, keep_apart, lane, load, splat, store, to_float, unzip, vector
+from slopewood.backends.cpu.gradients import CHUNK, COUNT_BITS, Packed
+from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
+from slopewood.tree.growth_policy import N_BATCH, N_OPEN, Frontier, GrowthPolicy
 
 AHEAD = 24  # rows between a prefetch and its use
 _NEAR_AHEAD, _CACHED_BINS = 10, 2**23  # enough for a table that stays in L3
@@ -42,12 +61,12 @@ class Histograms(NamedTuple):
     chunks: RowIds  # (threads, CHUNK + AHEAD)
 
 
-@rule
+@inline_jit
 def _read_row(words: Ints, row: int, is_wide: bool) -> Vector:
     return load(words, 2 * row, 2) if is_wide else splat(words[unsigned(row)], 2)
 
 
-@rule
+@inline_jit
 def _add(cells: Ints, cell: int, packed: Vector, is_wide: bool) -> None:
     if is_wide:
         store(cells, 2 * cell, load(cells, 2 * cell, 2) + packed)
@@ -55,7 +74,7 @@ def _add(cells: Ints, cell: int, packed: Vector, is_wide: bool) -> None:
         cells[unsigned(cell)] += lane(packed, 0)
 
 
-@rule
+@inline_jit
 def _add_quads(
     bins: DenseBins,
     tile: int,
@@ -90,7 +109,7 @@ def _add_quads(
                     _add(cells, cell + j + TILE * bin_, packed, is_wide)
 
 
-@step
+@internal_jit
 def _add_panel(
     bins: DenseBins,
     tile: int,
@@ -124,7 +143,7 @@ def _add_dense(
         _add_panel(bins, tile, chunk, n_rows, words, is_wide, starts, cells)
 
 
-@step
+@internal_jit
 def _add_absent(zero_bins: Array, total: Vector, is_wide: bool, starts: Ints, cells: Ints) -> None:
     """The rows that a feature has not seen go in its bin for zero."""
     n_words = 1 + is_wide
@@ -169,7 +188,7 @@ _add_rows = by_first_argument(
 )
 
 
-@step
+@internal_jit
 def _flush(
     cells: Ints,
     cell: int,
@@ -204,7 +223,7 @@ def _flush(
         at += bin_size
 
 
-@step
+@internal_jit
 def fill(
     histograms: Histograms,
     member: int,
@@ -236,8 +255,132 @@ def fill(
                 _flush(cells, cell, n_bins, packed.is_wide, pool, target, bin_size, done > rows[0])
 
 
-@step
+@internal_jit
 def combine(pool: Floats, target: int, left: int, right: int, sign: float, size: int) -> None:
     """Set `size` floats at `target` to those at `left` plus `sign` times those at `right`."""
     for i in range(0, size, TILE):
         store(pool, target + i, load(pool, left + i, TILE) + sign * load(pool, right + i, TILE))
+
+
+JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
+MAX_JOBS = 1024
+SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
+PARTS_PER_THREAD = 4
+_MIN_PART_ROWS = 500
+
+
+class HistogramSchedule(NamedTuple):
+    """Jobs, and who holds which histogram."""
+
+    jobs: Records
+    parts: Ints  # (job, rank): large jobs are filled in parts, by several threads, and summed
+    owners: Ints  # the node in each slot, or -1
+    slots: Ints  # each node's slot, or -1
+    best: Records  # (threads, 2 * jobs): the best split that each thread has found
+    starts: Ints  # (threads, 16): the node being searched, and where its histogram begins
+    histogram_size: int
+    first_part_slot: int
+    scratch_start: int
+    scratch_size: int
+    panel_tiles: int
+    min_kept_rows: int
+    exchange: int  # a function that sums the new nodes' counts or the jobs' parts over shards; or 0
+
+
+@inline_jit
+def _may_split(frontier: Frontier, policy: GrowthPolicy, node: int) -> bool:
+    is_large = frontier.nodes[node].n_rows >= 2 * policy.min_rows
+    return bool(is_large and frontier.depth[node] < policy.max_depth and frontier.sizes[N_OPEN] > 0)
+
+
+@internal_jit
+def _add_job(
+    plan: HistogramSchedule,
+    frontier: Frontier,
+    policy: GrowthPolicy,
+    index: int,
+    node: int,
+    sibling: int,
+    n_here: int,
+) -> None:
+    job = plan.jobs[index]
+    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, n_here, 0
+    is_large = frontier.nodes[node].n_rows >= plan.min_kept_rows
+    has_heirs = frontier.depth[node] + 1 < policy.max_depth and is_large
+    if _may_split(frontier, policy, node) and (has_heirs or policy.is_symmetric):
+        for slot in range(len(plan.owners)):
+            if plan.owners[slot] < 0:
+                plan.owners[slot], plan.slots[node] = node, slot
+                break
+
+
+@internal_jit
+def plan_jobs(
+    plan: HistogramSchedule,
+    partition: Partition,
+    frontier: Frontier,
+    policy: GrowthPolicy,
+    start: int,
+    stop: int,
+) -> int:
+    """List the jobs for the children of some of the batch, or for the root; count them."""
+    owners, slots, n_jobs = plan.owners, plan.slots, signed(0)
+    is_root = frontier.sizes[N_BATCH] == 0
+    for slot in range(len(owners)):
+        is_finished = owners[slot] >= 0 and frontier.splits[owners[slot]].gain <= 0
+        if is_root or (is_finished and not policy.is_symmetric):
+            owners[slot] = -1
+    for i in range(start, stop):
+        small = large = signed(0)
+        slot = -1
+        if not is_root:
+            slot = slots[frontier.batch[i]]
+            small = signed(frontier.nodes[frontier.batch[i]].left)
+            large = small + 1
+        if frontier.nodes[small].n_rows > frontier.nodes[large].n_rows:
+            small, large = large, small
+        slots[small] = slots[large] = -1
+        is_wanted = _may_split(frontier, policy, large)
+        if slot >= 0:
+            owners[slot], slots[large] = (large, slot) if is_wanted else (-1, -1)
+        for side in range(is_wanted * (1 if is_root or slot >= 0 else 2)):
+            node = large if side else small
+            if slot >= 0 or _may_split(frontier, policy, node):
+                sibling = large if slot >= 0 else -1
+                n_here = count_rows(partition, node)
+                _add_job(plan, frontier, policy, n_jobs, node, sibling, n_here)
+                n_jobs += 1
+    return int(n_jobs)
+
+
+@internal_jit
+def plan_parts(plan: HistogramSchedule, n_jobs: int, n_panels: int, n_threads: int) -> int:
+    """Cut up the jobs that would keep other threads waiting; count the parts.
+
+    Among shards every job has a part, which is what they exchange.
+    """
+    total = n_parts = 0
+    for index in range(n_jobs):
+        total += (plan.jobs[index].n_rows + SEARCH_ROWS) * n_panels
+    fair = total // n_threads
+    share = max(2 * total // (PARTS_PER_THREAD * n_threads) + 1, CHUNK // 2)
+    for index in range(n_jobs if n_threads > 1 or plan.exchange else 0):
+        job = plan.jobs[index]
+        wanted = -(-job.n_rows // share)
+        if job.n_rows + SEARCH_ROWS > fair + fair // 2:
+            wanted = max(wanted, job.n_rows // _MIN_PART_ROWS, 1)
+        elif wanted < 2 and not plan.exchange:
+            continue
+        room = len(plan.parts) - n_parts - (n_jobs - 1 - index if plan.exchange else 0)
+        job.first_part, job.n_parts = n_parts, min(max(wanted, 1), n_threads, room)
+        n_parts += job.n_parts
+    # In this order a thread tends to get the rows that it has just partitioned.
+    n_listed = 0
+    for member in range(n_threads):
+        for index in range(n_jobs):
+            own = plan.jobs[index].n_parts
+            rank = (member * own + index % n_threads) // n_threads
+            if rank < ((member + 1) * own + index % n_threads) // n_threads:
+                plan.parts[n_listed, 0], plan.parts[n_listed, 1] = index, rank
+                n_listed += 1
+    return n_parts

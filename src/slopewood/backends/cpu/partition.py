@@ -11,8 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood.arrays import Array, Floats, Ints, Matrix, Record, Records, SparseMatrix
-from slopewood.backends.cpu.bins import (
+from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Records, SparseMatrix
+from slopewood._runtime.jit import by_first_argument, inline_jit, internal_jit, signed, unsigned
+from slopewood._runtime.parallel import parallel
+from slopewood._runtime.rng import uniform
+from slopewood._runtime.simd import claim, count, load, separate, store, vector
+from slopewood.backends.cpu.binning import (
     PANEL,
     Bins,
     DenseBins,
@@ -21,21 +25,16 @@ from slopewood.backends.cpu.bins import (
     SparseBins,
     panel_stride,
 )
-from slopewood.backends.cpu.packing import Packed, pack_rows
-from slopewood.growth.frontier import N_BATCH, Frontier
-from slopewood.growth.split import category_goes_right, number_goes_right
-from slopewood.jit import by_first_argument, rule, signed, step, unsigned
-from slopewood.memory import claim
-from slopewood.predict.walk import goes_right, read_cell
-from slopewood.rng import uniform
-from slopewood.simd import count, load, separate, store, vector
-from slopewood.spread import parallel
+from slopewood.backends.cpu.gradients import Packed, pack_rows
+from slopewood.predict.reference import goes_right, read_cell
+from slopewood.tree.growth_policy import N_BATCH, Frontier
+from slopewood.tree.split_gain import category_goes_right, number_goes_right
 
 RowIds = NDArray[np.uint32]
 SAMPLED, OTHERS = 0, 1
 _BLOCK_ROWS = 16384  # a block's gradients, margins and row numbers fit in L2
-_LEAST_BLOCK_ROWS = 1000
-_MOST_SPANS = 2**22
+_MIN_BLOCK_ROWS = 1000
+_MAX_SPANS = 2**22
 _CLAIMED_ROWS = 512  # ahead of those being moved
 
 
@@ -52,8 +51,8 @@ class Partition(NamedTuple):
 def new_partition(table_sizes: Sequence[int], n_nodes: int, n_threads: int) -> Partition:
     """Cut tables into blocks. The training table's depend on no other, nor on the thread count."""
     n_train, n_blocks = table_sizes[0], 1
-    wanted = max(-(-n_train // _BLOCK_ROWS), min(n_train // (2 * _LEAST_BLOCK_ROWS) + 1, 16))
-    while n_blocks < wanted and n_blocks * n_nodes <= _MOST_SPANS:
+    wanted = max(-(-n_train // _BLOCK_ROWS), min(n_train // (2 * _MIN_BLOCK_ROWS) + 1, 16))
+    while n_blocks < wanted and n_blocks * n_nodes <= _MAX_SPANS:
         n_blocks *= 2
     starts = [block * n_train // n_blocks for block in range(n_blocks)]
     n_rows = n_train
@@ -66,7 +65,7 @@ def new_partition(table_sizes: Sequence[int], n_nodes: int, n_threads: int) -> P
     return Partition(np.empty(n_rows, np.uint32), block_starts, spans, spare, n_blocks)
 
 
-@step
+@internal_jit
 def _append(rows: RowIds, at: int, spare: RowIds, n_spare: int) -> None:
     for i in range(n_spare):
         rows[unsigned(at + i)] = spare[unsigned(i)]
@@ -150,7 +149,7 @@ _column = by_first_argument(
 )
 
 
-@rule
+@inline_jit
 def _four_bins(column: Array, origin: int, rows: RowIds, i: int) -> tuple[int, ...]:
     return (
         column[unsigned(rows[unsigned(i)] - origin)],
@@ -160,7 +159,7 @@ def _four_bins(column: Array, origin: int, rows: RowIds, i: int) -> tuple[int, .
     )
 
 
-@step
+@internal_jit
 def partition_rows(
     column: Array, origin: int, split: Record, rows: RowIds, start: int, stop: int, spare: RowIds
 ) -> int:
@@ -235,7 +234,7 @@ def follow_tree(
                 spans[node.left + 1, 0], spans[node.left + 1, 1] = stop - n_right, stop
 
 
-@step
+@internal_jit
 def count_rows(partition: Partition, node: int) -> int:
     """How many sampled rows a node has here."""
     n_rows = 0
@@ -246,7 +245,7 @@ def count_rows(partition: Partition, node: int) -> int:
     return n_rows
 
 
-@step
+@internal_jit
 def gather_rows(
     partition: Partition, node: int, cursor: tuple[int, int], size: int, out: RowIds
 ) -> tuple[int, int]:

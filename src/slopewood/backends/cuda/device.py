@@ -2,6 +2,10 @@
 
 Work goes to the default stream, so it runs in order, and reading an array waits for it. Host code
 never indexes or slices a device array; kernels take offsets instead.
+
+How rows are shared among blocks, and what a block's threads work out together.
+
+Every thread of a block must reach these helpers, as they hold barriers. None uses a warp operation.
 """
 
 import contextlib
@@ -14,10 +18,11 @@ import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
-from slopewood.arrays import Array
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
+from slopewood._runtime.jit import Function, inline_jit, stamp
 from slopewood.backends.cuda import simulator
 from slopewood.errors import DeviceError
-from slopewood.jit import Function, stamp
+from slopewood.tree.quantization import CHUNK_BITS
 
 try:
     import_module("numba_cuda")  # without it, numba.cuda is Numba's own deprecated target
@@ -28,11 +33,11 @@ except ImportError as error:
 DeviceArray = Any
 IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 # A power of two. Blocks of this size can be launched however many registers a kernel takes.
-MOST_THREADS = 256
-THREADS = 2 if IS_SIMULATED else MOST_THREADS
+MAX_THREADS = 256
+THREADS = 2 if IS_SIMULATED else MAX_THREADS
 _driver: Any = simulator if IS_SIMULATED else import_module("numba.cuda.cudadrv.driver")
 _OUT_OF_MEMORY = 2
-_LEAST_CAPABILITY = (7, 5)
+_MIN_CAPABILITY = (7, 5)
 if IS_SIMULATED:
     import_module("numba.cuda.simulator.kernelapi").FakeCUDAShared.array = simulator.shared_array
 
@@ -48,9 +53,9 @@ def require_gpu() -> None:
             "device='cuda' needs an NVIDIA GPU and its driver, for CUDA 12 or later; "
             f"device='cpu' needs neither. CUDA says: {' '.join(str(error).split())}"
         ) from None
-    if capability < _LEAST_CAPABILITY:
+    if capability < _MIN_CAPABILITY:
         raise DeviceError(
-            f"device='cuda' needs compute capability {_LEAST_CAPABILITY}; the GPU has {capability}."
+            f"device='cuda' needs compute capability {_MIN_CAPABILITY}; the GPU has {capability}."
         )
     if not cuda.is_available():
         raise DeviceError("device='cuda' needs CUDA's compiler: pip install '.[cuda]'.")
@@ -223,3 +228,83 @@ def span_of(array: DeviceArray) -> DeviceArray:
     last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
     flat = {"shape": (last // array.dtype.itemsize + 1,), "strides": None}
     return cuda.from_cuda_array_interface(array.__cuda_array_interface__ | flat, array)
+
+
+MAX_BLOCK_ROWS = 2**CHUNK_BITS
+WORD_BITS = 32
+MIN_BLOCK_ROWS = 2048  # fewer would not repay clearing and flushing a shared histogram
+_WANTED_BLOCKS = 1024  # about eight for each multiprocessor of a large GPU
+RUN_FIELDS = [("start", "i8"), ("size", "i8"), ("first_block", "i8")]
+
+
+def rows_per_block(n_rows: int) -> int:
+    """A multiple of `WORD_BITS`. It does not depend on the GPU, so float sums do not either."""
+    even = n_rows // (_WANTED_BLOCKS * WORD_BITS) * WORD_BITS
+    return int(min(max(even, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS))
+
+
+def share_out(runs: Records, n_passes: int = 1) -> tuple[int, int]:
+    """Give each run of rows its `first_block`, of one or more; return blocks and their rows."""
+    block_rows = rows_per_block(int(runs["size"].sum()) * n_passes)
+    counts = np.maximum(-(-runs["size"] // block_rows), 1)
+    runs["first_block"] = counts.cumsum() - counts
+    return int(counts.sum()), block_rows
+
+
+@inline_jit
+def find_run(runs: Records, n_runs: int, block: int) -> int:
+    """The run that a block works on."""
+    low, high = 0, n_runs - 1
+    while low < high:
+        middle = (low + high + 1) >> 1
+        low, high = (middle, high) if runs[middle].first_block <= block else (low, middle - 1)
+    return low
+
+
+@inline_jit
+def piece_of(start: int, size: int, rank: int, block_rows: int) -> tuple[int, int]:
+    """Where the rows of one of a run's blocks start and stop."""
+    return start + rank * block_rows, start + min((rank + 1) * block_rows, size)
+
+
+@inline_jit
+def count_reached(edges: Floats, first: int, size: int, value: float) -> int:
+    """How many of some sorted edges are at most a value; none if it is NaN."""
+    low, high = 0, size
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if edges[first + middle] <= value else (low, middle)
+    return low
+
+
+@helper
+def fold(value: float, is_max: bool, scratch: Floats) -> float:
+    """The sum or the largest of the threads' values, in a fixed order. All threads get it."""
+    thread = cuda.threadIdx.x
+    half = cuda.blockDim.x >> 1
+    scratch[thread] = value
+    cuda.syncthreads()
+    while half:
+        if thread < half:
+            own, other = scratch[thread], scratch[thread + half]
+            scratch[thread] = max(own, other) if is_max else own + other
+        cuda.syncthreads()
+        half >>= 1
+    result = scratch[0]
+    cuda.syncthreads()
+    return result
+
+
+@helper
+def accumulate(sums: Floats | Ints | Array, n_lines: int, size: int) -> int:
+    """Take running sums along the last axis of `sums[0]`; return which half then holds them."""
+    side, gap = 0, 1
+    cuda.syncthreads()
+    while gap < size:
+        for i in range(cuda.threadIdx.x, size, cuda.blockDim.x):
+            for line in range(n_lines):
+                earlier = sums[side, line, i - gap] if i >= gap else 0
+                sums[1 - side, line, i] = sums[side, line, i] + earlier
+        cuda.syncthreads()
+        side, gap = 1 - side, 2 * gap
+    return side

@@ -7,16 +7,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Floats
+from slopewood._runtime.arrays import Floats
+from slopewood._runtime.jit import inline_jit, specialise
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.blocks import fold, piece_of, rows_per_block
-from slopewood.backends.cuda.device import MOST_THREADS, Buffer, DeviceArray, Kernel, cuda
-from slopewood.growth.chances import chance_stride, drawn_factor, gradient_scales
-from slopewood.growth.sampling import Draw
-from slopewood.jit import rule, specialise
-from slopewood.losses.base import Loss, Pointwise, Truth
+from slopewood.backends.cuda.device import (
+    MAX_THREADS,
+    Buffer,
+    DeviceArray,
+    Kernel,
+    cuda,
+    fold,
+    piece_of,
+    rows_per_block,
+)
+from slopewood.losses.base import Labels, Loss, Pointwise, exp
 from slopewood.losses.classification import softmax_derivatives
-from slopewood.losses.links import exp
+from slopewood.tree.sampling import RowSampling, chance_stride, drawn_factor, gradient_scales
 
 
 class ByRow(NamedTuple):
@@ -32,19 +38,19 @@ class ByRow(NamedTuple):
         return cls(device.upload(array), int(values is not None))
 
 
-@rule
+@inline_jit
 def of_row(numbers: ByRow, row: int) -> float:
     """One row's number."""
     return numbers.values[row * numbers.step]
 
 
-@rule
+@inline_jit
 def _store(pairs: Floats, output: int, row: int, grad: float, hess: float, weight: float) -> None:
     pairs[output, row, 0] = weight * grad if weight > 0 else 0.0
     pairs[output, row, 1] = weight * hess if weight > 0 else 0.0
 
 
-@rule
+@inline_jit
 def _target(targets: Floats, margins: Floats, output: int, row: int) -> float:
     return targets[output * len(targets) // len(margins), row]
 
@@ -97,7 +103,7 @@ def _take_residuals(targets: Floats, margins: Floats, residuals: Floats) -> None
 @Kernel
 def _sum_roots(residuals: Floats, weight: ByRow, block_rows: int, sums: Floats) -> None:
     """Weighted sums of the square roots of the residuals' sizes, by block and output."""
-    scratch = cuda.shared.array(MOST_THREADS, np.float64)
+    scratch = cuda.shared.array(MAX_THREADS, np.float64)
     block, output = divmod(cuda.blockIdx.x, len(residuals))
     start, stop = piece_of(0, residuals.shape[1], block, block_rows)
     total = 0.0
@@ -111,7 +117,7 @@ def _sum_roots(residuals: Floats, weight: ByRow, block_rows: int, sums: Floats) 
 @Kernel
 def _survey(pairs: Floats, block_rows: int, stride: int, width: int, found: Floats) -> None:
     """Fill (outputs, width, 2) with each block's peaks, and then with evenly spaced rows."""
-    scratch = cuda.shared.array(MOST_THREADS, np.float64)
+    scratch = cuda.shared.array(MAX_THREADS, np.float64)
     block, output = divmod(cuda.blockIdx.x, len(pairs))
     start, stop = piece_of(0, pairs.shape[1], block, block_rows)
     thread, n_threads = cuda.threadIdx.x, cuda.blockDim.x
@@ -146,20 +152,20 @@ def _draw_by_gradient(
 class Gradients:
     """The training rows' weighted derivatives, for a loss that is `Pointwise` or `Softmax`."""
 
-    def __init__(self, loss: Loss, truth: Truth, margin: DeviceArray) -> None:
+    def __init__(self, loss: Loss, labels: Labels, margin: DeviceArray) -> None:
         self._loss = loss
         self._margin = margin
-        self._n_rows = len(truth)
-        self.mass = len(truth) if truth.weight is None else truth.weight.sum()
-        self._block_rows = rows_per_block(len(truth))
-        self._n_blocks = -(-len(truth) // self._block_rows)
+        self._n_rows = len(labels)
+        self.mass = len(labels) if labels.weight is None else labels.weight.sum()
+        self._block_rows = rows_per_block(len(labels))
+        self._n_blocks = -(-len(labels) // self._block_rows)
         self._found = Buffer(np.float64)
-        self.weight = ByRow.of(truth.weight, 1.0)
-        self.pairs = device.empty((loss.n_outputs, len(truth), 2), np.float64)
-        targets = loss.targets(truth) if isinstance(loss, Pointwise) else truth.y
+        self.weight = ByRow.of(labels.weight, 1.0)
+        self.pairs = device.empty((loss.n_outputs, len(labels), 2), np.float64)
+        targets = loss.targets(labels) if isinstance(loss, Pointwise) else labels.y
         self._targets = device.upload(targets)
         if isinstance(loss, Pointwise):
-            self._settings = loss.settings(truth).astype(np.float64)
+            self._settings = loss.settings(labels).astype(np.float64)
             self._uploaded_settings = device.upload(self._settings)
 
     @cached_property
@@ -200,7 +206,7 @@ class Gradients:
     def _drawn(self) -> tuple[DeviceArray, DeviceArray]:
         return device.empty((self._n_rows,), np.float64), device.empty(self.pairs.shape, np.float64)
 
-    def draw_by_gradient(self, draw: Draw) -> tuple[ByRow, DeviceArray]:
+    def draw_by_gradient(self, draw: RowSampling) -> tuple[ByRow, DeviceArray]:
         """Factors that are positive in the drawn rows, and the pairs multiplied by them."""
         peaks, probes = self.survey(self.pairs, chance_stride(self._n_rows))
         scales = gradient_scales(peaks.max(axis=(0, 1)), np.moveaxis(probes, 2, 0), draw.share)

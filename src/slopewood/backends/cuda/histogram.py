@@ -10,20 +10,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, Record, Records
+from slopewood._runtime.arrays import Array, Floats, Ints, Record, Records
+from slopewood._runtime.jit import inline_jit
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.bins import MOST_BINS, TILE
-from slopewood.backends.cuda.blocks import RUN_FIELDS, find_run, piece_of, share_out
-from slopewood.backends.cuda.device import Buffer, DeviceArray, Kernel, cuda
-from slopewood.backends.cuda.partition import SIZE, START, Partition
-from slopewood.growth.rounding import CHUNK_BITS, Scale, scaled
-from slopewood.jit import rule
+from slopewood.backends.cuda.binning import MAX_BINS, TILE
+from slopewood.backends.cuda.device import (
+    RUN_FIELDS,
+    Buffer,
+    DeviceArray,
+    Kernel,
+    cuda,
+    find_run,
+    piece_of,
+    share_out,
+)
+from slopewood.backends.cuda.partition import SIZE, START, DevicePartition
+from slopewood.tree.quantization import CHUNK_BITS, QuantizationScale, scaled
 
 GRAD, HESS, COUNT = range(3)  # the words of a cell
 _LOW_PART, _HIGH_PART, _COUNT_PART = range(3)
 _LOW_BITS = 31 - CHUNK_BITS
 _BANKS = 2 * TILE
-_SHARED_CELLS = MOST_BINS * _BANKS  # 32 KiB; a block may declare 48
+_SHARED_CELLS = MAX_BINS * _BANKS  # 32 KiB; a block may declare 48
 # With a sibling, `slot` holds their parent's histogram. `size` bounds the smaller one's rows.
 JOB = np.dtype(
     [*RUN_FIELDS, ("node", "i8"), ("slot", "i8"), ("sibling", "i8"), ("sibling_slot", "i8")],
@@ -40,20 +48,20 @@ class Layout(NamedTuple):
     n_words: int
 
 
-@rule
+@inline_jit
 def cell_of(layout: Layout, plane: int, bin_: int, feature: int) -> int:
     """Where a bin's first word is in a histogram."""
     return ((plane * layout.n_bins + bin_) * layout.n_features + feature) * layout.n_words
 
 
-@rule
+@inline_jit
 def _smaller(job: Record, spans: Ints) -> int:
     is_sibling = job.sibling >= 0 and spans[job.sibling, SIZE] < spans[job.node, SIZE]
     return job.sibling if is_sibling else job.node
 
 
-@rule
-def _digits(grad: float, hess: float, scale: Scale, part: int) -> tuple[int, int]:
+@inline_jit
+def _digits(grad: float, hess: float, scale: QuantizationScale, part: int) -> tuple[int, int]:
     if part == _COUNT_PART:
         return 1, 0
     grad, hess = scaled(grad, hess, scale.grad_scale, scale.hess_scale)
@@ -75,7 +83,7 @@ def _fill(
     bins: Ints,
     pairs: Floats,
     first_output: int,
-    scale: Scale,
+    scale: QuantizationScale,
     layout: Layout,
     staged: Ints,
 ) -> None:
@@ -142,19 +150,24 @@ def _clear(staged: Ints) -> None:
 class Histograms:
     """A pool of slots. Up to `most_jobs` are filled at once."""
 
-    def __init__(self, layout: Layout, bins: DeviceArray, n_slots: int, most_jobs: int) -> None:
+    def __init__(self, layout: Layout, bins: DeviceArray, n_slots: int, max_jobs: int) -> None:
         self.layout = layout
-        self.most_jobs = most_jobs
+        self.max_jobs = max_jobs
         self._bins = bins
         self._size = int(np.prod(layout))
-        device.require_memory(8 * self._size * (n_slots + most_jobs), "a tree's histograms")
+        device.require_memory(8 * self._size * (n_slots + max_jobs), "a tree's histograms")
         self.pool = device.empty((n_slots, self._size), np.int64)
-        self._staged = device.empty((most_jobs, self._size), np.int64)
+        self._staged = device.empty((max_jobs, self._size), np.int64)
         self._jobs = Buffer(JOB)
-        _clear.each(most_jobs * self._size, self._staged)
+        _clear.each(max_jobs * self._size, self._staged)
 
     def fill(
-        self, jobs: Records, partition: Partition, pairs: DeviceArray, output: int, scale: Scale
+        self,
+        jobs: Records,
+        partition: DevicePartition,
+        pairs: DeviceArray,
+        output: int,
+        scale: QuantizationScale,
     ) -> None:
         """Build the jobs' histograms, for the outputs from `output` on."""
         layout = self.layout

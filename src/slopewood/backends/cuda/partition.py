@@ -7,31 +7,35 @@ moves them. The order is kept, so reads stay local and float sums are the same i
 
 import numpy as np
 
-from slopewood.arrays import Array, Ints, Records
+from slopewood._runtime.arrays import Array, Ints, Records
+from slopewood._runtime.jit import signed
+from slopewood._runtime.rng import uniform
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.bins import row_goes_right
-from slopewood.backends.cuda.blocks import (
-    MOST_BLOCK_ROWS,
+from slopewood.backends.cuda.binning import row_goes_right
+from slopewood.backends.cuda.device import (
+    MAX_BLOCK_ROWS,
     RUN_FIELDS,
     WORD_BITS,
+    Buffer,
+    DeviceArray,
+    Kernel,
     accumulate,
+    cuda,
     find_run,
+    helper,
     piece_of,
     share_out,
 )
-from slopewood.backends.cuda.device import Buffer, DeviceArray, Kernel, cuda, helper
 from slopewood.backends.cuda.gradients import ByRow, of_row
-from slopewood.growth.frontier import Frontier
-from slopewood.growth.split import SPLIT
-from slopewood.jit import signed
-from slopewood.rng import uniform
+from slopewood.tree.growth_policy import Frontier
+from slopewood.tree.split_gain import SPLIT
 
 START, SIZE = range(2)  # of a span
 MOVE = np.dtype(
     [*RUN_FIELDS, ("target", "i8"), ("left", "i8"), ("first_mask", "i8"), ("split", SPLIT)],
     align=True,
 )
-_MOST_MASKS = MOST_BLOCK_ROWS // WORD_BITS
+_MAX_MASKS = MAX_BLOCK_ROWS // WORD_BITS
 
 
 @helper
@@ -65,7 +69,7 @@ def _mark_sampled(
     counts: Ints,
 ) -> None:
     """Also list all rows in the second region, to be moved from there."""
-    marks = cuda.shared.array(MOST_BLOCK_ROWS, np.uint8)
+    marks = cuda.shared.array(MAX_BLOCK_ROWS, np.uint8)
     n_rows = len(rows) // 3
     start, stop = piece_of(0, n_rows, cuda.blockIdx.x, block_rows)
     for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
@@ -85,7 +89,7 @@ def _mark_left(
     masks: Ints,
     counts: Ints,
 ) -> None:
-    marks = cuda.shared.array(MOST_BLOCK_ROWS, np.uint8)
+    marks = cuda.shared.array(MAX_BLOCK_ROWS, np.uint8)
     move = moves[find_run(moves, n_moves, cuda.blockIdx.x)]
     start, stop = piece_of(move.start, move.size, cuda.blockIdx.x - move.first_block, block_rows)
     for i in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
@@ -104,7 +108,7 @@ def _move(
     counts: Ints,
     spans: Ints,
 ) -> None:
-    ranks = cuda.shared.array((2, 1, _MOST_MASKS), np.int32)
+    ranks = cuda.shared.array((2, 1, _MAX_MASKS), np.int32)
     totals = cuda.shared.array(2, np.int32)
     thread, n_threads, block = cuda.threadIdx.x, cuda.blockDim.x, cuda.blockIdx.x
     move = moves[find_run(moves, n_moves, block)]
@@ -136,7 +140,7 @@ def _move(
         spans[move.left + 1, START], spans[move.left + 1, SIZE] = target + n_left, size - n_left
 
 
-class Partition:
+class DevicePartition:
     """`spans` say where each node's rows are in `rows`; `known` is the host's latest copy."""
 
     def __init__(self, bins: DeviceArray, n_rows: int, n_nodes: int) -> None:

@@ -4,13 +4,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from slopewood.arrays import Array, Floats, Ints, Matrix, Records
-from slopewood.backends.cuda import cells, device
+from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records
+from slopewood.backends.cuda import binning, device
 from slopewood.backends.cuda.device import Buffer, Kernel, cuda, helper
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.flat import with_merged_lines
-from slopewood.predict.walk import walk_tree
+from slopewood.predict.reference import walk_tree, with_merged_lines
 
 _walk_tree = helper(cast("Any", walk_tree).py_func)
 
@@ -41,7 +40,7 @@ def add_trees(ensemble: Ensemble, margin: Floats, table: Table) -> None:
     buffer = Buffer(np.float64)
     parts = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
     trees = [*map(device.upload, parts)]
-    for first, size, raw in cells.runs(table):
+    for first, size, raw in binning.runs(table):
         own = margin[:, first : first + size]
         sums = buffer.put(own)
         _walk_rows.each(own.size, *trees, raw, *own.shape, sums)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.arrays import Array
-from slopewood.losses import links
+from slopewood._runtime.arrays import Array
+from slopewood.losses import base
 
 _ONE_LAUNCH = threading.Lock()
 
@@ -85,7 +85,7 @@ def shared_array(memory: Any, shape: Any, dtype: Any) -> Array:
 def launch(run: Callable[..., None], args: tuple[Any, ...]) -> None:
     """Run a kernel as Python, which cannot call the one LLVM primitive among the shared rules."""
     with _ONE_LAUNCH:
-        names = vars(links)
+        names = vars(base)
         primitive, names["reinterpret"] = names["reinterpret"], _reinterpret
         try:
             run(*args)

@@ -9,9 +9,9 @@ import narwhals as nw
 import numpy as np
 from onnx import helper
 
-from slopewood.arrays import Array
-from slopewood.data.derived import CALENDAR, calendar_column
+from slopewood._runtime.arrays import Array
 from slopewood.data.table import Table, open_source
+from slopewood.data.transforms import CALENDAR, calendar_column
 from slopewood.formats.inputs import (
     MICROSECONDS,
     NO_WHOLE,
@@ -23,16 +23,32 @@ from slopewood.formats.inputs import (
     own_columns,
     raw_columns,
 )
-from slopewood.formats.onnx.graph import DOUBLE, INT64, ML, STRING, Graph, Tensor
-from slopewood.formats.onnx.trees import CODE_SHIFT, add_trees
+from slopewood.formats.onnx.graph import (
+    CODE_SHIFT,
+    DOUBLE,
+    INT64,
+    ML,
+    STRING,
+    Graph,
+    Tensor,
+    add_trees,
+)
 from slopewood.model.ensemble import copy_records
 from slopewood.model.model import Link, Model
-from slopewood.model.schema import KEY_BITS, LOOKUPS, Column, Derived, Kind, Operation, Schema
-from slopewood.predict.flat import narrowed, tree_columns
+from slopewood.model.schema import (
+    KEY_BITS,
+    LOOKUPS,
+    Column,
+    ColumnKind,
+    DerivedFeature,
+    Operation,
+    Schema,
+)
+from slopewood.predict.reference import narrowed, tree_columns
 
 _OPSETS = {"": 20, ML: 4}
 _IR_VERSION = 9
-_MOST_BYTES = 2**31 - 1  # of a protocol buffer
+_MAX_BYTES = 2**31 - 1  # of a protocol buffer
 _OUTPUTS = ("prediction", "probability", "margin")
 # ONNX has no missing text, and onnxruntime passes str() of any other object, such as NaN or
 # pandas' NA. None cannot join them, as "None" is an ordinary word.
@@ -97,9 +113,9 @@ def _codes(given: Tensor, column: Column, cell: Cell) -> Tensor:
 def _own_column(given: Tensor, column: Column, cell: Cell) -> Tensor:
     """A column as trees see it."""
     graph = given.graph
-    if column.kind is Kind.NOTHING:
+    if column.kind is ColumnKind.NOTHING:
         return given * np.nan
-    if column.kind is Kind.CATEGORIES:
+    if column.kind is ColumnKind.CATEGORIES:
         return _codes(given, column, cell)
     if cell is Cell.NUMBER:
         return given
@@ -113,7 +129,7 @@ def _own_column(given: Tensor, column: Column, cell: Cell) -> Tensor:
     return graph.add("Where", graph.add("Equal", given, NO_WHOLE), np.nan, values)
 
 
-def _derived_column(derived: Derived, schema: Schema, sources: list[Tensor]) -> Tensor:
+def _derived_column(derived: DerivedFeature, schema: Schema, sources: list[Tensor]) -> Tensor:
     graph = sources[0].graph
     first = sources[0]
     if derived.operation in LOOKUPS:
@@ -146,7 +162,7 @@ def _margins(graph: Graph, model: Model) -> Tensor:
             columns[index] = _derived_column(derived, schema, [columns[j] for j in derived.sources])
     n_rows = graph.add("Shape", next(iter(inputs.values())))
     zeros = graph.add("ConstantOfShape", n_rows, value=np.zeros(1))
-    is_coded = np.array([schema.column(j).kind is Kind.CATEGORIES for j in used] + [False])
+    is_coded = np.array([schema.column(j).kind is ColumnKind.CATEGORIES for j in used] + [False])
     parts = [columns[j] + CODE_SHIFT if is_coded[i] else columns[j] for i, j in enumerate(used)]
     cells = graph.add("Concat", *(part.reshaped(-1, 1) for part in [*parts, zeros]), axis=1)
     ensemble = narrowed(model.ensemble, used)
@@ -222,7 +238,7 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
     )
-    if proto.ByteSize() > _MOST_BYTES:
+    if proto.ByteSize() > _MAX_BYTES:
         raise cannot_hold("ONNX", "a model of over 2 GiB")
     return proto.SerializeToString()
 
@@ -263,9 +279,9 @@ def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
             _warn_of_gaps(X, table, index)
     if _takes_matrix(schema):
         feed = {"X": np.column_stack([*feed.values()])}
-    session = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
-    names = (output.name for output in session.get_outputs())
-    found = dict(zip(names, session.run(None, feed), strict=True))
+    context = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    names = (output.name for output in context.get_outputs())
+    found = dict(zip(names, context.run(None, feed), strict=True))
     if model.classes is None:
         return Outputs(found["margin"], found.get("prediction"))
     return Outputs(found["margin"], found.get("probability"), found.get("prediction"))

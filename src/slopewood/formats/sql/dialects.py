@@ -9,7 +9,7 @@ from slopewood.formats.inputs import cannot_hold, refuse_zero_bytes
 from slopewood.model.schema import Label
 
 DOUBLE = "DOUBLE PRECISION"
-_MOST_OPERANDS = 8  # in a row: each adds a level, which slows planning, and 1,000 is the limit
+_MAX_OPERANDS = 8  # in a row: each adds a level, which slows planning, and 1,000 is the limit
 # SQLite reads the word as 0, and the others refuse the number.
 INFINITY = (
     f"CAST(CASE WHEN CAST('Infinity' AS {DOUBLE}) > 0 THEN 'Infinity' ELSE '9e999' END AS {DOUBLE})"
@@ -42,7 +42,7 @@ class Dialect:
     has_escapes: bool = False  # PostgreSQL's, in strings and names
     max_name_bytes: int | None = 63  # PostgreSQL cuts longer names short
     # Of a UNION. DuckDB plans large parts slowly, and PostgreSQL many; SQLite allows 500.
-    most_parts: int = 48
+    max_parts: int = 48
     brackets: str | None = None  # around the text of an array
 
     def literal(self, label: Label) -> str:
@@ -99,7 +99,7 @@ DIALECTS = {
         preamble="",
         hides_constants=False,
         max_name_bytes=None,
-        most_parts=200,
+        max_parts=200,
         brackets="[]",
     ),
     "postgresql": Dialect(
@@ -115,7 +115,7 @@ DIALECTS = {
         remainder="mod({0}, {1})",  # as drivers take % for a placeholder
         hides_constants=False,
         has_escapes=True,
-        most_parts=8,
+        max_parts=8,
         brackets="{}",
     ),
 }
@@ -137,7 +137,7 @@ def exact(value: float) -> str:
 
 def chain(operator: str, operands: Sequence[str]) -> str:
     """Operands joined by an operator, in groups that keep the expression shallow."""
-    if len(operands) <= _MOST_OPERANDS:
+    if len(operands) <= _MAX_OPERANDS:
         return operator.join(operands)
-    starts = range(0, len(operands), _MOST_OPERANDS)
-    return chain(operator, [f"({operator.join(operands[i : i + _MOST_OPERANDS])})" for i in starts])
+    starts = range(0, len(operands), _MAX_OPERANDS)
+    return chain(operator, [f"({operator.join(operands[i : i + _MAX_OPERANDS])})" for i in starts])

@@ -1,11 +1,15 @@
-"""A model as one SELECT, in steps: read the columns, derive others, add the trees, link."""
+"""A model as one SELECT, in steps: read the columns, derive others, add the trees, link.
 
+From a step that holds the margins m0, m1 and so on to a query's results.
+"""
+
+import warnings
 from collections import defaultdict
 
 import numpy as np
 
-from slopewood.arrays import Ints
-from slopewood.data.derived import CALENDAR, calendar_column, look_up
+from slopewood._runtime.arrays import Ints
+from slopewood.data.transforms import CALENDAR, calendar_column, look_up
 from slopewood.errors import ParameterError
 from slopewood.formats.formulas import SYMBOLS, Formula
 from slopewood.formats.inputs import (
@@ -13,6 +17,7 @@ from slopewood.formats.inputs import (
     Cell,
     cannot_hold,
     cell_of,
+    class_labels,
     own_columns,
 )
 from slopewood.formats.sql.dialects import (
@@ -23,10 +28,12 @@ from slopewood.formats.sql.dialects import (
     exact,
     number,
 )
-from slopewood.formats.sql.results import distinct_names, named, result_columns
-from slopewood.formats.sql.steps import MOST_COLUMNS, ROW, TABLE, Steps
 from slopewood.formats.sql.trees import (
+    MAX_COLUMNS,
     NOTHING,
+    ROW,
+    TABLE,
+    CommonTables,
     Operand,
     from_arrays,
     hidden,
@@ -35,12 +42,111 @@ from slopewood.formats.sql.trees import (
     tree_expression,
 )
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Model
-from slopewood.model.schema import KEY_BITS, LOOKUPS, Derived, Kind, Operation, Schema
-from slopewood.predict.flat import tree_columns
+from slopewood.model.model import Link, Model
+from slopewood.model.schema import KEY_BITS, LOOKUPS, ColumnKind, DerivedFeature, Operation, Schema
+from slopewood.predict.reference import tree_columns
+
+PREFIX = "sw_"
+
+
+def _exp(power: str) -> str:
+    """PostgreSQL raises an error where the result would round to 0 or to infinity."""
+    return (
+        f"CASE WHEN {power} < -700 THEN 0 WHEN {power} > 700 THEN exp(700e0) ELSE exp({power}) END"
+    )
+
+
+def _first_largest(margins: list[str], results: list[str]) -> str:
+    """The earliest margin that no later one exceeds is the earliest of the largest."""
+    whens = (
+        f"WHEN {chain(' AND ', [f'{own} >= {later}' for later in margins[k + 1 :]] or ['1 = 1'])} "
+        f"THEN {results[k]}"
+        for k, own in enumerate(margins)
+    )
+    return f"CASE {' '.join(whens)} END"
+
+
+def _sort_levels(query: CommonTables, margins: list[str], n_levels: int) -> list[str]:
+    """Rank each target's levels, and then pick them by rank."""
+    groups = [margins[k : k + n_levels] for k in range(0, len(margins), n_levels)]
+    ranks = {}
+    picks = []
+    for group in groups:
+        for k, own in enumerate(group):
+            before = [f"{x} <= {own}" for x in group[:k]] + [f"{x} < {own}" for x in group[k + 1 :]]
+            ranks[f"r{own}"] = chain(" + ", [f"CAST({test} AS INTEGER)" for test in before])
+            picks.append(f"CASE {k} {' '.join(f'WHEN r{x} THEN {x}' for x in group)} END")
+    query.assign("ranks", ranks)
+    return picks
+
+
+def _linked(query: CommonTables, model: Model, margins: list[str]) -> list[str]:
+    if model.n_levels > 1:
+        margins = _sort_levels(query, margins, model.n_levels)
+    if model.link is Link.SOFTMAX:
+        query.assign("largest", {"largest": _first_largest(margins, margins)})
+        query.assign("powers", {f"e{own}": _exp(f"{own} - largest") for own in margins})
+        query.assign("total", {"total": chain(" + ", [f"e{own}" for own in margins])})
+        return [f"e{own} / total" for own in margins]
+    if model.link is Link.LOGIT:
+        is_binary = model.classes is not None and len(margins) == 1
+        powers = ["m0", "-m0"] if is_binary else [f"-({own})" for own in margins]
+        return [f"1 / (1 + {_exp(power)})" for power in powers]
+    if model.link is Link.IDENTITY:
+        return margins
+    return [_exp(own) + " - 1" * (model.link is Link.LOG_1P) for own in margins]
+
+
+def named(stem: str, values: list[str]) -> dict[str, str]:
+    """Values by their columns' names, which are numbered if there are several."""
+    if len(values) == 1:
+        return {stem: values[0]}
+    return {f"{stem}_{k}": value for k, value in enumerate(values)}
+
+
+def distinct_names(names: list[str], model: Model, dialect: Dialect) -> list[str]:
+    """The results' names, with a prefix on any that a column of the training table has."""
+    roles = (name for role in model.roles.values() for name in role)
+    taken = {dialect.folded(name) for name in (*(model.schema.names or ()), *roles)}
+    distinct = []
+    for wanted in names:
+        name = wanted
+        while dialect.folded(name) in taken:
+            name = f"{PREFIX}{name}"
+        if name != wanted:
+            warnings.warn(
+                f"the table has a column {wanted!r}, so the query names that result {name!r}.",
+                UserWarning,
+                stacklevel=5,
+            )
+        taken.add(dialect.folded(name))
+        distinct.append(name)
+    return distinct
+
+
+def result_columns(query: CommonTables, model: Model, dialect: Dialect) -> dict[str, str]:
+    """The predictions and probabilities, by their columns' names."""
+    margins = query.columns[1:]
+    if model.classes is None:
+        return named("prediction", _linked(query, model, margins))
+    names = class_labels(model)
+    labels = [*map(dialect.literal, names)]
+    if len(labels) > 2:
+        results = {"prediction": _first_largest(margins, labels)}
+    else:
+        chosen = [f"CASE WHEN {own} > 0 THEN {labels[1]} ELSE {labels[0]} END" for own in margins]
+        results = named("prediction", chosen)
+    if model.link is Link.IDENTITY:
+        return results
+    is_distinct = len({dialect.folded(f"probability_{name}") for name in names}) == len(names)
+    n_columns = len(margins) if len(results) > 1 else len(names)
+    suffixes = names if is_distinct and len(results) == 1 else range(n_columns)
+    chances = zip(suffixes, _linked(query, model, margins), strict=True)
+    return results | {f"probability_{suffix}": chance for suffix, chance in chances}
+
 
 _PART_SIZE = 1000  # nodes and terms; DuckDB planned both 300 and 20,000 more slowly
-_MOST_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLite's planning
+_MAX_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLite's planning
 
 
 def _read(schema: Schema, index: int, dialect: Dialect) -> str:
@@ -49,7 +155,7 @@ def _read(schema: Schema, index: int, dialect: Dialect) -> str:
     given = f"t.{dialect.identifier(schema.name(index))}"
     kind = schema.column(index).kind
     cell = cell_of(schema, index)
-    if kind is Kind.NOTHING:
+    if kind is ColumnKind.NOTHING:
         return f"CAST(NULL AS {DOUBLE})"
     if cell is Cell.NUMBER:
         return dialect.number.format(given)
@@ -57,7 +163,7 @@ def _read(schema: Schema, index: int, dialect: Dialect) -> str:
         return dialect.text.format(given)
     if cell is Cell.WHOLE:
         return f"CAST(NULLIF(CAST({given} AS TEXT), '') AS BIGINT)"
-    template = dialect.duration if kind is Kind.DURATIONS else dialect.date
+    template = dialect.duration if kind is ColumnKind.DURATIONS else dialect.date
     if template is None:
         raise ParameterError(
             f"column {schema.name(index)!r} holds {kind}, which each database reads in its own "
@@ -80,7 +186,7 @@ def _from_origin(column: str, origin: int, cell: Cell, dialect: Dialect) -> str:
     return f"({whole} - {origin // unit}) * {unit} + ({rest} - {origin % unit})"
 
 
-def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) -> None:
+def _encode(query: CommonTables, schema: Schema, indices: list[int], dialect: Dialect) -> None:
     seen: dict[bytes, str] = {}
     for name in ROW, *(schema.names or ()):
         if (other := seen.get(dialect.folded(name))) is not None:
@@ -97,9 +203,9 @@ def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) 
         column = schema.column(index)
         cell = cell_of(schema, index)
         name = f"x{index}"
-        if column.kind is Kind.CATEGORIES and not column.categories:
+        if column.kind is ColumnKind.CATEGORIES and not column.categories:
             shifted[name] = f"CASE WHEN {name} IS NOT NULL THEN 0 END"
-        elif column.kind is Kind.CATEGORIES:
+        elif column.kind is ColumnKind.CATEGORIES:
             labels = [
                 exact(float(label)) if cell is Cell.NUMBER else dialect.literal(label)
                 for label in column.categories
@@ -113,7 +219,7 @@ def _encode(query: Steps, schema: Schema, indices: list[int], dialect: Dialect) 
     query.join("codes", tables)
 
 
-def _computed(derived: Derived, schema: Schema) -> str:
+def _computed(derived: DerivedFeature, schema: Schema) -> str:
     first, last = f"x{derived.sources[0]}", f"x{derived.sources[-1]}"
     if derived.operation in CALENDAR:
         return str(calendar_column(derived, schema, Formula(first)))
@@ -129,9 +235,9 @@ def _computed(derived: Derived, schema: Schema) -> str:
     return f"NULLIF({result}, {INFINITY} - {INFINITY})"  # NaN, or in SQLite NULL
 
 
-def _derive(query: Steps, schema: Schema, indices: list[int]) -> None:
+def _derive(query: CommonTables, schema: Schema, indices: list[int]) -> None:
     computed = {}
-    lookups = defaultdict[tuple[int, ...], dict[str, Derived]](dict)
+    lookups = defaultdict[tuple[int, ...], dict[str, DerivedFeature]](dict)
     for index in indices:
         derived = schema.derived[index - schema.n_columns]
         if derived.operation in LOOKUPS:
@@ -193,18 +299,18 @@ def _part(
     return f"SELECT {ROW}, NULL,\n{totals}\nFROM {source}"
 
 
-def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) -> None:
+def _add_trees(query: CommonTables, ensemble: Ensemble, offset: str, dialect: Dialect) -> None:
     """Sum parts of the ensemble, each in a SELECT of its own."""
     sizes = ensemble.starts[:, 0] + ensemble.starts[:, 2]
     n_constants = len(np.unique(ensemble.nodes["threshold"])) + 4 * len(ensemble.terms)
-    is_large = n_constants * int(sizes[-1]) > _MOST_COMPARISONS
+    is_large = n_constants * int(sizes[-1]) > _MAX_COMPARISONS
     operand = hidden if dialect.hides_constants and is_large else str
     sloped = np.unique(ensemble.terms["column"]).tolist()
     trees = np.arange(ensemble.n_trees)
-    parts = sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.most_parts + 1)
+    parts = sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.max_parts + 1)
     if brackets := dialect.brackets if sloped else None:
         query.assign("arrays", row_arrays(sloped))
-        parts += trees // (MOST_COLUMNS - 3)  # each tree is a column
+        parts += trees // (MAX_COLUMNS - 3)  # each tree is a column
     starts = (f"CAST({number(x)} AS {DOUBLE}) AS m{k}" for k, x in enumerate(ensemble.baseline))
     selects = [f"SELECT {ROW}, {offset} AS shift, {', '.join(starts)} FROM {query.last}"]
     for part in np.unique(parts):
@@ -219,7 +325,7 @@ def _add_trees(query: Steps, ensemble: Ensemble, offset: str, dialect: Dialect) 
 def to_bytes(model: Model, has_predictions: bool, dialect: Dialect) -> bytes:
     """The query's text."""
     schema = model.schema
-    query = Steps()
+    query = CommonTables()
     _encode(query, schema, own_columns(model), dialect)
     _derive(query, schema, [j for j in tree_columns(model.ensemble) if j >= schema.n_columns])
     _add_trees(query, model.ensemble, _offset(schema), dialect)

@@ -1,0 +1,1 @@
+"""The low-level runtime: compilation, vectors, threads, random streams and communication."""

@@ -1,0 +1,1 @@
+"""The default fit: a search over candidate models, and its safeguards."""

@@ -1,0 +1,102 @@
+"""Pilot fits: short, rough fits to a sample of the rows, which settle how the real fit is made."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.communicator import LOCAL
+from slopewood._runtime.rng import RandomStream, draw_key, uniform
+from slopewood.boosting.callbacks import Clock, Progress
+from slopewood.boosting.constraints import with_target_encoding
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.holdout import Fold
+from slopewood.boosting.refit import FoldFitter, score_from
+from slopewood.boosting.trainer import FitContext, RunSpec
+from slopewood.config.parameters import Params
+from slopewood.config.resolve import settled
+from slopewood.data.table import Table, open_source
+from slopewood.losses.base import Labels, Loss
+from slopewood.metrics.registry import bind_metrics
+
+_MAX_CELLS = 2_000_000
+_MAX_STATISTICS = 10
+PILOT_RUN = RunSpec(40, patience=8, is_general=True)
+
+
+def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
+    """Random rows of positive weight, and whole groups. Every shard gets the same ones."""
+    table, labels, splitter, comm = train.table, train.labels, train.splitter, train.labels.comm
+    n_columns = table.schema.n_columns if table.sparse is None else table.sparse.nnz / len(labels)
+    share = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.n_counted
+    rows = splitter.rows
+    keys = comm.number(rows) if labels.group is None else splitter.units[rows]
+    rows = rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < share]
+    order = np.argsort(comm.allgather_arrays(comm.number(rows)))
+
+    def gather(values: Array) -> Array:
+        return comm.allgather_arrays(values[..., rows]).take(order, axis=-1)
+
+    def optional(values: Array | None) -> Array | None:
+        return None if values is None else gather(values)
+
+    if table.sparse is None:
+        columns = {j: gather(table.exact_column(j)) for j in range(table.schema.n_columns)}
+        table = Table.of_columns(table.schema, columns, len(order))
+    else:
+        table = Table(open_source(table.sparse[rows]), table.schema, range(table.schema.n_columns))
+    sampled = replace(
+        splitter,
+        comm=LOCAL,
+        rows=np.arange(len(order)),
+        strata=gather(splitter.strata),
+        units=gather(splitter.units),
+        n_copies=optional(splitter.n_copies),
+        times=optional(splitter.times),
+    )
+    group = None if labels.group is None else np.unique(sampled.units, return_inverse=True)[1]
+    labels = Labels(gather(labels.y), optional(labels.weight), group)
+    return Dataset(
+        table, labels, optional(train.start_margin), optional(train.offset), None, lambda: sampled
+    )
+
+
+def pilot_session(context: FitContext) -> FitContext:
+    """A session whose fits show no progress, keep no checkpoints and always finish."""
+    return replace(context, clock=Clock(None), progress=Progress(False), store=None)
+
+
+def pilot_params(context: FitContext, **settings: object) -> Params:
+    """The settings of a pilot fit, which do not depend on the user's."""
+    loss = context.loss
+    usual = {
+        "learning_rate": 0.3,
+        "max_depth": 5,
+        "min_child_weight": 3.0,
+        "reg_lambda": 3.0,
+        "vector_leaves": loss.n_outputs > 1 and loss.n_outputs == loss.n_targets,
+        "target_statistics": loss.n_encodings <= _MAX_STATISTICS,
+    }
+    return settled(Params(), **usual | settings)
+
+
+def pilot_margins(context: FitContext, sample: Dataset, folds: Sequence[Fold]) -> Floats:
+    """Each row's margins from the pilot fit that did without it; 0 if it is in no fold."""
+    context, params = pilot_session(context), pilot_params(context)
+    schema = with_target_encoding(sample.table.schema, params, context.loss.n_encodings)
+    fitter = FoldFitter([sample], params, schema, folds)
+    margins = np.zeros((context.loss.n_outputs, len(sample.labels)))
+    for index, fold in enumerate(folds):
+        part = fitter.attempt(context, index, params, PILOT_RUN)
+        start = part.ensemble.starting_margins(
+            len(sample.labels), sample.start_margin, sample.offset
+        )
+        margins[:, fold.test] = start[:, fold.test] + part.output
+    return margins
+
+
+def loss_of(loss: Loss, labels: Labels, margins: Floats) -> float:
+    """The loss's own metric, with lower better. A custom loss is measured from margins of 0."""
+    name, sign, score = bind_metrics("auto", loss, labels)[-1]
+    return sign * score_from(name, score, np.zeros_like(margins), margins)

@@ -1,0 +1,80 @@
+"""What surrounds every fit with `n_estimators="auto"`, so that it is right on ordinary tables."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from slopewood.automl import dates, outliers
+from slopewood.automl.new_categories import with_new_category_trees
+from slopewood.boosting.constraints import FeatureConstraints
+from slopewood.boosting.dataset import Dataset, exposure_weights
+from slopewood.boosting.devices import add_trees
+from slopewood.boosting.trainer import FitContext, FitResult
+from slopewood.config.parameters import AdditiveParams, Params
+from slopewood.config.resolve import uses_auto_ensemble
+from slopewood.losses.base import Loss
+from slopewood.losses.likelihood import Likelihood
+from slopewood.losses.regression import Tweedie
+from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree
+from slopewood.model.model import Link
+
+
+def fit_with_safeguards(
+    fit: Callable[[Sequence[Dataset]], FitResult],
+    context: FitContext,
+    sets: Sequence[Dataset],
+    params: Params,
+) -> FitResult:
+    """Prepare the training set, call `fit`, and correct its result. Each step leaves a note."""
+    loss, notes = context.loss, {}
+    rules = FeatureConstraints.of(params, sets[0].table.schema, loss)
+    has_trees = params.booster != "linear"
+    is_additive = isinstance(params, AdditiveParams)
+    clipped, n_clipped = outliers.clip_outliers(sets[0], loss)
+    if n_clipped:
+        notes["outliers"] = f"{n_clipped} far from all other targets, moved to the nearest one"
+    tail = outliers.find_heavy_tail(context, clipped)
+    train = tail.train if tail else clipped
+    if has_trees:
+        parts = (
+            dates.calendar_parts(train, rules)
+            if uses_auto_ensemble(params) and not is_additive
+            else []
+        )
+        train, note = dates.with_date_features(context, [train, *sets[1:]], rules, parts)
+        notes |= {"time": note} if note else {}
+    fitted = fit([train, *sets[1:]])
+    if has_trees and not is_additive:  # whose shapes are already 0 for a new category
+        fitted = with_new_category_trees(context, train, params, fitted)
+    if tail:
+        notes["heavy_tail"] = "winsorised for fitting and held-out scores; the mean is restored"
+        fitted = replace(fitted, ensemble=tail.restored(fitted.ensemble))
+    if isinstance(loss, Tweedie | Likelihood) and loss.link is Link.LOG:
+        fitted = replace(fitted, ensemble=_with_training_total(fitted, clipped, loss, params))
+    return replace(fitted, recipe=fitted.recipe | notes)
+
+
+def _with_training_total(fitted: FitResult, train: Dataset, loss: Loss, params: Params) -> Ensemble:
+    """Scale the predictions of a log link so that they add up to the training targets.
+
+    Boosting that stops early does not reach this balance, which prices and budgets rely on.
+    """
+    ensemble, labels = fitted.ensemble, train.labels
+    margin = ensemble.starting_margins(len(labels), train.start_margin, train.offset)
+    add_trees(params, ensemble, margin, train.table.with_schema(fitted.schema))
+    factors = exposure_weights(train, loss)
+    shares = 1.0 if factors is None else 1 / factors  # which leaves the user's own weights
+    shifts = np.zeros(ensemble.n_outputs)
+    actual, predicted = (
+        labels.mean(labels.y * shares),
+        labels.mean(loss.predictions(margin) * shares),
+    )
+    shifts[: len(actual)] = np.log(actual / predicted)
+    if train.start_margin is None:
+        return replace(ensemble, baseline=ensemble.baseline + shifts)
+    leaves = np.zeros((len(shifts), 1), NODE)
+    leaves["value"][:, 0], leaves["hess_sum"], leaves["n_rows"] = shifts, 1.0, labels.n_counted
+    return ensemble.with_last_round_extended(
+        [Tree(leaf, NO_CATEGORIES, NO_TERMS) for leaf in leaves]
+    )

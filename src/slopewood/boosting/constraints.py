@@ -1,0 +1,273 @@
+"""The parameters that name columns, as arrays by column."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats
+from slopewood.config.declaration import LIST, PENALTY, Interval
+from slopewood.config.parameters import Params
+from slopewood.data.binning import Feature
+from slopewood.data.table import Table
+from slopewood.errors import ParameterError
+from slopewood.losses.base import Loss
+from slopewood.losses.classification import Hinge
+from slopewood.model.model import Link
+from slopewood.model.schema import (
+    Column,
+    ColumnKind,
+    DerivedFeature,
+    Operation,
+    Schema,
+    by_column,
+    find_column,
+    find_columns,
+)
+from slopewood.tree.sampling import FeatureSampling
+
+MANY_CATEGORIES = 16
+_MIN_WEIGHT = 1e-12
+
+
+def with_roles(schema: Schema, offset: Any, exposure: Any) -> Schema:
+    """Set aside the offset and exposure columns."""
+    roles = {}
+    for role, reference in ("offset", offset), ("exposure", exposure):
+        if reference is not None:
+            roles[role] = position = find_column(schema, reference, role, is_ordered=True)
+            if (kind := schema.column(position).kind) is not ColumnKind.NUMBERS:
+                raise ParameterError(
+                    f"{role} names {reference!r}, which holds {kind}, not numbers."
+                )
+    if len(set(roles.values())) < len(roles):
+        raise ParameterError(f"offset and exposure both name {offset!r}.")
+    unused_columns = schema.unused_columns | set(roles.values())
+    return replace(
+        schema,
+        offset=roles.get("offset"),
+        exposure=roles.get("exposure"),
+        unused_columns=unused_columns,
+    )
+
+
+def with_ranks(table: Table, constraints: Any) -> Schema:
+    """Let trees see each constrained, ordered categorical column as its categories' ranks."""
+    schema = table.schema
+    for index, sign in by_column(schema, constraints, "monotone_constraints").items():
+        is_categorical = schema.column(index).kind is ColumnKind.CATEGORIES
+        if is_categorical and sign in (-1, 1) and (order := table.values(index).order):
+            ranks = np.arange(len(order))
+            # A missing or undeclared category counts as the middle one.
+            rank = DerivedFeature(
+                Operation.RANK, (index,), ranks + 1, ranks.astype(float), float(len(order) // 2)
+            )
+            schema = replace(
+                schema,
+                encoded={**schema.encoded, index: Column(ColumnKind.CATEGORIES, order)},
+                derived=(*schema.derived, rank),
+                unused_columns=schema.unused_columns | {index},
+            )
+    return schema
+
+
+def without_group_column(schema: Schema, params: Params, loss: Loss) -> Schema:
+    """Keep trees off the `validation_group` column, as the groups to be predicted are new."""
+    if params.validation_group is None:
+        return schema
+    column = find_column(schema, params.validation_group, "validation_group")
+    if FeatureConstraints.of(params, schema, loss).is_required(column):
+        return schema
+    return replace(schema, unused_columns=schema.unused_columns | {column})
+
+
+def category_counts(schema: Schema) -> dict[int, int]:
+    """How many categories each column of them has."""
+    return {
+        j: len(c.categories) for j, c in schema.encoded.items() if c.kind is ColumnKind.CATEGORIES
+    }
+
+
+def _averaged_columns(schema: Schema, params: Params) -> list[int]:
+    """The columns that `target_statistics` asks for. A line needs numbers throughout."""
+    asked = params.target_statistics
+    counts = {j: n for j, n in category_counts(schema).items() if j not in schema.unused_columns}
+    is_line = params.booster == "linear"
+    if isinstance(asked, str) and asked == "auto":
+        return [*counts] if is_line else []
+    if isinstance(asked, bool | np.bool_):
+        suited = [j for j, count in counts.items() if is_line or count > MANY_CATEGORIES]
+        columns = suited if asked else []
+    else:
+        columns = find_columns(schema, asked, "target_statistics")
+    if numeric := set(columns) - set(category_counts(schema)):
+        raise ParameterError(
+            f"target_statistics names {schema.name(min(numeric))!r}, which holds no categories."
+        )
+    if is_line and (left_out := set(counts) - set(columns)):
+        raise ParameterError(
+            f"booster='linear' needs target_statistics for column {schema.name(min(left_out))!r}."
+        )
+    return columns
+
+
+def with_target_encoding(schema: Schema, params: Params, n_encodings: int) -> Schema:
+    """Replace columns of categories by their mean targets, which are yet to be learned."""
+    columns = _averaged_columns(schema, params)
+    means = _means(columns, n_encodings)
+    return replace(
+        schema,
+        derived=(*schema.derived, *means),
+        unused_columns=schema.unused_columns | set(columns),
+    )
+
+
+def with_dropped_encodings(schema: Schema, params: Params, n_encodings: int) -> Schema:
+    """Add again, to be learned, the mean targets that a fitted model's trees had no use for."""
+    group = params.validation_group
+    columns = category_counts(schema).keys() & schema.unused_columns
+    columns -= set() if group is None else {find_column(schema, group, "validation_group")}
+    columns -= {j for j, sign in by_column(schema, params.monotone_constraints, "").items() if sign}
+    kept = {(d.sources, d.statistic) for d in schema.derived if d.operation is Operation.MEAN}
+    means = [
+        mean
+        for mean in _means(sorted(columns), n_encodings)
+        if (mean.sources, mean.statistic) not in kept
+    ]
+    return replace(schema, derived=(*schema.derived, *means))
+
+
+def _means(columns: list[int], n_encodings: int) -> list[DerivedFeature]:
+    return [
+        DerivedFeature(Operation.MEAN, (j,), statistic=k)
+        for j in columns
+        for k in range(n_encodings)
+    ]
+
+
+@dataclass(frozen=True)
+class FeatureConstraints:
+    """What may be done with each column, own or derived."""
+
+    signs: Floats
+    has_slope: Array
+    extrapolated: list[int]
+    weights: dict[int, float]
+    groups: list[set[int]] | None
+
+    @classmethod
+    def of(cls, params: Params, schema: Schema, loss: Loss) -> "FeatureConstraints":
+        """Check the parameters against a table's columns."""
+        return cls(
+            signs=_signs(schema, params.monotone_constraints, loss),
+            has_slope=_has_slope(schema, params.linear_features),
+            weights=_weights(schema, params.feature_weights),
+            extrapolated=find_columns(schema, params.extrapolate, "extrapolate", is_ordered=True),
+            groups=_groups(schema, params.interaction_constraints),
+        )
+
+    def is_required(self, column: int) -> bool:
+        """Whether the user has said how the model must depend on a column."""
+        return bool(self.signs[column]) or column in self.extrapolated
+
+    def may_interact(self, columns: Sequence[int]) -> bool:
+        """Whether some of the table's own columns may share a path."""
+        return (
+            self.groups is None
+            or len(set(columns)) == 1
+            or any(g.issuperset(columns) for g in self.groups)
+        )
+
+    def choices(
+        self, params: Params, schema: Schema, features: Sequence[Feature]
+    ) -> FeatureSampling:
+        """How nodes pick among these features."""
+        by_feature = np.array([feature.column for feature in features], np.int64)
+        columns, ranks = np.unique(by_feature, return_inverse=True)
+        needs_sources = self.weights or self.groups is not None
+        sources = [schema.sources(j) for j in columns.tolist()] if needs_sources else []
+        weights = np.array([min(self.weights.get(j, 1.0) for j in own) for own in sources], float)
+        softness = 1 / np.maximum(weights / (weights.max(initial=0) or 1), _MIN_WEIGHT)
+        members = [[group.issuperset(own) for group in self.groups or ()] for own in sources]
+        owners = [own[0] if len(own) == 1 else -1 for own in sources if self.groups is not None]
+        return FeatureSampling(
+            ranks=ranks,
+            softness=softness if self.weights else np.empty(0),
+            shares=(
+                float(params.colsample),
+                float(params.colsample_bylevel),
+                float(params.colsample_bynode),
+            ),
+            member_of=np.array(members, bool).reshape(len(sources), len(self.groups or ())),
+            owners=np.array(owners, np.int64),
+            key=np.zeros(1, np.int64),
+            is_kept=np.ones(len(columns), bool),
+            priorities=np.zeros((2, len(columns))),
+        )
+
+
+def _signs(schema: Schema, given: Any, loss: Loss) -> Floats:
+    signs = np.zeros(schema.n_inputs)
+    for column, sign in by_column(schema, given, "monotone_constraints").items():
+        if sign not in Interval(at_least=-1, at_most=1) or sign % 1:
+            raise ParameterError(
+                f"monotone_constraints must be -1, 0 or 1; got {sign!r} for "
+                f"{schema.name(column)!r}."
+            )
+        if sign:
+            # By name, as a position could be taken for another column's name.
+            reference = schema.names[column] if schema.names else column
+            find_columns(schema, reference, "monotone_constraints")
+            if (
+                schema.column(column).kind is ColumnKind.CATEGORIES
+                and column not in schema.unused_columns
+            ):
+                raise ParameterError(
+                    f"monotone_constraints names {schema.name(column)!r}, which holds categories "
+                    "without an order. Give it an ordered categorical type."
+                )
+            signs[column] = sign
+    for index, derived in enumerate(schema.derived, schema.n_columns):
+        if derived.operation is Operation.RANK:
+            signs[index] = signs[derived.sources[0]]
+        elif derived.operation is Operation.MEAN and signs[derived.sources[0]]:
+            raise ParameterError(
+                f"monotone_constraints names {schema.name(derived.sources[0])!r}, which "
+                "target_statistics replaces by its mean target."
+            )
+    is_multiclass = loss.link is Link.SOFTMAX or (isinstance(loss, Hinge) and loss.is_exclusive)
+    if is_multiclass and signs.any():
+        raise ParameterError("monotone_constraints have no meaning with three classes or more.")
+    return signs
+
+
+def _has_slope(schema: Schema, given: Any) -> Array:
+    has_slope = np.full(schema.n_inputs, given is None)
+    if given is not None:
+        listed = set(find_columns(schema, given, "linear_features", is_ordered=True))
+        has_slope[[*listed]] = True
+        has_slope[schema.n_columns :] = [listed.issuperset(own.sources) for own in schema.derived]
+    has_slope[[*category_counts(schema), *schema.unused_columns]] = False
+    return has_slope
+
+
+def _weights(schema: Schema, given: Any) -> dict[int, float]:
+    weights = by_column(schema, given, "feature_weights")
+    for column, weight in weights.items():
+        if weight not in PENALTY:
+            raise ParameterError(
+                f"feature_weights must be {PENALTY}; got {weight!r} for {schema.name(column)!r}."
+            )
+    return weights
+
+
+def _groups(schema: Schema, given: Any) -> list[set[int]] | None:
+    if given is None:
+        return None
+    for group in given:
+        if group not in LIST:
+            raise ParameterError(
+                f"interaction_constraints must be a list of lists; it holds {group!r}."
+            )
+    return [set(find_columns(schema, group, "interaction_constraints")) for group in given]

@@ -1,0 +1,267 @@
+"""Binning once, and then any number of plain fits."""
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.parallel import ThreadPool
+from slopewood.backends.cpu.backend import Binned, CpuRows
+from slopewood.backends.cpu.binning import bin_tables
+from slopewood.backends.cpu.distributed import SharedRows
+from slopewood.boosting import devices, tree_params
+from slopewood.boosting.callbacks import Clock, EarlyStopping, EvalHistory, Progress, UserCallbacks
+from slopewood.boosting.checkpoint import Checkpoint, FunctionProbe, Store, digest
+from slopewood.boosting.constraints import FeatureConstraints
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.loop import Callback, Dart, Dropout, History, Schedule, boost
+from slopewood.boosting.tree_params import LearnerBuilder
+from slopewood.config.parameters import Params
+from slopewood.config.resolve import settled
+from slopewood.data.binning import Recutter, find_features
+from slopewood.errors import DataError
+from slopewood.losses.base import Labels, Loss
+from slopewood.metrics.registry import bind_metrics
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.schema import Schema
+from slopewood.tree.grower import Refresher
+from slopewood.tree.interfaces import Learner, Rows, TreeParams
+from slopewood.tree.leaf_values import LeafConstraints
+
+if TYPE_CHECKING:
+    from slopewood.backends.cuda.binning import DeviceBinned
+
+
+@dataclass(frozen=True)
+class FitContext:
+    """What all the plain fits behind one call of `fit` share."""
+
+    thread_pool: ThreadPool
+    loss: Loss
+    seed: int
+    clock: Clock
+    progress: Progress
+    store: Store | None = None  # for checkpoints
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """Boost until there are `n_rounds`, going on from an `earlier` ensemble if there is one."""
+
+    n_rounds: int
+    earlier: Ensemble | None = None
+    patience: int | None = None  # on the last scored set
+    held_out: Array | None = None  # training rows that are only scored, after the other sets
+    refreshed: Ensemble | None = None  # whose splits are used instead of new ones
+    tolerance: float = 0.0
+    is_general: bool = False  # one of many kinds of fit, which had better share their kernels
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """An ensemble, and each watched set's scores after every round that was tried."""
+
+    schema: Schema
+    ensemble: Ensemble
+    scores: list[EvalHistory]
+    recipe: dict[str, Any] = field(default_factory=dict)  # what was chosen, as JSON holds it
+
+
+class Trainer:
+    """Holds a training set and its evaluation sets."""
+
+    def __init__(self, context: FitContext, sets: Sequence[Dataset], params: Params) -> None:
+        self._context = context
+        self._sets = sets
+        self._loss = context.loss
+        self._binning = settled(params)
+        self._schema = sets[0].table.schema
+
+    @cached_property
+    def _binned(self) -> "Binned | DeviceBinned":
+        params = self._binning
+        labels = self._sets[0].labels
+        thread_pool, seed = self._context.thread_pool, self._context.seed
+        tables = [examples.table for examples in self._sets]
+        features = []
+        recutter = None
+        if params.device == "cuda":
+            from slopewood.backends.cuda.binning import DeviceBinned
+
+            thread_pool.dismiss()  # idle helpers would take the GIL from the thread that launches
+            sizes = self._loss.n_outputs, int(params.max_bins)
+            return DeviceBinned(tables, labels.weight, *sizes, seed, thread_pool.size)
+        if params.booster != "linear":
+            max_bins = None if params.splits == "exact" else int(params.max_bins)
+            features = find_features(tables, labels.weight, max_bins, seed, thread_pool.size)
+        if params.splits == "approx" and not tree_params.has_unit_hessians(self._loss, labels):
+            recutter = Recutter(tables[0], features, labels.weight, int(params.max_bins), seed)
+        has_slope = None
+        if tables[0].is_on_disk:
+            has_slope = FeatureConstraints.of(params, self._schema, self._loss).has_slope
+        bins = bin_tables(thread_pool.queue, tables, features)
+        return Binned(tables, features, bins, recutter, has_slope)
+
+    def on(self, context: FitContext) -> "Trainer":
+        """A trainer with the same bins, for another thread."""
+        own = copy(self)
+        own._context = context
+        self._binned = own._binned
+        return own
+
+    def fit(self, params: Params, run: RunSpec) -> FitResult:
+        """One plain fit."""
+        params = settled(params)
+        train = self._sets[0]
+        loss = self._loss
+        labels = train.labels if run.held_out is None else train.labels.without(run.held_out)
+        columns = FeatureConstraints.of(params, self._schema, loss)
+        history = History(run.earlier or Ensemble.of(self._baseline(labels)))
+        margin = self._margins(history.earlier)
+        checkpoint = self._checkpoint(params, run, margin, history)
+        schedule = self._schedule(params, history, run)
+        growth = self._growth(params, labels, columns, run)
+        rows = self._rows(labels, margin, growth)
+        builder = LearnerBuilder(params, loss, train, columns, history)
+        learners = self._learners(builder, rows, growth, run.refreshed)
+        watches = self._watches(params, rows, run)
+        callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
+        if checkpoint:
+            checkpoint.watch(watches)
+        if not (checkpoint and checkpoint.is_finished):
+            boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
+        if not np.isfinite(rows.margins(slice(None))).all():
+            raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
+        n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
+        scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
+        return FitResult(self._schema, schedule.result(history, n_grown), scores)
+
+    def _learners(
+        self, builder: LearnerBuilder, rows: Rows, growth: TreeParams, refreshed: Ensemble | None
+    ) -> list[Learner]:
+        lines = builder.lines(rows, refreshed)
+        if builder.params.booster == "linear":
+            return lines
+        leaves = builder.leaves(self._context.thread_pool.queue, growth)
+        if refreshed:
+            return [*lines, Refresher(refreshed, leaves)]
+        recuts = self._binned.recutter is not None
+        grower = builder.grower(self._binned.features, recuts, growth, leaves, self._context.seed)
+        return [*lines, grower]
+
+    def _rows(self, labels: Labels, margin: Floats, growth: TreeParams) -> Rows:
+        context, binned = self._context, self._binned
+        if isinstance(binned, Binned):
+            back_end = CpuRows if labels.comm.is_local else SharedRows
+            return back_end(
+                context.thread_pool, binned, labels, margin, self._loss, growth, context.seed
+            )
+        from slopewood.backends.cuda.backend import CudaRows
+
+        return CudaRows(binned, labels, margin, self._loss, growth)
+
+    def _checkpoint(
+        self, params: Params, run: RunSpec, margin: Floats, history: History
+    ) -> Checkpoint | None:
+        """Resume the history and the margins, if they were saved.
+
+        Shards may be laid out anew, so they keep no margins; their store names the data.
+        """
+        if params.checkpoint is None or (store := self._context.store) is None:
+            return None
+        is_whole = self._sets[0].labels.comm.is_local
+        sets, rows = (self._sets, (margin, run.held_out)) if is_whole else ((), ())
+        splits = run.refreshed.nodes["threshold"] if run.refreshed else None
+        probe = FunctionProbe(params, self._loss, self._sets[0].labels, self._scored(run))
+        functions = probe.signature(margin, range(len(history), run.n_rounds)[:1])
+        name = digest(sets, params, *rows, run.n_rounds, run.patience, splits, functions.encode())
+        checkpoint = Checkpoint(store, name, params.checkpoint_every, probe, is_whole)
+
+        def predict(saved: History) -> Floats:
+            return self._margins(self._schedule(params, saved, run).result(saved, len(saved.grown)))
+
+        checkpoint.resume(history, margin, self._schema, predict)
+        return checkpoint
+
+    def _baseline(self, labels: Labels) -> Floats:
+        if self._sets[0].start_margin is not None:
+            return np.zeros(self._loss.n_outputs)
+        return self._loss.baseline(labels, self._sets[0].offset)
+
+    def _callbacks(
+        self, params: Params, run: RunSpec, watches: list[EarlyStopping], n_rounds: int
+    ) -> list[Callback]:
+        clock, bar = self._context.clock, self._context.progress
+        label = "Finding the rounds" if run.patience else "Boosting"
+        bar.begin(label, None if run.patience else n_rounds, watches[-1] if watches else None)
+        callbacks: list[Callback] = [*watches, bar, clock]
+        if params.callbacks is not None:
+            is_trial = run.held_out is not None
+            callbacks.append(UserCallbacks(params.callbacks, watches, is_trial, clock))
+        return callbacks
+
+    def _margins(self, earlier: Ensemble) -> Floats:
+        parts = []
+        thread_pool = self._context.thread_pool
+        for own in self._sets:
+            parts.append(earlier.starting_margins(len(own.labels), own.start_margin, own.offset))
+            if earlier.n_trees:
+                devices.add_trees(self._binning, earlier, parts[-1], own.table, thread_pool)
+        return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+
+    def _growth(
+        self, params: Params, labels: Labels, columns: FeatureConstraints, run: RunSpec
+    ) -> TreeParams:
+        policy = tree_params.policy_of(params, labels.comm.allreduce_sum(len(labels)))
+        refreshed = run.refreshed
+        if refreshed:
+            policy = policy._replace(
+                max_leaves=int(np.diff(refreshed.starts[:, 0]).max(initial=1) + 1) // 2,
+                is_symmetric=False,
+            )
+        return TreeParams(
+            policy=policy,
+            rules=tree_params.rules_of(params, self._loss, labels),
+            limits=LeafConstraints(
+                columns.signs, float(params.max_delta_step or np.inf), float(params.path_smooth)
+            ),
+            choices=columns.choices(params, self._schema, self._binned.features),
+            has_random_cuts=bool(params.extra_trees),
+            n_planes=self._loss.n_outputs if params.vector_leaves and not refreshed else 1,
+            needs_residuals=self._loss.refit_levels is not None,
+            is_general=run.is_general,
+        )
+
+    def _schedule(self, params: Params, history: History, run: RunSpec) -> Schedule:
+        rate = tree_params.rate_of(params.learning_rate)
+        if params.booster != "dart" or run.refreshed:
+            return Schedule(rate)
+        dropout = Dropout(params.drop_rate, params.skip_drop, params.one_drop, self._context.seed)
+        return Dart(rate, dropout, history)
+
+    def _scored(self, run: RunSpec) -> list[tuple[Array | slice, Labels]]:
+        """Each scored set's place among the margins, and its targets."""
+        stops = np.cumsum([len(examples.labels) for examples in self._sets]).tolist()
+        scored: list[tuple[Array | slice, Labels]] = [
+            (slice(*stops[i : i + 2]), own.labels) for i, own in enumerate(self._sets[1:])
+        ]
+        if run.held_out is not None:
+            scored.append((run.held_out, self._sets[0].labels.take(run.held_out)))
+        return scored
+
+    def _watches(self, params: Params, rows: Rows, run: RunSpec) -> list[EarlyStopping]:
+        scored = self._scored(run)
+        return [
+            EarlyStopping(
+                rows,
+                where,
+                bind_metrics(params.metric, self._loss, labels),
+                run.patience if i == len(scored) else None,
+                run.tolerance,
+            )
+            for i, (where, labels) in enumerate(scored, 1)
+        ]

@@ -1,0 +1,215 @@
+"""The numeric parameters, as the growth rules take them.
+
+What each round of a plain fit adds, from its parameters.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from slopewood._runtime.parallel import TaskQueue
+from slopewood.boosting.constraints import FeatureConstraints
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.loop import History
+from slopewood.config.declaration import Interval
+from slopewood.config.parameters import Params
+from slopewood.config.resolve import has_linear_leaves
+from slopewood.data.binning import Feature
+from slopewood.errors import ParameterError
+from slopewood.losses.base import Labels, Loss, Pointwise
+from slopewood.model.ensemble import Ensemble
+from slopewood.tree.grower import Forest, Grower, LeafFitter
+from slopewood.tree.growth_policy import GrowthPolicy
+from slopewood.tree.interfaces import Learner, Rows, TreeParams
+from slopewood.tree.linear_learners import LinearLearner, LinearParams, SplineLearner
+from slopewood.tree.linear_leaves import Ridge
+from slopewood.tree.monotone_spline import spline_of
+from slopewood.tree.sampling import RowSampling, Sampler
+from slopewood.tree.split_gain import SplitParams
+
+MAX_SYMMETRIC_DEPTH = 16
+_USUAL_DEPTH = 6
+_USUAL_LEAVES = 31
+
+
+def _tree_limits(params: Params) -> tuple[int | None, int | None]:
+    is_leafwise, is_symmetric = params.growth == "leafwise", params.growth == "symmetric"
+    depth, leaves = params.max_depth, params.max_leaves
+    if isinstance(leaves, str):
+        leaves = _USUAL_LEAVES if is_leafwise else None
+    if isinstance(depth, str):
+        # The default depth must not keep a tree from reaching the leaves that were asked for.
+        if leaves is None and not is_leafwise:
+            depth = _USUAL_DEPTH
+        else:
+            depth = MAX_SYMMETRIC_DEPTH if is_symmetric else None
+    if is_symmetric and params.max_depth == "auto" and (leaves or 0) > 2**MAX_SYMMETRIC_DEPTH:
+        raise ParameterError(
+            f"growth='symmetric' needs a max_leaves of at most {2**MAX_SYMMETRIC_DEPTH}; "
+            f"got {leaves}."
+        )
+    if is_symmetric and (depth is None or depth > MAX_SYMMETRIC_DEPTH):
+        raise ParameterError(
+            f"growth='symmetric' needs a max_depth of at most {MAX_SYMMETRIC_DEPTH}; got {depth}."
+        )
+    return depth, leaves
+
+
+def policy_of(params: Params, n_rows: int) -> GrowthPolicy:
+    """The limits on a tree's shape, no larger than the rows can fill."""
+    depth, leaves = _tree_limits(params)
+    depth = int(depth or n_rows)
+    min_rows = int(params.min_samples_leaf)
+    possible = min(max(n_rows // min_rows, 1), 2 ** min(depth, 31))
+    # Without a limit that binds, the order of splits cannot matter, and whole levels are faster.
+    is_leafwise = params.growth == "leafwise" and leaves is not None and leaves < possible
+    leaves = min(possible, int(leaves or possible))
+    return GrowthPolicy(depth, leaves, min_rows, bool(is_leafwise), params.growth == "symmetric")
+
+
+def has_unit_hessians(loss: Loss, labels: Labels) -> bool:
+    """Whether every row's Hessian is 1, or else 0."""
+    is_even = labels.weight is None or bool(((labels.weight == 0) | (labels.weight == 1)).all())
+    return (
+        isinstance(loss, Pointwise)
+        and loss.has_unit_hessian
+        and not labels.comm.allreduce_any(not is_even)
+    )
+
+
+def rules_of(params: Params, loss: Loss, labels: Labels) -> SplitParams:
+    """The penalties and least sizes."""
+    min_sum_hessian, min_count = float(params.min_child_weight), float(params.min_samples_leaf)
+    if has_unit_hessians(loss, labels) and params.sampling != "gradient":
+        min_sum_hessian = max(min_sum_hessian, min_count)
+        min_count = 0.0
+    penalties = float(params.reg_lambda), float(params.reg_alpha)
+    return SplitParams(
+        *penalties, min_sum_hessian, min_count * (min_count > 1), float(params.min_gain)
+    )
+
+
+def draw_of(params: Params, train: Dataset) -> RowSampling:
+    """How rows are sampled."""
+    labels = train.labels
+    groups = labels.comm.numbers
+    if params.sampling == "group":
+        if labels.group is None:
+            raise ParameterError("sampling='group' needs fit's group.")
+        groups = labels.comm.first_numbers(labels.group)
+    share = float(params.subsample)
+    shares = None if train.shares is None else share * train.shares
+    return RowSampling(share, 0, shares, groups, params.sampling == "gradient")
+
+
+def rate_of(learning_rate: Any) -> Callable[[int], float]:
+    """The learning rate by round."""
+    if not callable(learning_rate):
+        return lambda _: float(learning_rate)
+
+    def checked(round_: int) -> float:
+        if (rate := learning_rate(round_)) not in Interval(above=0):
+            raise ParameterError(
+                f"learning_rate must give a number above 0; got {rate!r} in round {round_}."
+            )
+        return float(rate)
+
+    return checked
+
+
+def seed_of(random_state: int | np.random.RandomState | None) -> int:
+    """One integer for all of a fit's random streams."""
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31))
+    return int(np.random.default_rng().integers(2**63) if random_state is None else random_state)
+
+
+@dataclass(frozen=True)
+class LearnerBuilder:
+    """A round first refits any lines and curves, and then grows its trees."""
+
+    params: Params
+    loss: Loss
+    train: Dataset
+    columns: FeatureConstraints
+    history: History
+
+    @cached_property
+    def _earlier(self) -> Ensemble:
+        return self.history.ensemble(len(self.history.grown))
+
+    def lines(self, rows: Rows, refreshed: Ensemble | None) -> list[Learner]:
+        """The linear booster's line or a trend, and the monotone columns' curves."""
+        is_booster = self.params.booster == "linear"
+        learners = list[Learner]()
+        if is_booster or self.columns.extrapolated:
+            learners.append(LinearLearner(rows, self._line(is_booster), self._earlier))
+        has_slopes = len(refreshed.terms) if refreshed else has_linear_leaves(self.params)
+        return learners + ([*self._curves()] if has_slopes and not is_booster else [])
+
+    def leaves(self, queue: TaskQueue, growth: TreeParams) -> LeafFitter:
+        """What gives a tree's leaves their outputs."""
+        params = self.params
+        levels = self.loss.refit_levels
+        keeps_values = levels is not None or params.path_smooth > 0
+        ridge = Ridge(float(params.linear_lambda), bool(params.linear_guard), keeps_values)
+        return LeafFitter(queue, growth.rules, growth.limits, ridge, self.columns.has_slope, levels)
+
+    def grower(
+        self,
+        features: Sequence[Feature],
+        recuts: bool,
+        growth: TreeParams,
+        leaves: LeafFitter,
+        seed: int,
+    ) -> Grower:
+        """What grows the trees."""
+        params = self.params
+        n_planes = growth.n_planes
+        outputs = [range(k, k + n_planes) for k in range(0, self.loss.n_outputs, n_planes)]
+        forest = Forest(outputs, int(params.n_parallel_trees), has_linear_leaves(params), recuts)
+        draw = draw_of(params, self.train)
+        sampler = Sampler(draw, growth.choices, seed, growth.has_random_cuts)
+        return Grower(features, params.splits == "exact", growth.policy, forest, sampler, leaves)
+
+    def _curves(self) -> Iterator[Learner]:
+        params = self.params
+        rules = self.columns
+        labels = self.train.labels
+
+        def max_change(rate: float) -> float:
+            return self._max_change(params.max_delta_step and rate * params.max_delta_step)
+
+        for column in np.flatnonzero(rules.signs * rules.has_slope).tolist():
+            values = self.train.table.column(column)
+            curve = spline_of(column, rules.signs[column], values, labels.weight, labels.comm)
+            if curve and column not in rules.extrapolated:
+                yield SplineLearner(curve, float(params.reg_lambda), max_change, self._earlier)
+
+    def _max_change(self, asked: float | None) -> float:
+        # On a logarithmic scale, a longer Newton step may overshoot.
+        return float(asked or (np.inf if self.loss.is_in_target_units else 2.0))
+
+    def _line(self, is_booster: bool) -> LinearParams:
+        """The linear booster's line, or else the unpenalised trend that trees work around."""
+        params, rules = self.params, self.columns
+        columns = np.array(rules.extrapolated, np.int64)
+        if is_booster:
+            has_slope = rules.has_slope
+            cells = self.train.table.sparse
+            if cells is not None:
+                has_slope = has_slope & (np.bincount(cells.indices, minlength=len(has_slope)) > 0)
+            columns = np.union1d(columns, np.flatnonzero(has_slope))
+        return LinearParams(
+            columns=columns,
+            is_clamped=~np.isin(columns, rules.extrapolated) & bool(params.linear_guard),
+            signs=rules.signs[columns],
+            reg_lambda=float(params.reg_lambda) * is_booster,
+            reg_alpha=float(params.reg_alpha) * is_booster,
+            is_standardised=bool(params.linear_guard),
+            rate=None if is_booster else 1.0,
+            max_change=self._max_change(params.max_delta_step if is_booster else None),
+        )

@@ -1,0 +1,251 @@
+"""What the report says.
+
+The page's parts. Every text that passes through here is escaped.
+"""
+
+import base64
+import io
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import fields
+from html import escape
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import matplotlib.pyplot as plt
+import numpy as np
+import polars as pl
+from matplotlib.axes import Axes
+from sklearn.base import is_regressor
+
+import slopewood as sw
+from slopewood import plot
+from slopewood.cli import scoring
+from slopewood.cli.examples import LabelledRows
+from slopewood.cli.files import has_intervals
+from slopewood.cli.mistakes import printable
+from slopewood.cli.predicting import label_text
+from slopewood.cli.settings import SETTINGS
+from slopewood.config.declaration import is_set
+from slopewood.errors import DataError, ParameterError
+from slopewood.formats import files
+from slopewood.model.inspect import margin_name, number_text
+from slopewood.model.schema import ColumnKind
+from slopewood.plot import canvas
+from slopewood.tables.cells import present, sampled
+from slopewood.tables.options import flag_of
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+# The browser draws the text, so it needs no font of matplotlib's.
+_SVG = {"svg.fonttype": "none", "svg.hashsalt": "slopewood"}
+_NOT_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+
+
+def element(tag: str, text: str, attributes: str = "") -> str:
+    """An element that holds text."""
+    return f"<{tag}{attributes}>{escape(printable(text))}</{tag}>"
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]], align: str) -> str:
+    """`align` has an l or an r for each column."""
+
+    def row(tag: str, cells: Sequence[str]) -> str:
+        pairs = zip(cells, align, strict=True)
+        return f"<tr>{''.join(element(tag, cell, f' class={side}') for cell, side in pairs)}</tr>"
+
+    body = "\n".join(row("td", cells) for cells in rows)
+    return f'<div class="table"><table>{row("th", heads)}\n{body}</table></div>'
+
+
+def picture(ax: Axes, description: str) -> str:
+    """A plot as an image, in which nothing can run. Its figure is closed."""
+    figure = ax.get_figure(root=True)
+    assert figure is not None
+    drawn = io.BytesIO()
+    with plt.style.context(_SVG), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(drawn, format="svg", metadata={"Date": None})
+    plt.close(figure)
+    source = base64.b64encode(_NOT_XML.sub(b"?", drawn.getvalue())).decode()
+    return f'<img alt="{escape(printable(description))}" src="data:image/svg+xml;base64,{source}">'
+
+
+def section(title: str, remarks: Sequence[str], parts: Sequence[str]) -> str:
+    """Parts side by side, as far as they fit, under a heading and some sentences."""
+    head = element("h2", title) + "".join(element("p", remark) for remark in remarks)
+    return f'<section>{head}\n<div class="parts">{"".join(parts)}</div></section>'
+
+
+def page(title: str, subtitle: str, sections: Iterable[str]) -> str:
+    """The whole file."""
+    style = resources.files(__package__).joinpath("report.css").read_text("utf-8")
+    lines = [
+        '<!doctype html><html lang="en"><head><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f"{element('title', title)}<style>{style}</style></head><body>",
+        f"<header>{element('h1', title)}{element('p', subtitle)}</header>",
+        *sections,
+        "</body></html>\n",
+    ]
+    return "\n".join(lines)
+
+
+_EXPLAINED_ROWS = 400
+_DRAWN_ROWS = 1500
+_N_EFFECTS = 6
+_MAX_CLASSES = 12
+_MAX_COLUMNS = 300
+
+
+def _drawn(description: str, draw: Callable[..., Axes], *arguments: Any, **options: Any) -> str:
+    try:
+        return picture(draw(*arguments, **options), description)
+    except (DataError, ParameterError) as error:  # not every plot suits every model
+        return element("p", f"{description} is not drawn: {error}")
+
+
+def _against_truth(estimator: Any, examples: LabelledRows) -> Axes:
+    shown = examples.where(sampled(len(examples), _DRAWN_ROWS))
+    predicted = estimator.predict(shown.X)
+    target = shown.targets[0]
+    labels = target.cast(pl.Float64).to_numpy()
+    ax = canvas.new_axes(None, 5.0, 4.8)
+    ends = min(predicted.min(), labels.min()), max(predicted.max(), labels.max())
+    ax.plot(ends, ends, color=canvas.GREY, linestyle="--", linewidth=1)
+    ax.scatter(predicted, labels, 12, canvas.BLUE, alpha=0.4, linewidths=0)
+    ax.locator_params(nbins=6)
+    ax.set(xlabel="prediction", ylabel=canvas.label(target.name, 50))
+    canvas.set_title(ax, f"{len(shown):,} rows against their predictions")
+    return ax
+
+
+def _confusions(estimator: Any, examples: LabelledRows) -> str:
+    labels = estimator.classes_.tolist()
+    actual = examples.targets[0].to_numpy()
+    predicted = estimator.predict(examples.X)
+    rows = [
+        [label_text(own), *(f"{np.sum(predicted[actual == own] == guess):,}" for guess in labels)]
+        for own in labels
+    ]
+    heads = ["true class", *(f"predicted {label_text(label)}" for label in labels)]
+    return table(heads, rows, "l" + "r" * len(labels))
+
+
+def _diagnostics(estimator: Any, examples: LabelledRows) -> Iterator[str]:
+    model = estimator.model_
+    X = examples.X
+    y = examples.arguments()["y"]
+    has_one_target = len(examples.targets) == 1
+    if model.classes is not None and has_one_target and len(model.classes) <= _MAX_CLASSES:
+        yield _confusions(estimator, examples)
+    if is_regressor(estimator) and has_one_target and model.n_levels == 1:
+        yield _drawn("Targets against predictions", _against_truth, estimator, examples)
+    if is_regressor(estimator) or hasattr(estimator, "predict_proba"):
+        yield _drawn("Calibration", plot.calibration, estimator, X, y)
+    if has_intervals(estimator) and hasattr(estimator, "predict_interval"):
+        yield _drawn("Prediction intervals", plot.intervals, estimator, X, y, level=scoring.LEVEL)
+
+
+def _scores(scores: scoring.Scores, estimator: Any) -> Iterator[str]:
+    source = f"On the {scores.n_rows:,} rows of {scores.examples.path.name}."
+    if scores.estimator.model_ is not estimator.model_:
+        source = (
+            f"On {scores.n_rows:,} rows that were held out of a trial fit. The saved model was "
+            "then fitted to all rows in the same way."
+        )
+    remarks = [
+        source,
+        "The baseline is the best guess that ignores the columns.",
+        *scores.remarks(),
+    ]
+    yield section("Scores", remarks, [table(scoring.HEADS, scores.rows(), "lrrl")])
+    if parts := [*_diagnostics(scores.estimator, scores.examples)]:
+        yield section("Predictions against the truth", ["On the same rows."], parts)
+
+
+def _drivers(estimator: Any, examples: LabelledRows) -> Iterator[str]:
+    X = examples.where(sampled(len(examples), _EXPLAINED_ROWS)).loaded().X
+    why = estimator.explain(X)
+    margin = margin_name(why.link)
+    remark = f"Shapley values of {len(X):,} rows: what each column adds to the {margin}."
+    parts = [
+        _drawn("Importance of the columns", plot.importance, why),
+        _drawn("Each row's Shapley values", plot.beeswarm, why),
+    ]
+    yield section("Which columns matter", [remark], parts)
+    top = [name for name, size in why.importance().items() if size > 0][:_N_EFFECTS]
+    columns = top if estimator.model_.schema.names else map(why.feature_names.index, top)
+    output = 0 if len(why.output_names) > len(canvas.COLOURS) else None
+    parts = [
+        _drawn(f"The effect of {name}", plot.effect, estimator, X, column, output=output, top=12)
+        for name, column in zip(top, columns, strict=True)
+    ]
+    if parts:
+        remark = "The prediction as one column changes and the others stay as they are."
+        yield section("How they act", [remark], parts)
+
+
+def _describe(column: pl.Series, kind: ColumnKind) -> list[str]:
+    filled = column.filter(present(column)).alias("value")
+    values = ""
+    if len(filled) and kind is ColumnKind.CATEGORIES:
+        counts = filled.value_counts(name="n").sort("n", "value", descending=[True, False])
+        commonest = ", ".join(str(label)[:40] for label in counts["value"][:4])
+        values = f"{counts.height:,}: {commonest}{', …' if counts.height > 4 else ''}"
+    elif len(filled):
+        ends = (filled.min(), filled.max())
+        texts = (number_text(end) if isinstance(end, float) else str(end) for end in ends)
+        values = " to ".join(text.removesuffix(" 00:00:00") for text in texts)
+    return [column.name, kind, f"{len(column) - len(filled):,}", values]
+
+
+def _columns(estimator: Any, examples: LabelledRows) -> str:
+    schema = estimator.model_.schema
+    shares = scoring.importance_shares(estimator)
+    kinds = {name: schema.column(index).kind for index, name in enumerate(examples.inputs)}
+    rows = [
+        [*_describe(examples.column(name), kinds[name]), f"{share:.1%}"]
+        for name, share in [*shares.items()][:_MAX_COLUMNS]
+    ]
+    remarks = [f"As they were read from {examples.path.name}.", *examples.notes]
+    if len(shares) > _MAX_COLUMNS:
+        remarks.append(f"These are the first {_MAX_COLUMNS} of {len(shares):,}.")
+    heads = ["column", "read as", "rows missing", "values", "importance"]
+    return section("Columns", remarks, [table(heads, rows, "llrlr")])
+
+
+def _settings(estimator: Any) -> str:
+    rows = [
+        (flag_of(own.name), str(getattr(estimator, own.name)))
+        for own in fields(estimator)
+        if own.name in SETTINGS and own.name != "verbose" and is_set(estimator, own.name)
+    ]
+    roles = estimator.model_.roles
+    rows[:0] = [(flag_of(role), name) for role, names in roles.items() for name in names]
+    remark = f"Every other parameter has its default in slopewood {sw.__version__}."
+    return section("Settings", [remark], [table(["flag", "value"], rows, "ll")])
+
+
+def write(
+    path: Path, model: Path, estimator: Any, examples: LabelledRows, scores: scoring.Scores | None
+) -> None:
+    """Write the report on a model and the table that it was fitted to or scored on."""
+    matplotlib.use("agg")
+    sections = [
+        *(_scores(scores, estimator) if scores else ()),
+        *_drivers(estimator, examples),
+        _columns(estimator, examples),
+    ]
+    if estimator.model_.schema.profile is not None:  # another library's settings are not known
+        sections.append(_settings(estimator))
+    facts = [
+        model.name,
+        f"{type(estimator).__name__} of {estimator.model_.ensemble.n_trees:,} trees",
+        f"{len(examples):,} rows and {len(examples.inputs):,} inputs in {examples.path.name}",
+    ]
+    title = f"Predicting {' and '.join(examples.roles['target'])}"
+    files.write(path, page(title, " · ".join(facts), sections).encode())

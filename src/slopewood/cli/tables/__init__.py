@@ -1,1 +1,0 @@
-"""Tables in files. Libraries split them into cells; these modules decide what the cells mean."""

@@ -1,0 +1,1 @@
+"""The estimators' parameters, and the configuration that they resolve to."""

@@ -1,0 +1,191 @@
+"""The features that trees can split on, and their bins.
+
+A numeric column that varies is one feature. A column of categories is one feature for each 254
+of them, so that a byte is enough for a bin.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from slopewood._runtime.arrays import Array, Floats, active_rows
+from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood._runtime.parallel import map_threads
+from slopewood.data import bin_edges
+from slopewood.data.bin_edges import search_edges
+from slopewood.data.encoding import CATEGORIES_PER_FEATURE, MAX_CATEGORIES
+from slopewood.data.table import Table
+from slopewood.model.schema import ColumnKind
+
+MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
+_RECUT_ROWS_PER_BIN = 48
+_WIDE_ROW_BYTES = 256
+_RUN_COLUMNS = 8
+_MAX_COPIED_ROWS = 2**18
+_MIN_THREADED_ROWS = 10_000
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column's edges, or a run of its categories."""
+
+    column: int
+    n_bins: int
+    edges: Floats | None = None
+    first_category: int = 0
+
+    def bins(self, values: Array) -> Array:
+        """The bin of each encoded value."""
+        if self.edges is not None:
+            return search_edges(self.edges, values)
+        bins = values + (FIRST_CATEGORY_BIN - self.first_category)
+        bins = np.where((bins >= FIRST_CATEGORY_BIN) & (bins < self.n_bins), bins, OTHER_BIN)
+        return np.where(np.isnan(values), MISSING_BIN, bins)
+
+
+def _compressed(table: Table) -> Any:
+    if table.sparse is not None:
+        return table.sparse
+    chunks = table.chunks(np.arange(table.schema.n_columns))
+    return sparse.vstack([sparse.csr_array(cells) for _, cells in chunks])
+
+
+def stack_sparse(tables: Sequence[Table]) -> Any:
+    """All rows as compressed columns. Dense tables among sparse ones are compressed too."""
+    parts = [_compressed(table) for table in tables]
+    return sparse.csc_array(parts[0] if len(parts) == 1 else sparse.vstack(parts))
+
+
+def find_features(
+    tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
+) -> list[Feature]:
+    """The features of the first table, widest first so that neighbours have about as many bins.
+
+    With `max_bins=None` each value of every table gets a bin, so that any threshold between
+    training values can route all rows by their bins.
+    """
+    if tables[0].sparse is None:
+        return widest_first(_dense_features(tables, weight, max_bins, seed, n_threads))
+    features = _sparse_features(tables, weight, max_bins)
+    unused_columns = tables[0].schema.unused_columns
+    return widest_first([feature for feature in features if feature.column not in unused_columns])
+
+
+def _dense_features(
+    tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
+) -> list[Feature]:
+    train = tables[0]
+    schema = tables[0].schema
+    comm = tables[0].comm
+    sample = None
+    if max_bins:
+        sample = bin_edges.sample_rows(train.n_rows, weight, max_bins, seed, comm=comm)
+    # In wide rows each cell of a column is a miss in the cache, so neighbours are copied out.
+    array = train.array if train.n_rows <= _MAX_COPIED_ROWS else None
+    run = _RUN_COLUMNS if array is not None and array.strides[0] > _WIDE_ROW_BYTES else 1
+
+    def features_of_run(first: int) -> list[Feature]:
+        block = array[:, first : first + run].copy() if array is not None and run > 1 else None
+        found = []
+        for index in range(first, min(first + run, schema.n_inputs)):
+            if index in schema.unused_columns:
+                continue
+            if (column := schema.column(index)).kind is ColumnKind.CATEGORIES:
+                found += _category_features(index, min(len(column.categories), MAX_CATEGORIES))
+                continue
+            values = train.column(index) if block is None else block[:, index - first]
+            if max_bins:
+                edges = bin_edges.quantile_edges(values, weight, max_bins, sample, comm)
+            else:
+                edges = bin_edges.exact_edges(np.concatenate([own.column(index) for own in tables]))
+            found += numeric_features(index, edges, values, comm)
+        return found
+
+    # Shards must keep in step, and a stream has room for one column at a time.
+    is_serial = train.n_rows < _MIN_THREADED_ROWS or not comm.is_local or train.is_on_disk
+    runs = map_threads(
+        features_of_run, range(0, schema.n_inputs, run), 1 if is_serial else n_threads
+    )
+    return [feature for own in runs for feature in own]
+
+
+def widest_first(features: Sequence[Feature]) -> list[Feature]:
+    """Numeric features and then categorical ones, each by falling number of bins."""
+    return sorted(features, key=lambda feature: (feature.edges is None, -feature.n_bins))
+
+
+class Recutter:
+    """Cuts numeric features anew for other weights, from a sample that is sorted once."""
+
+    def __init__(
+        self,
+        table: Table,
+        features: Sequence[Feature],
+        weight: Floats | None,
+        max_bins: int,
+        seed: int,
+    ) -> None:
+        rows = active_rows(table.n_rows, weight)
+        sample = bin_edges.sample_rows(
+            len(rows), None, max_bins, seed, _RECUT_ROWS_PER_BIN * max_bins
+        )
+        rows = rows if sample is None else rows[sample]
+        self._features = list(features)
+        self._sorted = {}
+        for index, feature in enumerate(features):
+            if feature.edges is not None and len(feature.edges) == max_bins:
+                values = table.column(feature.column)[rows].astype(np.float64)
+                order = np.argsort(values, kind="stable")[: np.count_nonzero(values == values)]
+                self._sorted[index] = values[order], rows[order]
+
+    def features(self, weight: Floats) -> list[Feature]:
+        """The same features with as many bins, of which the last may be empty."""
+        features = self._features.copy()
+        for index, (values, rows) in self._sorted.items():
+            n_edges = features[index].n_bins - 1
+            edges = bin_edges.sorted_edges(values.copy(), weight.take(rows), n_edges)
+            features[index] = replace(
+                features[index], edges=np.append(edges, [np.inf] * (n_edges - len(edges)))
+            )
+        return features
+
+
+def numeric_features(
+    column: int, edges: Floats, values: Array, comm: Communicator = LOCAL
+) -> list[Feature]:
+    """A column's one feature, or none if it is constant."""
+    if len(edges) == 1 and not comm.allreduce_any(np.isnan(values).any()):
+        return []
+    return [Feature(column, len(edges) + 1, edges)]
+
+
+def _category_features(column: int, n_categories: int) -> list[Feature]:
+    return [
+        Feature(column, FIRST_CATEGORY_BIN + min(CATEGORIES_PER_FEATURE, n_categories - i), None, i)
+        for i in range(0, max(n_categories, 1), CATEGORIES_PER_FEATURE)
+    ]
+
+
+def _sparse_features(
+    tables: Sequence[Table], weight: Floats | None, max_bins: int | None
+) -> list[Feature]:
+    columns = stack_sparse(tables[:1] if max_bins else tables)
+    weight = np.ones(columns.shape[0]) if weight is None or not max_bins else weight
+    total = weight.sum()
+    n_counted = np.count_nonzero(weight)
+    features = []
+    for index in np.flatnonzero(np.diff(columns.indptr)).tolist():
+        stored = slice(columns.indptr[index], columns.indptr[index + 1])
+        values, mass = columns.data[stored], weight[columns.indices[stored]]
+        if np.count_nonzero(mass) < n_counted:
+            values, mass = np.append(values, 0.0), np.append(mass, max(total - mass.sum(), 1e-300))
+        edges = (
+            bin_edges.quantile_edges(values, mass, max_bins)
+            if max_bins
+            else bin_edges.exact_edges(values)
+        )
+        features += numeric_features(index, edges, values)
+    return features

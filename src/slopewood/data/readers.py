@@ -1,0 +1,321 @@
+"""One column's values, in a form that no longer depends on the library they came from.
+
+Reading pandas, polars and Arrow tables that are in memory.
+"""
+
+import datetime as dt
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from importlib.util import find_spec
+from numbers import Integral, Real
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from slopewood._runtime.arrays import Array
+from slopewood.errors import ColumnTypeError, DataError
+from slopewood.model.schema import ColumnKind, Label
+
+_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+@dataclass(frozen=True)
+class ColumnValues:
+    """Numbers as they came, clock ticks, or positions in `labels` with -1 for missing."""
+
+    kind: ColumnKind
+    data: Array
+    missing: Array | None = None  # for integers, which have no NaN
+    ticks_per_second: int = 1
+    labels: tuple[Label, ...] = ()
+    order: tuple[Label, ...] = ()  # every category that an ordered type declares, lowest first
+
+    def present(self) -> Array:
+        """Which rows have a value."""
+        if self.kind is ColumnKind.CATEGORIES:
+            return self.data >= 0
+        present = self.data == self.data
+        return present if self.missing is None else present & ~self.missing
+
+
+def from_array(array: Array, what: str) -> ColumnValues:
+    """Read a one-dimensional array of any dtype; `what` names it in errors."""
+    if isinstance(array, np.ma.MaskedArray):
+        return from_array(np.array(array.tolist(), dtype=object), what)
+    if array.dtype.kind in "biuf":
+        return ColumnValues(ColumnKind.NUMBERS, array)
+    if array.dtype.kind in "Mm":
+        return from_times(
+            array, ColumnKind.DATES if array.dtype.kind == "M" else ColumnKind.DURATIONS
+        )
+    if array.dtype.kind == "c":
+        raise DataError(f"Complex data not supported: {what} holds complex numbers.")
+    return from_objects(*factorize(array, what), what)
+
+
+def from_times(times: Array, kind: ColumnKind) -> ColumnValues:
+    """Read datetime64 or timedelta64 values."""
+    unit, multiple = np.datetime_data(times.dtype)
+    if unit not in _TICKS_PER_SECOND or multiple != 1 or not times.dtype.isnative:
+        unit = "ns" if unit in ("ms", "us", "ns", "ps", "fs", "as") else "s"
+        times = times.astype(f"{times.dtype.kind}8[{unit}]")
+    return ColumnValues(kind, times.view(np.int64), np.isnat(times), _TICKS_PER_SECOND[unit])
+
+
+def factorize(array: Array, what: str) -> tuple[Array, list[Any]]:
+    """Each element's position among the distinct elements, and those."""
+    items = array.tolist()
+    try:
+        positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
+    except TypeError:
+        raise unusable(what, next(item for item in items if not item.__hash__)) from None
+    return np.fromiter(map(positions.__getitem__, items), np.int64, len(items)), list(positions)
+
+
+def unusable(what: str, example: object) -> ColumnTypeError:
+    """The error for a cell that is not a single plain value."""
+    return ColumnTypeError(
+        f"{what} holds {example!r:.60}; each argument must be a string, a number, a date or "
+        "a duration."
+    )
+
+
+def is_missing(item: Any) -> bool:
+    """Whether an object is None, NaN, NaT or pandas' NA."""
+    return item is None or item is getattr(sys.modules.get("pandas"), "NA", None) or item != item
+
+
+def refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
+    """Name the first bad row."""
+    if bad.any():
+        row = int(np.argmax(bad))
+        found = "NaN or missing" if is_missing(array[row]) else array[row]
+        raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
+
+
+def from_categories(codes: Array, labels: list[Any], order: Sequence[Any] = ()) -> ColumnValues:
+    """Read positions in a list of labels of any type."""
+    absent = [is_missing(label) for label in labels]
+    if any(absent):
+        codes = np.where(np.array([*absent, True])[codes], -1, codes)
+    small = codes.astype(np.min_scalar_type(-len(labels) - 1))
+    return ColumnValues(
+        ColumnKind.CATEGORIES,
+        small,
+        labels=tuple(map(_as_label, labels)),
+        order=tuple(map(_as_label, order)),
+    )
+
+
+def _as_label(item: Any) -> Label:
+    if isinstance(item, str):
+        return str.__str__(item)
+    if isinstance(item, np.bool_ | np.number):
+        item = item.item()
+    return item if type(item) in (int, float, bool) else str(item)
+
+
+def from_objects(codes: Array, items: list[Any], what: str) -> ColumnValues:
+    """Read positions in a list of Python objects, whose types decide the column's kind."""
+    if all(type(item) is str for item in items):
+        return from_categories(codes, items)
+    kinds = [None if is_missing(item) else _kind_of(item, what) for item in items]
+    examples = {kind: index for index, kind in reversed(list(enumerate(kinds))) if kind}
+    if len(examples) > 1:
+        found = (f"{items[i]!r} in row {np.argmax(codes == i)}" for i in sorted(examples.values()))
+        raise ColumnTypeError(
+            f"{what} mixes types: {' and '.join(found)}. Convert it to numbers, or to text if "
+            "its values are categories."
+        )
+    kind = next(iter(examples), ColumnKind.CATEGORIES)
+    if kind is ColumnKind.CATEGORIES:
+        return from_categories(codes, items)
+    # The added last entry serves code -1.
+    missing = np.array([found is None for found in kinds] + [True])
+    filled = [item for item, found in zip(items, kinds, strict=True) if found]
+    if kind is ColumnKind.NUMBERS:
+        whole = all(isinstance(n, Integral) and abs(int(n)) < 2**63 for n in filled)
+        distinct = ColumnValues(kind, np.array(filled, np.int64 if whole else np.float64))
+    else:
+        distinct = from_times(np.array([_as_time(item) for item in filled]), kind)
+    data = np.zeros(len(missing), distinct.data.dtype)
+    data[~missing] = distinct.data
+    return ColumnValues(kind, data[codes], missing[codes], distinct.ticks_per_second)
+
+
+def _kind_of(item: Any, what: str) -> ColumnKind:
+    if isinstance(item, dt.timedelta | np.timedelta64 | dt.time):
+        return ColumnKind.DURATIONS
+    if isinstance(item, Real | Decimal | np.bool_):
+        return ColumnKind.NUMBERS
+    if isinstance(item, dt.date | np.datetime64) or hasattr(item, "start_time"):
+        return ColumnKind.ZONED_DATES if getattr(item, "tzinfo", None) else ColumnKind.DATES
+    # An object without a text of its own would be labelled by its address.
+    is_anonymous = all(
+        getattr(type(item), n) is getattr(object, n) for n in ("__str__", "__repr__")
+    )
+    if is_anonymous or isinstance(item, complex | tuple | frozenset):
+        raise unusable(what, item)
+    return ColumnKind.CATEGORIES
+
+
+def _as_time(item: Any) -> Any:
+    item = getattr(item, "start_time", item)  # a pandas Period
+    if hasattr(item, "asm8"):  # pandas' own scalars keep nanoseconds
+        return item.asm8
+    if isinstance(item, dt.time):
+        item = dt.datetime.combine(dt.date.min, item, tzinfo=None) - dt.datetime.min
+    if isinstance(item, dt.timedelta | np.timedelta64):
+        return np.timedelta64(item)
+    if getattr(item, "tzinfo", None):
+        item = item.astimezone(dt.UTC).replace(tzinfo=None)
+    return np.datetime64(item)
+
+
+DASK = "a Dask collection"
+_ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
+
+
+class Frame:
+    """A data frame's columns by position."""
+
+    def __init__(self, native: Any) -> None:
+        self._is_pandas = nw.dependencies.is_pandas_dataframe(native)
+        # pandas would answer with a column of that name.
+        arrow_names = None if self._is_pandas else getattr(native, "column_names", None)
+        labels = arrow_names or list(native.columns)
+        self.names = tuple(map(str, labels))
+        if len(set(self.names)) < len(self.names):
+            name = Counter(self.names).most_common(1)[0][0]
+            raise DataError(f"the table has more than one column named {name!r}.")
+        self._native = native
+        self.labels = labels
+        self.n_rows = len(native)
+
+    def read(self, position: int) -> ColumnValues:
+        """One column's values."""
+        return read_series(self._native[self.labels[position]], f"column {self.names[position]!r}")
+
+    def as_floats(self) -> Array | None:
+        """The whole frame, where pandas already holds it as one array of floats."""
+        if not self._is_pandas or set(self._native.dtypes) not in _ONE_FLOAT_TYPE:
+            return None
+        # Asking for two rows shows, without a copy, whether the columns share one array.
+        head = self._native.iloc[:2]
+        shared = np.may_share_memory(head.to_numpy(), self._native[self.labels[0]].to_numpy())
+        return self._native.to_numpy() if shared else None
+
+
+def lazy_kind(table: Any) -> str:
+    """What a table is, if its rows are not in memory."""
+    if hasattr(type(table), "__dask_graph__"):
+        return DASK
+    if isinstance(table, str | os.PathLike):
+        if not find_spec("polars"):
+            raise ModuleNotFoundError('reading a path needs polars: pip install ".[parquet]"')
+        return "a path"
+    if nw.dependencies.is_polars_lazyframe(table):
+        return "a lazy frame"
+    return getattr(type(table), "lazy_kind", "")
+
+
+def is_on_gpu(array: Any) -> bool:
+    """Whether something is an array in a GPU's memory, such as CuPy's or PyTorch's."""
+    # Asking the class first spares a frame the search among its columns.
+    name = "__cuda_array_interface__"
+    is_declared = hasattr(type(array), name) or name in getattr(array, "__dict__", ())
+    return is_declared and hasattr(array, name)
+
+
+def open_frame(table: Any) -> Frame | None:
+    """A frame, or None for anything else."""
+    if nw.dependencies.is_pandas_dataframe(table):
+        return Frame(table)
+    if type(table).__name__ == "RecordBatch":
+        table = sys.modules["pyarrow"].table(table)
+    if isinstance(getattr(table, "column_names", None), list):
+        return Frame(table)
+    frame = nw.from_native(table, pass_through=True)
+    if isinstance(frame, nw.LazyFrame):
+        raise ColumnTypeError("X is a lazy frame; collect it first.")
+    return Frame(table) if isinstance(frame, nw.DataFrame) else None
+
+
+def _narrowed(series: nw.Series[Any]) -> nw.Series[Any]:
+    """NumPy has no 128-bit integers."""
+    if not isinstance(series.dtype, nw.Int128 | nw.UInt128):
+        return series
+    fits = (series.min() or 0) >= -(2**63) and (series.max() or 0) < 2**63
+    return series.cast(nw.Int64 if fits else nw.Float64)
+
+
+def read_series(native: Any, what: str) -> ColumnValues:
+    """Read a pandas, polars or Arrow column; `what` names it in errors."""
+    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O":
+        return from_array(native.to_numpy(), what)
+    if nw.dependencies.is_polars_series(native) and native.dtype.is_float():
+        return ColumnValues(
+            ColumnKind.NUMBERS, native.to_numpy()
+        )  # in a tenth of the time of the general way
+    series = _narrowed(nw.from_native(native, series_only=True))
+    dtype = series.dtype
+    if dtype.is_nested():
+        raise ColumnTypeError(f"{what} is of type {dtype}; give each part a column of its own.")
+    if dtype.is_float() or dtype.is_decimal():
+        floats = series if dtype == nw.Float32 else series.cast(nw.Float64)
+        return ColumnValues(ColumnKind.NUMBERS, floats.to_numpy())
+    if dtype.is_integer() or dtype == nw.Boolean:
+        if not series.null_count():
+            return ColumnValues(ColumnKind.NUMBERS, series.to_numpy())
+        filled = series.fill_null(False if dtype == nw.Boolean else 0)
+        return ColumnValues(ColumnKind.NUMBERS, filled.to_numpy(), series.is_null().to_numpy())
+    if isinstance(dtype, nw.Datetime | nw.Date):
+        is_zoned = isinstance(dtype, nw.Datetime) and dtype.time_zone is not None
+        unit = dtype.time_unit if isinstance(dtype, nw.Datetime) else "ms"
+        if is_zoned:
+            series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        times = np.asarray(series.cast(nw.Datetime(unit)).to_numpy(), f"M8[{unit}]")
+        return from_times(times, ColumnKind.ZONED_DATES if is_zoned else ColumnKind.DATES)
+    if isinstance(dtype, nw.Duration):
+        times = np.asarray(series.to_numpy(), f"m8[{dtype.time_unit}]")
+        return from_times(times, ColumnKind.DURATIONS)
+    codes, items = _factorize(series, what)
+    if isinstance(dtype, nw.Categorical | nw.Enum):
+        return from_categories(codes, items, _declared_order(series))
+    return from_objects(codes, items, what)
+
+
+def _declared_order(series: nw.Series[Any]) -> Sequence[Any]:
+    """The categories of an ordered type, lowest first. Narwhals gives them as they appear."""
+    if not nw.is_ordered_categorical(series):
+        return ()
+    if isinstance(series.dtype, nw.Enum):
+        return series.dtype.categories
+    return series.to_arrow().dictionary.to_pylist()
+
+
+def _factorize(series: nw.Series[Any], what: str) -> tuple[Array, list[Any]]:
+    """Positions among the distinct values, by each library's own hash table."""
+    native = series.to_native()
+    if series.implementation.is_pandas_like():
+        try:
+            codes, distinct = native.factorize()
+        except TypeError:
+            return factorize(native.to_numpy(), what)
+        return codes, distinct.tolist()
+    if series.implementation.is_pyarrow():
+        plain = native.cast(getattr(native.type, "value_type", native.type))
+        encoded = plain.combine_chunks().dictionary_encode()
+        return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.to_pylist()
+    if not isinstance(series.dtype, nw.String | nw.Categorical | nw.Enum):
+        return factorize(np.fromiter(native.to_list(), object), what)
+    polars = sys.modules["polars"]
+    text = native.cast(polars.String)
+    distinct = text.drop_nulls().unique(maintain_order=True)  # or messages would vary by run
+    codes = text.cast(polars.Enum(distinct)).to_physical().cast(polars.Int64).fill_null(-1)
+    return codes.to_numpy(), distinct.to_list()

@@ -1,0 +1,401 @@
+"""Explainable boosting (Lou et al., 2013): a shape for each column, and then for some pairs.
+
+Boosting a set of terms in the one loop.
+
+Choosing pairs of columns by FAST (Lou, Caruana, Gehrke and Hooker, 2013).
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, cast
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.rng import RandomStream, draw_key
+from slopewood.boosting.callbacks import EarlyStopping, EvalHistory, UserCallbacks
+from slopewood.boosting.constraints import FeatureConstraints
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.loop import Callback, History, Schedule, boost
+from slopewood.boosting.trainer import FitContext, FitResult
+from slopewood.boosting.tree_params import rate_of
+from slopewood.config.declaration import LIST
+from slopewood.config.parameters import AdditiveParams, Params
+from slopewood.config.resolve import settled, stops_early
+from slopewood.data import bin_edges
+from slopewood.ebm import kernels
+from slopewood.ebm.kernels import LANES, Bags
+from slopewood.ebm.terms import N_SPARE, Grid, Term, term_trees
+from slopewood.errors import DataError, ParameterError
+from slopewood.metrics.registry import Scorer, bind_metrics
+from slopewood.model.ensemble import Ensemble, Tree
+from slopewood.model.schema import ColumnKind, find_columns
+from slopewood.tree.interfaces import Rows
+from slopewood.tree.split_gain import SplitParams, node_score
+
+_MAX_ROUNDS = 5000
+_PATIENCE = 40
+_TOLERANCE = 2e-4
+_MIN_STEPS = 12  # in a round, which also costs an evaluation of the loss
+_CATEGORY_PENALTY = 10.0
+
+
+def _describe(term: Term, first: int, signs: Floats) -> tuple[Any, ...]:
+    kind = kernels.PAIR
+    if len(term.grids) == 1:
+        kind = kernels.CATEGORIES if term.grids[0].edges is None else kernels.NUMBERS
+    return kind, *term.shape, first, signs[term.grids[0].column]
+
+
+class Cycler:
+    """The learner. It adds to the terms' tables, which only become trees at the end."""
+
+    def __init__(
+        self, bags: Bags, terms: Sequence[Term], signs: Floats, rules: SplitParams, seed: int
+    ) -> None:
+        self.bags = bags
+        self._seed = seed
+        self._shapes = [term.shape for term in terms]
+        self._is_pairs = len(terms[0].grids) == 2
+        sizes = np.prod(self._shapes, axis=1)
+        self._firsts = np.cumsum(sizes) - sizes
+        records = [_describe(*own, signs) for own in zip(terms, self._firsts, strict=True)]
+        self._terms = kernels.Terms(
+            records=np.array(records, kernels.TERM),
+            cells=np.stack([term.cells for term in terms]),
+            tables=np.zeros((bags.n_tasks, sizes.sum())),
+            best_gains=np.zeros((bags.n_tasks, LANES)),
+            scales=bags.scales(),
+            rules=rules,
+            category_rules=rules._replace(
+                reg_lambda=rules.reg_lambda + _CATEGORY_PENALTY, min_sum_hessian=0.0
+            ),
+        )
+        self._work = bags.workspace(sizes.max())
+        self._kept = self._terms.tables
+
+    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
+        key = draw_key(self._seed, RandomStream.CUTS, round_, self._is_pairs)
+        plan = kernels.CycleParams(-(-_MIN_STEPS // len(self._shapes)), rate, key)
+        self.bags.take_steps(self._terms, plan, self._work)
+        return []
+
+    def keep(self) -> None:
+        """Set the tables aside, as the best so far."""
+        self._kept = self._terms.tables.copy()
+
+    def tables(self, n_outputs: int) -> list[Floats]:
+        """Each term's kept values (outputs, height, width), averaged over the bags."""
+        means = self._kept.reshape(n_outputs, -1, self._kept.shape[1]).sum(1) / self.bags.n_bags
+        if not np.isfinite(means).all():
+            raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
+        parts = np.split(means, self._firsts[1:], axis=1)
+        return [own.reshape(-1, *shape) for own, shape in zip(parts, self._shapes, strict=True)]
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    """Keeps the best round's tables."""
+
+    cycler: Cycler
+    watch: EarlyStopping
+
+    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
+        if self.watch.n_best_rounds == round_ + 1:
+            self.cycler.keep()
+        return False
+
+
+def run_stage(
+    context: FitContext,
+    cycler: Cycler,
+    params: Params,
+    scored: Sequence[tuple[Array | slice, list[Scorer]]],
+    label: str,
+) -> list[EvalHistory]:
+    """Boost, and return the scores of each set of rows. The last may stop it."""
+    rows = cast("Rows", cycler.bags)  # of which the loop and its callbacks use only a part
+    patience = (params.early_stopping_rounds or _PATIENCE) if stops_early(params) else None
+    tolerance = 0.0 if params.early_stopping_rounds else _TOLERANCE
+    watches = [
+        EarlyStopping(rows, *own, patience if own is scored[-1] else None, tolerance)
+        for own in scored
+    ]
+    n_rounds = _MAX_ROUNDS if isinstance(params.n_estimators, str) else int(params.n_estimators)
+    context.progress.begin(label, None if patience else n_rounds, watches[-1] if watches else None)
+    callbacks: list[Callback] = [*watches, context.progress]
+    if patience:
+        cycler.keep()
+        callbacks.append(_Keeper(cycler, watches[-1]))
+    if params.callbacks is not None:
+        callbacks.append(UserCallbacks(params.callbacks, watches, False, context.clock))
+    schedule = Schedule(rate_of(settled(params).learning_rate))
+    boost(rows, [cycler], schedule, callbacks, History(Ensemble.of(np.zeros(1))), n_rounds, None)
+    return [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
+
+
+_N_CELLS = 12  # along each column
+_MAX_ROWS = 50_000
+
+
+def _coarse(term: Term, rows: Array) -> Array:
+    """The first cell holds missing values or rare categories, and stays apart."""
+    cells = term.cells[rows].astype(np.intp)
+    return 1 + (cells - 1) * (_N_CELLS - 1) // max(term.shape[0] - 1, _N_CELLS - 1)
+
+
+def _quadrants(cells: Array, amounts: Floats) -> Floats:
+    """The sums on four sides of each pair of cuts, as (4, outputs, cuts, cuts)."""
+    tables = np.array([np.bincount(cells, own, _N_CELLS**2) for own in amounts])
+    low = tables.reshape(-1, _N_CELLS, _N_CELLS).cumsum(axis=1).cumsum(axis=2)
+    rows, columns, whole = low[:, :, -1:], low[:, -1:], low[:, -1:, -1:]
+    return np.array([low, rows - low, columns - low, whole - rows - columns + low])
+
+
+def rank_pairs(
+    terms: Mapping[int, Term],
+    grad: Floats,
+    hess: Floats,
+    rules: SplitParams,
+    is_allowed: Callable[[int, int], bool],
+) -> list[tuple[int, int]]:
+    """Pairs of the terms' columns, by the gain of their best cut into four quadrants."""
+    rows = np.flatnonzero(hess.any(axis=0))
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MAX_ROWS)).astype(np.intp)]
+    both = np.concatenate([grad, hess]).take(rows, axis=1)
+    both[: len(grad)] /= np.abs(grad).max() or 1.0  # keeps the squares within float64's range
+    cells = {column: _coarse(term, rows) for column, term in terms.items()}
+    rules = rules._replace(reg_alpha=0.0, reg_lambda=max(rules.reg_lambda, 1.0))
+    gains = {}
+    for first, second in combinations(terms, 2):
+        if is_allowed(first, second):
+            sums: Any = _quadrants(cells[first] * _N_CELLS + cells[second], both)
+            scores: Any = node_score(sums[:, : len(grad)], sums[:, len(grad) :], rules)
+            gains[first, second] = scores.sum(axis=0).max(axis=(1, 2)).sum()
+    return sorted(gains, key=lambda pair: -gains[pair])
+
+
+_MAX_CELLS = 2**32  # rows times columns, at two bytes each
+_MAX_BINS = 2**16 - 1 - N_SPARE
+_PAIRS_PER_COLUMN = 3
+_MAX_PAIR_TREES = 100
+_PAIR_CELLS = 60_000  # in all, which makes a file of about 9 MB
+_MIN_PAIR_BINS = 16
+_MAX_PAIR_BINS = 64
+_MAX_SORTED = 32  # the order of more categories would tell a bag about the rows it does without
+_MAX_PAIRED_COLUMNS = 64
+_MIN_HESS = 1e-9
+
+
+def _choose_bags(
+    context: FitContext, train: Dataset, params: AdditiveParams, weight: Floats
+) -> Array:
+    """Which rows each bag learns from. A set of bags are the folds of one cross-validation.
+
+    `weight` goes on past the training rows, with a 0 for each row that is only scored.
+    """
+    n_sets = -(-params.n_bags // LANES)
+    is_used = np.zeros((n_sets, len(weight), LANES), bool)
+    splitter = train.splitter
+    for index, bags in enumerate(np.array_split(np.arange(params.n_bags), n_sets)):
+        is_used[index, splitter.rows, : len(bags)] = True
+        if params.n_bags > 1:
+            is_used[index, splitter.rows, splitter.partition(len(bags), context.seed + index)] = (
+                False
+            )
+    if is_used.any(axis=1).sum() < params.n_bags:
+        raise DataError("bagging needs more than 1 sample or group; set n_bags=1 to use only one.")
+    return is_used
+
+
+class _Fit:
+    """The state that the two stages share."""
+
+    def __init__(
+        self, context: FitContext, sets: Sequence[Dataset], params: AdditiveParams
+    ) -> None:
+        self._context = context
+        self._sets = sets
+        self._params = params
+        train = sets[0]
+        self._schema = train.table.schema
+        self._columns = FeatureConstraints.of(params, self._schema, context.loss)
+        self._weight = (
+            np.ones(len(train.labels)) if train.labels.weight is None else train.labels.weight
+        )
+        min_sum_hessian = max(float(params.min_child_weight), _MIN_HESS)
+        self._rules = SplitParams(
+            float(params.reg_lambda), float(params.reg_alpha), min_sum_hessian, 0.0, 0.0
+        )
+        self.baseline = np.zeros(context.loss.n_outputs)
+        if train.start_margin is None:
+            self.baseline = context.loss.baseline(train.labels, train.offset)
+        blank = Ensemble.of(self.baseline)
+        margins = [blank.starting_margins(len(s.labels), s.start_margin, s.offset) for s in sets]
+        y = np.concatenate([own.labels.y for own in sets], axis=1)
+        weight = np.pad(self._weight, (0, y.shape[1] - len(self._weight)))
+        self._bags = Bags(
+            context.thread_pool,
+            context.loss,
+            replace(train.labels, y=y, weight=weight),
+            np.concatenate(margins, axis=1),
+            _choose_bags(context, train, params, weight),
+        )
+        self.scores: list[EvalHistory] = []
+
+    def _term(self, grid: Grid) -> Term:
+        cells = [grid.cells(own.table.column(grid.column)) for own in self._sets]
+        return Term((grid,), np.concatenate(cells))
+
+    def _grid(self, column: int, max_bins: int) -> Grid:
+        train = self._sets[0]
+        described = self._schema.column(column)
+        if described.kind is ColumnKind.CATEGORIES:  # which are listed commonest first
+            return Grid(column, codes=np.arange(min(len(described.categories), max_bins)))
+        weight = train.labels.weight
+        sample = bin_edges.sample_rows(len(train.labels), weight, max_bins, self._context.seed)
+        edges = bin_edges.quantile_edges(train.table.column(column), weight, max_bins, sample)
+        return Grid(column, edges)
+
+    def main_terms(self) -> list[Term]:
+        """One for each column that varies."""
+        terms = []
+        for column in range(self._schema.n_columns):
+            if column not in self._schema.unused_columns:
+                is_listed = self._schema.column(column).kind is ColumnKind.CATEGORIES
+                max_bins = _MAX_BINS if is_listed else self._params.max_bins
+                term = self._term(self._grid(column, max_bins))
+                if np.count_nonzero(term.totals(self._weight)) > 1:
+                    terms.append(term)
+        return terms
+
+    def _pair_side(self, column: int, values: Floats, n_bins: int) -> Term:
+        """A coarser grid. A few categories are put in the order of their own effect, to be cut."""
+        grid = self._grid(column, n_bins)
+        if grid.codes is not None and N_SPARE < values.shape[1] <= _MAX_SORTED + N_SPARE:
+            effects = values[:, N_SPARE + grid.codes, 0]
+            widest = effects[np.ptp(effects, axis=1).argmax()]
+            grid = replace(grid, codes=np.argsort(widest, kind="stable"))
+        return self._term(grid)
+
+    def named_pairs(self) -> list[list[int]] | None:
+        """The user's own pairs of columns, if they list any."""
+        listed: Any = self._params.pairs
+        if listed not in LIST:
+            return None
+        pairs = []
+        for given in listed:
+            pair = sorted(find_columns(self._schema, given, "pairs"))
+            if len(pair) != 2:
+                raise ParameterError(f"pairs must list pairs of two columns; it holds {given!r}.")
+            if not self._may_pair(*pair):
+                raise ParameterError(
+                    f"pairs holds {given!r}, which monotone_constraints or interaction_constraints "
+                    "keeps apart."
+                )
+            if pair not in pairs:
+                pairs.append(pair)
+        return pairs
+
+    def _may_pair(self, *columns: int) -> bool:
+        return self._columns.may_interact(columns) and not self._columns.signs[[*columns]].any()
+
+    def _sides(self, mains: dict[int, Floats], n_pairs: int) -> dict[int, Term]:
+        """Grids that are as fine as the model's size allows, given the columns' own tables."""
+        n_bins = math.isqrt(_PAIR_CELLS // (n_pairs * len(self.baseline)))
+        n_bins = min(max(n_bins, _MIN_PAIR_BINS), _MAX_PAIR_BINS, self._params.max_bins)
+        return {column: self._pair_side(column, own, n_bins) for column, own in mains.items()}
+
+    def pair_terms(self, mains: list[Term], tables: list[Floats]) -> list[Term]:
+        """The named pairs, or those that best explain what the main effects leave."""
+        columns = [term.grids[0].column for term in mains]
+        effects = dict(zip(columns, tables, strict=True))
+        if (named := self.named_pairs()) is not None:
+            named = [pair for pair in named if set(pair) <= set(effects)]
+            sides = self._sides({j: effects[j] for pair in named for j in pair}, len(named) or 1)
+            return [Term.of(sides[first], sides[second]) for first, second in named]
+        n_pairs = self._params.pairs
+        if n_pairs == "auto":
+            n_pairs = min(_PAIRS_PER_COLUMN * len(mains), _MAX_PAIR_TREES // len(self.baseline))
+        n_pairs = min(n_pairs, math.comb(len(mains), 2))
+        if not n_pairs:
+            return []
+        sizes = [
+            np.abs(self._centred(term, values)[0] * term.totals(self._weight)).sum()
+            for term, values in zip(mains, tables, strict=True)
+        ]
+        largest = np.sort(np.argsort(sizes, kind="stable")[-_MAX_PAIRED_COLUMNS:])
+        sides = self._sides({columns[i]: tables[i] for i in largest}, n_pairs)
+        ranked = rank_pairs(sides, *self._bags.mean_derivatives(), self._rules, self._may_pair)
+        return [Term.of(sides[first], sides[second]) for first, second in ranked[:n_pairs]]
+
+    def _scored(self) -> list[tuple[Array | slice, list[Scorer]]]:
+        """The evaluation sets or else, to stop early, each row in the bags that do without it."""
+        stops = np.cumsum([0, *(len(own.labels) for own in self._sets)]).tolist()
+        scored = range(1, len(self._sets)) or range(stops_early(self._params))
+        metric = self._params.metric
+        loss = self._context.loss
+        return [
+            (slice(*stops[i : i + 2]), bind_metrics(metric, loss, self._sets[i].labels))
+            for i in scored
+        ]
+
+    def boost(self, terms: list[Term], label: str) -> list[Floats]:
+        """Fit some terms to what the earlier ones leave, and return their tables."""
+        if not terms:
+            return []
+        cycler = Cycler(self._bags, terms, self._columns.signs, self._rules, self._context.seed)
+        scores = run_stage(self._context, cycler, self._params, self._scored(), label)
+        for earlier, own in zip(self.scores, scores, strict=False):
+            for name in own:
+                own[name] = earlier[name] + own[name]
+        self.scores = scores
+        return cycler.tables(len(self.baseline))
+
+    def _centred(self, term: Term, values: Floats) -> tuple[Floats, Floats]:
+        """The table less its mean, and that mean. A kind of value that no row had gets 0."""
+        mass = term.totals(self._weight)
+        means = (values * (mass / mass.sum())).sum(axis=(1, 2))
+        is_known = mass.any(axis=1, keepdims=True) & mass.any(axis=0, keepdims=True)
+        return np.where(is_known, values - means[:, None, None], 0.0), means
+
+    def ensemble(self, terms: list[Term], tables: list[Floats]) -> Ensemble:
+        """A round for each term."""
+        rounds: list[list[Tree]] = []
+        level = np.zeros_like(self.baseline)
+        for term, values in zip(terms, tables, strict=True):
+            centred, means = self._centred(term, values)
+            level += means
+            if centred.any():
+                totals = term.totals(self._weight), term.totals(np.sign(self._weight))
+                rounds.append(term_trees(term.grids, centred, *totals))
+        if self._sets[0].start_margin is None:
+            return Ensemble.of(self.baseline + level, rounds)
+        totals = np.array([[self._weight.sum()]]), np.array([[np.count_nonzero(self._weight)]])
+        return Ensemble.of(self.baseline, [term_trees((), level[:, None, None], *totals), *rounds])
+
+
+def fit_additive(context: FitContext, sets: Sequence[Dataset], params: AdditiveParams) -> FitResult:
+    """Fit the main effects, and then the pairs to what those leave."""
+    table = sets[0].table
+    if table.n_rows * table.schema.n_columns > _MAX_CELLS:
+        raise DataError(
+            f"an additive model takes up to {_MAX_CELLS:,} cells, empty ones included; X has "
+            f"{table.n_rows:,} rows of {table.schema.n_columns:,}."
+        )
+    for rank in table.schema.derived:
+        raise ParameterError(
+            f"monotone_constraints names {table.schema.name(rank.sources[0])!r}, but an additive "
+            "model constrains only numbers. Pass the column's codes."
+        )
+    fit = _Fit(context, sets, params)
+    fit.named_pairs()  # so that a wrong name is reported at once
+    terms = fit.main_terms()
+    tables = fit.boost(terms, "Fitting the shapes")
+    pairs = [] if context.clock.is_stopped else fit.pair_terms(terms, tables)
+    tables += fit.boost(pairs, "Fitting the pairs")
+    ensemble = fit.ensemble(terms + pairs, tables)
+    record = {"terms": {"columns": len(terms), "pairs": len(pairs)}}
+    return FitResult(table.schema, ensemble, fit.scores, record)

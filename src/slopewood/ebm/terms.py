@@ -1,0 +1,257 @@
+"""A term's cells, and its table of values as an ordinary tree.
+
+An additive model's terms as tables, read back from its trees.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
+from slopewood.data.bin_edges import search_edges
+from slopewood.data.table import Table
+from slopewood.model.ensemble import NO_TERMS, NODE, Ensemble, Tree
+from slopewood.model.inspect import value_text
+from slopewood.model.model import Model
+from slopewood.model.schema import Column, ColumnKind, Label
+from slopewood.predict.predictor import Predictor
+
+N_SPARE = 2  # cells before the first category's
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """One column's cells, in order.
+
+    Numbers: the missing ones, and then a cell from each of `edges` on. Categories: those that are
+    not among `codes`, the missing ones, and then one cell for each code.
+    """
+
+    column: int
+    edges: Floats | None = None
+    codes: Ints | None = None
+
+    @property
+    def n_cells(self) -> int:
+        """Spare ones included."""
+        if self.edges is not None:
+            return len(self.edges) + 1
+        assert self.codes is not None
+        return len(self.codes) + N_SPARE
+
+    def cells(self, values: Array) -> Array:
+        """The cell of each encoded value."""
+        if self.edges is not None:
+            return search_edges(self.edges, values).astype(np.uint16)
+        assert self.codes is not None
+        beyond = self.codes.max(initial=-1) + 1
+        places = np.zeros(beyond + 2, np.uint16)
+        places[self.codes] = np.arange(N_SPARE, self.n_cells)
+        places[-1] = 1
+        return places[np.nan_to_num(np.minimum(values, beyond), nan=-1).astype(np.intp)]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """One column or two, and each row's cell in their table."""
+
+    grids: tuple[Grid, ...]
+    cells: Array
+
+    @classmethod
+    def of(cls, first: "Term", second: "Term") -> "Term":
+        """The pair of two terms of one column each."""
+        cells = first.cells * np.uint16(second.shape[0]) + second.cells
+        return cls(first.grids + second.grids, cells)
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        """The table's height and width."""
+        height, width = [*(grid.n_cells for grid in self.grids), 1][:2]
+        return height, width
+
+    def totals(self, amounts: Floats) -> Floats:
+        """The table of sums of an amount that the first rows have."""
+        sums = np.bincount(self.cells[: len(amounts)], amounts, math.prod(self.shape))
+        return sums.astype(np.float64).reshape(self.shape)
+
+
+def _boxes(values: Floats) -> tuple[Ints, Ints]:
+    """Halve a table down to its cells: each node's range on both axes, and its left child."""
+    levels = [np.array([[[0, values.shape[0]], [0, values.shape[1]]]])]
+    lefts = []
+    n_nodes = 1
+    while len(boxes := levels[-1]):
+        is_long = boxes[:, :, 1] - boxes[:, :, 0] > 1
+        is_test = is_long.any(axis=1)
+        lefts.append(np.where(is_test, n_nodes + 2 * np.cumsum(is_test) - 2, 0))
+        axes = is_long[is_test].argmax(axis=1).repeat(2)
+        children = boxes[is_test].repeat(2, axis=0)
+        at = np.arange(len(children))
+        children[at, axes, 1 - at % 2] = children[at, axes].sum(axis=1) // 2
+        levels.append(children)
+        n_nodes += len(children)
+    return np.concatenate(levels), np.concatenate(lefts)
+
+
+def _node_sums(table: Floats, boxes: Ints, left: Ints) -> Floats:
+    """Added up from the leaves, so that an empty node's sum is exactly 0."""
+    sums = table[boxes[:, 0, 0], boxes[:, 1, 0]]
+    tests = np.flatnonzero(left)
+    for _ in range(sum(int(size).bit_length() for size in table.shape)):
+        sums[tests] = sums[left[tests]] + sums[left[tests] + 1]
+    return sums
+
+
+def _set_tests(nodes: Records, boxes: Ints, grids: Sequence[Grid]) -> Array:
+    """Make each inner node send its right child's cells right. Returns the listed categories."""
+    tests = np.flatnonzero(nodes["left"])
+    right = boxes[nodes["left"][tests] + 1]
+    axes = right[:, 0, 0] == boxes[tests, 0, 0]
+    owners = [np.empty(0, np.int64)]
+    codes = [np.empty(0, np.int64)]
+    for axis, grid in enumerate(grids):
+        own = tests[axes == axis]
+        start, stop = right[axes == axis, axis].T
+        nodes["column"][own] = grid.column
+        if grid.edges is not None:
+            nodes["threshold"][own] = grid.edges[start - 1]
+            nodes["missing_left"][own] = True
+            continue
+        assert grid.codes is not None
+        first = np.maximum(start, N_SPARE)
+        sizes = stop - first
+        nodes["threshold"][own] = np.inf
+        nodes["missing_left"][own] = start >= N_SPARE
+        nodes["size"][own] = sizes
+        owners.append(own.repeat(sizes))
+        cells = np.arange(sizes.sum()) + (stop - np.cumsum(sizes)).repeat(sizes)
+        codes.append(grid.codes[cells - N_SPARE])
+    nodes["first"] = (np.cumsum(nodes["size"]) - nodes["size"]) * (nodes["size"] > 0)
+    listed = np.concatenate(codes)
+    return listed[np.lexsort((listed, np.concatenate(owners)))].astype(np.int32)
+
+
+def _table_tree(grids: Sequence[Grid], values: Floats, mass: Floats, counts: Floats) -> Tree:
+    """A balanced tree with a leaf for each cell. Its gains add up to the term's sum of squares."""
+    boxes, left = _boxes(values)
+    nodes = np.zeros(len(left), NODE)
+    nodes["left"] = left
+    nodes["n_rows"] = _node_sums(counts, boxes, left)
+    nodes["hess_sum"] = cover = _node_sums(mass, boxes, left)
+    nodes["grad_sum"] = -_node_sums(mass * values, boxes, left)
+    means = -nodes["grad_sum"] / np.where(cover > 0, cover, 1.0)
+    nodes["value"] = np.where(left > 0, means, values[boxes[:, 0, 0], boxes[:, 1, 0]])
+    tests = np.flatnonzero(left)
+    for child in left[tests], left[tests] + 1:
+        with np.errstate(over="ignore"):  # as in other trees, a target beyond 1e154 has no gains
+            nodes["gain"][tests] += (np.sqrt(cover[child]) * (means[child] - means[tests])) ** 2
+    return Tree(nodes, _set_tests(nodes, boxes, grids), NO_TERMS)
+
+
+def term_trees(grids: Sequence[Grid], values: Floats, mass: Floats, counts: Floats) -> list[Tree]:
+    """A tree for each output's table, without the cuts between numbers that change nothing."""
+    grids = list(grids)
+    for axis, grid in enumerate(grids):
+        if grid.edges is not None:
+            is_needed = np.asarray(np.diff(values.swapaxes(0, axis + 1), axis=0).any(axis=(1, 2)))
+            is_needed[0] = True
+            starts = np.flatnonzero(np.append(True, is_needed))
+            grids[axis] = replace(grid, edges=grid.edges[is_needed])
+            values = values.take(starts, axis + 1)
+            mass, counts = (np.add.reduceat(own, starts, axis) for own in (mass, counts))
+    return [_table_tree(grids, own, mass, counts) for own in values]
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """One column's cells. The last is for missing values.
+
+    Numbers have a cell below the first of `edges`, and one from each edge on; dates and durations
+    are in seconds. Categories have a cell for each of `categories`, and then one for all others.
+    """
+
+    labels: tuple[str, ...]
+    edges: Floats | None = None
+    categories: tuple[Label, ...] = ()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shape:
+    """What one column, or one pair, adds to the margin.
+
+    `values` has an axis for each column, and a further one if there are several outputs.
+    `importance` is the mean size of the values over the training rows.
+    """
+
+    columns: tuple[str, ...]
+    axes: tuple[Axis, ...]
+    values: Floats
+    importance: float
+
+    @property
+    def name(self) -> str:
+        """The column, or both."""
+        return " × ".join(self.columns)
+
+    def __repr__(self) -> str:
+        return f"Shape({self.name!r}, cells={self.values.shape}, importance={self.importance:.4g})"
+
+
+def _axis(trees: Ensemble, index: int, column: Column) -> tuple[Axis, Floats]:
+    """A column's cells, and an encoded value from each."""
+    tests = trees.nodes[trees.nodes["left"] > 0]
+    if column.kind is ColumnKind.CATEGORIES:
+        codes = np.unique(trees.categories[tests["column"].repeat(tests["size"]) == index])
+        listed = tuple(column.categories[code] for code in codes)
+        axis = Axis((*map(str, listed), "(other)", "missing"), categories=listed)
+        return axis, np.append(codes, [len(column.categories), np.nan])
+    starts = np.union1d(tests["threshold"][tests["column"] == index], [-np.inf])
+    texts = [value_text(column, edge) for edge in starts[1:].tolist()]
+    ranges = [f"{low} to {high}" for low, high in pairwise(texts)]
+    labels = [f"below {texts[0]}", *ranges, f"{texts[-1]} and up"] if texts else ["present"]
+    return Axis((*labels, "missing"), starts[1:] + column.origin), np.append(starts, np.nan)
+
+
+def _importance(trees: Ensemble) -> float:
+    nodes = trees.nodes
+    starts = trees.starts[:, 0]
+    shares = nodes["hess_sum"] / nodes["hess_sum"][starts[:-1]].repeat(np.diff(starts))
+    return float((shares * np.abs(nodes["value"]))[nodes["left"] == 0].sum() / trees.n_outputs)
+
+
+def _shape(model: Model, columns: tuple[int, ...], is_own: Array) -> Shape:
+    schema = model.schema
+    trees = model.ensemble.only(is_own)
+    axes, points = zip(*(_axis(trees, j, schema.column(j)) for j in columns), strict=True)
+    mesh = np.meshgrid(*points, indexing="ij")
+    cells = {column: own.ravel() for column, own in zip(columns, mesh, strict=True)}
+    margin = np.zeros((trees.n_outputs, mesh[0].size))
+    Predictor(trees).add_to(margin, Table.of_columns(schema, cells, mesh[0].size), 1)
+    outputs = () if trees.n_outputs == 1 else (trees.n_outputs,)
+    values = margin.T.reshape(*mesh[0].shape, *outputs)
+    return Shape(tuple(map(schema.name, columns)), axes, values, _importance(trees))
+
+
+def intercept(model: Model) -> Floats:
+    """The baseline, and any tree that is one leaf."""
+    ensemble = model.ensemble
+    roots = ensemble.nodes[ensemble.starts[:-1, 0]].reshape(-1, ensemble.n_outputs)
+    return ensemble.baseline + np.where(roots["left"] > 0, 0.0, roots["value"]).sum(axis=0)
+
+
+def list_shapes(model: Model) -> list[Shape]:
+    """Each term, the most important first. Rounds on the same columns are added up."""
+    ensemble = model.ensemble
+    members: dict[tuple[int, ...], Array] = defaultdict(lambda: np.zeros(ensemble.n_trees, bool))
+    for first, stop in pairwise(ensemble.round_starts.tolist()):
+        nodes = ensemble.nodes[ensemble.starts[first, 0] : ensemble.starts[stop, 0]]
+        if columns := tuple(np.unique(nodes["column"][nodes["left"] > 0]).tolist()):
+            members[columns][first:stop] = True
+    shapes = [_shape(model, columns, is_own) for columns, is_own in members.items()]
+    return sorted(shapes, key=lambda shape: -shape.importance)

@@ -1,0 +1,139 @@
+"""Made-up rows that resemble a model's training data, which the model does not keep.
+
+Candidates are drawn column by column from the profile. Raking then weighs them until they fill the
+trees' leaves as the training rows did, which restores most of the dependence between columns.
+"""
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats, Ints, as_matrix
+from slopewood._runtime.parallel import SERIAL_QUEUE
+from slopewood._runtime.rng import uniform
+from slopewood.data.table import Table, open_source
+from slopewood.explain.leaf_paths import TASK_ROWS, find_leaves, tree_outputs
+from slopewood.explain.tree_shap_plan import Inputs
+from slopewood.model.schema import N_DECILES, ColumnKind, Schema
+from slopewood.predict.predictor import Predictor
+
+N_ROWS = 256
+_N_CANDIDATES = 4096
+_RAKED_TREES = 200
+# Measured on seven real tables, against backgrounds of their own rows.
+_RAKING_RATE = 0.2
+_SMOOTHING = 0.002  # added to a leaf's share of the rows
+_TAIL_POWER = 3  # most values beyond an outer decile lie close to it
+# Background rows are handed out to the trees: one for each tree, or this many if that is more.
+# Explaining 1,000 rows of California housing then takes about half as long as its default fit.
+_MIN_ROWS_IN_ALL = 1024
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def shuffled(size: int, key: int) -> Ints:
+    """A permutation that does not depend on the version of NumPy."""
+    return np.argsort(uniform(key, np.arange(size)), kind="stable")
+
+
+def _knots(schema: Schema, inputs: Inputs, place: int) -> Floats:
+    """A numeric column's lowest value, deciles and highest value, as far as they are known."""
+    profile = schema.profile
+    if profile is None or (at := profile.find(inputs.sources[place])) is None:
+        # An average with an imported model has no profile, so the thresholds have to serve.
+        tests = inputs.ensemble.nodes[inputs.ensemble.nodes["left"] > 0]
+        known = tests["threshold"][inputs.used[tests["column"]] == inputs.sources[place]]
+    else:
+        known = np.append(profile.deciles[at : at + 1], profile.spans[["low", "high"]][at].item())
+    known = known[np.isfinite(known)]
+    levels = np.linspace(0, 1, N_DECILES + 2)
+    return np.quantile(known if len(known) else 0.0, levels, method="nearest")
+
+
+def _draw_numbers(knots: Floats, levels: Floats) -> Floats:
+    positions = levels * (N_DECILES + 1)
+    inner = positions.clip(1, N_DECILES)
+    values = np.interp(inner + (positions - inner) ** _TAIL_POWER, np.arange(len(knots)), knots)
+    return values if (knots % 1).any() else values.round()
+
+
+def _draw_codes(n_categories: int, rare_share: float, levels: Floats) -> Array:
+    """Categories are listed commonest first, so Zipf's law is a fair guess at their shares."""
+    shares = 1 / np.arange(1, n_categories + 1)
+    return np.searchsorted(np.cumsum(shares / shares.sum() * (1 - rare_share)), levels)
+
+
+def _draw_column(schema: Schema, inputs: Inputs, place: int, levels: Floats) -> Floats:
+    """A source column's values at some quantile levels, the highest of which may be missing."""
+    index, profile = inputs.sources[place], schema.profile
+    missing_share = rare_share = 0.0
+    if profile is not None and (at := profile.find(index)) is not None:
+        missing_share, rare_share = profile.spans[["missing", "rare"]][at].item()
+    is_present = levels < 1 - missing_share
+    levels = levels[is_present] / (1 - missing_share)
+    values = np.full(len(is_present), np.nan)
+    if (column := schema.column(index)).kind is ColumnKind.CATEGORIES:
+        values[is_present] = _draw_codes(len(column.categories), rare_share, levels)
+    else:
+        values[is_present] = _draw_numbers(_knots(schema, inputs, place), levels)
+    return values
+
+
+def _raked_weights(inputs: Inputs, cells: Floats) -> Floats:
+    """Iterative proportional fitting, in short steps, to the row counts of some trees' leaves."""
+    ensemble = inputs.ensemble
+    counted = np.flatnonzero(ensemble.nodes["n_rows"][ensemble.starts[:-1, 0]])
+    chosen = counted[np.linspace(0, len(counted) - 1, min(len(counted), _RAKED_TREES), dtype=int)]
+    ensemble = ensemble.regrouped(chosen, chosen)
+    leaves = np.zeros((len(cells), len(chosen)), np.int32)
+    parts = ensemble.nodes, ensemble.categories, ensemble.starts
+    find_leaves(SERIAL_QUEUE, -(-len(cells) // TASK_ROWS), *parts, as_matrix(cells), leaves)
+    weights = np.full(len(cells), 1 / len(cells))
+    for tree, reached in enumerate(leaves.T):
+        counts = ensemble.tree(tree).nodes["n_rows"]
+        found = np.bincount(reached, weights, len(counts))
+        ratios = (counts / counts[0] + _SMOOTHING) / (found + _SMOOTHING)
+        weights *= (ratios**_RAKING_RATE)[reached]
+        weights /= weights.sum()
+    return weights
+
+
+def as_table(schema: Schema, inputs: Inputs, rows: Floats) -> Table:
+    """A table of rows that are given as (rows, sources)."""
+    columns = dict(zip(inputs.sources.tolist(), rows.T, strict=True))
+    return Table.of_columns(schema, columns, len(rows))
+
+
+def synthetic_rows(schema: Schema, inputs: Inputs) -> Floats:
+    """Rows (rows, sources) in order of their margins. A model always gets the same ones."""
+    candidates = np.empty((_N_CANDIDATES, len(inputs.sources)), order="F")
+    for place in range(len(inputs.sources)):
+        levels = (shuffled(_N_CANDIDATES, place + 1) + 0.5) / _N_CANDIDATES
+        candidates[:, place] = _draw_column(schema, inputs, place, levels)
+    cells = inputs.cells(as_table(schema, inputs, candidates))
+    weights = _raked_weights(inputs, cells)
+    margins = np.zeros((inputs.ensemble.n_outputs, _N_CANDIDATES))
+    by_input = Table.match(open_source(cells), Schema(len(inputs.used)), "")
+    Predictor(inputs.ensemble).add_to(margins, by_input, 1)
+    # Systematic sampling along the margin keeps its distribution better than random draws would.
+    order = np.argsort(margins[0], kind="stable")
+    chosen = np.searchsorted(np.cumsum(weights[order]), (np.arange(N_ROWS) + 0.5) / N_ROWS)
+    return candidates[order[chosen]]
+
+
+def share_among_trees(inputs: Inputs, cells: Floats) -> tuple[Floats, Floats]:
+    """Each background row's weight (rows, trees) in each tree's mean, and those means by output.
+
+    Walking every tree with every row would be too slow. As in Neyman's allocation, a tree gets
+    evenly spaced rows in proportion to the spread of its outputs.
+    """
+    ensemble, n_rows = inputs.ensemble, len(cells)
+    outputs = np.zeros((n_rows, ensemble.n_trees))
+    parts = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
+    tree_outputs(*parts, as_matrix(cells), outputs)
+    spreads = np.abs(outputs - outputs.mean(axis=0)).mean(axis=0)
+    n_in_all = max(ensemble.n_trees, _MIN_ROWS_IN_ALL)
+    counts = np.round(n_in_all * spreads / (spreads.sum() or 1.0)).clip(1, n_rows)
+    if n_rows * ensemble.n_trees <= n_in_all:
+        counts[:] = n_rows
+    # Successive trees are alike, so they start at different rows.
+    phases = np.floor(np.arange(ensemble.n_trees) * _GOLDEN % 1 * n_rows)
+    shares = np.diff((np.arange(n_rows + 1)[:, None] * counts + phases) // n_rows, axis=0) / counts
+    return shares, (shares * outputs).sum(axis=0).reshape(-1, ensemble.n_outputs).sum(axis=0)

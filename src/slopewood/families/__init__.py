@@ -1,1 +1,0 @@
-"""Models that are built from ordinary fits: distributions, intervals and additive shapes."""

@@ -1,0 +1,69 @@
+"""Writing a file so that a failure leaves the old one whole.
+
+What a model file may ask of the machine that reads it.
+"""
+
+import errno
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from slopewood.errors import ModelFileError
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` all at once if the block succeeds, or not at all."""
+    target = Path(path).resolve()
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                draft.chmod(target.stat().st_mode & 0o777)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write(path: str | os.PathLike[str], contents: bytes) -> None:
+    """Replace a file all at once, or not at all."""
+    with replacing(path) as file:
+        file.write(contents)
+
+
+MAX_PEER_BYTES = 2**30
+MAX_NESTING = 32
+MAX_TREES = 10**6
+# Trees with vector leaves, and tests of ordered categories, grow as they are read.
+MAX_ENTRIES = 2**26
+# An unclosed string runs to the end, so that no byte is looked at twice.
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+def check_limit(count: int, limit: int, what: str) -> None:
+    """Refuse a file that has too many of something."""
+    if count > limit:
+        raise ModelFileError(f"the model is over the limit of {limit:,} {what}.")
+
+
+def parse_json(text: bytes) -> Any:
+    """JSON of limited depth, with NaN and Infinity."""
+    brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.int8)
+    steps = (brackets & 2) - 1  # that bit is set in the opening ones
+    check_limit(steps.cumsum(dtype=np.int32).max(initial=0), MAX_NESTING, "levels of nesting")
+    return json.loads(text.decode("utf-8-sig"))

@@ -1,1 +1,0 @@
-"""XGBoost's and LightGBM's model files."""

@@ -1,0 +1,181 @@
+"""A model in the terms that XGBoost and LightGBM share: tests of a table's own columns.
+
+Handing a user's table to XGBoost or LightGBM in the form in which the user would.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+from scipy import sparse
+
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
+from slopewood.data.table import Table, open_source
+from slopewood.data.transforms import derive
+from slopewood.errors import DataError, ModelFileError
+from slopewood.formats.inputs import Cell, cannot_hold, cell_of, own_columns
+from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree, copy_records
+from slopewood.model.model import Link, Model
+from slopewood.model.schema import LOOKUPS, ZEROS, ColumnKind, Label, Operation, Schema
+
+_MAX_OWN_CODES = 2**16
+
+
+class Choice(NamedTuple):
+    """A test of categories."""
+
+    goes_right: Array  # by the peer's code
+    is_unseen_right: bool
+
+
+class PlainTree(NamedTuple):
+    """A tree whose tests name the table's own columns, and which of them do more than compare."""
+
+    nodes: Records
+    terms: Records
+    choices: dict[int, Choice]  # by node
+    misses_zero: Array  # by node: whether zero counts as missing
+
+
+def peer_labels(schema: Schema) -> dict[int, list[Label]]:
+    """Each column's categories in the order of the peer's codes, which is also pandas' order.
+
+    Small whole numbers are their own codes, so that arrays can hold them as they are.
+    """
+    labels: dict[int, list[Label]] = {}
+    for index, column in sorted(schema.encoded.items()):
+        if column.kind is ColumnKind.CATEGORIES:
+            cell_of(schema, index)  # refuses a mix of types, which has no order
+            codes = [x for x in column.categories if type(x) is int and 0 <= x < _MAX_OWN_CODES]
+            is_coded = 0 < len(codes) == len(column.categories)
+            labels[index] = [*range(max(codes) + 1)] if is_coded else sorted(column.categories)
+    return labels
+
+
+def refuse_extras(model: Model, peer: str) -> None:
+    """Refuse what neither peer has."""
+    schema = model.schema
+    for role, index in ("offset", schema.offset), ("exposure", schema.exposure):
+        if index is not None:
+            raise cannot_hold(peer, f"the {role} column {schema.name(index)!r}")
+    for index in own_columns(model):
+        kind = schema.column(index).kind
+        name = schema.name(index)
+        if kind is not ColumnKind.CATEGORIES and cell_of(schema, index) is not Cell.NUMBER:
+            held = "whole numbers beyond float64" if kind is ColumnKind.NUMBERS else kind
+            raise cannot_hold(peer, f"column {name!r}, which holds {held}")
+    if model.n_levels > 1:
+        raise cannot_hold(peer, "several levels that are sorted so that they never cross")
+    if model.link is Link.LOG_1P:
+        raise cannot_hold(peer, "the link log1p")
+
+
+def _ensemble_without_baseline(ensemble: Ensemble) -> Ensemble:
+    """The first round's leaves take the baseline, which then needs no inverse of the link."""
+    if not ensemble.n_trees:
+        blank = Tree(np.zeros(1, NODE), NO_CATEGORIES, NO_TERMS)
+        ensemble = Ensemble.of(ensemble.baseline, [[blank] * ensemble.n_outputs])
+    ensemble = ensemble.scaled(1.0)  # a copy
+    for output, start in enumerate(ensemble.baseline):
+        for name in "value", "intercept":
+            ensemble.tree(output).nodes[name] += start
+    return ensemble
+
+
+def _values_by_code(schema: Schema, index: int, labels: list[Label]) -> Floats:
+    """What a test sees for each of the peer's codes, an unseen one and a missing one."""
+    column = schema.column(schema.sources(index)[0])
+    unseen = len(column.categories)
+    codes = np.array([*(column.codes.get(label, unseen) for label in labels), unseen, np.nan])
+    if index < schema.n_columns:
+        return codes
+    return derive(schema.derived[index - schema.n_columns], schema, [codes])
+
+
+def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainTree]:
+    """The trees, baseline included. A test of one column's statistic becomes one of categories."""
+    schema = model.schema
+    labels = peer_labels(model.schema)
+    ensemble = _ensemble_without_baseline(model.ensemble)
+    seen: dict[int, Floats] = {}
+    for tree in map(ensemble.tree, range(ensemble.n_trees)):
+        nodes = copy_records(tree.nodes)
+        choices = {}
+        misses_zero = np.zeros(len(nodes), bool)
+        tests: Ints = np.flatnonzero(nodes["left"])
+        for node, index in zip(tests.tolist(), nodes["column"][tests].tolist(), strict=True):
+            test = nodes[node]
+            source, *others = schema.sources(index)
+            if index >= schema.n_columns:
+                derived = schema.derived[index - schema.n_columns]
+                masks_zero = derived.operation is Operation.MASKED and derived.masked == ZEROS
+                misses_zero[node] = has_zero_rule and masks_zero
+                if others or not (misses_zero[node] or derived.operation in LOOKUPS):
+                    raise cannot_hold(peer, f"the derived column {schema.name(index)}")
+                test["column"] = source
+            if source in labels:
+                if index not in seen:
+                    seen[index] = _values_by_code(schema, index, labels[source])
+                listed = tree.categories[test["first"] : test["first"] + test["size"]]
+                values = seen[index]
+                goes_right = np.isin(values, listed) if len(listed) else values >= test["threshold"]
+                goes_right[np.isnan(values)] = not test["missing_left"]
+                choices[node] = Choice(goes_right[:-2], goes_right[-2])
+                test["missing_left"] = not goes_right[-1]
+        yield PlainTree(nodes, tree.terms, choices, misses_zero)
+
+
+def peer_input(X: Any, table: Table, categorical: Collection[int], peer: str) -> Any:
+    """`X` itself, with text as pandas' categories, since neither peer takes text.
+
+    `categorical` has the columns that the exported file lists as categories.
+    """
+    schema = table.schema
+    names = open_source(X).names
+    if names and schema.names:
+        given, wanted = ([name.replace(" ", "_") for name in x] for x in (names, schema.names))
+        if given != wanted:
+            raise DataError(
+                f"{peer} takes just the training columns, in their order, and so must verify; "
+                "select X[model.feature_names_in_]."
+            )
+    if nw.dependencies.is_pandas_dataframe(X):
+        declared = (
+            j for j, column in schema.encoded.items() if column.kind is ColumnKind.CATEGORIES
+        )
+        labelled = [j for j in declared if table.values(j).kind is ColumnKind.CATEGORIES]
+        return X.astype({X.columns[j]: "category" for j in labelled})
+    if sparse.issparse(X):
+        return X
+    if names is None and np.asarray(X).dtype.kind in "biuf":
+        return np.asarray(X)
+    if not categorical:
+        return table.cells(np.arange(schema.n_columns))
+    import pandas
+
+    return pandas.DataFrame(
+        {
+            schema.name(j): pandas.Categorical(_labels(table, j))
+            if j in categorical
+            else table.column(j)
+            for j in range(schema.n_columns)
+        }
+    )
+
+
+def _labels(table: Table, index: int) -> Array:
+    values = table.values(index)
+    labels = np.array(values.labels, object)[values.data] if values.labels else values.data
+    labels = labels.astype(object)
+    labels[~values.present()] = None
+    return labels
+
+
+def refusal(peer: str, error: Exception, advice: str) -> ModelFileError:
+    """The error for a table on which the peer does not run."""
+    reason = str(error).partition("Stack trace")[0]
+    return ModelFileError(
+        f"the export was not written, as {peer} refuses the rows of verify.{advice} "
+        f"{peer} says: {' '.join(reason.split())}"
+    )

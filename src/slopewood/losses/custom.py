@@ -1,0 +1,133 @@
+"""A loss that the user writes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.parallel import TaskQueue
+from slopewood.errors import DataError, ParameterError
+from slopewood.losses.base import GradientFunction, Labels, Loss
+from slopewood.losses.classification import indicators, likeliest
+from slopewood.model.model import Link
+
+
+@dataclass(frozen=True)
+class CustomLoss:
+    """A loss function, with what the function alone cannot say.
+
+    Parameters
+    ----------
+    function : callable
+        Maps `(y, margin)` to `(gradient, Hessian)`, each shaped like `margin`.
+    link : "identity", "log", "log1p", "logit" or "softmax"
+        What the margin is of a regressor's prediction.
+    n_outputs : int, optional
+        Margins for each row, if not one for each target.
+    baseline : callable, optional
+        Maps `(y, sample_weight)` to the first margin, which is otherwise 0.
+    """
+
+    function: Callable[[Floats, Floats], tuple[Any, Any]]
+    link: str = "identity"
+    n_outputs: int | None = None
+    baseline: Callable[[Floats, Floats | None], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise ParameterError(f"function must be callable; got {self.function!r}.")
+        if not (self.baseline is None or callable(self.baseline)):
+            raise ParameterError(f"baseline must be None or callable; got {self.baseline!r}.")
+        if self.link not in list(Link):
+            raise ParameterError(f"link must be one of {', '.join(Link)}; got {self.link!r}.")
+        if not (self.n_outputs is None or (isinstance(self.n_outputs, int) and self.n_outputs > 0)):
+            raise ParameterError(f"n_outputs must be None or at least 1; got {self.n_outputs!r}.")
+
+    def __call__(self, y: Floats, margin: Floats) -> tuple[Any, Any]:
+        return self.function(y, margin)
+
+
+def by_row(values: Floats) -> Floats:
+    """From (outputs, rows) to the shape that users see."""
+    return values[0] if len(values) == 1 else values.T
+
+
+@dataclass(frozen=True)
+class UserLoss(Loss):
+    """Calls a user's function, and checks what it returns."""
+
+    custom: CustomLoss
+    has_classes: bool
+    name = "custom"
+
+    @property
+    def link(self) -> Link:
+        return Link(self.custom.link)
+
+    @property
+    def n_outputs(self) -> int:
+        return self.custom.n_outputs or self.n_targets
+
+    @property
+    def is_in_target_units(self) -> bool:
+        return self.link is Link.IDENTITY
+
+    @property
+    def metric(self) -> str:
+        return "loss-change"
+
+    def strata(self, labels: Labels) -> Array:
+        return likeliest(labels) if self.has_classes else super().strata(labels)
+
+    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+        return indicators(labels, self.n_targets), None
+
+    def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
+        if self.custom.baseline is None:
+            return np.zeros(self.n_outputs)
+        labels = labels.gathered()
+        found = np.ravel(self.custom.baseline(by_row(labels.y).copy(), labels.weight)).astype(float)
+        if len(found) not in (1, self.n_outputs) or not np.isfinite(found).all():
+            raise DataError(
+                f"the loss's baseline must be finite, one for each output; got {found}."
+            )
+        return np.resize(found, self.n_outputs)
+
+    def evaluate(self, labels: Labels, margin: Floats) -> tuple[Floats, Floats]:
+        """Checked gradients and Hessians, shaped (outputs, rows) like the margins."""
+        shown = by_row(margin).copy()
+        result = self.custom.function(by_row(labels.y).copy(), shown)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise DataError("the loss function must return a pair: gradient and Hessian.")
+        grad, hess = (np.asarray(part, np.float64) for part in result)
+        hess = np.broadcast_to(hess, shown.shape) if hess.ndim == 0 else hess
+        for name, part, least in (("gradient", grad, -np.inf), ("Hessian", hess, 0.0)):
+            if part.shape != shown.shape:
+                raise DataError(
+                    f"the loss function's {name} has shape {part.shape}; expected {shown.shape}."
+                )
+            if (bad := ~np.isfinite(part) | (part < least)).any():
+                raise DataError(
+                    f"the loss function's {name} is {part[bad][0]} in row {np.nonzero(bad)[0][0]};"
+                    " gradients must be finite, and Hessians finite and not negative."
+                )
+        return grad.T.reshape(margin.shape), hess.T.reshape(margin.shape)
+
+    def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
+        def fill(_: int, margin: Floats, pairs: Floats) -> None:
+            pairs[:, 0::2], pairs[:, 1::2] = self.evaluate(labels, margin[:, : len(labels)])
+
+        return fill
+
+
+def user_loss(function: Any, n_targets: int, class_link: Link | None = None) -> UserLoss:
+    """The loss for a function or `CustomLoss`. A classifier sets the link and the outputs."""
+    custom = function if isinstance(function, CustomLoss) else CustomLoss(function)
+    if class_link:
+        sets_link = custom.link not in (Link.IDENTITY, class_link)
+        if sets_link or custom.n_outputs not in (None, n_targets):
+            raise ParameterError("a classifier's loss cannot set its own link or n_outputs.")
+        custom = replace(custom, link=class_link)
+    return UserLoss(custom, class_link is not None, n_targets=n_targets)

@@ -1,1 +1,0 @@
-"""Every parameter, declared once with its default, its range and its meaning."""

@@ -1,0 +1,1 @@
+"""How a tree grows. Nothing here touches a row, so it serves every back end."""

@@ -1,1 +1,0 @@
-"""Cross-validation, and folds for rows that have an order in time."""

@@ -1,0 +1,45 @@
+"""Facts about rows that are in several shards, with NumPy on all of them as the oracle."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+
+import numpy as np
+import pytest
+
+from slopewood._runtime.communicator import Communicator
+
+
+def on_shards(function, parts):
+    """Call `function(shard, rows)` for each part of the rows, on threads that keep in step."""
+    barrier, posted = threading.Barrier(len(parts), timeout=30), {}
+
+    def run(rank):
+        def all_reduce(value, combine):
+            posted[rank] = value
+            barrier.wait()
+            result = reduce(combine, map(posted.get, range(len(parts))))
+            barrier.wait()
+            return result
+
+        return function(Communicator(all_reduce, parts[rank]), parts[rank])
+
+    with ThreadPoolExecutor(len(parts)) as pool:
+        return [*pool.map(run, range(len(parts)))]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_quantile_over_shards_is_that_of_all_rows(seed):
+    rng = np.random.default_rng(seed)
+    values = [
+        rng.normal(size=200) * 10.0 ** rng.integers(-200, 200, 200),
+        rng.integers(-3, 3, 200) * 1.0,
+        rng.integers(-(2**63), 2**63 - 1, 200),
+        rng.integers(2**64 - 1, size=200, dtype=np.uint64),
+    ][seed % 4]
+    weight, level, owners = rng.integers(4, size=200) * 1.0, rng.random(), rng.integers(2, size=200)
+    parts = [np.flatnonzero(owners == rank) for rank in range(3)]
+    found = on_shards(
+        lambda shard, rows: shard.allreduce_quantile(values[rows], weight[rows], level), parts
+    )
+    assert found == [np.quantile(values, level, method="inverted_cdf", weights=weight)] * 3

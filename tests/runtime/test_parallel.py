@@ -1,0 +1,105 @@
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numba
+import numpy as np
+import pandas as pd
+import pytest
+from numba.core.compiler_lock import global_compiler_lock
+from samples import saved_bytes, smooth, with_gaps
+from scipy import sparse
+
+import slopewood as sw
+from slopewood._runtime import parallel
+
+X, Y = smooth(40_000, 36, noise=1)
+
+
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setattr(parallel, "_usable_cores", lambda: 8)
+
+
+def fit_and_predict(seed=0):
+    model = sw.BoostRegressor(n_estimators=25, subsample=0.8, n_jobs=2, random_state=seed)
+    return model.fit(X, Y).predict(X)
+
+
+@pytest.mark.parametrize(
+    ("table", "settings"),
+    [
+        (X, {}),
+        (X[:, :3], {"min_samples_leaf": 5, "max_depth": 11}),
+        (with_gaps(X), {"growth": "leafwise", "subsample": 0.5, "colsample": 0.5}),
+        (X, {"growth": "symmetric", "linear_leaves": True}),
+        (sparse.csr_array(X * (X > 0.5)), {}),
+        (pd.DataFrame(X[:, :4]).assign(kind=(X[:, 0] * 300).astype(int).astype(str)), {}),
+    ],
+)
+def test_the_saved_model_is_the_same_at_any_thread_count(table, settings, tmp_path):
+    y = np.digitize(Y, [0, 2])
+    models = (sw.BoostClassifier(n_estimators=3, n_jobs=n, **settings) for n in (1, 2, 3, 7))
+    assert len({saved_bytes(model.fit(table, y), tmp_path) for model in models}) == 1
+
+
+def test_concurrent_callers_do_not_disturb_each_other():
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(fit_and_predict, range(4)))
+    np.testing.assert_array_equal(together, [fit_and_predict(seed) for seed in range(4)])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_forked_child_can_fit(monkeypatch):
+    before = fit_and_predict()
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+    child = context.Process(target=lambda: results.put(fit_and_predict()), daemon=True)
+    child.start()
+    np.testing.assert_array_equal(results.get(timeout=120), before)
+    child.join()
+
+
+def test_ctrl_c_ends_an_endless_fit_and_leaves_the_old_model_and_no_thread():
+    model = sw.BoostRegressor(n_estimators=2, n_jobs=2).fit(X, Y)
+    before, n_threads = model.predict(X), threading.active_count()
+    timer = threading.Timer(0.3, signal.raise_signal, [signal.SIGINT])
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    timer.start()
+    with pytest.raises(KeyboardInterrupt):
+        model.set_params(n_estimators=10**9).fit(X, Y)
+    timer.join()
+    assert threading.active_count() <= n_threads
+    np.testing.assert_array_equal(model.predict(X), before)
+
+
+def test_n_jobs_follows_scikit_learn_and_a_workers_share(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert [parallel.count_threads(n) for n in (None, 2, 99, -1, -2)] == [3, 2, 8, 8, 7]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_compiles_can_compile():
+    is_compiling, is_forking = threading.Event(), threading.Event()
+
+    def compile_until_the_fork():
+        with global_compiler_lock:
+            is_compiling.set()
+            is_forking.wait()
+            time.sleep(0.2)  # a fork that does not wait would find the lock held
+
+    os.register_at_fork(before=is_forking.set)  # the latest hook runs first
+    (thread := threading.Thread(target=compile_until_the_fork)).start()
+    is_compiling.wait()
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: numba.njit(lambda: 1)(), daemon=True
+    )
+    child.start()
+    thread.join()
+    child.join(120)
+    assert child.exitcode == 0
