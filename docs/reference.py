@@ -13,11 +13,13 @@ from typing import Any
 
 import slopewood as sw
 from slopewood.config.declaration import RENAMED, REPLACED, describe_allowed
-from slopewood.config.parameters import Params
-from slopewood.estimators.loading import KINDS
+from slopewood.config.parameters import EnsembleParams
+from slopewood.estimators.base import params_of
+from slopewood.estimators.classes import KINDS
 
 SECTION = re.compile(r"^(\w+)\n-+\n", re.MULTILINE)
 ENTRY = re.compile(r"^(\S.*?)(?: : (.*))?$((?:\n    .*)*)", re.MULTILINE)
+UNDOCUMENTED = {"model_"}  # its class is internal, and may change
 
 
 def quoted(names: Iterable[str]) -> str:
@@ -26,23 +28,24 @@ def quoted(names: Iterable[str]) -> str:
 
 def table(declared: Iterable[Field[Any]]) -> Iterator[str]:
     yield "\n| Name | Default | Values | Meaning |\n|---|---|---|---|"
-    for own in declared:
-        values = describe_allowed(own.metadata["allowed"])
-        yield f"| `{own.name}` | `{own.default!r}` | {values} | {own.metadata['meaning']} |"
+    for field in declared:
+        values = describe_allowed(field.metadata["allowed"])
+        yield f"| `{field.name}` | `{field.default!r}` | {values} | {field.metadata['meaning']} |"
 
 
 def parameter_lines() -> Iterator[str]:
     yield "# Parameters\n\n`python docs/reference.py` writes this page from the declarations."
     yield "A column is given by its name or its position. Methods are in the"
     yield "[reference](reference.md).\n\n## Shared"
-    shared = fields(Params)
+    shared = fields(EnsembleParams)
     yield from table(shared)
     for name, kind in KINDS.items():
         yield f"\n## {name}"
-        yield from table(own for own in fields(kind) if own not in shared)
-        taken = {own.name for own in fields(kind)}
-        kept = [own.name for own in shared if own in fields(kind)]
-        lacked = [own.name for own in shared if own.name not in taken]
+        declared = fields(params_of(kind()))
+        yield from table(field for field in declared if field not in shared)
+        taken = {field.name for field in declared}
+        kept = [field.name for field in shared if field in declared]
+        lacked = [field.name for field in shared if field.name not in taken]
         if len(lacked) > len(kept):
             yield f"\nOf the other shared parameters, it takes only {quoted(kept)}."
         elif lacked:
@@ -57,7 +60,7 @@ def parameter_lines() -> Iterator[str]:
 def call(name: str, function: Any) -> str:
     """How it is called, without `self` or types."""
     arguments = inspect.signature(function).parameters.values()
-    bare = [own.replace(annotation=own.empty) for own in arguments if own.name != "self"]
+    bare = [arg.replace(annotation=arg.empty) for arg in arguments if arg.name != "self"]
     return f"{name}{inspect.Signature(bare)}"
 
 
@@ -80,9 +83,10 @@ def members(kind: type) -> dict[str, Any]:
     for base in reversed(kind.__mro__):
         if base.__module__.startswith("slopewood."):
             for name in vars(base):
-                own = getattr(base, name, None)
-                if name[0] != "_" and (is_our_function(own) or is_property(own)):
-                    found[name] = own
+                member = getattr(base, name, None)
+                is_public = name[0] != "_" and name not in UNDOCUMENTED
+                if is_public and (is_our_function(member) or is_property(member)):
+                    found[name] = member
     return dict(sorted(found.items()))
 
 
@@ -96,17 +100,19 @@ def is_property(member: Any) -> bool:
 
 
 def member_lines(owner: str, listed: dict[str, Any]) -> Iterator[str]:
-    for name, own in listed.items():
-        title = name if is_property(own) else call(name, own)
+    for name, member in listed.items():
+        title = name if is_property(member) else call(name, member)
         yield f"\n**`{owner}.{title}`**"
-        yield from prose(own)
+        yield from prose(member)
 
 
 def estimator_lines() -> Iterator[str]:
     """What most estimators have alike is described once."""
     by_kind = {name: members(kind) for name, kind in KINDS.items()}
     first, *others = by_kind.values()
-    shared = {name: own for name, own in first.items() if all(name in rest for rest in others)}
+    shared = {
+        name: member for name, member in first.items() if all(name in rest for rest in others)
+    }
     yield "\n## Every estimator\n"
     yield "They also have scikit-learn's `get_params`, `score` and metadata routing. After `fit`,"
     yield "`evals_result_` holds each round's scores for each set of rows, and `recipe_` what a"
@@ -115,15 +121,15 @@ def estimator_lines() -> Iterator[str]:
     for name, kind in KINDS.items():
         yield f"\n## {name}"
         yield from prose(kind, ["Parameters"])
-        parent = next((own.__name__ for own in kind.__mro__[1:] if own.__name__ in KINDS), None)
+        parent = next((base.__name__ for base in kind.__mro__[1:] if base.__name__ in KINDS), None)
         yield f"\nSee its [parameters](parameters.md#{name.lower()})." + (
             f" It has the methods of `{parent}`, and these." if parent else ""
         )
         known = by_kind[parent] if parent else shared
         added = {
-            key: own
-            for key, own in by_kind[name].items()
-            if key not in known or own.__doc__ != known[key].__doc__
+            key: member
+            for key, member in by_kind[name].items()
+            if key not in known or member.__doc__ != known[key].__doc__
         }
         yield from member_lines(name, added)
 
@@ -132,15 +138,15 @@ def class_lines(kind: type) -> Iterator[str]:
     yield f"\n### {kind.__name__}"
     yield from prose(kind)
     if is_dataclass(kind) and not SECTION.search(inspect.cleandoc(kind.__doc__ or "")):
-        yield f"\nFields: {quoted(own.name for own in fields(kind) if own.name[0] != '_')}."
+        yield f"\nFields: {quoted(field.name for field in fields(kind) if field.name[0] != '_')}."
     yield from member_lines(kind.__name__, members(kind))
 
 
 def reference_lines() -> Iterator[str]:
     public = {name: getattr(sw, name) for name in sw.__all__ if name not in KINDS}
-    functions = {name: own for name, own in public.items() if inspect.isfunction(own)}
-    classes = [own for own in public.values() if inspect.isclass(own)]
-    errors = [own for own in classes if issubclass(own, Exception)]
+    functions = {name: member for name, member in public.items() if inspect.isfunction(member)}
+    classes = [member for member in public.values() if inspect.isclass(member)]
+    errors = [member for member in classes if issubclass(member, Exception)]
     yield "# Reference\n\n`python docs/reference.py` writes this page from the docstrings."
     yield from estimator_lines()
     yield "\n## Functions"
@@ -154,7 +160,7 @@ def reference_lines() -> Iterator[str]:
             yield from class_lines(kind)
     yield "\n## Errors\n\n| Error | Is also | Meaning |\n|---|---|---|"
     for kind in errors:
-        bases = quoted(own.__name__ for own in kind.__bases__)
+        bases = quoted(base.__name__ for base in kind.__bases__)
         yield f"| `{kind.__name__}` | {bases} | {' '.join(kind.__doc__.split())} |"
 
 

@@ -5,15 +5,16 @@ import pytest
 from samples import smooth
 
 import slopewood as sw
+from slopewood.estimators.base import with_model
 from slopewood.model.schema import DerivedFeature, Operation, Schema
 
 
 @pytest.fixture(scope="session")
 def derived_pair():
-    """A model with a product and a ratio but no profile, and its training table."""
+    """A model that derives a product and a ratio but has no profile, and its training table."""
     X = smooth(500, 3)[0] + 2
     wide = np.column_stack([X, X[:, 0] * X[:, 1], X[:, 0] / X[:, 2]])
-    twin = sw.BoostRegressor(n_estimators=10, max_depth=3, linear_leaves=True)
-    twin.fit(wide, wide @ [0, 1, -1, 1, 4])
+    model = sw.BoostRegressor(n_estimators=10, max_depth=3, linear_leaves=True)
+    model.fit(wide, wide @ [0, 1, -1, 1, 4])
     derived = DerivedFeature(Operation.PRODUCT, (0, 1)), DerivedFeature(Operation.RATIO, (0, 2))
-    return twin._with(replace(twin.model_, schema=Schema(3, derived=derived))), X
+    return with_model(model, replace(model.model_, schema=Schema(3, derived=derived))), X

@@ -39,9 +39,9 @@ def with_gaps(X, share=0.15, seed=0):
     return np.where(np.random.default_rng(seed).random(X.shape) < share, np.nan, X)
 
 
-def relative_error(predicted, truth):
-    """RMSE over the truth's spread: 1 is a flat guess."""
-    return np.sqrt(np.mean(((predicted - truth) / np.std(truth)) ** 2))
+def relative_error(predicted, target):
+    """RMSE over the target's standard deviation: 1 is a constant prediction."""
+    return np.sqrt(np.mean(((predicted - target) / np.std(target)) ** 2))
 
 
 def nodes_of(node):
@@ -78,8 +78,8 @@ def run_python(code, cwd=None, **environment):
     return done.stdout.strip()
 
 
-def rmse(predicted, truth):
-    return float(np.sqrt(np.mean((np.asarray(predicted) - np.asarray(truth)) ** 2)))
+def rmse(predicted, target):
+    return float(np.sqrt(np.mean((np.asarray(predicted) - np.asarray(target)) ** 2)))
 
 
 def daily_rows(seed, shock=1.5):

@@ -15,14 +15,17 @@ from slopewood.errors import (
 if TYPE_CHECKING:
     from slopewood.boosting.callbacks import Round
     from slopewood.ebm.terms import Axis, Shape
-    from slopewood.estimators.additive import AdditiveClassifier, AdditiveRegressor
-    from slopewood.estimators.classifier import BoostClassifier
+    from slopewood.estimators.classes import (
+        AdditiveClassifier,
+        AdditiveRegressor,
+        BoostClassifier,
+        BoostDistribution,
+        BoostRanker,
+        BoostRegressor,
+        BoostSurvival,
+    )
     from slopewood.estimators.combining import average, join
-    from slopewood.estimators.distribution import BoostDistribution
     from slopewood.estimators.loading import load
-    from slopewood.estimators.ranker import BoostRanker
-    from slopewood.estimators.regressor import BoostRegressor
-    from slopewood.estimators.survival import BoostSurvival
     from slopewood.explain.drift import Finding, Report
     from slopewood.explain.explanation import Explanation
     from slopewood.losses.custom import CustomLoss
@@ -68,16 +71,17 @@ __all__ = [
     "load",
 ]
 
-# Imported on first use, so that the command line's help needs neither Numba nor scikit-learn.
-_HOMES = {
-    "AdditiveClassifier": "estimators.additive",
-    "AdditiveRegressor": "estimators.additive",
+# Each name is imported from its module on first use, so that the command line's help needs neither
+# Numba nor scikit-learn.
+_MODULES = {
+    "AdditiveClassifier": "estimators.classes",
+    "AdditiveRegressor": "estimators.classes",
     "Axis": "ebm.terms",
-    "BoostClassifier": "estimators.classifier",
-    "BoostDistribution": "estimators.distribution",
-    "BoostRanker": "estimators.ranker",
-    "BoostRegressor": "estimators.regressor",
-    "BoostSurvival": "estimators.survival",
+    "BoostClassifier": "estimators.classes",
+    "BoostDistribution": "estimators.classes",
+    "BoostRanker": "estimators.classes",
+    "BoostRegressor": "estimators.classes",
+    "BoostSurvival": "estimators.classes",
     "CrossValidation": "model_selection.cross_validation",
     "CustomLoss": "losses.custom",
     "Distribution": "uncertainty.distributional",
@@ -103,9 +107,9 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> Any:
         if name == "plot":
             return import_module("slopewood.plot")
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'slopewood' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"slopewood.{_HOMES[name]}"), name)
+        globals()[name] = getattr(import_module(f"slopewood.{_MODULES[name]}"), name)
         return globals()[name]
 
 

@@ -9,12 +9,15 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import slopewood as sw
+from slopewood.config.resolve import Config
+from slopewood.data.arguments import FitArgs
+from slopewood.training.reading import read_training_set
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 
 
 def splitter_of(X, y, **settings):
-    return sw.BoostRegressor(**settings)._learn(X, y, None, None, None)[2].splitter
+    return read_training_set(Config.of(**settings), FitArgs(X, y)).dataset.splitter
 
 
 def coverage(model, X, y):

@@ -38,3 +38,16 @@ def test_a_clone_has_the_settings_and_no_model():
     assert repr(copy) == "BoostRegressor(n_estimators=2)"
     with pytest.raises(ValueError, match="not fitted"):
         copy.predict(np.zeros((1, 4)))
+
+
+class Stumps(sw.BoostRegressor):
+    def __init__(self, rounds=3):
+        super().__init__(n_estimators=rounds, max_depth=1)
+        self.rounds = rounds
+
+
+def test_a_subclass_may_have_other_parameters(tmp_path):
+    model = clone(Stumps(4)).fit(*smooth())
+    assert model.get_params() == {"rounds": 4}
+    model.save(tmp_path / "model.slope")
+    assert repr(sw.load(tmp_path / "model.slope")) == "BoostRegressor(max_depth=1, n_estimators=4)"

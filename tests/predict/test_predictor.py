@@ -8,8 +8,9 @@ from scipy import sparse
 
 import slopewood as sw
 from slopewood.data.transforms import derive
+from slopewood.estimators.base import with_model
+from slopewood.fitted import FittedModel
 from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree
-from slopewood.model.model import Model
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation, Schema
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
@@ -103,13 +104,13 @@ def test_no_rows_give_no_predictions():
 
 
 def test_a_very_lopsided_tree():
-    """A chain of 600 tests, each of which gives one range of x its own number."""
+    """A chain of 600 splits, each of which gives one range of x its own number."""
     x = np.arange(600.0)
     nodes = np.zeros(1199, NODE)
     nodes["left"][:-1:2], nodes["threshold"][:-1:2] = np.arange(1, 1199, 2), x[1:]
     nodes["value"][1::2], nodes["value"][-1] = x[:-1], x[-1]
     chain = Ensemble.of(np.zeros(1), [[Tree(nodes, NO_CATEGORIES, NO_TERMS)]] * 40)
-    model = sw.BoostRegressor()._with(Model(Schema(1), chain))
+    model = with_model(sw.BoostRegressor(), FittedModel(Schema(1), chain))
     np.testing.assert_array_equal(model.predict(x[:, None]), 40 * x)
 
 

@@ -5,23 +5,22 @@ pilot fits.
 """
 
 import math
-from copy import copy
 from dataclasses import replace
 
 import numpy as np
 
 from slopewood._runtime.arrays import Floats, active_rows
+from slopewood.automl.pilot import PILOT_RATE
 from slopewood.boosting.constraints import with_target_encoding
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.holdout import validation_fraction
 from slopewood.boosting.refit import FoldFitter
 from slopewood.boosting.trainer import FitContext, RunSpec
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import settled, uses_auto_ensemble
+from slopewood.config.resolve import Config
 from slopewood.losses.base import Labels
 from slopewood.losses.survival import FailureTime
 
-_RATE, _MAX_ROUNDS, _PATIENCE = 0.3, 60, 4
+_DEPTH = 3
+_RUN = RunSpec(60, patience=4, tolerance=1e-3)
 _WANTED_EVENTS = 200  # among the held-out rows; they fix the scale to about 5%
 _MAX_PILOTS = 5
 _MAX_SCORED_ROWS = 10_000
@@ -29,17 +28,16 @@ _MAX_LOG_FACTOR = 7.0  # times without any noise would drive the scale to 0
 _TIME_SHARE = 0.2  # of a time limit
 
 
-def _pilot_params(train: Dataset, params: Params) -> Params:
-    """The user's kind of model, with long steps and without side effects."""
-    pilot = copy(params)
-    if uses_auto_ensemble(params):
-        pilot = settled(params, linear_leaves=not train.table.is_on_disk, target_statistics=True)
-    if params.max_leaves == "auto":
-        pilot = settled(pilot, max_depth=3)
-    if params.booster != "linear":
-        pilot.booster, pilot.learning_rate, pilot.n_parallel_trees = "trees", _RATE, 1
-    pilot.metric, pilot.callbacks, pilot.checkpoint = "auto", None, None
-    return pilot
+def _pilot_config(train: Dataset, config: Config) -> Config:
+    """The user's kind of model, with a high learning rate and without side effects."""
+    if config.uses_auto_ensemble:
+        is_in_memory = not train.table.is_on_disk
+        config = config.with_defaults(linear_leaves=is_in_memory, target_statistics=True)
+    if "max_leaves" not in config.fixed:
+        config = config.with_defaults(max_depth=_DEPTH)
+    if config.booster != "linear":
+        config = config.with_settings(booster="trees", learning_rate=PILOT_RATE, n_parallel_trees=1)
+    return config.with_settings(metric="auto", callbacks=None, checkpoint=None)
 
 
 def _with_best_scale(
@@ -77,25 +75,21 @@ def _without_features(loss: FailureTime, train: Dataset) -> FailureTime:
 
 
 def learn_scale(
-    context: FitContext, train: Dataset, params: Params, distribution: str
+    context: FitContext, train: Dataset, config: Config, distribution: str
 ) -> FailureTime:
     """The loss with the scale that suits rows which a model has not seen."""
     loss = _without_features(FailureTime(distribution), train)
-    context, params = replace(context, loss=loss), _pilot_params(train, params)
-    fraction = validation_fraction(params, _MAX_SCORED_ROWS / train.labels.n_counted)
-    schema = with_target_encoding(train.table.schema, params, loss.n_encodings)
+    context, config = replace(context, loss=loss), _pilot_config(train, config)
+    fraction = config.holdout_fraction(_MAX_SCORED_ROWS / train.labels.n_counted)
+    schema = with_target_encoding(train.table.schema, config, loss.n_encodings)
     folds = train.splitter.folds(_MAX_PILOTS, fraction, context.seed)
-    fitter, run = (
-        FoldFitter([train], params, schema, folds),
-        RunSpec(_MAX_ROUNDS, patience=_PATIENCE, tolerance=1e-3),
-    )
+    fitter = FoldFitter([train], config, schema, folds)
     context.clock.share = _TIME_SHARE
     holdouts, margins, n_events = [], [], 0
     for index, fold in enumerate(folds):
-        part = fitter.attempt(context, index, params, run)
-        start = part.ensemble.starting_margins(len(train.labels), train.start_margin, train.offset)
+        trial = fitter.fit_and_predict(context, index, config, _RUN)
         holdouts.append(fold.test)
-        margins.append([start[:, fold.test], part.output])
+        margins.append([train.starting_margins(trial.ensemble)[:, fold.test], trial.output])
         n_events += int(loss.strata(train.labels)[fold.test].sum())
         if n_events >= _WANTED_EVENTS:
             break

@@ -1,8 +1,10 @@
-"""The kinds of fit that the recipe tries. docs/defaults.md has the evidence for each.
-
-How much the recipe does, from the table's size and the effort asked for.
+"""The candidate models that the default ensemble tries, and its budget of work for them.
 
 Work is counted in histogram updates, never in seconds, so the model does not depend on the machine.
+
+The changes in error that this package's comments quote are of RMSE or log loss, on the 20 public
+tables that docs/defaults.md lists, but on other splits than the one reported there. Differences
+under 0.3% are within the noise.
 """
 
 import math
@@ -13,30 +15,109 @@ from typing import Any
 import numpy as np
 
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.holdout import MAX_TIMED_FOLDS, validation_fraction
-from slopewood.config.declaration import is_set
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import has_linear_leaves
+from slopewood.boosting.holdout import MAX_TIMED_FOLDS
+from slopewood.config.resolve import Config
 from slopewood.losses.base import Loss
 from slopewood.model.model import Link
 
+MAX_ENCODINGS = 10  # a target with more classes or columns than this gets no target encoding
+
+# Sizes of table, in rows.
+_TINY, _SMALL, _LARGE = 200, 10_000, 100_000
+_TINY_CANDIDATES = 3
+_MAX_PILOT_ROWS = 50_000
+_MAX_HELD_OUT = 50_000
+_MAX_FOLDS = 5
+_MIN_REFIT_FRACTION = 0.075  # a refit is not worth its time for a smaller holdout than this
+
+# The learning rate by log10(rows), before the effort's factor. At the standard effort it is 0.07 at
+# 1,000 rows and 0.18 at a million. A third lower gained about 0.3%, and took 40% longer.
+_LOG_ROWS, _RATES = (3, 4.3, 6), (0.06, 0.1, 0.15)
+_MAX_RATE = 0.17
 _MAX_SYMMETRIC_DEPTH = 10
-_LARGE = 100_000
+# The Hessian of a probability is at most this. Scaling the penalties by it lowered the error on the
+# classification tables by 0.7%.
+_PROBABILITY_HESSIAN = 0.25
 # Without a limit on steps, 26 classes fit well, and 500 diverge in the first round.
 _MANY_CLASSES, _MAX_CLASS_STEP = 32, 4.0
 _FEW_CLASS_ROWS = 64
 
+# What a round costs besides its histogram updates, as measured on two cores: for each row and each
+# tree, with constant and with linear leaves, and for each bin.
+_ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
+_WORK_WITH_REFITS = 2.2  # the whole work, as a multiple of the trials'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Effort:
+    """What one value of the parameter `effort` allows."""
+
+    n_candidates: int
+    rate_factor: float  # multiplies the learning rate
+    n_validation_rows: int  # folds are added until they hold this many rows
+    min_rounds: int  # a candidate may take this many rounds, however little work is left
+    max_rounds: int  # and never more than this many
+    total_rounds: int  # the work for all trials, in rounds of the first candidate
+    min_work: float
+    max_work: float  # refits included
+    n_paired_columns: int  # the numeric columns whose pairs are tried as features
+
+
+EFFORTS = {
+    "fast": Effort(
+        n_candidates=1,
+        rate_factor=1.7,
+        n_validation_rows=100,
+        min_rounds=300,
+        max_rounds=500,
+        total_rounds=500,
+        min_work=1e9,
+        max_work=1e10,
+        n_paired_columns=0,
+    ),
+    "standard": Effort(
+        # Blending 2, 3 or 5 models lowered the best one's error by 1.4%, 1.9% and 2.4%.
+        n_candidates=8,
+        rate_factor=1.2,
+        n_validation_rows=1200,  # two folds on small tables, and not one, gained 0.2%
+        min_rounds=500,
+        max_rounds=1100,
+        # The work was set on the split that docs/defaults.md reports. There, budgets within a tenth
+        # of it give 0.975 to 0.982 times the error of the best peer on each table.
+        total_rounds=1650,
+        min_work=2.8e9,
+        max_work=8e10,
+        # Pairs lowered the error by 1% overall, and by 15% on kin8nm. Ten columns gained 0.5% over
+        # seven, and fourteen gained nothing more. Standardising the columns first did not help.
+        n_paired_columns=10,
+    ),
+    "best": Effort(
+        n_candidates=12,
+        rate_factor=0.5,
+        n_validation_rows=20_000,
+        min_rounds=2000,
+        max_rounds=5000,
+        total_rounds=40_000,
+        min_work=1e11,
+        max_work=1e12,
+        n_paired_columns=10,
+    ),
+}
+
 
 @dataclass(frozen=True)
 class CandidateSpec:
-    """Settings, and whether the fit sees the columns derived from pairs."""
+    """A candidate's settings, and whether it sees the features derived from pairs of columns."""
 
     settings: dict[str, Any]
     uses_pairs: bool
-    pace: float = 1.0  # multiplies the learning rate
+    rate_factor: float = 1.0  # multiplies the learning rate
 
 
-def _member(growth: str, size: int, flags: str, pace: float = 1.0, **others: Any) -> CandidateSpec:
+def _spec(
+    growth: str, size: int, flags: str, rate_factor: float = 1.0, **others: Any
+) -> CandidateSpec:
+    """`size` is the leaves of a leaf-wise tree, and the depth of others."""
     settings = {
         "growth": growth,
         "max_leaves" if growth == "leafwise" else "max_depth": size,
@@ -44,205 +125,170 @@ def _member(growth: str, size: int, flags: str, pace: float = 1.0, **others: Any
         "extra_trees": "random" in flags,
         "reg_lambda": 3.0,
     }
-    return CandidateSpec(settings | others, "pairs" in flags, pace)
+    return CandidateSpec(settings | others, "pairs" in flags, rate_factor)
 
 
-SCOUT = _member("depthwise", 5, "", colsample_bynode=0.7, min_child_weight=3.0)
-_RANDOM = _member("symmetric", 6, "linear random pairs")
-_STEADY = _member("symmetric", 6, "linear")
-_CAUTIOUS = _member("depthwise", 4, "", reg_lambda=10.0, colsample_bynode=0.4, subsample=0.7)
-# Of 21 kinds that were tried, those that added most to a blend, for their time, come first.
-_USUAL = [
-    _RANDOM,
-    _STEADY,
-    _member("leafwise", 24, "linear random pairs", min_child_weight=2.0),
-    _member("symmetric", 7, "random"),
-    _member("symmetric", 6, "linear pairs"),
-    _member("leafwise", 31, "", 0.8, colsample_bynode=0.25, min_child_weight=0.3, reg_lambda=1.0),
-    _member("symmetric", 3, "linear pairs", 1.5),
-    _CAUTIOUS,
-    _member("symmetric", 8, "linear random"),
-    _member("symmetric", 6, "", colsample_bynode=0.7),
-    _member("leafwise", 48, "random pairs", 0.7),
-    _member("leafwise", 63, "pairs", 0.7, colsample_bynode=0.4, subsample=0.8),
+PILOT = _spec("depthwise", 5, "", colsample_bynode=0.7, min_child_weight=3.0)
+# Linear leaves in symmetric trees lowered the error by 1.4%. Leaf-wise trees alone raised it by
+# 2.5%, and depth 4 by 4.9%. A penalty on the intercepts of linear leaves raised it by 0.1%.
+_BEST_ALONE = _spec("symmetric", 6, "linear")
+_BEST_FOR_MANY_ROWS = _spec("leafwise", 63, "linear pairs", min_child_weight=20.0)
+# Of 21 candidates that were tried, those that added most to a blend for their time come first.
+# Row sampling in every candidate raised the error by 0.6%.
+_CANDIDATES = [
+    _spec("symmetric", 6, "linear random pairs"),
+    _BEST_ALONE,
+    _spec("leafwise", 24, "linear random pairs", min_child_weight=2.0),
+    _spec("symmetric", 7, "random"),
+    _spec("symmetric", 6, "linear pairs"),
+    _spec("leafwise", 31, "", 0.8, colsample_bynode=0.25, min_child_weight=0.3, reg_lambda=1.0),
+    _spec("symmetric", 3, "linear pairs", 1.5),
+    _spec("depthwise", 4, "", reg_lambda=10.0, colsample_bynode=0.4, subsample=0.7),
+    _spec("symmetric", 8, "linear random"),
+    _spec("symmetric", 6, "", colsample_bynode=0.7),
+    _spec("leafwise", 48, "random pairs", 0.7),
+    _spec("leafwise", 63, "pairs", 0.7, colsample_bynode=0.4, subsample=0.8),
 ]
-_MANY_ROWS = _member("leafwise", 63, "linear pairs", min_child_weight=20.0)
 
 
-def _for_loss(member: CandidateSpec, n_outputs: int, curvature: float) -> CandidateSpec:
-    """Penalties follow a row's Hessian. The more classes share a tree, the less each has."""
-    settings, least, penalty = dict(member.settings), curvature, curvature
+def _for_loss(spec: CandidateSpec, n_outputs: int, hessian: float) -> CandidateSpec:
+    """Scale the penalties by a row's Hessian, which is smaller the more classes share a tree."""
+    settings, weight_factor, lambda_factor = dict(spec.settings), hessian, hessian
     if n_outputs > 1:
         settings["vector_leaves"] = n_outputs > 8 or settings["growth"] == "symmetric"
     if settings.get("vector_leaves"):
-        least, penalty = least * min(4 / n_outputs, 1), penalty * min(8 / n_outputs, 1)
-    if least < 1:
-        settings["min_child_weight"] = round(settings.get("min_child_weight", 1.0) * least, 3)
-    return replace(
-        member, settings=settings | {"reg_lambda": round(settings["reg_lambda"] * penalty, 3)}
-    )
+        weight_factor *= min(4 / n_outputs, 1)
+        lambda_factor *= min(8 / n_outputs, 1)
+    if weight_factor < 1:
+        min_child_weight = settings.get("min_child_weight", 1.0)
+        settings["min_child_weight"] = round(min_child_weight * weight_factor, 3)
+    settings["reg_lambda"] = round(settings["reg_lambda"] * lambda_factor, 3)
+    return replace(spec, settings=settings)
 
 
-def _for_many_classes(
-    member: CandidateSpec, rows_per_class: float, curvature: float
-) -> CandidateSpec:
+def _for_many_classes(spec: CandidateSpec, rows_per_class: float, hessian: float) -> CandidateSpec:
     """A rare class has a tiny Hessian, so its Newton steps overshoot unless they are limited.
 
     With few rows for each class, a large shared tree would hold far more numbers than the table.
-    Each class then gets a small tree of its own.
+    Each class then gets a small tree to itself.
     """
-    settings = member.settings | {"max_delta_step": _MAX_CLASS_STEP}
+    settings = spec.settings | {"max_delta_step": _MAX_CLASS_STEP}
     if rows_per_class < _FEW_CLASS_ROWS:
         depth = max(int(math.log2(rows_per_class)) - 1, 2)
         size = {"max_leaves": 2**depth} if "max_leaves" in settings else {"max_depth": depth}
-        settings |= size | {"vector_leaves": False, "reg_lambda": curvature}
-    return replace(member, settings=settings)
+        settings |= size | {"vector_leaves": False, "reg_lambda": hessian}
+    return replace(spec, settings=settings)
 
 
 def for_table(loss: Loss, n_rows: int, is_alone: bool) -> list[CandidateSpec]:
-    """The members, in the order in which to try them."""
-    curvature = 0.25 if loss.link in (Link.LOGIT, Link.SOFTMAX) and not is_alone else 1.0
-    listed = [_MANY_ROWS] * (n_rows >= _LARGE) + [_STEADY] * is_alone + _USUAL
-    listed = [_for_loss(own, loss.n_outputs, curvature) for own in listed]
+    """The candidates, in the order in which to try them. `is_alone` means only one will be."""
+    has_probabilities = loss.link in (Link.LOGIT, Link.SOFTMAX)
+    hessian = _PROBABILITY_HESSIAN if has_probabilities and not is_alone else 1.0
+    specs = [_BEST_FOR_MANY_ROWS] * (n_rows >= _LARGE) + [_BEST_ALONE] * is_alone + _CANDIDATES
+    specs = [_for_loss(spec, loss.n_outputs, hessian) for spec in specs]
     if loss.link is Link.SOFTMAX and loss.n_outputs > _MANY_CLASSES:
-        return [_for_many_classes(own, n_rows / loss.n_outputs, curvature) for own in listed]
-    return listed
+        return [_for_many_classes(spec, n_rows / loss.n_outputs, hessian) for spec in specs]
+    return specs
 
 
-def _adapted(member: CandidateSpec, params: Params) -> CandidateSpec:
-    """Without the settings that would undercut the user's."""
-    settings = dict(member.settings)
-    if is_set(params, "growth") and params.growth != settings["growth"]:
+def _compatible_settings(spec: CandidateSpec, config: Config) -> dict[str, Any]:
+    """A candidate's settings, without those that would replace or undercut the user's."""
+    settings, fixed = dict(spec.settings), config.fixed
+    if fixed.get("growth", settings["growth"]) != settings["growth"]:
         settings.pop("max_leaves", None)
         settings.pop("max_depth", None)
-    if is_set(params, "max_depth"):
-        depth = params.max_depth
-        if not (isinstance(depth, int) and depth <= _MAX_SYMMETRIC_DEPTH):
+    if "max_depth" in fixed:
+        if config.max_depth is None or config.max_depth > _MAX_SYMMETRIC_DEPTH:
             settings["growth"] = settings["growth"].replace("symmetric", "leafwise")
-    elif is_set(params, "max_leaves") and not is_set(params, "growth"):
+    elif "max_leaves" in fixed and "growth" not in fixed:
         settings["growth"] = "leafwise"
         settings.pop("max_depth", None)
-    elif params.max_leaves not in ("auto", None):
+    elif fixed.get("max_leaves") is not None:
         settings.pop("max_depth", None)
-    if getattr(params, "class_subsample", None) is not None:
+    if "class_subsample" in fixed:
         settings.pop("subsample", None)
-    if is_set(params, "colsample") or is_set(params, "colsample_bylevel"):
+    if "colsample" in fixed or "colsample_bylevel" in fixed:
         settings.pop("colsample_bynode", None)
-    settings = {name: value for name, value in settings.items() if not is_set(params, name)}
-    return CandidateSpec(settings, member.uses_pairs, member.pace)
+    return {name: value for name, value in settings.items() if name not in fixed}
 
 
-def suited(
-    members: list[CandidateSpec], params: Params, has_pairs: bool
-) -> Iterator[CandidateSpec]:
-    """The members that still differ once the user's settings are in force."""
+def adapted(specs: list[CandidateSpec], config: Config, has_pairs: bool) -> Iterator[CandidateSpec]:
+    """Adapt candidates to the user's settings, and skip those that then repeat an earlier one."""
     seen = []
-    for member in members:
-        own = _adapted(member, params)
-        key = own.settings, own.uses_pairs and has_pairs
+    for spec in specs:
+        key = _compatible_settings(spec, config), spec.uses_pairs and has_pairs
         if key not in seen:
             seen.append(key)
-            yield CandidateSpec(*key, own.pace)
-
-
-# What else a round costs, with constant and with linear leaves, as measured on two cores.
-_ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
-_MAX_HELD_OUT, _MIN_REFIT_SHARE = 50_000, 0.075
-_TINY, _SMALL = 200, 10_000
-_MAX_STATISTICS = 10
-_MAX_RATE = 0.17
-_SCOUTED_ROWS = 50_000
-
-
-@dataclass(frozen=True)
-class Effort:
-    """What one level of effort allows."""
-
-    n_members: int
-    pace: float  # multiplies the learning rate
-    n_scored: int  # held-out rows are gathered from up to five folds until there are this many
-    min_rounds: int  # that the first member may take
-    max_rounds: int  # that any may
-    n_rounds: int  # of the first member's cost, for all trials
-    min_work: float
-    max_work: float  # refits included
-    n_paired: int  # numeric columns whose pairs are tried
-
-
-EFFORTS = {
-    "fast": Effort(1, 1.7, 100, 300, 500, 500, 1e9, 1e10, 0),
-    "standard": Effort(8, 1.2, 1200, 500, 1100, 1650, 2.8e9, 8e10, 10),
-    "best": Effort(12, 0.5, 20_000, 2000, 5000, 40_000, 1e11, 1e12, 10),
-}
+            yield CandidateSpec(*key, spec.rate_factor)
 
 
 @dataclass(frozen=True)
 class SearchBudget:
-    """The recipe's choices for one training set."""
+    """What the default ensemble does for one training set."""
 
     effort: Effort
-    members: list[CandidateSpec]
-    settings: dict[str, Any]  # for all members
+    candidates: list[CandidateSpec]
+    settings: dict[str, Any]  # for all candidates
     rate: float
-    n_concurrent: int  # members that may run at once
+    n_concurrent: int  # candidates that may run at once
     n_folds: int
-    share: float  # of the rows, in each fold
+    fold_fraction: float  # of the rows, in each fold
     refits: bool
-    takes_statistics: bool
-    takes_pairs: bool
-    scout_share: float
+    encodes_targets: bool
+    tries_pairs: bool
+    pilot_subsample: float
     n_rows: int
     n_outputs: int
     density: float
 
-    def round_cost(self, params: Params, n_columns: int) -> float:
+    def round_cost(self, config: Config, n_features: int) -> float:
         """The work of one round."""
-        is_linear, n_cells = has_linear_leaves(params), self.n_rows * self.density
-        n_bins = min(int(params.max_bins), n_cells + 1)
-        trees = n_columns * (n_cells + _BIN_WORK * n_bins) + self.n_rows * _ROW_WORK[is_linear]
+        is_linear, n_cells = bool(config.linear_leaves), self.n_rows * self.density
+        n_bins = min(int(config.max_bins), n_cells + 1)
+        trees = n_features * (n_cells + _BIN_WORK * n_bins) + self.n_rows * _ROW_WORK[is_linear]
         return self.n_outputs * (trees + _TREE_WORK[is_linear])
 
-    def work(self, first_cost: float) -> float:
-        """The work for all trials, given the cost of the first one's round."""
+    def total_work(self, first_cost: float) -> float:
+        """The work for all trials, given what a round of the first candidate costs."""
         effort = self.effort
-        most = effort.max_work / (2.2 if self.refits else 1)
-        wanted = effort.n_rounds / _haste(self.n_outputs) ** 3 * first_cost
-        return min(max(wanted, effort.min_work), most)
+        max_work = effort.max_work / (_WORK_WITH_REFITS if self.refits else 1)
+        wanted = effort.total_rounds / _speedup(self.n_outputs) ** 3 * first_cost
+        return min(max(wanted, effort.min_work), max_work)
 
 
-def _haste(n_outputs: int) -> float:
-    """Many outputs take longer steps, and fewer."""
+def _speedup(n_outputs: int) -> float:
+    """A round of many outputs is slow, so they get a higher learning rate and fewer rounds."""
     return min(max(n_outputs / 6, 1), 2)
 
 
-def budget_for(train: Dataset, loss: Loss, params: Params, has_eval_set: bool) -> SearchBudget:
-    """The plan for a training set."""
-    effort, n_rows, cells = EFFORTS[params.effort], train.labels.n_counted, train.table.sparse
-    # Slopes and pairs need raw cells, which a table that is larger than memory has only on disk.
+def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -> SearchBudget:
+    """The budget for a training set."""
+    effort, n_rows, cells = EFFORTS[config.effort], train.labels.n_counted, train.table.sparse
+    # Linear leaves and pairs need the raw values, which a streamed table has only on disk.
     is_on_disk = train.table.is_on_disk
-    share = validation_fraction(params, _MAX_HELD_OUT / n_rows)
+    fraction = config.holdout_fraction(_MAX_HELD_OUT / n_rows)
     is_timed = not has_eval_set and train.splitter.times is not None
-    rate = float(np.interp(math.log10(n_rows), [3, 4.3, 6], [0.06, 0.1, 0.15]))
-    rate *= effort.pace * _haste(loss.n_outputs)
-    listed = for_table(loss, n_rows, effort.n_members == 1)
+    rate = float(np.interp(math.log10(n_rows), _LOG_ROWS, _RATES))
+    rate *= effort.rate_factor * _speedup(loss.n_outputs)
+    specs = for_table(loss, n_rows, effort.n_candidates == 1)[: effort.n_candidates]
     if is_on_disk:
-        listed = [replace(own, settings=own.settings | {"linear_leaves": False}) for own in listed]
+        specs = [replace(spec, settings=spec.settings | {"linear_leaves": False}) for spec in specs]
+    n_folds = math.ceil(effort.n_validation_rows / (fraction * n_rows))
+    can_pair = cells is None and not is_on_disk and n_rows >= _TINY
+    may_encode = "target_statistics" not in config.fixed
     return SearchBudget(
         effort=effort,
-        members=listed[: min(effort.n_members, 3 if n_rows < _TINY else len(listed))],
-        settings={"max_bins": 127 if n_rows < _SMALL else 255},
-        rate=min(rate, _MAX_RATE * effort.pace),
-        n_concurrent=2 if n_rows < _SCOUTED_ROWS and effort.n_members > 1 else 1,
-        n_folds=min(
-            math.ceil(effort.n_scored / (share * n_rows)), MAX_TIMED_FOLDS if is_timed else 5
-        ),
-        share=share,
-        # The latest rows say most about the future, however small a share they are.
-        refits=(is_timed or share > _MIN_REFIT_SHARE) and not has_eval_set,
-        takes_statistics=not is_set(params, "target_statistics")
-        and loss.n_encodings <= _MAX_STATISTICS,
-        takes_pairs=cells is None and not is_on_disk and effort.n_paired > 0 and n_rows >= _TINY,
-        scout_share=min(_SCOUTED_ROWS / n_rows, 1.0),
+        candidates=specs[:_TINY_CANDIDATES] if n_rows < _TINY else specs,
+        settings={"max_bins": 127 if n_rows < _SMALL else 255},  # more did not help small tables
+        rate=min(rate, _MAX_RATE * effort.rate_factor),
+        n_concurrent=2 if n_rows < _MAX_PILOT_ROWS and effort.n_candidates > 1 else 1,
+        n_folds=min(n_folds, MAX_TIMED_FOLDS if is_timed else _MAX_FOLDS),
+        fold_fraction=fraction,
+        # The latest rows say most about the future, however few they are.
+        refits=(is_timed or fraction > _MIN_REFIT_FRACTION) and not has_eval_set,
+        encodes_targets=may_encode and loss.n_encodings <= MAX_ENCODINGS,
+        tries_pairs=can_pair and effort.n_paired_columns > 0,
+        pilot_subsample=min(_MAX_PILOT_ROWS / n_rows, 1.0),
         n_rows=n_rows,
         n_outputs=loss.n_outputs,
         density=1.0 if cells is None else cells.nnz / math.prod(cells.shape),

@@ -21,7 +21,7 @@ from slopewood.data.date_order import date_columns
 from slopewood.model.schema import ColumnKind, DerivedFeature, Operation
 
 _DAY = 86400
-# A part needs the dates to span more than its cycle. The likeliest to be noise come first.
+# Each calendar part's cycle, which the dates must exceed. The likeliest to be noise come first.
 _CYCLES = {
     Operation.DAY: 31 * _DAY,
     Operation.DAY_OF_YEAR: 365 * _DAY,
@@ -32,27 +32,25 @@ _MIN_CORRELATION = 0.95
 _RANKED_ROWS = 5000
 _N_PERIODS = 16  # each is long enough to average away the shocks of its days
 # Short blocks from all through the table are held out. A few forecasts from its end would be
-# closer to the real task, but each would rest on the luck of a single last day.
+# closer to the real task, but each would depend on the shock of a single last day.
 _N_BLOCKS, _BLOCK_STRIDE, _N_FOLDS = 40, 5, 3
 # The standard errors by which a choice must win. A needless date costs far more than a needless
 # calendar part, whose errors average out over its cycle.
 _MIN_Z_SCORE, _MIN_DATE_Z_SCORE = 1.0, 2.0
-_CLEAR_GAIN = 0.05  # which wins even if it is all in a few blocks, as after a recent change
+_CLEAR_GAIN = 0.05  # a gain this large wins even if few blocks have it, as after a recent change
 
 
-def calendar_parts(train: Dataset, rules: FeatureConstraints) -> list[DerivedFeature]:
+def calendar_parts(train: Dataset, constraints: FeatureConstraints) -> list[DerivedFeature]:
     """The parts of each date column that vary and recur."""
     schema, comm, rows = train.table.schema, train.labels.comm, train.splitter.rows
     found = []
     for column in date_columns(schema):
-        if is_free(schema, rules, column):
+        if is_free(schema, constraints, column):
             seconds = train.table.column(column)[rows]
             seconds = seconds[np.isfinite(seconds)]
             ends = np.array([seconds.max(initial=-np.inf), -seconds.min(initial=np.inf)])
-            span, has_hours = (
-                comm.allreduce_max(ends).sum(),
-                comm.allreduce_any((seconds % _DAY).any()),
-            )
+            span = comm.allreduce_max(ends).sum()
+            has_hours = comm.allreduce_any((seconds % _DAY).any())
             found += [
                 DerivedFeature(part, (column,))
                 for part, cycle in _CYCLES.items()
@@ -85,14 +83,14 @@ def _periods(values: Floats) -> Floats:
 
 
 def _is_better(losses: Floats, simpler: Floats, min_z_score: float = _MIN_Z_SCORE) -> bool:
-    """Whether a choice beats a simpler one, block by block, clearly enough not to be luck."""
+    """Whether a choice beats a simpler one, block by block, by more than noise explains."""
     gains = (simpler - losses) / (abs(simpler.mean()) or 1.0)
     error = gains.std(ddof=1) / np.sqrt(len(gains))
     return bool(gains.mean() > min(min_z_score * error, _CLEAR_GAIN))
 
 
 def _has_later_rows(sets: Sequence[Dataset]) -> bool:
-    """Whether the model is meant for later rows. An `eval_set` of the same period says not."""
+    """Whether the model is meant for later rows. Not so if `eval_set` is of the same period."""
     splitter, comm = sets[0].splitter, sets[0].labels.comm
     if splitter.times is None or len(sets) == 1:
         return splitter.times is not None
@@ -104,7 +102,7 @@ def _has_later_rows(sets: Sequence[Dataset]) -> bool:
 def with_date_features(
     context: FitContext,
     sets: Sequence[Dataset],
-    rules: FeatureConstraints,
+    constraints: FeatureConstraints,
     parts: list[DerivedFeature],
 ) -> tuple[Dataset, str | None]:
     """The training set with those calendar `parts` that help, and a note of how time is used."""
@@ -120,7 +118,7 @@ def with_date_features(
     timed = [
         j
         for j in time_columns(sample)
-        if j not in schema.unused_columns and not rules.is_required(j)
+        if j not in schema.unused_columns and not constraints.is_required(j)
     ]
     scored = [np.flatnonzero(blocks == block) for block in np.unique(blocks[turns < _N_FOLDS])]
     if not timed or turns.max() < _N_FOLDS:
@@ -132,10 +130,10 @@ def with_date_features(
         "used": (schema, {}),
     }
 
-    def prepared(examples: Dataset, use: str, parts: list[DerivedFeature]) -> Dataset:
+    def prepared(dataset: Dataset, use: str, parts: list[DerivedFeature]) -> Dataset:
         base, rounding = uses[use]
         return replace(
-            examples, table=examples.table.rounded(rounding).with_schema(extended(base, parts))
+            dataset, table=dataset.table.rounded(rounding).with_schema(extended(base, parts))
         )
 
     def losses(use: str, parts: list[DerivedFeature]) -> Floats:
@@ -157,12 +155,8 @@ def with_date_features(
     found |= {use: losses(use, parts) for use in ("not used", "used")}
     use = "not used"
     for finer in "used in periods", "used":
-        use = (
-            finer
-            if _is_better(
-                found[finer], found[use], _MIN_DATE_Z_SCORE if use == "not used" else _MIN_Z_SCORE
-            )
-            else use
-        )
+        min_z_score = _MIN_DATE_Z_SCORE if use == "not used" else _MIN_Z_SCORE
+        if _is_better(found[finer], found[use], min_z_score):
+            use = finer
     names = ", ".join(map(schema.name, timed))
     return prepared(train, use, parts), f"{names}: {use}"

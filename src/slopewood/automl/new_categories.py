@@ -12,11 +12,11 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.automl import features
 from slopewood.automl.dates import time_columns
-from slopewood.automl.pilot import PILOT_RUN, loss_of, pilot_params, pilot_session, take_sample
+from slopewood.automl.pilot import PILOT_RUN, loss_of, pilot_config, pilot_context, take_sample
 from slopewood.boosting.constraints import MANY_CATEGORIES, FeatureConstraints, category_counts
 from slopewood.boosting.dataset import Dataset, with_schema
 from slopewood.boosting.trainer import FitContext, FitResult, Trainer
-from slopewood.config.parameters import Params
+from slopewood.config.resolve import Config
 from slopewood.data.table import Table
 from slopewood.model.ensemble import NODE, Ensemble, Tree, copy_records
 from slopewood.model.schema import DerivedFeature, Operation, Schema
@@ -24,7 +24,7 @@ from slopewood.predict.predictor import Predictor
 
 _MAX_COLUMNS = 4
 _MIN_GAIN_SHARE = 0.03
-_ENOUGH_RARE_ROWS = 50  # this many rows of unlisted categories have taught the other trees
+_ENOUGH_RARE_ROWS = 50  # with this many rows of rare categories, the other trees have learned it
 _MIN_IMPROVEMENT = 0.01
 _DEPTH = 4
 _MAX_LOG_STEP = 4.0  # from confident, wrong margins, a Newton step overshoots
@@ -33,7 +33,7 @@ _NO_COVER = 1e-9  # explanations weigh a branch by its training rows, and these 
 
 
 def important_columns(schema: Schema, ensemble: Ensemble) -> list[int]:
-    """The columns of categories on which the trees rely most, directly or by derived features."""
+    """The categorical columns on which the trees rely most, directly or by derived features."""
     gain = features.gains(ensemble, schema)
     by_column = gain[: schema.n_columns].copy()
     for derived, its_gain in zip(schema.derived, gain[schema.n_columns :], strict=True):
@@ -43,7 +43,7 @@ def important_columns(schema: Schema, ensemble: Ensemble) -> list[int]:
 
 
 def has_attributes(train: Dataset, column: int) -> bool:
-    """Whether another column tells a column's many categories apart, as age does customers."""
+    """Whether another column identifies this one's categories, as age may identify customers."""
     table, rows = train.table, train.splitter.rows
     n_categories = len(table.schema.column(column).categories)
     if n_categories <= MANY_CATEGORIES:
@@ -73,42 +73,45 @@ def _n_rare(train: Dataset, column: int) -> int:
     return train.labels.comm.allreduce_sum(int(np.count_nonzero(codes == n_listed)))
 
 
-def _margins(context: FitContext, ensemble: Ensemble, examples: Dataset, table: Table) -> Floats:
-    margin = ensemble.starting_margins(table.n_rows, examples.start_margin, examples.offset)
-    Predictor.of(ensemble).add_with(
-        context.thread_pool.queue, context.thread_pool.size, margin, table
-    )
+def _margins(context: FitContext, predictor: Predictor, dataset: Dataset) -> Floats:
+    margin, thread_pool = dataset.starting_margins(predictor.ensemble), context.thread_pool
+    predictor.add_with(thread_pool.queue, thread_pool.size, margin, dataset.table)
     return margin
 
 
-def _constrained_params(
-    context: FitContext, params: Params, rules: FeatureConstraints, column: int
-) -> Params:
+def _constrained_config(
+    context: FitContext, config: Config, constraints: FeatureConstraints, column: int
+) -> Config:
     """Pilot settings within the user's limits, which must leave room for one more split."""
-    depth, leaves = (
-        size if isinstance(size, int) else 2**_DEPTH + 1
-        for size in (params.max_depth, params.max_leaves)
-    )
-    groups = params.interaction_constraints and [
+    depth = config.fixed.get("max_depth") or _DEPTH + 1
+    leaves = config.fixed.get("max_leaves") or 2**_DEPTH + 1
+    groups = config.interaction_constraints and [
         given
-        for given, group in zip(params.interaction_constraints, rules.groups or (), strict=True)
+        for given, group in zip(
+            config.interaction_constraints, constraints.groups or (), strict=True
+        )
         if column in group
     ]
-    return pilot_params(
+    return pilot_config(
         context,
         max_depth=min(depth - 1, _DEPTH),
         max_leaves=leaves - 1,
         max_delta_step=None if context.loss.is_in_target_units else _MAX_LOG_STEP,
-        monotone_constraints=params.monotone_constraints,
+        monotone_constraints=config.monotone_constraints,
         interaction_constraints=groups or None,
     )
 
 
 def _boost_without(
-    context: FitContext, params: Params, sample: Dataset, fitted: FitResult, column: int
+    context: FitContext,
+    config: Config,
+    sample: Dataset,
+    schema: Schema,
+    predictor: Predictor,
+    column: int,
 ) -> Ensemble | None:
     """Trees that correct the margins when a column's category is new, if any are needed."""
-    schema, labels = fitted.schema, sample.labels
+    labels = sample.labels
     n_categories = len(schema.column(column).categories)
     splitter = sample.splitter
     if n_categories > MANY_CATEGORIES and labels.group is None:
@@ -116,39 +119,37 @@ def _boost_without(
     if not (folds := splitter.folds(1, 0.3, context.seed)):
         return None
     table = with_new_category(sample.table.with_schema(schema), column)
-    start = _margins(context, fitted.ensemble, sample, table)
-    rules = FeatureConstraints.of(params, schema, context.loss)
-    settings = _constrained_params(context, params, rules, column)
-    can_split = settings.max_depth and settings.max_leaves != 1
+    start = _margins(context, predictor, replace(sample, table=table))
+    constraints = FeatureConstraints.of(config, schema, context.loss)
+    pilot = _constrained_config(context, config, constraints, column)
+    can_split = pilot.max_depth and pilot.max_leaves != 1
     hidden = {
-        j for j in range(schema.n_columns) if not (can_split and rules.may_interact([column, j]))
+        j
+        for j in range(schema.n_columns)
+        if not (can_split and constraints.may_interact([column, j]))
     }
     hidden |= {column, *schema.unused_columns, *time_columns(sample)}
     direct = sample.table.with_schema(replace(schema, derived=(), unused_columns=frozenset(hidden)))
-    trainer = Trainer(context, [Dataset(direct, labels, start)], settings)
+    dataset = Dataset(direct, labels, start)
+    trainer = Trainer(context, [dataset], pilot)
     rows = folds[0].test
-    trial = trainer.fit(settings, replace(PILOT_RUN, held_out=rows)).ensemble
-    corrected = _margins(context, trial, Dataset(direct, labels, start), direct)
+    trial = trainer.fit(pilot, replace(PILOT_RUN, held_out=rows)).ensemble
+    corrected = _margins(context, Predictor(trial), dataset)
     before, after = (
-        loss_of(context.loss, labels.take(rows), own.take(rows, axis=1))
-        for own in (start, corrected)
+        loss_of(context.loss, labels.take(rows), margin.take(rows, axis=1))
+        for margin in (start, corrected)
     )
     if before - after <= _MIN_IMPROVEMENT * abs(before):
         return None
-    return trainer.fit(
-        settings, replace(PILOT_RUN, n_rounds=trial.n_rounds, patience=None)
-    ).ensemble
+    run = replace(PILOT_RUN, n_rounds=trial.n_rounds, patience=None)
+    return trainer.fit(pilot, run).ensemble
 
 
 def _gated(tree: Tree, feature: int, known_codes: Array) -> Tree:
     """A tree below a root that sends new categories left, and gives all other rows 0."""
     root, known = np.zeros(1, NODE), np.zeros(1, NODE)
-    root["column"], root["left"], root["size"], root["threshold"] = (
-        feature,
-        1,
-        len(known_codes),
-        0.5,
-    )
+    root["column"], root["threshold"] = feature, 0.5
+    root["left"], root["size"] = 1, len(known_codes)
     nodes = copy_records(root, tree.nodes[:1], known, tree.nodes[1:])
     for name in "hess_sum", "n_rows":
         nodes[name][[0, 2]] = tree.nodes[name][0]
@@ -165,7 +166,7 @@ def _gated(tree: Tree, feature: int, known_codes: Array) -> Tree:
 def _gate(
     context: FitContext, train: Dataset, schema: Schema, column: int
 ) -> tuple[Schema, int, Array]:
-    """The feature that tells a new category, and any codes that a split on it must list."""
+    """The feature that shows a category to be new, and any codes that a split on it must list."""
     if column not in schema.unused_columns:
         return schema, column, np.arange(len(schema.column(column).categories), dtype=np.int32)
     # A list of many categories in each tree would be large. Their count is 0 only for new ones.
@@ -177,15 +178,12 @@ def _gate(
         )
         schema = features.extended(schema, [*counted[0].table.schema.derived])
         listed.append((wanted.operation, wanted.sources))
-    return (
-        schema,
-        schema.n_columns + listed.index((wanted.operation, wanted.sources)),
-        np.empty(0, np.int32),
-    )
+    feature = schema.n_columns + listed.index((wanted.operation, wanted.sources))
+    return schema, feature, np.empty(0, np.int32)
 
 
 def with_new_category_trees(
-    context: FitContext, train: Dataset, params: Params, fitted: FitResult
+    context: FitContext, train: Dataset, config: Config, fitted: FitResult
 ) -> FitResult:
     """The fit with any further trees in its last round. Rows of known categories are unaffected."""
     schema, ensemble = fitted.schema, fitted.ensemble
@@ -194,10 +192,10 @@ def with_new_category_trees(
     ]
     if not columns:
         return fitted
-    context, sample = pilot_session(context), take_sample(train, context.seed, _SAMPLE_ROWS)
-    trees = []
+    context, sample = pilot_context(context), take_sample(train, context.seed, _SAMPLE_ROWS)
+    predictor, trees = Predictor(ensemble), []
     for column in columns:
-        if found := _boost_without(context, params, sample, fitted, column):
+        if found := _boost_without(context, config, sample, fitted.schema, predictor, column):
             schema, feature, codes = _gate(context, train, schema, column)
             trees += [_gated(found.tree(index), feature, codes) for index in range(found.n_trees)]
     return replace(fitted, schema=schema, ensemble=ensemble.with_last_round_extended(trees))

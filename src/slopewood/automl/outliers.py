@@ -1,4 +1,4 @@
-"""Keeping a few extreme targets from drowning what the other rows teach."""
+"""Winsorising outliers and heavy tails in the target, so that a few rows do not decide the fit."""
 
 from dataclasses import dataclass, replace
 
@@ -21,7 +21,7 @@ _MIN_GAP = 3.0  # in a short tail, even a modest gap is improbable
 # distribution it holds 4%, and for a log-normal one of sigma 1 about 45%.
 _EXTREME_SHARE = 0.01
 _CLIPPED_SHARE = 0.03
-_MAX_EXPLAINED = 0.5  # a tail whose rows are predicted this far toward it is signal, not noise
+_MAX_EXPLAINED = 0.5  # if the tail's rows are predicted this far toward it, it is signal
 _MIN_Z_SCORE = 2.5
 
 
@@ -74,7 +74,7 @@ class HeavyTail:
     """A training set whose target is winsorised, and what gives its model the true mean again."""
 
     train: Dataset
-    shift: float  # the mean of what was cut off
+    shift: float  # the mean of what clipping removed
     factor: float  # for the trees, as the tail may grow with the prediction
 
     def restored(self, ensemble: Ensemble) -> Ensemble:
@@ -100,7 +100,7 @@ def _tail_limits(values: Floats, labels: Labels) -> tuple[float, float] | None:
 
 
 def _winsorised(train: Dataset, limits: tuple[float, float]) -> tuple[Dataset, Floats]:
-    """The examples with their target clipped, and what that takes from each row."""
+    """The dataset with its target clipped, and what that takes from each row."""
     values = train.labels.y[0] - (0.0 if train.offset is None else train.offset)
     excess = values - values.clip(*limits)
     return replace(train, labels=replace(train.labels, y=train.labels.y - excess)), excess

@@ -1,4 +1,4 @@
-"""Pilot fits: short, rough fits to a sample of the rows, which settle how the real fit is made."""
+"""Pilot fits: short, rough fits to a sample of the rows, which decide how the real fit is made."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,31 +8,31 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.communicator import LOCAL
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
+from slopewood.automl.blend import ValidationScorer
+from slopewood.automl.candidates import MAX_ENCODINGS
 from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.boosting.constraints import with_target_encoding
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.holdout import Fold
-from slopewood.boosting.refit import FoldFitter, score_from
+from slopewood.boosting.refit import FoldFitter
 from slopewood.boosting.trainer import FitContext, RunSpec
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import settled
+from slopewood.config.resolve import Config
 from slopewood.data.table import Table, open_source
 from slopewood.losses.base import Labels, Loss
-from slopewood.metrics.registry import bind_metrics
 
+PILOT_RATE, PILOT_ROUNDS, PILOT_PATIENCE = 0.3, 40, 8
+PILOT_RUN = RunSpec(PILOT_ROUNDS, patience=PILOT_PATIENCE, is_general=True)
 _MAX_CELLS = 2_000_000
-_MAX_STATISTICS = 10
-PILOT_RUN = RunSpec(40, patience=8, is_general=True)
 
 
 def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
-    """Random rows of positive weight, and whole groups. Every shard gets the same ones."""
+    """Sample rows of positive weight, in whole groups. All workers of a cluster get the same."""
     table, labels, splitter, comm = train.table, train.labels, train.splitter, train.labels.comm
     n_columns = table.schema.n_columns if table.sparse is None else table.sparse.nnz / len(labels)
-    share = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.n_counted
+    fraction = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.n_counted
     rows = splitter.rows
     keys = comm.number(rows) if labels.group is None else splitter.units[rows]
-    rows = rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < share]
+    rows = rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < fraction]
     order = np.argsort(comm.allgather_arrays(comm.number(rows)))
 
     def gather(values: Array) -> Array:
@@ -62,41 +62,37 @@ def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
     )
 
 
-def pilot_session(context: FitContext) -> FitContext:
-    """A session whose fits show no progress, keep no checkpoints and always finish."""
+def pilot_context(context: FitContext) -> FitContext:
+    """A context whose fits show no progress, keep no checkpoints and always finish."""
     return replace(context, clock=Clock(None), progress=Progress(False), store=None)
 
 
-def pilot_params(context: FitContext, **settings: object) -> Params:
+def pilot_config(context: FitContext, **settings: object) -> Config:
     """The settings of a pilot fit, which do not depend on the user's."""
     loss = context.loss
-    usual = {
-        "learning_rate": 0.3,
+    defaults = {
+        "learning_rate": PILOT_RATE,
         "max_depth": 5,
         "min_child_weight": 3.0,
         "reg_lambda": 3.0,
         "vector_leaves": loss.n_outputs > 1 and loss.n_outputs == loss.n_targets,
-        "target_statistics": loss.n_encodings <= _MAX_STATISTICS,
+        "target_statistics": loss.n_encodings <= MAX_ENCODINGS,
     }
-    return settled(Params(), **usual | settings)
+    return Config.of(**defaults | settings)
 
 
 def pilot_margins(context: FitContext, sample: Dataset, folds: Sequence[Fold]) -> Floats:
-    """Each row's margins from the pilot fit that did without it; 0 if it is in no fold."""
-    context, params = pilot_session(context), pilot_params(context)
-    schema = with_target_encoding(sample.table.schema, params, context.loss.n_encodings)
-    fitter = FoldFitter([sample], params, schema, folds)
+    """Each row's margins from the pilot fit that held it out; 0 if it is in no fold."""
+    context, config = pilot_context(context), pilot_config(context)
+    schema = with_target_encoding(sample.table.schema, config, context.loss.n_encodings)
+    fitter = FoldFitter([sample], config, schema, folds)
     margins = np.zeros((context.loss.n_outputs, len(sample.labels)))
     for index, fold in enumerate(folds):
-        part = fitter.attempt(context, index, params, PILOT_RUN)
-        start = part.ensemble.starting_margins(
-            len(sample.labels), sample.start_margin, sample.offset
-        )
-        margins[:, fold.test] = start[:, fold.test] + part.output
+        trial = fitter.fit_and_predict(context, index, config, PILOT_RUN)
+        margins[:, fold.test] = sample.starting_margins(trial.ensemble)[:, fold.test] + trial.output
     return margins
 
 
 def loss_of(loss: Loss, labels: Labels, margins: Floats) -> float:
-    """The loss's own metric, with lower better. A custom loss is measured from margins of 0."""
-    name, sign, score = bind_metrics("auto", loss, labels)[-1]
-    return sign * score_from(name, score, np.zeros_like(margins), margins)
+    """The loss's metric, with lower better. A custom loss is measured from margins of 0."""
+    return ValidationScorer("auto", loss, labels, np.zeros_like(margins))(margins)

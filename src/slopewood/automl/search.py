@@ -1,6 +1,7 @@
-"""The default recipe: derive columns, try several kinds of fit, and blend the ones that help.
+"""The default ensemble: derive features, try several candidate models, and blend the best.
 
-Running a recipe's fits side by side. On a small table that beats sharing out each tree.
+A *trial* is a candidate's fit without one fold, stopped early on that fold. A *pilot* is a short,
+rough trial that only serves to choose features and the learning rate.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -16,293 +17,322 @@ import numpy as np
 from slopewood._runtime.arrays import Floats
 from slopewood._runtime.parallel import ThreadPool, count_threads
 from slopewood.automl import features
-from slopewood.automl.candidates import SCOUT, CandidateSpec, SearchBudget, budget_for, suited
-from slopewood.boosting import refit as blend
-from slopewood.boosting import refit as plain
+from slopewood.automl.blend import ValidationScorer, choose_scale, choose_weights
+from slopewood.automl.candidates import PILOT, CandidateSpec, SearchBudget, adapted, budget_for
+from slopewood.automl.pilot import PILOT_PATIENCE, PILOT_RATE, PILOT_ROUNDS, PILOT_RUN
 from slopewood.boosting.constraints import FeatureConstraints, with_target_encoding
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.holdout import Fold
 from slopewood.boosting.refit import (
     FoldFitter,
     FoldResult,
-    Trial,
-    ValidationScorer,
+    blended,
     choose_folds,
-    joined,
+    fit_single,
+    scored_rows,
 )
 from slopewood.boosting.trainer import FitContext, FitResult, RunSpec
-from slopewood.config.declaration import is_set
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import settled
+from slopewood.config.resolve import Config
 from slopewood.losses.custom import UserLoss
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
 from slopewood.model.schema import Schema
 
 Result = TypeVar("Result")
+
 _MAX_WORKERS = 2  # between kernels a fit holds the GIL, so more would only queue for it
+# If the pilot stops early, the learning rate is lowered so that a trial takes about these rounds.
+_WANTED_ROUNDS, _MIN_RATE = 150, 0.03
+# Target encodings of pairs of categorical columns lowered the error on Amazon access by 7%.
+_PAIRED_CATEGORIES = 9
+_KEPT_ARITHMETIC, _KEPT_LOOKUPS = 20, 40  # of the features from pairs
+_TOLERANCE = 1e-3
+_MIN_AFFORDED_FRACTION = 0.5  # a candidate starts if the work left buys this much of a usual trial
+# A blend averages away what its models overfit, so with RMSE the refits take more rounds. With the
+# allowance for the held-out rows, that is 1.6 times the trial's rounds, which gained 0.5% over 1.25
+# times on the regression tables. Log loss is less forgiving. Averaging the trials' trees with the
+# refit's raised the error by 0.3%.
+_RMSE_ROUNDS_FACTOR = 1.25
+_TRIALS_TIME_SHARE = 0.5  # of a time limit, if refits follow
+# Noise alone lowers a validation score by a fraction of up to these numbers over its rows: once
+# for choosing among the candidates, and again for each fold's choice of its best round.
+_SELECTION_NOISE, _FOLD_NOISE, _MAX_NOISE = 5.0, 2.5, 0.15
 
 
-class TrialExecutor:
-    """Gives each task a session, at once or on a worker. The results are the same either way."""
+def fit_auto_ensemble(context: FitContext, sets: Sequence[Dataset], config: Config) -> FitResult:
+    """Fit to the first dataset. If there are others, the last takes the place of a holdout."""
+    budget = budget_for(sets[0], context.loss, config, len(sets) > 1)
+    if not (folds := choose_folds(sets, budget.n_folds, budget.fold_fraction, context.seed)):
+        return fit_single(context, sets, config, None)
+    context.progress.begin("Trying and blending fits", None, None)
+    context.progress.is_held = True
+    return _AutoEnsemble(context, sets, config, budget, folds).fit()
 
-    def __init__(
-        self, context: FitContext, pool: ThreadPoolExecutor | None, team_size: int
-    ) -> None:
-        self._context, self._pool, self._team_size = context, pool, team_size
+
+@dataclass(frozen=True)
+class _TrialExecutor:
+    """Runs fits at once or, with `workers`, side by side. The results are the same either way.
+
+    On a small table, two fits side by side are faster than two threads within each tree.
+    """
+
+    context: FitContext
+    workers: ThreadPoolExecutor | None = None
 
     def submit(self, task: Callable[[FitContext], Result]) -> Future[Result]:
         """Start a task."""
-        if self._pool:
-            return self._pool.submit(self._run, task)
+        if self.workers:
+            return self.workers.submit(self._run, task)
         done = Future[Result]()
-        done.set_result(task(self._context))
+        done.set_result(task(self.context))
         return done
 
     def _run(self, task: Callable[[FitContext], Result]) -> Result:
-        with ThreadPool(self._team_size) as thread_pool:
-            return task(replace(self._context, thread_pool=thread_pool))
+        with ThreadPool(max(self.context.thread_pool.size // _MAX_WORKERS, 1)) as thread_pool:
+            return task(replace(self.context, thread_pool=thread_pool))
 
 
-def _must_take_turns(context: FitContext, params: Params) -> bool:
-    """The user's code need not be thread-safe, and a fit that samples columns repacks the bins."""
-    metrics: Any = params.metric if isinstance(params.metric, list | tuple) else [params.metric]
-    calls_out = any(map(callable, [*metrics, params.learning_rate])) or params.callbacks is not None
+def _must_take_turns(context: FitContext, config: Config) -> bool:
+    """The user's code need not be thread-safe, and a fit that samples features repacks the bins."""
+    metrics: Any = config.metric if isinstance(config.metric, list | tuple) else [config.metric]
+    calls_out = any(map(callable, [*metrics, config.learning_rate])) or config.callbacks is not None
     is_custom = calls_out or isinstance(context.loss, UserLoss)
-    is_on_gpu = params.device != "cpu"  # which is chosen thread by thread
-    return is_custom or is_on_gpu or params.checkpoint is not None or params.colsample < 1
+    is_on_gpu = config.device != "cpu"  # the current GPU is set separately in each thread
+    return is_custom or is_on_gpu or config.checkpoint is not None or config.colsample < 1
 
 
 @contextmanager
-def open_executor(context: FitContext, params: Params, is_wanted: bool) -> Iterator[TrialExecutor]:
-    """A crew whose workers, if it has any, take the place of the session's own threads."""
-    if not is_wanted or count_threads(params.n_jobs) == 1 or _must_take_turns(context, params):
-        yield TrialExecutor(context, None, 1)
+def _open_executor(
+    context: FitContext, config: Config, is_concurrent: bool
+) -> Iterator[_TrialExecutor]:
+    """An executor whose workers, if it has any, take the place of the context's thread pool."""
+    if not is_concurrent or count_threads(config.n_jobs) == 1 or _must_take_turns(context, config):
+        yield _TrialExecutor(context)
         return
     context.thread_pool.dismiss()
-    pool = ThreadPoolExecutor(_MAX_WORKERS)
+    workers = ThreadPoolExecutor(_MAX_WORKERS)
     try:
-        yield TrialExecutor(context, pool, max(context.thread_pool.size // _MAX_WORKERS, 1))
+        yield _TrialExecutor(context, workers)
     finally:
         context.clock.is_stopped = True  # after an error or Ctrl-C, this ends the running fits
-        pool.shutdown(cancel_futures=True)
+        workers.shutdown(cancel_futures=True)
         context.clock.is_stopped = False
 
 
-_SCOUT_RATE, _SCOUT_ROUNDS, _SCOUT_PATIENCE = 0.3, 40, 8
-_MIN_RATE, _WANTED_ROUNDS = 0.03, 150
-_PAIRED_CATEGORIES, _KEPT_NUMBERS, _KEPT_LOOKUPS = 9, 20, 40
-_TOLERANCE = 1e-3
-_MIN_OF_USUAL = 0.5  # a member starts if the work left buys this share of the usual rounds
-_LONGER = 1.25  # a blend averages away what its members overfit; log loss is less forgiving
-_TRIALS_SHARE = 0.5  # of a time limit, if refits follow
-# Noise alone lowers a score by up to this share over the scored rows: once for choosing among the
-# members, and again for each fold's choice of its best round.
-_LUCK, _FOLD_LUCK, _MAX_LUCK = 5.0, 2.5, 0.15
-
-
 @dataclass
-class Candidate:
-    """A member, and how it did."""
+class _Candidate:
+    """One model of the search, and its trial on each fold."""
 
-    settings: dict[str, Any]  # those that the recipe chose
-    params: Params
+    settings: dict[str, Any]  # those that the search chose
+    config: Config
     fitter: FoldFitter
     patience: int
-    cost: float  # of a round on every fold
-    parts: list[Future[FoldResult]] = field(default_factory=list)
+    round_cost: float  # over all folds
+    futures: list[Future[FoldResult]] = field(default_factory=list)
 
     @cached_property
-    def trial(self) -> Trial:
-        """Waits for the fits."""
-        return joined(self.parts)
+    def trials(self) -> list[FoldResult]:
+        """Each fold's result. This waits for the fits."""
+        return [future.result() for future in self.futures]
 
     @property
-    def n_tried(self) -> float:
-        """About the rounds that each fold took."""
-        return self.trial.n_rounds + self.patience
+    def n_best_rounds(self) -> float:
+        """The mean of the folds' best rounds."""
+        return float(np.mean([trial.ensemble.n_rounds for trial in self.trials]))
+
+    @property
+    def n_tried_rounds(self) -> float:
+        """About how many rounds each fold took."""
+        return self.n_best_rounds + self.patience
 
 
-def fit_auto_ensemble(context: FitContext, sets: Sequence[Dataset], params: Params) -> FitResult:
-    """Fit to the first set of examples. The last of any others takes the place of a holdout."""
-    plan = budget_for(sets[0], context.loss, params, len(sets) > 1)
-    if not (folds := choose_folds(sets, plan.n_folds, plan.share, context.seed)):
-        return plain.fit_single(context, sets, params, None)
-    context.progress.begin("Trying and blending fits", None, None)
-    context.progress.is_held = True
-    return AutoEnsemble(context, sets, params, plan, folds).fit()
-
-
-class AutoEnsemble:
-    """One run of the recipe."""
+class _AutoEnsemble:
+    """One run of the search."""
 
     def __init__(
         self,
         context: FitContext,
         sets: Sequence[Dataset],
-        params: Params,
-        plan: SearchBudget,
+        config: Config,
+        budget: SearchBudget,
         folds: Sequence[Fold | None],
     ) -> None:
-        self._context, self._sets, self._plan, self._folds = context, sets, plan, folds
-        self._params, self._loss, self._clock = params, context.loss, context.clock
-        self._rate = plan.rate
-        self._trials_share = _TRIALS_SHARE if plan.refits else 1.0
-        self._rules = FeatureConstraints.of(params, sets[0].table.schema, context.loss)
-
-    def _settled(self, settings: dict[str, Any]) -> Params:
-        return settled(self._params, **self._plan.settings | settings)
-
-    def _bench(self, schema: Schema) -> FoldFitter:
-        return FoldFitter(self._sets, self._settled({}), schema, self._folds)
+        self._context, self._sets, self._budget, self._folds = context, sets, budget, folds
+        self._config, self._loss, self._clock = config, context.loss, context.clock
+        self._rate = budget.rate
+        self._trials_time_share = _TRIALS_TIME_SHARE if budget.refits else 1.0
+        self._constraints = FeatureConstraints.of(config, sets[0].table.schema, context.loss)
 
     def fit(self) -> FitResult:
         """The blend, with a record of what was chosen."""
-        self._clock.share = self._trials_share
-        single = self._bench(self._single_schema())
-        paired = self._with_pairs(single)
-        is_concurrent = self._plan.n_concurrent > 1 and self._sets[0].labels.comm.is_local
-        with open_executor(self._context, self._params, is_concurrent) as executor:
-            candidates = self._contest(executor, single, paired)
-            baselines = [ensemble.baseline for ensemble in candidates[0].trial.ensembles]
-            scorer = ValidationScorer(
-                self._context, self._sets, self._params.metric, self._folds, baselines
-            )
-            outputs = [candidate.trial.output for candidate in candidates]
-            weights = blend.choose_weights(outputs, scorer)
+        self._clock.share = self._trials_time_share
+        unpaired = self._fitter(self._unpaired_schema())
+        paired = self._with_pairs(unpaired)
+        is_concurrent = self._budget.n_concurrent > 1 and self._sets[0].labels.comm.is_local
+        with _open_executor(self._context, self._config, is_concurrent) as executor:
+            candidates = self._try_candidates(executor, unpaired, paired)
+            scorer = self._scorer(candidates[0].trials)
+            outputs = [
+                np.hstack([trial.output for trial in candidate.trials]) for candidate in candidates
+            ]
+            weights = choose_weights(outputs, scorer)
             output = np.tensordot(weights, outputs, 1)
             scale = self._scale(output, scorer)
             self._clock.share = 1.0
             chosen = [i for i in np.argsort(-weights, kind="stable").tolist() if weights[i]]
             refits = {
-                i: executor.submit(partial(self._final, candidates[i], scale > 0)) for i in chosen
+                i: executor.submit(partial(self._refit, candidates[i], scale > 0)) for i in chosen
             }
             finals = {i: refit.result() for i, refit in refits.items()}
-        ensemble = blend.blended([*finals.values()], weights[chosen], scale)
-        listed = [
+        ensemble = blended([*finals.values()], weights[chosen], scale)
+        descriptions = [
             {
                 "weight": float(weights[i]),
                 "rounds": finals[i].n_rounds if i in finals else 0,
                 scorer.name: scorer.sign * scorer(outputs[i]),
-                "pairs": candidate.fitter is not single,
+                "pairs": candidate.fitter is not unpaired,
                 **candidate.settings,
             }
             for i, candidate in enumerate(candidates)
         ]
-        record = {
-            "effort": self._params.effort,
-            "scored_on": self._describe_folds(len(scorer)),
+        recipe = {
+            "effort": self._config.effort,
+            "scored_on": self._describe_folds(scorer),
             "held-out_score": {scorer.name: scorer.sign * scorer(scale * output)},
             "scale": scale,
-            "members": listed,
+            "members": descriptions,
         }
-        return FitResult(
-            paired.learned(self._context), ensemble, candidates[chosen[0]].trial.scores, record
-        )
+        scores = candidates[chosen[0]].trials[0].scores
+        return FitResult(paired.learned_schema(self._context), ensemble, scores, recipe)
 
-    def _describe_folds(self, n_rows: int) -> str:
+    def _config_with(self, settings: dict[str, Any]) -> Config:
+        return self._config.with_defaults(**self._budget.settings | settings)
+
+    def _fitter(self, schema: Schema) -> FoldFitter:
+        return FoldFitter(self._sets, self._config_with({}), schema, self._folds)
+
+    def _unpaired_schema(self) -> Schema:
+        """The schema with the features that come from single columns."""
+        config = self._config_with({"target_statistics": self._budget.encodes_targets})
+        schema = with_target_encoding(self._sets[0].table.schema, config, self._loss.n_encodings)
+        return features.extended(schema, features.counts(schema))
+
+    def _pilot(self, fitter: FoldFitter) -> Ensemble:
+        n_outputs = self._loss.n_outputs
+        settings = next(adapted([PILOT], self._config, True)).settings | {
+            "learning_rate": PILOT_RATE,
+            "vector_leaves": n_outputs > 1,
+            "subsample": self._budget.pilot_subsample,
+        }
+        n_rounds = max(PILOT_ROUNDS // max(n_outputs // 6, 1), PILOT_PATIENCE)
+        run = replace(PILOT_RUN, n_rounds=n_rounds)
+        return fitter.fit(self._context, 0, self._config_with(settings), run).ensemble
+
+    def _with_pairs(self, unpaired: FoldFitter) -> FoldFitter:
+        """A fitter that also has the useful features from pairs of columns, if there are any.
+
+        One pilot finds the strongest columns, and a second one finds which of their pairs gain
+        most. If the first stops early, the rows have little to teach, and the rate is lowered.
+        """
+        budget, schema, constraints = self._budget, unpaired.schema, self._constraints
+        if not budget.tries_pairs:
+            return unpaired
+        pilot = self._pilot(unpaired)
+        if pilot.n_rounds < PILOT_ROUNDS - PILOT_PATIENCE and self._loss.n_outputs < 12:
+            slow = max(PILOT_RATE * pilot.n_rounds / _WANTED_ROUNDS, _MIN_RATE)
+            self._rate = min(self._rate, slow * budget.effort.rate_factor)
+        if not self._config.derived_features:
+            return unpaired
+        ranked = features.strongest(schema, constraints, features.gains(pilot, schema))
+        n_numeric = budget.effort.n_paired_columns
+        pairs = features.numeric_pairs(self._sets[0], constraints, ranked, n_numeric)
+        if self._config.target_statistics is True or budget.encodes_targets:
+            pairs += features.categorical_pairs(
+                schema, constraints, ranked, _PAIRED_CATEGORIES, self._loss.n_encodings
+            )
+        if not pairs or self._clock.used > _TRIALS_TIME_SHARE / 4:
+            return unpaired
+        wide = features.extended(schema, pairs)
+        gain = features.gains(self._pilot(self._fitter(wide)), wide)[schema.n_inputs :]
+        pairs = features.best_of(pairs, gain, _KEPT_ARITHMETIC, _KEPT_LOOKUPS)
+        return self._fitter(features.extended(schema, pairs)) if pairs else unpaired
+
+    def _try_candidates(
+        self, executor: _TrialExecutor, unpaired: FoldFitter, paired: FoldFitter
+    ) -> list[_Candidate]:
+        """Start the candidates' trials in turn, until the work or the time is used up."""
+        budget, started, work = self._budget, list[_Candidate](), 0.0
+        for spec in adapted(budget.candidates, self._config, paired is not unpaired):
+            candidate = self._candidate(spec, paired if spec.uses_pairs else unpaired)
+            work = work if started else budget.total_work(candidate.round_cost / len(self._folds))
+            # Only trials that are sure to have finished count, so the threads cannot matter.
+            done = started[: len(started) + 1 - budget.n_concurrent]
+            work_left = work - sum(other.round_cost * other.n_tried_rounds for other in done)
+            running_cost = sum(other.round_cost for other in started[len(done) :])
+            n_rounds = work_left / (candidate.round_cost + running_cost)
+            usual_rounds = [other.n_tried_rounds for other in done]
+            if done and n_rounds < np.median(usual_rounds) * _MIN_AFFORDED_FRACTION:
+                continue
+            if started and self._clock.used >= self._trials_time_share:
+                break
+            n_rounds = min(max(n_rounds, budget.effort.min_rounds), budget.effort.max_rounds)
+            tolerance = 0.0 if self._config.early_stopping_rounds else _TOLERANCE
+            run = RunSpec(
+                int(n_rounds), patience=candidate.patience, tolerance=tolerance, is_general=True
+            )
+            trial = partial(candidate.fitter.fit_and_predict, config=candidate.config, run=run)
+            for index in range(len(self._folds)):
+                candidate.futures.append(executor.submit(partial(trial, index=index)))
+            started.append(candidate)
+        return started
+
+    def _candidate(self, spec: CandidateSpec, fitter: FoldFitter) -> _Candidate:
+        rate = round(self._rate * spec.rate_factor, 3)
+        settings = {} if "learning_rate" in self._config.fixed else {"learning_rate": rate}
+        config = self._config_with(settings | spec.settings)
+        if isinstance(config.learning_rate, Real):
+            rate = float(config.learning_rate)
+        patience = config.early_stopping_rounds or int(np.clip(2 / rate, 15, 40))
+        cost = self._budget.round_cost(config, fitter.schema.n_inputs) * len(self._folds)
+        return _Candidate(settings | spec.settings, config, fitter, patience, cost)
+
+    def _scorer(self, trials: Sequence[FoldResult]) -> ValidationScorer:
+        """A scorer for all folds' validation rows, each starting from its trial's baseline."""
+        scored = self._sets[-1]
+        by_fold = [scored_rows(self._sets, fold) for fold in self._folds]
+        starts = [
+            scored.starting_margins(trial.ensemble)[:, rows]
+            for trial, rows in zip(trials, by_fold, strict=True)
+        ]
+        labels = scored.labels.take(np.concatenate(by_fold))
+        return ValidationScorer(self._config.metric, self._loss, labels, np.hstack(starts))
+
+    def _scale(self, output: Floats, scorer: ValidationScorer) -> float:
+        """The factor on the trees: 0 if noise explains their gain, or one that calibrates them."""
+        has_probabilities = self._loss.link in (Link.LOGIT, Link.SOFTMAX)
+        measures_loss = scorer.name == self._loss.metric != "loss-change"
+        # Only a score that is 0 for a perfect model can be said to fall by a fraction.
+        has_true_zero = measures_loss and (has_probabilities or self._loss.is_in_target_units)
+        noise = (_SELECTION_NOISE + _FOLD_NOISE * len(self._folds)) / scorer.allreduce_row_count()
+        needed_ratio = 1 - min(noise, _MAX_NOISE)
+        can_tell = has_true_zero and len(self._sets) == 1
+        if can_tell and scorer(output) > scorer(0 * output) * needed_ratio:
+            return 0.0
+        return choose_scale(output, scorer) if has_probabilities and measures_loss else 1.0
+
+    def _refit(self, candidate: _Candidate, is_useful: bool, context: FitContext) -> Ensemble:
+        """A refit to all rows if it is wanted and there is time, or else the trials' mean."""
+        budget = self._budget
+        is_long = self._loss.metric == "rmse" and budget.effort.n_candidates > 1
+        wanted = candidate.n_best_rounds / (1 - budget.fold_fraction)
+        n_rounds = round(wanted * (_RMSE_ROUNDS_FACTOR if is_long else 1)) if is_useful else 0
+        run = RunSpec(n_rounds, is_general=True) if budget.refits or not n_rounds else None
+        ensembles = [trial.ensemble for trial in candidate.trials]
+        return candidate.fitter.refit(context, candidate.config, run, ensembles)
+
+    def _describe_folds(self, scorer: ValidationScorer) -> str:
+        n_rows = scorer.allreduce_row_count()
         if len(self._sets) > 1:
             return f"the {n_rows:,} rows of eval_set"
         folds = f" in {len(self._folds)} folds" if len(self._folds) > 1 else ""
         return f"{n_rows:,} held-out rows{folds}"
-
-    def _single_schema(self) -> Schema:
-        train = self._sets[0]
-        params = settled(self._params, target_statistics=self._plan.takes_statistics)
-        schema = with_target_encoding(train.table.schema, params, self._loss.n_encodings)
-        return features.extended(schema, features.counts(schema))
-
-    def _scout(self, fitter: FoldFitter) -> Ensemble:
-        """A short, rough fit."""
-        settings = next(suited([SCOUT], self._params, True)).settings
-        settings |= {"learning_rate": _SCOUT_RATE, "vector_leaves": self._loss.n_outputs > 1}
-        params = self._settled(settings | {"subsample": self._plan.scout_share})
-        n_rounds = max(_SCOUT_ROUNDS // max(self._loss.n_outputs // 6, 1), _SCOUT_PATIENCE)
-        run = RunSpec(n_rounds, patience=_SCOUT_PATIENCE, is_general=True)
-        return fitter.fit(self._context, 0, params, run).ensemble
-
-    def _with_pairs(self, single: FoldFitter) -> FoldFitter:
-        """Also lowers the learning rate if the rows have little to teach."""
-        plan, schema, rules = self._plan, single.schema, self._rules
-        if not plan.takes_pairs:
-            return single
-        scout = self._scout(single)
-        if scout.n_rounds < _SCOUT_ROUNDS - _SCOUT_PATIENCE and self._loss.n_outputs < 12:
-            slow = max(_SCOUT_RATE * scout.n_rounds / _WANTED_ROUNDS, _MIN_RATE)
-            self._rate = min(self._rate, slow * plan.effort.pace)
-        if not self._params.derived_features:
-            return single
-        ranked = features.strongest(schema, rules, features.gains(scout, schema))
-        pairs = features.number_pairs(self._sets[0], rules, ranked, plan.effort.n_paired)
-        if self._params.target_statistics is True or plan.takes_statistics:
-            n_encodings = self._loss.n_encodings
-            pairs += features.category_pairs(schema, rules, ranked, _PAIRED_CATEGORIES, n_encodings)
-        if not pairs or self._clock.used > _TRIALS_SHARE / 4:
-            return single
-        wide = features.extended(schema, pairs)
-        gain = features.gains(self._scout(self._bench(wide)), wide)[schema.n_inputs :]
-        pairs = features.best_of(pairs, gain, _KEPT_NUMBERS, _KEPT_LOOKUPS)
-        return self._bench(features.extended(schema, pairs)) if pairs else single
-
-    def _contest(
-        self, executor: TrialExecutor, single: FoldFitter, paired: FoldFitter
-    ) -> list[Candidate]:
-        """Try members in turn, until the plan's work or the time is used up."""
-        plan, candidates, work = self._plan, list[Candidate](), 0.0
-        for member in suited(plan.members, self._params, paired is not single):
-            candidate = self._entrant(member, paired if member.uses_pairs else single)
-            work = work if candidates else plan.work(candidate.cost / len(self._folds))
-            # Only the members that are sure to have finished count, however many threads run.
-            done = candidates[: len(candidates) + 1 - plan.n_concurrent]
-            left = work - sum(own.cost * own.n_tried for own in done)
-            running = sum(own.cost for own in candidates[len(done) :])
-            n_rounds = left / (candidate.cost + running)
-            if done and n_rounds < np.median([own.n_tried for own in done]) * _MIN_OF_USUAL:
-                continue
-            if candidates and self._clock.used >= self._trials_share:
-                break
-            n_rounds = min(max(n_rounds, plan.effort.min_rounds), plan.effort.max_rounds)
-            tolerance = 0.0 if self._params.early_stopping_rounds else _TOLERANCE
-            run = RunSpec(
-                int(n_rounds), patience=candidate.patience, tolerance=tolerance, is_general=True
-            )
-            for fold in range(len(self._folds)):
-                task = partial(
-                    candidate.fitter.attempt, index=fold, params=candidate.params, run=run
-                )
-                candidate.parts.append(executor.submit(task))
-            candidates.append(candidate)
-        return candidates
-
-    def _entrant(self, member: CandidateSpec, fitter: FoldFitter) -> Candidate:
-        rate = round(self._rate * member.pace, 3)
-        settings = {} if is_set(self._params, "learning_rate") else {"learning_rate": rate}
-        params = self._settled(settings | member.settings)
-        if isinstance(params.learning_rate, Real):
-            rate = float(params.learning_rate)
-        patience = params.early_stopping_rounds or int(np.clip(2 / rate, 15, 40))
-        cost = self._plan.round_cost(params, fitter.schema.n_inputs) * len(self._folds)
-        return Candidate(settings | member.settings, params, fitter, patience, cost)
-
-    def _scale(self, output: Floats, scorer: ValidationScorer) -> float:
-        """0 if the trees are no better than luck; for probabilities, what calibrates them."""
-        has_chances = self._loss.link in (Link.LOGIT, Link.SOFTMAX)
-        is_own_metric = scorer.name == self._loss.metric != "loss-change"
-        is_ratio = (
-            is_own_metric
-            and (has_chances or self._loss.is_in_target_units)
-            and len(self._sets) == 1
-        )
-        min_fall = min((_LUCK + _FOLD_LUCK * len(self._folds)) / len(scorer), _MAX_LUCK)
-        if is_ratio and scorer(output) > scorer(0 * output) * (1 - min_fall):
-            return 0.0
-        return blend.choose_scale(output, scorer) if has_chances and is_own_metric else 1.0
-
-    def _final(self, candidate: Candidate, is_useful: bool, context: FitContext) -> Ensemble:
-        """A refit on all rows if it can be finished; else the folds' own ensembles."""
-        trial, plan = candidate.trial, self._plan
-        is_long = self._loss.metric == "rmse" and plan.effort.n_members > 1
-        wanted = trial.n_rounds / (1 - plan.share) * (_LONGER if is_long else 1)
-        n_rounds = round(wanted) if is_useful else 0
-        run = RunSpec(n_rounds, is_general=True) if plan.refits or not n_rounds else None
-        return candidate.fitter.refit(context, candidate.params, run, trial.ensembles)

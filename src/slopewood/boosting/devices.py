@@ -1,19 +1,17 @@
-"""Handing work to the device that was asked for. Only "cuda" imports its back end."""
+"""Sending work to the CPU or the GPU. The CUDA back end is imported only for device="cuda"."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from slopewood._runtime.arrays import Floats
 from slopewood._runtime.parallel import ThreadPool
-from slopewood.config.declaration import check_values
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import require_cpu
+from slopewood.config.declaration import check_value
+from slopewood.config.resolve import Config, require_cpu
 from slopewood.data.readers import is_on_gpu
 from slopewood.data.table import Table, TableSource, open_source
 from slopewood.losses.base import Loss, Pointwise
 from slopewood.losses.classification import Softmax
 from slopewood.losses.custom import UserLoss
-from slopewood.model.ensemble import Ensemble
 from slopewood.predict.predictor import Predictor
 
 MIN_COPIED_CELLS = 2**20
@@ -25,30 +23,31 @@ def _require_gpu() -> None:
     require_gpu()
 
 
-def uses_gpu(params: Params, tables: Sequence[Table] = ()) -> bool:
-    """If so, make sure that there is one, and that it can take these tables."""
-    if params.device == "cpu":
+def uses_gpu(device: str, tables: Sequence[Table] = ()) -> bool:
+    """Whether the device is a GPU. If so, check that there is one, and that it takes the tables."""
+    if device == "cpu":
         return False
-    check_values(params)  # `set_params` checks nothing, and prediction may come next
+    # `set_params` checks no values, and a prediction may come straight after it.
+    check_value(Config.__dataclass_fields__["device"], device)
     for table in tables:
         if table.sparse is not None:
-            require_cpu(params, "a sparse X")
+            require_cpu(device, "a sparse X")
         if table.is_on_disk:
-            require_cpu(params, "a fit that streams its table from disk")
+            require_cpu(device, "a fit that streams its table from disk")
     _require_gpu()
     return True
 
 
-def check_fit(params: Params, loss: Loss, tables: Sequence[Table], owner: str) -> None:
+def check_fit(config: Config, loss: Loss, tables: Sequence[Table]) -> None:
     """Refuse a fit that the device cannot do, before any work."""
     if not isinstance(loss, Pointwise | Softmax):
-        require_cpu(params, "a custom loss" if isinstance(loss, UserLoss) else owner)
-    uses_gpu(params, tables)
+        require_cpu(config.device, "a custom loss" if isinstance(loss, UserLoss) else config.owner)
+    uses_gpu(config.device, tables)
 
 
-def open_table(X: Any, params: Params) -> TableSource:
+def open_table(X: Any, device: str) -> TableSource:
     """Recognise a table, on the host or on the GPU that is in use."""
-    if params.device == "cpu" or not is_on_gpu(X):
+    if device == "cpu" or not is_on_gpu(X):
         return open_source(X)
     _require_gpu()
     from slopewood.backends.cuda.binning import open_resident
@@ -56,9 +55,9 @@ def open_table(X: Any, params: Params) -> TableSource:
     return open_resident(X)
 
 
-def for_training(source: TableSource, params: Params) -> TableSource:
-    """The same table. The GPU profiles a large array sooner than the host would."""
-    if params.device == "cpu" or source.n_rows * source.n_columns < MIN_COPIED_CELLS:
+def for_training(source: TableSource, device: str) -> TableSource:
+    """Copy a large array to the GPU now, as the GPU profiles it faster than the host."""
+    if device == "cpu" or source.n_rows * source.n_columns < MIN_COPIED_CELLS:
         return source
     _require_gpu()
     from slopewood.backends.cuda.binning import with_copy
@@ -67,7 +66,7 @@ def for_training(source: TableSource, params: Params) -> TableSource:
 
 
 def on_host(given: Any) -> Any:
-    """What comes with each row, such as its target, which the host must check."""
+    """Copy an argument such as `y` from the GPU, if it is there, so the host can check it."""
     if given is None or not is_on_gpu(given):
         return given
     _require_gpu()
@@ -77,25 +76,25 @@ def on_host(given: Any) -> Any:
 
 
 def add_trees(
-    params: Params,
-    ensemble: Ensemble,
+    predictor: Predictor,
     margin: Floats,
     table: Table,
-    thread_pool: ThreadPool | None = None,
+    device: str,
+    threads: ThreadPool | int | None,
 ) -> None:
-    """Add the trees' outputs for a table to `margin`, on a running team if there is one."""
-    if uses_gpu(params, [table]):
+    """Add the trees' outputs for a table to `margin`. `threads` is a running pool, or `n_jobs`."""
+    if uses_gpu(device, [table]):
         from slopewood.backends.cuda import predict
 
-        predict.add_trees(ensemble, margin, table)
-    elif thread_pool:
-        Predictor.of(ensemble).add_with(thread_pool.queue, thread_pool.size, margin, table)
+        predict.add_trees(predictor.ensemble, margin, table)
+    elif isinstance(threads, ThreadPool):
+        predictor.add_with(threads.queue, threads.size, margin, table)
     else:
-        Predictor.of(ensemble).add_to(margin, table, params.n_jobs)
+        predictor.add_to(margin, table, threads)
 
 
 def gpu_sweeper(plan: Any, background: Floats) -> Any:
-    """What `explain` calls in place of its own threads."""
+    """The function that computes SHAP values on the GPU, in place of the CPU's threads."""
     from slopewood.backends.cuda.shap import DeviceSweeper
     from slopewood.explain import tree_shap
 

@@ -1,7 +1,7 @@
-"""The one splitter behind every holdout: which rows stay together, and which come later.
+"""Choosing the rows to hold out, for early stopping, calibration and cross-validation.
 
-A held-out score is honest only if the held-out rows are as new to the model as future rows
-will be. So copies and groups are never parted, and a dated table is tested on its latest rows.
+A validation score is honest only if the held-out rows are as new to the model as future rows will
+be. So duplicate rows and groups stay together, and a table in date order holds out its latest rows.
 """
 
 import math
@@ -14,7 +14,8 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints, active_rows
 from slopewood._runtime.communicator import Communicator
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
-from slopewood.config.parameters import Params
+from slopewood.config.parameters import VALIDATION_FRACTION
+from slopewood.config.resolve import Config
 from slopewood.data.copies import Copies, hash_values
 from slopewood.data.date_order import find_date_order
 from slopewood.data.readers import refuse_rows
@@ -23,13 +24,12 @@ from slopewood.losses.base import Labels, Loss
 from slopewood.model.schema import find_column
 
 MIN_HELD_OUT = 4
-MAX_TIMED_FOLDS = 2  # each further one leaves less of the past to learn from
-USUAL_FRACTION = 0.2
+MAX_TIMED_FOLDS = 2  # each further fold by time leaves fewer earlier rows to learn from
 _NO_ROWS = np.empty(0, np.int64)
 
 
 class Fold(NamedTuple):
-    """Rows to score, and the later rows that a fit must also do without."""
+    """Validation rows and, in a split by time, the later rows that training must also skip."""
 
     test: Ints
     later: Ints | None = None
@@ -39,23 +39,29 @@ class Fold(NamedTuple):
         """All rows that the fold's fit may not learn from."""
         return self.test if self.later is None else np.append(self.test, self.later)
 
+    def leaving_every_class(self, classes: Floats) -> "Fold":
+        """A fold that returns to training the rows of any class that training would lack."""
+        is_known = np.isin(classes, np.delete(classes, self.excluded))
+        later = None if self.later is None else self.later[is_known[self.later]]
+        return Fold(self.test[is_known[self.test]], later)
+
 
 @dataclass(frozen=True)
 class Splitter:
-    """How the rows of one table depend on each other."""
+    """Makes folds of one table, given which of its rows belong together and their times."""
 
     comm: Communicator
-    rows: Ints  # those of positive weight
-    strata: Ints  # kept in proportion in every fold
+    rows: Ints  # the rows of positive weight
+    strata: Ints  # by row; every fold keeps the strata in proportion
     reason: str  # how rows are held out and why, for people to read
-    units: Ints  # rows with one label stay together
+    units: Ints  # by row; rows of the same unit, such as a group, stay together
     n_copies: Ints | None = None  # how often each row occurs, if any has copies
-    times: Floats | None = None  # if the latest rows are held out; NaN is never held out
+    times: Floats | None = None  # given if the latest rows are held out; a NaN time never is
     time_column: int | None = None
     has_groups: bool = False
 
     def folds(self, n_folds: int, fraction: float, seed: int) -> list[Fold]:
-        """Up to `n_folds` holdouts that share no row, each about a fraction of the rows."""
+        """Up to `n_folds` folds that share no row, each with about `fraction` of the rows."""
         ends = fraction * np.arange(1, min(n_folds, int(1 / fraction + 1e-9)) + 1)
         if self.times is not None:
             folds = self._latest(self.times, ends)
@@ -83,7 +89,7 @@ class Splitter:
         ]
 
     def _latest(self, times: Floats, ends: Array) -> list[Fold]:
-        """Blocks from the last backwards. The rows of the first time are never held out."""
+        """Blocks of time, the latest first. The rows of the earliest time are never held out."""
         rows = self.rows[~np.isnan(times[self.rows])]
         keys, n_rows = times[rows], self.comm.allreduce_sum(len(rows))
         ranks = [1, *(math.ceil((n_rows - 1) * (1 - end)) + 1 for end in ends)]
@@ -100,7 +106,7 @@ class Splitter:
         ]
 
     def partition(self, n_parts: int, seed: int) -> Ints:
-        """A part for each of `rows`, so that each is held out once. Times go in blocks."""
+        """Assign each of `rows` to a part, as k-fold does. With times, each part is a period."""
         _, firsts, places = np.unique(self.units[self.rows], True, True)
         firsts = self.rows[firsts]
         ranks = np.empty(len(firsts), np.int64)
@@ -131,7 +137,7 @@ class Splitter:
 
 
 def make_splitter(
-    table: Table, labels: Labels, loss: Loss, params: Params, copies: Copies | None
+    table: Table, labels: Labels, loss: Loss, config: Config, copies: Copies | None
 ) -> Splitter:
     """The splitter that the user's settings ask for, or else that the table calls for."""
     comm, schema = labels.comm, table.schema
@@ -141,19 +147,19 @@ def make_splitter(
         n_repeated = comm.allreduce_sum(np.count_nonzero(copies.counts > 1))
         reason = f"random rows, each with its copies, because {n_repeated:,} rows are repeated"
         splitter = replace(splitter, reason=reason, units=copies.labels, n_copies=copies.counts)
-    if params.validation_group is not None:
-        column = find_column(schema, params.validation_group, "validation_group")
+    if config.validation_group is not None:
+        column = find_column(schema, config.validation_group, "validation_group")
         reason = f"whole groups of {schema.name(column)!r}, as validation_group asks"
         return splitter.by_groups(table.distinct(column), reason)
     if labels.group is not None:
         splitter = splitter.by_groups(labels.group, "whole groups, as group asks")
-    if params.validation_time is None:
+    if config.validation_time is None:
         return _by_date_order(splitter, table) or splitter
-    if params.validation_time is False:
+    if config.validation_time is False:
         return splitter
-    if params.validation_time is True:
+    if config.validation_time is True:
         return splitter.by_time(numbers.astype(np.float64), None, "as validation_time asks")
-    column = find_column(schema, params.validation_time, "validation_time", is_ordered=True)
+    column = find_column(schema, config.validation_time, "validation_time", is_ordered=True)
     times, name = table.column(column).astype(np.float64), repr(schema.name(column))
     is_bad = np.isnan(times) & (True if labels.weight is None else labels.weight > 0)
     refuse_rows(is_bad, times, f"the validation_time column {name}", "a time")
@@ -170,24 +176,18 @@ def _by_date_order(splitter: Splitter, table: Table) -> Splitter | None:
     times = table.column(order.column).astype(np.float64)
     timed = splitter.by_time(times, order.column, why)
     assert timed.times is not None
-    # Groups that last, such as customers, cannot be both whole and later than all others.
+    # A group that spans a long time, such as a customer, cannot be held out both whole and last.
     if comm.allreduce_any((timed.times[rows] > times[rows]).any()):
         return None
     held_out = np.concatenate(
-        [_NO_ROWS, *(fold.test for fold in timed.folds(1, USUAL_FRACTION, 0))]
+        [_NO_ROWS, *(fold.test for fold in timed.folds(1, VALIDATION_FRACTION, 0))]
     )
     n_strata = comm.allreduce_max(splitter.strata.max(initial=0)) + 1
     n_held, n_all = (
         comm.allreduce_sum(np.bincount(splitter.strata[part], minlength=n_strata))
         for part in (held_out, rows)
     )
-    # Both sides need two classes, if there are that many.
+    # Training and validation rows both need two classes, if the target has that many.
     n_classes = [int(np.count_nonzero(sizes)) for sizes in (n_held, n_all - n_held, n_all)]
     has_classes = min(n_classes) >= min(n_classes[-1], 2)
     return timed if has_classes and MIN_HELD_OUT <= n_held.sum() <= n_all.sum() / 2 else None
-
-
-def validation_fraction(params: Params, max_fraction: float = 1.0) -> float:
-    """The user's share of rows to hold out, or else the usual one, up to a limit."""
-    fraction = params.validation_fraction
-    return min(USUAL_FRACTION, max_fraction) if isinstance(fraction, str) else fraction

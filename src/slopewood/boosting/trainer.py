@@ -20,14 +20,14 @@ from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.loop import Callback, Dart, Dropout, History, Schedule, boost
 from slopewood.boosting.tree_params import LearnerBuilder
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import settled
+from slopewood.config.resolve import Config
 from slopewood.data.binning import Recutter, find_features
 from slopewood.errors import DataError
 from slopewood.losses.base import Labels, Loss
 from slopewood.metrics.registry import bind_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.schema import Schema
+from slopewood.predict.predictor import Predictor
 from slopewood.tree.grower import Refresher
 from slopewood.tree.interfaces import Learner, Rows, TreeParams
 from slopewood.tree.leaf_values import LeafConstraints
@@ -74,11 +74,11 @@ class FitResult:
 class Trainer:
     """Holds a training set and its evaluation sets."""
 
-    def __init__(self, context: FitContext, sets: Sequence[Dataset], params: Params) -> None:
+    def __init__(self, context: FitContext, sets: Sequence[Dataset], params: Config) -> None:
         self._context = context
         self._sets = sets
         self._loss = context.loss
-        self._binning = settled(params)
+        self._binning = params
         self._schema = sets[0].table.schema
 
     @cached_property
@@ -113,9 +113,8 @@ class Trainer:
         self._binned = own._binned
         return own
 
-    def fit(self, params: Params, run: RunSpec) -> FitResult:
+    def fit(self, params: Config, run: RunSpec) -> FitResult:
         """One plain fit."""
-        params = settled(params)
         train = self._sets[0]
         loss = self._loss
         labels = train.labels if run.held_out is None else train.labels.without(run.held_out)
@@ -165,7 +164,7 @@ class Trainer:
         return CudaRows(binned, labels, margin, self._loss, growth)
 
     def _checkpoint(
-        self, params: Params, run: RunSpec, margin: Floats, history: History
+        self, params: Config, run: RunSpec, margin: Floats, history: History
     ) -> Checkpoint | None:
         """Resume the history and the margins, if they were saved.
 
@@ -193,7 +192,7 @@ class Trainer:
         return self._loss.baseline(labels, self._sets[0].offset)
 
     def _callbacks(
-        self, params: Params, run: RunSpec, watches: list[EarlyStopping], n_rounds: int
+        self, params: Config, run: RunSpec, watches: list[EarlyStopping], n_rounds: int
     ) -> list[Callback]:
         clock, bar = self._context.clock, self._context.progress
         label = "Finding the rounds" if run.patience else "Boosting"
@@ -205,16 +204,15 @@ class Trainer:
         return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:
-        parts = []
-        thread_pool = self._context.thread_pool
-        for own in self._sets:
-            parts.append(earlier.starting_margins(len(own.labels), own.start_margin, own.offset))
-            if earlier.n_trees:
-                devices.add_trees(self._binning, earlier, parts[-1], own.table, thread_pool)
+        parts = [dataset.starting_margins(earlier) for dataset in self._sets]
+        if earlier.n_trees:
+            predictor, thread_pool = Predictor(earlier), self._context.thread_pool
+            for dataset, part in zip(self._sets, parts, strict=True):
+                devices.add_trees(predictor, part, dataset.table, self._binning.device, thread_pool)
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _growth(
-        self, params: Params, labels: Labels, columns: FeatureConstraints, run: RunSpec
+        self, params: Config, labels: Labels, columns: FeatureConstraints, run: RunSpec
     ) -> TreeParams:
         policy = tree_params.policy_of(params, labels.comm.allreduce_sum(len(labels)))
         refreshed = run.refreshed
@@ -236,7 +234,7 @@ class Trainer:
             is_general=run.is_general,
         )
 
-    def _schedule(self, params: Params, history: History, run: RunSpec) -> Schedule:
+    def _schedule(self, params: Config, history: History, run: RunSpec) -> Schedule:
         rate = tree_params.rate_of(params.learning_rate)
         if params.booster != "dart" or run.refreshed:
             return Schedule(rate)
@@ -253,7 +251,7 @@ class Trainer:
             scored.append((run.held_out, self._sets[0].labels.take(run.held_out)))
         return scored
 
-    def _watches(self, params: Params, rows: Rows, run: RunSpec) -> list[EarlyStopping]:
+    def _watches(self, params: Config, rows: Rows, run: RunSpec) -> list[EarlyStopping]:
         scored = self._scored(run)
         return [
             EarlyStopping(

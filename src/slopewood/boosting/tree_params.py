@@ -15,8 +15,7 @@ from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.loop import History
 from slopewood.config.declaration import Interval
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import has_linear_leaves
+from slopewood.config.resolve import Config
 from slopewood.data.binning import Feature
 from slopewood.errors import ParameterError
 from slopewood.losses.base import Labels, Loss, Pointwise
@@ -30,38 +29,10 @@ from slopewood.tree.monotone_spline import spline_of
 from slopewood.tree.sampling import RowSampling, Sampler
 from slopewood.tree.split_gain import SplitParams
 
-MAX_SYMMETRIC_DEPTH = 16
-_USUAL_DEPTH = 6
-_USUAL_LEAVES = 31
 
-
-def _tree_limits(params: Params) -> tuple[int | None, int | None]:
-    is_leafwise, is_symmetric = params.growth == "leafwise", params.growth == "symmetric"
-    depth, leaves = params.max_depth, params.max_leaves
-    if isinstance(leaves, str):
-        leaves = _USUAL_LEAVES if is_leafwise else None
-    if isinstance(depth, str):
-        # The default depth must not keep a tree from reaching the leaves that were asked for.
-        if leaves is None and not is_leafwise:
-            depth = _USUAL_DEPTH
-        else:
-            depth = MAX_SYMMETRIC_DEPTH if is_symmetric else None
-    if is_symmetric and params.max_depth == "auto" and (leaves or 0) > 2**MAX_SYMMETRIC_DEPTH:
-        raise ParameterError(
-            f"growth='symmetric' needs a max_leaves of at most {2**MAX_SYMMETRIC_DEPTH}; "
-            f"got {leaves}."
-        )
-    if is_symmetric and (depth is None or depth > MAX_SYMMETRIC_DEPTH):
-        raise ParameterError(
-            f"growth='symmetric' needs a max_depth of at most {MAX_SYMMETRIC_DEPTH}; got {depth}."
-        )
-    return depth, leaves
-
-
-def policy_of(params: Params, n_rows: int) -> GrowthPolicy:
+def policy_of(params: Config, n_rows: int) -> GrowthPolicy:
     """The limits on a tree's shape, no larger than the rows can fill."""
-    depth, leaves = _tree_limits(params)
-    depth = int(depth or n_rows)
+    depth, leaves = int(params.max_depth or n_rows), params.max_leaves
     min_rows = int(params.min_samples_leaf)
     possible = min(max(n_rows // min_rows, 1), 2 ** min(depth, 31))
     # Without a limit that binds, the order of splits cannot matter, and whole levels are faster.
@@ -80,7 +51,7 @@ def has_unit_hessians(loss: Loss, labels: Labels) -> bool:
     )
 
 
-def rules_of(params: Params, loss: Loss, labels: Labels) -> SplitParams:
+def rules_of(params: Config, loss: Loss, labels: Labels) -> SplitParams:
     """The penalties and least sizes."""
     min_sum_hessian, min_count = float(params.min_child_weight), float(params.min_samples_leaf)
     if has_unit_hessians(loss, labels) and params.sampling != "gradient":
@@ -92,7 +63,7 @@ def rules_of(params: Params, loss: Loss, labels: Labels) -> SplitParams:
     )
 
 
-def draw_of(params: Params, train: Dataset) -> RowSampling:
+def draw_of(params: Config, train: Dataset) -> RowSampling:
     """How rows are sampled."""
     labels = train.labels
     groups = labels.comm.numbers
@@ -120,18 +91,11 @@ def rate_of(learning_rate: Any) -> Callable[[int], float]:
     return checked
 
 
-def seed_of(random_state: int | np.random.RandomState | None) -> int:
-    """One integer for all of a fit's random streams."""
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31))
-    return int(np.random.default_rng().integers(2**63) if random_state is None else random_state)
-
-
 @dataclass(frozen=True)
 class LearnerBuilder:
     """A round first refits any lines and curves, and then grows its trees."""
 
-    params: Params
+    params: Config
     loss: Loss
     train: Dataset
     columns: FeatureConstraints
@@ -147,7 +111,7 @@ class LearnerBuilder:
         learners = list[Learner]()
         if is_booster or self.columns.extrapolated:
             learners.append(LinearLearner(rows, self._line(is_booster), self._earlier))
-        has_slopes = len(refreshed.terms) if refreshed else has_linear_leaves(self.params)
+        has_slopes = len(refreshed.terms) if refreshed else self.params.linear_leaves
         return learners + ([*self._curves()] if has_slopes and not is_booster else [])
 
     def leaves(self, queue: TaskQueue, growth: TreeParams) -> LeafFitter:
@@ -170,7 +134,7 @@ class LearnerBuilder:
         params = self.params
         n_planes = growth.n_planes
         outputs = [range(k, k + n_planes) for k in range(0, self.loss.n_outputs, n_planes)]
-        forest = Forest(outputs, int(params.n_parallel_trees), has_linear_leaves(params), recuts)
+        forest = Forest(outputs, int(params.n_parallel_trees), bool(params.linear_leaves), recuts)
         draw = draw_of(params, self.train)
         sampler = Sampler(draw, growth.choices, seed, growth.has_random_cuts)
         return Grower(features, params.splits == "exact", growth.policy, forest, sampler, leaves)

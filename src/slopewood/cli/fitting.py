@@ -6,30 +6,30 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
-from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 
 from slopewood._runtime.arrays import Array
-from slopewood.boosting.constraints import FeatureConstraints
-from slopewood.boosting.holdout import MIN_HELD_OUT, USUAL_FRACTION
-from slopewood.boosting.tree_params import seed_of
+from slopewood.boosting.holdout import MIN_HELD_OUT
 from slopewood.cli import cluster, scoring, terminal
 from slopewood.cli.examples import LabelledRows, read_for, read_training
 from slopewood.cli.files import check_outputs
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.cli.settings import speaking_of_flags
 from slopewood.cli.tasks import TASKS, Task, choose_task, make_estimator, with_whole_classes
+from slopewood.config.parameters import VALIDATION_FRACTION
+from slopewood.data.arguments import FitArgs
 from slopewood.data.streaming import BATCH_CELLS, batches_of
 from slopewood.data.table import Table, open_source
 from slopewood.errors import UsageError
-from slopewood.metrics.registry import list_metrics
-from slopewood.model.model import Model
+from slopewood.estimators.base import config_of, with_model
 from slopewood.model.schema import Schema
 from slopewood.tables.options import Reading
+from slopewood.training.fit import Holdout, plan_holdout
 
 _MAX_STREAMED_SCORES = 100_000
 _NAMES_SHOWN = 8
@@ -56,7 +56,7 @@ class Request:
     def share(self) -> float:
         """How much of the table is held out of a trial fit."""
         if self.holdout is None:
-            return 0.0 if self.test or self.scheduler else USUAL_FRACTION
+            return 0.0 if self.test or self.scheduler else VALIDATION_FRACTION
         return self.holdout
 
 
@@ -81,49 +81,36 @@ def _check(request: Request) -> Path:
     return output
 
 
-def _prepare(estimator: Any, examples: LabelledRows, share: float) -> tuple[Model, Array, str]:
+def _prepare(estimator: Any, examples: LabelledRows, share: float) -> Holdout:
     """Have the library check everything, and choose the rows that a trial fit may not see."""
-    given = examples.arguments()
+    given = FitArgs(**examples.arguments())
     if examples.stream is not None:
-        given["X"] = examples.X.source()
+        given = given._replace(X=examples.X.source())
         share = min(share, _MAX_STREAMED_SCORES / len(examples))
     with examples.pointing_at_rows():
-        estimator._check_fit(False, "group" in examples.roles and estimator._uses_group(False))
-        model, loss, train = estimator._learn(
-            given["X"], given["y"], given["sample_weight"], None, given["group"]
-        )
-        list_metrics(estimator.metric, loss)
-        FeatureConstraints.of(estimator, model.schema, loss)
-        is_held, reason = np.zeros(len(examples), bool), ""
-        if share:
-            reason = train.splitter.reason
-            for fold in train.splitter.folds(1, share, seed_of(estimator.random_state)):
-                is_held[fold.test] = True
-    if model.classes is not None and len(train.labels.y) == 1:
-        # The trial must know every class that it is scored on.
-        is_held &= np.isin(train.labels.y[0], train.labels.y[0][~is_held])
-    return model, is_held, reason
+        return plan_holdout(config_of(estimator), given, share)
 
 
 def _fit(
     estimator: Any, examples: LabelledRows, client: Any, time_share: float, is_trial: bool
 ) -> Any:
-    is_shown = bool(estimator.verbose)
-    fitted = copy(estimator).set_params(verbose=False)
-    if limit := getattr(estimator, "time_limit", None):
-        fitted.time_limit = limit * time_share
-    if is_trial and estimator.checkpoint is not None:
-        fitted.checkpoint = Path(estimator.checkpoint, "trial")
+    config = config_of(estimator)
+    is_shown = bool(config.verbose)
+    fitted = clone(estimator).set_params(verbose=False)
+    if config.time_limit:
+        fitted.set_params(time_limit=config.time_limit * time_share)
+    if is_trial and config.checkpoint is not None:
+        fitted.set_params(checkpoint=Path(config.checkpoint, "trial"))
     if is_shown:
         terminal.tell(f"Fitting {'a trial to' if is_trial else 'to all'} {len(examples):,} rows")
     with terminal.progress("Boosting", "rounds", is_shown) as advance, examples.pointing_at_rows():
         if is_shown and sys.stderr.isatty():
-            fitted.callbacks = lambda _: advance(1)
+            fitted.set_params(callbacks=lambda _: advance(1))
         given = cluster.arguments_on(client, examples) if client else examples.arguments()
         # A plain fit has no use for groups, which then only keep the trial's rows apart.
-        fitted.fit(**given | ({} if estimator._uses_group(False) else {"group": None}))
-    fitted.model_ = replace(fitted.model_, roles=examples.roles, reading=examples.reading)
-    return fitted
+        fitted.fit(**given | ({} if config.uses_group(False) else {"group": None}))
+    model = replace(fitted.model_, roles=examples.roles, reading=examples.reading)
+    return with_model(fitted, model)
 
 
 def _describe_columns(schema: Schema) -> Iterator[str]:

@@ -25,7 +25,8 @@ def _columns(
     flat = values.reshape(len(values), -1)
     if flat.shape[1] == 1:
         return {name: flat[:, 0].tolist() if flat.dtype == object else flat[:, 0]}
-    outputs = estimator._target_names(flat.shape[1], n_levels or estimator.model_.n_levels)
+    model = estimator.model_
+    outputs = model.target_names(flat.shape[1], n_levels or model.n_levels)
     return {f"{name}_{output}": column for output, column in zip(outputs, flat.T, strict=True)}
 
 

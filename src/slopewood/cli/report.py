@@ -8,7 +8,6 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import fields
 from html import escape
 from importlib import resources
 from pathlib import Path
@@ -29,8 +28,9 @@ from slopewood.cli.files import has_intervals
 from slopewood.cli.mistakes import printable
 from slopewood.cli.predicting import label_text
 from slopewood.cli.settings import SETTINGS
-from slopewood.config.declaration import is_set
+from slopewood.config.declaration import non_default
 from slopewood.errors import DataError, ParameterError
+from slopewood.estimators.base import params_of
 from slopewood.formats import files
 from slopewood.model.inspect import margin_name, number_text
 from slopewood.model.schema import ColumnKind
@@ -220,9 +220,9 @@ def _columns(estimator: Any, examples: LabelledRows) -> str:
 
 def _settings(estimator: Any) -> str:
     rows = [
-        (flag_of(own.name), str(getattr(estimator, own.name)))
-        for own in fields(estimator)
-        if own.name in SETTINGS and own.name != "verbose" and is_set(estimator, own.name)
+        (flag_of(name), str(value))
+        for name, value in non_default(params_of(estimator)).items()
+        if name in SETTINGS and name != "verbose"
     ]
     roles = estimator.model_.roles
     rows[:0] = [(flag_of(role), name) for role, names in roles.items() for name in names]

@@ -12,12 +12,15 @@ from slopewood._runtime.arrays import Floats
 from slopewood.cli import terminal
 from slopewood.cli.examples import LabelledRows
 from slopewood.cli.files import has_intervals
+from slopewood.data.arguments import FitArgs
 from slopewood.errors import DataError, ParameterError
+from slopewood.estimators.base import config_of
 from slopewood.losses.base import Labels, Loss
 from slopewood.losses.regression import Squared
 from slopewood.metrics.registry import bind_metrics, is_greater_better, list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
+from slopewood.training.reading import read_dataset
 
 # The first group whose first metric suits a model is its own.
 _USUAL = (
@@ -146,16 +149,15 @@ def score(estimator: Any, examples: LabelledRows, further: Sequence[str] = ()) -
     model = estimator.model_
     given = examples.arguments()
     with examples.pointing_at_rows():
-        loss, read = estimator._read_examples(
-            model, None, given["X"], given["y"], given["sample_weight"], None, given["group"]
-        )
+        config = config_of(estimator)
+        loss, read = read_dataset(config, model, FitArgs(**given))
         own = [name for name in list_metrics(estimator.metric, loss) if isinstance(name, str)]
         names = [*dict.fromkeys([*_usual_metrics(loss), loss.metric, *own, *further])]
-        found = estimator.evaluate(**given, metric=names)
+        found = model.scores(read, loss, names, config.device, config.n_jobs)
         constant = Ensemble.of(loss.baseline(read.labels, read.offset))
-        flat = estimator._with(replace(model, ensemble=constant)).evaluate(**given, metric=names)
+        flat = replace(model, ensemble=constant).scores(read, loss, names, "cpu", 1)
     if model.classes is None and loss.n_levels == 1:
-        guesses = loss.predictions(constant.starting_margins(len(read.labels), None, read.offset))
+        guesses = loss.predictions(read.starting_margins(constant))
         for name in filter(_NUMERIC.fullmatch, set(names) - {loss.metric}):
             flat[name] = min(flat[name], _baseline(name, loss, read.labels, guesses))
     scores = Scores(estimator, examples, {}, {}, {}, _coverage(estimator, examples.X, read.labels))

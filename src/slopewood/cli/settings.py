@@ -64,7 +64,7 @@ class Setting:
         """Its help."""
         sentences = re.split(r"(?<=\.) ", self.meaning)
         meaning = " ".join(own for own in sentences if not own.startswith("A function"))
-        meaning = as_flags(meaning.replace(", or a function of the round", "").replace("`", ""))
+        meaning = as_flags(meaning.replace("`", ""))
         default = f" [default: {self.default}]" if self.name != "loss" else ""
         return f"{meaning} Takes {self.choices()}.{default}"
 

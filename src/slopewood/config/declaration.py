@@ -1,20 +1,23 @@
-"""How a parameter is declared, documented and checked.
-
-What XGBoost's and LightGBM's parameters are called here. Shared names are not listed.
-"""
+"""How a parameter is declared, documented and checked."""
 
 import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
 from slopewood.errors import ParameterError
 
+Default = TypeVar("Default")
+Class = TypeVar("Class", bound=type)
+Arguments = ParamSpec("Arguments")
+Auto = Literal["auto"]
+
+# Each of our parameters, and its names in XGBoost and LightGBM. Shared names are not listed.
 RENAMED = {
     "n_estimators": "num_boost_round num_round num_iterations num_trees n_iter max_iter iterations",
     "learning_rate": "eta shrinkage_rate",
@@ -54,6 +57,7 @@ RENAMED = {
     "verbose": "verbosity silent",
     "warm_start": "xgb_model init_model",
 }
+# Their parameters that have no parameter here, and what takes their place.
 REPLACED = {
     "fit(start_margin=...) or offset": "base_score base_margin init_score boost_from_average",
     "refresh()": "process_type refresh_leaf",
@@ -65,14 +69,9 @@ REPLACED = {
 PEER_NAMES = {name: ours for ours, names in (RENAMED | REPLACED).items() for name in names.split()}
 
 
-Default = TypeVar("Default")
-Estimator = TypeVar("Estimator", bound=type)
-Auto = Literal["auto"]
-
-
 @dataclass(frozen=True)
 class Interval:
-    """Finite numbers between two bounds."""
+    """The finite numbers between two bounds; with `whole`, only the integers."""
 
     whole: bool = False
     above: float | None = None
@@ -99,22 +98,23 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Passing:
-    """Values that pass a test."""
+class Condition:
+    """The values for which a function is true, and how messages describe them."""
 
-    test: Callable[[Any], bool]
+    holds: Callable[[Any], bool]
     description: str
 
     def __contains__(self, value: Any) -> bool:
-        return self.test(value)
+        return self.holds(value)
 
     def __str__(self) -> str:
         return self.description
 
 
-def exactly(option: str | None) -> Passing:
-    """One word, or None."""
-    return Passing(lambda value: isinstance(value, type(option)) and value == option, repr(option))
+def _exactly(option: str | None) -> Condition:
+    return Condition(
+        lambda value: isinstance(value, type(option)) and value == option, repr(option)
+    )
 
 
 def _is_list(value: Any) -> bool:
@@ -125,56 +125,58 @@ def _is_list(value: Any) -> bool:
     )
 
 
-def list_of(option: Interval | Passing, description: str) -> Passing:
+def list_of(option: Interval | Condition, description: str) -> Condition:
     """A list of one or more values that are each allowed."""
-    return Passing(
+    return Condition(
         lambda value: _is_list(value) and len(value) > 0 and all(x in option for x in value),
         description,
     )
 
 
-FLAG = Passing(lambda value: isinstance(value, bool | np.bool_), "True, False")
-FUNCTION = Passing(callable, "a function")
+FLAG = Condition(lambda value: isinstance(value, bool | np.bool_), "True, False")
+FUNCTION = Condition(callable, "a function")
 COUNT = Interval(whole=True, at_least=1, at_most=2**31 - 1)
 PENALTY = Interval(at_least=0)
 SHARE = Interval(above=0, at_most=1)
 FRACTION = Interval(above=0, below=1)
-CHANCE = Interval(at_least=0, at_most=1)
-COLUMN = Passing(lambda value: isinstance(value, str) or value in Interval(whole=True), "a column")
-LIST = Passing(_is_list, "a list")
-DICT = Passing(lambda value: isinstance(value, Mapping), "a dict")
-SEED = Interval(whole=True, at_least=0)
-STATE = Passing(lambda value: isinstance(value, np.random.RandomState), "a RandomState")
-JOBS = Passing(lambda value: value in Interval(whole=True) and value != 0, "a nonzero integer")
+PROBABILITY = Interval(at_least=0, at_most=1)
+COLUMN = Condition(
+    lambda value: isinstance(value, str) or value in Interval(whole=True), "a column"
+)
+LIST = Condition(_is_list, "a list")
+DICT = Condition(lambda value: isinstance(value, Mapping), "a dict")
+STATE = Condition(lambda value: isinstance(value, np.random.RandomState), "a RandomState")
 
 
-def param(default: Default, allowed: Iterable[Any], meaning: str) -> Default:
-    """Declare a field; a word or None in `allowed` stands for itself."""
-    options = [o if isinstance(o, Interval | Passing) else exactly(o) for o in allowed]
-    return field(default=default, metadata={"allowed": options, "meaning": meaning})
+def param(default: Default, allowed: Iterable[Any], meaning: str, auto: Any = "auto") -> Default:
+    """Declare a parameter, as a field of a dataclass.
 
-
-def dropping(is_dropped: Callable[[str], bool]) -> Callable[[Estimator], Estimator]:
-    """Before `dataclass`: turn some inherited parameters into constants at their defaults.
-
-    The class must come first among an estimator's bases, or another would bring them back.
+    Parameters
+    ----------
+    default : any
+    allowed : list of Interval, Condition, str or None
+        A string or None stands for itself.
+    meaning : str
+        The description for docstrings, the reference and the command line's help.
+    auto : any, optional
+        What a default of "auto" stands for in a plain fit, if that is a constant.
     """
-
-    def drop(kind: Estimator) -> Estimator:
-        own = kind.__annotations__
-        for declared in (one for base in kind.__bases__ for one in fields(base)):
-            if declared.name not in own and is_dropped(declared.name):
-                own[declared.name] = ClassVar
-        return kind
-
-    return drop
+    options = [o if isinstance(o, Interval | Condition) else _exactly(o) for o in allowed]
+    return field(default=default, metadata={"allowed": options, "meaning": meaning, "auto": auto})
 
 
-def is_set(params: Any, name: str) -> bool:
-    """Whether a parameter differs from its default."""
-    value = getattr(params, name)
-    default = params.__dataclass_fields__[name].default
-    return bool(value is not default and (_is_list(value) or value != default))
+def is_default(declared: Field[Any], value: Any) -> bool:
+    """Whether a value is a parameter's default."""
+    return value is declared.default or bool(not _is_list(value) and value == declared.default)
+
+
+def non_default(params: Any) -> dict[str, Any]:
+    """The parameters that differ from their defaults, by name."""
+    return {
+        declared.name: value
+        for declared in fields(params)
+        if not is_default(declared, value := getattr(params, declared.name))
+    }
 
 
 def describe_allowed(options: list[Any]) -> str:
@@ -182,31 +184,48 @@ def describe_allowed(options: list[Any]) -> str:
     return " or ".join(", ".join(map(str, options)).rsplit(", ", 1))
 
 
-def documented(kind: Estimator) -> Estimator:
-    """Add the parameters to a class's docstring, before its examples."""
+def documented(cls: Class, params_class: type | None = None) -> Class:
+    """Add a dataclass's parameters, by default the class's own, to the class's docstring."""
     lines = ["Parameters", "----------"]
-    for declared in fields(kind):
+    for declared in fields(params_class or cls):
         allowed = describe_allowed(declared.metadata["allowed"])
         lines.append(f"{declared.name} : {allowed}, default={declared.default!r}")
         lines.append(f"    {declared.metadata['meaning']}")
-    summary, title, examples = inspect.cleandoc(kind.__doc__ or "").partition("Examples")
-    kind.__doc__ = summary.rstrip() + "\n\n" + "\n".join(lines) + "\n\n" + title + examples
-    return kind
+    summary, title, examples = inspect.cleandoc(cls.__doc__ or "").partition("Examples")
+    cls.__doc__ = summary.rstrip() + "\n\n" + "\n".join(lines) + "\n\n" + title + examples
+    return cls
+
+
+def signature_of(
+    params_class: Callable[Arguments, object],
+) -> Callable[[Any], Callable[Concatenate[Any, Arguments], None]]:
+    """Give an `__init__(self, **params)` the signature of a dataclass of parameters.
+
+    scikit-learn finds an estimator's parameters in that signature, and so do editors.
+    """
+
+    def decorate(init: Any) -> Any:
+        init.__signature__ = inspect.signature(vars(params_class)["__init__"])
+        return init
+
+    return decorate
+
+
+def check_value(declared: Field[Any], value: Any) -> None:
+    """Refuse a value that a parameter does not allow."""
+    options = declared.metadata["allowed"]
+    if not any(value in option for option in options):
+        raise ParameterError(f"{declared.name} must be {describe_allowed(options)}; got {value!r}.")
 
 
 def check_values(params: Any) -> None:
-    """Refuse a parameter that is out of its range."""
+    """Check every parameter of a dataclass."""
     for declared in fields(params):
-        value = getattr(params, declared.name)
-        options = declared.metadata["allowed"]
-        if not any(value in option for option in options):
-            allowed = describe_allowed(options)
-            raise ParameterError(f"{declared.name} must be {allowed}; got {value!r}.")
+        check_value(declared, getattr(params, declared.name))
 
 
-def check_names(kind: Any, names: Iterable[str]) -> None:
-    """Refuse a parameter that does not exist."""
-    known = [declared.name for declared in fields(kind)]
+def check_names(names: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a parameter that does not exist, and suggest the one that was meant."""
     for name in names:
         if name not in known:
             if name in PEER_NAMES:

@@ -1,6 +1,7 @@
-"""The parameters that all boosting estimators share.
+"""Every parameter, declared once: its default, its allowed values and its description.
 
-The parameters that belong to one kind of target.
+Constructors, checks, docstrings, the reference and the command line's flags all derive from these
+dataclasses. The shared groups come first, and then one class for each estimator.
 """
 
 import os
@@ -11,240 +12,23 @@ from typing import Any
 import numpy as np
 
 from slopewood.config.declaration import (
-    CHANCE,
     COLUMN,
     COUNT,
     DICT,
     FLAG,
     FRACTION,
     FUNCTION,
-    JOBS,
     LIST,
     PENALTY,
-    SEED,
+    PROBABILITY,
     SHARE,
     STATE,
     Auto,
+    Condition,
     Interval,
-    Passing,
-    dropping,
     list_of,
     param,
 )
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class Params:
-    """A column is given by its name or its position."""
-
-    n_estimators: int | Auto = param(
-        "auto",
-        [COUNT, "auto"],
-        'Boosting rounds. An integer is one plain fit on all rows. "auto" lets a recipe choose the '
-        'rounds and every other parameter that is "auto", and blend several fits.',
-    )
-    effort: str = param(
-        "standard", ["fast", "standard", "best"], "How much time the recipe spends on accuracy."
-    )
-    time_limit: float | None = param(
-        None,
-        [Interval(above=0), None],
-        "Seconds after which boosting ends. The model then depends on the machine's speed.",
-    )
-    learning_rate: float | Callable[[int], float] | Auto = param(
-        "auto",
-        [Interval(above=0), FUNCTION, "auto"],
-        "Share of each tree's Newton step that is taken, or a function of the round. "
-        '"auto" is 0.1 in a plain fit, and 0.5 for the linear booster.',
-    )
-    booster: str = param(
-        "trees",
-        ["trees", "dart", "linear"],
-        "Add trees; add trees while some earlier ones are dropped; or fit one line and no trees.",
-    )
-    growth: str = param(
-        "auto",
-        ["depthwise", "leafwise", "symmetric", "auto"],
-        "Split a level at a time, the best leaf first, or a whole level by one shared test. "
-        '"auto" is the first in a plain fit.',
-    )
-    max_depth: int | Auto | None = param(
-        "auto",
-        [COUNT, None, "auto"],
-        'Most tests on a path. None is no limit; "auto" is 6, or no limit for leaf-wise trees and '
-        "when `max_leaves` is a number.",
-    )
-    max_leaves: int | Auto | None = param(
-        "auto",
-        [Interval(whole=True, at_least=2), None, "auto"],
-        'Most leaves in a tree. None is no limit; "auto" is 31 for leaf-wise trees, else no limit.',
-    )
-    min_samples_leaf: int = param(1, [COUNT], "Fewest rows of positive weight in a leaf.")
-    min_child_weight: float | Auto = param(
-        "auto", [PENALTY, "auto"], 'Smallest sum of Hessians in a leaf. "auto" is 1 in a plain fit.'
-    )
-    reg_lambda: float | Auto = param(
-        "auto", [PENALTY, "auto"], 'L2 penalty on a leaf\'s constant. "auto" is 1 in a plain fit.'
-    )
-    reg_alpha: float = param(0.0, [PENALTY], "L1 penalty on a leaf's constant.")
-    min_gain: float = param(0.0, [PENALTY], "Smallest gain for which a node splits.")
-    max_delta_step: float | None = param(
-        None,
-        [Interval(above=0), None],
-        "Largest size of a leaf's output, before the learning rate.",
-    )
-    path_smooth: float = param(
-        0.0, [PENALTY], "Rows' worth of its parent's value that each node's is averaged with."
-    )
-    extra_trees: bool | Auto = param(
-        "auto",
-        [FLAG, "auto"],
-        'Try one random cut in each column of a node. "auto" is False in a plain fit.',
-    )
-    splits: str = param(
-        "histogram",
-        ["histogram", "approx", "exact"],
-        "Try the cuts between fixed bins; between bins of equal Hessian, made anew each round; or "
-        "between all distinct values.",
-    )
-    max_bins: int | Auto = param(
-        "auto",
-        [Interval(whole=True, at_least=2, at_most=65535), "auto"],
-        "Most bins for a numeric column, not counting the one for missing values. "
-        '"auto" is 255 in a plain fit.',
-    )
-    subsample: float | Auto = param(
-        "auto",
-        [SHARE, "auto"],
-        'Share of the rows that each round sees. "auto" is 1 in a plain fit.',
-    )
-    sampling: str = param(
-        "uniform",
-        ["uniform", "gradient", "group"],
-        "Draw `subsample` of the rows evenly, by the size of their gradients, or in whole groups.",
-    )
-    colsample: float = param(1.0, [SHARE], "Share of the columns that each tree sees.")
-    colsample_bylevel: float = param(
-        1.0, [SHARE], "Share of a tree's columns that each level sees."
-    )
-    colsample_bynode: float | Auto = param(
-        "auto",
-        [SHARE, "auto"],
-        'Share of a level\'s columns that each node sees. "auto" is 1 in a plain fit.',
-    )
-    feature_weights: Any = param(
-        None, [DICT, LIST, None], "Each column's weight in those draws; 1 if it is not listed."
-    )
-    n_parallel_trees: int = param(
-        1, [COUNT], "Trees that each round grows on separate samples and averages: a random forest."
-    )
-    drop_rate: float = param(0.1, [CHANCE], "In DART, the chance that an earlier round is dropped.")
-    skip_drop: float = param(0.0, [CHANCE], "In DART, the chance that a round drops nothing.")
-    one_drop: bool = param(False, [FLAG], "In DART, drop at least one round unless skipping.")
-    vector_leaves: bool | Auto = param(
-        "auto",
-        [FLAG, "auto"],
-        'Let all outputs share each tree\'s splits. "auto" is False in a plain fit.',
-    )
-    linear_leaves: bool | Auto = param(
-        "auto",
-        [FLAG, "auto"],
-        "Fit slopes in each leaf on the numeric columns of its path. "
-        '"auto" is False in a plain fit.',
-    )
-    linear_guard: bool = param(
-        True,
-        [FLAG],
-        "Clamp a linear leaf's inputs to its own training range, and shrink its slopes.",
-    )
-    linear_lambda: float = param(0.0, [PENALTY], "L2 penalty on slopes, in the columns' own units.")
-    linear_features: Any = param(
-        None, [COLUMN, LIST, None], "The only columns that get slopes. None is every numeric one."
-    )
-    extrapolate: Any = param(
-        None, [COLUMN, LIST, None], "Columns whose linear trend goes on past the training data."
-    )
-    monotone_constraints: Any = param(
-        None,
-        [DICT, LIST, None],
-        "For each column, 1 if predictions may only rise with it, -1 if only fall, or 0.",
-    )
-    interaction_constraints: Any = param(
-        None,
-        [LIST, None],
-        "Lists of columns. A path through a tree uses one list's columns, or a single column.",
-    )
-    target_statistics: Any = param(
-        "auto",
-        [FLAG, COLUMN, LIST],
-        "Columns of categories to replace by their mean target, without a leak. True is those "
-        'with over 16 categories; "auto" is none in a plain fit.',
-    )
-    derived_features: bool = param(
-        True,
-        [FLAG],
-        "Let the default ensemble build features from two columns, such as their ratio.",
-    )
-    offset: str | int | None = param(
-        None, [COLUMN, None], "A column that is added to the margin, in fitting and predicting."
-    )
-    metric: Any = param(
-        "auto",
-        [Passing(lambda value: isinstance(value, str), "a name"), FUNCTION, LIST],
-        'How held-out rows are scored; the last of several stops training. "auto" is the loss.',
-    )
-    early_stopping_rounds: int | None = param(
-        None,
-        [COUNT, None],
-        "Stop after this many rounds without a better held-out score, and keep the best round.",
-    )
-    validation_fraction: float | Auto = param(
-        "auto",
-        [FRACTION, "auto"],
-        'Share of the rows held out for early stopping when there is no `eval_set`. "auto" is a '
-        "fifth, and at most 50,000 rows in the default ensemble.",
-    )
-    validation_time: str | int | None = param(
-        None,
-        [COLUMN, FLAG, None],
-        "Hold out the latest rows by this column; True means that the rows are in order of time. "
-        "None does so if the rows are in the order of a date column, and False never does.",
-    )
-    validation_group: str | int | None = param(
-        None,
-        [COLUMN, None],
-        "Hold out whole groups of rows that share a value in this column, which is then not used "
-        "as a feature.",
-    )
-    callbacks: Any = param(
-        None,
-        [FUNCTION, list_of(FUNCTION, "a list of functions"), None],
-        "Each is given a `Round` after every round, and may return True to stop.",
-    )
-    checkpoint: str | os.PathLike[str] | None = param(
-        None,
-        [Passing(lambda value: isinstance(value, str | os.PathLike), "a path"), None],
-        "A folder in which progress is kept, so that the same fit resumes if it was killed.",
-    )
-    checkpoint_every: int = param(10, [COUNT], "Rounds between checkpoints.")
-    warm_start: bool = param(
-        False, [FLAG], "Keep the fitted trees, and add rounds until there are `n_estimators`."
-    )
-    random_state: int | np.random.RandomState | None = param(
-        0, [SEED, STATE, None], "Seed of every random choice. None draws a new one."
-    )
-    n_jobs: int | None = param(
-        None, [JOBS, None], "Threads. None and -1 use all usable cores; -2 leaves one free."
-    )
-    device: str = param(
-        "cpu", ["cpu", "cuda"], 'Where to fit, predict and explain. "cuda" is an NVIDIA GPU.'
-    )
-    verbose: bool | Auto = param(
-        "auto",
-        [FLAG, Interval(whole=True, at_least=0), "auto"],
-        'Show a progress bar. "auto" shows one for long fits in a terminal or notebook.',
-    )
-
 
 REGRESSION_LOSSES = (
     "squared",
@@ -262,180 +46,527 @@ REGRESSION_LOSSES = (
 RANKING_LOSSES = ("pairwise", "ndcg", "map", "xe_ndcg")
 AFT_DISTRIBUTIONS = ("normal", "logistic", "extreme")
 DISTRIBUTIONS = ("normal", "lognormal", "gamma", "poisson", "negative_binomial", "student_t")
+VALIDATION_FRACTION = 0.2
+
+_BINS = Interval(whole=True, at_least=2, at_most=65535)
+_JOBS = Condition(lambda value: value in Interval(whole=True) and value != 0, "a nonzero integer")
+_NAME = Condition(lambda value: isinstance(value, str), "a name")
+_PATH = Condition(lambda value: isinstance(value, str | os.PathLike), "a path")
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-class RegressorParams(Params):
-    """For numeric targets."""
-
-    loss: Any = param(
-        "squared",
-        [*REGRESSION_LOSSES, FUNCTION],
-        'What to minimise. "log" and "softmax" are for soft labels. A function maps `(y, margin)` '
-        "to `(gradient, Hessian)`.",
-    )
-    quantile: Any = param(
-        0.5,
-        [FRACTION, list_of(FRACTION, "a rising list of those")],
-        "The level, or levels, of the quantile or expectile loss.",
-    )
-    leaf_refit: bool | Auto = param(
-        "auto",
-        [FLAG, "auto"],
-        "With the absolute or quantile loss, set each leaf to its residuals' exact quantile.",
-    )
-    huber_delta: float | Auto = param(
-        "auto",
-        [Interval(above=0), "auto"],
-        'Where the Huber loss bends. "auto" is the target\'s median absolute deviation.',
-    )
-    tweedie_power: float = param(
-        1.5, [Interval(above=1, below=2)], "The power of the mean that the variance follows."
-    )
-    exposure: str | int | None = param(
-        None,
-        [COLUMN, None],
-        "A column that multiplies the prediction, in fitting and predicting: years insured, say.",
-    )
-    intervals: bool | str = param(
-        False,
-        [FLAG, "split"],
-        "Calibrate `predict_interval` during `fit`, by further fits that leave some rows out. True "
-        'gives widths that follow the noise, and "split" one width for all rows.',
-    )
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class ClassifierParams(Params):
-    """For class labels."""
-
-    loss: Any = param(
-        "log",
-        ["log", "hinge", FUNCTION],
-        "What to minimise. A function maps `(y, margin)` to `(gradient, Hessian)`; `y` holds "
-        "positions in `classes_`.",
-    )
-    class_weight: Any = param(
-        None,
-        [DICT, "balanced", None],
-        'Multiplies the weights of each class\'s rows. "balanced" gives all the same total.',
-    )
-    class_subsample: Any = param(
-        None, [DICT, None], "Share of each class's rows that a round sees, without reweighting."
-    )
-    intervals: bool = param(
-        False,
-        [FLAG],
-        "Calibrate `predict_set` during `fit`, by further fits that leave some rows out.",
-    )
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class RankerParams(Params):
-    """For the order of each group's rows."""
-
-    loss: str = param(
-        "ndcg",
-        RANKING_LOSSES,
-        "LambdaMART for all pairs alike, for NDCG or for average precision; or XE-NDCG.",
-    )
-    rank_cutoff: int = param(
-        32, [COUNT], "LambdaMART uses the pairs that have a row among a group's first so many."
-    )
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class SurvivalParams(Params):
-    """For times to an event."""
-
-    loss: str = param("cox", ["cox", "aft"], "Proportional hazards, or accelerated failure times.")
-    aft_distribution: str = param("normal", AFT_DISTRIBUTIONS, "The noise in AFT's log time.")
-    aft_scale: float | Auto = param(
-        "auto",
-        [Interval(above=0), "auto"],
-        'The scale of that noise. "auto" learns it from the held-out rows of a short pilot fit.',
-    )
-
-
-# Outputs that share a tree would add up gains in different units.
-@dataclass(kw_only=True, eq=False, repr=False)
-@dropping(lambda name: name in ("vector_leaves", "effort", "time_limit"))
-class DistributionParams(Params):
-    """For a whole distribution of a numeric target."""
-
-    distribution: str = param("normal", DISTRIBUTIONS, "The family of each row's distribution.")
-    exposure: str | int | None = param(
-        None,
-        [COLUMN, None],
-        "A column of how many units a count or a gamma amount is the sum over.",
-    )
-    intervals: bool = param(
-        False,
-        [FLAG],
-        "Make `predict_interval` hold its level even if the family is wrong, by further fits that "
-        "leave some rows out.",
-    )
-
-
-_ADDITIVE = """
-    reg_alpha monotone_constraints interaction_constraints offset metric early_stopping_rounds
-    validation_group callbacks random_state n_jobs verbose intervals
-    quantile huber_delta tweedie_power exposure class_weight
-"""
-
-
-def _is_for_trees(name: str) -> bool:
-    return name not in _ADDITIVE.split() and name not in AdditiveParams.__annotations__
-
-
-@dataclass(kw_only=True, eq=False, repr=False)
-class AdditiveParams(Params):
-    """For explainable boosting."""
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class CommonParams:
+    """The parameters of every estimator. A column is given by its name or its position."""
 
     n_estimators: int | Auto = param(
         "auto",
         [COUNT, "auto"],
-        'Rounds for the columns, and again for the pairs. "auto" stops on the rows that each bag '
-        "does without.",
+        'Number of boosting rounds. An integer gives a plain fit: one model, on all rows. "auto" '
+        "gives the default ensemble, which finds the rounds by early stopping, chooses every other "
+        'parameter that is "auto", and blends several models.',
     )
-    learning_rate: Any = param(
+    learning_rate: float | Callable[[int], float] | Auto = param(
         "auto",
         [Interval(above=0), FUNCTION, "auto"],
-        'Share of each step that is taken; "auto" is 0.1.',
+        "Learning rate (shrinkage): the factor by which each tree's output is multiplied. Lower "
+        'rates need more rounds. "auto" is 0.1 in a plain fit, and 0.5 for the linear booster. '
+        "A function of the round's number gives a schedule.",
+        auto=0.1,
+    )
+    min_child_weight: float | Auto = param(
+        "auto",
+        [PENALTY, "auto"],
+        "Minimum sum of Hessians in a leaf. With squared error and no weights, this is its number "
+        'of rows. "auto" is 1 in a plain fit.',
+        auto=1.0,
+    )
+    reg_lambda: float | Auto = param(
+        "auto",
+        [PENALTY, "auto"],
+        'L2 regularisation: shrinks leaf values toward 0, most of all in small leaves. "auto" is 1 '
+        "in a plain fit.",
+        auto=1.0,
+    )
+    reg_alpha: float = param(
+        0.0,
+        [PENALTY],
+        "L1 regularisation: shrinks leaf values toward 0, and sets weak ones to exactly 0.",
+    )
+    max_bins: int | Auto = param(
+        "auto",
+        [_BINS, "auto"],
+        "Maximum number of histogram bins for a numeric feature, not counting the one for missing "
+        'values. More bins allow finer thresholds, and take longer. "auto" is 255 in a plain fit.',
+        auto=255,
+    )
+    monotone_constraints: Any = param(
+        None,
+        [DICT, LIST, None],
+        "Monotonic constraints: for each column, 1 if predictions may only rise as it rises, -1 if "
+        "they may only fall, or 0 for no constraint.",
+    )
+    interaction_constraints: Any = param(
+        None,
+        [LIST, None],
+        "Interaction constraints: lists of columns that may interact. Each path through a tree "
+        "uses the columns of one list, or a single column.",
+    )
+    offset: str | int | None = param(
+        None,
+        [COLUMN, None],
+        "Offset: a column that is added to the raw score, in fitting and in predicting. It is not "
+        "used as a feature.",
+    )
+    metric: Any = param(
+        "auto",
+        [_NAME, FUNCTION, LIST],
+        "Evaluation metric for the validation rows. If there are several, the last decides early "
+        'stopping. "auto" is the metric of the loss.',
+    )
+    early_stopping_rounds: int | None = param(
+        None,
+        [COUNT, None],
+        "Early stopping: end the fit after this many rounds without a better validation score, and "
+        "keep the best round.",
+    )
+    validation_group: str | int | None = param(
+        None,
+        [COLUMN, None],
+        "Grouped validation: rows that share a value in this column, such as a customer's, are "
+        "held out together. The column is then not used as a feature.",
+    )
+    callbacks: Any = param(
+        None,
+        [FUNCTION, list_of(FUNCTION, "a list of functions"), None],
+        "Functions that are called with a `Round` after every round. One that returns True stops "
+        "the fit.",
+    )
+    random_state: int | np.random.RandomState | None = param(
+        0,
+        [Interval(whole=True, at_least=0), STATE, None],
+        "Random seed for sampling and holdouts. None draws a new seed for each fit.",
+    )
+    n_jobs: int | None = param(
+        None,
+        [_JOBS, None],
+        "Number of threads. None and -1 use all available cores, and -2 leaves one free.",
+    )
+    verbose: bool | Auto = param(
+        "auto",
+        [FLAG, Interval(whole=True, at_least=0), "auto"],
+        'Whether to show a progress bar. "auto" shows one for long fits in a terminal or notebook.',
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class BoosterParams(CommonParams):
+    """The parameters of every estimator but the additive ones."""
+
+    booster: str = param(
+        "trees",
+        ["trees", "dart", "linear"],
+        'Kind of boosting. "trees" is ordinary gradient boosting. "dart" leaves out some earlier '
+        'trees while it fits each new one (dropout). "linear" fits a linear model and no trees.',
+    )
+    growth: str = param(
+        "auto",
+        ["depthwise", "leafwise", "symmetric", "auto"],
+        'Tree growth policy. "depthwise" splits one level at a time, as XGBoost does. "leafwise" '
+        'splits the best leaf first, as LightGBM does. "symmetric" grows oblivious trees, with one '
+        'split for a whole level, as CatBoost does. "auto" is "depthwise" in a plain fit.',
+        auto="depthwise",
+    )
+    max_depth: int | Auto | None = param(
+        "auto",
+        [COUNT, None, "auto"],
+        'Maximum tree depth: the number of splits from the root to a leaf. None is no limit. "auto"'
+        " is 6 in a plain fit, or no limit for leaf-wise trees and when `max_leaves` is a number.",
+    )
+    max_leaves: int | Auto | None = param(
+        "auto",
+        [Interval(whole=True, at_least=2), None, "auto"],
+        'Maximum number of leaves in a tree. None is no limit. In a plain fit, "auto" is 31 for '
+        "leaf-wise trees and no limit for others.",
+    )
+    min_samples_leaf: int = param(
+        1, [COUNT], "Minimum number of rows in a leaf. Rows of weight 0 do not count."
+    )
+    min_gain: float = param(
+        0.0, [PENALTY], "Minimum split gain: a node is split only if its gain is at least this."
+    )
+    max_delta_step: float | None = param(
+        None,
+        [Interval(above=0), None],
+        "Maximum absolute output of a leaf, before the learning rate is applied. It steadies fits "
+        "with rare classes or counts.",
+    )
+    path_smooth: float = param(
+        0.0,
+        [PENALTY],
+        "Path smoothing: each node's value is averaged with its parent's, which counts as this "
+        "many rows.",
+    )
+    extra_trees: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        "Extremely randomised trees: each node tries one random threshold for each feature, and "
+        'not all of them. "auto" is False in a plain fit.',
+        auto=False,
+    )
+    splits: str = param(
+        "histogram",
+        ["histogram", "approx", "exact"],
+        'Split-finding method. "histogram" tries the thresholds between fixed bins. "approx" makes '
+        'new bins of equal Hessian in each round. "exact" tries every distinct value.',
+    )
+    subsample: float | Auto = param(
+        "auto",
+        [SHARE, "auto"],
+        'Row subsampling (bagging): the fraction of rows that each round uses. "auto" is 1 in a '
+        "plain fit.",
+        auto=1.0,
+    )
+    sampling: str = param(
+        "uniform",
+        ["uniform", "gradient", "group"],
+        'Sampling method for `subsample`. "uniform" draws all rows with equal probability, '
+        '"gradient" prefers rows with large gradients, and "group" draws whole groups.',
+    )
+    colsample: float = param(
+        1.0, [SHARE], "Feature subsampling by tree: the fraction of features that each tree uses."
+    )
+    colsample_bylevel: float = param(
+        1.0,
+        [SHARE],
+        "Feature subsampling by level: the fraction of a tree's features that each level uses.",
+    )
+    colsample_bynode: float | Auto = param(
+        "auto",
+        [SHARE, "auto"],
+        "Feature subsampling by node: the fraction of a level's features that each node uses. "
+        '"auto" is 1 in a plain fit.',
+        auto=1.0,
+    )
+    feature_weights: Any = param(
+        None,
+        [DICT, LIST, None],
+        "Weights for feature subsampling: a column with a higher weight is drawn more often. A "
+        "column that is not listed has weight 1.",
+    )
+    n_parallel_trees: int = param(
+        1,
+        [COUNT],
+        "Boosted random forest: the number of trees that each round grows on separate samples and "
+        "averages.",
+    )
+    drop_rate: float = param(
+        0.1, [PROBABILITY], "DART's dropout rate: the probability that an earlier round is dropped."
+    )
+    skip_drop: float = param(
+        0.0, [PROBABILITY], "In DART, the probability that a round skips the dropout."
+    )
+    one_drop: bool = param(
+        False, [FLAG], "In DART, whether every dropout drops at least one earlier round."
+    )
+    linear_leaves: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        "Linear trees: each leaf holds a linear model of the numeric features on its path, and not "
+        'only a constant. "auto" is False in a plain fit.',
+        auto=False,
+    )
+    linear_guard: bool = param(
+        True,
+        [FLAG],
+        "Whether linear leaves are kept from extrapolating: each clips its inputs to the range "
+        "that it saw in training, and shrinks its slopes.",
+    )
+    linear_lambda: float = param(
+        0.0,
+        [PENALTY],
+        "L2 regularisation of the slopes in linear leaves, in the units of the features.",
+    )
+    linear_features: Any = param(
+        None,
+        [COLUMN, LIST, None],
+        "The columns that may get a slope in a linear model. None allows every numeric column.",
+    )
+    extrapolate: Any = param(
+        None,
+        [COLUMN, LIST, None],
+        "Linear extrapolation: the columns, such as a date, whose trend continues beyond the range "
+        "of the training data.",
+    )
+    target_statistics: Any = param(
+        "auto",
+        [FLAG, COLUMN, LIST],
+        "Target encoding: the categorical columns to replace by each category's mean target, which "
+        "is computed without leakage. True chooses those with over 16 categories. In a plain fit, "
+        '"auto" encodes none.',
+        auto=False,
+    )
+    derived_features: bool = param(
+        True,
+        [FLAG],
+        "Feature engineering: whether the default ensemble may build features from two columns, "
+        "such as their ratio.",
+    )
+    validation_fraction: float | Auto = param(
+        "auto",
+        [FRACTION, "auto"],
+        "Size of the validation set: the fraction of rows that is held out for early stopping when "
+        'there is no `eval_set`. "auto" is 0.2, and at most 50,000 rows in the default ensemble.',
+        auto=VALIDATION_FRACTION,
+    )
+    validation_time: str | int | None = param(
+        None,
+        [COLUMN, FLAG, None],
+        "Time-based validation: hold out the rows that are latest by this column. True says that "
+        "the rows are already in time order. None holds out the latest rows if the table is sorted "
+        "by a date column, and False never does.",
+    )
+    checkpoint: str | os.PathLike[str] | None = param(
+        None,
+        [_PATH, None],
+        "Checkpoint folder: progress is saved there, so that an interrupted fit resumes when it is "
+        "run again.",
+    )
+    checkpoint_every: int = param(10, [COUNT], "Number of rounds between checkpoints.")
+    warm_start: bool = param(
+        False,
+        [FLAG],
+        "Continued training: `fit` keeps the fitted trees, and adds rounds until there are "
+        "`n_estimators`.",
+    )
+    device: str = param(
+        "cpu", ["cpu", "cuda"], 'Where to fit, predict and explain. "cuda" is an NVIDIA GPU.'
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class EnsembleParams(BoosterParams):
+    """The parameters of the estimators whose default is an ensemble of several models."""
+
+    effort: str = param(
+        "standard",
+        ["fast", "standard", "best"],
+        'Trade-off between time and accuracy in the default ensemble. "fast" fits one model, '
+        '"standard" tries up to 8, and "best" tries up to 12 at a lower learning rate.',
+    )
+    time_limit: float | None = param(
+        None,
+        [Interval(above=0), None],
+        "Time limit for boosting, in seconds. The model then depends on the machine's speed.",
+    )
+    # A distribution lacks this one, as its outputs' gains are in different units.
+    vector_leaves: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        "Multi-output trees: all classes or targets share each tree, whose leaves hold a value for "
+        'each. "auto" is False in a plain fit.',
+        auto=False,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AdditiveParams(CommonParams):
+    """The parameters of both explainable boosting machines."""
+
+    n_estimators: int | Auto = param(
+        "auto",
+        [COUNT, "auto"],
+        'Number of boosting rounds for the main effects, and again for the pairs. "auto" stops '
+        "early on the out-of-bag rows.",
+    )
+    learning_rate: float | Callable[[int], float] | Auto = param(
+        "auto",
+        [Interval(above=0), FUNCTION, "auto"],
+        'Learning rate (shrinkage): the factor by which each step is multiplied. "auto" is 0.1.',
+    )
+    min_child_weight: float = param(
+        1.0, [PENALTY], "Minimum sum of Hessians on each side of a split."
+    )
+    reg_lambda: float = param(1.0, [PENALTY], "L2 regularisation: shrinks each step toward 0.")
+    max_bins: int = param(
+        1024,
+        [_BINS],
+        "Maximum number of bins in a numeric column's shape function. A pair has up to 64 along "
+        "each of its columns.",
     )
     pairs: Any = param(
         "auto",
         [Interval(whole=True, at_least=0), LIST, "auto"],
-        'How many pairs of columns get a term, or a list of those pairs. "auto" is three times the '
-        "columns, up to 100 over all outputs.",
+        "Pairwise interactions: how many pairs of columns get a term, or a list of those pairs. "
+        '"auto" is three times the number of columns, up to 100 over all outputs.',
     )
     n_bags: int = param(
         8,
         [Interval(whole=True, at_least=1, at_most=1024)],
-        "Models that are averaged, each fitted without a share of the rows. 1 uses all rows.",
+        "Bagging: the number of models that are averaged, each fitted without a fraction of the "
+        "rows. 1 fits one model to all rows.",
     )
-    max_bins: int = param(
-        1024,
-        [Interval(whole=True, at_least=2, at_most=65535)],
-        "Most steps in a numeric column's shape. A pair has up to 64 along each column.",
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class _NumericTargetParams:
+    """What both regressors take."""
+
+    loss: Any = param("squared", REGRESSION_LOSSES, "Loss function (objective) to minimise.")
+    quantile: Any = param(
+        0.5,
+        [FRACTION, list_of(FRACTION, "a rising list of those")],
+        "Level of the quantile or expectile loss, such as 0.9. A list gives a prediction for each "
+        "level.",
     )
-    min_child_weight: float = param(
-        1.0, [PENALTY], "Smallest sum of Hessians on each side of a cut."
+    huber_delta: float | Auto = param(
+        "auto",
+        [Interval(above=0), "auto"],
+        "Threshold of the Huber loss: larger residuals count linearly, and not by their square. "
+        '"auto" is the median absolute deviation of the target.',
     )
-    reg_lambda: float = param(1.0, [PENALTY], "L2 penalty on each step.")
+    tweedie_power: float = param(
+        1.5,
+        [Interval(above=1, below=2)],
+        "Variance power of the Tweedie loss. Near 1 it is like Poisson, and near 2 like gamma.",
+    )
+    exposure: str | int | None = param(
+        None,
+        [COLUMN, None],
+        "Exposure: a column, such as years insured, that multiplies the prediction in fitting and "
+        "in predicting.",
+    )
+    intervals: Any = param(
+        False,
+        [FLAG, "split"],
+        "Conformal prediction intervals: `fit` calibrates `predict_interval` by cross-validation, "
+        'which takes further fits. True gives widths that vary with the noise, and "split" gives '
+        "one width for all rows.",
+    )
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-@dropping(_is_for_trees)
-class AdditiveRegressorParams(AdditiveParams, RegressorParams):
-    """For explainable boosting of numeric targets."""
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class _ClassTargetParams:
+    """What both classifiers take."""
 
-    loss: Any = param("squared", REGRESSION_LOSSES, "What to minimise.")
+    loss: Any = param("log", ["log"], "Loss function (objective) to minimise.")
+    class_weight: Any = param(
+        None,
+        [DICT, "balanced", None],
+        "Class weights, by which the weights of each class's rows are multiplied. "
+        '"balanced" gives every class the same total weight.',
+    )
+    intervals: bool = param(
+        False,
+        [FLAG],
+        "Conformal prediction sets: `fit` calibrates `predict_set` by cross-validation, which "
+        "takes further fits.",
+    )
 
 
-@dataclass(kw_only=True, eq=False, repr=False)
-@dropping(_is_for_trees)
-class AdditiveClassifierParams(AdditiveParams, ClassifierParams):
-    """For explainable boosting of class labels."""
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class RegressorParams(_NumericTargetParams, EnsembleParams):
+    """The parameters of `BoostRegressor`."""
 
-    loss: Any = param("log", ["log"], "What to minimise.")
+    loss: Any = param(
+        "squared",
+        [*REGRESSION_LOSSES, FUNCTION],
+        'Loss function (objective) to minimise. "log" and "softmax" are for targets that are '
+        "probabilities. A function maps `(y, margin)` to `(gradient, Hessian)`, where `margin` is "
+        "the raw score.",
+    )
+    leaf_refit: bool | Auto = param(
+        "auto",
+        [FLAG, "auto"],
+        "With the absolute or quantile loss, whether each leaf is set to the exact quantile of its "
+        'residuals. "auto" is True.',
+        auto=True,
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ClassifierParams(_ClassTargetParams, EnsembleParams):
+    """The parameters of `BoostClassifier`."""
+
+    loss: Any = param(
+        "log",
+        ["log", "hinge", FUNCTION],
+        'Loss function (objective) to minimise. "log" is cross-entropy, and "hinge" gives no '
+        "probabilities. A function maps `(y, margin)` to `(gradient, Hessian)`, where `margin` is "
+        "the raw score and `y` holds positions in `classes_`.",
+    )
+    class_subsample: Any = param(
+        None,
+        [DICT, None],
+        "Undersampling by class: the fraction of each class's rows that a round uses. The rows are "
+        "not reweighted to make up for it.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class RankerParams(EnsembleParams):
+    """The parameters of `BoostRanker`."""
+
+    loss: str = param(
+        "ndcg",
+        RANKING_LOSSES,
+        'Ranking objective. "ndcg" and "map" are LambdaMART for NDCG and for mean average '
+        'precision, "pairwise" weighs all pairs alike, and "xe_ndcg" is the listwise XE-NDCG.',
+    )
+    rank_cutoff: int = param(
+        32,
+        [COUNT],
+        "Truncation level: LambdaMART uses only the pairs in which one item is among this many at "
+        "the top of its query.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SurvivalParams(EnsembleParams):
+    """The parameters of `BoostSurvival`."""
+
+    loss: str = param(
+        "cox",
+        ["cox", "aft"],
+        'Survival model. "cox" is proportional hazards, and predicts a relative hazard. "aft" is '
+        "accelerated failure time, and predicts a time.",
+    )
+    aft_distribution: str = param(
+        "normal", AFT_DISTRIBUTIONS, "Distribution of the noise in the log time of an AFT model."
+    )
+    aft_scale: float | Auto = param(
+        "auto",
+        [Interval(above=0), "auto"],
+        'Scale of the noise in an AFT model. "auto" estimates it on the held-out rows of a short '
+        "pilot fit.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class DistributionParams(BoosterParams):
+    """The parameters of `BoostDistribution`."""
+
+    distribution: str = param(
+        "normal", DISTRIBUTIONS, "Distribution family, whose parameters are predicted for each row."
+    )
+    exposure: str | int | None = param(
+        None,
+        [COLUMN, None],
+        "Exposure: a column with the number of units, such as years insured, that a count or a "
+        "gamma amount is summed over.",
+    )
+    intervals: bool = param(
+        False,
+        [FLAG],
+        "Conformal prediction intervals: `fit` calibrates `predict_interval` by cross-validation, "
+        "so that it keeps its coverage even if the family is wrong. This takes further fits.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AdditiveRegressorParams(_NumericTargetParams, AdditiveParams):
+    """The parameters of `AdditiveRegressor`."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class AdditiveClassifierParams(_ClassTargetParams, AdditiveParams):
+    """The parameters of `AdditiveClassifier`."""

@@ -1,17 +1,22 @@
-"""Settings that have no meaning together.
-
-What "auto" stands for, unless a recipe chooses otherwise.
-"""
+"""The frozen configuration that all training code reads, and the settings that conflict in it."""
 
 import warnings
-from collections.abc import Iterator
-from copy import copy
-from typing import TypeVar
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from slopewood.config.declaration import is_set
-from slopewood.config.parameters import Params
+import numpy as np
+
+from slopewood.config import parameters
+from slopewood.config.declaration import is_default
 from slopewood.errors import ParameterError
 
+_DEFAULT_DEPTH = 6
+_DEFAULT_LEAVES = 31
+_MAX_SYMMETRIC_DEPTH = 16
+_MAX_GPU_BINS = 255
+# The linear booster needs numbers throughout, and has no leaves to refit.
+_LINEAR_BOOSTER_AUTO = {"learning_rate": 0.5, "target_statistics": True, "leaf_refit": False}
 _TREE_SETTINGS = """
     growth max_depth max_leaves min_samples_leaf min_child_weight min_gain path_smooth extra_trees
     splits max_bins subsample sampling class_subsample colsample colsample_bylevel colsample_bynode
@@ -26,126 +31,225 @@ _LOSS_SETTINGS = {
     "aft_scale": ("aft",),
     "rank_cutoff": ("pairwise", "ndcg", "map"),
 }
-_MAX_GPU_BINS = 255
 
 
-def stops_early(params: Params) -> bool:
-    """Whether held-out rows decide the number of rounds."""
-    return params.n_estimators == "auto" or params.early_stopping_rounds is not None
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Config(
+    parameters.RegressorParams,
+    parameters.ClassifierParams,
+    parameters.RankerParams,
+    parameters.SurvivalParams,
+    parameters.DistributionParams,
+    parameters.AdditiveParams,
+):
+    """The parameters of all estimators, with each "auto" replaced by what it stands for.
+
+    "auto" remains only where the data or the terminal decide: in `n_estimators`, `metric`,
+    `huber_delta`, `aft_scale`, `pairs` and `verbose`. Explainable boosting has
+    `booster="additive"`.
+
+    Examples
+    --------
+    >>> config = Config.of(learning_rate=0.03)
+    >>> candidate = config.with_defaults(learning_rate=0.2, growth="leafwise")
+    >>> candidate.learning_rate, candidate.max_leaves, candidate.max_depth
+    (0.03, 31, None)
+    """
+
+    max_depth: int | None
+    max_leaves: int | None
+    task: str = "regression"  # or "classification", "ranking", "survival" or "distribution"
+    owner: str = "the model"  # what error messages call the estimator
+    # The settings that differ from their defaults, as they were given.
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, **settings: Any) -> "Config":
+        """Resolve some settings, whose values are taken to be valid."""
+        declared = cls.__dataclass_fields__
+        fixed = {
+            name: value.item() if isinstance(value, np.generic) else value
+            for name, value in settings.items()
+            if not is_default(declared[name], value)
+        }
+        auto = _AUTO | _LINEAR_BOOSTER_AUTO if fixed.get("booster") == "linear" else _AUTO
+        return cls(**auto | fixed | _tree_limits(fixed), fixed=fixed)
+
+    def with_defaults(self, **settings: Any) -> "Config":
+        """A configuration that also fixes these settings, unless they are fixed already."""
+        return self.of(**{**settings, **self.fixed})
+
+    def with_settings(self, **settings: Any) -> "Config":
+        """A configuration with these settings, whatever was fixed before."""
+        return self.of(**{**self.fixed, **settings})
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the fit chooses its rounds and has safeguards, as opposed to a plain fit."""
+        return self.n_estimators == "auto"
+
+    @property
+    def uses_auto_ensemble(self) -> bool:
+        """Whether an automatic fit also tries several candidate models and blends them."""
+        return self.is_automatic and self.booster == "trees" and self.n_parallel_trees == 1
+
+    @property
+    def stops_early(self) -> bool:
+        """Whether validation rows decide the number of rounds."""
+        return self.is_automatic or self.early_stopping_rounds is not None
+
+    @property
+    def may_encode_targets(self) -> bool:
+        """Whether the fit may target-encode a categorical column."""
+        is_open = self.is_automatic and "target_statistics" not in self.fixed
+        return is_open or self.target_statistics is not False
+
+    def uses_group(self, has_eval_set: bool) -> bool:
+        """Whether the fit has a use for the argument `group`."""
+        if self.booster == "additive":
+            return self.validation_group is None and (self.n_bags > 1 or bool(self.intervals))
+        has_holdout = self.stops_early and not has_eval_set and self.validation_group is None
+        needs_groups = self.task == "ranking" or self.sampling == "group"
+        return has_holdout or needs_groups or bool(self.intervals)
+
+    def holdout_fraction(self, max_fraction: float = 1.0) -> float:
+        """The fraction of rows to hold out. The limit applies only if the user has set none."""
+        fraction = float(self.validation_fraction)
+        return fraction if "validation_fraction" in self.fixed else min(fraction, max_fraction)
+
+    def draw_seed(self) -> int:
+        """One integer for all of a fit's random streams. An integer `random_state` is itself."""
+        state = self.random_state
+        if isinstance(state, np.random.RandomState):
+            return int(state.randint(2**31))
+        return int(np.random.default_rng().integers(2**63) if state is None else state)
 
 
-def uses_auto_ensemble(params: Params) -> bool:
-    """Whether several fits are tried and blended, rather than only the rounds found."""
-    is_usual = params.booster == "trees" and params.n_parallel_trees == 1
-    return params.n_estimators == "auto" and is_usual
+_AUTO = {
+    name: declared.metadata["auto"]
+    for name, declared in Config.__dataclass_fields__.items()
+    if declared.metadata and declared.default == "auto"
+}
 
 
-def _may_have_slopes(params: Params) -> bool:
-    return has_linear_leaves(params) or (
-        uses_auto_ensemble(params) and params.linear_leaves == "auto"
-    )
+def _tree_limits(fixed: Mapping[str, Any]) -> dict[str, int | None]:
+    """`max_depth` and `max_leaves`, whose "auto" depends on each other and on `growth`."""
+    is_leafwise = fixed.get("growth") == "leafwise"
+    is_symmetric = fixed.get("growth") == "symmetric"
+    leaves = fixed.get("max_leaves", _DEFAULT_LEAVES if is_leafwise else None)
+    if "max_depth" in fixed:
+        depth = fixed["max_depth"]
+    elif leaves is None and not is_leafwise:
+        depth = _DEFAULT_DEPTH
+    else:
+        # The default depth must not keep a tree from reaching the leaves that were asked for.
+        depth = _MAX_SYMMETRIC_DEPTH if is_symmetric else None
+        if is_symmetric and leaves > 2**_MAX_SYMMETRIC_DEPTH:
+            raise ParameterError(
+                f"growth='symmetric' needs a max_leaves of at most {2**_MAX_SYMMETRIC_DEPTH}; "
+                f"got {leaves}."
+            )
+    if is_symmetric and (depth is None or depth > _MAX_SYMMETRIC_DEPTH):
+        raise ParameterError(
+            f"growth='symmetric' needs a max_depth of at most {_MAX_SYMMETRIC_DEPTH}; got {depth}."
+        )
+    return {"max_depth": depth, "max_leaves": leaves}
 
 
-def has_linear_leaves(params: Params) -> bool:
-    """Whether leaves are linear in a plain fit."""
-    return params.linear_leaves != "auto" and bool(params.linear_leaves)
-
-
-def _unmet_needs(params: Params) -> Iterator[tuple[str, str]]:
-    """Settings that would be ignored, and what each lacks."""
-    for name, losses in _LOSS_SETTINGS.items():
-        if getattr(params, "loss", None) not in losses:
-            yield name, " or ".join(f"loss={loss!r}" for loss in losses)
-    if params.booster == "linear":
-        yield from ((name, "a booster with trees") for name in _TREE_SETTINGS.split())
-        if has_linear_leaves(params):
-            yield "linear_leaves", "a booster with trees"
-    elif not _may_have_slopes(params):
-        yield "linear_features", "linear_leaves=True"
-    if not uses_auto_ensemble(params):
-        yield "effort", "n_estimators='auto', with booster='trees' and n_parallel_trees=1"
-    if params.booster != "dart":
-        yield from ((name, "booster='dart'") for name in ("drop_rate", "skip_drop", "one_drop"))
-    if not is_set(params, "subsample") or params.subsample == 1:
-        yield "sampling", "subsample below 1"
-    if params.sampling == "gradient":
-        yield "class_subsample", "sampling other than 'gradient'"
-    if {params.colsample, params.colsample_bylevel, params.colsample_bynode} <= {1, "auto"}:
-        yield "feature_weights", "colsample, colsample_bylevel or colsample_bynode below 1"
-    if not params.linear_guard and params.booster != "linear":
-        yield "extrapolate", "linear_guard=True, as otherwise every slope goes on"
-    if not stops_early(params) and not getattr(params, "intervals", False):
-        yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
-    if params.validation_group is not None and params.validation_time is not False:
-        yield "validation_time", "validation_group=None"
-    if params.checkpoint is None:
-        yield "checkpoint_every", "checkpoint"
-    elif params.random_state is None or hasattr(params.random_state, "randint"):
-        yield "checkpoint", "an integer random_state"
-    if params.time_limit is not None:
-        yield "checkpoint", "time_limit=None, as a resumed fit could not be the same"
-
-
-def _idle_details(params: Params) -> Iterator[tuple[str, str]]:
-    """Details of something that is switched off. A grid search passes these in good faith."""
-    if not _may_have_slopes(params) and params.booster != "linear":
-        yield from ((name, "linear_leaves=True") for name in ("linear_guard", "linear_lambda"))
-    if params.splits == "exact":
-        yield "max_bins", "splits='histogram'"
-    if not stops_early(params):
-        yield "validation_fraction", "early stopping"
-
-
-def _cpu_only_settings(params: Params) -> Iterator[str]:
-    """Those that the GPU back end lacks, as a user would write them."""
-    for name, usual in ("splits", "histogram"), ("booster", "trees"):
-        if (value := getattr(params, name)) != usual:
-            yield f"{name}={value!r}"
-    if not isinstance(params.max_bins, str) and params.max_bins > _MAX_GPU_BINS:
-        yield f"max_bins above {_MAX_GPU_BINS}"
-    yield from (name for name in ("extrapolate", "checkpoint") if getattr(params, name) is not None)
-    if getattr(params, "intervals", False):
-        yield "intervals"
-
-
-def require_cpu(params: Params, what: str) -> None:
+def require_cpu(device: str, what: str) -> None:
     """Refuse something that has no GPU code, rather than run it on the CPU unasked."""
-    if params.device != "cpu":
+    if device != "cpu":
         raise ParameterError(f"{what} needs device='cpu'; it does not run on a GPU.")
 
 
-def check_conflicts(params: Params) -> None:
-    """Refuse, or warn of, any setting that would have no effect."""
-    for setting in _cpu_only_settings(params):
-        require_cpu(params, setting)
-    for name, needed in _unmet_needs(params):
-        if name in params.__dataclass_fields__ and is_set(params, name):
+def _cpu_only_settings(config: Config) -> Iterator[str]:
+    """The settings that the GPU back end lacks, as a user would write them."""
+    for name in "splits", "booster":
+        if name in config.fixed:
+            yield f"{name}={config.fixed[name]!r}"
+    if int(config.max_bins) > _MAX_GPU_BINS:
+        yield f"max_bins above {_MAX_GPU_BINS}"
+    yield from (name for name in ("extrapolate", "checkpoint", "intervals") if name in config.fixed)
+
+
+def _may_have_linear_leaves(config: Config) -> bool:
+    is_open = config.uses_auto_ensemble and "linear_leaves" not in config.fixed
+    return is_open or bool(config.linear_leaves)
+
+
+def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
+    """The settings that the fit would ignore, and what each of them needs."""
+    for name, losses in _LOSS_SETTINGS.items():
+        if config.loss not in losses:
+            yield name, " or ".join(f"loss={loss!r}" for loss in losses)
+    if config.booster == "linear":
+        yield from ((name, "a booster with trees") for name in _TREE_SETTINGS.split())
+        if config.linear_leaves:
+            yield "linear_leaves", "a booster with trees"
+    elif not _may_have_linear_leaves(config):
+        yield "linear_features", "linear_leaves=True"
+    if not config.uses_auto_ensemble:
+        yield "effort", "n_estimators='auto', with booster='trees' and n_parallel_trees=1"
+    if config.booster != "dart":
+        yield from ((name, "booster='dart'") for name in ("drop_rate", "skip_drop", "one_drop"))
+    if config.subsample == 1:
+        yield "sampling", "subsample below 1"
+    if config.sampling == "gradient":
+        yield "class_subsample", "sampling other than 'gradient'"
+    if config.colsample == config.colsample_bylevel == config.colsample_bynode == 1:
+        yield "feature_weights", "colsample, colsample_bylevel or colsample_bynode below 1"
+    if not config.linear_guard and config.booster != "linear":
+        yield "extrapolate", "linear_guard=True, as otherwise every slope goes on"
+    if not config.stops_early and not config.intervals:
+        yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
+    if config.validation_group is not None and config.validation_time is not False:
+        yield "validation_time", "validation_group=None"
+    if config.checkpoint is None:
+        yield "checkpoint_every", "checkpoint"
+    elif not isinstance(config.random_state, int):
+        yield "checkpoint", "an integer random_state"
+    if config.time_limit is not None:
+        yield "checkpoint", "time_limit=None, as a resumed fit could not be the same"
+
+
+def _idle_details(config: Config) -> Iterator[tuple[str, str]]:
+    """The details of something that is switched off, and what would switch it on.
+
+    These give only a warning, as a grid search passes such combinations in good faith.
+    """
+    if not _may_have_linear_leaves(config) and config.booster != "linear":
+        yield from ((name, "linear_leaves=True") for name in ("linear_guard", "linear_lambda"))
+    if config.splits == "exact":
+        yield "max_bins", "splits='histogram'"
+    if not config.stops_early:
+        yield "validation_fraction", "early stopping"
+
+
+def refuse_holdout_settings(config: Config, replacement: str) -> None:
+    """Refuse the settings that choose a holdout, when something else gives the validation rows."""
+    for name in "validation_time", "validation_group":
+        if name in config.fixed:
+            raise ParameterError(
+                f"{name} chooses a holdout, which {replacement} replaces; give only one."
+            )
+
+
+def check_conflicts(config: Config, has_eval_set: bool, has_group: bool) -> None:
+    """Refuse, or warn of, any setting or argument of `fit` that would have no effect."""
+    for setting in _cpu_only_settings(config):
+        require_cpu(config.device, setting)
+    for name, needed in _unmet_needs(config):
+        if name in config.fixed:
             raise ParameterError(f"{name} needs {needed}.")
-    for name, needed in _idle_details(params):
-        if is_set(params, name):
+    for name, needed in _idle_details(config):
+        if name in config.fixed:
             warnings.warn(f"{name} has no effect without {needed}.", stacklevel=4)
-
-
-Settings = TypeVar("Settings", bound=Params)
-
-USUAL = {
-    "learning_rate": 0.1,
-    "growth": "depthwise",
-    "min_child_weight": 1.0,
-    "reg_lambda": 1.0,
-    "extra_trees": False,
-    "max_bins": 255,
-    "subsample": 1.0,
-    "colsample_bynode": 1.0,
-    "vector_leaves": False,
-}
-_LINE = {"learning_rate": 0.5}
-
-
-def settled(params: Settings, **choices: object) -> Settings:
-    """A copy with the choices, and else the usual values, wherever the user has set nothing."""
-    result = copy(params)
-    for name, value in (USUAL | (_LINE if params.booster == "linear" else {}) | choices).items():
-        if not is_set(params, name) and (name in choices or getattr(params, name) == "auto"):
-            setattr(result, name, value)
-    return result
+    if has_eval_set:
+        refuse_holdout_settings(config, "eval_set")
+    if has_group and not config.uses_group(has_eval_set):
+        raise ParameterError("group needs sampling='group', or a holdout to keep its groups whole.")
+    if config.n_bags == 1 and config.stops_early and not has_eval_set:
+        raise ParameterError(
+            "n_bags=1 leaves no rows to stop on; it needs an eval_set, or an integer "
+            "n_estimators without early_stopping_rounds."
+        )

@@ -1,6 +1,7 @@
-"""One task on each worker, which fits to its shard in step with the others.
+"""Fitting on a Dask cluster: each worker runs the whole fit on its rows, in step with the others.
 
-What stays on the client: callbacks, the progress bar and the folder of checkpoints.
+Callbacks, the progress bar and the checkpoint folder stay on the client. The first worker reaches
+them by remote calls.
 """
 
 import hashlib
@@ -10,7 +11,6 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -24,8 +24,7 @@ from slopewood._runtime.arrays import Ints
 from slopewood._runtime.communicator import Communicator
 from slopewood.boosting.callbacks import Progress, Round, asks_to_stop
 from slopewood.boosting.checkpoint import Folder, Store, Stored
-from slopewood.boosting.tree_params import seed_of
-from slopewood.config.parameters import Params
+from slopewood.config.resolve import Config
 from slopewood.data.arguments import FitArgs
 from slopewood.distributed import partitions
 from slopewood.distributed.allreduce import AllReduceGroup, has_item, open_queue
@@ -36,10 +35,13 @@ from slopewood.errors import ClusterError, DataError, ParameterError, reworded
 _ENDS = ("requests", "replies")
 _SERVING_SECONDS = 0.05
 _REPORT_SECONDS = 0.2
+_MAX_RESTARTS = 3
+
+Train = Callable[[Config, Sequence[FitArgs], Store | None], Any]
 
 
-class RpcServer:
-    """The client's end. It calls `services` by name for the first worker."""
+class _RpcServer:
+    """The client's end of the remote calls. It calls `services` by name for the first worker."""
 
     def __init__(
         self, stack: ExitStack, client: Any, fit: str, services: dict[str, Callable[..., Any]]
@@ -54,8 +56,11 @@ class RpcServer:
             self._replies.put(pickle.dumps(self._services[name](*arguments)))
 
 
-class RpcClient:
-    """A worker's end. It is a `Store`, whose names count the plain fits that have begun."""
+class _RpcClient:
+    """A worker's end of the remote calls.
+
+    It is also a checkpoint `Store`, which numbers its names by the plain fits that have begun.
+    """
 
     def __init__(self, links: AllReduceGroup) -> None:
         self._links = links
@@ -74,7 +79,7 @@ class RpcClient:
         return [pickle.loads(self._links.take(self._replies))]
 
     def call_back(self, round_: Round) -> bool:
-        """The verdict of the user's callbacks."""
+        """Whether the user's callbacks ask to stop."""
         return self._comm.allreduce_sum(self._ask("call_back", round_))[0]
 
     def count(self, _: Round) -> None:
@@ -96,64 +101,62 @@ class RpcClient:
         """The client does this, once it has the model."""
 
 
-Train = Callable[[Any, Sequence[FitArgs], Store | None], Any]  # from the parameters and the sets
-_MAX_LOSSES = 3
-
-
 @dataclass(frozen=True)
-class FitJob:
+class _FitJob:
     """What every worker is told."""
 
     name: str
     addresses: list[str]
     train: Train
-    params: Params
+    config: Config
     forms: list[dict[str, partitions.ColumnForm | None]]  # by set
     services: list[str]
 
 
-def _unsupported(params: Params, sets: Sequence[FitArgs]) -> Iterator[str]:
-    if params.device != "cpu":
-        yield f"device={params.device!r}"
-    if params.splits != "histogram":
-        yield f"splits={params.splits!r}"
-    if params.booster == "linear":
+def _unsupported(config: Config, sets: Sequence[FitArgs]) -> Iterator[str]:
+    if config.task in ("survival", "distribution") or config.booster == "additive":
+        yield config.owner
+    if config.device != "cpu":
+        yield f"device={config.device!r}"
+    if config.splits != "histogram":
+        yield f"splits={config.splits!r}"
+    if config.booster == "linear":
         yield "booster='linear'"
-    if params.extrapolate is not None:
+    if config.extrapolate is not None:
         yield "extrapolate"
-    if params.validation_group is not None and sets[0].group is not None:
+    if config.validation_group is not None and sets[0].group is not None:
         yield "validation_group together with group"
 
 
 def _renumbered(message: str, numbers: Sequence[Ints]) -> str:
-    """An error counts a shard's own rows."""
+    """Turn a worker's row numbers in an error into those of the whole table."""
     which = re.match(r"in eval_set (\d+)", message)
     return reworded(message, numbers[int(which[1]) + 1 if which else 0], {})
 
 
 def _work(
-    job: FitJob, rank: int, held: list[list[partitions.DataPartition]], firsts: list[list[int]]
+    job: _FitJob, rank: int, held: list[list[partitions.DataPartition]], firsts: list[list[int]]
 ) -> Any:
     worker = distributed.get_worker()
-    params = copy(job.params)
     distributed.secede()  # or two fits at once could each wait for the other's thread
-    params.n_jobs = worker.state.nthreads if params.n_jobs is None else params.n_jobs
+    config = job.config.with_defaults(n_jobs=worker.state.nthreads)
     numbers = [
-        np.concatenate([first + own.places for own, first in zip(*pair, strict=True)])
+        np.concatenate([first + part.places for part, first in zip(*pair, strict=True)])
         for pair in zip(held, firsts, strict=True)
     ]
     with closing(AllReduceGroup(job.name, rank, job.addresses)) as links:
         links.queue("started").put(job.addresses[rank])
-        relay = RpcClient(links) if job.services else None
-        if relay:
-            hooks = {"call_back": relay.call_back, "advance": relay.count}
-            params.callbacks = [hooks[name] for name in hooks if name in job.services] or None
+        rpc = _RpcClient(links) if job.services else None
+        if rpc:
+            hooks = {"call_back": rpc.call_back, "advance": rpc.count}
+            callbacks = [hooks[name] for name in hooks if name in job.services]
+            config = config.with_settings(callbacks=callbacks or None)
         sets = [
-            partitions.join(own, forms, Communicator(links.all_reduce, places))
-            for own, forms, places in zip(held, job.forms, numbers, strict=True)
+            partitions.join(parts, forms, Communicator(links.all_reduce, places))
+            for parts, forms, places in zip(held, job.forms, numbers, strict=True)
         ]
         try:
-            result = job.train(params, sets, relay if "read" in job.services else None)
+            result = job.train(config, sets, rpc if "read" in job.services else None)
         except DataError as error:
             raise DataError(_renumbered(str(error), numbers)) from None
     worker.log_event("slopewood", {"rank": rank, "bytes": links.n_bytes, "sums": links.n_sums})
@@ -161,37 +164,37 @@ def _work(
 
 
 def _place(
-    spreads: Sequence[PartitionedTable], sets: Sequence[FitArgs], params: Params, workers: list[str]
+    tables: Sequence[PartitionedTable], sets: Sequence[FitArgs], config: Config, workers: list[str]
 ) -> list[dict[str, list[PlacedPartition]]]:
-    """Each set's partitions, by worker. Only those with training rows take part."""
+    """Each set's partitions, by worker. Only the workers that hold training rows take part."""
     found: list[dict[str, list[PlacedPartition]]] = []
-    for spread, given in zip(spreads, sets, strict=True):
-        if given.group is not None or params.validation_group is not None:
-            placed = spread.place_groups(workers, params.validation_group)
+    for table, given in zip(tables, sets, strict=True):
+        if given.group is not None or config.validation_group is not None:
+            placed = table.place_groups(workers, config.validation_group)
         else:
-            placed = spread.place(workers)
+            placed = table.place(workers)
         if not any(placed.values()):
             which = f"eval_set {len(found) - 1}" if found else "X"
-            detail = " of positive weight" if spread.n_rows else ""
+            detail = " of positive weight" if table.n_rows else ""
             raise DataError(f"{which} has no rows{detail}.")
         if not found:
             # Ranks decide the order of sums, so they follow the rows and not the workers' ports.
-            firsts = {worker: own[0].first_number for worker, own in placed.items() if own}
+            firsts = {worker: parts[0].first_number for worker, parts in placed.items() if parts}
             workers = sorted(firsts, key=firsts.__getitem__)
-        found.append({worker: placed[worker] or spread.empty() for worker in workers})
+        found.append({worker: placed[worker] or table.empty() for worker in workers})
     return found
 
 
 def _attempt(
-    watcher: ClusterMonitor,
-    job: FitJob,
+    monitor: ClusterMonitor,
+    job: _FitJob,
     placed: list[dict[str, list[PlacedPartition]]],
     services: dict[str, Any],
 ) -> Any:
-    client = watcher.client
+    client = monitor.client
     futures: list[Any] = []
     with ExitStack() as stack:
-        desk = RpcServer(stack, client, job.name, services) if services else None
+        server = _RpcServer(stack, client, job.name, services) if services else None
         starts, started = open_queue(stack, client, job.name, "started"), set[str]()
 
         def has_started(address: str) -> bool:
@@ -200,38 +203,29 @@ def _attempt(
 
         stack.callback(lambda: client.cancel(futures))
         for rank, address in enumerate(job.addresses):
-            held = [[own.future for own in by_worker[address]] for by_worker in placed]
-            firsts = [[own.first_number for own in by_worker[address]] for by_worker in placed]
+            held = [[part.future for part in by_worker[address]] for by_worker in placed]
+            firsts = [[part.first_number for part in by_worker[address]] for by_worker in placed]
             key = f"slopewood-fit-{job.name}{rank}"
             futures.append(
                 client.submit(_work, job, rank, held, firsts, key=key, workers=[address])
             )
-        watcher.wait(futures, job.addresses, desk.serve if desk else None, has_started)
-        return watcher.result(futures[0], job.addresses[0])
+        monitor.wait(futures, job.addresses, server.serve if server else None, has_started)
+        return monitor.result(futures[0], job.addresses[0])
 
 
-def _services(params: Params, bar: Progress, folder: Folder | None) -> dict[str, Any]:
+def _services(config: Config, bar: Progress, folder: Folder | None) -> dict[str, Any]:
     services: dict[str, Any] = {"advance": bar.advance} if bar.is_shown else {}
-    if params.callbacks is not None:
-        services["call_back"] = partial(asks_to_stop, params.callbacks)
+    if config.callbacks is not None:
+        services["call_back"] = partial(asks_to_stop, config.callbacks)
     return services | ({"read": folder.read, "write": folder.write} if folder else {})
 
 
-def _folder(params: Params, spreads: Sequence[PartitionedTable]) -> Folder | None:
-    """Its files are named for the rows, so that a fit to others does not resume from them."""
-    if params.checkpoint is None:
+def _folder(config: Config, tables: Sequence[PartitionedTable]) -> Folder | None:
+    """The checkpoint folder. Its file names identify the rows, so a fit to others starts afresh."""
+    if config.checkpoint is None:
         return None
-    data = b"".join(facts.fingerprint for spread in spreads for facts in spread.facts)
-    return Folder(Path(params.checkpoint), hashlib.sha256(data).hexdigest()[:12] + "-")
-
-
-def _for_workers(params: Params) -> Params:
-    """All get one seed, and nothing that stays on the client."""
-    sent = copy(params)
-    sent.callbacks = None
-    sent.verbose = False
-    sent.random_state = seed_of(params.random_state)
-    return sent
+    data = b"".join(facts.fingerprint for table in tables for facts in table.facts)
+    return Folder(Path(config.checkpoint), hashlib.sha256(data).hexdigest()[:12] + "-")
 
 
 def _client() -> Any:
@@ -243,36 +237,40 @@ def _client() -> Any:
         ) from None
 
 
-def fit_on_cluster(params: Params, sets: Sequence[FitArgs], train: Train) -> Any:
-    """What `train` gives. It does without paused workers, and with a checkpoint, lost ones."""
-    for setting in _unsupported(params, sets):
+def fit_on_cluster(config: Config, sets: Sequence[FitArgs], train: Train) -> Any:
+    """Run `train` on every worker, and return its result.
+
+    The fit starts again without a worker that is paused or, if it has a checkpoint, lost.
+    """
+    for setting in _unsupported(config, sets):
         raise ParameterError(f"{setting} needs a table on one machine, not a Dask collection.")
-    watcher = ClusterMonitor(_client())
+    monitor = ClusterMonitor(_client())
     places = ["", *(f"in eval_set {index}, " for index in range(len(sets) - 1))]
-    spreads = [
-        PartitionedTable(watcher, *own, params.checkpoint is not None)
-        for own in zip(sets, places, strict=True)
+    tables = [
+        PartitionedTable(monitor, given, where, config.checkpoint is not None)
+        for given, where in zip(sets, places, strict=True)
     ]
-    forms = [spread.forms for spread in spreads]
-    folder = _folder(params, spreads)
-    sent = _for_workers(params)
-    with closing(Progress(params.verbose)) as bar:
+    forms = [table.forms for table in tables]
+    folder = _folder(config, tables)
+    # All workers need the same seed, and nothing that stays on the client.
+    sent = config.with_settings(callbacks=None, verbose=False, random_state=config.draw_seed())
+    with closing(Progress(config.verbose)) as bar:
         bar.begin("Boosting on the cluster", None, None)
-        services = _services(params, bar, folder)
-        for n_losses in count(1):
+        services = _services(config, bar, folder)
+        for n_attempts in count(1):
             try:
-                placed = _place(spreads, sets, params, watcher.await_workers())
-                job = FitJob(uuid.uuid4().hex, [*placed[0]], train, sent, forms, [*services])
-                result = _attempt(watcher, job, placed, services)
+                placed = _place(tables, sets, config, monitor.await_workers())
+                job = _FitJob(uuid.uuid4().hex, [*placed[0]], train, sent, forms, [*services])
+                result = _attempt(monitor, job, placed, services)
                 break
             except PausedWorkerError:
-                if n_losses > _MAX_LOSSES:
+                if n_attempts > _MAX_RESTARTS:
                     raise
             except LostWorkerError as error:
                 if not folder:
                     advice = "With checkpoint set, a fit goes on without it."
                     raise ClusterError(f"{error} {advice}") from None
-                if n_losses > _MAX_LOSSES:
+                if n_attempts > _MAX_RESTARTS:
                     advice = "The same fit resumes from its checkpoint."
                     raise ClusterError(f"{error} {advice}") from None
     if folder:

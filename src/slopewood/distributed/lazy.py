@@ -55,29 +55,34 @@ def _bound(both: Any, side: int, n_axes: int) -> Any:
 
 
 def apply_lazily(method: Callable[[Any], Any], X: Any) -> Any:
-    """Frames give frames and series with the same index; all else is Dask arrays."""
+    """Apply a method to each partition, later.
+
+    A Dask frame gives frames or series with its index. Everything else gives Dask arrays.
+    """
     is_array = hasattr(X, "chunks")
-    none = np.empty((0, *X.shape[1:]), X.dtype) if is_array else X._meta
-    empty = method(none)  # shows the result's type and shape
+    no_rows = np.empty((0, *X.shape[1:]), X.dtype) if is_array else X._meta
+    empty = method(no_rows)  # shows the result's type and shape
     shipped = dask.delayed(method, traverse=False)  # so that the graph holds the model once
 
     @cache
     def results() -> list[Any]:
         parts = delayed_parts(X) if is_array else X.to_delayed()
-        return [dask.delayed(lambda own, part: own(part))(shipped, part) for part in parts]
+        return [
+            dask.delayed(lambda function, part: function(part))(shipped, part) for part in parts
+        ]
 
     def as_array(pick: Callable[[Any], Any]) -> Any:
         if (example := pick(empty)) is None:
             return None
         sizes = X.chunks[0] if is_array else [np.nan] * len(results())
         blocks = [
-            da.from_delayed(dask.delayed(pick)(own), (size, *example.shape[1:]), meta=example)
-            for own, size in zip(results(), sizes, strict=True)
+            da.from_delayed(dask.delayed(pick)(result), (size, *example.shape[1:]), meta=example)
+            for result, size in zip(results(), sizes, strict=True)
         ]
         return da.concatenate(blocks)
 
     def as_pandas() -> Any:
-        return X.map_partitions(_as_pandas, shipped, meta=_as_pandas(none, method))
+        return X.map_partitions(_as_pandas, shipped, meta=_as_pandas(no_rows, method))
 
     if isinstance(empty, Explanation):
         arrays = {name: as_array(attrgetter(name)) for name in ROW_FIELDS}
@@ -87,5 +92,5 @@ def apply_lazily(method: Callable[[Any], Any], X: Any) -> Any:
     if is_array:
         return as_array(itemgetter(0)), as_array(itemgetter(1))
     both = as_pandas()  # so that computing the two bounds together predicts once
-    meta = _like(none, empty[0])
+    meta = _like(no_rows, empty[0])
     return tuple(both.map_partitions(_bound, side, empty[0].ndim, meta=meta) for side in (0, 1))

@@ -22,8 +22,7 @@ from slopewood.boosting.loop import Callback, History, Schedule, boost
 from slopewood.boosting.trainer import FitContext, FitResult
 from slopewood.boosting.tree_params import rate_of
 from slopewood.config.declaration import LIST
-from slopewood.config.parameters import AdditiveParams, Params
-from slopewood.config.resolve import settled, stops_early
+from slopewood.config.resolve import Config
 from slopewood.data import bin_edges
 from slopewood.ebm import kernels
 from slopewood.ebm.kernels import LANES, Bags
@@ -111,19 +110,19 @@ class _Keeper:
 def run_stage(
     context: FitContext,
     cycler: Cycler,
-    params: Params,
+    params: Config,
     scored: Sequence[tuple[Array | slice, list[Scorer]]],
     label: str,
 ) -> list[EvalHistory]:
     """Boost, and return the scores of each set of rows. The last may stop it."""
     rows = cast("Rows", cycler.bags)  # of which the loop and its callbacks use only a part
-    patience = (params.early_stopping_rounds or _PATIENCE) if stops_early(params) else None
+    patience = (params.early_stopping_rounds or _PATIENCE) if params.stops_early else None
     tolerance = 0.0 if params.early_stopping_rounds else _TOLERANCE
     watches = [
         EarlyStopping(rows, *own, patience if own is scored[-1] else None, tolerance)
         for own in scored
     ]
-    n_rounds = _MAX_ROUNDS if isinstance(params.n_estimators, str) else int(params.n_estimators)
+    n_rounds = _MAX_ROUNDS if params.is_automatic else int(params.n_estimators)
     context.progress.begin(label, None if patience else n_rounds, watches[-1] if watches else None)
     callbacks: list[Callback] = [*watches, context.progress]
     if patience:
@@ -131,7 +130,7 @@ def run_stage(
         callbacks.append(_Keeper(cycler, watches[-1]))
     if params.callbacks is not None:
         callbacks.append(UserCallbacks(params.callbacks, watches, False, context.clock))
-    schedule = Schedule(rate_of(settled(params).learning_rate))
+    schedule = Schedule(rate_of(params.learning_rate))
     boost(rows, [cycler], schedule, callbacks, History(Ensemble.of(np.zeros(1))), n_rounds, None)
     return [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
 
@@ -189,9 +188,7 @@ _MAX_PAIRED_COLUMNS = 64
 _MIN_HESS = 1e-9
 
 
-def _choose_bags(
-    context: FitContext, train: Dataset, params: AdditiveParams, weight: Floats
-) -> Array:
+def _choose_bags(context: FitContext, train: Dataset, params: Config, weight: Floats) -> Array:
     """Which rows each bag learns from. A set of bags are the folds of one cross-validation.
 
     `weight` goes on past the training rows, with a 0 for each row that is only scored.
@@ -213,9 +210,7 @@ def _choose_bags(
 class _Fit:
     """The state that the two stages share."""
 
-    def __init__(
-        self, context: FitContext, sets: Sequence[Dataset], params: AdditiveParams
-    ) -> None:
+    def __init__(self, context: FitContext, sets: Sequence[Dataset], params: Config) -> None:
         self._context = context
         self._sets = sets
         self._params = params
@@ -233,7 +228,7 @@ class _Fit:
         if train.start_margin is None:
             self.baseline = context.loss.baseline(train.labels, train.offset)
         blank = Ensemble.of(self.baseline)
-        margins = [blank.starting_margins(len(s.labels), s.start_margin, s.offset) for s in sets]
+        margins = [dataset.starting_margins(blank) for dataset in sets]
         y = np.concatenate([own.labels.y for own in sets], axis=1)
         weight = np.pad(self._weight, (0, y.shape[1] - len(self._weight)))
         self._bags = Bags(
@@ -265,7 +260,7 @@ class _Fit:
         for column in range(self._schema.n_columns):
             if column not in self._schema.unused_columns:
                 is_listed = self._schema.column(column).kind is ColumnKind.CATEGORIES
-                max_bins = _MAX_BINS if is_listed else self._params.max_bins
+                max_bins = _MAX_BINS if is_listed else int(self._params.max_bins)
                 term = self._term(self._grid(column, max_bins))
                 if np.count_nonzero(term.totals(self._weight)) > 1:
                     terms.append(term)
@@ -305,7 +300,7 @@ class _Fit:
     def _sides(self, mains: dict[int, Floats], n_pairs: int) -> dict[int, Term]:
         """Grids that are as fine as the model's size allows, given the columns' own tables."""
         n_bins = math.isqrt(_PAIR_CELLS // (n_pairs * len(self.baseline)))
-        n_bins = min(max(n_bins, _MIN_PAIR_BINS), _MAX_PAIR_BINS, self._params.max_bins)
+        n_bins = min(max(n_bins, _MIN_PAIR_BINS), _MAX_PAIR_BINS, int(self._params.max_bins))
         return {column: self._pair_side(column, own, n_bins) for column, own in mains.items()}
 
     def pair_terms(self, mains: list[Term], tables: list[Floats]) -> list[Term]:
@@ -334,7 +329,7 @@ class _Fit:
     def _scored(self) -> list[tuple[Array | slice, list[Scorer]]]:
         """The evaluation sets or else, to stop early, each row in the bags that do without it."""
         stops = np.cumsum([0, *(len(own.labels) for own in self._sets)]).tolist()
-        scored = range(1, len(self._sets)) or range(stops_early(self._params))
+        scored = range(1, len(self._sets)) or range(self._params.stops_early)
         metric = self._params.metric
         loss = self._context.loss
         return [
@@ -377,7 +372,7 @@ class _Fit:
         return Ensemble.of(self.baseline, [term_trees((), level[:, None, None], *totals), *rounds])
 
 
-def fit_additive(context: FitContext, sets: Sequence[Dataset], params: AdditiveParams) -> FitResult:
+def fit_additive(context: FitContext, sets: Sequence[Dataset], params: Config) -> FitResult:
     """Fit the main effects, and then the pairs to what those leave."""
     table = sets[0].table
     if table.n_rows * table.schema.n_columns > _MAX_CELLS:

@@ -1,68 +1,77 @@
-"""What every boosting estimator does: fit and save."""
+"""The scikit-learn interface that all estimators share.
+
+An estimator only holds parameters and results. `fit` freezes the parameters into a `Config` and
+hands it to `slopewood.training`. The other methods call the `FittedModel` that comes back.
+"""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
-from typing import Any, Self
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
 from sklearn.utils import estimator_html_repr
 
-from slopewood._runtime.arrays import Floats
-from slopewood.automl.safeguards import fit_with_safeguards
-from slopewood.automl.search import fit_auto_ensemble
-from slopewood.boosting import devices, refit
+from slopewood._runtime.arrays import Array, Floats
 from slopewood.boosting.callbacks import EvalHistory
-from slopewood.boosting.checkpoint import Store
-from slopewood.boosting.constraints import with_roles
-from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.trainer import FitContext, FitResult
-from slopewood.config.declaration import check_names, check_values, is_set
-from slopewood.config.resolve import check_conflicts, stops_early, uses_auto_ensemble
+from slopewood.config.declaration import Interval, check_names, check_values, documented
+from slopewood.config.parameters import CommonParams
+from slopewood.config.resolve import Config
 from slopewood.data.arguments import FitArgs, list_eval_sets
-from slopewood.data.readers import DASK, lazy_kind
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
-from slopewood.estimators.editing import Editing
-from slopewood.estimators.explaining import Explaining
-from slopewood.estimators.exporting import Exporting
 from slopewood.estimators.saved import describe_params
 from slopewood.estimators.summary import Summary, summarise
+from slopewood.explain import drift
+from slopewood.explain.explanation import Explanation, ranked
+from slopewood.fitted import FittedModel
 from slopewood.formats import files, native
-from slopewood.metrics.registry import list_metrics
-from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Model
-from slopewood.model.pruning import without_unused_categories, without_unused_features
+from slopewood.losses.custom import by_row
+from slopewood.model import inspect
+from slopewood.model.pruning import without_unused_categories
+from slopewood.training.fit import check_fit, fit_model, refresh
+from slopewood.training.intervals import calibrate, fit_with_intervals
+from slopewood.training.reading import read_dataset
 
-Result = tuple[Model, list[EvalHistory], dict[str, Any]]  # model_, evals_result_ and recipe_
-
-
-def _opened(given: FitArgs, stack: ExitStack) -> FitArgs:
-    if lazy_kind(given.X) in ("", DASK):
-        return given
-    from slopewood.data.streaming import open_given
-
-    return open_given(given, stack)
+Estimator = TypeVar("Estimator", bound="BaseBoostEstimator")
 
 
-class BaseBoostEstimator(Editing, Explaining, Exporting, BaseEstimator):  # type: ignore[misc]
-    """The base of the boosting estimators."""
+class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
+    """The base of all estimators."""
 
+    _params_class: ClassVar[type[CommonParams]]
+    _implied_settings: ClassVar[dict[str, str]]  # what the class itself adds to a `Config`
+    device = "cpu"  # for the estimators that lack this parameter
+    evals_result_: list[EvalHistory]
     recipe_: dict[str, Any]
-    _fits_on_clusters = True
 
-    def __new__(cls, *args: Any, **settings: Any) -> Self:
-        if "__dataclass_fields__" in vars(cls):  # a user's subclass may take other arguments
-            check_names(cls, settings)
-        return super().__new__(cls)
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "_params_class" in vars(cls):
+            documented(cls, cls._params_class)
 
-    def set_params(self, **settings: Any) -> Self:
+    def __init__(self, **params: Any) -> None:
+        defaults = {declared.name: declared.default for declared in fields(self._params_class)}
+        check_names(params, defaults)
+        for name, value in (defaults | params).items():
+            setattr(self, name, value)
+
+    def set_params(self, **params: Any) -> Self:
         """Change parameters, for the next fit."""
-        if "__dataclass_fields__" in vars(type(self)):
-            check_names(type(self), settings)
-        return super().set_params(**settings)
+        check_names(params, self.get_params())
+        return super().set_params(**params)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        return tags
+
+    # Fitting
 
     def fit(
         self,
@@ -74,149 +83,365 @@ class BaseBoostEstimator(Editing, Explaining, Exporting, BaseEstimator):  # type
         group: Any = None,
         eval_group: Any = None,
     ) -> Self:
-        """Fit to a table. If this fails, the estimator keeps the model it had.
+        """Fit the model to a table. If this fails, the estimator keeps the model that it had.
 
         Parameters
         ----------
         X : array, sparse matrix or data frame of shape (n_rows, n_columns)
-            Also a Dask collection, a lazy polars frame, or the path of a Parquet file or folder.
-            With those, `y`, `sample_weight` and `group` may be names of its columns.
+            It may also be a Dask collection, a lazy polars frame, or the path of a Parquet file or
+            folder. With those, `y`, `sample_weight` and `group` may be names of its columns.
         y : array of shape (n_rows,) or (n_rows, n_targets)
         sample_weight : array of shape (n_rows,), optional
-            Only the ratios matter. A row of weight 0 has no effect.
+            Only the ratios between weights matter. A row of weight 0 has no effect.
         eval_set : tuple or list of tuples, optional
-            Each is `(X, y)`, `(X, y, sample_weight)` or `(X, y, sample_weight, start_margin)`,
-            and is scored after every round. The last one decides early stopping.
+            Validation sets, which are scored after every round. Each is `(X, y)`,
+            `(X, y, sample_weight)` or `(X, y, sample_weight, start_margin)`. The last one decides
+            early stopping.
         start_margin : number or array of shape (n_rows,) or (n_rows, n_outputs), optional
-            Replaces the baseline. Predictions then need a start margin too.
+            Initial raw scores (XGBoost's `base_margin`, LightGBM's `init_score`), which replace the
+            model's baseline. Predictions then need a `start_margin` too.
         group : array of shape (n_rows,), optional
-            A label for each row, in any order: a ranker's queries, or what a holdout and
-            `sampling="group"` keep whole.
+            A label for each row, in any order. The groups are a ranker's queries. For other
+            estimators, holdouts and `sampling="group"` keep each group together.
         eval_group : list of arrays, optional
-            A ranker's `group` for each evaluation set.
+            A ranker's `group` for each validation set.
         """
-        self._check_fit(eval_set is not None, group is not None)
-        sets = [
-            FitArgs(X, y, sample_weight, start_margin, group),
-            *list_eval_sets(eval_set, eval_group),
-        ]
+        config = config_of(self)
+        check_fit(config, eval_set is not None, group is not None)
+        sets = [FitArgs(X, y, sample_weight, start_margin, group)]
+        sets += list_eval_sets(eval_set, eval_group)
         for given in sets:
             given.warn_of_other_order()
-        model, self.evals_result_, self.recipe_ = self._fit_given(sets)
-        self.model_ = without_unused_categories(model)
+        earlier = getattr(self, "model_", None) if config.warm_start else None
+        fit = fit_with_intervals if config.intervals else fit_model
+        model, self.evals_result_, self.recipe_ = fit(config, sets, earlier)
+        self.model_ = replace(model, schema=without_unused_categories(model).schema)
         return self
 
-    def _fit_given(self, sets: Sequence[FitArgs]) -> Result:
-        """Fit wherever the rows are, and leave this estimator as it is."""
-        if lazy_kind(sets[0].X) == DASK:
-            from slopewood.distributed.fit import fit_on_cluster
+    @cached_property
+    def model_(self) -> FittedModel:
+        """The fitted model. This code runs only until `fit` has stored one on the instance."""
+        raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit.")
 
-            if not self._fits_on_clusters:
-                raise ParameterError(
-                    f"{type(self).__name__} needs a table on one machine, not {DASK}."
-                )
-            return fit_on_cluster(self, sets, type(self)._fit_sets)
-        with ExitStack() as stack:
-            return self._fit_sets([_opened(own, stack) for own in sets], None)
+    @property
+    def n_estimators_(self) -> int:
+        """The number of boosting rounds in the fitted model."""
+        return self.model_.ensemble.n_rounds
 
-    def _fit_sets(self, given: Sequence[FitArgs], store: Store | None) -> Result:
-        """Fit to the first set, which may be one worker's shard."""
-        earlier = self.model_ if self.warm_start and hasattr(self, "model_") else None
-        if earlier:
-            self._check_warm_start(earlier)
-            model = earlier
-            loss, train = self._learn_more(model, given[0])
-        else:
-            model, loss, train = self._learn(*given[0])
-        list_metrics(self.metric, loss)  # refuses a bad one, even if no rows will be scored
-        sets = [train, *self._eval_sets(model, loss, given[1:])]
-        devices.check_fit(self, loss, [own.table for own in sets], type(self).__name__)
-        with refit.open_context(train, loss, self, store) as context:
-            fit = partial(self._train, context, earlier=earlier.ensemble if earlier else None)
-            is_default = self.n_estimators == "auto" and earlier is None
-            fitted = fit_with_safeguards(fit, context, sets, self) if is_default else fit(sets)
-        schema, ensemble = without_unused_features(fitted.schema, fitted.ensemble)
-        recipe = fitted.recipe
-        if stops_early(self) and len(sets) == 1:
-            recipe = {"held_out": train.splitter.reason} | recipe
-        recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
-        return replace(model, schema=schema, ensemble=ensemble), fitted.scores, recipe
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns in the training table."""
+        return self.model_.schema.n_columns
 
-    def _train(
-        self, context: FitContext, sets: Sequence[Dataset], earlier: Ensemble | None
-    ) -> FitResult:
-        if uses_auto_ensemble(self) and earlier is None:
-            return fit_auto_ensemble(context, sets, self)
-        return refit.fit_single(context, sets, self, earlier)
-
-    def _uses_group(self, has_eval_set: bool) -> bool:
-        holds_out = stops_early(self) and not has_eval_set and self.validation_group is None
-        return holds_out or self.sampling == "group"
-
-    def _check_fit(self, has_eval_set: bool, has_group: bool) -> None:
-        check_values(self)
-        check_conflicts(self)
-        for name in ("validation_time", "validation_group") if has_eval_set else ():
-            if is_set(self, name):
-                raise ParameterError(
-                    f"{name} chooses a holdout, which eval_set replaces; give only one."
-                )
-        if has_group and not self._uses_group(has_eval_set):
-            raise ParameterError(
-                "group needs sampling='group', or a holdout to keep its groups whole."
-            )
-
-    def _check_warm_start(self, earlier: Model) -> None:
-        n_rounds = earlier.ensemble.n_rounds
-        schema = earlier.schema
-        if is_set(self, "effort"):
-            raise ParameterError("effort needs a new fit; warm_start goes on with plain rounds.")
-        if not isinstance(self.n_estimators, str) and self.n_estimators < n_rounds:
-            raise ParameterError(
-                f"with warm_start, n_estimators must be at least the {n_rounds} rounds already "
-                f"fitted; got {self.n_estimators}."
-            )
-        asked = with_roles(schema, self.offset, getattr(self, "exposure", None))
-        if (asked.offset, asked.exposure) != (schema.offset, schema.exposure):
-            raise ParameterError("with warm_start, offset and exposure must stay as they were.")
+    @property
+    def feature_names_in_(self) -> Array:
+        """The names of the columns in the training table, if they had any."""
+        if (names := self.model_.schema.names) is None:
+            raise AttributeError("the training table had no column names.")
+        return np.array(names, dtype=object)
 
     def summary(self) -> Summary:
         """What was fitted and chosen. It prints as text, and shows as a table in a notebook."""
-        recipe = getattr(self, "recipe_", {})
-        return summarise(type(self).__name__, self._fitted(), self, recipe, self.evals_result_)
+        model, recipe = self.model_, getattr(self, "recipe_", {})
+        return summarise(type(self).__name__, model, params_of(self), recipe, self.evals_result_)
 
     def _html_repr(self) -> str:
         """scikit-learn's diagram, which a notebook shows, and then a fitted model's summary."""
         diagram = estimator_html_repr(self)
         return diagram + self.summary()._repr_html_() if hasattr(self, "model_") else diagram
 
+    # Predicting
+
+    @by_batches
+    def predict(self, X: Any, start_margin: Any = None) -> Array:
+        """Predictions of shape (n_rows,), with a further axis for several targets or levels.
+
+        A classifier gives each row's most probable class.
+        """
+        model = self.model_
+        return model.predictions(model.margins(X, start_margin, self.device, self.n_jobs))
+
+    @by_batches
+    def predict_margin(self, X: Any, start_margin: Any = None) -> Floats:
+        """Raw scores, such as log odds, of shape (n_rows,) or (n_rows, n_outputs)."""
+        return by_row(self.model_.margins(X, start_margin, self.device, self.n_jobs))
+
+    def staged_predict(self, X: Any, start_margin: Any = None) -> Iterator[Array]:
+        """Yield `predict` after each boosting round."""
+        stages = self.model_.staged_margins(X, start_margin, self.device, self.n_jobs)
+        return map(self.model_.predictions, stages)
+
+    def staged_predict_margin(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
+        """Yield `predict_margin` after each boosting round."""
+        return map(by_row, self.model_.staged_margins(X, start_margin, self.device, self.n_jobs))
+
+    def predict_one(self, record: Mapping[str, Any], start_margin: Any = None) -> Any:
+        """`predict` for one raw record: a number or label, or an array if there are several.
+
+        The record has a value for each training column, by name or as "x0", "x1" and so on. None
+        is missing, and other keys are ignored.
+
+        Examples
+        --------
+        >>> import pandas as pd, slopewood as sw
+        >>> X = pd.DataFrame({"city": ["Oslo", "Rome"] * 20, "month": range(40)})
+        >>> model = sw.BoostClassifier(n_estimators=9).fit(X, ["cold", "warm"] * 20)
+        >>> model.predict_one({"city": "Rome", "month": None})
+        'warm'
+        """
+        model = self.model_
+        predictions = model.predictions(model.record_margins(record, start_margin, self.device))
+        is_plain = predictions.ndim == 1 and predictions.dtype.kind not in "Mm"
+        return predictions.item() if is_plain else predictions[0]
+
+    def evaluate(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        start_margin: Any = None,
+        group: Any = None,
+        metric: Any = None,
+    ) -> dict[str, float]:
+        """Score some rows by `metric`, or by the estimator's metric. The result is by name.
+
+        Rows are weighted by `sample_weight` alone, as `class_weight` applies only to fitting.
+        """
+        model, given = self.model_, FitArgs(X, y, sample_weight, start_margin, group)
+        loss, dataset = read_dataset(config_of(self), model, given)
+        metric = self.metric if metric is None else metric
+        return model.scores(dataset, loss, metric, self.device, self.n_jobs)
+
+    def check(self, X: Any) -> drift.Report:
+        """Check for data drift: values out of the training range, new categories and new gaps.
+
+        Examples
+        --------
+        >>> import slopewood as sw
+        >>> model = sw.BoostRegressor(n_estimators=1).fit([[1.0], [2.0], [3.0]], [1, 2, 3])
+        >>> model.check([[2.5], [7.0]])
+        Rows outside the training data: 1 of 2.
+          x0  1 row   above 3, where the training data ends; as far as 7
+        """
+        return drift.check(self.model_.read(X, self.device))
+
+    # Explaining
+
+    @by_batches
+    def explain(
+        self,
+        X: Any,
+        background: Any = None,
+        *,
+        interactions: bool = False,
+        start_margin: Any = None,
+        used_only: bool = False,
+    ) -> Explanation:
+        """Exact SHAP values: how much each column adds to each row's raw score.
+
+        The values are for the table's columns, whatever features were derived from them. They
+        are exact for linear leaves too.
+
+        Parameters
+        ----------
+        X : table of shape (n_rows, n_columns)
+        background : table, optional
+            Reference rows, whose values stand in for those of the columns that are left out
+            (interventional SHAP). The time grows with their number. Without them, a column that is
+            left out follows the training rows down each tree (path-dependent SHAP), or takes the
+            values of synthetic rows if a derived feature combines columns.
+        interactions : bool
+            Whether to compute SHAP interaction values too, for each pair of columns.
+        start_margin : number or array, optional
+            As for `predict`. It becomes part of `base`.
+        used_only : bool
+            Whether to leave out the columns that the model does not use, whose values are 0.
+
+        Examples
+        --------
+        >>> import numpy as np, slopewood as sw
+        >>> X = np.random.default_rng(0).random((200, 3))
+        >>> model = sw.BoostRegressor(n_estimators=20).fit(X, 5 * X[:, 1])
+        >>> why = model.explain(X)
+        >>> np.allclose(why.values.sum(axis=1) + why.base, model.predict_margin(X))
+        True
+        >>> next(iter(why.importance()))
+        'x1'
+        """
+        return self.model_.explain(
+            X, background, interactions, start_margin, used_only, self.device, self.n_jobs
+        )
+
+    @by_batches
+    def slopes(
+        self, X: Any, window: Mapping[Any, float] | None = None, *, used_only: bool = False
+    ) -> Floats:
+        """The derivative of each row's raw score by each column, shaped like SHAP values.
+
+        It comes from linear leaves and linear terms alone, as the step at a split has no
+        derivative. It is 0 for categories and for values that are missing or clipped, and it is
+        per second for dates.
+
+        Parameters
+        ----------
+        X : table of shape (n_rows, n_columns)
+        window : dict, optional
+            A width for some columns, in their units. Their slope is then a finite difference across
+            a window of that width around each value, which counts the steps too.
+        used_only : bool
+            As for `explain`.
+        """
+        return self.model_.slopes(X, window, used_only, self.device, self.n_jobs)
+
+    def importance(self, kind: str | None = None) -> dict[str, float]:
+        """Feature importance: how much each column matters, largest first.
+
+        Parameters
+        ----------
+        kind : "effect", "gain", "cover" or "count", optional
+            "effect" is the mean absolute SHAP value of a column, on synthetic rows like the
+            training data. The others are totals over its splits. The default is "effect" for a
+            model with derived features, and otherwise "gain".
+        """
+        schema = self.model_.schema
+        amounts = self.model_.importance(kind, self.n_jobs)
+        return ranked([*map(schema.name, range(schema.n_columns))], amounts)
+
+    @property
+    def feature_importances_(self) -> Floats:
+        """Each column's share of `importance()`, in the order of the training table."""
+        amounts = self.model_.importance(None, self.n_jobs)
+        return amounts / (amounts.sum() or 1.0)
+
+    @by_batches
+    def apply(self, X: Any) -> NDArray[np.int32]:
+        """The leaf (n_rows, n_trees) that each row reaches, as its `node` in `tree_table`."""
+        return self.model_.leaves(X, self.device, self.n_jobs)
+
+    def tree(self, index: int) -> inspect.Node:
+        """The root of a tree. With several outputs, the trees serve each output in turn."""
+        model = self.model_
+        return inspect.link_nodes(model.ensemble.tree(model.tree_index(index)), model.schema)
+
+    def tree_text(self, index: int | None = None) -> str:
+        """One tree, or all, as indented conditions with each leaf's constant or equation."""
+        return self.model_.tree_text(index)
+
+    def tree_table(self) -> dict[str, Any]:
+        """A row for each node of each tree, as a dict of columns for pandas, polars or Arrow."""
+        return inspect.node_table(self.model_.ensemble, self.model_.schema)
+
+    # Editing
+
+    def slice(self, start: int | None = None, stop: int | None = None) -> Self:
+        """A copy with the baseline and a range of rounds, counted as in a Python slice."""
+        ensemble = self.model_.ensemble
+        rounds = range(ensemble.n_rounds)[start:stop]
+        sliced = ensemble.sliced(rounds.start, rounds.stop)
+        return with_model(self, replace(self.model_, ensemble=sliced))
+
+    def reweight(self, index: int, factor: float) -> Self:
+        """A copy in which one tree's outputs are multiplied by a factor."""
+        if factor not in Interval():
+            raise ParameterError(f"factor must be a finite number; got {factor!r}.")
+        model = self.model_
+        factors = np.ones(model.ensemble.n_trees)
+        factors[model.tree_index(index)] = factor
+        return with_model(self, replace(model, ensemble=model.ensemble.scaled(factors)))
+
+    def refresh(
+        self, X: Any, y: Any, sample_weight: Any = None, start_margin: Any = None, group: Any = None
+    ) -> Self:
+        """A copy with the same splits, whose baseline and leaves are fitted to other rows.
+
+        An additive model cannot be refreshed; fit it again.
+        """
+        model, given = self.model_, FitArgs(X, y, sample_weight, start_margin, group)
+        return with_model(self, refresh(config_of(self), model, given))
+
+    # Saving
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
-        model = self._fitted()
-        check_values(self)
+        model, params = self.model_, params_of(self)
+        check_values(params)
         kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("slopewood."))
         description = {
             "class": kind.__name__,
-            "params": describe_params(self),
+            "params": describe_params(params),
             "evals_result": self.evals_result_,
             "recipe": getattr(self, "recipe_", {}),
         }
         files.write(path, native.to_bytes(model, description))
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
-        return tags
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str | None = None,
+        verify: Any = None,
+        connection: str | None = None,
+    ) -> float | None:
+        """Write the model for use without slopewood. An old file is replaced whole, or not at all.
+
+        Parameters
+        ----------
+        path : str or path
+        format : str, optional
+            "onnx", "c", "sql", "sqlite", "duckdb", "postgresql", "xgboost" or "lightgbm". By
+            default it follows from the suffix: .onnx, .c, .sql, .json or .ubj, and .txt. A model
+            with categories needs XGBoost 3.1 or later.
+        verify : table, optional
+            Rows on which the export is first run, in its own runtime, and compared with the model.
+            XGBoost and LightGBM are given the table as it is, with text as pandas' categories.
+        connection : str, optional
+            The PostgreSQL server on which "postgresql" is verified, in a temporary table.
+
+        Returns
+        -------
+        float or None
+            With `verify`, the largest error in a raw score, in standard deviations of those scores.
+
+        Raises
+        ------
+        ModelFileError
+            If the format cannot hold the model, or that error is over 1e-5.
+        """
+        return self.model_.export(path, format, verify, connection, self.device, self.n_jobs)
 
 
-class BaseNumericEstimator(BaseBoostEstimator):
-    """An estimator whose predictions are numbers."""
+class ConformalMixin(BaseBoostEstimator):
+    """For the estimators that have the parameter `intervals`."""
 
-    @by_batches
-    def predict(self, X: Any, start_margin: Any = None) -> Floats:
-        """Predictions of shape (n_rows,), with a further axis for several targets or levels."""
-        return self._predictions(self._margins(X, start_margin))
+    def calibrate(
+        self, X: Any, y: Any, sample_weight: Any = None, start_margin: Any = None
+    ) -> Self:
+        """A copy whose prediction intervals or sets are calibrated on rows that it has never seen.
 
-    def staged_predict(self, X: Any, start_margin: Any = None) -> Iterator[Floats]:
-        """Yield `predict` after each round's trees."""
-        return map(self._predictions, self._staged_margins(X, start_margin))
+        This serves only `predict_interval` and `predict_set`. To calibrate a classifier's
+        probabilities, as after a fit with `class_weight`, use scikit-learn's
+        `CalibratedClassifierCV`.
+        """
+        model, given = self.model_, FitArgs(X, y, sample_weight, start_margin)
+        return with_model(self, calibrate(config_of(self), model, given))
+
+
+def params_of(estimator: BaseBoostEstimator) -> CommonParams:
+    """A frozen copy of an estimator's parameters, unchecked."""
+    names = (declared.name for declared in fields(estimator._params_class))
+    return estimator._params_class(**{name: getattr(estimator, name) for name in names})
+
+
+def config_of(estimator: BaseBoostEstimator) -> Config:
+    """Check the values of an estimator's parameters, and resolve them."""
+    params = params_of(estimator)
+    check_values(params)
+    return Config.of(**vars(params), **estimator._implied_settings, owner=type(estimator).__name__)
+
+
+def with_model(estimator: Estimator, model: FittedModel) -> Estimator:
+    """A copy of an estimator with another model. If the trees differ, their scores are dropped."""
+    edited = copy(estimator)
+    edited.model_ = model
+    if not hasattr(estimator, "model_") or model.ensemble is not estimator.model_.ensemble:
+        edited.evals_result_ = []
+    return edited

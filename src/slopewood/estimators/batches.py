@@ -1,4 +1,4 @@
-"""Methods on rows, for tables that are not in memory."""
+"""Predicting and explaining tables that are not in memory, one batch of rows at a time."""
 
 from collections.abc import Callable
 from copy import copy
@@ -16,32 +16,33 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _joined(results: list[Any]) -> Any:
+    """The results of all batches, as one."""
     first = results[0]
     if isinstance(first, Explanation):
-        return replace(
-            first, **{name: _joined([getattr(own, name) for own in results]) for name in ROW_FIELDS}
-        )
+        by_field = {name: [getattr(result, name) for result in results] for name in ROW_FIELDS}
+        return replace(first, **{name: _joined(parts) for name, parts in by_field.items()})
     if isinstance(first, tuple):
-        return tuple(_joined([*own]) for own in zip(*results, strict=True))
+        return tuple(_joined([*parts]) for parts in zip(*results, strict=True))
     return None if first is None else np.concatenate(results)
 
 
-def _call(estimator: Any, name: str, others: Any, named: dict[str, Any], X: Any) -> Any:
-    return getattr(estimator, name)(X, *others, **named)
+def _call(estimator: Any, name: str, args: Any, kwargs: dict[str, Any], X: Any) -> Any:
+    return getattr(estimator, name)(X, *args, **kwargs)
 
 
 def by_batches(method: Method) -> Method:
-    """Let X be a Dask collection, for a lazy result, or a stream, which is read in batches."""
+    """Let a method's X be a Dask collection, for a lazy result, or a stream of batches."""
 
     @wraps(method)
-    def wrapper(self: Any, X: Any, *others: Any, **named: Any) -> Any:
-        if type(X) is np.ndarray and not (others or named):  # unpacking would slow a single row
+    def wrapper(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(X) is np.ndarray and not (args or kwargs):  # unpacking would slow a single row
             return method(self, X)
         if not (kind := lazy_kind(X)):
-            return method(self, X, *others, **named)
-        if self._fitted().needs_start_margin:
+            return method(self, X, *args, **kwargs)
+        if self.model_.needs_start_margin:
             raise DataError(f"a model that needs start_margin cannot take {kind}; fit with offset.")
-        on_rows = partial(_call, copy(self), method.__name__, others, named)
+        # The copy keeps a lazy result as it is if the estimator is fitted again meanwhile.
+        on_rows = partial(_call, copy(self), method.__name__, args, kwargs)
         if kind == DASK:
             from slopewood.distributed.lazy import apply_lazily
 

@@ -1,9 +1,4 @@
-"""From a file back to an estimator.
-
-The estimators that a model file may name.
-
-Recognising XGBoost's and LightGBM's files by their contents.
-"""
+"""Loading an estimator from a model file: slopewood's, XGBoost's or LightGBM's."""
 
 import os
 from typing import Any, BinaryIO
@@ -13,39 +8,21 @@ from sklearn.base import is_classifier
 
 from slopewood.config.declaration import check_values
 from slopewood.errors import ModelFileError
-from slopewood.estimators.additive import AdditiveClassifier, AdditiveRegressor
-from slopewood.estimators.base import BaseBoostEstimator
-from slopewood.estimators.classifier import BoostClassifier
-from slopewood.estimators.distribution import BoostDistribution
-from slopewood.estimators.ranker import BoostRanker
-from slopewood.estimators.regressor import BoostRegressor
+from slopewood.estimators.base import BaseBoostEstimator, params_of
+from slopewood.estimators.classes import KINDS
 from slopewood.estimators.saved import restore_params
-from slopewood.estimators.survival import BoostSurvival
+from slopewood.fitted import FittedModel
 from slopewood.formats import native
 from slopewood.formats.files import MAX_PEER_BYTES, check_limit
 from slopewood.formats.lightgbm import reader as lightgbm_reader
 from slopewood.formats.xgboost import reader as xgboost_reader
 from slopewood.model.model import Model, check_model, require
 
-KINDS = {
-    kind.__name__: kind
-    for kind in (
-        BoostRegressor,
-        BoostClassifier,
-        BoostRanker,
-        BoostSurvival,
-        BoostDistribution,
-        AdditiveRegressor,
-        AdditiveClassifier,
-    )
-}
-
-
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
 
 
 def _parse_foreign(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
-    """A checked model, and its estimator's description."""
+    """Recognise another library's file by its contents, and read its model and parameters."""
     start = file.read(64)
     for reader in xgboost_reader, lightgbm_reader:
         if reader.recognises(start):
@@ -80,9 +57,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     try:
         with open(path, "rb") as file:
-            is_own = native.MAGIC.startswith(file.read(len(native.MAGIC)) or b"empty")
+            is_native = native.MAGIC.startswith(file.read(len(native.MAGIC)) or b"empty")
             file.seek(0)
-            return _restore(*(native.parse(file) if is_own else _parse_foreign(file)))
+            return _restore(*(native.parse(file) if is_native else _parse_foreign(file)))
     except ModelFileError as error:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
@@ -91,17 +68,20 @@ def _restore(model: Model, description: dict[str, Any]) -> BaseBoostEstimator:
     try:
         kind = KINDS[description["class"]]
         scores = description["evals_result"]
-        require(type(scores) is list and all(type(own) is dict for own in scores), "bad scores")
+        require(
+            type(scores) is list and all(type(history) is dict for history in scores), "bad scores"
+        )
         recipe = description.get("recipe", {})
         require(type(recipe) is dict, "a bad recipe")
         estimator = kind(**restore_params(description["params"]))
-        check_values(estimator)
+        check_values(params_of(estimator))
         require(is_classifier(estimator) == (model.classes is not None), "bad classes")
     except ModelFileError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"the model is corrupt: bad settings ({error!r:.120}).") from None
-    estimator.model_ = model
+    quantile = getattr(estimator, "quantile", ())
+    estimator.model_ = FittedModel.of(model, kind.__name__, quantile, recipe)
     estimator.evals_result_ = scores
     estimator.recipe_ = recipe
     return estimator

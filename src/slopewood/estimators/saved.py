@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from slopewood.config.declaration import LIST
-from slopewood.config.parameters import Params
+from slopewood.config.parameters import CommonParams
 from slopewood.errors import ParameterError
 from slopewood.model.schema import is_labelled
 
@@ -29,7 +29,7 @@ def _to_json(value: Any) -> Any:
     if callable(value):
         return {"function": None}
     if isinstance(value, Mapping) or is_labelled(value):
-        return {"dict": [[_to_json(key), _to_json(own)] for key, own in value.items()]}
+        return {"dict": [[_to_json(key), _to_json(item)] for key, item in value.items()]}
     if value in LIST:
         items = [*map(_to_json, value)]
         return {"tuple": items} if isinstance(value, tuple) else items
@@ -44,7 +44,7 @@ def _from_json(value: Any) -> Any:
         case {"function": None}:
             return _lost_function
         case {"dict": items}:
-            return {_from_json(key): _from_json(own) for key, own in items}
+            return {_from_json(key): _from_json(item) for key, item in items}
         case {"tuple": items}:
             return tuple(map(_from_json, items))
         case [*items]:
@@ -52,12 +52,12 @@ def _from_json(value: Any) -> Any:
     return value
 
 
-def describe_params(params: Params) -> dict[str, Any]:
-    """Functions are only marked as having been there."""
+def describe_params(params: CommonParams) -> dict[str, Any]:
+    """The parameters as JSON holds them. Of a function, it only records that there was one."""
     names = (field.name for field in fields(params) if field.name not in _UNSAVED)
     return {name: _to_json(getattr(params, name)) for name in names}
 
 
 def restore_params(described: dict[str, Any]) -> dict[str, Any]:
-    """The reverse. A file never sets what is not saved, such as a folder to write to."""
-    return {name: _from_json(own) for name, own in described.items() if name not in _UNSAVED}
+    """The reverse of `describe_params`. A file cannot set the unsaved ones, such as a folder."""
+    return {name: _from_json(value) for name, value in described.items() if name not in _UNSAVED}

@@ -1,16 +1,15 @@
-"""What was fitted and chosen, for people to read."""
+"""The text of `summary()`: what was fitted and chosen."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
 from html import escape
 from typing import Any
 
 import numpy as np
 
 from slopewood.boosting.callbacks import EvalHistory
-from slopewood.config.declaration import is_set
-from slopewood.config.parameters import Params
+from slopewood.config.declaration import non_default
+from slopewood.config.parameters import CommonParams
 from slopewood.model.model import Model
 from slopewood.model.schema import ColumnKind
 
@@ -47,9 +46,9 @@ def _listed(items: Sequence[object]) -> str:
 
 
 def _shown(value: Any) -> str:
-    """Any value, as a file's recipe may hold anything."""
+    """A value as text. It may be of any type, as the recipe may come from a file."""
     if isinstance(value, Mapping):
-        return ", ".join(f"{name}={_shown(own)}" for name, own in value.items())
+        return ", ".join(f"{name}={_shown(item)}" for name, item in value.items())
     return f"{value:.5g}" if isinstance(value, float) else str(getattr(value, "__name__", value))
 
 
@@ -60,8 +59,8 @@ def _columns(model: Model) -> Iterator[tuple[str, str]]:
     kinds[ColumnKind.NUMBERS] += schema.n_columns - len(schema.encoded)
     yield "Columns", ", ".join(f"{count} of {kind}" for kind, count in kinds.most_common() if count)
     if schema.derived:
-        tests = nodes[nodes["left"] > 0]
-        gain = np.bincount(tests["column"], tests["gain"], schema.n_inputs)[schema.n_columns :]
+        splits = nodes[nodes["left"] > 0]
+        gain = np.bincount(splits["column"], splits["gain"], schema.n_inputs)[schema.n_columns :]
         ranked = schema.n_columns + np.argsort(-gain, kind="stable")
         yield "Derived columns", _listed([*map(schema.name, ranked.tolist())])
 
@@ -69,7 +68,7 @@ def _columns(model: Model) -> Iterator[tuple[str, str]]:
 def summarise(
     name: str,
     model: Model,
-    params: Params,
+    params: CommonParams,
     recipe: Mapping[str, Any],
     scores: Sequence[EvalHistory],
 ) -> Summary:
@@ -77,10 +76,7 @@ def summarise(
     ensemble = model.ensemble
     facts = {"Model": name}
     leaves = ensemble.nodes["size"][ensemble.nodes["left"] == 0]
-    given = {
-        own.name: getattr(params, own.name) for own in fields(params) if is_set(params, own.name)
-    }
-    if given:
+    if given := non_default(params):
         facts["Your settings"] = _shown(given)
     if model.classes is not None:
         facts["Classes"] = _listed(model.classes.tolist())
@@ -93,10 +89,11 @@ def summarise(
         for key, value in recipe.items():
             label = key.replace("_", " ").capitalize()
             if isinstance(value, list):
-                facts |= {f"{label[:-1]} {i}": _shown(own) for i, own in enumerate(value, 1)}
+                facts |= {f"{label[:-1]} {i}": _shown(item) for i, item in enumerate(value, 1)}
             elif key != "n_trees":
                 facts[label] = _shown(value)
     if scores and "Held-out score" not in facts and "Terms" not in facts:
-        kept = {metric: own[: ensemble.n_rounds][-1:] for metric, own in scores[-1].items()}
-        facts["Held-out score"] = _shown({metric: own[0] for metric, own in kept.items() if own})
+        kept = {metric: by_round[: ensemble.n_rounds] for metric, by_round in scores[-1].items()}
+        last = {metric: by_round[-1] for metric, by_round in kept.items() if by_round}
+        facts["Held-out score"] = _shown(last)
     return Summary.of(facts)

@@ -1,7 +1,4 @@
-"""What in new rows lies outside the training data.
-
-Warnings about tables that are unlike the training table, and so were probably misread.
-"""
+"""Data drift: how new rows differ from the training data, as a report and as warnings."""
 
 import sys
 import warnings
@@ -10,20 +7,19 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Ints, Record
 from slopewood.data.table import Table
-from slopewood.model.ensemble import Ensemble
 from slopewood.model.inspect import plain_value, value_text
-from slopewood.model.model import Model
 from slopewood.model.schema import Column, ColumnKind, Label, Profile, Schema
 
+_PACKAGE = str(Path(__file__).parent.parent)
 _EXAMPLES = 5
+_SHOWN_COLUMNS = 5
 _SHOWN_FINDINGS = 40
-_FALSE_ALARM = 1e-4
+_MAX_P_VALUE = 1e-4
 _SAMPLE_SLACK = 0.02  # a training share comes from 256 rows, which can miss one of this size
 
 
@@ -89,6 +85,8 @@ class Report:
 
 @dataclass(frozen=True)
 class _Found:
+    """A finding before its rows are counted."""
+
     kind: str
     is_bad: Array
     message: str
@@ -96,25 +94,25 @@ class _Found:
     limit: Label | None = None
 
 
-def has_surged(is_bad: Array, usual_share: float) -> bool:
-    """Whether a share is, beyond chance, more than twice what it was in training."""
+def _has_surged(is_bad: Array, usual_share: float) -> bool:
+    """Whether a share of rows is significantly more than twice what it was in training."""
     from scipy.special import bdtrc
 
     share = min(1.0, 2 * usual_share + _SAMPLE_SLACK, (1 + usual_share) / 2)
-    return bool(bdtrc(np.count_nonzero(is_bad) - 1, len(is_bad), share) < _FALSE_ALARM)
+    return bool(bdtrc(np.count_nonzero(is_bad) - 1, len(is_bad), share) < _MAX_P_VALUE)
 
 
 def _check_missing(is_missing: Array, usual: float) -> Iterator[_Found]:
     if usual == 0:
         yield _Found("new missing", is_missing, "missing, which no training row was")
-    elif is_missing.any() and has_surged(is_missing, usual):
+    elif is_missing.any() and _has_surged(is_missing, usual):
         message = f"missing: {is_missing.mean():.0%} of rows, against about {usual:.1%} in training"
         yield _Found("more missing", is_missing, message, limit=usual)
 
 
 def _check_range(values: Array, column: Column, span: Record) -> Iterator[_Found]:
     for side, sign, limit in ("below", -1, span["low"]), ("above", 1, span["high"]):
-        # A copy of the training data in single precision is not news.
+        # The training data itself must pass, even after rounding to single precision.
         with np.errstate(over="ignore"):
             rounded = np.float32(limit) if values.dtype == np.float32 else limit
         is_out = values < rounded if sign < 0 else values > rounded
@@ -127,7 +125,7 @@ def _check_range(values: Array, column: Column, span: Record) -> Iterator[_Found
             yield _Found(f"{side} range", is_out, message, examples, plain_value(column, limit))
 
 
-def quoted(labels: list[Label]) -> str:
+def _quoted(labels: list[Label]) -> str:
     """The first few labels."""
     more = f" and {len(labels) - _EXAMPLES:,} more" if len(labels) > _EXAMPLES else ""
     return ", ".join(f"{label!r:.60}" for label in labels[:_EXAMPLES]) + more
@@ -135,18 +133,18 @@ def quoted(labels: list[Label]) -> str:
 
 def _check_categories(table: Table, index: int, codes: Array, rare: float) -> Iterator[_Found]:
     is_new = codes == len(table.schema.column(index).categories)
-    if not is_new.any() or (rare and not has_surged(is_new, rare)):
+    if not is_new.any() or (rare and not _has_surged(is_new, rare)):
         return
     labels = table.labels(index, is_new)
     examples: list[Label | None] = [*labels[:_EXAMPLES]]
     if rare:
-        message = f"new or rare categories, against {rare:.1%} in training: {quoted(labels)}"
+        message = f"new or rare categories, against {rare:.1%} in training: {_quoted(labels)}"
         yield _Found("more rare categories", is_new, message, examples, rare)
     else:
-        yield _Found("new categories", is_new, f"new categories: {quoted(labels)}", examples)
+        yield _Found("new categories", is_new, f"new categories: {_quoted(labels)}", examples)
 
 
-def rare_share(schema: Schema, index: int) -> float:
+def _rare_share(schema: Schema, index: int) -> float:
     """The share of training rows whose category the model does not list."""
     if schema.profile is None or (at := schema.profile.find(index)) is None:
         return 0.0
@@ -159,7 +157,7 @@ def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
     if column.kind is ColumnKind.CATEGORIES:
         if not column.categories:  # no tree uses the column, so the model does not describe it
             return
-        yield from _check_categories(table, index, values, rare_share(table.schema, index))
+        yield from _check_categories(table, index, values, _rare_share(table.schema, index))
     if profile is None or (at := profile.find(index)) is None:
         return
     span = profile.spans[at]
@@ -172,11 +170,11 @@ def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
 
 
 def _sparse_suspects(rows: Any, profile: Profile) -> Ints:
-    """The columns that may have findings, without a visit to each."""
+    """The columns of a sparse table that may have findings, found without a loop over columns."""
     spans = profile.spans
     cells = rows[:, profile.spans["column"]]
-    own = spans[["low", "high"]][cells.indices]
-    is_inside = (own["low"] <= cells.data) & (cells.data <= own["high"])
+    limits = spans[["low", "high"]][cells.indices]
+    is_inside = (limits["low"] <= cells.data) & (cells.data <= limits["high"])
     lacks_zero = ~((spans["low"] <= 0) & (spans["high"] >= 0))
     return spans["column"][np.union1d(cells.indices[~is_inside], np.flatnonzero(lacks_zero))]
 
@@ -230,27 +228,6 @@ def check(table: Table) -> Report:
     return Report(findings, flagged, _notes(table.schema))
 
 
-_PACKAGE = str(Path(__file__).parent.parent)
-_SHOWN_COLUMNS = 5
-_SURGES, _EMPTY = "surges", "empty"
-_WATCHED: WeakKeyDictionary[Ensemble, set[Any]] = WeakKeyDictionary()
-
-
-def watched_columns(model: Model) -> set[Any]:
-    """What `warn_of_changes` still looks for. Clearing the set silences it.
-
-    A column's position stands for any unseen category. If training had categories too rare to be
-    listed, only a surge of unseen ones is news, and the entry is `(_SURGES, position)`.
-    `_EMPTY` stands for columns that have become empty.
-    """
-    if (watched := _WATCHED.get(model.ensemble)) is None:
-        schema = model.schema
-        listed = [index for index, column in schema.encoded.items() if column.categories]
-        entries = [(_SURGES, index) if rare_share(schema, index) else index for index in listed]
-        watched = _WATCHED[model.ensemble] = {_EMPTY, *entries} if schema.profile else set()
-    return watched
-
-
 def _depth_of_caller() -> int:
     frame: FrameType | None = sys._getframe(1)
     depth = 1
@@ -270,28 +247,8 @@ def warn_of_lost_names(schema: Schema) -> None:
     if schema.names and any(name != str(index) for index, name in enumerate(schema.names)):
         _warn(
             "X has no column names, but the model was fitted with names. Its columns are taken "
-            f"to be in the training order: {quoted([*schema.names])}."
+            f"to be in the training order: {_quoted([*schema.names])}."
         )
-
-
-def _warn_of_unseen(table: Table, watched: set[Any]) -> None:
-    schema, parts, entries = table.schema, [], []
-    for index, column in sorted(schema.encoded.items()):
-        if (entry := index if index in watched else (_SURGES, index)) in watched:
-            is_new = table.kept_column(index) == len(column.categories)
-            if is_new.any() and (entry == index or has_surged(is_new, rare_share(schema, index))):
-                labels = quoted(table.labels(index, is_new))
-                parts.append(f"column {schema.name(index)!r} has {labels}")
-                entries.append(entry)
-    if len(parts) > _SHOWN_COLUMNS:
-        parts[_SHOWN_COLUMNS:] = [f"{len(parts) - _SHOWN_COLUMNS} more columns have others"]
-    if parts:
-        _warn(
-            f"X holds categories unseen in training: {'; '.join(parts)}. check(X) finds those "
-            "rows, whose predictions are less reliable. This warning comes once for each column."
-        )
-        # Only now, so that a filter which makes the warning an error does so every time.
-        watched.difference_update(entries)
 
 
 def _warn_of_empty(table: Table) -> None:
@@ -308,19 +265,57 @@ def _warn_of_empty(table: Table) -> None:
         column, at = schema.column(index), profile.find(index)
         if at is not None and (column.categories or column.kind is not ColumnKind.CATEGORIES):
             is_missing = np.isnan(table.kept_column(index))
-            if is_missing.all() and has_surged(is_missing, profile.spans["missing"][at]):
+            if is_missing.all() and _has_surged(is_missing, profile.spans["missing"][at]):
                 names.append(schema.name(index))
     if names:
         _warn(
             "X has nothing but missing values in columns that had values in training: "
-            f"{quoted(names)}. The predictions are less reliable."
+            f"{_quoted(names)}. The predictions are less reliable."
         )
 
 
-def warn_of_changes(model: Model, table: Table) -> None:
-    """Look for unseen categories and for empty columns in a table."""
-    watched = watched_columns(model)
-    if model.schema.encoded:
-        _warn_of_unseen(table, watched)
-    if _EMPTY in watched:
-        _warn_of_empty(table)
+class DriftMonitor:
+    """Warns when a table to be predicted is so unlike the training data that it may be misread."""
+
+    def __init__(self, schema: Schema) -> None:
+        encoded = schema.encoded if schema.profile else {}
+        listed = [index for index, column in encoded.items() if column.categories]
+        # The columns in which any unseen category is still worth a warning.
+        self.watched = {index for index in listed if not _rare_share(schema, index)}
+        # The others had categories too rare to be listed, so only a surge of unseen ones is.
+        self._watched_for_surges = set(listed) - self.watched
+        self._warns_of_empty = True
+
+    def silence(self) -> None:
+        """Give no further warnings."""
+        self.watched.clear()
+        self._watched_for_surges.clear()
+        self._warns_of_empty = False
+
+    def inspect(self, table: Table) -> None:
+        """Warn of unseen categories, once for each column, and of columns that are empty."""
+        if self.watched or self._watched_for_surges:
+            self._warn_of_unseen(table)
+        if self._warns_of_empty:
+            _warn_of_empty(table)
+
+    def _warn_of_unseen(self, table: Table) -> None:
+        schema, parts, columns = table.schema, [], []
+        for index in sorted(self.watched | self._watched_for_surges):
+            is_new = table.kept_column(index) == len(schema.column(index).categories)
+            rare = _rare_share(schema, index)
+            if is_new.any() and (not rare or _has_surged(is_new, rare)):
+                labels = _quoted(table.labels(index, is_new))
+                parts.append(f"column {schema.name(index)!r} has {labels}")
+                columns.append(index)
+        if len(parts) > _SHOWN_COLUMNS:
+            parts[_SHOWN_COLUMNS:] = [f"{len(parts) - _SHOWN_COLUMNS} more columns have others"]
+        if parts:
+            _warn(
+                f"X holds categories unseen in training: {'; '.join(parts)}. check(X) finds those "
+                "rows, whose predictions are less reliable. This warning comes once for each "
+                "column."
+            )
+            # This comes last, so that a filter which makes the warning an error does so every time.
+            self.watched.difference_update(columns)
+            self._watched_for_surges.difference_update(columns)

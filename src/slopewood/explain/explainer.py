@@ -1,13 +1,9 @@
-"""Running the kernels on a table, and keeping what was prepared for them.
-
-From the trees' Shapley values to an explanation of the whole margin.
-"""
+"""Explanations of a table: SHAP values, leaves and slopes, and the caches that they need."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,43 +36,43 @@ _CELLS_PER_CALL = 2**22
 _MIN_BLOCK_ROWS = 4
 _TASKS_PER_THREAD = 4
 _BACKGROUND_ROWS = slice(1, None, 2)  # of the synthetic rows
-_ALONE = ThreadPool(1)  # has no helpers, so all callers can share it
-_KEPT: WeakKeyDictionary[Ensemble, "Explainer"] = WeakKeyDictionary()
-Sweep = Callable[[Floats, Floats, Floats], None]  # from rows' inputs, fills in values and pairs
-Runs = Iterator[tuple[slice, Floats]]
-Sweeper = Callable[[ShapPlan, Floats], Sweep]  # from a plan and the background's inputs
+_SERIAL_POOL = ThreadPool(1)  # it starts no threads, so all callers can share it
+
+Sweep = Callable[[Floats, Floats, Floats], None]  # takes rows' features; fills in values and pairs
+Chunks = Iterator[tuple[slice, Floats]]
+Sweeper = Callable[[ShapPlan, Floats], Sweep]  # takes a plan and the background's features
 
 
 def _thread_pool(work: int, n_jobs: int | None) -> ThreadPool:
     wanted = work // _WORK_PER_THREAD
-    return _ALONE if wanted < 2 else ThreadPool(min(wanted, count_threads(n_jobs)))
+    return _SERIAL_POOL if wanted < 2 else ThreadPool(min(wanted, count_threads(n_jobs)))
 
 
 def _sweep_on(
     thread_pool: ThreadPool,
     plan: ShapPlan,
-    others: Floats,
+    references: Floats,
     n_players: int,
     n_pairs: int,
     task_rows: int,
 ) -> Sweep:
     scratch = np.zeros((thread_pool.size, scratch_size(plan, n_players, n_pairs)))
 
-    def sweep(cells: Floats, earned: Floats, pairs: Floats) -> None:
+    def sweep(cells: Floats, values: Floats, pairs: Floats) -> None:
         n_tasks = -(-len(cells) // task_rows)
         sweep_rows(
-            thread_pool.queue, n_tasks, plan, cells, others, task_rows, earned, pairs, scratch
+            thread_pool.queue, n_tasks, plan, cells, references, task_rows, values, pairs, scratch
         )
 
     return sweep
 
 
-def _interactions(earned: Floats, pairs: Floats) -> Floats:
-    pairs = pairs.reshape(*earned.shape, earned.shape[2])
+def _interactions(values: Floats, pairs: Floats) -> Floats:
+    pairs = pairs.reshape(*values.shape, values.shape[2])
     matrix = (pairs + pairs.swapaxes(2, 3)) / 2
-    diagonal = np.arange(earned.shape[2])
+    diagonal = np.arange(values.shape[2])
     matrix[..., diagonal, diagonal] = 0.0
-    matrix[..., diagonal, diagonal] = earned - matrix.sum(axis=3)
+    matrix[..., diagonal, diagonal] = values - matrix.sum(axis=3)
     return matrix
 
 
@@ -86,21 +82,13 @@ def _walk(queue: TaskQueue, ensemble: Ensemble, cells: Floats, found: NDArray[np
 
 
 class Explainer:
-    """Results by source column, for one model."""
+    """Explains one model. Its results are by source: a column that the model depends on."""
 
     def __init__(self, model: Model) -> None:
         self.schema = model.schema
         self.inputs = Inputs.of(model)
         self._is_line = model.ensemble.is_line
         self._effects: Floats | None = None
-
-    @staticmethod
-    def of(model: Model) -> "Explainer":
-        """The explainer that is kept for as long as an ensemble lives."""
-        explainer = _KEPT.get(model.ensemble)
-        if explainer is None or explainer.schema is not model.schema:
-            explainer = _KEPT[model.ensemble] = Explainer(model)
-        return explainer
 
     @cached_property
     def _planned(self) -> tuple[ShapPlan, Floats]:
@@ -109,7 +97,7 @@ class Explainer:
 
     @cached_property
     def coalitions(self) -> Coalitions:
-        """The walk that takes the sweep's place if an input combines columns."""
+        """What computes SHAP values in TreeSHAP's place if a feature combines several columns."""
         return Coalitions(self.schema, self.inputs)
 
     @cached_property
@@ -145,10 +133,10 @@ class Explainer:
         n_pairs = shape[2] ** 2 * wants_pairs
         with ExitStack() as stack:
             if inputs.combines_columns:
-                sweep, runs = self._by_walk(stack, table, background, n_jobs)
+                sweep, chunks = self._by_walk(stack, table, background, n_jobs)
             else:
-                sweep, runs = self._by_sweep(stack, table, background, n_jobs, n_pairs, sweeper)
-            for rows, cells in runs:
+                sweep, chunks = self._by_sweep(stack, table, background, n_jobs, n_pairs, sweeper)
+            for rows, cells in chunks:
                 pairs = np.empty((len(cells), shape[1], n_pairs))
                 sweep(cells, values[rows], pairs)
                 if interactions is not None:
@@ -163,38 +151,40 @@ class Explainer:
         n_jobs: int | None,
         n_pairs: int,
         sweeper: Sweeper | None,
-    ) -> tuple[Sweep, Runs]:
+    ) -> tuple[Sweep, Chunks]:
         inputs, plan, ensemble = self.inputs, self._planned[0], self.inputs.ensemble
-        others = np.empty((0, len(inputs.used))) if background is None else inputs.cells(background)
+        references = (
+            np.empty((0, len(inputs.used))) if background is None else inputs.cells(background)
+        )
         max_rows = _CELLS_PER_CALL // (ensemble.n_outputs * n_pairs + 1)
         if sweeper:
-            return sweeper(plan, others), inputs.chunks(table, max_rows)
-        row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(others), 1)
+            return sweeper(plan, references), inputs.chunks(table, max_rows)
+        row_work = (len(ensemble.nodes) + len(ensemble.terms) + 1) * max(len(references), 1)
         thread_pool = stack.enter_context(_thread_pool(row_work * table.n_rows, n_jobs))
         task_rows = LANES if table.n_rows >= _MIN_BLOCK_ROWS else 1
-        sweep = _sweep_on(thread_pool, plan, others, len(inputs.sources), n_pairs, task_rows)
+        sweep = _sweep_on(thread_pool, plan, references, len(inputs.sources), n_pairs, task_rows)
         size = LANES * max(thread_pool.size, min(_WORK_PER_CALL // row_work, max_rows) // LANES)
         return sweep, inputs.chunks(table, size)
 
     def _by_walk(
         self, stack: ExitStack, table: Table, background: Table | None, n_jobs: int | None
-    ) -> tuple[Sweep, Runs]:
-        """This runs on the CPU whatever the device."""
+    ) -> tuple[Sweep, Chunks]:
+        """Enumerate the coalitions of combined columns, on the CPU whatever the device."""
         sources = self.inputs.sources
         if background is None:
-            others, shares, _ = self._default_background
+            references, shares, _ = self._default_background
         else:
-            others = background.cells(sources)
-            shares = np.broadcast_to(1 / len(others), (len(others), self.inputs.ensemble.n_trees))
+            references = background.cells(sources)
+            shares = np.broadcast_to(
+                1 / len(references), (len(references), self.inputs.ensemble.n_trees)
+            )
         n_tasks = -(-table.n_rows // derived_shap.TASK_ROWS)
         thread_pool = stack.enter_context(ThreadPool(max(1, min(n_tasks, count_threads(n_jobs)))))
-        cells, size = (
-            table.cells(sources),
-            _TASKS_PER_THREAD * derived_shap.TASK_ROWS * thread_pool.size,
-        )
-        runs = (slice(start, start + size) for start in range(0, table.n_rows, size))
-        sweep = partial(self.coalitions.fill, thread_pool, others, shares)
-        return sweep, ((rows, cells[rows]) for rows in runs)
+        cells = table.cells(sources)
+        size = _TASKS_PER_THREAD * derived_shap.TASK_ROWS * thread_pool.size
+        chunks = (slice(start, start + size) for start in range(0, table.n_rows, size))
+        sweep = partial(self.coalitions.fill, thread_pool, references, shares)
+        return sweep, ((rows, cells[rows]) for rows in chunks)
 
     def effects(self, n_jobs: int | None) -> Floats:
         """The mean size of each source's values on the synthetic rows, summed over outputs."""
@@ -223,7 +213,7 @@ class Explainer:
         return max(16 * TASK_ROWS, _CELLS_PER_CALL // (self.inputs.ensemble.n_trees + 1))
 
     def input_slopes(self, table: Table, n_jobs: int | None) -> Iterator[tuple[slice, Floats]]:
-        """Runs of rows, each with its derivatives (rows, outputs, inputs); none if all are 0."""
+        """Chunks of rows with their derivatives (rows, outputs, features); none if all are 0."""
         ensemble = self.inputs.ensemble
         if not len(ensemble.terms):
             return
@@ -238,16 +228,8 @@ class Explainer:
                 yield rows, slopes
 
 
-class Engine(NamedTuple):
-    """Where the trees are run: on some threads, or on a GPU."""
-
-    n_jobs: int | None
-    add_trees: Callable[[Ensemble, Floats, Table], None]
-    sweeper: Sweeper | None  # on a GPU
-
-
 def by_column(amounts: Floats, sources: Ints, n_columns: int, what: str) -> Floats:
-    """Amounts (rows, outputs, sources...) with a place for every column, and the outputs last."""
+    """Rearrange amounts (rows, outputs, sources...) to have every column, and the outputs last."""
     n_axes = amounts.ndim - 2
     amounts = amounts[:, 0] if amounts.shape[1] == 1 else np.moveaxis(amounts, 1, -1)
     if len(sources) == n_columns:
@@ -265,32 +247,37 @@ def _finite_mean(values: Floats) -> float:
 
 def explain(
     model: Model,
+    explainer: Explainer,
     table: Table,
     start_margin: Floats | None,
     background: Table | None,
     wants_pairs: bool,
     used_only: bool,
     output_names: list[str],
-    engine: Engine,
+    add_trees: Callable[[Floats, Table], None],
+    n_jobs: int | None,
+    sweeper: Sweeper | None,
 ) -> Explanation:
-    """Explain a table's margins. The offset and the exposure are credited to their own columns."""
-    explainer = Explainer.of(model)
+    """Explain a table's margins. The offset and the exposure are credited to their columns.
+
+    `add_trees` adds the model's outputs to some margins. `sweeper` is given on a GPU.
+    """
     ensemble = model.ensemble
     sources = explainer.inputs.sources
     columns = sources.copy() if used_only else np.arange(model.schema.n_columns)
     n_outputs = ensemble.n_outputs
     check_size((table.n_rows, *[len(columns)] * (1 + wants_pairs), n_outputs), "an explanation")
-    values, pairs = explainer.shapley(table, background, wants_pairs, engine.n_jobs, engine.sweeper)
+    values, pairs = explainer.shapley(table, background, wants_pairs, n_jobs, sweeper)
     base = ensemble.starting_margins(table.n_rows, start_margin, None)
     if background is None:
         base += explainer.expected_sums[:, None]
     else:
         sums = np.zeros((n_outputs, background.n_rows))
-        engine.add_trees(ensemble, sums, background)
+        add_trees(sums, background)
         base += sums.mean(axis=1, keepdims=True)
-    usual = {} if background is None else background.offsets_by_column()
+    background_offsets = {} if background is None else background.offsets_by_column()
     for index, offsets in table.offsets_by_column().items():
-        mean = _finite_mean(usual.get(index, np.zeros(1)))
+        mean = _finite_mean(background_offsets.get(index, np.zeros(1)))
         place = np.searchsorted(sources, index)
         base += mean
         values[:, :, place] += offsets[:, None] - mean

@@ -1,7 +1,4 @@
-"""Fitting and scoring fold by fold.
-
-Early stopping on the mean score of all folds.
-"""
+"""Cross-validation, with optional early stopping on the mean score of all folds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,43 +13,28 @@ from sklearn.utils import _safe_indexing
 from slopewood._runtime.arrays import Floats, Ints
 from slopewood.boosting.callbacks import EvalHistory
 from slopewood.boosting.holdout import Fold
-from slopewood.boosting.tree_params import seed_of
-from slopewood.config.declaration import LIST, Interval, check_values, is_set
-from slopewood.config.parameters import AdditiveParams
-from slopewood.config.resolve import settled
+from slopewood.config.declaration import LIST, Interval
+from slopewood.config.resolve import Config, refuse_holdout_settings
 from slopewood.data import targets
+from slopewood.data.arguments import FitArgs
 from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
-from slopewood.estimators.base import BaseBoostEstimator
-from slopewood.explain.drift import watched_columns
+from slopewood.estimators.base import BaseBoostEstimator, config_of
 from slopewood.metrics.registry import is_greater_better
+from slopewood.training.reading import read_training_set
 
 Arguments = dict[str, Any]  # X, y, sample_weight, start_margin and group
 
 
-class FoldArguments(NamedTuple):
+class _FoldArguments(NamedTuple):
     """What `fit` and `evaluate` are given."""
 
     train: Arguments
     test: Arguments
 
 
-def _check(estimator: BaseBoostEstimator) -> None:
-    if isinstance(estimator, AdditiveParams):
-        raise ParameterError(
-            "stop_on_mean needs rounds that are trees; an additive model has none."
-        )
-    if isinstance(estimator.n_estimators, str):
-        raise ParameterError("stop_on_mean needs an integer n_estimators, as the most rounds.")
-    for name in "validation_time", "validation_group":
-        if is_set(estimator, name):
-            raise ParameterError(
-                f"{name} chooses a holdout, which stop_on_mean replaces; give only one."
-            )
-
-
-def _grow(model: BaseBoostEstimator, fold: FoldArguments, n_rounds: int) -> EvalHistory:
-    """Go on to so many rounds. Returns the scores of those that are added."""
+def _grow(model: BaseBoostEstimator, fold: _FoldArguments, n_rounds: int) -> EvalHistory:
+    """Continue a fit up to `n_rounds`, and return the scores of the rounds that were added."""
     test = fold.test
     model.set_params(n_estimators=n_rounds).fit(
         **fold.train,
@@ -64,7 +46,7 @@ def _grow(model: BaseBoostEstimator, fold: FoldArguments, n_rounds: int) -> Eval
 
 def _find_rounds(
     models: Sequence[BaseBoostEstimator],
-    folds: Sequence[FoldArguments],
+    folds: Sequence[_FoldArguments],
     max_rounds: int,
     patience: int,
 ) -> int:
@@ -74,9 +56,9 @@ def _find_rounds(
     while (n_wanted := min(max_rounds, n_best + patience)) > len(means):
         scores = [_grow(model, fold, n_wanted) for model, fold in zip(models, folds, strict=True)]
         name = [*scores[0]][-1]
-        n_added = min(len(own[name]) for own in scores)
-        added = np.mean([own[name][:n_added] for own in scores], axis=0)
-        if name == "loss-change" and len(means):  # which each fit measures from its own start
+        n_added = min(len(history[name]) for history in scores)
+        added = np.mean([history[name][:n_added] for history in scores], axis=0)
+        if name == "loss-change" and len(means):  # each fit measures it from its start
             added += means[-1]
         means = np.append(means, -added if is_greater_better(models[0].metric, name) else added)
         n_best = int(np.argmin(means)) + 1
@@ -85,28 +67,37 @@ def _find_rounds(
     return n_best
 
 
-def fit_in_step(
-    estimator: BaseBoostEstimator, folds: Sequence[FoldArguments], metric: Any
+def _fit_with_shared_rounds(
+    estimator: BaseBoostEstimator, folds: Sequence[_FoldArguments], metric: Any
 ) -> list[BaseBoostEstimator]:
     """A model for each fold, with the number of rounds that is best on average."""
-    _check(estimator)
-    max_rounds = int(estimator.n_estimators)
-    patience = estimator.early_stopping_rounds or max_rounds
+    config = config_of(estimator)
+    if config.booster == "additive":
+        raise ParameterError(
+            "stop_on_mean needs rounds that are trees; an additive model has none."
+        )
+    if config.is_automatic:
+        raise ParameterError("stop_on_mean needs an integer n_estimators, as the most rounds.")
+    refuse_holdout_settings(config, "stop_on_mean")
+    max_rounds = int(config.n_estimators)
+    patience = config.early_stopping_rounds or max_rounds
     # A distribution's "auto" rate would follow n_estimators, which is about to change.
-    rate = settled(estimator).learning_rate
     plain = clone(estimator).set_params(
-        early_stopping_rounds=None, learning_rate=rate, metric=metric, warm_start=False
+        early_stopping_rounds=None,
+        learning_rate=config.learning_rate,
+        metric=metric,
+        warm_start=False,
     )
     growing = clone(plain).set_params(warm_start=True)
-    if has_intervals := getattr(plain, "intervals", False):
+    if config.intervals:
         growing.set_params(intervals=False)
     models = [clone(growing) for _ in folds]
     n_best = _find_rounds(models, folds, max_rounds, patience)
     # The first rounds of a longer fit have no calibration, and DART has rescaled them since.
-    if has_intervals or plain.booster == "dart":
+    if config.intervals or config.booster == "dart":
         return [clone(plain).set_params(n_estimators=n_best).fit(**fold.train) for fold in folds]
     return [
-        own.slice(0, n_best).set_params(n_estimators=n_best, warm_start=False) for own in models
+        model.slice(0, n_best).set_params(n_estimators=n_best, warm_start=False) for model in models
     ]
 
 
@@ -126,7 +117,7 @@ class CrossValidation:
     @property
     def mean(self) -> dict[str, float]:
         """Each metric's mean over the folds."""
-        return {name: float(own.mean()) for name, own in self.scores.items()}
+        return {name: float(by_fold.mean()) for name, by_fold in self.scores.items()}
 
     @property
     def predictions(self) -> Floats:
@@ -135,7 +126,7 @@ class CrossValidation:
 
     @property
     def margins(self) -> Floats:
-        """Out-of-fold margins, likewise."""
+        """Out-of-fold raw scores, with NaN in the rows that were never tested."""
         return self._out_of_fold(self._margins)
 
     def _out_of_fold(self, parts: list[Floats]) -> Floats:
@@ -149,7 +140,10 @@ class CrossValidation:
         return found
 
     def __repr__(self) -> str:
-        scores = (f"{name} {own.mean():.5g} ± {own.std():.2g}" for name, own in self.scores.items())
+        scores = (
+            f"{name} {by_fold.mean():.5g} ± {by_fold.std():.2g}"
+            for name, by_fold in self.scores.items()
+        )
         return f"CrossValidation({len(self.models)} folds: {', '.join(scores)})"
 
 
@@ -160,24 +154,16 @@ def _take(given: Any, rows: Ints) -> Any:
 
 
 def _arguments(whole: Arguments, rows: Ints) -> Arguments:
-    return {name: _take(own, rows) for name, own in whole.items()}
+    return {name: _take(given, rows) for name, given in whole.items()}
 
 
-def _with_every_class(fold: Fold, classes: Floats) -> Fold:
-    """A fold that leaves for training the rows of any class that training would otherwise lack."""
-    is_known = np.isin(classes, np.delete(classes, fold.excluded))
-    later = None if fold.later is None else fold.later[is_known[fold.later]]
-    return Fold(fold.test[is_known[fold.test]], later)
-
-
-def _own_splits(
-    estimator: BaseBoostEstimator, n_folds: int, X: Any, y: Any, weight: Any, group: Any
+def _default_splits(
+    config: Config, n_folds: int, given: FitArgs
 ) -> tuple[list[tuple[Ints, Ints]], str]:
-    """Folds from the splitter that the estimator's own holdouts use, and its reason."""
-    check_values(estimator)
-    train = estimator._learn(X, y, weight, None, group)[2]
+    """Folds from the splitter that the estimator's holdouts use, and its reason."""
+    model, _, train = read_training_set(config, given)
     splitter = train.splitter
-    numbers, seed = np.arange(len(splitter.units)), seed_of(estimator.random_state)
+    numbers, seed = np.arange(len(splitter.units)), config.draw_seed()
     if splitter.times is None:
         # Rows without weight cannot matter to a fit, so they are only dealt out to be predicted.
         parts = numbers % n_folds
@@ -185,8 +171,8 @@ def _own_splits(
         folds = [Fold(np.flatnonzero(parts == part)) for part in np.unique(parts[splitter.rows])]
     else:
         folds = splitter.folds(n_folds, 1 / (n_folds + 1), seed)[::-1]
-    if is_classifier(estimator) and len(train.labels.y) == 1:
-        folds = [_with_every_class(fold, train.labels.y[0]) for fold in folds]
+    if model.classes is not None and len(train.labels.y) == 1:
+        folds = [fold.leaving_every_class(train.labels.y[0]) for fold in folds]
     if len(folds) < (n_folds if splitter.times is None else 2):
         raise DataError(
             f"X has too few rows, groups or dates for cv={n_folds}, which tests {splitter.reason}."
@@ -197,7 +183,7 @@ def _own_splits(
 def _given_splits(
     estimator: BaseBoostEstimator, cv: Any, X: Any, y: Any, group: Any, n_rows: int
 ) -> list[tuple[Ints, Ints]]:
-    """The numbers of each fold's training and test rows, from the user's own splitter."""
+    """The numbers of each fold's training and test rows, from the user's splitter."""
     strata: Any = None if isinstance(y, Mapping) else y
     if is_classifier(estimator) and len(columns := targets.target_columns(y)) == 1:
         strata = targets.read_labels(columns[0], n_rows, "y")[1]
@@ -209,7 +195,7 @@ def _given_splits(
 
 
 def _predict(model: Any, test: Arguments) -> Floats:
-    """Numbers, which a classifier's labels need not be."""
+    """Numeric predictions: for a classifier, its probabilities and not its labels."""
     if is_classifier(model):
         predict = getattr(model, "predict_proba", model.predict_margin)
         return predict(test["X"], test["start_margin"])
@@ -234,14 +220,16 @@ def cross_validate(
     Parameters
     ----------
     cv : int, splitter or list of (train, test) row numbers
-        An integer splits as the estimator's own holdouts do: copies and groups stay whole, classes
-        stay in proportion, and a table in date order is tested on later rows than it is fitted to.
+        An integer is a number of folds, which are made as the estimator's holdouts are. Duplicate
+        rows and groups stay together, classes are stratified, and a table in date order is tested
+        on later rows than it is fitted to.
     metric : optional
-        As the estimator's parameter, which is the default.
+        The metrics to score, as for the estimator's parameter `metric`, which is the default.
     stop_on_mean : bool
-        Keep the number of rounds, up to `n_estimators`, with the best mean score over the test
-        rows; with DART or `intervals`, each fold is then fitted again with that many. Otherwise
-        each fold stops early, if at all, on a holdout of its own training rows.
+        Early stopping as in `lightgbm.cv`: keep the number of rounds, up to `n_estimators`, with
+        the best mean score on the test rows. With DART or `intervals`, each fold is then fitted
+        again with that many. Otherwise each fold stops early, if at all, on a holdout from its
+        training rows.
     refit : bool
         Also fit `model` to all rows.
     """
@@ -249,6 +237,7 @@ def cross_validate(
         raise ParameterError(
             f"estimator must be one of slopewood's; got {type(estimator).__name__}."
         )
+    config = config_of(estimator)
     X = X.tocsr() if sparse.issparse(X) else X
     metric = estimator.metric if metric is None else metric
     n_rows = open_source(X).n_rows
@@ -259,18 +248,16 @@ def cross_validate(
     if cv in Interval(whole=True):
         if cv < 2:
             raise ParameterError(f"cv must be at least 2; got {cv}.")
-        splits, held_out = _own_splits(estimator, cv, X, y, sample_weight, group)
+        splits, held_out = _default_splits(config, cv, FitArgs(X, y, sample_weight, None, group))
     else:
-        splits, held_out = (
-            _given_splits(estimator, cv, X, y, group, n_rows),
-            "the rows that cv gives",
-        )
+        splits = _given_splits(estimator, cv, X, y, group, n_rows)
+        held_out = "the rows that cv gives"
     # The groups may be meant only for the folds, and then fit would refuse them.
-    whole = by_row | {"X": X, "group": group if estimator._uses_group(stop_on_mean) else None}
+    whole = by_row | {"X": X, "group": group if config.uses_group(stop_on_mean) else None}
     folds = [
-        FoldArguments(_arguments(whole, train), _arguments(whole, test)) for train, test in splits
+        _FoldArguments(_arguments(whole, train), _arguments(whole, test)) for train, test in splits
     ]
-    models = fit_in_step(estimator, folds, metric) if stop_on_mean else []
+    models = _fit_with_shared_rounds(estimator, folds, metric) if stop_on_mean else []
     scores = []
     predictions = []
     margins = []
@@ -279,14 +266,14 @@ def cross_validate(
             if not stop_on_mean:
                 models.append(clone(estimator).fit(**train))
             model = models[index]
-            watched_columns(model.model_).clear()  # a fold often meets a new category
+            model.model_.drift_monitor.silence()  # a fold often meets a new category
             scores.append(model.evaluate(**test, metric=metric))
         except DataError as error:
             raise DataError(f"in fold {index}, counting its own rows, {error}") from None
         predictions.append(_predict(model, test))
         margins.append(model.predict_margin(test["X"], test["start_margin"]))
     final = clone(models[0] if stop_on_mean else estimator).fit(**whole) if refit else None
-    by_name = {name: np.array([own[name] for own in scores]) for name in scores[0]}
+    by_name = {name: np.array([by_metric[name] for by_metric in scores]) for name in scores[0]}
     test_rows = [test for _, test in splits]
     return CrossValidation(
         by_name, models, test_rows, final, held_out, n_rows, predictions, margins

@@ -1,4 +1,4 @@
-"""Splitters, in scikit-learn's sense, that never train on the future."""
+"""Cross-validation splitters for time series, which never train on the future."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -58,16 +58,24 @@ def _blocks(times: Floats, starts: Array) -> Iterator[tuple[float, Ints]]:
 @documented
 @dataclass(frozen=True)
 class ForwardFolds:
-    """Test the last blocks of rows in turn, each after training on the earlier rows.
+    """Forward chaining: test the last blocks of rows in turn, each after training on earlier rows.
 
-    Rows of one time are never parted.
+    Rows with the same time always stay together.
     """
 
-    n_splits: int = param(5, [COUNT], "Blocks, each of `n_rows // (n_splits + 1)` rows.")
-    gap: int = param(
-        0, [Interval(whole=True, at_least=0)], "Rows just before a block that are not trained on."
+    n_splits: int = param(
+        5, [COUNT], "Number of test blocks, each of `n_rows // (n_splits + 1)` rows."
     )
-    time: Any = param(None, [COLUMN, LIST, None], "A column of X, or times; None is the row order.")
+    gap: int = param(
+        0,
+        [Interval(whole=True, at_least=0)],
+        "Number of rows just before a test block that are left out of training.",
+    )
+    time: Any = param(
+        None,
+        [COLUMN, LIST, None],
+        "A column of X, or a time for each row. None uses the order of the rows.",
+    )
 
     def __post_init__(self) -> None:
         check_values(self)
@@ -94,18 +102,26 @@ class ForwardFolds:
 @documented
 @dataclass(frozen=True)
 class PurgedFolds:
-    """Forward folds that train only on rows whose target was known when the test block began.
+    """Purged folds: each trains only on rows whose target was known when its test block began.
 
     After López de Prado, *Advances in Financial Machine Learning*, 2018.
     """
 
-    time: Any = param(None, [COLUMN, LIST], "When each row is decided: a column of X, or times.")
-    label_end: Any = param(None, [COLUMN, LIST], "When its target becomes known, likewise.")
-    n_splits: int = param(5, [COUNT], "Blocks.")
-    validation_fraction: float = param(
-        0.2, [FRACTION], "Share of the distinct times that is tested."
+    time: Any = param(
+        None, [COLUMN, LIST], "When each row is predicted: a column of X, or a time for each row."
     )
-    starts: Any = param(None, [LIST, None], "The blocks' first times, in place of the last two.")
+    label_end: Any = param(
+        None, [COLUMN, LIST], "When each row's target becomes known, given like `time`."
+    )
+    n_splits: int = param(5, [COUNT], "Number of test blocks.")
+    validation_fraction: float = param(
+        0.2, [FRACTION], "Fraction of the distinct times that is tested."
+    )
+    starts: Any = param(
+        None,
+        [LIST, None],
+        "The first time of each test block. It replaces `n_splits` and `validation_fraction`.",
+    )
     min_train: int = param(
         1, [COUNT], "The first block waits until this many rows can be trained on."
     )

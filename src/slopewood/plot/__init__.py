@@ -11,8 +11,7 @@ if find_spec("matplotlib") is None:
 from slopewood.plot.additive import shapes
 from slopewood.plot.contributions import beeswarm, importance, waterfall
 from slopewood.plot.effects import effect
-from slopewood.plot.learning import learning_curve
-from slopewood.plot.reliability import calibration, intervals
+from slopewood.plot.evaluation import calibration, intervals, learning_curve
 from slopewood.plot.tree_diagram import tree
 
 __all__ = [

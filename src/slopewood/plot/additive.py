@@ -1,4 +1,4 @@
-"""The terms of an additive model."""
+"""The shape functions of an additive model."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from slopewood.errors import ParameterError
 from slopewood.model.inspect import DATE_KINDS, margin_name, number_text, value_text
 from slopewood.model.schema import Column, Schema
 from slopewood.plot import canvas
-from slopewood.plot.canvas import BLUE, GREY, ORANGE, Seen, on_axis, shade_beyond
+from slopewood.plot.canvas import BLUE, GREY, ORANGE, DataRange, on_axis, shade_beyond
 
 _DOWN_TO_UP = LinearSegmentedColormap.from_list("down to up", [BLUE, "white", ORANGE])
 _PANELS_ACROSS = 3
@@ -34,7 +34,7 @@ def _edge_ticks(column: Column, edges: Floats) -> list[str]:
     is_date = column.kind in DATE_KINDS
     for digits in 3, 4, 6, 9:
         texts = [value_text(column, edge, digits) for edge in edges]
-        texts = [own.split()[0] for own in texts] if is_date and digits == 3 else texts
+        texts = [text.split()[0] for text in texts] if is_date and digits == 3 else texts
         if len(set(texts)) == len(texts):
             break
     return texts
@@ -51,22 +51,24 @@ def _shown_cells(schema: Schema, index: int, axis: Axis) -> Ints:
     cells = [*range(n_shown)]
     if axis.edges is None and len(axis.categories) < len(schema.column(index).categories):
         cells.append(n_cells - 2)
-    has_missing = Seen.of(schema, index, np.empty(0)).has_missing
+    has_missing = DataRange.of(schema, index, np.empty(0)).has_missing
     return np.array(cells + [n_cells - 1] * has_missing)
 
 
 def _draw_steps(ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats) -> None:
     column = schema.column(index)
     edges = _edges(schema, index, axis)
-    seen = Seen.of(schema, index, edges)
-    room = _BEYOND * (seen.high - seen.low or 1.0)
-    first, last = seen.low - room, seen.high + room
-    x = on_axis(column, np.concatenate([[first], edges.clip(first, last), [last]]), seen.high)[0]
+    data_range = DataRange.of(schema, index, edges)
+    room = _BEYOND * (data_range.high - data_range.low or 1.0)
+    first, last = data_range.low - room, data_range.high + room
+    x = on_axis(
+        column, np.concatenate([[first], edges.clip(first, last), [last]]), data_range.high
+    )[0]
     ax.step(x, np.append(values[:-1], values[-2]), where="post", color=BLUE)
     ax.axhline(0, color=GREY, linewidth=0.6)
     ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
-    ax.set_xlabel(shade_beyond(ax, column, seen, first, last).strip(" ()"))
-    if seen.has_missing:
+    ax.set_xlabel(shade_beyond(ax, column, data_range, first, last).strip(" ()"))
+    if data_range.has_missing:
         line = ax.axhline(values[-1], color=ORANGE, linestyle="--", linewidth=1)
         ax.legend([line], ["if missing"], frameon=False, fontsize=8)
 
@@ -125,7 +127,7 @@ def _choose(found: list[Shape], terms: Sequence[str] | str | None, top: int) -> 
 def shapes(
     model: Any, terms: Sequence[str] | str | None = None, *, top: int = 9, output: Any = None
 ) -> Figure:
-    """A panel for each term of an additive model: what it adds to the margin.
+    """A panel for each term of an additive model: what it adds to the raw score.
 
     Parameters
     ----------
@@ -140,7 +142,7 @@ def shapes(
     if not hasattr(model, "shapes"):
         raise ParameterError(f"a {type(model).__name__} has no shapes; use plot.effect for it.")
     schema = fitted.schema
-    names = model._output_names()
+    names = fitted.output_names()
     chosen = 0 if output is None else canvas.find_output(names, output)
     if not (shown := _choose(model.shapes(), terms, top)):
         raise ParameterError("there are no terms to draw.")

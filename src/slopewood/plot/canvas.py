@@ -1,7 +1,4 @@
-"""What all plots share: colours, axes, labels and the checks of their arguments.
-
-A numeric column as an axis, with the ends of its training data.
-"""
+"""What all plots share: colours, axes, labels and the checks of their arguments."""
 
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -19,9 +16,9 @@ from matplotlib.figure import Figure
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood.config.declaration import Interval
 from slopewood.errors import ParameterError
-from slopewood.estimators.explaining import Explaining
+from slopewood.estimators.base import BaseBoostEstimator
+from slopewood.fitted import FittedModel
 from slopewood.model.inspect import DATE_KINDS, time_unit
-from slopewood.model.model import Model
 from slopewood.model.schema import Column, ColumnKind, Schema
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -31,6 +28,7 @@ INK, GREY, SHADE = "#262626", "#8c8c8c", "#e6e6e6"
 WIDTH, HEIGHT = 7.0, 4.2
 _ROW_HEIGHT = 0.34
 _LABEL_WIDTH = 36  # in characters
+_DATE_LIMITS = -6e10, 2.5e11  # in seconds; matplotlib draws the years 1 to 9999
 
 
 def new_figure(width: float, height: float) -> Figure:
@@ -47,8 +45,8 @@ def new_axes(ax: Axes | None, width: float = WIDTH, height: float = HEIGHT) -> A
 
 
 def row_axes(ax: Axes | None, names: Sequence[str]) -> Axes:
-    """Axes with a row for each finished label, from the top down."""
-    width = WIDTH + 1.5 * any("\n" in own for own in names)
+    """Axes with a row for each name, from the top down. The names are shown as they are."""
+    width = WIDTH + 1.5 * any("\n" in name for name in names)
     ax = new_axes(ax, width, 1.2 + _ROW_HEIGHT * max(len(names), 2))
     ax.set_yticks(range(len(names)), names, fontsize=9)
     ax.set_ylim(max(len(names), 1) - 0.4, -0.6)
@@ -57,31 +55,34 @@ def row_axes(ax: Axes | None, names: Sequence[str]) -> Axes:
     return ax
 
 
-def shortened(text: str, most: int) -> str:
-    """Text on one line, cut in the middle, as names often differ at either end."""
+def shortened(text: str, max_length: int) -> str:
+    """Text on one line. A long one loses its middle, as names often differ at either end."""
     text = " ".join(text.split())
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+    if len(text) <= max_length:
+        return text
+    return f"{text[: max_length // 2]}…{text[-((max_length - 1) // 2) :]}"
 
 
-def shortener(texts: Iterable[str], most: int) -> Callable[[str], str]:
+def shortener(texts: Iterable[str], max_length: int) -> Callable[[str], str]:
     """A function that shortens text, but keeps the part in which some of `texts` differ."""
     alike: dict[str, list[str]] = {}
     for text in dict.fromkeys(texts):
-        if len(text) > most:
-            alike.setdefault(shortened(text, most), []).append(text)
+        if len(text) > max_length:
+            alike.setdefault(shortened(text, max_length), []).append(text)
     n_shared = {
-        short: len(commonprefix(own))  # noqa: RUF071, as these are no paths
-        for short, own in alike.items()
-        if len(own) > 1
+        short: len(commonprefix(group))  # noqa: RUF071, as these are not paths
+        for short, group in alike.items()
+        if len(group) > 1
     }
 
     def shorten(text: str) -> str:
-        if (short := shortened(text, most)) not in n_shared:
+        if (short := shortened(text, max_length)) not in n_shared:
             return short
-        head = most // 3
-        start = max(n_shared[short] - most // 6, 0)
+        head = max_length // 3
+        start = max(n_shared[short] - max_length // 6, 0)
         kept = text if start <= head else f"{text[:head]}…{text[start:]}"
-        return shortened(kept if len(kept) <= most else f"{kept[: most - 1]}…", most)
+        kept = kept if len(kept) <= max_length else f"{kept[: max_length - 1]}…"
+        return shortened(kept, max_length)
 
     return shorten
 
@@ -108,13 +109,13 @@ def set_title(ax: Axes, text: str) -> None:
     ax.set_title(label(text, 60), loc="left", fontsize=11)
 
 
-def fitted(model: Any) -> Model:
-    """An estimator's model."""
-    if not isinstance(model, Explaining):
+def fitted(model: Any) -> FittedModel:
+    """An estimator's fitted model. Anything but a fitted estimator is refused."""
+    if not isinstance(model, BaseBoostEstimator):
         raise ParameterError(
             f"model must be a fitted slopewood estimator; got {type(model).__name__}."
         )
-    return model._fitted()
+    return model.model_
 
 
 def check_count(name: str, value: Any) -> None:
@@ -133,17 +134,14 @@ def find_output(names: Sequence[str], output: Any) -> int:
     raise ParameterError(f"output must be one of {listed}, or its position; got {output!r}.")
 
 
-def sample(n_rows: int, most: int) -> Ints:
+def sample(n_rows: int, max_rows: int) -> Ints:
     """All rows, or a fixed random choice of them, in order."""
-    return np.sort(np.random.default_rng(0).choice(n_rows, min(n_rows, most), replace=False))
-
-
-_DATE_LIMITS = -6e10, 2.5e11  # matplotlib draws the years 1 to 9999
+    return np.sort(np.random.default_rng(0).choice(n_rows, min(n_rows, max_rows), replace=False))
 
 
 @dataclass(frozen=True)
-class Seen:
-    """What training saw of a column; without a profile, what some rows hold."""
+class DataRange:
+    """A column's range in the training data or, if the model has no profile, in some rows."""
 
     low: float
     high: float
@@ -152,8 +150,8 @@ class Seen:
     is_recorded: bool
 
     @classmethod
-    def of(cls, schema: Schema, index: int, values: Floats) -> "Seen":
-        """Infinite ends are left to the finite values at hand."""
+    def of(cls, schema: Schema, index: int, values: Floats) -> "DataRange":
+        """An end that is infinite or unknown is taken from the finite values at hand."""
         ends = np.full(2, np.nan)
         deciles = np.empty(0)
         has_missing = np.isnan(values).any()
@@ -170,21 +168,22 @@ class Seen:
         return cls(ends[0], ends[1], bool(has_missing), deciles, is_recorded=at is not None)
 
 
-def on_axis(column: Column, values: Array, reach: float) -> tuple[Array, str]:
-    """Encoded values as matplotlib draws them, and the unit to name. `reach` is the largest."""
+def on_axis(column: Column, values: Array, largest: float) -> tuple[Array, str]:
+    """Encoded values as matplotlib draws them, and their unit, which suits the `largest`."""
     if column.kind in DATE_KINDS:
         seconds = np.clip(values + column.origin, *_DATE_LIMITS)
         return (1000 * seconds).astype("M8[ms]"), " (UTC)" * (column.kind is ColumnKind.ZONED_DATES)
     if column.kind is ColumnKind.DURATIONS:
-        size, unit = time_unit(reach + column.origin)
+        size, unit = time_unit(largest + column.origin)
         return (values + column.origin) / size, f" ({unit})"
     return values + float(column.origin), ""
 
 
-def shade_beyond(ax: Axes, column: Column, seen: Seen, first: float, last: float) -> str:
-    """Set the limits, and shade what lies outside the data. Returns the axis' unit."""
-    marks, unit = on_axis(column, np.array([first, seen.low, seen.high, last]), seen.high)
-    name = "no training data" if seen.is_recorded else "outside these rows"
+def shade_beyond(ax: Axes, column: Column, data_range: DataRange, first: float, last: float) -> str:
+    """Set the x limits, shade what lies outside the data, and return the unit of the axis."""
+    ends = np.array([first, data_range.low, data_range.high, last])
+    marks, unit = on_axis(column, ends, data_range.high)
+    name = "no training data" if data_range.is_recorded else "outside these rows"
     ax.axvspan(marks[0], marks[1], color=SHADE, linewidth=0, zorder=0, label=name)
     ax.axvspan(marks[2], marks[3], color=SHADE, linewidth=0, zorder=0)
     ax.set_xlim(marks[0], marks[3])

@@ -1,4 +1,4 @@
-"""What each column contributes: to the model, to one row, and to many."""
+"""Feature importance, and plots of SHAP values for one row and for many."""
 
 from typing import Any
 
@@ -36,16 +36,16 @@ def _others(n_others: int) -> str:
 def importance(
     source: Any, kind: str | None = None, *, top: int = 15, ax: Axes | None = None
 ) -> Axes:
-    """The columns that matter most, as bars.
+    """Feature importance: the columns that matter most, as bars.
 
     Parameters
     ----------
     source : fitted estimator or Explanation
-        For an explanation, a bar is the mean size of a column's values.
+        For an explanation, a bar is the mean absolute SHAP value of a column.
     kind : "effect", "gain", "cover" or "count", optional
         The measure for an estimator, as for its `importance` method.
     top : int
-        The most columns to show.
+        The maximum number of columns to show.
     """
     canvas.check_count("top", top)
     if isinstance(source, Explanation):
@@ -56,7 +56,7 @@ def importance(
     else:
         canvas.fitted(source)
         amounts = source.importance(kind)
-        measure = _MEASURES[kind or default_kind(source.model_)]
+        measure = _MEASURES[kind or default_kind(source.model_.explainer)]
     names = list(amounts)[:top]
     sizes = np.array([*amounts.values()])
     is_share = measure.startswith("share")
@@ -134,7 +134,7 @@ def waterfall(
     top: int = 10,
     ax: Axes | None = None,
 ) -> Axes:
-    """How one row's columns move its margin away from the base.
+    """One row's SHAP values: how each column moves its raw score away from the base value.
 
     Parameters
     ----------
@@ -142,9 +142,9 @@ def waterfall(
     row : int
         A position in `X`.
     output : class, quantile level or position, optional
-        By default, the likeliest class or the first output.
+        By default, the most probable class or the first output.
     top : int
-        The most columns to show; the others share one bar.
+        The maximum number of columns to show; the others share one bar.
     """
     values, bases = _checked(explanation, top)
     if not isinstance(row, int | np.integer) or not -len(values) <= row < len(values):
@@ -184,7 +184,7 @@ def _swarm(values: Floats, width: float) -> Floats:
 
 
 def _by_rank(cells: Floats) -> Floats:
-    """A colour for each cell. By value, a few large ones would leave all others alike."""
+    """A colour for each cell, by its rank. By value, a few outliers would make the rest alike."""
     ranks = rankdata(cells, nan_policy="omit")
     ranks -= np.fmin.reduce(ranks, initial=len(ranks))
     return _LOW_TO_HIGH(ranks / (np.fmax.reduce(ranks, initial=0) or 1))
@@ -204,7 +204,7 @@ def _draw_key(ax: Axes, unranked: dict[str, str]) -> None:
 def beeswarm(
     explanation: Explanation, *, output: Any = None, top: int = 12, ax: Axes | None = None
 ) -> Axes:
-    """A dot for each row and column: its effect, coloured by the rank of the column's value.
+    """A dot for each row and column: its SHAP value, coloured by the rank of the column's value.
 
     Parameters
     ----------
@@ -213,7 +213,7 @@ def beeswarm(
     output : class, quantile level or position, optional
         The first by default.
     top : int
-        The most columns to show.
+        The maximum number of columns to show.
     """
     values = _checked(explanation, top)[0]
     chosen = 0 if output is None else canvas.find_output(explanation.output_names, output)
@@ -231,10 +231,8 @@ def beeswarm(
         cells = explanation.data[rows, column]
         colours = _by_rank(cells)
         is_missing = np.isnan(cells)
-        if (
-            explanation.schema.column(int(explanation.columns[column])).kind
-            is ColumnKind.CATEGORIES
-        ):
+        kind = explanation.schema.column(int(explanation.columns[column])).kind
+        if kind is ColumnKind.CATEGORIES:
             colours[:] = to_rgba(GREEN)
             unranked["category"] = GREEN
         if is_missing.any():

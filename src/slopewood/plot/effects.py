@@ -1,4 +1,4 @@
-"""How predictions change with one column, and where the training data ends."""
+"""Partial dependence: how predictions change with one column."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,12 @@ from matplotlib.axes import Axes
 
 from slopewood._runtime.arrays import Floats
 from slopewood.errors import DataError, ParameterError
-from slopewood.estimators.reading import read_start_margin
-from slopewood.explain.explainer import Explainer
 from slopewood.explain.slopes import tree_sums
 from slopewood.model.inspect import value_text
 from slopewood.model.model import Link
 from slopewood.model.schema import ColumnKind, find_column
 from slopewood.plot import canvas
-from slopewood.plot.canvas import BLUE, COLOURS, GREY, INK, SHADE, Seen, on_axis, shade_beyond
+from slopewood.plot.canvas import BLUE, COLOURS, GREY, INK, SHADE, DataRange, on_axis, shade_beyond
 
 _AVERAGED_ROWS = 300
 _DRAWN_ROWS = 30
@@ -28,15 +26,15 @@ Predict = Callable[[Floats], Floats]
 
 
 def _predict_at(model: Any, X: Any, index: int, start_margin: Any) -> tuple[Floats, Predict]:
-    """A column's own values, and a function from values to predictions (values, rows, outputs)."""
+    """A column's values, and a function from any values to predictions (values, rows, outputs)."""
     fitted = model.model_
-    table = model._table(X)
+    table = fitted.read(X, model.device)
     if not table.n_rows:
         raise DataError("X has no rows.")
     rows = canvas.sample(table.n_rows, _AVERAGED_ROWS)
-    given = read_start_margin(fitted, table, start_margin)
+    given = fitted.read_start_margin(table, start_margin)
     start = fitted.ensemble.starting_margins(table.n_rows, given, None)[:, rows]
-    sources = Explainer.of(fitted).inputs.sources
+    sources = fitted.explainer.inputs.sources
     cells = table.cells(sources, rows)
 
     def predict(values: Floats) -> Floats:
@@ -45,8 +43,9 @@ def _predict_at(model: Any, X: Any, index: int, start_margin: Any) -> tuple[Floa
         for part in np.array_split(values, n_parts):
             columns = dict(zip(sources.tolist(), np.tile(cells.T, len(part)), strict=True))
             columns[index] = part.repeat(len(rows))
-            sums = tree_sums(fitted, columns, len(part) * len(rows), model.n_jobs)
-            predictions = model._predictions(sums + np.tile(start, len(part)))
+            n_rows = len(part) * len(rows)
+            sums = tree_sums(fitted.predictor, fitted.schema, columns, n_rows, model.n_jobs)
+            predictions = fitted.inverse_link(sums + np.tile(start, len(part)))
             parts.append(predictions.reshape(len(part), len(rows), -1))
         return np.concatenate(parts)
 
@@ -55,7 +54,7 @@ def _predict_at(model: Any, X: Any, index: int, start_margin: Any) -> tuple[Floa
 
 def _outputs(model: Any, n_drawn: int, output: Any) -> dict[int, str]:
     """The outputs to draw, and their names."""
-    names = model._output_names()
+    names = model.model_.output_names()
     names = names if len(names) == n_drawn else [*map(str, range(n_drawn))]
     if output is None and n_drawn > len(COLOURS):
         raise ParameterError(f"the model has {n_drawn} outputs; choose one with output=.")
@@ -66,13 +65,21 @@ def _outputs(model: Any, n_drawn: int, output: Any) -> dict[int, str]:
 def _quantity(model: Any, outputs: dict[int, str], n_drawn: int) -> str:
     name = next(iter(outputs.values()))
     fitted = model.model_
-    is_chance = fitted.classes is not None and fitted.link is not Link.IDENTITY
-    quantity = "probability" if is_chance else "prediction"
-    return f"{quantity} of {name}" if len(outputs) == 1 and (is_chance or n_drawn > 1) else quantity
+    is_probability = fitted.classes is not None and fitted.link is not Link.IDENTITY
+    quantity = "probability" if is_probability else "prediction"
+    return (
+        f"{quantity} of {name}"
+        if len(outputs) == 1 and (is_probability or n_drawn > 1)
+        else quantity
+    )
 
 
 def _single_rows(model: Any, predictions: Floats) -> tuple[Floats, str]:
-    """Rows differ in level by more than most effects. Probabilities must stay within 0 and 1."""
+    """Individual conditional expectation (ICE) curves, and a note for their legend.
+
+    They are centred, as rows differ in level by more than most effects. Probabilities are not, as
+    they must stay between 0 and 1.
+    """
     if model.model_.classes is not None:
         return predictions, ""
     return predictions - predictions.mean(axis=0) + predictions.mean(), ",\nmoved to one level"
@@ -89,22 +96,24 @@ def _draw_numbers(
 ) -> Axes:
     schema = model.model_.schema
     column = schema.column(index)
-    seen = Seen.of(schema, index, values)
-    if np.isnan(seen.low):
+    data_range = DataRange.of(schema, index, values)
+    if np.isnan(data_range.low):
         raise DataError(f"column {schema.name(index)!r} has no values to draw.")
     values = values[np.isfinite(values)]
-    room = _BEYOND * (seen.high - seen.low or 1.0)
-    first = min(seen.low - room, values.min(initial=np.inf))
-    last = max(seen.high + room, values.max(initial=-np.inf))
+    room = _BEYOND * (data_range.high - data_range.low or 1.0)
+    first = min(data_range.low - room, values.min(initial=np.inf))
+    last = max(data_range.high + room, values.max(initial=-np.inf))
     first = max(first, 0.0) if index == schema.exposure else first
     # Half of the points go where the rows are, which in a skewed column is a small part.
-    known = np.unique(np.concatenate([[seen.low, seen.high], seen.deciles, values]))
+    known = np.unique(
+        np.concatenate([[data_range.low, data_range.high], data_range.deciles, values])
+    )
     crowded = np.quantile(known, np.linspace(0, 1, _N_POINTS // 2))
     grid = np.union1d(np.linspace(first, last, _N_POINTS // 2), crowded)
     predictions = predict(grid)
     outputs = _outputs(model, predictions.shape[2], output)
     ax = canvas.new_axes(ax, canvas.WIDTH + 1)
-    x = on_axis(column, grid, seen.high)[0]
+    x = on_axis(column, grid, data_range.high)[0]
     lines = []
     for colour, chosen in zip(COLOURS, outputs, strict=False):
         lines += ax.plot(x, predictions[:, :, chosen].mean(axis=1), color=colour, linewidth=2.2)
@@ -113,13 +122,21 @@ def _draw_numbers(
         single = single[:, canvas.sample(single.shape[1], _DRAWN_ROWS)]
         thin = ax.plot(x, single, color=BLUE, alpha=0.2, linewidth=0.6, zorder=1)
         thin[0].set_label(f"single rows{how}")
-        if seen.has_missing:
+        if data_range.has_missing:
             level = predict(np.array([np.nan]))[0, :, chosen].mean()
             ax.axhline(level, color=canvas.ORANGE, linestyle="--", label="mean if missing")
-    rug = on_axis(column, values[canvas.sample(len(values), _RUG_ROWS)], seen.high)[0]
-    foot = ax.get_xaxis_transform()
-    ax.plot(rug, np.full(len(rug), 0.015), "|", color=INK, alpha=0.3, transform=foot, label="rows")
-    unit = shade_beyond(ax, column, seen, first, last)
+    rug = on_axis(column, values[canvas.sample(len(values), _RUG_ROWS)], data_range.high)[0]
+    rug_transform = ax.get_xaxis_transform()
+    ax.plot(
+        rug,
+        np.full(len(rug), 0.015),
+        "|",
+        color=INK,
+        alpha=0.3,
+        transform=rug_transform,
+        label="rows",
+    )
+    unit = shade_beyond(ax, column, data_range, first, last)
     ax.set_xlabel(canvas.label(schema.name(index) + unit, 60))
     ax.set_ylabel(_quantity(model, outputs, predictions.shape[2]))
     _legend(ax, ["mean"] if len(outputs) == 1 else [*outputs.values()], lines)
@@ -173,9 +190,9 @@ def effect(
     start_margin: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Predictions for the rows of `X` as one column is set to each value: partial dependence.
+    """Partial dependence: the predictions for the rows of `X` as one column is set to each value.
 
-    Values that training never saw are shaded.
+    The values outside the training data are shaded.
 
     Parameters
     ----------
@@ -186,7 +203,7 @@ def effect(
     output : class, quantile level or position, optional
         By default, all are drawn.
     top : int
-        The most categories to show.
+        The maximum number of categories to show.
     """
     schema = canvas.fitted(model).schema
     canvas.check_count("top", top)

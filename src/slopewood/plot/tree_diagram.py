@@ -30,6 +30,8 @@ _NAME_WIDTH = 30
 
 @dataclass(frozen=True)
 class _Subject:
+    """The tree to draw, and how to name its features."""
+
     tree: Tree
     schema: Schema
     shorten: Callable[[str], str]
@@ -37,20 +39,22 @@ class _Subject:
 
 @dataclass
 class _Box:
+    """A node as it is drawn."""
+
     condition: list[str]
     depth: int
     parent: int | None = None
-    output: list[str] | None = None  # where the drawing ends
+    output: list[str] | None = None  # for a leaf, or a node whose children are not drawn
     y: float = 0.0
 
 
 def _width(lines: list[str]) -> float:
     font = FontProperties(size=_FONT)
-    return max(text_to_path.get_text_width_height_descent(own, font, False)[0] for own in lines)
+    return max(text_to_path.get_text_width_height_descent(line, font, False)[0] for line in lines)
 
 
 def _choose_boxes(subject: _Subject, root: int, max_leaves: int) -> dict[int, _Box]:
-    """Open the splits of highest gain first."""
+    """Choose the nodes to draw, by expanding the splits of highest gain first."""
     tree = subject.tree
     boxes = {root: _Box([f"node {root}" if root else "all rows"], 0)}
     waiting = [(0.0, root)]
@@ -139,30 +143,31 @@ def _draw(ax: Axes | None, subject: _Subject, boxes: dict[int, _Box], root: int)
 def tree(
     model: Any, index: int = 0, *, node: int = 0, max_leaves: int = 64, ax: Axes | None = None
 ) -> Axes:
-    """A tree's conditions, and each leaf's constant or equation. Thicker branches cover more.
+    """A tree's conditions, and each leaf's constant or equation. Thicker branches have more cover.
 
-    Equations leave out their clamps, which `model.tree_text(index)` shows.
+    Equations leave out the ranges that their inputs are clipped to, which
+    `model.tree_text(index)` shows.
 
     Parameters
     ----------
     model : fitted estimator
     index : int
-        Which tree. With several outputs, trees serve each in turn.
+        Which tree. With several outputs, the trees serve each output in turn.
     node : int
         Where to begin, to look into a branch that was cut short.
     max_leaves : int
         A larger tree is cut short where its splits gain least.
     """
     fitted = canvas.fitted(model)
-    names = model._output_names()
-    index = model._tree_index(index)
-    own = fitted.ensemble.tree(index)
+    names = fitted.output_names()
+    index = fitted.tree_index(index)
+    drawn = fitted.ensemble.tree(index)
     schema = fitted.schema
     canvas.check_count("max_leaves", max_leaves)
-    if node not in range(len(own.nodes)):
-        raise ParameterError(f"node must be a position below {len(own.nodes)}; got {node!r}.")
+    if node not in range(len(drawn.nodes)):
+        raise ParameterError(f"node must be a position below {len(drawn.nodes)}; got {node!r}.")
     texts = [*(schema.names or ()), *map(schema.name, range(schema.n_columns, schema.n_inputs))]
-    subject = _Subject(own, schema, canvas.shortener(texts, _NAME_WIDTH))
+    subject = _Subject(drawn, schema, canvas.shortener(texts, _NAME_WIDTH))
     ax = _draw(ax, subject, _choose_boxes(subject, node, max_leaves), node)
     output = f", output {names[index % len(names)]}" * (len(names) > 1)
     canvas.set_title(ax, f"Tree {index}{output}")

@@ -1,9 +1,7 @@
-"""Choosing how to predict, and keeping what was prepared for it."""
+"""Choosing the fastest way to run an ensemble on a table, and caching what it compiles."""
 
-from dataclasses import replace
 from functools import cached_property
 from typing import cast
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -23,11 +21,11 @@ from slopewood.predict.reference import (
 )
 
 _MIN_BLOCK_ROWS = 16
-_MIN_SPARSE_ROWS = 2000  # fewer are made dense, which needs no kernel of its own
-_MIN_BLOCK_WALKS = 20_000  # fewer walks through a tree are done before a program is compiled
+_MIN_SPARSE_ROWS = 2000  # fewer rows are made dense, which saves compiling the sparse kernel
+# Work is counted in walks: one row through one tree.
+_MIN_BLOCK_WALKS = 20_000  # fewer walks take less time than compiling a program for blocks
 _WALKS_PER_THREAD = 400_000  # about twice what starting a thread costs
 _WALKS_PER_CALL = 10**8  # returning to Python this often lets Ctrl-C through
-_KEPT: WeakKeyDictionary[Ensemble, "Predictor"] = WeakKeyDictionary()
 
 
 def _run_program(
@@ -51,32 +49,26 @@ class Predictor:
     """Adds an ensemble's outputs to margins. Every route gives the same bits."""
 
     def __init__(self, ensemble: Ensemble) -> None:
+        self.ensemble = ensemble
+        # Linear models are merged and run apart, so `_trees` holds the rest of the ensemble.
         self._lines: Predictor | None = None
         if ensemble.n_trees > ensemble.n_outputs and (is_line := ensemble.is_line).any():
             self._lines = Predictor(with_merged_lines(ensemble.only(is_line)))
             ensemble = ensemble.only(~is_line)
-        self._ensemble = ensemble
-        self._has_no_tests = ensemble.n_trees == len(ensemble.nodes)
-        self._n_walks = ensemble.n_trees + len(ensemble.terms) * self._has_no_tests
+        self._trees = ensemble
+        self._has_no_splits = ensemble.n_trees == len(ensemble.nodes)
+        self._n_walks = ensemble.n_trees + len(ensemble.terms) * self._has_no_splits
         self._programs: dict[tuple[np.dtype, bool], tuple[Program, Slopes | None] | None] = {}
-
-    @staticmethod
-    def of(ensemble: Ensemble) -> "Predictor":
-        """The predictor that is kept for as long as an ensemble lives."""
-        if (predictor := _KEPT.get(ensemble)) is None:
-            # It holds a copy, as a reference to its own key would keep both alive.
-            predictor = _KEPT[ensemble] = Predictor(replace(ensemble))
-        return predictor
 
     @cached_property
     def _narrowed(self) -> tuple[Array, "Predictor"]:
-        """The columns that the trees use, and a predictor for a table of only those."""
-        used = tree_columns(self._ensemble)
-        return np.array(used, np.int64), Predictor(narrowed(self._ensemble, used))
+        """The features that the trees use, and a predictor for a table of only those."""
+        used = tree_columns(self._trees)
+        return np.array(used, np.int64), Predictor(narrowed(self._trees, used))
 
     @cached_property
     def _steps(self) -> LockstepTrees:
-        return compile_steps(self._ensemble)
+        return compile_steps(self._trees)
 
     def add_to(self, margin: Floats, table: Table, n_jobs: int | None) -> None:
         """Add the trees' outputs for a table to `margin`, which is (outputs, rows)."""
@@ -91,7 +83,7 @@ class Predictor:
     def add_with(
         self, queue: TaskQueue, n_threads: int, margin: Floats, table: Table, offset: int = 0
     ) -> None:
-        """The same on a running team, into `margin[:, offset:]`."""
+        """Like `add_to`, but on a thread pool that is running, and into `margin[:, offset:]`."""
         if self._lines:
             self._lines.add_with(queue, n_threads, margin, table, offset)
         if table.array is not None:
@@ -106,22 +98,22 @@ class Predictor:
     def _add_sparse(
         self, queue: TaskQueue, n_threads: int, margin: Floats, table: Table, offset: int
     ) -> bool:
-        """Say whether the rows could be taken as they are."""
-        is_many = table.n_rows >= _MIN_SPARSE_ROWS and not self._has_no_tests
+        """Predict from the sparse rows directly if that pays, and return whether it did."""
+        is_many = table.n_rows >= _MIN_SPARSE_ROWS and not self._has_no_splits
         if not (compiled := is_many and self._program(np.dtype(np.float64), True)):
             return False
         rows = sparse_rows(compiled[0], cast("SparseMatrix", table.raw()))
         step = max(_WALKS_PER_CALL // self._n_walks, BLOCK * n_threads)
         for start in range(0, table.n_rows, step):
-            own = rows._replace(row_starts=rows.row_starts[start:])
+            chunk = rows._replace(row_starts=rows.row_starts[start:])
             n_rows = min(step, table.n_rows - start)
-            _run_program(queue, n_threads, compiled, own, n_rows, margin, offset + start)
+            _run_program(queue, n_threads, compiled, chunk, n_rows, margin, offset + start)
         return True
 
     def _add_array(
         self, queue: TaskQueue, n_threads: int, margin: Floats, array: Array, offset: int
     ) -> None:
-        ensemble, n_rows = self._ensemble, len(array)
+        ensemble, n_rows = self._trees, len(array)
         n_walks = n_rows * self._n_walks
         if n_walks > _WALKS_PER_CALL and n_rows > BLOCK * n_threads:
             self._add_array(queue, n_threads, margin, array[: n_rows // 2], offset)
@@ -130,18 +122,18 @@ class Predictor:
         rows = as_matrix(array), n_rows, margin, offset
         is_prepared = bool(self._programs)
         is_many = n_rows >= _MIN_BLOCK_ROWS and (n_walks >= _MIN_BLOCK_WALKS or is_prepared)
-        if not is_many or self._has_no_tests:
+        if not is_many or self._has_no_splits:
             trees = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
             walk_rows(queue, -(-n_rows // TASK_ROWS), *trees, *rows)
         elif compiled := self._program(array.dtype):
             _run_program(queue, n_threads, compiled, *rows)
         else:
-            run = task_rows(array)
-            walk_in_step(queue, -(-n_rows // run), self._steps, run, *rows)
+            rows_per_task = task_rows(array)
+            walk_in_step(queue, -(-n_rows // rows_per_task), self._steps, rows_per_task, *rows)
 
     def _program(
         self, dtype: np.dtype, is_sparse: bool = False
     ) -> tuple[Program, Slopes | None] | None:
         if (key := (dtype, is_sparse)) not in self._programs:
-            self._programs[key] = compile_program(self._ensemble, *key)
+            self._programs[key] = compile_program(self._trees, *key)
         return self._programs[key]

@@ -1,10 +1,8 @@
-"""Predicted distributions, and how much of their spread is the model's own doubt.
+"""Distributional boosting: predicted distributions, their uncertainty, and how they are fitted.
 
-Fitting a distribution without becoming overconfident.
-
-Trees learn the spread from training residuals, which shrink faster than those of new rows. Plain
-early stopping would end the fit as soon as that shows, long before the centre is learned. So the
-automatic fit scores held-out rows after a constant correction of the spread, which the model keeps.
+Trees learn the scale from training residuals, which shrink faster than those of new rows. Plain
+early stopping would end the fit as soon as that shows, long before the mean is learned. So the
+automatic fit scores validation rows after a constant correction of the scale, and keeps that.
 """
 
 from collections.abc import Sequence
@@ -17,7 +15,6 @@ import numpy as np
 from slopewood._runtime.arrays import Floats
 from slopewood.boosting.constraints import with_target_encoding
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.holdout import validation_fraction
 from slopewood.boosting.refit import (
     FoldFitter,
     choose_folds,
@@ -27,11 +24,23 @@ from slopewood.boosting.refit import (
 )
 from slopewood.boosting.trainer import FitContext, FitResult, RunSpec
 from slopewood.config.declaration import COUNT
-from slopewood.config.parameters import Params
-from slopewood.config.resolve import settled, stops_early
+from slopewood.config.resolve import Config
+from slopewood.data.table import Table
 from slopewood.errors import DataError, ParameterError
 from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.model.ensemble import Ensemble
+from slopewood.predict.predictor import Predictor
+
+_MAX_ROUNDS = 2000
+_PATIENCE = 30
+_ROUNDS_WITHOUT_HOLDOUT = 10
+_PRIOR_ROWS = 100  # a correction that does not widen is halved if it rests on this many rows
+# These, and symmetric trees, were chosen by the held-out likelihood on seven real tables.
+_TREE_SETTINGS = {"reg_lambda": 8.0, "subsample": 0.5}
+_AUTOMATIC_SETTINGS = {"linear_leaves": True, "max_bins": 100, "target_statistics": True}
+_PLAIN_DEPTH = 4
+_PLAIN_RATE = 0.1
+_PLAIN_TOTAL_RATE = 7.0  # rounds times their rate; much more makes a small table's scale collapse
 
 
 class Distribution:
@@ -69,7 +78,7 @@ class Distribution:
         return self._law.var()
 
     def quantile(self, level: Any) -> Floats:
-        """The least value that the target stays at or below with a chance of `level`."""
+        """The smallest value that the target stays at or below with a probability of `level`."""
         levels = np.asarray(level)
         if levels.ndim > 1 or levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
             raise ParameterError(
@@ -78,7 +87,7 @@ class Distribution:
         return self._law.ppf(levels[..., None]).T
 
     def _values(self, y: Any) -> Floats:
-        """With the rows last, where they meet the parameters."""
+        """`y` with its rows on the last axis, so that it broadcasts against the parameters."""
         try:
             values = np.asarray(y, np.float64)
         except (TypeError, ValueError) as error:
@@ -91,11 +100,11 @@ class Distribution:
         return values.T
 
     def cdf(self, y: Any) -> Floats:
-        """The chance that the target is at most `y`."""
+        """The cumulative distribution function: the probability that the target is at most `y`."""
         return self._law.cdf(self._values(y)).T
 
     def log_density(self, y: Any) -> Floats:
-        """The logarithm of the density at `y` or, for counts, of its chance."""
+        """The logarithm of the density at `y` or, for counts, of its probability."""
         law = self._law
         return (law.logpmf if self._family.is_discrete else law.logpdf)(self._values(y)).T
 
@@ -112,10 +121,11 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Uncertainty:
-    """A virtual ensemble's verdict on each row (Malinin, Prokhorenkova and Ustimenko, 2021).
+    """Each row's uncertainty, by a virtual ensemble (Malinin, Prokhorenkova and Ustimenko, 2021).
 
-    `model` is the variance of the members' means, which more data would reduce. `data` is the
-    mean of their variances: the noise. `members` holds their distributions, the latest first.
+    Its `members` are the distributions that several stages of one model predict, the latest first.
+    Model (epistemic) uncertainty is the variance of their means, which more data would reduce. Data
+    (aleatoric) uncertainty is the mean of their variances: the noise.
     """
 
     members: tuple[Distribution, ...]
@@ -136,63 +146,71 @@ class Uncertainty:
         return self.model + self.data
 
 
-_MAX_ROUNDS = 2000
-_PATIENCE = 30
-_ROUNDS_WITHOUT_HOLDOUT = 10
-_DOUBT_ROWS = 100
-# Chosen by the held-out likelihood on seven real tables.
-_TREES = {"growth": "symmetric", "reg_lambda": 8.0, "subsample": 0.5}
-_RECIPE_TREES = {"linear_leaves": True, "max_bins": 100, "target_statistics": True}
-_PLAIN_DEPTH = 4
-_PLAIN_RATE = 0.1
-_PLAIN_DISTANCE = 7.0  # rounds times their rate; much further, small tables' spreads collapse
+def virtual_ensemble(
+    family: Likelihood,
+    ensemble: Ensemble,
+    margin: Floats,
+    table: Table,
+    n_members: int,
+    n_jobs: int | None,
+) -> Uncertainty:
+    """Predict with evenly spaced stages from the second half of a fit, from starting margins."""
+    members: list[Distribution] = []
+    first = 0
+    for n_later in reversed(range(n_members)):
+        stop = ensemble.n_rounds - n_later * (ensemble.n_rounds // (2 * n_members))
+        Predictor(ensemble.sliced(first, stop)).add_to(margin, table, n_jobs)
+        members.insert(0, Distribution(family, margin.copy()))
+        first = stop
+    return Uncertainty(tuple(members))
 
 
-def _settings(params: Params, **choices: object) -> Params:
-    if params.booster == "linear":
-        return settled(params)
-    if params.max_depth is not None and params.max_leaves == "auto":
-        return settled(params, **_TREES | choices)
-    return settled(params, **_TREES | choices | {"growth": "depthwise"})
+def _with_tree_defaults(config: Config, **settings: object) -> Config:
+    if config.booster == "linear":
+        return config
+    can_be_symmetric = config.max_depth is not None and "max_leaves" not in config.fixed
+    growth = "symmetric" if can_be_symmetric else "depthwise"
+    return config.with_defaults(growth=growth, **_TREE_SETTINGS, **settings)
 
 
-def _plain_settings(params: Params) -> Params:
-    """Nothing corrects a plain fit's spread, so whatever the user leaves open is cautious."""
-    choices: dict[str, object] = {}
-    if params.growth != "leafwise" and params.max_leaves == "auto":
-        choices["max_depth"] = _PLAIN_DEPTH
-    if not stops_early(params):
-        choices["learning_rate"] = min(_PLAIN_RATE, _PLAIN_DISTANCE / int(params.n_estimators))
-    return _settings(params, **choices)
+def _plain_config(config: Config) -> Config:
+    """Nothing corrects a plain fit's scale, so the settings that the user leaves are cautious."""
+    settings: dict[str, object] = {}
+    if config.growth != "leafwise" and "max_leaves" not in config.fixed:
+        settings["max_depth"] = _PLAIN_DEPTH
+    if not config.stops_early:
+        settings["learning_rate"] = min(_PLAIN_RATE, _PLAIN_TOTAL_RATE / int(config.n_estimators))
+    return _with_tree_defaults(config, **settings)
 
 
 def _correction(
     context: FitContext, fitter: FoldFitter, sets: Sequence[Dataset], trial: Ensemble
 ) -> Floats:
+    """The shift of the baseline that best suits the validation rows."""
     loss, scored, rows = context.loss, sets[-1], scored_rows(sets, fitter.folds[0])
     assert isinstance(loss, Likelihood)
     margin = trial.starting_margins(len(scored.labels), None, scored.offset).take(rows, axis=1)
     margin += fitter.output(context, 0, trial)
     shift = Rescaler(loss, scored.labels.take(rows), tolerance=1e-4)(margin)
-    # Overfitting calls for a wider spread. Any other change is luck, unless many rows agree.
+    # Overfitting calls for a wider scale. Any other change may be noise, so it is shrunk.
     is_widening = (np.arange(len(shift)) == 1) & (shift * loss.widening > 0)
-    return np.where(is_widening, shift, shift * len(rows) / (len(rows) + _DOUBT_ROWS))
+    return np.where(is_widening, shift, shift * len(rows) / (len(rows) + _PRIOR_ROWS))
 
 
-def _fit_corrected(context: FitContext, sets: Sequence[Dataset], params: Params) -> FitResult:
+def _fit_corrected(context: FitContext, sets: Sequence[Dataset], config: Config) -> FitResult:
     """Find the rounds and the correction on the last set or a holdout, and fit to all rows."""
     train, loss = sets[0], context.loss
-    is_corrected = train.start_margin is None  # which would replace the corrected baseline
-    params = _settings(params, **_RECIPE_TREES)
+    is_corrected = train.start_margin is None  # a start margin would replace the baseline
+    config = _with_tree_defaults(config, **_AUTOMATIC_SETTINGS)
     if is_corrected:
-        params = settled(params, metric="rescaled-nloglik")
-    schema = with_target_encoding(train.table.schema, params, loss.n_encodings)
-    folds = choose_folds(sets, 1, validation_fraction(params), context.seed)
-    fitter = FoldFitter(sets, params, schema, folds)
+        config = config.with_defaults(metric="rescaled-nloglik")
+    schema = with_target_encoding(train.table.schema, config, loss.n_encodings)
+    folds = choose_folds(sets, 1, config.holdout_fraction(), context.seed)
+    fitter = FoldFitter(sets, config, schema, folds)
     if not folds:
-        return fitter.fit(context, None, params, RunSpec(_ROUNDS_WITHOUT_HOLDOUT))
-    run = RunSpec(_MAX_ROUNDS, patience=params.early_stopping_rounds or _PATIENCE)
-    fitted, trial = stop_and_refit(context, fitter, params, run)
+        return fitter.fit(context, None, config, RunSpec(_ROUNDS_WITHOUT_HOLDOUT))
+    run = RunSpec(_MAX_ROUNDS, patience=config.early_stopping_rounds or _PATIENCE)
+    fitted, trial = stop_and_refit(context, fitter, config, run)
     if not is_corrected:
         return fitted
     baseline = fitted.ensemble.baseline + _correction(context, fitter, sets, trial)
@@ -200,9 +218,9 @@ def _fit_corrected(context: FitContext, sets: Sequence[Dataset], params: Params)
 
 
 def fit_distribution(
-    context: FitContext, sets: Sequence[Dataset], params: Params, earlier: Ensemble | None
+    context: FitContext, sets: Sequence[Dataset], config: Config, earlier: Ensemble | None
 ) -> FitResult:
-    """The automatic fit, or a plain one."""
-    if params.n_estimators == "auto" and earlier is None:
-        return _fit_corrected(context, sets, params)
-    return fit_single(context, sets, _plain_settings(params), earlier)
+    """Fit with a corrected scale if the rounds are automatic, and otherwise plainly."""
+    if config.is_automatic and earlier is None:
+        return _fit_corrected(context, sets, config)
+    return fit_single(context, sets, _plain_config(config), earlier)

@@ -1,19 +1,99 @@
-"""Whether probabilities, means and intervals hold on rows with known targets."""
+"""Plots of a model against known targets: learning curves, calibration and coverage."""
 
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 from sklearn.base import is_regressor
 
 from slopewood._runtime.arrays import Array, Floats
+from slopewood.data.arguments import FitArgs
 from slopewood.data.targets import read_targets
 from slopewood.errors import DataError, ParameterError
+from slopewood.estimators.base import config_of
+from slopewood.metrics.registry import bind_metrics
 from slopewood.plot import canvas
 from slopewood.plot.canvas import BLUE, GREY, INK, ORANGE
+from slopewood.training.reading import read_dataset
+from slopewood.training.tasks import task_of
 
-_Z = 1.96
+_Z = 1.96  # for 95% limits
 _MAX_INTERVALS = 250
+
+
+def _recorded(model: Any, metric: Any) -> tuple[str, dict[str, list[float]]]:
+    sets = model.evals_result_
+    if not sets:
+        raise ParameterError(
+            "this model has no record of scores. Fit it with eval_set or early_stopping_rounds, "
+            "or pass X and y to score each round now."
+        )
+    name = [*sets[-1]][-1] if metric is None else metric
+    if not isinstance(name, str) or name not in sets[-1]:
+        raise ParameterError(f"metric must be one of those recorded, {[*sets[-1]]}; got {name!r}.")
+    labels = ["validation rows"] if len(sets) == 1 else [f"eval_set {i}" for i in range(len(sets))]
+    return name, {label: scores[name] for label, scores in zip(labels, sets, strict=True)}
+
+
+def _scored(
+    model: Any, X: Any, y: Any, metric: Any, start_margin: Any, group: Any
+) -> tuple[str, list[float]]:
+    fitted = model.model_
+    loss, dataset = read_dataset(config_of(model), fitted, FitArgs(X, y, None, start_margin, group))
+    name, _, score = bind_metrics(model.metric if metric is None else metric, loss, dataset.labels)[
+        -1
+    ]
+    # A custom loss's metric measures the change since its first call.
+    score(dataset.starting_margins(fitted.ensemble))
+    stages = fitted.staged_margins(X, start_margin, model.device, model.n_jobs)
+    # Rows without exposure have no weight, but their infinite margins would spoil a sum.
+    return name, [score(np.nan_to_num(margin, neginf=0.0)) for margin in stages]
+
+
+def learning_curve(
+    model: Any,
+    X: Any = None,
+    y: Any = None,
+    *,
+    metric: Any = None,
+    start_margin: Any = None,
+    group: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The score after each round: as `fit` recorded it, or else on the rows given.
+
+    Parameters
+    ----------
+    model : fitted estimator
+    X, y : optional
+        Rows to score, with `start_margin` and `group` if the model needs them.
+    metric : optional
+        By default, the model's last.
+    """
+    n_rounds = canvas.fitted(model).ensemble.n_rounds
+    if (X is None) != (y is None):
+        raise ParameterError("give both X and y, or neither.")
+    if X is None:
+        name, curves = _recorded(model, metric)
+    else:
+        name, scores = _scored(model, X, y, metric, start_margin, group)
+        curves = {"the rows given": scores}
+    ax = canvas.new_axes(ax)
+    for index, (which, scores) in enumerate(curves.items()):
+        colour = canvas.COLOURS[index % len(canvas.COLOURS)]
+        marker = "." if len(scores) < 30 else ""
+        ax.plot(np.arange(len(scores)) + 1, scores, marker=marker, color=colour, label=which)
+    # A blend records the trial of its highest-weighted model, whose rounds are not the blend's.
+    is_trial = X is None and "members" in getattr(model, "recipe_", {})
+    if n_rounds < len(scores) and not is_trial:
+        ax.axvline(n_rounds, color=canvas.GREY, linestyle="--", label=f"{n_rounds:,} rounds kept")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    ax.grid(axis="y", color=canvas.SHADE)
+    ax.set(xlabel="round", ylabel=canvas.label(name))
+    ax.legend(frameon=False)
+    canvas.set_title(ax, "Learning curve" + " of the main member's trial" * is_trial)
+    return ax
 
 
 def _pick(values: Floats, output: Any) -> tuple[int, str]:
@@ -23,40 +103,44 @@ def _pick(values: Floats, output: Any) -> tuple[int, str]:
     return chosen, f", output {chosen}" * (len(names) > 1)
 
 
-def _chances(
+def _probabilities(
     model: Any, X: Any, y: Any, output: Any, start_margin: Any
 ) -> tuple[Floats, Array, str]:
     """Probabilities, whether each came true, and what they are of."""
-    chances = model.predict_proba(X, start_margin)
+    probabilities = model.predict_proba(X, start_margin)
     classes = model.model_.classes
-    labels = model._read_target(y, len(chances), classes)
+    labels = task_of(config_of(model)).read_target(y, len(probabilities), classes)
     if len(labels) > 1:
-        chosen = _pick(chances, output)[0]
-        return chances[:, chosen], labels[chosen], f"label {chosen}"
+        chosen = _pick(probabilities, output)[0]
+        return probabilities[:, chosen], labels[chosen], f"label {chosen}"
     if output is None and len(classes) > 2:
-        return chances.max(axis=1), chances.argmax(axis=1) == labels[0], "the likeliest class"
+        return (
+            probabilities.max(axis=1),
+            probabilities.argmax(axis=1) == labels[0],
+            "the likeliest class",
+        )
     chosen = 1 if output is None else canvas.find_output([*map(str, classes)], output)
     name = canvas.literal(canvas.shortened(str(classes[chosen]), 24))
-    return chances[:, chosen], labels[0] == chosen, name
+    return probabilities[:, chosen], labels[0] == chosen, name
 
 
 def _groups(predicted: Floats, n_groups: int) -> list[Array]:
     """Rows in groups of about equal size. Equal predictions stay together."""
-    cuts = np.quantile(predicted, np.arange(1, n_groups) / n_groups)
-    groups = np.searchsorted(cuts, predicted)
-    return [np.flatnonzero(groups == own) for own in np.unique(groups)]
+    edges = np.quantile(predicted, np.arange(1, n_groups) / n_groups)
+    groups = np.searchsorted(edges, predicted)
+    return [np.flatnonzero(groups == group) for group in np.unique(groups)]
 
 
 def _wilson(shares: Floats, counts: Array) -> Floats:
-    """95% limits (2, groups) of each share."""
-    spread = _Z * np.sqrt(shares * (1 - shares) / counts + (_Z / counts / 2) ** 2)
-    return (shares + _Z**2 / counts / 2 + [-spread, spread]) / (1 + _Z**2 / counts)
+    """Wilson's 95% confidence limits (2, groups) of each share."""
+    half_width = _Z * np.sqrt(shares * (1 - shares) / counts + (_Z / counts / 2) ** 2)
+    return (shares + _Z**2 / counts / 2 + [-half_width, half_width]) / (1 + _Z**2 / counts)
 
 
 def _by_group(predicted: Floats, observed: Array, bins: int, is_share: bool) -> tuple[Floats, ...]:
     groups = _groups(predicted, bins)
     counts = np.array([*map(len, groups)])
-    x, y = (np.array([own[rows].mean() for rows in groups]) for own in (predicted, observed))
+    x, y = (np.array([values[rows].mean() for rows in groups]) for values in (predicted, observed))
     if is_share:
         return x, y, _wilson(y, counts)
     errors = _Z * np.array([observed[rows].std() for rows in groups]) / np.sqrt(counts)
@@ -92,27 +176,27 @@ def calibration(
     start_margin: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """What was observed against what was predicted, with 95% limits. Use rows unseen in training.
+    """A reliability diagram: what was observed against what was predicted, with 95% limits.
 
-    A classifier's probabilities and a regressor's means are grouped by size. For quantiles, it is
-    the share of targets below each level.
+    Use rows that the model was not fitted to. A classifier's probabilities and a regressor's means
+    are binned by size. For quantiles, the plot shows the share of targets below each level.
 
     Parameters
     ----------
     model : fitted classifier or regressor
     X, y : rows and their targets
     output : class or position, optional
-        By default: the second of two classes, each row's likeliest of more, or the first target.
+        By default: the second of two classes, each row's predicted class, or the first target.
     bins : int
-        Groups of rows.
+        The number of bins, which hold about equally many rows.
     """
-    canvas.fitted(model)
+    fitted = canvas.fitted(model)
     canvas.check_count("bins", bins)
-    if not model._table(X).n_rows:
+    if not fitted.read(X, model.device).n_rows:
         raise DataError("X has no rows.")
     if hasattr(model, "predict_proba"):
-        chances, came_true, name = _chances(model, X, y, output, start_margin)
-        points = _by_group(chances, came_true, bins, True)
+        probabilities, came_true, name = _probabilities(model, X, y, output, start_margin)
+        points = _by_group(probabilities, came_true, bins, True)
         x_name = f"predicted probability of {name}"
         y_name = "observed share"
     elif is_regressor(model):

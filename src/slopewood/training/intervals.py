@@ -1,0 +1,177 @@
+"""Calibrating prediction intervals and sets: by cross-validation during a fit, or on other rows.
+
+The model itself learns from every row. Its residuals come from *fold models*, which have the same
+settings and are each fitted without one fold.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slopewood.automl.new_categories import has_attributes, important_columns, with_new_category
+from slopewood.automl.outliers import clip_outliers
+from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.holdout import MAX_TIMED_FOLDS, Fold, Splitter
+from slopewood.config.resolve import Config, require_cpu
+from slopewood.data.arguments import FitArgs
+from slopewood.data.readers import lazy_kind
+from slopewood.data.table import Table
+from slopewood.errors import DataError, ParameterError
+from slopewood.fitted import FittedModel
+from slopewood.losses.base import Labels, Loss
+from slopewood.model.model import Link
+from slopewood.training.fit import Outcome, fit_model
+from slopewood.training.reading import read_dataset, read_training_set, with_splitter
+from slopewood.uncertainty.calibration import OutOfFold, learn_calibration, rescore
+from slopewood.uncertainty.conformal import scored_outputs
+
+_MIN_ROWS = 10
+_WANTED_ROWS = 2000  # the coverage of a 90% interval is then known to 0.7%
+_MAX_FOLDS, _FOLD_FRACTION, _MAX_FOLD_ROWS = 4, 0.2, 20_000
+_N_GROUPED_FOLDS, _GROUPED_FRACTION = 3, 1 / 3
+_MAX_SEEN_ROWS = 80_000
+
+FoldModels = Sequence[tuple[FittedModel, Fold]]  # each model has not seen its fold
+
+
+def fit_with_intervals(
+    config: Config, sets: Sequence[FitArgs], earlier: FittedModel | None
+) -> Outcome:
+    """Like `fit_model`, but the model is also calibrated."""
+    X = sets[0].X
+    if kind := lazy_kind(X):
+        raise ParameterError(
+            f"intervals needs a table in memory, not {kind}. Fit without it, and then call "
+            "calibrate with some other rows."
+        )
+    if earlier is not None:
+        raise ParameterError(
+            "intervals needs warm_start=False, as the fitted trees have seen the training "
+            "rows. Go on with intervals=False, and then call calibrate with other rows."
+        )
+    # Coverage counts rows by the user's weights alone, and not by `class_weight`.
+    _, loss, train = read_training_set(config, sets[0], is_weighed=False)
+    _check_target(config, loss, train.labels)
+    seed = config.draw_seed()
+    folds = _calibration_folds(train.splitter, seed)
+    if config.time_limit is not None:
+        config = config.with_settings(time_limit=config.time_limit / (1 + len(folds)))
+    model, scores, recipe = fit_model(config, sets)
+    dataset = replace(clip_outliers(train, loss)[0], table=model.read(X))
+    models = _fit_fold_models(config, sets, model, train.labels, folds)
+    by_column = dict.fromkeys(important_columns(model.schema, model.ensemble), models)
+    for column in by_column:
+        # The fold models would recognise such a column's categories by the other column, so whole
+        # categories must be held out to make them new.
+        if has_attributes(dataset, column):
+            splitter = train.splitter.by_groups(dataset.table.distinct(column), "")
+            grouped = splitter.folds(_N_GROUPED_FOLDS, _GROUPED_FRACTION, seed)
+            by_column[column] = _fit_fold_models(config, sets, model, train.labels, grouped)
+            break
+    model = _calibrated(config, model, loss, dataset, X, models, by_column)
+    held_out = {"held_out": train.splitter.reason, "n_trees": model.ensemble.n_trees}
+    return Outcome(model, scores, held_out | recipe)
+
+
+def calibrate(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
+    """A fitted model, calibrated on rows that it has never seen."""
+    require_cpu(config.device, "calibrate")
+    loss, dataset = read_dataset(config, model, given)
+    _check_target(config, loss, dataset.labels)
+    dataset = with_splitter(config, dataset, loss)
+    models = [(model, Fold(dataset.splitter.rows))]
+    by_column = dict.fromkeys(important_columns(model.schema, model.ensemble), models)
+    return _calibrated(config, model, loss, dataset, given.X, models, by_column)
+
+
+def _check_target(config: Config, loss: Loss, labels: Labels) -> None:
+    """Refuse a kind of model that cannot be calibrated."""
+    if config.task == "classification" and len(labels.y) > 1:
+        raise ParameterError("intervals needs one class for each row, not several labels.")
+    is_joint = loss.link is Link.SOFTMAX or loss.n_outputs != len(labels.y) * loss.n_levels
+    if config.task == "regression" and is_joint:
+        raise ParameterError(
+            f"intervals needs a prediction for each target alone; loss={loss.name!r} has none."
+        )
+
+
+def _calibration_folds(splitter: Splitter, seed: int) -> list[Fold]:
+    n_rows = len(splitter.rows)
+    fraction = min(_FOLD_FRACTION, _MAX_FOLD_ROWS / n_rows)
+    n_folds = min(math.ceil(_WANTED_ROWS / (fraction * n_rows)), _MAX_FOLDS)
+    # A forecast's errors go together, so one origin tells little however many rows follow it.
+    folds = splitter.folds(n_folds if splitter.times is None else MAX_TIMED_FOLDS, fraction, seed)
+    n_held = sum(len(fold.test) for fold in folds)
+    if n_held < _MIN_ROWS:
+        raise DataError(
+            f"intervals needs {_MIN_ROWS} rows to calibrate on, but only {n_held} of the "
+            f"{n_rows} can be held out."
+        )
+    return folds
+
+
+def _fit_fold_models(
+    config: Config,
+    sets: Sequence[FitArgs],
+    model: FittedModel,
+    labels: Labels,
+    folds: Sequence[Fold],
+) -> FoldModels:
+    """Models that are fitted as `model` was, each without one fold."""
+    # A plain fit is repeated with the rounds that it kept. That cannot be done for an additive
+    # model, whose rounds are its terms, or for a distribution, whose rate follows its rounds.
+    if not (config.is_automatic or config.booster == "additive" or config.task == "distribution"):
+        n_rounds, sets = max(model.ensemble.n_rounds, 1), sets[:1]
+        config = config.with_settings(
+            n_estimators=n_rounds, early_stopping_rounds=None, callbacks=None
+        )
+    models = []
+    for fold in folds:
+        given = sets[0]._replace(sample_weight=labels.without(fold.excluded).weight)
+        try:
+            models.append((fit_model(config, [given, *sets[1:]]).model, fold))
+        except DataError as error:
+            raise DataError(f"without the rows that intervals holds out, {error}") from None
+    return models
+
+
+def _calibrated(
+    config: Config,
+    model: FittedModel,
+    loss: Loss,
+    dataset: Dataset,
+    X: Any,
+    models: FoldModels,
+    by_column: Mapping[int, FoldModels],
+) -> FittedModel:
+    """The model with a calibration, which has further scores for some columns' new categories."""
+
+    def predict_folds(models: FoldModels, new_column: int | None) -> OutOfFold:
+        """Predict each fold by its model, perhaps as if one column's categories were all new."""
+
+        def disguised(table: Table) -> Table:
+            return table if new_column is None else with_new_category(table, new_column)
+
+        outputs = []
+        for fold_model, fold in models:
+            margin = dataset.starting_margins(fold_model.ensemble)
+            fold_model.predictor.add_to(margin, disguised(fold_model.read(X)), config.n_jobs)
+            held_out = margin.take(fold.test, axis=1)
+            outputs.append(scored_outputs(fold_model, held_out, model.classes))
+        rows = np.concatenate([fold.test for _, fold in models])
+        # Every model has seen the rows that are in no fold, so the last one serves for those.
+        seen = np.setdiff1d(dataset.splitter.rows, rows, assume_unique=True)
+        seen = seen[:: len(seen) // _MAX_SEEN_ROWS + 1]
+        seen_outputs = scored_outputs(fold_model, margin.take(seen, axis=1), model.classes)
+        scored = replace(dataset, table=disguised(dataset.table))
+        return OutOfFold(scored, rows, np.hstack(outputs), seen, seen_outputs)
+
+    calibration = learn_calibration(model, loss, predict_folds(models, None), config)
+    new_categories = {
+        column: rescore(model, calibration, predict_folds(its_models, column), config.n_jobs)
+        for column, its_models in by_column.items()
+    }
+    return replace(model, calibration=replace(calibration, new_categories=new_categories))
