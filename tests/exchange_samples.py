@@ -9,6 +9,7 @@ from samples import smooth, with_gaps
 
 import slopewood as sw
 from slopewood.data.table import Table, open_source
+from slopewood.estimators.base import with_model
 from slopewood.model.schema import ColumnKind, DerivedFeature, Operation
 
 NAME = 'it\'s "a" -- /* b */ %s {0} $1 ??/\n\\'
@@ -68,7 +69,7 @@ def with_derived(frame, y, derived, **settings):
     ensemble = model.fit(values, y).model_.ensemble
     ensemble.nodes["column"] += schema.n_columns
     ensemble.terms["column"] += schema.n_columns
-    return model._with(replace(model.model_, schema=schema))
+    return with_model(model, replace(model.model_, schema=schema))
 
 
 def lookup(operation, sources):

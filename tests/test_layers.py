@@ -11,7 +11,8 @@ PACKAGE = Path(slopewood.__file__).parent
 LAYERS = """
     errors _runtime config model data losses metrics predict tree
     backends formats explain
-    boosting ebm automl uncertainty distributed estimators model_selection plot
+    boosting ebm automl uncertainty distributed fitted training
+    estimators model_selection plot
     __init__ tables playground cli __main__
 """.split()  # noqa: SIM905
 APART = {"backends", "formats", "explain"}

@@ -275,7 +275,7 @@ def test_a_derived_feature_of_one_column_is_known_when_that_column_is():
     found = model.explain(rows, interactions=True)
     inputs = range(schema.n_inputs)
     is_known = {schema.name(j): coalitions(7)[:, schema.sources(j)[0]] for j in inputs}
-    for i, encoded in enumerate(model._table(rows).cells(np.array(inputs))):
+    for i, encoded in enumerate(model.model_.read(rows).cells(np.array(inputs))):
         cells = dict(zip(is_known, encoded, strict=True)) | rows.iloc[i, 2:5].to_dict()
         cells["when"] += schema.column(5).origin
         worth = sum(expected_output(root, cells, is_known) for root in trees_of(model))

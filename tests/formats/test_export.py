@@ -12,6 +12,7 @@ from exchange_samples import FRAME, MODELS, NEW, TIMES, Y, beside_thresholds, fi
 from samples import smooth, with_gaps
 
 import slopewood as sw
+from slopewood.estimators.base import with_model
 from slopewood.formats import export
 from slopewood.model.schema import DerivedFeature, Operation
 
@@ -211,8 +212,8 @@ def without_categories(ids, others):
     model = sw.BoostRegressor(n_estimators=3).fit(frame, Y)
     schema, index = model.model_.schema, len(others)
     encoded = schema.encoded | {index: replace(schema.column(index), categories=())}
-    model = model._with(
-        replace(model.model_, schema=replace(schema, encoded=encoded, profile=None))
+    model = with_model(
+        model, replace(model.model_, schema=replace(schema, encoded=encoded, profile=None))
     )
     return frame[:60].assign(id=pd.Categorical([*ids, None] * 20)), model
 

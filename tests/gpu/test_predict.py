@@ -10,6 +10,7 @@ from gpu.twins import SMALL
 from samples import mixed, smooth, with_gaps
 
 import slopewood as sw
+from slopewood.estimators.base import with_model
 from slopewood.model.schema import DerivedFeature, Operation
 
 
@@ -80,7 +81,7 @@ def test_a_model_with_derived_features_is_explained(classifier, pairs):
     terms = ensemble.terms.copy()
     terms["column"][terms["column"] == size] = schema.n_columns
     schema, ensemble = replace(schema, derived=(derived,)), replace(ensemble, terms=terms)
-    model = model._with(replace(model.model_, schema=schema, ensemble=ensemble))
+    model = with_model(model, replace(model.model_, schema=schema, ensemble=ensemble))
     found, expected = (each.explain(X, X[:2]).values for each in (on_gpu(model), model))
     np.testing.assert_allclose(found, expected, atol=1e-11)
 

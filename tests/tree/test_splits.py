@@ -12,7 +12,7 @@ import slopewood as sw
 from slopewood.automl import candidates
 from slopewood.backends.cpu import binning
 from slopewood.boosting.tree_params import policy_of
-from slopewood.config.resolve import settled
+from slopewood.config.resolve import Config
 from slopewood.losses.regression import Squared
 
 ONE_TREE = {"n_estimators": 1, "learning_rate": 1.0}
@@ -188,9 +188,9 @@ def test_exact_splits_take_more_values_than_two_bytes_can_number(settings):
 
 @pytest.mark.parametrize("growth", ["auto", "depthwise", "symmetric"])
 def test_no_member_of_the_default_ensemble_caps_max_leaves(growth):
-    model = sw.BoostRegressor(max_leaves=100, growth=growth)
+    config = Config.of(max_leaves=100, growth=growth)
     listed = candidates.for_table(Squared(), n_rows=1000, is_alone=False)
-    for member in candidates.suited(listed, model, has_pairs=True):
-        policy = policy_of(settled(model, **member.settings), n_rows=10_000)
+    for member in candidates.adapted(listed, config, has_pairs=True):
+        policy = policy_of(config.with_defaults(**member.settings), n_rows=10_000)
         assert policy.max_leaves == 100
         assert policy.max_depth >= 16

@@ -26,7 +26,7 @@ from slopewood.boosting.callbacks import EarlyStopping, score_or_worst
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.loop import History
 from slopewood.boosting.tree_params import rate_of
-from slopewood.config.parameters import Params
+from slopewood.config.resolve import Config
 from slopewood.errors import ModelFileError
 from slopewood.formats import files
 from slopewood.losses.base import Labels, Loss
@@ -37,7 +37,7 @@ from slopewood.model.model import Model, check_model, require
 from slopewood.model.schema import Schema
 from slopewood.tree.interfaces import Rows
 
-_WITHOUT_EFFECT = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every")
+_WITHOUT_EFFECT = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every", "fixed")
 
 
 def _describe(value: Any) -> str:
@@ -64,7 +64,7 @@ def _arrays(examples: Dataset) -> Iterable[Any]:
         yield from (table.sparse.data, table.sparse.indices, table.sparse.indptr)
 
 
-def digest(sets: Sequence[Dataset], params: Params, *others: Any) -> str:
+def digest(sets: Sequence[Dataset], params: Config, *others: Any) -> str:
     """A fingerprint of some data, settings, and other arrays or numbers."""
     names = (own.name for own in fields(params) if own.name not in _WITHOUT_EFFECT)
     found = hashlib.sha256(_describe([getattr(params, name) for name in names]).encode())
@@ -81,7 +81,7 @@ class FunctionProbe:
 
     def __init__(
         self,
-        params: Params,
+        params: Config,
         loss: Loss,
         labels: Labels,
         scored: Sequence[tuple[Array | slice, Labels]],

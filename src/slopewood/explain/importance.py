@@ -7,8 +7,7 @@ from slopewood.errors import ParameterError
 from slopewood.explain.background import N_ROWS, shuffled
 from slopewood.explain.explainer import Explainer
 from slopewood.explain.tree_shap_plan import Inputs
-from slopewood.model.model import Model
-from slopewood.model.schema import N_DECILES, Profile
+from slopewood.model.schema import N_DECILES, Profile, Schema
 
 KINDS = ("effect", "gain", "cover", "count")
 _SWAPPED_ROWS = 4
@@ -63,34 +62,33 @@ def _source_shares(explainer: Explainer) -> list[Floats]:
     return shares
 
 
-def _has_deciles(model: Model) -> bool:
-    return model.schema.profile is not None and len(model.schema.profile.deciles) > 0
+def _has_deciles(schema: Schema) -> bool:
+    return schema.profile is not None and len(schema.profile.deciles) > 0
 
 
-def default_kind(model: Model) -> str:
+def default_kind(explainer: Explainer) -> str:
     """Gain belongs to the trees' inputs, so it misleads when those are not the table's columns."""
-    inputs = Explainer.of(model).inputs
+    inputs = explainer.inputs
     has_derived = len(inputs.direct) < len(inputs.used)
-    return "effect" if has_derived and _has_deciles(model) else "gain"
+    return "effect" if has_derived and _has_deciles(explainer.schema) else "gain"
 
 
-def importance(model: Model, kind: str | None, n_jobs: int | None) -> Floats:
+def importance(explainer: Explainer, kind: str | None, n_jobs: int | None) -> Floats:
     """One of `KINDS` for each column."""
-    kind = default_kind(model) if kind is None else kind
+    kind = default_kind(explainer) if kind is None else kind
     if not isinstance(kind, str) or kind not in KINDS:
         raise ParameterError(f"kind must be 'effect', 'gain', 'cover' or 'count'; got {kind!r}.")
-    explainer = Explainer.of(model)
     inputs = explainer.inputs
-    totals = np.zeros(model.schema.n_columns)
+    totals = np.zeros(explainer.schema.n_columns)
     if kind == "effect":
-        if not _has_deciles(model):
+        if not _has_deciles(explainer.schema):
             raise ParameterError(
                 "kind='effect' needs the deciles of the training data, which an imported model or "
                 "a fit of a sparse table lacks; use explain(X).importance()."
             )
         totals[inputs.sources] = explainer.effects(n_jobs)
         return totals
-    by_input = _split_totals(inputs, model.schema.profile, kind)
+    by_input = _split_totals(inputs, explainer.schema.profile, kind)
     for total, places, shares in zip(
         by_input, inputs.places, _source_shares(explainer), strict=True
     ):

@@ -9,8 +9,7 @@ from slopewood.data.table import Table
 from slopewood.data.transforms import divisor
 from slopewood.explain.explainer import Explainer
 from slopewood.explain.tree_shap_plan import new_result
-from slopewood.model.model import Model
-from slopewood.model.schema import DerivedFeature, Operation
+from slopewood.model.schema import DerivedFeature, Operation, Schema
 from slopewood.predict.predictor import Predictor
 
 
@@ -42,13 +41,12 @@ def _chain(derived: DerivedFeature, cells: Floats, slopes: Floats) -> Iterator[F
     return (np.where(np.isfinite(own), own, 0.0) for own in added)
 
 
-def _derivatives(model: Model, table: Table, cells: Floats, n_jobs: int | None) -> Floats:
+def _derivatives(explainer: Explainer, table: Table, cells: Floats, n_jobs: int | None) -> Floats:
     """Derivatives (rows, outputs, sources), by the chain rule through derived columns."""
-    schema = model.schema
-    explainer = Explainer.of(model)
+    schema = explainer.schema
     inputs = explainer.inputs
     n_direct = len(explainer.inputs.direct)
-    result = new_result((table.n_rows, model.ensemble.n_outputs, len(inputs.sources)), "slopes")
+    result = new_result((table.n_rows, inputs.ensemble.n_outputs, len(inputs.sources)), "slopes")
     for rows, slopes in explainer.input_slopes(table, n_jobs):
         result[rows, :, inputs.direct] = slopes[:, :, :n_direct]
         for place in range(n_direct, len(inputs.used)):
@@ -66,28 +64,42 @@ def _derivatives(model: Model, table: Table, cells: Floats, n_jobs: int | None) 
 
 
 def tree_sums(
-    model: Model, columns: Mapping[int, Array], n_rows: int, n_jobs: int | None
+    predictor: Predictor,
+    schema: Schema,
+    columns: Mapping[int, Array],
+    n_rows: int,
+    n_jobs: int | None,
 ) -> Floats:
     """The margins (outputs, rows) without the baseline, from the encoded source columns."""
-    table = Table.of_columns(model.schema, columns, n_rows)
-    sums = np.zeros((model.ensemble.n_outputs, n_rows))
+    table = Table.of_columns(schema, columns, n_rows)
+    sums = np.zeros((predictor.ensemble.n_outputs, n_rows))
     offsets = table.offsets()
-    Predictor.of(model.ensemble).add_to(sums, table, n_jobs)
+    predictor.add_to(sums, table, n_jobs)
     return sums if offsets is None else sums + offsets
 
 
 def find_slopes(
-    model: Model, table: Table, widths: Mapping[int, float], n_jobs: int | None
+    explainer: Explainer,
+    predictor: Predictor,
+    table: Table,
+    widths: Mapping[int, float],
+    n_jobs: int | None,
 ) -> Floats:
     """Derivatives (rows, outputs, sources), or slopes across a window where one is given."""
-    sources = Explainer.of(model).inputs.sources
+    sources = explainer.inputs.sources
     cells = table.cells(sources)
     columns = dict(zip(sources.tolist(), cells.T, strict=True))
-    result = _derivatives(model, table, cells, n_jobs)
+    result = _derivatives(explainer, table, cells, n_jobs)
     for place, index in enumerate(sources.tolist()):
         if width := widths.get(index):
             low, high = (
-                tree_sums(model, columns | {index: columns[index] + shift}, table.n_rows, n_jobs)
+                tree_sums(
+                    predictor,
+                    table.schema,
+                    columns | {index: columns[index] + shift},
+                    table.n_rows,
+                    n_jobs,
+                )
                 for shift in (-width / 2, width / 2)
             )
             change = np.subtract(high, low, out=np.zeros_like(low), where=np.isfinite(low))
