@@ -1,4 +1,4 @@
-"""The default recipe, on the tables that tend to break one."""
+"""The default ensemble, on the tables that tend to break one."""
 
 import numpy as np
 import pandas as pd
@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss
 import slopewood as sw
 
 TABLE, Y = mixed(800)
-NEW, TRUTH = mixed(2000, seed=1)
+NEW, NEW_Y = mixed(2000, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +24,8 @@ def products(n_rows, seed):
 
 def test_it_beats_a_plain_fit(fitted):
     plain = sw.BoostRegressor(n_estimators=100).fit(TABLE, Y)
-    assert relative_error(fitted.predict(NEW), TRUTH) < 0.95 * relative_error(
-        plain.predict(NEW), TRUTH
+    assert relative_error(fitted.predict(NEW), NEW_Y) < 0.95 * relative_error(
+        plain.predict(NEW), NEW_Y
     )
 
 
@@ -41,8 +41,8 @@ def test_it_saves_reports_and_continues(fitted, tmp_path):
     assert saved_bytes(loaded, tmp_path) == before
     assert str(loaded.summary()) == str(fitted.summary())
     assert sum(member["weight"] for member in loaded.recipe_["members"]) == pytest.approx(1)
-    loaded.set_params(warm_start=True, n_estimators=loaded.n_estimators_ + 5).fit(NEW, TRUTH)
-    assert loaded.score(NEW, TRUTH) > fitted.score(NEW, TRUTH)
+    loaded.set_params(warm_start=True, n_estimators=loaded.n_estimators_ + 5).fit(NEW, NEW_Y)
+    assert loaded.score(NEW, NEW_Y) > fitted.score(NEW, NEW_Y)
 
 
 def test_a_summary_keeps_names_as_text():
@@ -55,7 +55,7 @@ def test_a_summary_keeps_names_as_text():
 
 def test_a_difference_of_two_columns_is_found():
     model = sw.BoostRegressor().fit(*products(600, 0))
-    assert any(set(own.sources) == {0, 1} for own in model.model_.schema.derived)
+    assert any(set(feature.sources) == {0, 1} for feature in model.model_.schema.derived)
     X, y = products(2000, 1)
     plain = sw.BoostRegressor(n_estimators=300, linear_leaves=True).fit(*products(600, 0))
     assert relative_error(model.predict(X), y) < relative_error(plain.predict(X), y) / 2
@@ -108,8 +108,8 @@ def test_an_id_column_does_no_harm(fitted):
         return table.assign(id=[f"row {first + i}" for i in range(len(table))])
 
     model = sw.BoostRegressor().fit(with_ids(TABLE, 0), Y)
-    error = relative_error(model.predict(with_ids(NEW, 1000)), TRUTH)
-    assert error < 1.05 * relative_error(fitted.predict(NEW), TRUTH)
+    error = relative_error(model.predict(with_ids(NEW, 1000)), NEW_Y)
+    assert error < 1.05 * relative_error(fitted.predict(NEW), NEW_Y)
 
 
 def test_rows_without_weight_teach_nothing():
@@ -122,23 +122,23 @@ def test_rows_without_weight_teach_nothing():
 def test_shuffled_targets_give_a_constant_despite_many_categories(seed):
     rng = np.random.default_rng(seed)
     table = TABLE.assign(many=rng.integers(300, size=len(Y)).astype(str))
-    y, chances = rng.permutation(Y), rng.permutation(Y > 1)
+    y, labels = rng.permutation(Y), rng.permutation(Y > 1)
     model = sw.BoostRegressor().fit(table, y)
     assert model.predict(table).std() < 0.1 * y.std()
-    model = sw.BoostClassifier().fit(table, chances)
-    flat = log_loss(chances, np.full(len(y), chances.mean()))
-    assert log_loss(chances, model.predict_proba(table)) > 0.97 * flat
+    model = sw.BoostClassifier().fit(table, labels)
+    flat = log_loss(labels, np.full(len(y), labels.mean()))
+    assert log_loss(labels, model.predict_proba(table)) > 0.97 * flat
 
 
 def test_an_eval_set_takes_the_place_of_the_holdout():
-    model = sw.BoostRegressor(effort="fast").fit(TABLE, Y, eval_set=(NEW, TRUTH))
+    model = sw.BoostRegressor(effort="fast").fit(TABLE, Y, eval_set=(NEW, NEW_Y))
     assert "eval_set" in model.recipe_["scored_on"]
-    assert model.recipe_["held-out_score"] == pytest.approx(model.evaluate(NEW, TRUTH))
+    assert model.recipe_["held-out_score"] == pytest.approx(model.evaluate(NEW, NEW_Y))
 
 
 def test_more_effort_tries_more():
     X, y = smooth(300, noise=0.5)
-    models = [sw.BoostRegressor(effort=own).fit(X, y) for own in ("fast", "standard", "best")]
+    models = [sw.BoostRegressor(effort=effort).fit(X, y) for effort in ("fast", "standard", "best")]
     counts = [len(model.recipe_["members"]) for model in models]
     assert 1 == counts[0] < counts[1] < counts[2]
 

@@ -89,9 +89,9 @@ def test_a_discrete_table_that_was_appended_to_itself_has_pairs():
     ids=["default", "early stopping", "additive"],
 )
 def test_repeated_rows_cost_little(estimator):
-    (X, y), (new, truth) = labelled(1000), labelled(10_000, seed=1)
+    (X, y), (new, new_y) = labelled(1000), labelled(10_000, seed=1)
     once, thrice = (
-        log_loss(truth, estimator.fit(np.tile(X, (n, 1)), np.tile(y, n)).predict_proba(new))
+        log_loss(new_y, estimator.fit(np.tile(X, (n, 1)), np.tile(y, n)).predict_proba(new))
         for n in (1, 3)
     )
     assert thrice < 1.05 * once
@@ -231,11 +231,11 @@ def test_intervals_hold_for_new_customers_whom_an_attribute_would_identify():
 
 
 def test_a_label_that_is_fixed_for_each_customer_is_uncertain_for_a_new_one():
-    (X, y), known, (new, truth) = customers(150, 14, lambda rng, n: np.resize([-30.0, 30.0], n))
+    (X, y), known, (new, new_y) = customers(150, 14, lambda rng, n: np.resize([-30.0, 30.0], n))
     model = sw.BoostClassifier(intervals=True).fit(X, y > 0)
     assert model.score(known[0], known[1] > 0) == 1
-    assert log_loss(truth > 0, model.predict_proba(new)) < 1.1 * np.log(2)
-    assert model.predict_set(new, 0.9)[np.arange(len(new)), 1 * (truth > 0)].mean() > 0.85
+    assert log_loss(new_y > 0, model.predict_proba(new)) < 1.1 * np.log(2)
+    assert model.predict_set(new, 0.9)[np.arange(len(new)), 1 * (new_y > 0)].mean() > 0.85
 
 
 @pytest.mark.parametrize("n_estimators", ["auto", 200])

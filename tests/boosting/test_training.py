@@ -13,12 +13,12 @@ NEW, NEW_Y = smooth(seed=1, noise=1)
 def test_a_softmax_leaf_takes_the_scaled_newton_step():
     y = np.digitize(Y, [0, 2])
     model = sw.BoostClassifier(n_estimators=1, max_depth=1, learning_rate=1).fit(X, y)
-    chances = np.bincount(y) / len(y)
-    np.testing.assert_allclose(softmax(model.model_.ensemble.baseline), chances)
+    priors = np.bincount(y) / len(y)
+    np.testing.assert_allclose(softmax(model.model_.ensemble.baseline), priors)
     for k, root in enumerate(trees_of(model)):
         left = X[:, int(root.column[1:])] < root.threshold
-        hess = 3 / 2 * chances[k] * (1 - chances[k]) * left.sum()
-        assert root.left.value == pytest.approx(-(chances[k] - (y[left] == k)).sum() / (hess + 1))
+        hess = 3 / 2 * priors[k] * (1 - priors[k]) * left.sum()
+        assert root.left.value == pytest.approx(-(priors[k] - (y[left] == k)).sum() / (hess + 1))
 
 
 @pytest.mark.parametrize("linear_leaves", [False, True])
@@ -30,7 +30,7 @@ def test_eval_sets_are_scored_after_every_round(linear_leaves):
         [log_loss(Y > 1, stage) for stage in model.staged_predict_proba(X)],
         [log_loss(NEW_Y > 1, s, sample_weight=weight) for s in model.staged_predict_proba(NEW)],
     ]
-    np.testing.assert_allclose([own["logloss"] for own in model.evals_result_], expected)
+    np.testing.assert_allclose([history["logloss"] for history in model.evals_result_], expected)
 
 
 def test_an_eval_set_does_not_change_the_trees():
@@ -107,14 +107,14 @@ def test_adding_one_tree_at_a_time_equals_one_fit(linear_leaves):
 
 def test_a_users_loss_can_restate_a_built_in_one():
     def logistic(y, margin):
-        chance = 1 / (1 + np.exp(-margin))
-        return chance - y, chance * (1 - chance)
+        probability = 1 / (1 + np.exp(-margin))
+        return probability - y, probability * (1 - probability)
 
-    own, built_in = (
+    custom, built_in = (
         sw.BoostClassifier(n_estimators=5, loss=loss).fit(X, Y > 1, start_margin=0)
         for loss in (logistic, "log")
     )
-    np.testing.assert_allclose(own.predict_proba(NEW, 0), built_in.predict_proba(NEW, 0))
+    np.testing.assert_allclose(custom.predict_proba(NEW, 0), built_in.predict_proba(NEW, 0))
 
 
 @pytest.mark.parametrize(

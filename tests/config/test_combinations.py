@@ -109,8 +109,8 @@ MEANINGLESS = {
 
 
 def fit(task, settings):
-    kind, own, y = TASKS[task]
-    model = kind(**own, **settings)
+    kind, task_settings, y = TASKS[task]
+    model = kind(**task_settings, **settings)
     is_grouped = kind is sw.BoostRanker or settings.get("sampling") == "group"
     for n_rounds in (2, 4) if model.warm_start else (4,):
         model.set_params(n_estimators=n_rounds).fit(TABLE, y, group=GROUP if is_grouped else None)
@@ -125,7 +125,7 @@ def check(task, settings, names, folder):
     kind, _, y = TASKS[task]
     model, group = fit(task, settings), GROUP if kind is sw.BoostRanker else None
     (name, after), (_, before) = (
-        own.evaluate(TABLE, y, group=group).popitem() for own in (model, model.slice(0, 0))
+        stage.evaluate(TABLE, y, group=group).popitem() for stage in (model, model.slice(0, 0))
     )
     assert after > before if kind is sw.BoostRanker else after < before, (names, name)
     model.save(folder / "pair.slope")

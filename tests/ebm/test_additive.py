@@ -84,7 +84,7 @@ def test_shapes_add_up_to_the_margin_that_training_saw(n_classes, tmp_path):
     (frame, y), (new, new_y) = mixed(2000), mixed(500, seed=5)
     kind = sw.AdditiveClassifier if n_classes else sw.AdditiveRegressor
     if n_classes:
-        y, new_y = (np.digitize(own, [2, 4][: n_classes - 1]) for own in (y, new_y))
+        y, new_y = (np.digitize(target, [2, 4][: n_classes - 1]) for target in (y, new_y))
     model = kind(n_estimators=15, n_bags=11).fit(frame, y, eval_set=(new, new_y))
     check_model(model.model_)
     for name, score in model.evaluate(new, new_y).items():

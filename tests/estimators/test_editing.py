@@ -18,19 +18,21 @@ def test_refreshing_on_the_training_rows_changes_nothing(settings):
 
 
 def test_refreshing_keeps_the_splits_and_follows_the_new_target():
-    def tests(model):
+    def splits(model):
         return [(n.column, n.threshold, n.categories) for t in trees_of(model) for n in nodes_of(t)]
 
     model = sw.BoostRegressor(n_estimators=5).fit(TABLE, Y)
     refreshed = model.refresh(TABLE, 7 - 2 * Y)
-    assert tests(refreshed) == tests(model)
+    assert splits(refreshed) == splits(model)
     np.testing.assert_allclose(refreshed.predict(OTHER), 7 - 2 * model.predict(OTHER))
 
 
 @pytest.mark.parametrize("settings", [{}, {"n_parallel_trees": 2, "subsample": 0.5}, KINDS[2]])
 def test_slices_add_up(settings):
     model = sw.BoostClassifier(n_estimators=6, **settings).fit(TABLE, np.digitize(Y, [0, 2]))
-    head, tail, base = (model.slice(*own).predict_margin(OTHER) for own in [(0, 2), (2,), (0, 0)])
+    head, tail, base = (
+        model.slice(*rounds).predict_margin(OTHER) for rounds in [(0, 2), (2,), (0, 0)]
+    )
     np.testing.assert_allclose(head + tail - base, model.predict_margin(OTHER), atol=1e-12)
     np.testing.assert_allclose(head, list(model.staged_predict_margin(OTHER))[1])
 

@@ -53,7 +53,10 @@ def test_each_difference_is_found_under_its_column(model, tmp_path):
     new.loc[12, "empty"] = "at last"
     model.save(tmp_path / "model")
     report = sw.load(tmp_path / "model").check(new)
-    found = {key: (own.first_rows, own.examples, own.limit) for key, own in kinds(report).items()}
+    found = {
+        key: (finding.first_rows, finding.examples, finding.limit)
+        for key, finding in kinds(report).items()
+    }
     assert found == {
         ("size", "above range"): ([3, 4], [9.5, 8.0], 7.3),
         ("size", "below range"): ([5], ["-inf"], 0.1),

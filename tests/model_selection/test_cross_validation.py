@@ -65,11 +65,13 @@ def test_folds_that_stop_on_the_mean_are_fits_of_that_many_rounds(model, patienc
     folds = list(KFold(2).split(X))
     model = clone(model).set_params(n_estimators=120, early_stopping_rounds=patience)
     found = sw.cross_validate(model, X, y, folds, stop_on_mean=True)
-    for own, (train, test) in zip(found.models, folds, strict=True):
-        expected = clone(own).fit(X[train], y[train])
+    for fold_model, (train, test) in zip(found.models, folds, strict=True):
+        expected = clone(fold_model).fit(X[train], y[train])
         np.testing.assert_allclose(found.margins[test], expected.predict_margin(X[test]))
         if model.intervals:
-            np.testing.assert_array_equal(own.predict_interval(X), expected.predict_interval(X))
+            np.testing.assert_array_equal(
+                fold_model.predict_interval(X), expected.predict_interval(X)
+            )
 
 
 def test_stopping_on_the_mean_keeps_only_rounds_that_every_fold_has():
@@ -84,7 +86,7 @@ def test_stopping_on_the_mean_keeps_only_rounds_that_every_fold_has():
 
     model = sw.BoostRegressor(n_estimators=20, callbacks=callback)
     found = sw.cross_validate(model, TABLE, Y, 2, stop_on_mean=True)
-    assert [own.n_estimators_ for own in found.models] == [3, 3]
+    assert [fold_model.n_estimators_ for fold_model in found.models] == [3, 3]
 
 
 @pytest.mark.parametrize(

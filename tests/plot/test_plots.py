@@ -52,7 +52,7 @@ def drawn(ax):
 
 
 def row_labels(ax):
-    return [own.get_text() for own in ax.get_yticklabels()]
+    return [text.get_text() for text in ax.get_yticklabels()]
 
 
 def test_a_learning_curve_is_the_same_recorded_or_scored_again(model, classifier):
@@ -96,12 +96,14 @@ def test_a_beeswarm_has_a_dot_for_each_row_in_its_own_lane(model):
 
 def test_a_tree_shows_every_leafs_equation_without_overlaps(model):
     ax = drawn(sw.plot.tree(model, 1))
-    outputs = [own.get_text() for own in ax.texts if "row" in own.get_text()[-6:]][1:]
+    outputs = [text.get_text() for text in ax.texts if "row" in text.get_text()[-6:]][1:]
     leaves = leaves_of(model.tree(1))
-    assert sorted(own.count("·") for own in outputs) == sorted(len(own.slopes) for own in leaves)
-    boxes = [own.get_window_extent() for own in ax.texts]
+    assert sorted(text.count("·") for text in outputs) == sorted(
+        len(leaf.slopes) for leaf in leaves
+    )
+    boxes = [text.get_window_extent() for text in ax.texts]
     assert all(box.count_overlaps(boxes) == 1 for box in boxes)
-    assert sum("node=" in own.get_text() for own in sw.plot.tree(model, max_leaves=2).texts) == 2
+    assert sum("node=" in text.get_text() for text in sw.plot.tree(model, max_leaves=2).texts) == 2
 
 
 def test_an_effect_is_the_mean_prediction_and_shades_what_was_not_seen(model):
@@ -127,7 +129,7 @@ def test_the_effect_of_categories_passes_through_derived_columns():
 def test_each_classs_effect_is_drawn_for_every_kind_of_column(classifier, column):
     ax = drawn(sw.plot.effect(classifier, FRAME, column))
     np.testing.assert_allclose(np.sum([line.get_ydata() for line in ax.lines[:3]], axis=0), 1)
-    assert "_mid" in [own.get_text() for own in ax.get_legend().texts]
+    assert "_mid" in [text.get_text() for text in ax.get_legend().texts]
 
 
 def test_effects_need_neither_a_dense_table_nor_a_profile():
@@ -193,7 +195,7 @@ def test_shaps_own_plots_accept_an_explanation(classifier):
     converted = why.to_shap()[:, :, "_mid"]
     np.testing.assert_array_equal(converted.values, why.values[:, :, 1])
     labels = row_labels(shap.plots.waterfall(converted[0], show=False))
-    assert any(f"{frame['kind'][0]} = kind" in own for own in labels)
+    assert any(f"{frame['kind'][0]} = kind" in text for text in labels)
     plt.close("all")
     assert "gappy" in row_labels(shap.plots.beeswarm(converted, show=False))
     shap.plots.scatter(converted[:, "kind"], show=False)

@@ -8,7 +8,7 @@ from slopewood.losses.likelihood import FAMILIES
 
 
 def simulated(name, n_rows=4000, seed=0):
-    """The centre follows the first column, and the spread the second."""
+    """The mean follows the first column, and the scale the second."""
     X = np.random.default_rng(seed).uniform(-1, 1, (n_rows, 3))
     family = FAMILIES[name]
     margin = np.array([1.5 + X[:, 0], 0.7 * X[:, 1], np.full(n_rows, 1.2)])[: family.n_outputs]
@@ -28,10 +28,10 @@ def test_the_default_comes_close_to_the_true_distribution(name):
     X, y, best = simulated(name, 20_000, seed=1)
     assert model.score(X, y) > best - 0.04
     found = model.predict_distribution(X)
-    chance = found.cdf(y)
+    probability = found.cdf(y)
     if FAMILIES[name].is_discrete:
-        chance -= np.random.default_rng(2).random(len(y)) * np.exp(found.log_density(y))
-    assert stats.kstest(chance, "uniform").statistic < 0.04
+        probability -= np.random.default_rng(2).random(len(y)) * np.exp(found.log_density(y))
+    assert stats.kstest(probability, "uniform").statistic < 0.04
 
 
 @pytest.mark.parametrize("n_estimators", ["auto", 500])
@@ -105,8 +105,8 @@ def test_members_are_earlier_states_of_the_fit(normal):
     model, X, _ = normal
     found = model.predict_uncertainty(X, n_members=4)
     states = [model.slice(0, stop).predict_distribution(X) for stop in (40, 35, 30, 25)]
-    np.testing.assert_allclose(found.model, np.var([own.mean() for own in states], axis=0))
-    np.testing.assert_allclose(found.data, np.mean([own.variance() for own in states], axis=0))
+    np.testing.assert_allclose(found.model, np.var([state.mean() for state in states], axis=0))
+    np.testing.assert_allclose(found.data, np.mean([state.variance() for state in states], axis=0))
     doubled = sw.average([model, model]).predict_uncertainty(X, n_members=4)
     np.testing.assert_allclose(doubled.total, found.total)
 
