@@ -211,8 +211,6 @@ class FittedModel(Model):
         """Margins on the target's scale, rows first: means, quantiles or probabilities."""
         if self.distribution is not None:
             return self.family.predictions(margin)[0]
-        if len(margin) == 1 and self.link is _IDENTITY:  # the usual case, in a third of the time
-            return margin[0]
         values = by_row(apply_link(self.link, self.n_levels, margin))
         if 1 < self.n_levels < len(margin):
             return values.reshape(len(values), len(margin) // self.n_levels, self.n_levels)
@@ -221,7 +219,8 @@ class FittedModel(Model):
     def predictions(self, margin: Floats) -> Array:
         """What `predict` returns for some margins: numbers, or a classifier's labels."""
         if (classes := self.classes) is None:
-            return self.inverse_link(margin)
+            is_plain = len(margin) == 1 and self.link is _IDENTITY  # the usual case, made fast
+            return margin[0] if is_plain else self.inverse_link(margin)
         if len(classes) > 2:
             return classes.take(margin.argmax(axis=0))
         return classes.take(margin[0] > 0 if len(margin) == 1 else margin.T > 0)
