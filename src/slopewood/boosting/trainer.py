@@ -1,4 +1,4 @@
-"""Binning once, and then any number of plain fits."""
+"""One run of the boosting loop, assembled from a configuration and some datasets."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -50,20 +50,20 @@ class FitContext:
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Boost until there are `n_rounds`, going on from an `earlier` ensemble if there is one."""
+    """Boost until there are `n_rounds`, continuing an `earlier` ensemble if there is one."""
 
     n_rounds: int
     earlier: Ensemble | None = None
-    patience: int | None = None  # on the last scored set
+    patience: int | None = None  # for early stopping on the last scored set
     held_out: Array | None = None  # training rows that are only scored, after the other sets
-    refreshed: Ensemble | None = None  # whose splits are used instead of new ones
-    tolerance: float = 0.0
-    is_general: bool = False  # one of many kinds of fit, which had better share their kernels
+    refreshed: Ensemble | None = None  # an ensemble whose splits are used instead of new ones
+    tolerance: float = 0.0  # a smaller relative gain does not count for early stopping
+    is_general: bool = False  # use kernels that suit any settings, so that fewer are compiled
 
 
 @dataclass(frozen=True)
 class FitResult:
-    """An ensemble, and each watched set's scores after every round that was tried."""
+    """An ensemble, and each validation set's scores after every round that was tried."""
 
     schema: Schema
     ensemble: Ensemble
@@ -72,78 +72,78 @@ class FitResult:
 
 
 class Trainer:
-    """Holds a training set and its evaluation sets."""
+    """Bins a training set and its validation sets once, for any number of fits."""
 
-    def __init__(self, context: FitContext, sets: Sequence[Dataset], params: Config) -> None:
+    def __init__(self, context: FitContext, sets: Sequence[Dataset], config: Config) -> None:
         self._context = context
         self._sets = sets
         self._loss = context.loss
-        self._binning = params
+        self._binning_config = config
         self._schema = sets[0].table.schema
 
     @cached_property
     def _binned(self) -> "Binned | DeviceBinned":
-        params = self._binning
+        config = self._binning_config
         labels = self._sets[0].labels
         thread_pool, seed = self._context.thread_pool, self._context.seed
-        tables = [examples.table for examples in self._sets]
+        tables = [dataset.table for dataset in self._sets]
         features = []
         recutter = None
-        if params.device == "cuda":
+        if config.device == "cuda":
             from slopewood.backends.cuda.binning import DeviceBinned
 
-            thread_pool.dismiss()  # idle helpers would take the GIL from the thread that launches
-            sizes = self._loss.n_outputs, int(params.max_bins)
+            thread_pool.dismiss()  # idle threads would take the GIL from the one that launches
+            sizes = self._loss.n_outputs, int(config.max_bins)
             return DeviceBinned(tables, labels.weight, *sizes, seed, thread_pool.size)
-        if params.booster != "linear":
-            max_bins = None if params.splits == "exact" else int(params.max_bins)
+        if config.booster != "linear":
+            max_bins = None if config.splits == "exact" else int(config.max_bins)
             features = find_features(tables, labels.weight, max_bins, seed, thread_pool.size)
-        if params.splits == "approx" and not tree_params.has_unit_hessians(self._loss, labels):
-            recutter = Recutter(tables[0], features, labels.weight, int(params.max_bins), seed)
+        if config.splits == "approx" and not tree_params.has_unit_hessians(self._loss, labels):
+            recutter = Recutter(tables[0], features, labels.weight, int(config.max_bins), seed)
         has_slope = None
         if tables[0].is_on_disk:
-            has_slope = FeatureConstraints.of(params, self._schema, self._loss).has_slope
+            has_slope = FeatureConstraints.of(config, self._schema, self._loss).has_slope
         bins = bin_tables(thread_pool.queue, tables, features)
         return Binned(tables, features, bins, recutter, has_slope)
 
     def on(self, context: FitContext) -> "Trainer":
         """A trainer with the same bins, for another thread."""
-        own = copy(self)
-        own._context = context
-        self._binned = own._binned
-        return own
+        trainer = copy(self)
+        trainer._context = context
+        self._binned = trainer._binned  # this bins the tables now, and once for all copies
+        return trainer
 
-    def fit(self, params: Config, run: RunSpec) -> FitResult:
+    def fit(self, config: Config, run: RunSpec) -> FitResult:
         """One plain fit."""
         train = self._sets[0]
         loss = self._loss
         labels = train.labels if run.held_out is None else train.labels.without(run.held_out)
-        columns = FeatureConstraints.of(params, self._schema, loss)
+        constraints = FeatureConstraints.of(config, self._schema, loss)
         history = History(run.earlier or Ensemble.of(self._baseline(labels)))
         margin = self._margins(history.earlier)
-        checkpoint = self._checkpoint(params, run, margin, history)
-        schedule = self._schedule(params, history, run)
-        growth = self._growth(params, labels, columns, run)
+        checkpoint = self._checkpoint(config, run, margin, history)
+        schedule = self._schedule(config, history, run)
+        growth = self._growth(config, labels, constraints, run)
         rows = self._rows(labels, margin, growth)
-        builder = LearnerBuilder(params, loss, train, columns, history)
+        builder = LearnerBuilder(config, loss, train, constraints, history)
         learners = self._learners(builder, rows, growth, run.refreshed)
-        watches = self._watches(params, rows, run)
-        callbacks = self._callbacks(params, run, watches, run.n_rounds - len(history))
+        monitors = self._monitors(config, rows, run)
+        callbacks = self._callbacks(config, run, monitors, run.n_rounds - len(history))
         if checkpoint:
-            checkpoint.watch(watches)
+            checkpoint.watch(monitors)
         if not (checkpoint and checkpoint.is_finished):
             boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
         if not np.isfinite(rows.margins(slice(None))).all():
             raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
-        n_grown = watches[-1].n_best_rounds if run.patience else len(history.grown)
-        scores = [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
+        n_grown = monitors[-1].n_best_rounds if run.patience else len(history.grown)
+        scores = [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
         return FitResult(self._schema, schedule.result(history, n_grown), scores)
 
     def _learners(
         self, builder: LearnerBuilder, rows: Rows, growth: TreeParams, refreshed: Ensemble | None
     ) -> list[Learner]:
         lines = builder.lines(rows, refreshed)
-        if builder.params.booster == "linear":
+        if builder.config.booster == "linear":
             return lines
         leaves = builder.leaves(self._context.thread_pool.queue, growth)
         if refreshed:
@@ -164,24 +164,25 @@ class Trainer:
         return CudaRows(binned, labels, margin, self._loss, growth)
 
     def _checkpoint(
-        self, params: Config, run: RunSpec, margin: Floats, history: History
+        self, config: Config, run: RunSpec, margin: Floats, history: History
     ) -> Checkpoint | None:
         """Resume the history and the margins, if they were saved.
 
-        Shards may be laid out anew, so they keep no margins; their store names the data.
+        A cluster may place the rows differently next time, so it saves no margins, and its store
+        identifies the data.
         """
-        if params.checkpoint is None or (store := self._context.store) is None:
+        if config.checkpoint is None or (store := self._context.store) is None:
             return None
-        is_whole = self._sets[0].labels.comm.is_local
-        sets, rows = (self._sets, (margin, run.held_out)) if is_whole else ((), ())
+        is_local = self._sets[0].labels.comm.is_local
+        sets, rows = (self._sets, (margin, run.held_out)) if is_local else ((), ())
         splits = run.refreshed.nodes["threshold"] if run.refreshed else None
-        probe = FunctionProbe(params, self._loss, self._sets[0].labels, self._scored(run))
+        probe = FunctionProbe(config, self._loss, self._sets[0].labels, self._scored(run))
         functions = probe.signature(margin, range(len(history), run.n_rounds)[:1])
-        name = digest(sets, params, *rows, run.n_rounds, run.patience, splits, functions.encode())
-        checkpoint = Checkpoint(store, name, params.checkpoint_every, probe, is_whole)
+        name = digest(sets, config, *rows, run.n_rounds, run.patience, splits, functions.encode())
+        checkpoint = Checkpoint(store, name, config.checkpoint_every, probe, is_local)
 
         def predict(saved: History) -> Floats:
-            return self._margins(self._schedule(params, saved, run).result(saved, len(saved.grown)))
+            return self._margins(self._schedule(config, saved, run).result(saved, len(saved.grown)))
 
         checkpoint.resume(history, margin, self._schema, predict)
         return checkpoint
@@ -192,15 +193,15 @@ class Trainer:
         return self._loss.baseline(labels, self._sets[0].offset)
 
     def _callbacks(
-        self, params: Config, run: RunSpec, watches: list[EarlyStopping], n_rounds: int
+        self, config: Config, run: RunSpec, monitors: list[EarlyStopping], n_rounds: int
     ) -> list[Callback]:
         clock, bar = self._context.clock, self._context.progress
         label = "Finding the rounds" if run.patience else "Boosting"
-        bar.begin(label, None if run.patience else n_rounds, watches[-1] if watches else None)
-        callbacks: list[Callback] = [*watches, bar, clock]
-        if params.callbacks is not None:
+        bar.begin(label, None if run.patience else n_rounds, monitors[-1] if monitors else None)
+        callbacks: list[Callback] = [*monitors, bar, clock]
+        if config.callbacks is not None:
             is_trial = run.held_out is not None
-            callbacks.append(UserCallbacks(params.callbacks, watches, is_trial, clock))
+            callbacks.append(UserCallbacks(config.callbacks, monitors, is_trial, clock))
         return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:
@@ -208,13 +209,15 @@ class Trainer:
         if earlier.n_trees:
             predictor, thread_pool = Predictor(earlier), self._context.thread_pool
             for dataset, part in zip(self._sets, parts, strict=True):
-                devices.add_trees(predictor, part, dataset.table, self._binning.device, thread_pool)
+                devices.add_trees(
+                    predictor, part, dataset.table, self._binning_config.device, thread_pool
+                )
         return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
 
     def _growth(
-        self, params: Config, labels: Labels, columns: FeatureConstraints, run: RunSpec
+        self, config: Config, labels: Labels, constraints: FeatureConstraints, run: RunSpec
     ) -> TreeParams:
-        policy = tree_params.policy_of(params, labels.comm.allreduce_sum(len(labels)))
+        policy = tree_params.policy_of(config, labels.comm.allreduce_sum(len(labels)))
         refreshed = run.refreshed
         if refreshed:
             policy = policy._replace(
@@ -223,41 +226,41 @@ class Trainer:
             )
         return TreeParams(
             policy=policy,
-            rules=tree_params.rules_of(params, self._loss, labels),
+            rules=tree_params.rules_of(config, self._loss, labels),
             limits=LeafConstraints(
-                columns.signs, float(params.max_delta_step or np.inf), float(params.path_smooth)
+                constraints.signs, float(config.max_delta_step or np.inf), float(config.path_smooth)
             ),
-            choices=columns.choices(params, self._schema, self._binned.features),
-            has_random_cuts=bool(params.extra_trees),
-            n_planes=self._loss.n_outputs if params.vector_leaves and not refreshed else 1,
+            choices=constraints.choices(config, self._schema, self._binned.features),
+            has_random_cuts=bool(config.extra_trees),
+            n_planes=self._loss.n_outputs if config.vector_leaves and not refreshed else 1,
             needs_residuals=self._loss.refit_levels is not None,
             is_general=run.is_general,
         )
 
-    def _schedule(self, params: Config, history: History, run: RunSpec) -> Schedule:
-        rate = tree_params.rate_of(params.learning_rate)
-        if params.booster != "dart" or run.refreshed:
+    def _schedule(self, config: Config, history: History, run: RunSpec) -> Schedule:
+        rate = tree_params.rate_of(config.learning_rate)
+        if config.booster != "dart" or run.refreshed:
             return Schedule(rate)
-        dropout = Dropout(params.drop_rate, params.skip_drop, params.one_drop, self._context.seed)
+        dropout = Dropout(config.drop_rate, config.skip_drop, config.one_drop, self._context.seed)
         return Dart(rate, dropout, history)
 
     def _scored(self, run: RunSpec) -> list[tuple[Array | slice, Labels]]:
-        """Each scored set's place among the margins, and its targets."""
-        stops = np.cumsum([len(examples.labels) for examples in self._sets]).tolist()
+        """Each validation set's place among the margins, and its labels."""
+        stops = np.cumsum([len(dataset.labels) for dataset in self._sets]).tolist()
         scored: list[tuple[Array | slice, Labels]] = [
-            (slice(*stops[i : i + 2]), own.labels) for i, own in enumerate(self._sets[1:])
+            (slice(*stops[i : i + 2]), dataset.labels) for i, dataset in enumerate(self._sets[1:])
         ]
         if run.held_out is not None:
             scored.append((run.held_out, self._sets[0].labels.take(run.held_out)))
         return scored
 
-    def _watches(self, params: Config, rows: Rows, run: RunSpec) -> list[EarlyStopping]:
+    def _monitors(self, config: Config, rows: Rows, run: RunSpec) -> list[EarlyStopping]:
         scored = self._scored(run)
         return [
             EarlyStopping(
                 rows,
                 where,
-                bind_metrics(params.metric, self._loss, labels),
+                bind_metrics(config.metric, self._loss, labels),
                 run.patience if i == len(scored) else None,
                 run.tolerance,
             )

@@ -1,7 +1,4 @@
-"""The numeric parameters, as the growth rules take them.
-
-What each round of a plain fit adds, from its parameters.
-"""
+"""From a configuration to the parameters of tree growth, and to the learners of each round."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,15 +27,15 @@ from slopewood.tree.sampling import RowSampling, Sampler
 from slopewood.tree.split_gain import SplitParams
 
 
-def policy_of(params: Config, n_rows: int) -> GrowthPolicy:
+def policy_of(config: Config, n_rows: int) -> GrowthPolicy:
     """The limits on a tree's shape, no larger than the rows can fill."""
-    depth, leaves = int(params.max_depth or n_rows), params.max_leaves
-    min_rows = int(params.min_samples_leaf)
+    depth, leaves = int(config.max_depth or n_rows), config.max_leaves
+    min_rows = int(config.min_samples_leaf)
     possible = min(max(n_rows // min_rows, 1), 2 ** min(depth, 31))
     # Without a limit that binds, the order of splits cannot matter, and whole levels are faster.
-    is_leafwise = params.growth == "leafwise" and leaves is not None and leaves < possible
+    is_leafwise = config.growth == "leafwise" and leaves is not None and leaves < possible
     leaves = min(possible, int(leaves or possible))
-    return GrowthPolicy(depth, leaves, min_rows, bool(is_leafwise), params.growth == "symmetric")
+    return GrowthPolicy(depth, leaves, min_rows, bool(is_leafwise), config.growth == "symmetric")
 
 
 def has_unit_hessians(loss: Loss, labels: Labels) -> bool:
@@ -51,29 +48,29 @@ def has_unit_hessians(loss: Loss, labels: Labels) -> bool:
     )
 
 
-def rules_of(params: Config, loss: Loss, labels: Labels) -> SplitParams:
-    """The penalties and least sizes."""
-    min_sum_hessian, min_count = float(params.min_child_weight), float(params.min_samples_leaf)
-    if has_unit_hessians(loss, labels) and params.sampling != "gradient":
+def rules_of(config: Config, loss: Loss, labels: Labels) -> SplitParams:
+    """The penalties, and the minimum sizes of a leaf."""
+    min_sum_hessian, min_count = float(config.min_child_weight), float(config.min_samples_leaf)
+    if has_unit_hessians(loss, labels) and config.sampling != "gradient":
         min_sum_hessian = max(min_sum_hessian, min_count)
         min_count = 0.0
-    penalties = float(params.reg_lambda), float(params.reg_alpha)
+    penalties = float(config.reg_lambda), float(config.reg_alpha)
     return SplitParams(
-        *penalties, min_sum_hessian, min_count * (min_count > 1), float(params.min_gain)
+        *penalties, min_sum_hessian, min_count * (min_count > 1), float(config.min_gain)
     )
 
 
-def draw_of(params: Config, train: Dataset) -> RowSampling:
+def draw_of(config: Config, train: Dataset) -> RowSampling:
     """How rows are sampled."""
     labels = train.labels
     groups = labels.comm.numbers
-    if params.sampling == "group":
+    if config.sampling == "group":
         if labels.group is None:
             raise ParameterError("sampling='group' needs fit's group.")
         groups = labels.comm.first_numbers(labels.group)
-    share = float(params.subsample)
+    share = float(config.subsample)
     shares = None if train.shares is None else share * train.shares
-    return RowSampling(share, 0, shares, groups, params.sampling == "gradient")
+    return RowSampling(share, 0, shares, groups, config.sampling == "gradient")
 
 
 def rate_of(learning_rate: Any) -> Callable[[int], float]:
@@ -93,12 +90,12 @@ def rate_of(learning_rate: Any) -> Callable[[int], float]:
 
 @dataclass(frozen=True)
 class LearnerBuilder:
-    """A round first refits any lines and curves, and then grows its trees."""
+    """Builds a round's learners: first any linear terms and monotone splines, and then trees."""
 
-    params: Config
+    config: Config
     loss: Loss
     train: Dataset
-    columns: FeatureConstraints
+    constraints: FeatureConstraints
     history: History
 
     @cached_property
@@ -106,21 +103,23 @@ class LearnerBuilder:
         return self.history.ensemble(len(self.history.grown))
 
     def lines(self, rows: Rows, refreshed: Ensemble | None) -> list[Learner]:
-        """The linear booster's line or a trend, and the monotone columns' curves."""
-        is_booster = self.params.booster == "linear"
+        """The learners of the linear booster or a trend, and of the monotone columns' splines."""
+        is_booster = self.config.booster == "linear"
         learners = list[Learner]()
-        if is_booster or self.columns.extrapolated:
+        if is_booster or self.constraints.extrapolated:
             learners.append(LinearLearner(rows, self._line(is_booster), self._earlier))
-        has_slopes = len(refreshed.terms) if refreshed else self.params.linear_leaves
-        return learners + ([*self._curves()] if has_slopes and not is_booster else [])
+        has_slopes = len(refreshed.terms) if refreshed else self.config.linear_leaves
+        return learners + ([*self._splines()] if has_slopes and not is_booster else [])
 
     def leaves(self, queue: TaskQueue, growth: TreeParams) -> LeafFitter:
         """What gives a tree's leaves their outputs."""
-        params = self.params
+        config = self.config
         levels = self.loss.refit_levels
-        keeps_values = levels is not None or params.path_smooth > 0
-        ridge = Ridge(float(params.linear_lambda), bool(params.linear_guard), keeps_values)
-        return LeafFitter(queue, growth.rules, growth.limits, ridge, self.columns.has_slope, levels)
+        keeps_values = levels is not None or config.path_smooth > 0
+        ridge = Ridge(float(config.linear_lambda), bool(config.linear_guard), keeps_values)
+        return LeafFitter(
+            queue, growth.rules, growth.limits, ridge, self.constraints.has_slope, levels
+        )
 
     def grower(
         self,
@@ -131,49 +130,51 @@ class LearnerBuilder:
         seed: int,
     ) -> Grower:
         """What grows the trees."""
-        params = self.params
+        config = self.config
         n_planes = growth.n_planes
         outputs = [range(k, k + n_planes) for k in range(0, self.loss.n_outputs, n_planes)]
-        forest = Forest(outputs, int(params.n_parallel_trees), bool(params.linear_leaves), recuts)
-        draw = draw_of(params, self.train)
+        forest = Forest(outputs, int(config.n_parallel_trees), bool(config.linear_leaves), recuts)
+        draw = draw_of(config, self.train)
         sampler = Sampler(draw, growth.choices, seed, growth.has_random_cuts)
-        return Grower(features, params.splits == "exact", growth.policy, forest, sampler, leaves)
+        return Grower(features, config.splits == "exact", growth.policy, forest, sampler, leaves)
 
-    def _curves(self) -> Iterator[Learner]:
-        params = self.params
-        rules = self.columns
+    def _splines(self) -> Iterator[Learner]:
+        config = self.config
+        constraints = self.constraints
         labels = self.train.labels
 
         def max_change(rate: float) -> float:
-            return self._max_change(params.max_delta_step and rate * params.max_delta_step)
+            return self._max_change(config.max_delta_step and rate * config.max_delta_step)
 
-        for column in np.flatnonzero(rules.signs * rules.has_slope).tolist():
+        for column in np.flatnonzero(constraints.signs * constraints.has_slope).tolist():
             values = self.train.table.column(column)
-            curve = spline_of(column, rules.signs[column], values, labels.weight, labels.comm)
-            if curve and column not in rules.extrapolated:
-                yield SplineLearner(curve, float(params.reg_lambda), max_change, self._earlier)
+            spline = spline_of(
+                column, constraints.signs[column], values, labels.weight, labels.comm
+            )
+            if spline and column not in constraints.extrapolated:
+                yield SplineLearner(spline, float(config.reg_lambda), max_change, self._earlier)
 
     def _max_change(self, asked: float | None) -> float:
         # On a logarithmic scale, a longer Newton step may overshoot.
         return float(asked or (np.inf if self.loss.is_in_target_units else 2.0))
 
     def _line(self, is_booster: bool) -> LinearParams:
-        """The linear booster's line, or else the unpenalised trend that trees work around."""
-        params, rules = self.params, self.columns
-        columns = np.array(rules.extrapolated, np.int64)
+        """The linear booster's model, or else the unpenalised trend that the trees add to."""
+        config, constraints = self.config, self.constraints
+        columns = np.array(constraints.extrapolated, np.int64)
         if is_booster:
-            has_slope = rules.has_slope
+            has_slope = constraints.has_slope
             cells = self.train.table.sparse
             if cells is not None:
                 has_slope = has_slope & (np.bincount(cells.indices, minlength=len(has_slope)) > 0)
             columns = np.union1d(columns, np.flatnonzero(has_slope))
         return LinearParams(
             columns=columns,
-            is_clamped=~np.isin(columns, rules.extrapolated) & bool(params.linear_guard),
-            signs=rules.signs[columns],
-            reg_lambda=float(params.reg_lambda) * is_booster,
-            reg_alpha=float(params.reg_alpha) * is_booster,
-            is_standardised=bool(params.linear_guard),
+            is_clamped=~np.isin(columns, constraints.extrapolated) & bool(config.linear_guard),
+            signs=constraints.signs[columns],
+            reg_lambda=float(config.reg_lambda) * is_booster,
+            reg_alpha=float(config.reg_alpha) * is_booster,
+            is_standardised=bool(config.linear_guard),
             rate=None if is_booster else 1.0,
-            max_change=self._max_change(params.max_delta_step if is_booster else None),
+            max_change=self._max_change(config.max_delta_step if is_booster else None),
         )

@@ -1,8 +1,7 @@
-"""Explainable boosting (Lou et al., 2013): a shape for each column, and then for some pairs.
+"""Fitting an explainable boosting machine (Lou, Caruana, Gehrke and Hooker, 2013).
 
-Boosting a set of terms in the one loop.
-
-Choosing pairs of columns by FAST (Lou, Caruana, Gehrke and Hooker, 2013).
+The first stage boosts a main effect for each column in turn. The second chooses pairs of columns by
+that paper's FAST method, and boosts a term for each pair.
 """
 
 import math
@@ -40,6 +39,20 @@ _TOLERANCE = 2e-4
 _MIN_STEPS = 12  # in a round, which also costs an evaluation of the loss
 _CATEGORY_PENALTY = 10.0
 
+_N_CELLS = 12  # along each column, when pairs are ranked
+_MAX_RANKING_ROWS = 50_000
+
+_MAX_CELLS = 2**32  # rows times columns, at two bytes each
+_MAX_BINS = 2**16 - 1 - N_SPARE
+_PAIRS_PER_COLUMN = 3
+_MAX_PAIR_TREES = 100
+_PAIR_CELLS = 60_000  # in all, which makes a file of about 9 MB
+_MIN_PAIR_BINS = 16
+_MAX_PAIR_BINS = 64
+_MAX_SORTED = 32  # sorting more categories by effect would leak the out-of-bag rows
+_MAX_PAIRED_COLUMNS = 64
+_MIN_HESS = 1e-9
+
 
 def _describe(term: Term, first: int, signs: Floats) -> tuple[Any, ...]:
     kind = kernels.PAIR
@@ -48,8 +61,8 @@ def _describe(term: Term, first: int, signs: Floats) -> tuple[Any, ...]:
     return kind, *term.shape, first, signs[term.grids[0].column]
 
 
-class Cycler:
-    """The learner. It adds to the terms' tables, which only become trees at the end."""
+class _Cycler:
+    """The learner, which cycles through the terms. Their tables become trees only at the end."""
 
     def __init__(
         self, bags: Bags, terms: Sequence[Term], signs: Floats, rules: SplitParams, seed: int
@@ -60,7 +73,9 @@ class Cycler:
         self._is_pairs = len(terms[0].grids) == 2
         sizes = np.prod(self._shapes, axis=1)
         self._firsts = np.cumsum(sizes) - sizes
-        records = [_describe(*own, signs) for own in zip(terms, self._firsts, strict=True)]
+        records = [
+            _describe(term, first, signs) for term, first in zip(terms, self._firsts, strict=True)
+        ]
         self._terms = kernels.Terms(
             records=np.array(records, kernels.TERM),
             cells=np.stack([term.cells for term in terms]),
@@ -91,78 +106,76 @@ class Cycler:
         if not np.isfinite(means).all():
             raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
         parts = np.split(means, self._firsts[1:], axis=1)
-        return [own.reshape(-1, *shape) for own, shape in zip(parts, self._shapes, strict=True)]
+        return [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
 @dataclass(frozen=True)
-class _Keeper:
+class _BestRoundKeeper:
     """Keeps the best round's tables."""
 
-    cycler: Cycler
-    watch: EarlyStopping
+    cycler: _Cycler
+    monitor: EarlyStopping
 
     def after_round(self, round_: int, rows: Rows, history: History) -> bool:
-        if self.watch.n_best_rounds == round_ + 1:
+        if self.monitor.n_best_rounds == round_ + 1:
             self.cycler.keep()
         return False
 
 
-def run_stage(
+def _run_stage(
     context: FitContext,
-    cycler: Cycler,
-    params: Config,
+    cycler: _Cycler,
+    config: Config,
     scored: Sequence[tuple[Array | slice, list[Scorer]]],
     label: str,
 ) -> list[EvalHistory]:
-    """Boost, and return the scores of each set of rows. The last may stop it."""
+    """Boost, and return the scores of each set of rows. The last set decides early stopping."""
     rows = cast("Rows", cycler.bags)  # of which the loop and its callbacks use only a part
-    patience = (params.early_stopping_rounds or _PATIENCE) if params.stops_early else None
-    tolerance = 0.0 if params.early_stopping_rounds else _TOLERANCE
-    watches = [
-        EarlyStopping(rows, *own, patience if own is scored[-1] else None, tolerance)
-        for own in scored
+    patience = (config.early_stopping_rounds or _PATIENCE) if config.stops_early else None
+    tolerance = 0.0 if config.early_stopping_rounds else _TOLERANCE
+    monitors = [
+        EarlyStopping(rows, where, scorers, patience if i == len(scored) else None, tolerance)
+        for i, (where, scorers) in enumerate(scored, 1)
     ]
-    n_rounds = _MAX_ROUNDS if params.is_automatic else int(params.n_estimators)
-    context.progress.begin(label, None if patience else n_rounds, watches[-1] if watches else None)
-    callbacks: list[Callback] = [*watches, context.progress]
+    n_rounds = _MAX_ROUNDS if config.is_automatic else int(config.n_estimators)
+    context.progress.begin(
+        label, None if patience else n_rounds, monitors[-1] if monitors else None
+    )
+    callbacks: list[Callback] = [*monitors, context.progress]
     if patience:
         cycler.keep()
-        callbacks.append(_Keeper(cycler, watches[-1]))
-    if params.callbacks is not None:
-        callbacks.append(UserCallbacks(params.callbacks, watches, False, context.clock))
-    schedule = Schedule(rate_of(params.learning_rate))
+        callbacks.append(_BestRoundKeeper(cycler, monitors[-1]))
+    if config.callbacks is not None:
+        callbacks.append(UserCallbacks(config.callbacks, monitors, False, context.clock))
+    schedule = Schedule(rate_of(config.learning_rate))
     boost(rows, [cycler], schedule, callbacks, History(Ensemble.of(np.zeros(1))), n_rounds, None)
-    return [{name: own[1:] for name, own in watch.scores.items()} for watch in watches]
-
-
-_N_CELLS = 12  # along each column
-_MAX_ROWS = 50_000
+    return [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
 
 
 def _coarse(term: Term, rows: Array) -> Array:
-    """The first cell holds missing values or rare categories, and stays apart."""
+    """Merge a term's cells into a few. The first, of missing or rare values, stays apart."""
     cells = term.cells[rows].astype(np.intp)
     return 1 + (cells - 1) * (_N_CELLS - 1) // max(term.shape[0] - 1, _N_CELLS - 1)
 
 
 def _quadrants(cells: Array, amounts: Floats) -> Floats:
-    """The sums on four sides of each pair of cuts, as (4, outputs, cuts, cuts)."""
-    tables = np.array([np.bincount(cells, own, _N_CELLS**2) for own in amounts])
+    """The four quadrants' sums for each two thresholds, as (4, outputs, thresholds, thresholds)."""
+    tables = np.array([np.bincount(cells, by_row, _N_CELLS**2) for by_row in amounts])
     low = tables.reshape(-1, _N_CELLS, _N_CELLS).cumsum(axis=1).cumsum(axis=2)
     rows, columns, whole = low[:, :, -1:], low[:, -1:], low[:, -1:, -1:]
     return np.array([low, rows - low, columns - low, whole - rows - columns + low])
 
 
-def rank_pairs(
+def _rank_pairs(
     terms: Mapping[int, Term],
     grad: Floats,
     hess: Floats,
     rules: SplitParams,
     is_allowed: Callable[[int, int], bool],
 ) -> list[tuple[int, int]]:
-    """Pairs of the terms' columns, by the gain of their best cut into four quadrants."""
+    """Pairs of the terms' columns, by the gain of their best split into four quadrants."""
     rows = np.flatnonzero(hess.any(axis=0))
-    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MAX_ROWS)).astype(np.intp)]
+    rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _MAX_RANKING_ROWS)).astype(np.intp)]
     both = np.concatenate([grad, hess]).take(rows, axis=1)
     both[: len(grad)] /= np.abs(grad).max() or 1.0  # keeps the squares within float64's range
     cells = {column: _coarse(term, rows) for column, term in terms.items()}
@@ -176,33 +189,20 @@ def rank_pairs(
     return sorted(gains, key=lambda pair: -gains[pair])
 
 
-_MAX_CELLS = 2**32  # rows times columns, at two bytes each
-_MAX_BINS = 2**16 - 1 - N_SPARE
-_PAIRS_PER_COLUMN = 3
-_MAX_PAIR_TREES = 100
-_PAIR_CELLS = 60_000  # in all, which makes a file of about 9 MB
-_MIN_PAIR_BINS = 16
-_MAX_PAIR_BINS = 64
-_MAX_SORTED = 32  # the order of more categories would tell a bag about the rows it does without
-_MAX_PAIRED_COLUMNS = 64
-_MIN_HESS = 1e-9
+def _choose_bags(context: FitContext, train: Dataset, config: Config, weight: Floats) -> Array:
+    """Which rows each bag learns from. Each set of bags forms one cross-validation.
 
-
-def _choose_bags(context: FitContext, train: Dataset, params: Config, weight: Floats) -> Array:
-    """Which rows each bag learns from. A set of bags are the folds of one cross-validation.
-
-    `weight` goes on past the training rows, with a 0 for each row that is only scored.
+    `weight` also covers the validation sets, with a 0 for each of their rows.
     """
-    n_sets = -(-params.n_bags // LANES)
+    n_sets = -(-config.n_bags // LANES)
     is_used = np.zeros((n_sets, len(weight), LANES), bool)
     splitter = train.splitter
-    for index, bags in enumerate(np.array_split(np.arange(params.n_bags), n_sets)):
+    for index, bags in enumerate(np.array_split(np.arange(config.n_bags), n_sets)):
         is_used[index, splitter.rows, : len(bags)] = True
-        if params.n_bags > 1:
-            is_used[index, splitter.rows, splitter.partition(len(bags), context.seed + index)] = (
-                False
-            )
-    if is_used.any(axis=1).sum() < params.n_bags:
+        if config.n_bags > 1:
+            folds = splitter.partition(len(bags), context.seed + index)
+            is_used[index, splitter.rows, folds] = False
+    if is_used.any(axis=1).sum() < config.n_bags:
         raise DataError("bagging needs more than 1 sample or group; set n_bags=1 to use only one.")
     return is_used
 
@@ -210,38 +210,38 @@ def _choose_bags(context: FitContext, train: Dataset, params: Config, weight: Fl
 class _Fit:
     """The state that the two stages share."""
 
-    def __init__(self, context: FitContext, sets: Sequence[Dataset], params: Config) -> None:
+    def __init__(self, context: FitContext, sets: Sequence[Dataset], config: Config) -> None:
         self._context = context
         self._sets = sets
-        self._params = params
+        self._config = config
         train = sets[0]
         self._schema = train.table.schema
-        self._columns = FeatureConstraints.of(params, self._schema, context.loss)
+        self._constraints = FeatureConstraints.of(config, self._schema, context.loss)
         self._weight = (
             np.ones(len(train.labels)) if train.labels.weight is None else train.labels.weight
         )
-        min_sum_hessian = max(float(params.min_child_weight), _MIN_HESS)
+        min_sum_hessian = max(float(config.min_child_weight), _MIN_HESS)
         self._rules = SplitParams(
-            float(params.reg_lambda), float(params.reg_alpha), min_sum_hessian, 0.0, 0.0
+            float(config.reg_lambda), float(config.reg_alpha), min_sum_hessian, 0.0, 0.0
         )
         self.baseline = np.zeros(context.loss.n_outputs)
         if train.start_margin is None:
             self.baseline = context.loss.baseline(train.labels, train.offset)
         blank = Ensemble.of(self.baseline)
         margins = [dataset.starting_margins(blank) for dataset in sets]
-        y = np.concatenate([own.labels.y for own in sets], axis=1)
+        y = np.concatenate([dataset.labels.y for dataset in sets], axis=1)
         weight = np.pad(self._weight, (0, y.shape[1] - len(self._weight)))
         self._bags = Bags(
             context.thread_pool,
             context.loss,
             replace(train.labels, y=y, weight=weight),
             np.concatenate(margins, axis=1),
-            _choose_bags(context, train, params, weight),
+            _choose_bags(context, train, config, weight),
         )
         self.scores: list[EvalHistory] = []
 
     def _term(self, grid: Grid) -> Term:
-        cells = [grid.cells(own.table.column(grid.column)) for own in self._sets]
+        cells = [grid.cells(dataset.table.column(grid.column)) for dataset in self._sets]
         return Term((grid,), np.concatenate(cells))
 
     def _grid(self, column: int, max_bins: int) -> Grid:
@@ -255,19 +255,19 @@ class _Fit:
         return Grid(column, edges)
 
     def main_terms(self) -> list[Term]:
-        """One for each column that varies."""
+        """A main effect for each column that varies."""
         terms = []
         for column in range(self._schema.n_columns):
             if column not in self._schema.unused_columns:
                 is_listed = self._schema.column(column).kind is ColumnKind.CATEGORIES
-                max_bins = _MAX_BINS if is_listed else int(self._params.max_bins)
+                max_bins = _MAX_BINS if is_listed else int(self._config.max_bins)
                 term = self._term(self._grid(column, max_bins))
                 if np.count_nonzero(term.totals(self._weight)) > 1:
                     terms.append(term)
         return terms
 
     def _pair_side(self, column: int, values: Floats, n_bins: int) -> Term:
-        """A coarser grid. A few categories are put in the order of their own effect, to be cut."""
+        """A coarser grid. A few categories are sorted by their main effect, for ordered splits."""
         grid = self._grid(column, n_bins)
         if grid.codes is not None and N_SPARE < values.shape[1] <= _MAX_SORTED + N_SPARE:
             effects = values[:, N_SPARE + grid.codes, 0]
@@ -276,8 +276,8 @@ class _Fit:
         return self._term(grid)
 
     def named_pairs(self) -> list[list[int]] | None:
-        """The user's own pairs of columns, if they list any."""
-        listed: Any = self._params.pairs
+        """The pairs of columns that the user lists, if any."""
+        listed: Any = self._config.pairs
         if listed not in LIST:
             return None
         pairs = []
@@ -295,13 +295,16 @@ class _Fit:
         return pairs
 
     def _may_pair(self, *columns: int) -> bool:
-        return self._columns.may_interact(columns) and not self._columns.signs[[*columns]].any()
+        return (
+            self._constraints.may_interact(columns)
+            and not self._constraints.signs[[*columns]].any()
+        )
 
     def _sides(self, mains: dict[int, Floats], n_pairs: int) -> dict[int, Term]:
-        """Grids that are as fine as the model's size allows, given the columns' own tables."""
+        """Grids that are as fine as the model's size allows, given the columns' main effects."""
         n_bins = math.isqrt(_PAIR_CELLS // (n_pairs * len(self.baseline)))
-        n_bins = min(max(n_bins, _MIN_PAIR_BINS), _MAX_PAIR_BINS, int(self._params.max_bins))
-        return {column: self._pair_side(column, own, n_bins) for column, own in mains.items()}
+        n_bins = min(max(n_bins, _MIN_PAIR_BINS), _MAX_PAIR_BINS, int(self._config.max_bins))
+        return {column: self._pair_side(column, values, n_bins) for column, values in mains.items()}
 
     def pair_terms(self, mains: list[Term], tables: list[Floats]) -> list[Term]:
         """The named pairs, or those that best explain what the main effects leave."""
@@ -311,7 +314,7 @@ class _Fit:
             named = [pair for pair in named if set(pair) <= set(effects)]
             sides = self._sides({j: effects[j] for pair in named for j in pair}, len(named) or 1)
             return [Term.of(sides[first], sides[second]) for first, second in named]
-        n_pairs = self._params.pairs
+        n_pairs = self._config.pairs
         if n_pairs == "auto":
             n_pairs = min(_PAIRS_PER_COLUMN * len(mains), _MAX_PAIR_TREES // len(self.baseline))
         n_pairs = min(n_pairs, math.comb(len(mains), 2))
@@ -323,14 +326,14 @@ class _Fit:
         ]
         largest = np.sort(np.argsort(sizes, kind="stable")[-_MAX_PAIRED_COLUMNS:])
         sides = self._sides({columns[i]: tables[i] for i in largest}, n_pairs)
-        ranked = rank_pairs(sides, *self._bags.mean_derivatives(), self._rules, self._may_pair)
+        ranked = _rank_pairs(sides, *self._bags.mean_derivatives(), self._rules, self._may_pair)
         return [Term.of(sides[first], sides[second]) for first, second in ranked[:n_pairs]]
 
     def _scored(self) -> list[tuple[Array | slice, list[Scorer]]]:
-        """The evaluation sets or else, to stop early, each row in the bags that do without it."""
-        stops = np.cumsum([0, *(len(own.labels) for own in self._sets)]).tolist()
-        scored = range(1, len(self._sets)) or range(self._params.stops_early)
-        metric = self._params.metric
+        """The validation sets or else, for early stopping, the out-of-bag training rows."""
+        stops = np.cumsum([0, *(len(dataset.labels) for dataset in self._sets)]).tolist()
+        scored = range(1, len(self._sets)) or range(self._config.stops_early)
+        metric = self._config.metric
         loss = self._context.loss
         return [
             (slice(*stops[i : i + 2]), bind_metrics(metric, loss, self._sets[i].labels))
@@ -341,11 +344,13 @@ class _Fit:
         """Fit some terms to what the earlier ones leave, and return their tables."""
         if not terms:
             return []
-        cycler = Cycler(self._bags, terms, self._columns.signs, self._rules, self._context.seed)
-        scores = run_stage(self._context, cycler, self._params, self._scored(), label)
-        for earlier, own in zip(self.scores, scores, strict=False):
-            for name in own:
-                own[name] = earlier[name] + own[name]
+        cycler = _Cycler(
+            self._bags, terms, self._constraints.signs, self._rules, self._context.seed
+        )
+        scores = _run_stage(self._context, cycler, self._config, self._scored(), label)
+        for earlier, history in zip(self.scores, scores, strict=False):
+            for name in history:
+                history[name] = earlier[name] + history[name]
         self.scores = scores
         return cycler.tables(len(self.baseline))
 
@@ -357,7 +362,7 @@ class _Fit:
         return np.where(is_known, values - means[:, None, None], 0.0), means
 
     def ensemble(self, terms: list[Term], tables: list[Floats]) -> Ensemble:
-        """A round for each term."""
+        """The terms as trees, with a round for each term."""
         rounds: list[list[Tree]] = []
         level = np.zeros_like(self.baseline)
         for term, values in zip(terms, tables, strict=True):
@@ -372,7 +377,7 @@ class _Fit:
         return Ensemble.of(self.baseline, [term_trees((), level[:, None, None], *totals), *rounds])
 
 
-def fit_additive(context: FitContext, sets: Sequence[Dataset], params: Config) -> FitResult:
+def fit_additive(context: FitContext, sets: Sequence[Dataset], config: Config) -> FitResult:
     """Fit the main effects, and then the pairs to what those leave."""
     table = sets[0].table
     if table.n_rows * table.schema.n_columns > _MAX_CELLS:
@@ -385,7 +390,7 @@ def fit_additive(context: FitContext, sets: Sequence[Dataset], params: Config) -
             f"monotone_constraints names {table.schema.name(rank.sources[0])!r}, but an additive "
             "model constrains only numbers. Pass the column's codes."
         )
-    fit = _Fit(context, sets, params)
+    fit = _Fit(context, sets, config)
     fit.named_pairs()  # so that a wrong name is reported at once
     terms = fit.main_terms()
     tables = fit.boost(terms, "Fitting the shapes")
