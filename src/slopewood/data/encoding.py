@@ -1,6 +1,7 @@
-"""Learning what a column is, and turning its values into the numbers that trees see."""
+"""Learning each column's kind and categories, and encoding columns as NumPy arrays."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,13 +9,14 @@ from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.communicator import Communicator
 from slopewood.data.readers import ColumnValues
 from slopewood.errors import ColumnTypeError
+from slopewood.model.preprocessing import MAX_EXACT_INTEGER, FromTicks, encode_column
 from slopewood.model.schema import KEY_BITS, PLAIN, Column, ColumnKind, Label
 
-CATEGORIES_PER_FEATURE = 254  # a byte also holds "missing" and "any other"
+CATEGORIES_PER_FEATURE = 254  # a byte must also hold "missing" and "any other"
 MAX_CATEGORIES = 16 * CATEGORIES_PER_FEATURE
 MIN_CATEGORY_ROWS = 2
-_MIN_SHARE = 5e-5  # below this a whole further feature would serve about 1% of the rows
-_EXACT_INTEGERS = 2**53
+# Categories with a smaller share of the rows would fill a feature that covers about 1% of them.
+_MIN_CATEGORY_SHARE = 5e-5
 
 
 def describe(
@@ -27,21 +29,21 @@ def describe(
     """Describe a training column from its rows of positive weight.
 
     A category of a single row is never listed, as it may identify that row; `n_copies` says how
-    often each row occurs. Only target statistics can use other rare categories, so in a column of
-    many those are listed only with `keeps_rare`.
+    often each row occurs. Other rare categories are useful only to target encoding, so a column
+    with many categories lists them only with `keeps_rare`.
     """
     counted = values.present() if weight is None else values.present() & (weight > 0)
     if not comm.allreduce_any(counted.any()):
         return Column(ColumnKind.NOTHING)
     if values.kind is ColumnKind.CATEGORIES:
         return _describe_categories(values, counted, weight, keeps_rare, comm, n_copies)
-    if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
+    if not _is_64_bit_integer(values.data):
         return PLAIN
     whole = values.data[counted]
     largest = max(-int(whole.min(initial=0)), int(whole.max(initial=0)))
-    if values.kind is ColumnKind.NUMBERS and not comm.allreduce_any(largest >= _EXACT_INTEGERS):
+    if values.kind is ColumnKind.NUMBERS and not comm.allreduce_any(largest >= MAX_EXACT_INTEGER):
         return PLAIN
-    # The median, as a sentinel such as the smallest int64 would make a useless origin.
+    # The median is the origin, because a sentinel such as the smallest int64 would be a bad one.
     median = int(comm.allreduce_quantile(whole, None, 0.5))
     return Column(values.kind, origin=median // values.ticks_per_second)
 
@@ -62,52 +64,68 @@ def _describe_categories(
         n_rows = np.bincount(codes, 1 / n_copies[counted], len(labels))
     labels, (n_rows, mass) = comm.allreduce_tally(labels, np.array([n_rows, mass], float))
     mass = mass.astype(np.float32)  # so that the order of a sum cannot break a tie
-    is_common = keeps_rare | (mass >= _MIN_SHARE * mass.sum())
+    is_common = keeps_rare | (mass >= _MIN_CATEGORY_SHARE * mass.sum())
     is_few = np.count_nonzero(n_rows) <= CATEGORIES_PER_FEATURE
     kept = np.flatnonzero((n_rows.round() >= MIN_CATEGORY_ROWS) & (is_few | is_common))
     ranked = sorted(kept.tolist(), key=lambda code: (-mass[code], repr(labels[code])))
-    most = 2**KEY_BITS - 2 if keeps_rare else MAX_CATEGORIES
+    max_listed = 2**KEY_BITS - 2 if keeps_rare else MAX_CATEGORIES
     is_text = isinstance(labels[int(n_rows.argmax())], str)
     return Column(
-        ColumnKind.CATEGORIES, tuple(labels[code] for code in ranked[:most]), is_text=is_text
+        ColumnKind.CATEGORIES, tuple(labels[code] for code in ranked[:max_listed]), is_text=is_text
     )
 
 
 def encode(values: ColumnValues, column: Column, name: str) -> Array:
     """A column as float32 or float64, with NaN for missing."""
-    if column.kind is not values.kind:
-        if column.kind is ColumnKind.NOTHING or not values.present().any():
-            return np.full(len(values.data), np.nan, np.float32)
+    if column.kind not in (values.kind, ColumnKind.NOTHING):
+        if not values.present().any():
+            return _ArrayOps(name).all_missing(values)
         values = _reinterpret(values, column, name)
-    if column.kind is ColumnKind.CATEGORIES:
-        return _encode_categories(values, column, name)
-    if column.origin or values.ticks_per_second > 1:
-        numbers = _from_origin(values, column.origin)
-    else:
-        fits_single = values.data.itemsize <= 2 or values.data.dtype == np.float32
-        numbers = np.require(values.data, np.float32 if fits_single else np.float64, ["C", "A"])
+    return encode_column(_ArrayOps(name), values, column)
+
+
+@dataclass(frozen=True)
+class _ArrayOps:
+    name: str  # of the column, for errors
+
+    def all_missing(self, raw: ColumnValues) -> Array:
+        return np.full(len(raw.data), np.nan, np.float32)
+
+    def numbers(self, raw: ColumnValues) -> Array:
+        fits_single = raw.data.itemsize <= 2 or raw.data.dtype == np.float32
+        numbers = np.require(raw.data, np.float32 if fits_single else np.float64, ["C", "A"])
+        return _with_gaps(numbers, raw)
+
+    def category_codes(self, raw: ColumnValues, column: Column) -> Array:
+        unlisted = len(column.categories)
+        codes = [column.codes.get(label, unlisted) for label in raw.labels]
+        if unlisted and min(codes, default=unlisted) == unlisted and raw.present().any():
+            is_text = isinstance(raw.labels[raw.data.max()], str)
+            if all(isinstance(label, str) != is_text for label in column.categories):
+                before = f"categories such as {column.categories[0]!r}"
+                raise _retyped(self.name, before, "text" if is_text else "numbers")
+        return np.array([*codes, np.nan], np.float32).take(raw.data)
+
+    def integers(self, raw: ColumnValues, column: Column, convert: FromTicks) -> Array:
+        if _is_64_bit_integer(raw.data):
+            return _with_gaps(convert(raw.data, raw.ticks_per_second), raw)
+        # The column has come in a type that float64 holds exactly.
+        return _with_gaps(raw.data.astype(np.float64) - column.origin, raw)
+
+    def divmod(self, integers: Array, divisor: int) -> tuple[Array, Array]:
+        quotients = integers // divisor  # which NumPy vectorises, unlike its divmod
+        return quotients, integers - quotients * divisor
+
+    def to_float(self, integers: Array) -> Floats:
+        return integers.astype(np.float64)
+
+
+def _is_64_bit_integer(data: Array) -> bool:
+    return data.dtype.kind in "iu" and data.itemsize == 8
+
+
+def _with_gaps(numbers: Array, values: ColumnValues) -> Array:
     return numbers if values.missing is None else np.where(values.missing, np.nan, numbers)
-
-
-def _from_origin(values: ColumnValues, origin: int) -> Array:
-    if values.data.dtype.kind not in "iu" or values.data.itemsize < 8:
-        return values.data.astype(np.float64) - origin
-    whole, ticks = np.divmod(values.data, values.ticks_per_second)
-    # Subtracting by halves is exact and cannot overflow.
-    high = (whole >> 32).astype(np.float64) - (origin >> 32)
-    low = (whole & 0xFFFFFFFF).astype(np.float64) - (origin & 0xFFFFFFFF)
-    return high * 2.0**32 + low + ticks / values.ticks_per_second
-
-
-def _encode_categories(values: ColumnValues, column: Column, name: str) -> Array:
-    other = len(column.categories)
-    codes = [column.codes.get(label, other) for label in values.labels]
-    if other and min(codes, default=other) == other and values.present().any():
-        is_text = isinstance(values.labels[values.data.max()], str)
-        if all(isinstance(label, str) != is_text for label in column.categories):
-            before = f"categories such as {column.categories[0]!r}"
-            raise _retyped(name, before, "text" if is_text else "numbers")
-    return np.array([*codes, np.nan], np.float32).take(values.data)
 
 
 def _reinterpret(values: ColumnValues, column: Column, name: str) -> ColumnValues:

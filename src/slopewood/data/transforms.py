@@ -1,24 +1,14 @@
-"""Computing derived columns."""
+"""Computing derived features on NumPy arrays. `model.preprocessing` defines them."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints
-from slopewood._runtime.jit import inline_jit
 from slopewood.data.bin_edges import search_edges
-from slopewood.model.schema import KEY_BITS, LOOKUPS, DerivedFeature, Operation, Schema
-
-_ARITHMETIC = {
-    Operation.DIFFERENCE: np.subtract,
-    Operation.SUM: np.add,
-    Operation.PRODUCT: np.multiply,
-    Operation.RATIO: np.divide,
-}
-CALENDAR = (Operation.HOUR, Operation.WEEKDAY, Operation.DAY, Operation.DAY_OF_YEAR)
-_HOUR, _WEEKDAY, _DAY_OF_MONTH, _DAY_OF_YEAR = range(4)
-DAY = 86400
+from slopewood.model.preprocessing import MAX_EXACT_INTEGER, Transform
+from slopewood.model.schema import KEY_BITS, DerivedFeature, Schema
 
 
 def lookup_keys(columns: Sequence[Array]) -> Ints:
@@ -29,67 +19,33 @@ def lookup_keys(columns: Sequence[Array]) -> Ints:
     return keys
 
 
-def look_up(derived: DerivedFeature, keys: Ints) -> Floats:
+def values_at(feature: DerivedFeature, keys: Ints) -> Floats:
     """A lookup's value for each key."""
-    if len(derived.sources) * KEY_BITS <= 53:  # exact as floats, whose search is much faster
-        at = search_edges(derived.keys.astype(np.float64), keys) - 1
+    if 2 ** (len(feature.sources) * KEY_BITS) <= MAX_EXACT_INTEGER:
+        # Such keys are exact as floats, which are much faster to search.
+        at = search_edges(feature.keys.astype(np.float64), keys) - 1
     else:
-        at = np.searchsorted(derived.keys, keys).clip(max=len(derived.keys) - 1)
-    return np.where(derived.keys[at] == keys, derived.values[at], derived.default)
+        at = np.searchsorted(feature.keys, keys).clip(max=len(feature.keys) - 1)
+    return np.where(feature.keys[at] == keys, feature.values[at], feature.default)
 
 
-@inline_jit
-def _remainder(number: Any, divisor: int) -> Any:
-    return number - np.floor(number / divisor) * divisor
+@dataclass(frozen=True)
+class _ArrayOps:
+    schema: Schema
 
-
-@inline_jit
-def calendar_part(part: int, seconds: Any, origin_days: float, origin_seconds: float) -> Any:
-    """One of `CALENDAR`, by its position. It takes numbers, arrays and the exports' symbols."""
-    seconds = seconds + origin_seconds
-    if part == _HOUR:
-        return _remainder(seconds, DAY) / 3600
-    days = np.floor(seconds / DAY) + origin_days
-    if part == _WEEKDAY:
-        return _remainder(days + 3, 7)  # 0 is Monday
-    # Counted from 1 January of year 1, each cycle of years ends with its leap year. Counted from
-    # 1 March of year 0, the months' lengths also repeat: 153 days in each five.
-    days = days + (719162 if part == _DAY_OF_YEAR else 719468)
-    of_century = np.floor(_remainder(days * 4 + 3, 146097) / 4)
-    of_year = np.floor(_remainder(of_century * 4 + 3, 1461) / 4)
-    if part == _DAY_OF_YEAR:
-        return of_year + 1
-    return np.floor(_remainder(of_year * 5 + 2, 153) / 5) + 1
-
-
-def calendar_column(derived: DerivedFeature, schema: Schema, seconds: Any) -> Any:
-    """A calendar part, from its encoded source."""
-    origin = divmod(schema.column(derived.sources[0]).origin, DAY)
-    return calendar_part(CALENDAR.index(derived.operation), seconds, *origin)
-
-
-def divisor(ratio: DerivedFeature, values: Array) -> Floats:
-    """What a ratio divides by, from its second source."""
-    values = np.abs(values) if ratio.abs_divisor else values
-    return np.maximum(values, ratio.min_divisor, dtype=np.float64)
-
-
-def derive(derived: DerivedFeature, schema: Schema, columns: Sequence[Array]) -> Array:
-    """A derived column, from its encoded sources."""
-    if derived.operation in LOOKUPS:
-        keys = lookup_keys(columns)
-        if len(columns) > 1:
-            return look_up(derived, keys)
-        table = np.full(len(schema.column(derived.sources[0]).categories) + 2, derived.default)
-        table.put(derived.keys, derived.values, mode="clip")
+    def look_up(self, feature: DerivedFeature, codes: Sequence[Array]) -> Floats:
+        keys = lookup_keys(codes)
+        if len(codes) > 1:
+            return values_at(feature, keys)
+        table = np.full(len(self.schema.column(feature.sources[0]).categories) + 2, feature.default)
+        table.put(feature.keys, feature.values, mode="clip")
         return table.take(keys, mode="clip")
+
+
+def derive(feature: DerivedFeature, schema: Schema, columns: Sequence[Array]) -> Floats:
+    """A derived feature, from its encoded source columns."""
+    transform = Transform.of(feature, schema)
+    if not transform.takes_codes:  # codes are exact in float32
+        columns = [column.astype(np.float64, copy=False) for column in columns]
     with np.errstate(all="ignore"):
-        if derived.operation is Operation.RATIO:
-            columns = columns[0], divisor(derived, columns[1])
-        if derived.operation in _ARITHMETIC:
-            return _ARITHMETIC[derived.operation](*columns, dtype=np.float64)
-        values = columns[0].astype(np.float64, copy=False)
-        if derived.operation in CALENDAR:
-            return calendar_column(derived, schema, values)
-        low, high = derived.masked
-        return np.where((values < low) | (values > high), values, np.nan)
+        return transform.compute(_ArrayOps(schema), columns)

@@ -1,4 +1,4 @@
-"""How fast the margin changes with each numeric column."""
+"""The derivative of the raw scores with respect to each numeric column."""
 
 from collections.abc import Iterator, Mapping
 
@@ -6,43 +6,23 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.data.table import Table
-from slopewood.data.transforms import divisor
 from slopewood.explain.explainer import Explainer
 from slopewood.explain.tree_shap_plan import new_result
-from slopewood.model.schema import DerivedFeature, Operation, Schema
+from slopewood.model.preprocessing import Transform, offset_slope
+from slopewood.model.schema import Schema
 from slopewood.predict.predictor import Predictor
 
 
-def _partials(derived: DerivedFeature, columns: list[Floats]) -> list[Floats | float]:
-    """A derived column's derivative by each source. Lookups and whole days have none."""
-    match derived.operation:
-        case Operation.DIFFERENCE:
-            return [1.0, -1.0]
-        case Operation.SUM:
-            return [1.0, 1.0]
-        case Operation.PRODUCT:
-            return [columns[1], columns[0]]
-        case Operation.RATIO:
-            below = divisor(derived, columns[1])
-            change = np.sign(columns[1]) if derived.abs_divisor else 1.0
-            return [1 / below, -columns[0] / below**2 * change * (below > derived.min_divisor)]
-        case Operation.HOUR:
-            return [1 / 3600]
-        case Operation.MASKED:
-            return [1.0]
-    return [0.0] * len(columns)
-
-
-def _chain(derived: DerivedFeature, cells: Floats, slopes: Floats) -> Iterator[Floats]:
-    """What a derived column's slopes (rows, outputs) add to each of its sources'."""
+def _chain_rule(transform: Transform, cells: Floats, slopes: Floats) -> Iterator[Floats]:
+    """What a derived feature's slopes (rows, outputs) add to the slopes of each of its sources."""
     with np.errstate(all="ignore"):
-        partials = _partials(derived, list(cells.T[:, :, None]))
+        partials = transform.partials(list(cells.T[:, :, None]))
         added = [slopes * partial for partial in partials]
-    return (np.where(np.isfinite(own), own, 0.0) for own in added)
+    return (np.where(np.isfinite(part), part, 0.0) for part in added)
 
 
 def _derivatives(explainer: Explainer, table: Table, cells: Floats, n_jobs: int | None) -> Floats:
-    """Derivatives (rows, outputs, sources), by the chain rule through derived columns."""
+    """Derivatives (rows, outputs, sources), by the chain rule through derived features."""
     schema = explainer.schema
     inputs = explainer.inputs
     n_direct = len(explainer.inputs.direct)
@@ -52,14 +32,13 @@ def _derivatives(explainer: Explainer, table: Table, cells: Floats, n_jobs: int 
         for place in range(n_direct, len(inputs.used)):
             derived = schema.derived[inputs.used[place] - schema.n_columns]
             at = np.searchsorted(inputs.sources, derived.sources)
-            added = _chain(derived, cells[rows, at], slopes[:, :, place])
-            for source, own in zip(at, added, strict=True):
-                result[rows, :, source] += own
+            added = _chain_rule(Transform.of(derived, schema), cells[rows, at], slopes[:, :, place])
+            for source, part in zip(at, added, strict=True):
+                result[rows, :, source] += part
     for index in table.offsets_by_column():
         source = np.searchsorted(inputs.sources, index)
-        amounts = cells[:, source, None] + schema.column(index).origin
         with np.errstate(divide="ignore"):
-            result[:, :, source] += 1.0 if index == schema.offset else 1 / amounts
+            result[:, :, source] += offset_slope(schema, index, cells[:, source, None])
     return result
 
 

@@ -1,14 +1,11 @@
-"""A model as one C99 file: constant tables, and a few loops that read them.
-
-Compiling and calling an exported C file.
-"""
+"""Exporting a model as one C99 file, and compiling and running that file to verify it."""
 
 import ctypes
 import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from string import Template
@@ -17,38 +14,52 @@ from typing import Any
 import numpy as np
 
 from slopewood.data.table import Table
-from slopewood.data.transforms import CALENDAR, calendar_column
 from slopewood.errors import ModelFileError
-from slopewood.formats.formulas import SYMBOLS, Formula
 from slopewood.formats.inputs import (
-    MICROSECONDS,
-    Cell,
+    CellType,
     Outputs,
-    cell_of,
+    cell_type,
     class_labels,
-    own_columns,
     raw_columns,
     refuse_zero_bytes,
+    used_columns,
+    used_derived,
 )
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Link, Model
-from slopewood.model.schema import KEY_BITS, LOOKUPS, ColumnKind, Label, Schema
-from slopewood.predict.reference import flat_nodes, narrowed, tree_columns
+from slopewood.model.model import Link, LinkOps, Model, inverse_link
+from slopewood.model.preprocessing import FromTicks, Symbol, Value, encode_column, total_offset
+from slopewood.model.schema import KEY_BITS, Column, DerivedFeature, Label, Schema
+from slopewood.predict.reference import flat_nodes, narrowed
 
-_MEMBERS = {Cell.NUMBER: "number", Cell.TEXT: "text", Cell.WHOLE: "whole", Cell.TIME: "whole"}
+# The member of the C union that holds each type of cell.
+_MEMBERS = {
+    CellType.NUMBER: "number",
+    CellType.TEXT: "text",
+    CellType.INTEGER: "whole",
+    CellType.TIME: "whole",
+}
 _TYPES = {"number": "double", "text": "char *const", "whole": "int64_t"}
-_EACH = "for (int k = 0; k < N_OUTPUTS; k++) out[k] = {};"
-_LINKS = {
-    Link.IDENTITY: "",
-    Link.LOG: _EACH.format("exp(out[k])"),
-    Link.LOG_1P: _EACH.format("expm1(out[k])"),
-    Link.LOGIT: _EACH.format("1 / (1 + exp(-out[k]))"),
-    Link.SOFTMAX: "softmax(out);",
+_OUTPUT = "out[k]"  # an output inside a loop over them
+_PRIMITIVES = {
+    "add": "({0} + {1})",
+    "subtract": "({0} - {1})",
+    "multiply": "({0} * {1})",
+    "divide": "({0} / {1})",
+    "negative": "(- {0})",
+    "floor": "floor({0})",
+    "absolute": "fabs({0})",
+    "log": "log({0})",
+    "exp": "exp({0})",
+    "expm1": "expm1({0})",
+    "less": "({0} < {1})",
+    "greater": "({0} > {1})",
+    "bitwise_or": "({0} || {1})",
+    "where": "({0} ? {1} : {2})",
 }
 
 
 def _number(value: float) -> str:
-    """Hexadecimal, as C lets a compiler round decimals to either neighbour."""
+    """A double in hexadecimal, because C lets a compiler round a decimal to either neighbour."""
     if np.isfinite(value):
         return float(value).hex() if value else "0"
     return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}[str(float(value))]
@@ -70,80 +81,99 @@ def _label(label: Label, member: str) -> str:
 
 
 def _items(items: Iterable[object], per_line: int = 8) -> str:
-    """An initialiser's items. C has no empty array, so a zero stands in."""
+    """An initialiser's items. C has no empty array, so a zero is given in that case."""
     texts = [*map(str, items)] or ["0"]
     lines = (", ".join(texts[i : i + per_line]) for i in range(0, len(texts), per_line))
     return "\n    " + ",\n    ".join(lines) + "\n"
 
 
-def _table(kind: str, name: str, items: Iterable[object]) -> str:
-    return f"static const {kind} {name}[] = {{{_items(items)}}};"
+def _expression(value: Value) -> str:
+    return value.handle if isinstance(value, Symbol) else _number(value)
 
 
-def _own_column(schema: Schema, index: int, tables: list[str]) -> str:
-    """The expression for a column as trees see it. What it looks things up in joins `tables`."""
-    column = schema.column(index)
-    cell = cell_of(schema, index)
-    member = _MEMBERS[cell]
-    given = f"row[{index}].{member}"
-    if column.kind is ColumnKind.NOTHING:
-        return "NAN"
-    if column.kind is ColumnKind.CATEGORIES:
-        labels = sorted(column.categories)  # code points sort as their UTF-8 bytes do
-        tables.append(_table(_TYPES[member], f"labels{index}", (_label(x, member) for x in labels)))
-        tables.append(_table("int32_t", f"codes{index}", map(column.codes.get, labels)))
-        return f"{member}_code({given}, labels{index}, codes{index}, {len(labels)})"
-    if cell is Cell.NUMBER:
-        return given
-    return f"from_origin({given}, {column.origin}, {MICROSECONDS if cell is Cell.TIME else 1})"
+class _COps(LinkOps):
+    """Writes the preprocessing steps and the link in C. A symbol is an expression."""
 
+    primitives = _PRIMITIVES
 
-def _derived_column(schema: Schema, index: int, place: dict[int, str], tables: list[str]) -> str:
-    derived = schema.derived[index - schema.n_columns]
-    sources = [place[source] for source in derived.sources]
-    if derived.operation in LOOKUPS:
-        tables.append(_table("int64_t", f"keys{index}", derived.keys))
-        tables.append(_table("double", f"values{index}", map(_number, derived.values)))
+    def __init__(self, schema: Schema) -> None:
+        self._schema = schema
+        self.tables: list[str] = []  # the constant arrays that expressions refer to
+        self.link_statements: list[str] = []
+
+    def _table(self, kind: str, items: Iterable[object]) -> str:
+        name = f"table{len(self.tables)}"
+        self.tables.append(f"static const {kind} {name}[] = {{{_items(items)}}};")
+        return name
+
+    def emit(self, primitive: str, *operands: Value) -> Symbol:
+        return Symbol(self, primitive.format(*map(_expression, operands)))
+
+    def all_missing(self, raw: int) -> Symbol:
+        return Symbol(self, "NAN")
+
+    def numbers(self, raw: int) -> Symbol:
+        return Symbol(self, f"row[{raw}].number")
+
+    def category_codes(self, raw: int, column: Column) -> Symbol:
+        member = _MEMBERS[cell_type(self._schema, raw)]
+        ordered = sorted(column.categories)  # code points sort as their UTF-8 bytes do
+        labels = self._table(_TYPES[member], (_label(label, member) for label in ordered))
+        codes = self._table("int32_t", map(column.codes.get, ordered))
+        cell = f"row[{raw}].{member}"
+        return Symbol(self, f"{member}_code({cell}, {labels}, {codes}, {len(ordered)})")
+
+    def integers(self, raw: int, column: Column, convert: FromTicks) -> Symbol:
+        ticks = Symbol(self, f"row[{raw}].whole")
+        values = convert(ticks, cell_type(self._schema, raw).ticks_per_unit)
+        return self.emit("({0} == INT64_MIN ? NAN : {1})", ticks, values)
+
+    def divmod(self, integers: Symbol, divisor: int) -> tuple[Symbol, Symbol]:
+        arguments = f"({integers.handle}, {divisor})"
+        return Symbol(self, f"floor_div{arguments}"), Symbol(self, f"floor_mod{arguments}")
+
+    def to_float(self, integers: Symbol) -> Symbol:
+        return self.emit("(double){0}", integers)
+
+    def look_up(self, feature: DerivedFeature, codes: Sequence[Symbol]) -> Symbol:
+        keys = self._table("int64_t", feature.keys)
+        values = self._table("double", map(_number, feature.values))
         key = "0"
-        for source in sources:
-            key = f"add_code({key}, {source})"
-        size = len(derived.keys)
-        default = _number(derived.default)
-        return f"look_up({key}, keys{index}, values{index}, {size}, {default})"
-    if derived.min_divisor > 0:
-        floor = _number(derived.min_divisor)
-        divisor = f"fabs({sources[1]})" if derived.abs_divisor else sources[1]
-        sources[1] = f"({divisor} < {floor} ? {floor} : {divisor})"
-    if derived.operation in SYMBOLS:
-        return f" {SYMBOLS[derived.operation]} ".join(sources)
-    if derived.operation in CALENDAR:
-        return str(calendar_column(derived, schema, Formula(sources[0])))
-    low, high = map(_number, derived.masked)
-    return f"{sources[0]} < {low} || {sources[0]} > {high} ? {sources[0]} : NAN"
+        for code in codes:
+            key = f"add_code({key}, {code.handle})"
+        default = _number(feature.default)
+        return Symbol(self, f"look_up({key}, {keys}, {values}, {len(feature.keys)}, {default})")
 
+    def store_outputs(self, outputs: Symbol) -> None:
+        if outputs.handle != _OUTPUT:
+            loop = "for (int k = 0; k < N_OUTPUTS; k++)"
+            self.link_statements.append(f"{loop} {_OUTPUT} = {outputs.handle};")
 
-def _offset(schema: Schema, place: dict[int, str]) -> str:
-    parts = [
-        f"{function}({place[index]} + {schema.column(index).origin})"
-        for function, index in (("", schema.offset), ("log", schema.exposure))
-        if index is not None
-    ]
-    return " + ".join(parts) or "0"
+    def _in_place(self, margins: Symbol, statement: str) -> Symbol:
+        self.store_outputs(margins)
+        self.link_statements.append(statement)
+        return Symbol(self, _OUTPUT)
+
+    def sort_levels(self, margins: Symbol, n_levels: int) -> Symbol:
+        return self._in_place(margins, f"sort_levels(out, {n_levels});")
+
+    def softmax(self, margins: Symbol) -> Symbol:
+        return self._in_place(margins, "softmax(out);")
 
 
 def _tree_tables(ensemble: Ensemble) -> dict[str, str]:
     nodes = flat_nodes(ensemble)
     terms = ensemble.terms
-    is_test = nodes["left"] > 0
-    has_terms = ~is_test & (nodes["size"] > 0)
+    is_split = nodes["left"] > 0
+    has_terms = ~is_split & (nodes["size"] > 0)
     slopes = [
         f"{{{', '.join(map(_number, numbers))}, {column}}}" for *numbers, column in terms.tolist()
     ]
     nodes["column"][has_terms] = np.arange(has_terms.sum())  # its place among the intercepts
     fields = (
-        map(_number, np.where(is_test, nodes["threshold"], nodes["value"]).tolist()),
+        map(_number, np.where(is_split, nodes["threshold"], nodes["value"]).tolist()),
         *(nodes[name].tolist() for name in ("column", "left", "first", "size")),
-        np.where(is_test, nodes["missing_left"], nodes["fills_missing"]).astype(int).tolist(),
+        np.where(is_split, nodes["missing_left"], nodes["fills_missing"]).astype(int).tolist(),
     )
     records = [f"{{{', '.join(map(str, node))}}}" for node in zip(*fields, strict=True)]
     return {
@@ -162,9 +192,8 @@ def _template(model: Model, has_predictions: bool) -> Template:
     if has_predictions and model.classes is None:
         wanted += ["link", "regressor"]
     elif has_predictions:
-        wanted += (
-            ["classifier"] if model.link is Link.IDENTITY else ["classifier", "link", "chances"]
-        )
+        wanted += ["classifier"]
+        wanted += [] if model.link is Link.IDENTITY else ["link", "probabilities"]
     _, *marked = files("slopewood.formats").joinpath("model.c.in").read_text().split("//@ ")
     parts = dict(part.split("\n", 1) for part in marked)
     return Template("".join(parts[name] for name in wanted))
@@ -172,23 +201,22 @@ def _template(model: Model, has_predictions: bool) -> Template:
 
 def _column_comments(schema: Schema) -> Iterator[str]:
     for index in range(schema.n_columns) if schema.names else sorted(schema.encoded):
-        cell = cell_of(schema, index)
-        unit = ", in microseconds" if cell is Cell.TIME else ""
+        cell = cell_type(schema, index)
+        unit = ", in microseconds" if cell is CellType.TIME else ""
         yield f" *   [{index}].{_MEMBERS[cell]}: {_text(schema.name(index))}{unit}\n"
 
 
 def to_bytes(model: Model, has_predictions: bool) -> bytes:
     """The file's contents."""
     schema, ensemble = model.schema, model.ensemble
-    used = sorted({*own_columns(model), *tree_columns(ensemble)})
-    place = {index: f"x[{position}]" for position, index in enumerate(used)}
-    tables: list[str] = []
-    statements = []
-    for index in used:
-        if index < schema.n_columns:
-            statements.append(f"{place[index]} = {_own_column(schema, index, tables)};")
-        else:
-            statements.append(f"{place[index]} = {_derived_column(schema, index, place, tables)};")
+    ops = _COps(schema)
+    columns, derived = used_columns(model), used_derived(model)
+    used = [*columns, *derived]
+    stored = {index: Symbol(ops, f"x[{position}]") for position, index in enumerate(used)}
+    values = {index: encode_column(ops, index, schema.column(index)) for index in columns}
+    for index, transform in derived.items():
+        values[index] = transform.compute(ops, [stored[j] for j in transform.feature.sources])
+    ops.store_outputs(inverse_link(ops, model.link, model.n_levels, Symbol(ops, _OUTPUT)))
     labels = [] if model.classes is None else class_labels(model)
     filled = _template(model, has_predictions).substitute(
         _tree_tables(narrowed(ensemble, used)),
@@ -196,15 +224,14 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
         n_columns=schema.n_columns,
         n_outputs=ensemble.n_outputs,
         n_trees=ensemble.n_trees,
-        n_levels=model.n_levels,
         n_classes=len(labels),
         n_inputs=max(len(used), 1),
         key_bits=KEY_BITS,
         classes=_items(_text(str(label)) for label in labels),
-        tables="\n".join(tables),
-        encode="\n    ".join(statements),
-        offset=_offset(schema, place),
-        link=_LINKS[model.link],
+        tables="\n".join(ops.tables),
+        encode="\n    ".join(f"{stored[j].handle} = {values[j].handle};" for j in used),
+        offset=_expression(total_offset(schema, stored)),
+        link="\n    ".join(ops.link_statements),
     )
     return filled.encode()
 
@@ -212,13 +239,13 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
 def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
     """Compile the file with the compiler that `CC` names, or `cc`, and call it."""
     cells = np.zeros((table.n_rows, model.schema.n_columns), np.int64)
-    kept = []
-    indices = own_columns(model)
+    strings = []  # the cells point into these, so they must outlive the calls
+    indices = used_columns(model)
     for index, column in zip(indices, raw_columns(table, indices), strict=True):
         if column.dtype == object:
             texts = [None if x is None else str(x).encode(errors="surrogatepass") for x in column]
-            kept.append((ctypes.c_char_p * len(texts))(*texts))
-            column = np.frombuffer(bytes(kept[-1]), np.uintp).astype(np.int64)
+            strings.append((ctypes.c_char_p * len(texts))(*texts))
+            column = np.frombuffer(bytes(strings[-1]), np.uintp).astype(np.int64)
         cells[:, index] = column.view(np.int64)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         library = ctypes.CDLL(_compile(contents, Path(folder)))

@@ -1,4 +1,4 @@
-"""The raw columns that an ONNX, SQL or C export takes, and what any export gives back."""
+"""The raw columns that an ONNX, SQL or C export takes, and what running any export returns."""
 
 from collections.abc import Iterator
 from enum import Enum
@@ -11,21 +11,25 @@ from slopewood.data.readers import ColumnValues
 from slopewood.data.table import Table
 from slopewood.errors import ModelFileError
 from slopewood.model.model import Model
+from slopewood.model.preprocessing import MAX_EXACT_INTEGER, Transform
 from slopewood.model.schema import ColumnKind, Label, Schema
-from slopewood.predict.reference import tree_columns
 
-NO_WHOLE = -(2**63)  # a missing whole number or time; it is NumPy's NaT
-MICROSECONDS = 10**6
+MISSING_INTEGER = -(2**63)  # also a missing time; it is NumPy's NaT
 _TIMES = (ColumnKind.DATES, ColumnKind.ZONED_DATES, ColumnKind.DURATIONS)
 
 
-class Cell(Enum):
-    """The type in which a column is given."""
+class CellType(Enum):
+    """The type in which an export takes a column."""
 
     NUMBER = "a number"
     TEXT = "text"
-    WHOLE = "a whole number"  # too large for a float64 to tell from its neighbours
+    INTEGER = "a whole number"  # too large for a float64 to tell from its neighbours
     TIME = "microseconds"  # since 1970 in UTC, or of a duration
+
+    @property
+    def ticks_per_unit(self) -> int:
+        """How many of an integer cell's units make 1 of the encoded column."""
+        return 10**6 if self is CellType.TIME else 1
 
 
 class Outputs(NamedTuple):
@@ -34,7 +38,7 @@ class Outputs(NamedTuple):
     margins: Array
     linked: Array | None = None  # a regressor's predictions, or probabilities
     labels: Array | None = None
-    caveat: str = ""  # a known reason why the target may differ on this table
+    caveat: str = ""  # a known reason why the other runtime may differ on this table
 
 
 def cannot_hold(where: str, what: str) -> ModelFileError:
@@ -42,23 +46,23 @@ def cannot_hold(where: str, what: str) -> ModelFileError:
     return ModelFileError(f"{where} cannot hold {what}.")
 
 
-def cell_of(schema: Schema, index: int) -> Cell:
-    """How one of the table's own columns is given."""
+def cell_type(schema: Schema, index: int) -> CellType:
+    """The type in which an export takes one of the table's columns."""
     column = schema.column(index)
     if column.kind in _TIMES:
-        return Cell.TIME
+        return CellType.TIME
     texts = [isinstance(label, str) for label in column.categories]
     if column.kind is ColumnKind.CATEGORIES and column.is_text and all(texts):
-        return Cell.TEXT
+        return CellType.TEXT
     if any(texts):
         raise cannot_hold(
             "an export", f"column {schema.name(index)!r}, whose categories mix text and numbers"
         )
-    wholes = [label for label in (column.origin, *column.categories) if type(label) is int]
-    if not all(NO_WHOLE < whole < 2**63 for whole in wholes):
+    integers = [label for label in (column.origin, *column.categories) if type(label) is int]
+    if not all(MISSING_INTEGER < integer < 2**63 for integer in integers):
         raise cannot_hold("an export", f"column {schema.name(index)!r}, which needs over 63 bits")
-    is_large = column.origin or max(map(abs, wholes)) > 2**53
-    return Cell.WHOLE if is_large else Cell.NUMBER
+    is_large = column.origin or max(map(abs, integers)) > MAX_EXACT_INTEGER
+    return CellType.INTEGER if is_large else CellType.NUMBER
 
 
 def refuse_zero_bytes(where: str, texts: list[Label]) -> None:
@@ -68,11 +72,21 @@ def refuse_zero_bytes(where: str, texts: list[Label]) -> None:
             raise cannot_hold(where, f"the zero character in {text!r}")
 
 
-def own_columns(model: Model) -> list[int]:
-    """The table's own columns on which predictions depend."""
+def used_columns(model: Model) -> list[int]:
+    """The table's columns on which predictions depend."""
     schema = model.schema
-    sources = {source for j in tree_columns(model.ensemble) for source in schema.sources(j)}
-    return sorted(sources | {j for j in (schema.offset, schema.exposure) if j is not None})
+    sources = {source for j in model.ensemble.used_features() for source in schema.sources(j)}
+    return sorted(sources.union(schema.offset_columns))
+
+
+def used_derived(model: Model) -> dict[int, Transform]:
+    """The derived features that the trees read, by their index."""
+    schema = model.schema
+    return {
+        index: Transform.of(schema.derived[index - schema.n_columns], schema)
+        for index in model.ensemble.used_features()
+        if index >= schema.n_columns
+    }
 
 
 def class_labels(model: Model) -> list[Label]:
@@ -88,29 +102,29 @@ def class_labels(model: Model) -> list[Label]:
 def raw_columns(table: Table, indices: list[int]) -> Iterator[Array]:
     """A table's columns in the types of their cells. Missing text is None."""
     for index in indices:
-        cell = cell_of(table.schema, index)
+        cell = cell_type(table.schema, index)
         column = table.schema.column(index)
-        if cell is Cell.NUMBER and column.kind is not ColumnKind.CATEGORIES:
+        if cell is CellType.NUMBER and column.kind is not ColumnKind.CATEGORIES:
             yield table.column(index).astype(np.float64)
         elif column.kind is ColumnKind.CATEGORIES and not column.categories:
             # Such a column takes values of any type, and only their presence counts.
-            unseen, missing = ("unseen", None) if cell is Cell.TEXT else (0.0, np.nan)
+            unseen, missing = ("unseen", None) if cell is CellType.TEXT else (0.0, np.nan)
             yield np.array([missing, unseen])[table.present(index).astype(int)]
         else:
             yield _raw_column(table.values(index), cell)
 
 
-def _raw_column(values: ColumnValues, cell: Cell) -> Array:
+def _raw_column(values: ColumnValues, cell: CellType) -> Array:
     present = values.present()
     data = values.data[present]
     if values.kind is ColumnKind.CATEGORIES:
         data = np.array(values.labels, object)[data]
-    if cell is Cell.TEXT:
+    if cell is CellType.TEXT:
         column = np.full(len(present), None, object)
     else:
-        column = np.full(len(present), np.nan if cell is Cell.NUMBER else NO_WHOLE)
-    if cell is Cell.TIME and present.any():
+        column = np.full(len(present), np.nan if cell is CellType.NUMBER else MISSING_INTEGER)
+    if cell is CellType.TIME and present.any():
         whole, ticks = np.divmod(data, values.ticks_per_second)
-        data = whole * MICROSECONDS + ticks * MICROSECONDS // values.ticks_per_second
+        data = whole * cell.ticks_per_unit + ticks * cell.ticks_per_unit // values.ticks_per_second
     column[present] = data
     return column

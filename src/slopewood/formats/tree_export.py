@@ -14,7 +14,7 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood.data.table import Table, open_source
 from slopewood.data.transforms import derive
 from slopewood.errors import DataError, ModelFileError
-from slopewood.formats.inputs import Cell, cannot_hold, cell_of, own_columns
+from slopewood.formats.inputs import CellType, cannot_hold, cell_type, used_columns
 from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tree, copy_records
 from slopewood.model.model import Link, Model
 from slopewood.model.schema import LOOKUPS, ZEROS, ColumnKind, Label, Operation, Schema
@@ -46,7 +46,7 @@ def peer_labels(schema: Schema) -> dict[int, list[Label]]:
     labels: dict[int, list[Label]] = {}
     for index, column in sorted(schema.encoded.items()):
         if column.kind is ColumnKind.CATEGORIES:
-            cell_of(schema, index)  # refuses a mix of types, which has no order
+            cell_type(schema, index)  # refuses a mix of types, which has no order
             codes = [x for x in column.categories if type(x) is int and 0 <= x < _MAX_OWN_CODES]
             is_coded = 0 < len(codes) == len(column.categories)
             labels[index] = [*range(max(codes) + 1)] if is_coded else sorted(column.categories)
@@ -59,10 +59,10 @@ def refuse_extras(model: Model, peer: str) -> None:
     for role, index in ("offset", schema.offset), ("exposure", schema.exposure):
         if index is not None:
             raise cannot_hold(peer, f"the {role} column {schema.name(index)!r}")
-    for index in own_columns(model):
+    for index in used_columns(model):
         kind = schema.column(index).kind
         name = schema.name(index)
-        if kind is not ColumnKind.CATEGORIES and cell_of(schema, index) is not Cell.NUMBER:
+        if kind is not ColumnKind.CATEGORIES and cell_type(schema, index) is not CellType.NUMBER:
             held = "whole numbers beyond float64" if kind is ColumnKind.NUMBERS else kind
             raise cannot_hold(peer, f"column {name!r}, which holds {held}")
     if model.n_levels > 1:

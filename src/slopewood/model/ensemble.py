@@ -1,4 +1,4 @@
-"""The one form in which trees are stored, whatever grew them."""
+"""The flat arrays in which all trees are stored, whichever booster grew them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +14,10 @@ NODE = np.dtype(
     [
         ("threshold", "f8"),  # a number below it goes left
         ("value", "f8"),  # the constant output, learning rate included
-        ("column", "i4"),
+        ("column", "i4"),  # the feature that a split reads
         ("left", "i4"),  # within the tree; the right child is next; 0 in a leaf
-        ("first", "i4"),  # within the tree: a test's first category, or a leaf's first term
-        ("size", "i4"),  # how many of those; the listed categories go right
+        ("first", "i4"),  # within the tree: a split's first category, or a leaf's first term
+        ("size", "i4"),  # the number of categories or terms; the listed categories go right
         ("missing_left", "?"),
         ("fills_missing", "?"),  # in a leaf, a missing value counts as its term's centre
         ("intercept", "f8"),  # of a leaf with terms
@@ -28,10 +28,13 @@ NODE = np.dtype(
     ],
     align=True,
 )
-# A term adds slope * (clip(x, low, high) - centre) to its leaf's intercept.
+# A linear leaf's term adds slope * (clip(x, low, high) - centre) to the leaf's intercept.
 TERM = np.dtype(
     [("slope", "f8"), ("centre", "f8"), ("low", "f8"), ("high", "f8"), ("column", "i8")]
 )
+NO_CATEGORIES = np.empty(0, np.int32)
+NO_TERMS = np.empty(0, TERM)
+_EMPTY = np.empty(0, NODE), NO_CATEGORIES, NO_TERMS
 
 
 class Tree(NamedTuple):
@@ -40,17 +43,12 @@ class Tree(NamedTuple):
     nodes: Records
     categories: NDArray[np.int32]
     terms: Records
-    rate: float = 1.0  # the share of a Newton step that its values hold
+    rate: float = 1.0  # the learning rate, which its values already include
 
     def scaled(self, factor: float) -> "Tree":
         """A copy whose outputs are multiplied."""
         nodes, terms = _scaled(self.nodes, self.terms, factor, factor)
         return Tree(nodes, self.categories, terms, factor * self.rate)
-
-
-NO_CATEGORIES = np.empty(0, np.int32)
-NO_TERMS = np.empty(0, TERM)
-_EMPTY = np.empty(0, NODE), NO_CATEGORIES, NO_TERMS
 
 
 def copy_records(*parts: Records) -> Records:
@@ -67,14 +65,17 @@ def _scaled(nodes: Records, terms: Records, by_node: Any, by_term: Any) -> tuple
 
 
 def _starts(sizes: Any, shape: tuple[int, ...] = ()) -> Ints:
-    """Running totals from 0, of sizes that each have some shape."""
+    """Cumulative sums that start at 0. Each size has the given shape."""
     padded = np.concatenate([np.zeros((1, *shape), np.int64), np.reshape(sizes, (-1, *shape))])
     return padded.cumsum(0, np.int64)
 
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    """Trees end to end. Tree t adds to output `t % n_outputs`; a round serves all outputs alike."""
+    """Trees stored end to end.
+
+    Tree t adds to output `t % n_outputs`, and a round has equally many trees for each output.
+    """
 
     baseline: Floats
     nodes: Records
@@ -86,12 +87,12 @@ class Ensemble:
 
     @classmethod
     def of(cls, baseline: Floats, rounds: Sequence[Sequence[Tree]] = ()) -> "Ensemble":
-        """Join trees."""
-        trees = [tree for own in rounds for tree in own]
+        """An ensemble from each round's trees."""
+        trees = [tree for round_trees in rounds for tree in round_trees]
         starts = _starts([[len(part) for part in tree[:3]] for tree in trees], (3,))
         nodes, categories, terms = (copy_records(*p) for p in zip(_EMPTY, *trees, strict=False))
         rates = np.array([tree.rate for tree in trees], np.float64)
-        round_starts = _starts([len(own) for own in rounds if own])
+        round_starts = _starts([len(round_trees) for round_trees in rounds if round_trees])
         return cls(baseline, nodes, categories, terms, starts, rates, round_starts)
 
     def followed_by(self, other: "Ensemble") -> "Ensemble":
@@ -107,7 +108,7 @@ class Ensemble:
         )
 
     def with_last_round_extended(self, trees: Sequence[Tree]) -> "Ensemble":
-        """An ensemble with further trees, which serve the outputs in turn, but no further round."""
+        """A copy with more trees in its last round. They add to the outputs in turn."""
         if not trees:
             return self
         joined = self.followed_by(Ensemble.of(np.zeros_like(self.baseline), [trees]))
@@ -150,23 +151,28 @@ class Ensemble:
 
     @property
     def n_outputs(self) -> int:
-        """Margins for each row."""
+        """The number of raw scores for each row."""
         return len(self.baseline)
 
     @property
     def n_trees(self) -> int:
-        """Trees over all outputs."""
+        """The number of trees, over all outputs."""
         return len(self.starts) - 1
 
     @property
     def n_rounds(self) -> int:
-        """Boosting rounds."""
+        """The number of boosting rounds."""
         return len(self.round_starts) - 1
 
     @property
     def is_line(self) -> Array:
-        """Which trees are a line through all rows: one leaf that fills in missing values."""
+        """Which trees are lines: linear models, stored as one leaf that fills in gaps."""
         return self.nodes["fills_missing"][self.starts[:-1, 0]]
+
+    def used_features(self) -> list[int]:
+        """The features that splits or linear leaves read, in order."""
+        split_on = self.nodes["column"][self.nodes["left"] > 0]
+        return np.union1d(split_on, self.terms["column"]).tolist()
 
     def starting_margins(
         self, n_rows: int, start_margin: Floats | None, offset: Floats | None
@@ -187,4 +193,4 @@ class Ensemble:
 
     def rounds(self) -> list[list[Tree]]:
         """Views of the trees, round by round."""
-        return [[*map(self.tree, range(*own))] for own in pairwise(self.round_starts.tolist())]
+        return [[*map(self.tree, range(*span))] for span in pairwise(self.round_starts.tolist())]

@@ -1,7 +1,4 @@
-"""Values, tests and leaves in words, under the user's own names and units.
-
-A tree as linked, readable objects.
-"""
+"""Trees in readable forms, in the user's names and units: as text, a table or linked nodes."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,8 +13,8 @@ from slopewood.model.model import Link
 from slopewood.model.schema import Column, ColumnKind, Label, Schema
 
 DATE_KINDS = (ColumnKind.DATES, ColumnKind.ZONED_DATES)
-_FEW_LETTERS = 30
-_MARGINS = {
+_MAX_LIST_LETTERS = 30  # a longer list of categories is shortened
+_MARGIN_NAMES = {
     Link.IDENTITY: "margin",
     Link.LOG: "margin (log scale)",
     Link.LOG_1P: "margin (log scale)",
@@ -29,13 +26,13 @@ _UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
 
 
 def number_text(number: float, digits: int = 6) -> str:
-    """Some significant digits, but all of those before the point in an everyday number."""
+    """A number to some significant digits. A large one below 1e15 is written out in full."""
     return f"{number:.0f}" if 10**digits <= abs(number) < 1e15 else f"{number + 0.0:.{digits}g}"
 
 
 def time_unit(seconds: float) -> tuple[int, str]:
     """The size and name of the unit that suits a duration."""
-    return next((own for own in _UNITS if abs(seconds) >= own[0]), (1, "s"))
+    return next((unit for unit in _UNITS if abs(seconds) >= unit[0]), (1, "s"))
 
 
 def plain_value(column: Column, number: float) -> Label | None:
@@ -69,8 +66,8 @@ def value_text(column: Column, number: float, digits: int = 6) -> str:
     return number_text(value, digits)
 
 
-def listed_categories(tree: Tree, node: Record, schema: Schema) -> tuple[Label, ...]:
-    """The categories that a test sends right."""
+def _listed_categories(tree: Tree, node: Record, schema: Schema) -> tuple[Label, ...]:
+    """The categories that a split sends right."""
     labels = schema.column(int(node["column"])).categories
     return tuple(labels[code] for code in tree.categories[node["first"] :][: node["size"]])
 
@@ -78,22 +75,22 @@ def listed_categories(tree: Tree, node: Record, schema: Schema) -> tuple[Label, 
 def branch_texts(
     tree: Tree, node: Record, schema: Schema, shorten: Callable[[str], str] | None = None
 ) -> tuple[str, str]:
-    """What the rows that go left satisfy, and those that go right."""
+    """The conditions for going left and for going right."""
     index = int(node["column"])
     threshold = float(node["threshold"])
     name = (shorten or str)(schema.name(index))
     missing_left = bool(node["missing_left"])
     if node["size"]:
-        labels = [(shorten or str)(str(own)) for own in listed_categories(tree, node, schema)]
-        if shorten and sum(map(len, labels)) > _FEW_LETTERS and len(labels) > 3:
+        labels = [(shorten or str)(str(label)) for label in _listed_categories(tree, node, schema)]
+        if shorten and sum(map(len, labels)) > _MAX_LIST_LETTERS and len(labels) > 3:
             labels[2:] = [f"{len(labels) - 2:,} more"]
         listed = ", ".join(labels)
         left, right = f"{name} not in {{{listed}}}", f"{name} in {{{listed}}}"
     elif threshold == -math.inf and missing_left:
         return f"{name} is missing", f"{name} is present"
     else:
-        cut = value_text(schema.column(index), threshold, 6 if shorten else 9)
-        left, right = f"{name} < {cut}", f"{name} >= {cut}"
+        bound = value_text(schema.column(index), threshold, 6 if shorten else 9)
+        left, right = f"{name} < {bound}", f"{name} >= {bound}"
     return (f"{left} or missing", right) if missing_left else (left, f"{right} or missing")
 
 
@@ -115,7 +112,7 @@ def term_texts(
         yield f"{'-' if slope < 0 else '+'} {size}{unit} * ({name} {shift})"
 
 
-def leaf_text(tree: Tree, node: Record, schema: Schema) -> str:
+def _leaf_text(tree: Tree, node: Record, schema: Schema) -> str:
     """A leaf's constant or equation."""
     if not node["size"]:
         return number_text(node["value"])
@@ -126,7 +123,7 @@ def leaf_text(tree: Tree, node: Record, schema: Schema) -> str:
 
 
 def size_text(node: Record) -> str:
-    """A node's rows or, where an imported model does not count them, its cover."""
+    """A node's number of rows, or its cover (sum of Hessians) if an imported model lacks that."""
     if node["n_rows"]:
         return f"{node['n_rows']:,} row{'s' * int(node['n_rows'] != 1)}"
     return f"cover {number_text(node['hess_sum'], 3)}"
@@ -143,13 +140,13 @@ def tree_lines(tree: Tree, schema: Schema) -> Iterator[str]:
         if left := int(node["left"]):
             to_left, to_right = branch_texts(tree, node, schema)
             waiting += [(left + 1, depth + 1, to_right), (left, depth + 1, to_left)]
-        yield line if left else f"{line}: {leaf_text(tree, node, schema)}"
+        yield line if left else f"{line}: {_leaf_text(tree, node, schema)}"
 
 
 def node_table(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
     """Every node, as columns that a data frame accepts."""
     nodes = ensemble.nodes
-    is_test = ensemble.nodes["left"] > 0
+    is_split = ensemble.nodes["left"] > 0
     owners: Array = np.arange(ensemble.n_trees).repeat(np.diff(ensemble.starts[:, 0]))
     trees = [*map(ensemble.tree, range(ensemble.n_trees))]
     categories: list[list[str] | None] = [None] * len(nodes)
@@ -157,27 +154,27 @@ def node_table(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
     for index in np.flatnonzero(nodes["size"]).tolist():
         tree = trees[owners[index]]
         node = nodes[index]
-        if is_test[index]:
-            categories[index] = [*map(str, listed_categories(tree, node, schema))]
+        if is_split[index]:
+            categories[index] = [*map(str, _listed_categories(tree, node, schema))]
         else:
-            equations[index] = leaf_text(tree, node, schema)
-    tested, which = np.unique(np.where(is_test, nodes["column"], -1), return_inverse=True)
-    names = [schema.name(index) if index >= 0 else None for index in tested.tolist()]
-    origins = np.array([schema.column(index).origin for index in tested.tolist()], float)
-    is_numeric = is_test & (nodes["size"] == 0)
+            equations[index] = _leaf_text(tree, node, schema)
+    features, which = np.unique(np.where(is_split, nodes["column"], -1), return_inverse=True)
+    names = [schema.name(index) if index >= 0 else None for index in features.tolist()]
+    origins = np.array([schema.column(index).origin for index in features.tolist()], float)
+    is_numeric = is_split & (nodes["size"] == 0)
     return {
         "tree": owners,
         "output": owners % ensemble.n_outputs,
         "node": np.arange(len(nodes)) - ensemble.starts[owners, 0],
-        "left": np.where(is_test, nodes["left"], -1),
-        "right": np.where(is_test, nodes["left"] + 1, -1),
+        "left": np.where(is_split, nodes["left"], -1),
+        "right": np.where(is_split, nodes["left"] + 1, -1),
         "column": [names[index] for index in which.tolist()],
         "threshold": np.where(is_numeric, nodes["threshold"] + origins[which], np.nan),
         "categories": categories,
-        "missing_left": nodes["missing_left"] & is_test,
+        "missing_left": nodes["missing_left"] & is_split,
         "value": nodes["value"].copy(),
         "equation": equations,
-        "gain": np.where(is_test, nodes["gain"], 0.0),
+        "gain": np.where(is_split, nodes["gain"], 0.0),
         "cover": nodes["hess_sum"].copy(),
         "n_rows": nodes["n_rows"].copy(),
     }
@@ -185,7 +182,7 @@ def node_table(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
 
 def margin_name(link: Link) -> str:
     """What to call a margin, with its scale."""
-    return _MARGINS[link]
+    return _MARGIN_NAMES[link]
 
 
 @dataclass(frozen=True)
@@ -201,11 +198,11 @@ class Slope:
 
 @dataclass(frozen=True)
 class Node:
-    """A test or a leaf.
+    """A split or a leaf.
 
     A row goes left if its value is below `threshold` or, where `categories` are listed, is not
     among them. A leaf outputs `value`; with `slopes`, it outputs `intercept` plus their terms
-    unless one of their columns is missing; with `fills_missing`, only that term is left out.
+    unless one of their features is missing. With `fills_missing`, only that term is left out.
     Outputs include the learning rate. Dates and durations are in seconds.
     """
 
@@ -231,7 +228,7 @@ class Node:
 
 
 def link_nodes(tree: Tree, schema: Schema) -> Node:
-    """The root of a stored tree."""
+    """A stored tree as linked `Node`s, by its root."""
     linked: dict[int, Node] = {}
     for index in reversed(range(len(tree.nodes))):
         node = dict(zip(tree.nodes.dtype.names, tree.nodes[index].item(), strict=True))

@@ -1,4 +1,4 @@
-"""Adding up models that were fitted apart, and so number their categories differently."""
+"""Adding up models that were fitted separately, whose category codes and origins may differ."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,10 +10,8 @@ from slopewood._runtime.arrays import Array, Ints
 from slopewood.errors import ParameterError
 from slopewood.model.ensemble import Ensemble, copy_records
 from slopewood.model.model import Model
+from slopewood.model.preprocessing import Transform
 from slopewood.model.schema import (
-    ARITHMETIC,
-    KEY_BITS,
-    LOOKUPS,
     Column,
     ColumnKind,
     DerivedFeature,
@@ -36,59 +34,29 @@ def _description(model: Model) -> dict[str, object]:
 
 
 def _shared_column(schemas: Sequence[Schema], index: int) -> Column:
-    known = [
-        own.column(index) for own in schemas if own.column(index).kind is not ColumnKind.NOTHING
-    ]
+    columns = [schema.column(index) for schema in schemas]
+    known = [column for column in columns if column.kind is not ColumnKind.NOTHING]
     if len({column.kind for column in known}) > 1:
         raise ParameterError(f"the models differ in the type of column {schemas[0].name(index)!r}.")
     labels = dict.fromkeys(label for column in known for label in column.categories)
     return replace(known[0], categories=tuple(labels)) if known else Column(ColumnKind.NOTHING)
 
 
-def _recoded_lookup(derived: DerivedFeature, old: Schema, new: Schema) -> DerivedFeature:
-    """Every category that the model has not seen takes the entry for rare ones."""
-    keys, values = derived.keys, derived.values
-    for place, source in enumerate(reversed(derived.sources)):
-        before = old.column(source)
-        after = new.column(source)
-        shift = place * KEY_BITS
-        other = len(before.categories)
-        olds = np.array([-1, *(before.codes.get(x, other) for x in after.categories), other]) + 1
-        order = np.argsort(olds, kind="stable")
-        own = keys >> shift & (2**KEY_BITS - 1)
-        first = np.searchsorted(olds[order], own)
-        sizes = np.searchsorted(olds[order], own, "right") - first
-        news = order[np.arange(sizes.sum()) + (first - np.cumsum(sizes) + sizes).repeat(sizes)]
-        keys = (keys - (own << shift)).repeat(sizes) + (news << shift)
-        values = values.repeat(sizes)
-    return replace(derived, keys=np.sort(keys), values=values[np.argsort(keys)])
-
-
-def _recoded_derived(derived: DerivedFeature, old: Schema, new: Schema) -> DerivedFeature:
-    if derived.operation in LOOKUPS:
-        return _recoded_lookup(derived, old, new)
-    moved = [j for j in derived.sources if old.column(j).origin != new.column(j).origin]
-    if moved and derived.operation in ARITHMETIC:
-        raise ParameterError(
-            f"the models measure column {new.name(moved[0])!r} from different origins."
-        )
-    return derived
-
-
 def _recoded(ensemble: Ensemble, old: Schema, new: Schema, first_derived: int) -> Ensemble:
+    """The same trees for a new schema, which has `first_derived` other derived features first."""
     nodes = copy_records(ensemble.nodes)
     terms = copy_records(ensemble.terms)
     codes = ensemble.categories.copy()
-    is_test = nodes["left"] > 0
-    owners = np.flatnonzero(is_test).repeat(nodes["size"][is_test])
+    is_split = nodes["left"] > 0
+    owners = np.flatnonzero(is_split).repeat(nodes["size"][is_split])
     for index in {*old.encoded, *new.encoded}:
         before, after = old.column(index), new.column(index)
-        nodes["threshold"][is_test & (nodes["column"] == index)] += before.origin - after.origin
+        nodes["threshold"][is_split & (nodes["column"] == index)] += before.origin - after.origin
         for name in "centre", "low", "high":
             terms[name][terms["column"] == index] += before.origin - after.origin
         renumbered: Ints = np.array([after.codes[label] for label in before.categories], np.int64)
-        is_own = nodes["column"][owners] == index
-        codes[is_own] = renumbered[codes[is_own]]
+        is_in_column = nodes["column"][owners] == index
+        codes[is_in_column] = renumbered[codes[is_in_column]]
     for part in nodes, terms:
         part["column"][part["column"] >= old.n_columns] += first_derived
     return replace(
@@ -107,8 +75,8 @@ def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
     first = models[0]
     schemas = [model.schema for model in models]
     for model in models[1:]:
-        for what, own in _description(model).items():
-            if own != _description(first)[what]:
+        for what, value in _description(model).items():
+            if value != _description(first)[what]:
                 raise ParameterError(f"the models cannot be combined: they differ in their {what}.")
     indices = sorted({index for schema in schemas for index in schema.encoded})
     shared = replace(
@@ -119,7 +87,9 @@ def weighted_sum(models: Sequence[Model], weights: Array) -> Model:
     for model, weight in zip(models, weights, strict=True):
         scaled = replace(model.ensemble.scaled(weight), baseline=weight * model.ensemble.baseline)
         ensembles.append(_recoded(scaled, model.schema, shared, len(derived)))
-        derived += [_recoded_derived(own, model.schema, shared) for own in model.schema.derived]
+        derived += [
+            Transform.of(feature, model.schema).recoded(shared) for feature in model.schema.derived
+        ]
     unused_columns = frozenset.intersection(*(schema.unused_columns for schema in schemas))
     profile = merge_profiles([_recoded_profile(schema, shared) for schema in schemas])
     needs_dense = any(schema.needs_dense for schema in schemas)

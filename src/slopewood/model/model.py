@@ -1,35 +1,69 @@
-"""Everything that prediction needs, and the check that makes it safe to hand to a kernel.
-
-What a model keeps of its errors on unseen rows, for intervals and sets at any level.
-"""
+"""A fitted model as plain data, and the check that makes it safe to hand to a kernel."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.errors import DataError, ModelFileError
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.schema import (
-    ARITHMETIC,
-    LOOKUPS,
-    ColumnKind,
-    DerivedFeature,
-    Operation,
-    Schema,
-)
+from slopewood.model.preprocessing import Transform, Value
+from slopewood.model.schema import LOOKUPS, ColumnKind, DerivedFeature, Schema
 
 _ROUNDING = 1e-12  # 0.9 * 20 must not count as above 18
 
 
+class Link(StrEnum):
+    """The function that maps a prediction to its raw score (margin)."""
+
+    IDENTITY = "identity"
+    LOG = "log"
+    LOG_1P = "log1p"
+    LOGIT = "logit"
+    SOFTMAX = "softmax"
+
+
+class LinkOps(Protocol):
+    """What NumPy and each export supply for the links, in the manner of `preprocessing`."""
+
+    def sort_levels(self, margins: Value, n_levels: int) -> Value:
+        """Sort each run of `n_levels` outputs, in each row."""
+
+    def softmax(self, margins: Value) -> Value:
+        """The softmax over each row's outputs."""
+
+    def sigmoid(self, margins: Value) -> Value:
+        """The logistic function. Override it where there is a faster form."""
+        return 1 / (1 + np.exp(-margins))
+
+
+_INVERSE_LINKS: dict[Link, Callable[[LinkOps, Value], Value]] = {
+    Link.IDENTITY: lambda ops, margins: margins,
+    Link.LOG: lambda ops, margins: np.exp(margins),
+    Link.LOG_1P: lambda ops, margins: np.expm1(margins),
+    Link.LOGIT: lambda ops, margins: ops.sigmoid(margins),
+    Link.SOFTMAX: lambda ops, margins: ops.softmax(margins),
+}
+
+
+def inverse_link(ops: LinkOps, link: Link, n_levels: int, margins: Value) -> Value:
+    """Predictions from raw scores. A target's levels are sorted, so that quantiles never cross."""
+    if n_levels > 1:
+        margins = ops.sort_levels(margins, n_levels)
+    return _INVERSE_LINKS[link](ops, margins)
+
+
 @dataclass(frozen=True, eq=False)
 class IntervalScale:
-    """How far bounds lie from a prediction, for a score of 1: a curve times a row's own factor."""
+    """The distance from a prediction to each bound of its interval, for a conformity score of 1.
+
+    It is a piecewise linear function of the prediction, times a factor that trees give each row.
+    """
 
     knots: Floats = field(default_factory=lambda: np.zeros(1))  # rising predictions
     below: Floats = field(default_factory=lambda: np.ones(1))  # by knot
@@ -43,21 +77,21 @@ class ConformalScores:
     """One target's conformity scores, which are larger for worse predictions."""
 
     scores: Floats  # sorted
-    mass: Floats  # their running weight, in units of what a new row is expected to weigh
+    mass: Floats  # their cumulative weight, in units of a new row's expected weight
     width: IntervalScale
 
     @classmethod
     def of(
         cls, scores: Floats, weight: Floats | None, width: IntervalScale | None = None
     ) -> "ConformalScores":
-        """Sort some rows' scores."""
+        """Sort the scores of the calibration rows."""
         order = np.argsort(scores, kind="stable")
         weight = np.ones(len(scores)) if weight is None else weight
         mass = np.cumsum(weight[order]) * (weight.sum() / (weight * weight).sum())
         return cls(scores[order], mass, width or IntervalScale())
 
     def cutoff(self, level: float) -> float:
-        """The score that a new row stays within with a chance of at least `level`."""
+        """The score that a new row stays within with a probability of at least `level`."""
         n_rows = self.mass[-1]
         rank = np.searchsorted(self.mass, level * (n_rows + 1) * (1 - _ROUNDING))
         if rank == len(self.scores):
@@ -73,35 +107,25 @@ class ConformalScores:
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """A band for each target, which holds for one ensemble only."""
+    """Conformity scores (a band) for each target. They are valid for this ensemble only."""
 
     ensemble: Ensemble
     bands: tuple[ConformalScores, ...]
     is_monotone: bool = False  # whether bounds must rise with the prediction
-    # By column, the bands of rows whose category there is new. They share the widths of `bands`.
+    # By column, the bands for rows whose category in it is new. They share the widths of `bands`.
     new_categories: Mapping[int, tuple[ConformalScores, ...]] = field(default_factory=dict)
-
-
-class Link(StrEnum):
-    """What a margin is of the prediction."""
-
-    IDENTITY = "identity"
-    LOG = "log"
-    LOG_1P = "log1p"
-    LOGIT = "logit"
-    SOFTMAX = "softmax"
 
 
 @dataclass(frozen=True)
 class Model:
-    """Columns, trees and labels."""
+    """Everything that prediction needs: the columns, the trees, the link and the classes."""
 
     schema: Schema
     ensemble: Ensemble
     classes: Array | None = None
     needs_start_margin: bool = False
     link: Link = Link.IDENTITY
-    n_levels: int = 1  # a target's outputs, which are sorted so that they never cross
+    n_levels: int = 1  # outputs for each target, such as quantiles
     distribution: str | None = None  # the family whose parameters the outputs are
     calibration: Calibration | None = None
     # The names of the columns that held the "target", "weight" and "group".
@@ -110,19 +134,19 @@ class Model:
     reading: Mapping[str, Any] | None = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # Whoever replaces the trees, their old errors say nothing about the new ones.
+        # A calibration measures the errors of one ensemble, so new trees make it void.
         if self.calibration and self.calibration.ensemble is not self.ensemble:
             object.__setattr__(self, "calibration", None)
 
 
 def require(holds: object, what: str) -> None:
-    """Refuse a model for which `holds` is not true throughout."""
+    """Refuse a model for which `holds` is false, or has any false element."""
     if not np.all(np.asarray(holds)):
         raise ModelFileError(f"the model is corrupt: {what}.")
 
 
 def check_model(model: Model) -> None:
-    """Prove every index in bounds and every tree a tree, as kernels check neither."""
+    """Check that every index is in bounds and every tree well formed, as kernels do neither."""
     ensemble = model.ensemble
     starts = model.ensemble.starts
     require(ensemble.n_outputs > 0 and np.isfinite(ensemble.baseline), "bad baseline")
@@ -147,7 +171,7 @@ def check_model(model: Model) -> None:
     require((sizes >= [1, 0, 0]) & (starts[-1] == totals), "bad tree offsets")
     tree = np.repeat(np.arange(ensemble.n_trees), sizes[:, 0])
     _check_shape(ensemble, tree)
-    _check_tests(model, tree)
+    _check_splits(model, tree)
     _check_leaves(model, tree)
     is_line = ensemble.is_line.reshape(-1, ensemble.n_outputs)
     require(is_line == is_line[:, :1], "a line for only some outputs")
@@ -160,13 +184,14 @@ def _check_calibration(model: Model) -> None:
         return
     is_single = model.classes is not None or model.distribution is not None
     n_bands = 1 if is_single else model.ensemble.n_outputs // model.n_levels
-    require(len(model.calibration.bands) == n_bands, "a bad calibration")
     new_categories = model.calibration.new_categories
+    band_sets = model.calibration.bands, *new_categories.values()
+    require([len(bands) == n_bands for bands in band_sets], "a bad calibration")
     require(
         [model.schema.column(j).kind is ColumnKind.CATEGORIES for j in new_categories],
         "a bad calibration",
     )
-    for band in chain(model.calibration.bands, *new_categories.values()):
+    for band in chain(*band_sets):
         width = band.width
         require(len(band.scores) == len(band.mass) > 0, "a bad calibration")
         require(len(width.knots) == len(width.below) == len(width.above) > 0, "a bad calibration")
@@ -180,17 +205,8 @@ def _check_calibration(model: Model) -> None:
 
 def _check_derived(derived: DerivedFeature, schema: Schema) -> None:
     require([0 <= source < schema.n_columns for source in derived.sources], "an unknown column")
-    kinds = [schema.column(source).kind for source in derived.sources]
-    is_floored = derived.operation is Operation.RATIO and 0 < derived.min_divisor < np.inf
-    is_plain = derived.min_divisor == -np.inf and not derived.abs_divisor
-    require(is_floored or is_plain, "a bad derived column")
-    require(derived.masked[0] <= derived.masked[1], "a bad derived column")
-    if derived.operation in LOOKUPS:
-        require(1 <= len(kinds) <= 3 and set(kinds) == {ColumnKind.CATEGORIES}, "a bad lookup")
-        require(len(derived.keys) == len(derived.values) > 0, "a bad lookup")
-        require(derived.keys[1:] > derived.keys[:-1], "a bad lookup")
-    else:
-        require(len(kinds) == 1 + (derived.operation in ARITHMETIC), "a bad derived column")
+    what = "a bad lookup" if derived.operation in LOOKUPS else "a bad derived column"
+    require(Transform.of(derived, schema).is_valid(), what)
 
 
 def _check_profile(schema: Schema) -> None:
@@ -213,7 +229,7 @@ def _check_shape(ensemble: Ensemble, tree: Array) -> None:
 
 
 def _check_lists(ensemble: Ensemble, chosen: Array, tree: Array, part: int) -> None:
-    """The chosen nodes' lists follow each other and use up their part of the ensemble."""
+    """The chosen nodes' categories (part 1) or terms (part 2) must fill their array in order."""
     require(ensemble.nodes["size"] >= 0, "a list of negative length")
     chosen = chosen & (ensemble.nodes["size"] > 0)
     first = ensemble.nodes["first"][chosen] + ensemble.starts[tree[chosen], part]
@@ -221,23 +237,23 @@ def _check_lists(ensemble: Ensemble, chosen: Array, tree: Array, part: int) -> N
     require(np.append(first, ensemble.starts[-1, part]) == np.append(0, stop), "a stray list")
 
 
-def _n_categories(schema: Schema, columns: Array) -> Array:
-    """How many categories each column has, or -1 if it holds none."""
-    require((columns >= 0) & (columns < schema.n_inputs), "an unknown column")
-    distinct, inverse = np.unique(columns, return_inverse=True)
+def _n_categories(schema: Schema, features: Array) -> Array:
+    """How many categories each feature has, or -1 if it is numeric."""
+    require((features >= 0) & (features < schema.n_inputs), "an unknown column")
+    distinct, inverse = np.unique(features, return_inverse=True)
     described = map(schema.column, distinct.tolist())
     counts = [len(c.categories) if c.kind is ColumnKind.CATEGORIES else -1 for c in described]
     return np.array(counts, np.int64)[inverse]
 
 
-def _check_tests(model: Model, tree: Array) -> None:
+def _check_splits(model: Model, tree: Array) -> None:
     nodes, codes = model.ensemble.nodes, model.ensemble.categories
     _check_lists(model.ensemble, nodes["left"] != 0, tree, 1)
-    tests = nodes[nodes["left"] != 0]
-    require(~np.isnan(tests["threshold"]), "a threshold that is not a number")
-    limits = _n_categories(model.schema, tests["column"])
-    require((codes >= 0) & (codes < np.repeat(limits, tests["size"])), "an unknown category")
-    owner = np.repeat(np.arange(len(tests)), tests["size"])
+    splits = nodes[nodes["left"] != 0]
+    require(~np.isnan(splits["threshold"]), "a threshold that is not a number")
+    limits = _n_categories(model.schema, splits["column"])
+    require((codes >= 0) & (codes < np.repeat(limits, splits["size"])), "an unknown category")
+    owner = np.repeat(np.arange(len(splits)), splits["size"])
     require((np.diff(codes) > 0) | (np.diff(owner) > 0), "unsorted categories")
 
 

@@ -1,32 +1,24 @@
-"""Dropping what no tree uses, so that a model tells no more of its training data than it must."""
+"""Dropping what no tree uses, so that a model reveals as little training data as it can."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from slopewood._runtime.arrays import Ints
 from slopewood.model.ensemble import Ensemble, copy_records
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
 
 
-def used_features(ensemble: Ensemble) -> Ints:
-    """The columns, own and derived, that splits or linear leaves read."""
-    return np.union1d(
-        ensemble.nodes["column"][ensemble.nodes["left"] > 0], ensemble.terms["column"]
-    )
-
-
 def without_unused_features(schema: Schema, ensemble: Ensemble) -> tuple[Schema, Ensemble]:
-    """Drop the derived features that no tree reads, and number the others anew."""
+    """Drop the derived features that no tree reads, and renumber the others."""
     if not schema.derived:
         return schema, ensemble
     is_kept = np.arange(schema.n_inputs) < schema.n_columns
-    is_kept[used_features(ensemble)] = True
+    is_kept[ensemble.used_features()] = True
     numbers = np.cumsum(is_kept) - 1
     nodes, terms = copy_records(ensemble.nodes), copy_records(ensemble.terms)
     nodes["column"], terms["column"] = numbers[nodes["column"]], numbers[terms["column"]]
-    derived = [own for i, own in enumerate(schema.derived, schema.n_columns) if is_kept[i]]
+    derived = [feature for i, feature in enumerate(schema.derived, schema.n_columns) if is_kept[i]]
     return replace(schema, derived=tuple(derived)), replace(ensemble, nodes=nodes, terms=terms)
 
 
@@ -35,9 +27,9 @@ def without_unused_categories(model: Model) -> Model:
     schema = model.schema
     if not any(column.categories for column in schema.encoded.values()):
         return model
-    widths = [band.width.trees for band in model.calibration.bands] if model.calibration else []
+    scales = [band.width.trees for band in model.calibration.bands] if model.calibration else []
     used = {source for derived in schema.derived for source in derived.sources}
-    used.update(*(used_features(ensemble).tolist() for ensemble in (model.ensemble, *widths)))
+    used.update(*(ensemble.used_features() for ensemble in (model.ensemble, *scales)))
     encoded = {
         j: column if j in used else replace(column, categories=())
         for j, column in schema.encoded.items()

@@ -1,6 +1,8 @@
-"""The margins of a single row, in one compiled call: derived columns, and all trees in step.
+"""Fast prediction for a single row, without building a table for it.
 
-One raw record as the numbers that trees see, without building a table for it.
+`RecordReader` encodes a raw record in Python. `RowPredictor` then computes the derived features
+and walks all trees in one compiled call. So that no model needs a kernel of its own, its derived
+features are recorded as a list of instructions, which that call interprets.
 """
 
 import datetime as dt
@@ -17,107 +19,175 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Recor
 from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
 from slopewood._runtime.simd import local_ints
 from slopewood.data import encoding, readers
-from slopewood.data.transforms import CALENDAR, DAY, calendar_part
 from slopewood.model.model import Model
+from slopewood.model.preprocessing import (
+    DAY,
+    FromTicks,
+    Symbol,
+    Transform,
+    Value,
+    encode_column,
+    total_offset,
+)
 from slopewood.model.schema import (
-    ARITHMETIC,
     KEY_BITS,
-    LOOKUPS,
+    MAX_LOOKUP_SOURCES,
     PLAIN,
     Column,
     ColumnKind,
-    Operation,
+    DerivedFeature,
     Schema,
 )
 from slopewood.predict.lockstep import WALKERS, LockstepTrees, compile_steps, descend, output_at
-from slopewood.predict.reference import tree_columns, with_merged_lines
+from slopewood.predict.reference import with_merged_lines
 
 _MAX_COPIED = 128  # columns; copying more takes longer than it saves
-_OPERATIONS = (*CALENDAR, *ARITHMETIC, Operation.MASKED, *LOOKUPS)
-_DIFFERENCE, _SUM, _PRODUCT, _RATIO, _MASKED = range(len(CALENDAR), len(CALENDAR) + 5)
-RECIPE = np.dtype(
+_NUMBER_TYPES = frozenset(
+    [float, int, bool, type(None), np.float64, np.float32, np.int64, np.int32]
+)
+_EPOCH = dt.datetime(1970, 1, 1)
+_EPOCHS = {ColumnKind.DATES: _EPOCH, ColumnKind.ZONED_DATES: _EPOCH.replace(tzinfo=dt.UTC)}
+_FIRST = np.zeros(1, np.int64)
+
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _FLOOR, _ABS = range(6)
+_LESS, _GREATER, _OR, _WHERE, _COPY, _LOOK_UP = range(6, 12)
+_OPCODES = {
+    "add": _ADD,
+    "subtract": _SUBTRACT,
+    "multiply": _MULTIPLY,
+    "divide": _DIVIDE,
+    "floor": _FLOOR,
+    "absolute": _ABS,
+    "less": _LESS,
+    "greater": _GREATER,
+    "bitwise_or": _OR,
+    "where": _WHERE,
+}
+_N_OPERANDS = MAX_LOOKUP_SOURCES
+_INSTRUCTION = np.dtype(
     [
-        ("column", "i8"),
-        ("operation", "i8"),  # its place in _OPERATIONS
-        ("n_sources", "i8"),
-        ("sources", "i8", 3),
-        ("first", "i8"),  # a lookup's range among all keys
+        ("opcode", "u4"),
+        ("result", "u4"),  # a register
+        ("operands", "u4", _N_OPERANDS),  # registers
+        ("first", "i8"),  # a lookup's range among all keys; its default is the value at `stop`
         ("stop", "i8"),
-        ("default", "f8"),
-        ("min_divisor", "f8"),
-        ("abs_divisor", "i8"),
-        ("masked_low", "f8"),
-        ("masked_high", "f8"),
-        ("origin_days", "f8"),
-        ("origin_seconds", "f8"),
-    ]
+    ],
+    align=True,
 )
 
+_Encoder = Callable[[Any], float]  # for one cell
 
-class TransformTables(NamedTuple):
-    """How to compute the derived columns that trees use."""
 
-    recipes: Records
+class Unusual(Exception):
+    """The record needs the checks that a table gets, which will raise an error or a warning."""
+
+
+class _FeatureProgram(NamedTuple):
+    """Instructions that compute derived features, and the tables of their lookups."""
+
+    instructions: Records
     keys: Ints
     values: Floats
 
 
-def _compile_recipes(schema: Schema, used: list[int]) -> TransformTables | None:
-    chosen = {j: schema.derived[j - schema.n_columns] for j in used if j >= schema.n_columns}
-    recipes, first = np.zeros(len(chosen), RECIPE), 0
-    for at, (index, own) in enumerate(chosen.items()):
-        sources = len(own.sources), np.resize(own.sources, 3)
-        table = (
-            first,
-            first + len(own.keys),
-            own.default,
-            own.min_divisor,
-            own.abs_divisor,
-            *own.masked,
+class _Assembler:
+    """Records derived features as instructions.
+
+    The registers hold a row's features, and then the constants and intermediate results.
+    """
+
+    primitives = _OPCODES
+
+    def __init__(self, schema: Schema, features: list[int]) -> None:
+        self.registers = [0.0] * schema.n_inputs
+        self._instructions: list[tuple[Any, ...]] = []
+        self._keys: list[Ints] = []
+        self._values: list[Floats] = []
+        self._n_keys = 0
+        for index in features:
+            feature = schema.derived[index - schema.n_columns]
+            sources = [Symbol(self, source) for source in feature.sources]
+            self._add(_COPY, index, [Transform.of(feature, schema).compute(self, sources)])
+
+    def _new_register(self, constant: float = 0.0) -> int:
+        self.registers.append(constant)
+        return len(self.registers) - 1
+
+    def _add(
+        self, opcode: int, result: int, operands: Sequence[Value], first: int = 0, stop: int = 0
+    ) -> Symbol:
+        read = [x.handle if isinstance(x, Symbol) else self._new_register(x) for x in operands]
+        self._instructions.append((opcode, result, np.resize(read, _N_OPERANDS), first, stop))
+        return Symbol(self, result)
+
+    def emit(self, primitive: int, *operands: Value) -> Symbol:
+        return self._add(primitive, self._new_register(), operands)
+
+    def look_up(self, feature: DerivedFeature, codes: Sequence[Value]) -> Symbol:
+        first, stop = self._n_keys, self._n_keys + len(feature.keys)
+        self._keys.append(np.append(feature.keys, 0))
+        self._values.append(np.append(feature.values, feature.default))
+        self._n_keys = stop + 1
+        padding = [math.nan] * (_N_OPERANDS - len(codes))  # leading missing codes add 0 to a key
+        return self._add(_LOOK_UP, self._new_register(), [*padding, *codes], first, stop)
+
+    def program(self) -> _FeatureProgram:
+        return _FeatureProgram(
+            np.array(self._instructions, _INSTRUCTION),
+            np.concatenate([np.empty(0, np.int64), *self._keys]),
+            np.concatenate([np.empty(0), *self._values]),
         )
-        origin = divmod(schema.column(own.sources[0]).origin, DAY)
-        recipes[at] = index, _OPERATIONS.index(own.operation), *sources, *table, *origin
-        first += len(own.keys)
-    keys = np.concatenate([np.empty(0, np.int64), *(own.keys for own in chosen.values())])
-    values = np.concatenate([np.empty(0), *(own.values for own in chosen.values())])
-    return TransformTables(recipes, keys, values) if chosen else None
 
 
 @inline_jit
-def _look_up(recipe: Record, tables: TransformTables, row: Floats) -> float:
+def _look_up(program: _FeatureProgram, instruction: Record, registers: Floats) -> float:
     key = 0
-    for place in range(recipe.n_sources):
-        code = row[recipe.sources[place]]
+    for place in range(_N_OPERANDS):
+        code = registers[instruction.operands[place]]
         key = key << KEY_BITS | (int(code) + 1 if code == code else 0)
-    at, size = recipe.first, recipe.stop - recipe.first
+    at, size = instruction.first, instruction.stop - instruction.first
     while size > 1:
         half = size >> 1
-        at += half * (tables.keys[unsigned(at + half)] <= key)
+        at += half * (program.keys[unsigned(at + half)] <= key)
         size -= half
-    return tables.values[at] if tables.keys[at] == key else recipe.default
+    return program.values[at if program.keys[at] == key else instruction.stop]
 
 
 @inline_jit
-def _derive(recipe: Record, tables: TransformTables, row: Floats) -> float:
-    first, second = row[recipe.sources[0]], row[recipe.sources[1]]
-    if recipe.operation < _DIFFERENCE:
-        return calendar_part(recipe.operation, first, recipe.origin_days, recipe.origin_seconds)
-    if recipe.operation == _DIFFERENCE:
-        return first - second
-    if recipe.operation == _SUM:
+def _execute(program: _FeatureProgram, instruction: Record, registers: Floats) -> float:
+    """One instruction's result. A condition is 1.0 or 0.0."""
+    opcode, operands = instruction.opcode, instruction.operands
+    first, second = registers[operands[0]], registers[operands[1]]
+    if opcode == _ADD:
         return first + second
-    if recipe.operation == _PRODUCT:
+    if opcode == _SUBTRACT:
+        return first - second
+    if opcode == _MULTIPLY:
         return first * second
-    if recipe.operation == _RATIO:
-        second = abs(second) if recipe.abs_divisor else second
-        return first / (recipe.min_divisor if second < recipe.min_divisor else second)
-    if recipe.operation == _MASKED:
-        return np.nan if recipe.masked_low <= first <= recipe.masked_high else first
-    return _look_up(recipe, tables, row)
+    if opcode == _DIVIDE:
+        return first / second
+    if opcode == _FLOOR:
+        return np.floor(first)
+    if opcode == _ABS:
+        return abs(first)
+    if opcode == _LESS:
+        return 1.0 if first < second else 0.0
+    if opcode == _GREATER:
+        return 1.0 if first > second else 0.0
+    if opcode == _OR:
+        return 1.0 if first or second else 0.0
+    if opcode == _WHERE:
+        return second if first else registers[operands[2]]
+    if opcode == _COPY:
+        return first
+    if opcode == _LOOK_UP:
+        return _look_up(program, instruction, registers)
+    raise NotImplementedError("an opcode is not implemented.")
 
 
 @inline_jit
 def _add_outputs(model: LockstepTrees, cells: Matrix, margin: Floats, has_gaps: bool) -> None:
+    """Add each output's trees to `margin` in order, walking `WALKERS` trees at a time."""
     walkers, n_rounds = local_ints(WALKERS), len(model.roots) // len(margin)
     output, n_left, total = 0, n_rounds, margin[0, 0]
     for first in range(0, len(model.roots), WALKERS):
@@ -135,30 +205,34 @@ def _add_outputs(model: LockstepTrees, cells: Matrix, margin: Floats, has_gaps: 
 
 
 @inline_jit
-def _copies_whole(given: Array, copy: Floats) -> bool:
-    """Steps are quickest on adjacent float64 cells. Say whether all fit, and none is missing."""
-    is_whole = len(given) <= len(copy)
-    for column in range(len(given) if is_whole else 0):
+def _copy_row(given: Array, copy: Floats) -> bool:
+    """Copy a row as contiguous float64, the fastest to walk. Say if it fits and has no gaps."""
+    is_complete = len(given) <= len(copy)
+    for column in range(len(given) if is_complete else 0):
         copy[column] = given[column]
-        is_whole &= copy[column] == copy[column]
-    return is_whole
+        is_complete &= copy[column] == copy[column]
+    return is_complete
 
 
 @kernel
 def _add_trees(
-    model: LockstepTrees, tables: TransformTables | None, given: Array, row: Any, margin: Floats
+    model: LockstepTrees,
+    program: _FeatureProgram | None,
+    given: Array,
+    registers: Any,
+    margin: Floats,
 ) -> None:
-    """With derived columns, `row` has room for all columns; otherwise it is None."""
-    if tables is not None:
+    """Without derived features, both `program` and `registers` are None."""
+    if program is not None:
         for column in range(given.shape[1]):
-            row[column] = given[0, column]
-        for index in range(len(tables.recipes)):
-            recipe = tables.recipes[index]
-            row[recipe.column] = _derive(recipe, tables, row)
-        _add_outputs(model, Matrix(row, 0, 1), margin, True)
+            registers[column] = given[0, column]
+        for index in range(len(program.instructions)):
+            instruction = program.instructions[index]
+            registers[instruction.result] = _execute(program, instruction, registers)
+        _add_outputs(model, Matrix(registers, 0, 1), margin, True)
     else:
         copy = local_ints(_MAX_COPIED).view(np.float64)
-        if _copies_whole(given[0], copy):
+        if _copy_row(given[0], copy):
             _add_outputs(model, Matrix(copy, 0, 1), margin, False)
         else:
             _add_outputs(model, Matrix(given[0], 0, 1), margin, True)
@@ -169,40 +243,35 @@ class RowPredictor:
 
     def __init__(self, model: Model) -> None:
         schema, ensemble = model.schema, with_merged_lines(model.ensemble)
-        self._steps = compile_steps(ensemble)
-        self._recipes = _compile_recipes(schema, tree_columns(ensemble))
-        self._n_inputs = schema.n_inputs
+        self._trees = compile_steps(ensemble)
+        self._program: _FeatureProgram | None = None
+        self._registers = np.empty(0)
+        if derived := [index for index in ensemble.used_features() if index >= schema.n_columns]:
+            assembler = _Assembler(schema, derived)
+            self._program = assembler.program()
+            self._registers = np.array(assembler.registers, np.float64)
         self._baseline = ensemble.baseline[:, None].copy()
         self._compiled: dict[np.dtype, Callable[..., None]] = {}
 
-    def _compile(self, dtype: np.dtype, row: Floats | None) -> Callable[..., None]:
-        """Calling the compiled code itself spares a look at each array's type, which is slow."""
-        steps, tables, *rest = map(numba.typeof, (self._steps, self._recipes, row, self._baseline))
+    def _compile(self, dtype: np.dtype, registers: Floats | None) -> Callable[..., None]:
+        """The kernel's machine code. Calling it directly skips Numba's slow dispatch on types."""
+        arguments = self._trees, self._program, registers, self._baseline
+        trees, program, *rest = map(numba.typeof, arguments)
         given = numba.types.Array(numba.from_dtype(dtype), 2, "A", readonly=True, aligned=False)
-        found = cast("Any", _add_trees).compile((steps, tables, given, *rest))
+        found = cast("Any", _add_trees).compile((trees, program, given, *rest))
         return self._compiled.setdefault(dtype, found)
 
     def margins(self, cells: Array, offset: float = 0.0) -> Floats:
-        """Margins (outputs, 1), from (1, own columns) of float32 or float64 as trees see them."""
+        """Raw scores (outputs, 1), from encoded cells (1, columns) of float32 or float64."""
         margin = self._baseline + offset if offset else self._baseline.copy()
-        row = self._recipes and np.empty(self._n_inputs)
-        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype, row)
-        add_trees(self._steps, self._recipes, cells, row, margin)
+        registers = self._program and self._registers.copy()
+        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype, registers)
+        add_trees(self._trees, self._program, cells, registers, margin)
         return margin
 
 
-_NUMBERS = frozenset([float, int, bool, type(None), np.float64, np.float32, np.int64, np.int32])
-_EPOCH = dt.datetime(1970, 1, 1)
-_EPOCHS = {ColumnKind.DATES: _EPOCH, ColumnKind.ZONED_DATES: _EPOCH.replace(tzinfo=dt.UTC)}
-_FIRST = np.zeros(1, np.int64)
-
-
-class Unusual(Exception):
-    """The record needs a table's own checks, which will raise an error or give a warning."""
-
-
 def _as_in_table(cell: Any, column: Column, name: str) -> float:
-    """Right for any cell, and slow."""
+    """Encode any cell as a table would. This is slow, so common types take a shortcut."""
     if type(cell).__hash__ is None:
         raise Unusual
     if readers.is_missing(cell):
@@ -211,63 +280,84 @@ def _as_in_table(cell: Any, column: Column, name: str) -> float:
     return float(encoding.encode(found, column, name)[0])
 
 
-def _category_coder(schema: Schema, index: int, watched: Container[int]) -> Callable[[Any], float]:
-    column, name = schema.column(index), schema.name(index)
-    codes, unseen = column.codes, len(column.categories)
-    types = {*map(type, column.categories)}
+class _RecordOps:
+    """Makes a function that encodes one cell of a column. Plain numbers need none."""
 
-    def encode(cell: Any) -> float:
-        if type(cell).__hash__ is not None and (known := codes.get(cell)) is not None:
-            return known
-        is_new = type(cell) in types and cell == cell
-        code = unseen if is_new else _as_in_table(cell, column, name)
-        if code == unseen and index in watched:
-            raise Unusual
-        return code
-
-    return encode
-
-
-def _origin_coder(column: Column, name: str) -> Callable[[Any], float]:
-    """For dates, durations and large whole numbers."""
-    kind, origin, epoch = column.kind, column.origin, _EPOCHS.get(column.kind)
-
-    def encode(cell: Any) -> float:
-        if type(cell) is int and kind is ColumnKind.NUMBERS and abs(cell) < 2**63:
-            return float(cell - origin)
-        nanoseconds = 0
-        if type(cell).__name__ == "Timestamp" and 0 < cell.year <= dt.MAXYEAR:  # pandas' own
-            nanoseconds = cell.nanosecond
-            cell = cell.to_pydatetime(warn=False)
-        if type(cell) is dt.date and kind is ColumnKind.DATES:
-            span = cell - _EPOCH.date()
-        elif type(cell) is dt.datetime and epoch and bool(cell.tzinfo) == bool(epoch.tzinfo):
-            span = cell - epoch
-        elif type(cell) is dt.timedelta and kind is ColumnKind.DURATIONS:
-            span = cell
-        else:
-            return _as_in_table(cell, column, name)
-        fraction = (1000 * span.microseconds + nanoseconds) / 1e9
-        return span.days * DAY + span.seconds - origin + fraction
-
-    return encode
-
-
-class RecordReader:
-    """Reads a schema's records. An unseen category in a `watched` column is `Unusual`."""
+    divmod = staticmethod(divmod)
+    to_float = float
 
     def __init__(self, schema: Schema, watched: Container[int]) -> None:
         self._schema = schema
-        self._coders = {
-            index: _category_coder(schema, index, watched)
-            if column.kind is ColumnKind.CATEGORIES
-            else _origin_coder(column, schema.name(index))
+        self._watched = watched
+
+    def all_missing(self, raw: int) -> _Encoder:
+        column, name = self._schema.column(raw), self._schema.name(raw)
+        return lambda cell: _as_in_table(cell, column, name)
+
+    def numbers(self, raw: int) -> None:
+        return None
+
+    def category_codes(self, raw: int, column: Column) -> _Encoder:
+        name, watched = self._schema.name(raw), self._watched
+        codes, unseen = column.codes, len(column.categories)
+        types = {*map(type, column.categories)}
+
+        def encode(cell: Any) -> float:
+            if type(cell).__hash__ is not None and (known := codes.get(cell)) is not None:
+                return known
+            is_new = type(cell) in types and cell == cell
+            code = unseen if is_new else _as_in_table(cell, column, name)
+            if code == unseen and raw in watched:
+                raise Unusual
+            return code
+
+        return encode
+
+    def integers(self, raw: int, column: Column, convert: FromTicks) -> _Encoder:
+        name, epoch = self._schema.name(raw), _EPOCHS.get(column.kind)
+        takes_integers = column.kind is ColumnKind.NUMBERS
+        is_naive = column.kind is ColumnKind.DATES
+        takes_durations = column.kind is ColumnKind.DURATIONS
+
+        def encode(cell: Any) -> float:
+            kind = type(cell)
+            if kind is int and takes_integers and abs(cell) < 2**63:
+                return convert(cell, 1)
+            if kind.__name__ == "Timestamp" and epoch and (cell.tzinfo is None) == is_naive:
+                try:
+                    return convert(cell.value, 10**9)
+                except OverflowError:  # pandas' nanoseconds cover only the years 1677 to 2262
+                    if 0 < cell.year <= dt.MAXYEAR:
+                        kind, cell = dt.datetime, cell.to_pydatetime()
+            if kind is dt.datetime and epoch and (cell.tzinfo is None) == is_naive:
+                span = cell - epoch
+            elif kind is dt.date and is_naive:
+                span = cell - _EPOCH.date()
+            elif kind is dt.timedelta and takes_durations:
+                span = cell
+            else:
+                return _as_in_table(cell, column, name)
+            return convert((span.days * DAY + span.seconds) * 10**6 + span.microseconds, 10**6)
+
+        return encode
+
+
+class RecordReader:
+    """Encodes raw records. An unseen category in a `watched` column raises `Unusual`."""
+
+    def __init__(self, schema: Schema, watched: Container[int]) -> None:
+        self._schema = schema
+        self._offset_columns = schema.offset_columns
+        ops = _RecordOps(schema, watched)
+        self._encoders: list[tuple[int, _Encoder]] = [
+            (index, encode)
             for index, column in schema.encoded.items()
-        }
+            if (encode := encode_column(ops, index, column))
+        ]
 
     @cached_property
     def _pick(self) -> Callable[[Any], Sequence[Any]]:
-        # The spare name makes the result a tuple even for one column.
+        # The extra name makes the result a tuple even for one column.
         return itemgetter(
             *map(self._schema.name, range(self._schema.n_columns)), self._schema.name(0)
         )
@@ -281,21 +371,22 @@ class RecordReader:
 
     def encode(self, cells: list[Any]) -> list[Any]:
         """Turn raw cells into numbers, or None for missing, in place."""
-        for index, encode in self._coders.items():
+        for index, encode in self._encoders:
             cells[index] = encode(cells[index])
-        if not _NUMBERS.issuperset(map(type, cells)):
+        if not _NUMBER_TYPES.issuperset(map(type, cells)):
             for index, cell in enumerate(cells):
-                if type(cell) not in _NUMBERS:
+                if type(cell) not in _NUMBER_TYPES:
                     cells[index] = _as_in_table(cell, PLAIN, self._schema.name(index))
         return cells
 
     def offset(self, cells: Sequence[Any]) -> float:
         """What the offset and exposure columns add to an encoded record's margins."""
-        schema, total = self._schema, 0.0
-        for index in schema.offset, schema.exposure:
-            if index is not None:
-                value = np.float64(cells[index]) + schema.column(index).origin
-                if not math.isfinite(value) or (index == schema.exposure and value <= 0):
-                    raise Unusual
-                total += np.log(value) if index == schema.exposure else value
-        return total
+        if not self._offset_columns:
+            return 0.0
+        schema, encoded = self._schema, {}
+        for index in self._offset_columns:
+            encoded[index] = np.float64(cells[index])
+            amount = encoded[index] + schema.column(index).origin
+            if not math.isfinite(amount) or (index == schema.exposure and amount <= 0):
+                raise Unusual
+        return total_offset(schema, encoded)

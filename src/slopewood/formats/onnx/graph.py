@@ -1,10 +1,6 @@
-"""Building an ONNX graph with Python's operators.
+"""Building ONNX graphs, and the part of a graph that adds up an ensemble's trees."""
 
-An ensemble's margins in ONNX, from a matrix of the columns that it reads.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
@@ -13,53 +9,55 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood.model.ensemble import Ensemble
+from slopewood.model.preprocessing import Symbol
 from slopewood.predict.reference import flat_nodes, linear_intercepts, padded_terms, tree_of_nodes
 
 ML = "ai.onnx.ml"
 DOUBLE, INT64, STRING = TensorProto.DOUBLE, TensorProto.INT64, TensorProto.STRING
+# Category codes are shifted by a half. With whole numbers, onnxruntime compares the subtrees of
+# each pair of neighbouring equality splits, which takes time exponential in the trees' depth.
+CODE_SHIFT = 0.5
+_BLOCK_TERMS = 2**16  # linear leaves take rows in blocks of this many terms, which fit the cache
+# Each NumPy function is an operator, or a formula where ONNX has none.
+_PRIMITIVES: dict[str, str | Callable[..., Any]] = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "floor": "Floor",
+    "absolute": "Abs",
+    "log": "Log",
+    "exp": "Exp",
+    "expm1": lambda powers: np.exp(powers) - 1,
+    "less": "Less",
+    "greater": "Greater",
+    "bitwise_or": "Or",
+    "where": "Where",
+}
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """A value in a graph. The operators take float64 operands."""
+class Tensor(Symbol):
+    """A value in a graph, by its name. Python's operators and NumPy's functions take float64."""
 
-    graph: "Graph"
-    name: str
-
-    def _with(self, operator: str, other: Any) -> "Tensor":
-        is_number = isinstance(other, int | float)
-        return self.graph.add(operator, self, float(other) if is_number else other)
-
-    def __add__(self, other: Any) -> "Tensor":
-        return self._with("Add", other)
-
-    def __sub__(self, other: Any) -> "Tensor":
-        return self._with("Sub", other)
-
-    def __mul__(self, other: Any) -> "Tensor":
-        return self._with("Mul", other)
-
-    def __truediv__(self, other: Any) -> "Tensor":
-        return self._with("Div", other)
-
-    def __floor__(self) -> "Tensor":
-        return self.graph.add("Floor", self)
+    target: "Graph"
 
     def cast(self, kind: int) -> "Tensor":
         """The same values in another type."""
-        return self.graph.add("Cast", self, to=kind)
+        return self.target.add("Cast", self, to=kind)
 
     def reshaped(self, *shape: int) -> "Tensor":
         """The same values in another shape; 0 keeps an axis as it is."""
-        return self.graph.add("Reshape", self, shape)
+        return self.target.add("Reshape", self, shape)
 
     def filled(self, value: float) -> "Tensor":
         """The same values, with another in place of NaN."""
-        return self.graph.add("Where", self.graph.add("IsNaN", self), value, self)
+        return self.target.add("Where", self.target.add("IsNaN", self), value, self)
 
 
 class Graph:
     """Nodes and constants. Their names begin with a prefix that no column's name has."""
+
+    primitives = _PRIMITIVES
 
     def __init__(self, prefix: str, numbers: Iterator[int] | None = None) -> None:
         self._prefix = prefix
@@ -84,7 +82,7 @@ class Graph:
     def output(self, value: Tensor, kind: int, shape: list[Any], name: str = "") -> None:
         """Declare the next output."""
         self._outputs.append(helper.make_tensor_value_info(name or self._name(), kind, shape))
-        self._nodes.append(helper.make_node("Identity", [value.name], [self._outputs[-1].name]))
+        self._nodes.append(helper.make_node("Identity", [value.handle], [self._outputs[-1].name]))
 
     def constant(self, value: Any) -> Tensor:
         """A number or an array, as a tensor of its NumPy type."""
@@ -94,7 +92,7 @@ class Graph:
     def add(self, operator: str, *inputs: Any, n_outputs: int = 1, **attributes: Any) -> Tensor:
         """Add a node, and return its first output. An input is a tensor, a constant or None."""
         tensors = (x if x is None or isinstance(x, Tensor) else self.constant(x) for x in inputs)
-        names = ["" if tensor is None else tensor.name for tensor in tensors]
+        names = ["" if tensor is None else tensor.handle for tensor in tensors]
         for name, value in attributes.items():
             if isinstance(value, np.ndarray):
                 attributes[name] = numpy_helper.from_array(value)
@@ -102,25 +100,25 @@ class Graph:
         self._nodes.append(helper.make_node(operator, names, outputs, **attributes))
         return Tensor(self, outputs[0])
 
+    def emit(self, primitive: str | Callable[..., Tensor], *operands: Any) -> Tensor:
+        """Apply one of the `primitives`."""
+        if callable(primitive):
+            return primitive(*operands)
+        return self.add(primitive, *(float(x) if isinstance(x, int) else x for x in operands))
+
     def finish(self, name: str) -> GraphProto:
         """The graph in ONNX's own form."""
         return helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._constants)
 
 
-# Codes are given as halves. With whole ones, onnxruntime compares the subtrees of each pair of
-# neighbouring equality tests, which takes time exponential in the trees' depth.
-CODE_SHIFT = 0.5
-_BLOCK_TERMS = 2**16  # in the rows that linear leaves take at a time, so that they fit the cache
-
-
 def _tree_node(
     graph: Graph, cells: Tensor, ensemble: Ensemble, targets: Ints, weights: Floats
 ) -> Tensor:
-    """For each target, the sum of its trees' weights, which are given by node."""
+    """A tree ensemble operator. It sums the leaves' `weights` into each tree's target."""
     nodes = flat_nodes(ensemble)
     tree = tree_of_nodes(ensemble)
     is_leaf = nodes["left"] == 0
-    # A list of categories becomes a chain of equality tests that share their true child.
+    # A list of categories becomes a chain of equality splits that share their true child.
     is_list = ~is_leaf & (nodes["size"] > 0)
     lengths = np.where(is_list, nodes["size"], 1)
     stops = np.cumsum(lengths)
@@ -162,7 +160,7 @@ def _by_output(outputs: Ints, n_outputs: int) -> Floats:
 def _constant_trees(
     graph: Graph, cells: Tensor, ensemble: Ensemble, outputs: Ints, n_outputs: int
 ) -> Tensor:
-    """The node's sums are float32, so they are centred and scaled to be near 1."""
+    """The operator sums in float32, so the leaves are first centred and scaled to be near 1."""
     nodes = ensemble.nodes
     tree = tree_of_nodes(ensemble)
     is_leaf = nodes["left"] == 0
@@ -173,8 +171,8 @@ def _constant_trees(
     np.maximum.at(scales, targets[tree], np.abs(weights))
     scales[scales == 0] = 1.0
     totals = _tree_node(graph, cells, ensemble, targets, weights / scales[targets[tree]])
-    spread = graph.add("MatMul", totals, scales[:, None] * _by_output(present, n_outputs))
-    return spread + np.bincount(outputs, centres, n_outputs)
+    by_output = graph.add("MatMul", totals, scales[:, None] * _by_output(present, n_outputs))
+    return by_output + np.bincount(outputs, centres, n_outputs)
 
 
 def _terms(graph: Graph, values: Tensor, fields: dict[str, Tensor | Array]) -> Tensor:
@@ -183,7 +181,7 @@ def _terms(graph: Graph, values: Tensor, fields: dict[str, Tensor | Array]) -> T
 
 
 def _linear_block(graph: Graph, cells: Tensor, ensemble: Ensemble, zeros_column: int) -> Tensor:
-    """Each tree's output, as (rows, trees). The tree node only finds the leaves."""
+    """Each tree's output, as (rows, trees). The tree operator only finds the leaves."""
     is_leaf = ensemble.nodes["left"] == 0
     tree = tree_of_nodes(ensemble)
     leaves = ensemble.nodes[is_leaf]
@@ -244,16 +242,18 @@ def _lines(
 
 def add_trees(margins: Tensor, cells: Tensor, ensemble: Ensemble, zeros_column: int) -> Tensor:
     """Margins (rows, outputs) with the trees' outputs added."""
-    graph = margins.graph
+    graph = margins.target
     n_outputs = ensemble.n_outputs
     outputs = np.arange(ensemble.n_trees) % n_outputs
     has_terms = np.diff(ensemble.starts[:, 2]) > 0
     if (kept := ~has_terms).any():
-        margins += _constant_trees(graph, cells, ensemble.only(kept), outputs[kept], n_outputs)
+        margins = margins + _constant_trees(
+            graph, cells, ensemble.only(kept), outputs[kept], n_outputs
+        )
     if (kept := has_terms & ensemble.is_line).any():
-        margins += _lines(graph, cells, ensemble.only(kept), outputs[kept], n_outputs)
+        margins = margins + _lines(graph, cells, ensemble.only(kept), outputs[kept], n_outputs)
     if (kept := has_terms & ~ensemble.is_line).any():
-        margins += _linear_trees(
+        margins = margins + _linear_trees(
             graph, cells, ensemble.only(kept), outputs[kept], n_outputs, zeros_column
         )
     return margins

@@ -1,7 +1,7 @@
-"""A whole model in ONNX: raw columns in, predictions out."""
+"""Exporting a model to ONNX, from raw columns to predictions, and running it to verify it."""
 
-import operator
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +11,16 @@ from onnx import helper
 
 from slopewood._runtime.arrays import Array
 from slopewood.data.table import Table, open_source
-from slopewood.data.transforms import CALENDAR, calendar_column
 from slopewood.formats.inputs import (
-    MICROSECONDS,
-    NO_WHOLE,
-    Cell,
+    MISSING_INTEGER,
+    CellType,
     Outputs,
     cannot_hold,
-    cell_of,
+    cell_type,
     class_labels,
-    own_columns,
     raw_columns,
+    used_columns,
+    used_derived,
 )
 from slopewood.formats.onnx.graph import (
     CODE_SHIFT,
@@ -34,41 +33,33 @@ from slopewood.formats.onnx.graph import (
     add_trees,
 )
 from slopewood.model.ensemble import copy_records
-from slopewood.model.model import Link, Model
-from slopewood.model.schema import (
-    KEY_BITS,
-    LOOKUPS,
-    Column,
-    ColumnKind,
-    DerivedFeature,
-    Operation,
-    Schema,
-)
-from slopewood.predict.reference import narrowed, tree_columns
+from slopewood.model.model import Link, LinkOps, Model, inverse_link
+from slopewood.model.preprocessing import FromTicks, encode_column, total_offset
+from slopewood.model.schema import KEY_BITS, Column, ColumnKind, DerivedFeature, Schema
+from slopewood.predict.reference import narrowed
 
 _OPSETS = {"": 20, ML: 4}
 _IR_VERSION = 9
 _MAX_BYTES = 2**31 - 1  # of a protocol buffer
 _OUTPUTS = ("prediction", "probability", "margin")
 # ONNX has no missing text, and onnxruntime passes str() of any other object, such as NaN or
-# pandas' NA. None cannot join them, as "None" is an ordinary word.
-_NO_TEXT = ("", "nan", "<NA>")
-_TYPES = {Cell.NUMBER: DOUBLE, Cell.TEXT: STRING, Cell.WHOLE: INT64, Cell.TIME: INT64}
-_ARITHMETIC = {
-    Operation.DIFFERENCE: operator.sub,
-    Operation.SUM: operator.add,
-    Operation.PRODUCT: operator.mul,
-    Operation.RATIO: operator.truediv,
+# pandas' NA. None cannot be listed too, because "None" is an ordinary word.
+_MISSING_TEXTS = ("", "nan", "<NA>")
+_TYPES = {
+    CellType.NUMBER: DOUBLE,
+    CellType.TEXT: STRING,
+    CellType.INTEGER: INT64,
+    CellType.TIME: INT64,
 }
 
 
 def _takes_matrix(schema: Schema) -> bool:
-    is_plain = all(cell_of(schema, j) is Cell.NUMBER for j in schema.encoded)
+    is_plain = all(cell_type(schema, j) is CellType.NUMBER for j in schema.encoded)
     return is_plain and schema.names is None
 
 
 def _missing_texts(column: Column) -> list[str]:
-    return [text for text in _NO_TEXT if text not in column.codes] or ["\0"]
+    return [text for text in _MISSING_TEXTS if text not in column.codes] or ["\0"]
 
 
 def _declare_inputs(graph: Graph, schema: Schema, used: list[int]) -> dict[int, Tensor]:
@@ -77,18 +68,21 @@ def _declare_inputs(graph: Graph, schema: Schema, used: list[int]) -> dict[int, 
         return {j: graph.add("Gather", matrix, j, axis=1) for j in used}
     inputs = {}
     for index in range(schema.n_columns):
-        cell = cell_of(schema, index)
+        cell = cell_type(schema, index)
         name = schema.name(index)
         if not name or name in _OUTPUTS:
             raise cannot_hold("ONNX", f"a column named {name!r}")
-        missing = {Cell.NUMBER: "NaN", Cell.TEXT: repr(_missing_texts(schema.column(index))[0])}
-        doc = f"{cell.value}; {missing.get(cell, NO_WHOLE)} if missing"
+        missing = {
+            CellType.NUMBER: "NaN",
+            CellType.TEXT: repr(_missing_texts(schema.column(index))[0]),
+        }
+        doc = f"{cell.value}; {missing.get(cell, MISSING_INTEGER)} if missing"
         inputs[index] = graph.input(_TYPES[cell], ["rows"], name, doc)
     return inputs
 
 
 def _look_up(given: Tensor, keys: Array, values: Any, default: float) -> Tensor:
-    return given.graph.add(
+    return given.target.add(
         "LabelEncoder",
         given,
         domain=ML,
@@ -98,115 +92,93 @@ def _look_up(given: Tensor, keys: Array, values: Any, default: float) -> Tensor:
     )
 
 
-def _codes(given: Tensor, column: Column, cell: Cell) -> Tensor:
-    graph = given.graph
-    n_known = len(column.categories)
-    if cell is Cell.NUMBER:
-        keys = np.array(column.categories or [0], np.float64)  # a table may not be empty
-        codes = _look_up(given, keys, range(len(keys)), n_known)
-        return graph.add("Where", graph.add("IsNaN", given), np.nan, codes)
-    missing = _missing_texts(column) if cell is Cell.TEXT else [NO_WHOLE]
-    keys = np.array([*column.categories, *missing], object if cell is Cell.TEXT else np.int64)
-    return _look_up(given, keys, [*range(n_known)] + [np.nan] * len(missing), n_known)
+class _OnnxOps(LinkOps):
+    """Adds the preprocessing steps and the link to a graph, and declares its inputs."""
 
+    def __init__(self, graph: Graph, model: Model) -> None:
+        self.graph = graph
+        self.inputs = _declare_inputs(graph, model.schema, used_columns(model) or [0])
+        self._schema = model.schema
+        self._n_outputs = model.ensemble.n_outputs
 
-def _own_column(given: Tensor, column: Column, cell: Cell) -> Tensor:
-    """A column as trees see it."""
-    graph = given.graph
-    if column.kind is ColumnKind.NOTHING:
-        return given * np.nan
-    if column.kind is ColumnKind.CATEGORIES:
-        return _codes(given, column, cell)
-    if cell is Cell.NUMBER:
-        return given
-    unit = MICROSECONDS if cell is Cell.TIME else 2**32
-    rest = graph.add("Mod", given, unit)
-    whole = graph.add("Div", graph.add("Sub", given, rest), unit).cast(DOUBLE)
-    if cell is Cell.TIME:
-        values = whole - column.origin + rest.cast(DOUBLE) / unit
-    else:  # subtracting by halves is exact and cannot overflow
-        values = (whole - column.origin // unit) * unit + (rest.cast(DOUBLE) - column.origin % unit)
-    return graph.add("Where", graph.add("Equal", given, NO_WHOLE), np.nan, values)
+    def all_missing(self, raw: int) -> Tensor:
+        return self.inputs[raw] * np.nan
 
+    def numbers(self, raw: int) -> Tensor:
+        return self.inputs[raw]
 
-def _derived_column(derived: DerivedFeature, schema: Schema, sources: list[Tensor]) -> Tensor:
-    graph = sources[0].graph
-    first = sources[0]
-    if derived.operation in LOOKUPS:
-        key, *others = ((source + 1).filled(0.0).cast(INT64) for source in sources)
+    def category_codes(self, raw: int, column: Column) -> Tensor:
+        given, cell = self.inputs[raw], cell_type(self._schema, raw)
+        n_known = len(column.categories)
+        if cell is CellType.NUMBER:
+            keys = np.array(column.categories or [0], np.float64)  # a table may not be empty
+            codes = _look_up(given, keys, range(len(keys)), n_known)
+            return self.graph.add("Where", self.graph.add("IsNaN", given), np.nan, codes)
+        is_text = cell is CellType.TEXT
+        missing = _missing_texts(column) if is_text else [MISSING_INTEGER]
+        keys = np.array([*column.categories, *missing], object if is_text else np.int64)
+        return _look_up(given, keys, [*range(n_known)] + [np.nan] * len(missing), n_known)
+
+    def integers(self, raw: int, column: Column, convert: FromTicks) -> Tensor:
+        values = convert(self.inputs[raw], cell_type(self._schema, raw).ticks_per_unit)
+        is_missing = self.graph.add("Equal", self.inputs[raw], MISSING_INTEGER)
+        return self.graph.add("Where", is_missing, np.nan, values)
+
+    def divmod(self, integers: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+        rest = self.graph.add("Mod", integers, divisor)
+        return self.graph.add("Div", self.graph.add("Sub", integers, rest), divisor), rest
+
+    def to_float(self, integers: Tensor) -> Tensor:
+        return integers.cast(DOUBLE)
+
+    def look_up(self, feature: DerivedFeature, codes: Sequence[Tensor]) -> Tensor:
+        key, *others = ((code + 1).filled(0.0).cast(INT64) for code in codes)
         for other in others:
-            key = graph.add("Add", graph.add("Mul", key, 2**KEY_BITS), other)
-        return _look_up(key, derived.keys, derived.values, derived.default)
-    if derived.min_divisor > 0:
-        divisor = graph.add("Abs", sources[1]) if derived.abs_divisor else sources[1]
-        is_low = graph.add("Less", divisor, derived.min_divisor)
-        sources = [first, graph.add("Where", is_low, derived.min_divisor, divisor)]
-    if derived.operation in _ARITHMETIC:
-        return _ARITHMETIC[derived.operation](*sources)
-    if derived.operation in CALENDAR:
-        return calendar_column(derived, schema, first)
-    low, high = derived.masked
-    is_kept = graph.add("Or", graph.add("Less", first, low), graph.add("Greater", first, high))
-    return graph.add("Where", is_kept, first, np.nan)
+            key = self.graph.add("Add", self.graph.add("Mul", key, 2**KEY_BITS), other)
+        return _look_up(key, feature.keys, feature.values, feature.default)
+
+    def sort_levels(self, margins: Tensor, n_levels: int) -> Tensor:
+        levels = margins.reshaped(-1, n_levels)
+        ordered = self.graph.add("TopK", levels, [n_levels], largest=0, n_outputs=2)
+        return ordered.reshaped(-1, self._n_outputs)
+
+    def softmax(self, margins: Tensor) -> Tensor:
+        return self.graph.add("Softmax", margins)
+
+    def sigmoid(self, margins: Tensor) -> Tensor:
+        return self.graph.add("Sigmoid", margins)
 
 
-def _margins(graph: Graph, model: Model) -> Tensor:
-    schema = model.schema
-    own = own_columns(model)
-    used = tree_columns(model.ensemble)
-    inputs = _declare_inputs(graph, schema, own or [0])
-    columns = {j: _own_column(inputs[j], schema.column(j), cell_of(schema, j)) for j in own}
-    for index in used:
-        if index >= schema.n_columns:
-            derived = schema.derived[index - schema.n_columns]
-            columns[index] = _derived_column(derived, schema, [columns[j] for j in derived.sources])
-    n_rows = graph.add("Shape", next(iter(inputs.values())))
+def _margins(ops: _OnnxOps, model: Model) -> Tensor:
+    graph, schema, used = ops.graph, model.schema, model.ensemble.used_features()
+    features = {j: encode_column(ops, j, schema.column(j)) for j in used_columns(model)}
+    for index, transform in used_derived(model).items():
+        features[index] = transform.compute(ops, [features[j] for j in transform.feature.sources])
+    n_rows = graph.add("Shape", next(iter(ops.inputs.values())))
     zeros = graph.add("ConstantOfShape", n_rows, value=np.zeros(1))
     is_coded = np.array([schema.column(j).kind is ColumnKind.CATEGORIES for j in used] + [False])
-    parts = [columns[j] + CODE_SHIFT if is_coded[i] else columns[j] for i, j in enumerate(used)]
+    parts = [features[j] + CODE_SHIFT if is_coded[i] else features[j] for i, j in enumerate(used)]
     cells = graph.add("Concat", *(part.reshaped(-1, 1) for part in [*parts, zeros]), axis=1)
     ensemble = narrowed(model.ensemble, used)
     nodes = copy_records(ensemble.nodes)
     nodes["threshold"][is_coded[nodes["column"]]] += CODE_SHIFT
-    offset = zeros
-    if schema.offset is not None:
-        offset += columns[schema.offset] + schema.column(schema.offset).origin
-    if schema.exposure is not None:
-        offset += graph.add("Log", columns[schema.exposure] + schema.column(schema.exposure).origin)
-    start = offset.reshaped(-1, 1) + ensemble.baseline
+    start = (zeros + total_offset(schema, features)).reshaped(-1, 1) + ensemble.baseline
     return add_trees(start, cells, replace(ensemble, nodes=nodes), len(used))
 
 
-def _linked(margins: Tensor, model: Model) -> Tensor:
-    graph = margins.graph
-    n_outputs = model.ensemble.n_outputs
-    if model.n_levels > 1:
-        levels = margins.reshaped(-1, model.n_levels)
-        ordered = graph.add("TopK", levels, [model.n_levels], largest=0, n_outputs=2)
-        margins = ordered.reshaped(-1, n_outputs)
-    if model.link is Link.IDENTITY:
-        return margins
-    if model.link is Link.SOFTMAX:
-        return graph.add("Softmax", margins)
-    if model.link is Link.LOGIT:
-        is_binary = model.classes is not None and n_outputs == 1
-        return graph.add("Sigmoid", margins * np.array([-1.0, 1.0]) if is_binary else margins)
-    return graph.add("Exp", margins) - (model.link is Link.LOG_1P)
-
-
 def _output(name: str, values: Tensor, kind: int, width: int) -> None:
-    """An output of the shape that the estimator's own method gives."""
+    """Declare an output, in the shape that the estimator's method returns."""
     if width == 1:
-        values.graph.output(values.reshaped(-1), kind, ["rows"], name)
+        values.target.output(values.reshaped(-1), kind, ["rows"], name)
     else:
-        values.graph.output(values, kind, ["rows", width], name)
+        values.target.output(values, kind, ["rows", width], name)
 
 
-def _predictions(margins: Tensor, model: Model) -> None:
-    graph = margins.graph
+def _predictions(ops: _OnnxOps, margins: Tensor, model: Model) -> None:
+    graph = ops.graph
     width = model.ensemble.n_outputs
     if model.classes is None:
-        _output("prediction", _linked(margins, model), DOUBLE, width)
+        _output("prediction", inverse_link(ops, model.link, model.n_levels, margins), DOUBLE, width)
         return
     labels = np.array(class_labels(model))
     is_exclusive = len(labels) > 2
@@ -219,7 +191,9 @@ def _predictions(margins: Tensor, model: Model) -> None:
         "prediction", graph.add("Gather", labels, positions), kind, 1 if is_exclusive else width
     )
     if model.link is not Link.IDENTITY:
-        _output("probability", _linked(margins, model), DOUBLE, max(width, 2))
+        by_class = margins * np.array([-1.0, 1.0]) if width == 1 else margins
+        probabilities = inverse_link(ops, model.link, model.n_levels, by_class)
+        _output("probability", probabilities, DOUBLE, max(width, 2))
 
 
 def to_bytes(model: Model, has_predictions: bool) -> bytes:
@@ -228,9 +202,10 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
     while any(name.startswith(prefix) for name in model.schema.names or ()):
         prefix += "_"
     graph = Graph(prefix)
-    margins = _margins(graph, model)
+    ops = _OnnxOps(graph, model)
+    margins = _margins(ops, model)
     if has_predictions:
-        _predictions(margins, model)
+        _predictions(ops, margins, model)
     _output("margin", margins, DOUBLE, model.ensemble.n_outputs)
     proto = helper.make_model(
         graph.finish("slopewood"),
@@ -274,14 +249,14 @@ def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
         if column.dtype == object:
             column[[cell is None for cell in column]] = _missing_texts(schema.column(index))[0]
         feed[schema.name(index)] = column
-    for index in own_columns(model):
-        if cell_of(schema, index) is Cell.TEXT:
+    for index in used_columns(model):
+        if cell_type(schema, index) is CellType.TEXT:
             _warn_of_gaps(X, table, index)
     if _takes_matrix(schema):
         feed = {"X": np.column_stack([*feed.values()])}
-    context = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
-    names = (output.name for output in context.get_outputs())
-    found = dict(zip(names, context.run(None, feed), strict=True))
+    runtime = onnxruntime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    names = (output.name for output in runtime.get_outputs())
+    found = dict(zip(names, runtime.run(None, feed), strict=True))
     if model.classes is None:
         return Outputs(found["margin"], found.get("prediction"))
     return Outputs(found["margin"], found.get("probability"), found.get("prediction"))

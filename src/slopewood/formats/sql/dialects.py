@@ -1,16 +1,21 @@
-"""What SQLite, DuckDB and PostgreSQL each need said in their own way."""
+"""Writing SQL: how SQLite, DuckDB and PostgreSQL differ, literals, and chains of steps."""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from slopewood.formats.inputs import cannot_hold, refuse_zero_bytes
 from slopewood.model.schema import Label
 
 DOUBLE = "DOUBLE PRECISION"
-_MAX_OPERANDS = 8  # in a row: each adds a level, which slows planning, and 1,000 is the limit
-# SQLite reads the word as 0, and the others refuse the number.
+TABLE = "input"
+ROW = "sw_row"
+MAX_COLUMNS = 1600  # in a step; PostgreSQL allows 1,664 and SQLite 2,000
+_MAX_JOINS = 32  # in a step; SQLite allows 64 tables
+_MAX_OPERANDS = 8  # in a chain; each adds a level, which slows planning and may not pass 1,000
+# SQLite reads 'Infinity' as 0, and the others refuse 9e999.
 INFINITY = (
     f"CAST(CASE WHEN CAST('Infinity' AS {DOUBLE}) > 0 THEN 'Infinity' ELSE '9e999' END AS {DOUBLE})"
 )
@@ -20,7 +25,7 @@ _PLACEHOLDERS = re.compile(r"(%)|(?<=:)(?=\w)")
 
 @dataclass(frozen=True)
 class Dialect:
-    """Templates of a column's value. The defaults hold in all three databases."""
+    """Templates that read a column, and limits. The defaults work in all three databases."""
 
     title: str = "SQLite 3.35, DuckDB or PostgreSQL 12, or later ones"
     # SQLite takes any word for 0, and the others put NaN above every number.
@@ -30,18 +35,18 @@ class Dialect:
         "OR CAST({0} AS TEXT) = 'false' "
         f"THEN CAST({{0}} AS {DOUBLE}) ELSE NULLIF(CAST({{0}} AS {DOUBLE}), 0) END"
     )
-    # Categories match byte for byte, whatever the column's collation. SQLite does not know this
-    # one, but never looks it up from outside a subquery.
+    # Categories match byte for byte, whatever the column's collation. SQLite does not know the
+    # collation "C", but never looks it up from outside a subquery.
     text: str = '(SELECT CAST({0} AS TEXT) COLLATE "C")'
     date: str | None = None  # as microseconds
     duration: str | None = None
     remainder: str = "{0} % {1}"
     preamble: str = "-- On PostgreSQL, first SET jit = off: compiling costs more than it saves.\n"
-    # SQLite compares each constant operand with all earlier ones, unless it hangs on a column.
+    # SQLite compares each constant operand with all earlier ones, unless it depends on a column.
     hides_constants: bool = True
-    has_escapes: bool = False  # PostgreSQL's, in strings and names
+    has_escapes: bool = False  # whether strings and names may use PostgreSQL's escapes
     max_name_bytes: int | None = 63  # PostgreSQL cuts longer names short
-    # Of a UNION. DuckDB plans large parts slowly, and PostgreSQL many; SQLite allows 500.
+    # Parts of a UNION. DuckDB is slow to plan large parts, and PostgreSQL many. SQLite allows 500.
     max_parts: int = 48
     brackets: str | None = None  # around the text of an array
 
@@ -60,7 +65,7 @@ class Dialect:
         return "E" + quoted.replace("\\", "\\\\") if self.has_escapes and "\\" in text else quoted
 
     def identifier(self, name: str) -> str:
-        """A column's name, whatever it holds."""
+        """A column's name, quoted so that it may hold any character."""
         refuse_zero_bytes("SQL", [name])
         if not name:
             raise cannot_hold("SQL", "a column without a name")
@@ -83,7 +88,7 @@ DIALECTS = {
         # The comparison reads text that is a number as one, and is false for any other text.
         number="CASE WHEN CAST({0} AS NUMERIC) = {0} THEN CAST({0} AS REAL) END",
         text="CAST({0} AS TEXT)",
-        # Its own functions round to milliseconds, so the fraction is taken from the text.
+        # SQLite's date functions round to milliseconds, so the fraction is taken from the text.
         date="strftime('%s', substr({0}, 1, 19) || ltrim(substr({0}, 20), '.0123456789')) "
         "* 1000000 + CAST(round(CAST('0' || substr({0}, 20) AS REAL) * 1e6) AS INTEGER)",
         duration="CAST(round({0} * 1e6) AS INTEGER)",
@@ -104,7 +109,7 @@ DIALECTS = {
     ),
     "postgresql": Dialect(
         "PostgreSQL 14 or later",
-        # Only by way of text does one expression read both booleans and numbers.
+        # One expression can read both booleans and numbers only by casting them to text.
         number="CASE CAST({0} AS TEXT) WHEN 'true' THEN 1 WHEN 'false' THEN 0 WHEN 'NaN' THEN NULL "
         "ELSE CASE pg_typeof({0}) WHEN CAST('real' AS regtype) "
         "THEN CAST(CAST({0} AS TEXT) AS REAL) "
@@ -130,7 +135,7 @@ def number(value: float) -> str:
 
 
 def exact(value: float) -> str:
-    """A float64 that is compared. SQLite needs spare digits to round it rightly."""
+    """A float64 that is compared. SQLite needs extra digits to round it correctly."""
     is_short = not math.isfinite(value) or (abs(value) < 2**32 and (value * 256).is_integer())
     return number(value) if is_short else f"{value:.17e}"
 
@@ -141,3 +146,61 @@ def chain(operator: str, operands: Sequence[str]) -> str:
         return operator.join(operands)
     starts = range(0, len(operands), _MAX_OPERANDS)
     return chain(operator, [f"({operator.join(operands[i : i + _MAX_OPERANDS])})" for i in starts])
+
+
+class Join(NamedTuple):
+    """A constant table to look rows up in."""
+
+    key: str  # an expression
+    rows: list[str]  # each has a key, and then a value for each of `columns`
+    columns: dict[str, str]  # by name: a template of the value, which is NULL for an unlisted key
+
+
+class CommonTables:
+    """A query's common table expressions (steps), each of which selects from the one before."""
+
+    def __init__(self) -> None:
+        # Unless steps are materialised, databases copy their expressions into every use.
+        self.steps = [
+            f"sw_rows AS MATERIALIZED (SELECT row_number() OVER () AS {ROW}, * FROM {TABLE})"
+        ]
+        self.last = "sw_rows"
+        self.columns = [ROW]
+
+    def add(self, name: str, select: str, columns: Iterable[str]) -> None:
+        """A step with these columns."""
+        self.last = f"sw_{name}{len(self.steps)}"
+        self.columns = list(columns)
+        if len(self.columns) > MAX_COLUMNS:
+            raise cannot_hold("SQL", f"a model that uses over {MAX_COLUMNS:,} columns")
+        self.steps.append(f"{self.last} AS MATERIALIZED (\n{select})")
+
+    def assign(
+        self,
+        name: str,
+        values: dict[str, str],
+        joins: Sequence[str] = (),
+        dropped: Container[str] = (),
+    ) -> None:
+        """A step that adds, replaces or drops columns. It calls the step before it `t`."""
+        if values:
+            kept = (column for column in self.columns if column not in dropped)
+            values = {column: f"t.{column}" for column in kept} | values
+            listed = ",\n".join(f"{value} AS {column}" for column, value in values.items())
+            self.add(name, "\n".join([f"SELECT {listed}\nFROM {self.last} t", *joins]), values)
+
+    def join(self, name: str, tables: Sequence[Join]) -> None:
+        """Steps that look each row up in some constant tables."""
+        for start in range(0, len(tables), _MAX_JOINS):
+            joins = []
+            values: dict[str, str] = {}
+            for key, rows, taken in tables[start : start + _MAX_JOINS]:
+                table = f"sw_table{len(self.steps)}"
+                names = ", ".join(["k", *(f"v{i}" for i in range(len(taken)))])
+                self.steps.append(
+                    f"{table}({names}) AS MATERIALIZED (VALUES\n({'),('.join(rows)}))"
+                )
+                joins.append(f"LEFT JOIN {table} ON {table}.k = {key}")
+                for i, (column, value) in enumerate(taken.items()):
+                    values[column] = value.format(f"{table}.v{i}")
+            self.assign(name, values, joins)

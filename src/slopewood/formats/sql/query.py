@@ -1,39 +1,37 @@
-"""A model as one SELECT, in steps: read the columns, derive others, add the trees, link.
-
-From a step that holds the margins m0, m1 and so on to a query's results.
-"""
+"""Exporting a model as one SELECT, whose steps encode, derive, add the trees and link."""
 
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from slopewood._runtime.arrays import Ints
-from slopewood.data.transforms import CALENDAR, calendar_column, look_up
+from slopewood.data.transforms import values_at
 from slopewood.errors import ParameterError
-from slopewood.formats.formulas import SYMBOLS, Formula
 from slopewood.formats.inputs import (
-    MICROSECONDS,
-    Cell,
+    CellType,
     cannot_hold,
-    cell_of,
+    cell_type,
     class_labels,
-    own_columns,
+    used_columns,
+    used_derived,
 )
 from slopewood.formats.sql.dialects import (
     DOUBLE,
     INFINITY,
+    MAX_COLUMNS,
+    ROW,
+    TABLE,
+    CommonTables,
     Dialect,
+    Join,
     chain,
     exact,
     number,
 )
 from slopewood.formats.sql.trees import (
-    MAX_COLUMNS,
     NOTHING,
-    ROW,
-    TABLE,
-    CommonTables,
     Operand,
     from_arrays,
     hidden,
@@ -42,126 +40,181 @@ from slopewood.formats.sql.trees import (
     tree_expression,
 )
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Link, Model
-from slopewood.model.schema import KEY_BITS, LOOKUPS, ColumnKind, DerivedFeature, Operation, Schema
-from slopewood.predict.reference import tree_columns
+from slopewood.model.model import Link, LinkOps, Model, inverse_link
+from slopewood.model.preprocessing import FromTicks, Symbol, Value, encode_column, total_offset
+from slopewood.model.schema import KEY_BITS, Column, ColumnKind, DerivedFeature, Schema
 
 PREFIX = "sw_"
+_PART_SIZE = 1000  # nodes and terms; DuckDB planned both 300 and 20,000 more slowly
+_MAX_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLite's planning
+_EACH = "<k>"  # in a column's name, stands for the number of each output in turn
+_QUOTIENT = "({0} / {1})"
+_PRIMITIVES = {
+    "add": "({0} + {1})",
+    "subtract": "({0} - {1})",
+    "multiply": "({0} * {1})",
+    # The databases differ on dividing by zero.
+    "divide": f"CASE WHEN {{1}} = 0 THEN {{0}} * {INFINITY} ELSE {_QUOTIENT} END",
+    "negative": "(- {0})",
+    "floor": "floor({0})",
+    "absolute": "abs({0})",
+    "log": f"CASE WHEN {{0}} > 0 THEN ln({{0}}) WHEN {{0}} = 0 THEN -{INFINITY} END",
+    # PostgreSQL raises an error where the result would round to 0 or to infinity.
+    "exp": "CASE WHEN {0} < -700 THEN 0 WHEN {0} > 700 THEN exp(700e0) ELSE exp({0}) END",
+    "less": "({0} < {1})",
+    "greater": "({0} > {1})",
+    "bitwise_or": "({0} OR {1})",
+    "where": "CASE WHEN {0} THEN {1} ELSE {2} END",
+}
+_PRIMITIVES["expm1"] = f"({_PRIMITIVES['exp']} - 1)"
 
 
-def _exp(power: str) -> str:
-    """PostgreSQL raises an error where the result would round to 0 or to infinity."""
-    return (
-        f"CASE WHEN {power} < -700 THEN 0 WHEN {power} > 700 THEN exp(700e0) ELSE exp({power}) END"
-    )
+def _expression(value: Value) -> str:
+    return value.handle if isinstance(value, Symbol) else exact(float(value))
 
 
 def _first_largest(margins: list[str], results: list[str]) -> str:
-    """The earliest margin that no later one exceeds is the earliest of the largest."""
-    whens = (
-        f"WHEN {chain(' AND ', [f'{own} >= {later}' for later in margins[k + 1 :]] or ['1 = 1'])} "
-        f"THEN {results[k]}"
-        for k, own in enumerate(margins)
-    )
+    """The result for the first largest margin, which is the first that no later one exceeds."""
+    whens = []
+    for k, margin in enumerate(margins):
+        conditions = [f"{margin} >= {later}" for later in margins[k + 1 :]] or ["1 = 1"]
+        whens.append(f"WHEN {chain(' AND ', conditions)} THEN {results[k]}")
     return f"CASE {' '.join(whens)} END"
 
 
-def _sort_levels(query: CommonTables, margins: list[str], n_levels: int) -> list[str]:
-    """Rank each target's levels, and then pick them by rank."""
-    groups = [margins[k : k + n_levels] for k in range(0, len(margins), n_levels)]
-    ranks = {}
-    picks = []
-    for group in groups:
-        for k, own in enumerate(group):
-            before = [f"{x} <= {own}" for x in group[:k]] + [f"{x} < {own}" for x in group[k + 1 :]]
-            ranks[f"r{own}"] = chain(" + ", [f"CAST({test} AS INTEGER)" for test in before])
-            picks.append(f"CASE {k} {' '.join(f'WHEN r{x} THEN {x}' for x in group)} END")
-    query.assign("ranks", ranks)
-    return picks
+class _SqlOps(LinkOps):
+    """Writes the preprocessing steps and the link in SQL. A symbol is an expression.
+
+    NULL stands for NaN. A lookup is a join, which `assign` puts in a step before its use.
+    """
+
+    primitives = _PRIMITIVES
+
+    def __init__(self, model: Model, dialect: Dialect) -> None:
+        self.query = CommonTables()
+        self._dialect = dialect
+        self._schema = model.schema
+        self._outputs = range(model.ensemble.n_outputs)
+        self._joins: list[Join] = []
+        # Lookups with the same key share a table. Each has the name of a temporary column.
+        self._lookups = defaultdict[str, dict[str, DerivedFeature]](dict)
+
+    def feature(self, index: int) -> Symbol:
+        return Symbol(self, f"x{index}")
+
+    def assign(self, step: str, features: dict[int, Symbol], **others: str) -> None:
+        """Add the steps that store some features, and other columns."""
+        joins = [*self._joins, *map(_lookup_join, self._lookups, self._lookups.values())]
+        self.query.join(f"{step}_joins", joins)
+        values = {f"x{j}": x.handle for j, x in features.items() if x.handle != f"x{j}"}
+        temporary = {name for sharing in self._lookups.values() for name in sharing}
+        self.query.assign(step, values | others, dropped=temporary)
+        self._joins.clear()
+        self._lookups.clear()
+
+    def emit(self, primitive: str, *operands: Value) -> Symbol:
+        last = operands[-1]
+        if primitive == _PRIMITIVES["divide"] and not isinstance(last, Symbol) and last != 0:
+            primitive = _QUOTIENT
+        return Symbol(self, primitive.format(*map(_expression, operands)))
+
+    def all_missing(self, raw: int) -> Symbol:
+        return self.feature(raw)  # which `_read` has made NULL
+
+    def numbers(self, raw: int) -> Symbol:
+        return self.feature(raw)
+
+    def category_codes(self, raw: int, column: Column) -> Symbol:
+        name = f"x{raw}"
+        if not column.categories:
+            return Symbol(self, f"CASE WHEN {name} IS NOT NULL THEN 0 END")
+        is_number = cell_type(self._schema, raw) is CellType.NUMBER
+        labels = [
+            exact(float(label)) if is_number else self._dialect.literal(label)
+            for label in column.categories
+        ]
+        rows = [f"{label},{code}" for code, label in enumerate(labels)]
+        code = f"CASE WHEN t.{name} IS NOT NULL THEN coalesce({{0}}, {len(labels)}) END"
+        self._joins.append(Join(f"t.{name}", rows, {name: code}))
+        return self.feature(raw)
+
+    def integers(self, raw: int, column: Column, convert: FromTicks) -> Symbol:
+        return convert(self.feature(raw), cell_type(self._schema, raw).ticks_per_unit)
+
+    def divmod(self, integers: Symbol, divisor: int) -> tuple[Symbol, Symbol]:
+        number, remainder = integers.handle, self._dialect.remainder.format
+        if divisor.bit_count() == 1:  # the three databases share no other form of remainder
+            rest = f"({number} & {divisor - 1})"
+        else:
+            rest = f"({remainder(f'({remainder(number, divisor)} + {divisor})', divisor)})"
+        return Symbol(self, f"(({number} - {rest}) / {divisor})"), Symbol(self, rest)
+
+    def to_float(self, integers: Symbol) -> Symbol:
+        return self.emit(f"CAST({{0}} AS {DOUBLE})", integers)
+
+    def look_up(self, feature: DerivedFeature, codes: Sequence[Symbol]) -> Symbol:
+        key = " + ".join(
+            f"CAST(coalesce({code.handle} + 1, 0) AS BIGINT) * {1 << KEY_BITS * place}"
+            for place, code in enumerate(reversed(codes))
+        )
+        name = f"lookup{sum(map(len, self._lookups.values()))}"
+        self._lookups[key][name] = feature
+        return Symbol(self, name)
+
+    def by_output(self, value: Symbol) -> list[str]:
+        """Each output's expression."""
+        return [value.handle.replace(_EACH, str(k)) for k in self._outputs]
+
+    def _store_outputs(self, stem: str, values: Sequence[str]) -> Symbol:
+        self.query.assign(stem, {f"{stem}{k}": value for k, value in enumerate(values)})
+        return Symbol(self, stem + _EACH)
+
+    def sort_levels(self, margins: Symbol, n_levels: int) -> Symbol:
+        """Rank each target's levels, and then pick them by rank."""
+        values, ranks, picks = self.by_output(margins), [], []
+        for k, value in enumerate(values):
+            level = k % n_levels
+            group = range(k - level, k - level + n_levels)
+            earlier = (f"{values[j]} {'<=' if j < k else '<'} {value}" for j in group if j != k)
+            ranks.append(chain(" + ", [f"CAST({condition} AS INTEGER)" for condition in earlier]))
+            whens = " ".join(f"WHEN rank{j} THEN {values[j]}" for j in group)
+            picks.append(f"CASE {level} {whens} END")
+        self._store_outputs("rank", ranks)
+        return self._store_outputs("sorted", picks)
+
+    def softmax(self, margins: Symbol) -> Symbol:
+        values = self.by_output(margins)
+        self.query.assign("largest", {"largest": _first_largest(values, values)})
+        shifted = margins - Symbol(self, "largest")
+        powers = self._store_outputs("power", self.by_output(np.exp(shifted)))
+        self.query.assign("total", {"total": chain(" + ", self.by_output(powers))})
+        return self.emit(_QUOTIENT, powers, Symbol(self, "total"))
 
 
-def _linked(query: CommonTables, model: Model, margins: list[str]) -> list[str]:
-    if model.n_levels > 1:
-        margins = _sort_levels(query, margins, model.n_levels)
-    if model.link is Link.SOFTMAX:
-        query.assign("largest", {"largest": _first_largest(margins, margins)})
-        query.assign("powers", {f"e{own}": _exp(f"{own} - largest") for own in margins})
-        query.assign("total", {"total": chain(" + ", [f"e{own}" for own in margins])})
-        return [f"e{own} / total" for own in margins]
-    if model.link is Link.LOGIT:
-        is_binary = model.classes is not None and len(margins) == 1
-        powers = ["m0", "-m0"] if is_binary else [f"-({own})" for own in margins]
-        return [f"1 / (1 + {_exp(power)})" for power in powers]
-    if model.link is Link.IDENTITY:
-        return margins
-    return [_exp(own) + " - 1" * (model.link is Link.LOG_1P) for own in margins]
-
-
-def named(stem: str, values: list[str]) -> dict[str, str]:
-    """Values by their columns' names, which are numbered if there are several."""
-    if len(values) == 1:
-        return {stem: values[0]}
-    return {f"{stem}_{k}": value for k, value in enumerate(values)}
-
-
-def distinct_names(names: list[str], model: Model, dialect: Dialect) -> list[str]:
-    """The results' names, with a prefix on any that a column of the training table has."""
-    roles = (name for role in model.roles.values() for name in role)
-    taken = {dialect.folded(name) for name in (*(model.schema.names or ()), *roles)}
-    distinct = []
-    for wanted in names:
-        name = wanted
-        while dialect.folded(name) in taken:
-            name = f"{PREFIX}{name}"
-        if name != wanted:
-            warnings.warn(
-                f"the table has a column {wanted!r}, so the query names that result {name!r}.",
-                UserWarning,
-                stacklevel=5,
-            )
-        taken.add(dialect.folded(name))
-        distinct.append(name)
-    return distinct
-
-
-def result_columns(query: CommonTables, model: Model, dialect: Dialect) -> dict[str, str]:
-    """The predictions and probabilities, by their columns' names."""
-    margins = query.columns[1:]
-    if model.classes is None:
-        return named("prediction", _linked(query, model, margins))
-    names = class_labels(model)
-    labels = [*map(dialect.literal, names)]
-    if len(labels) > 2:
-        results = {"prediction": _first_largest(margins, labels)}
-    else:
-        chosen = [f"CASE WHEN {own} > 0 THEN {labels[1]} ELSE {labels[0]} END" for own in margins]
-        results = named("prediction", chosen)
-    if model.link is Link.IDENTITY:
-        return results
-    is_distinct = len({dialect.folded(f"probability_{name}") for name in names}) == len(names)
-    n_columns = len(margins) if len(results) > 1 else len(names)
-    suffixes = names if is_distinct and len(results) == 1 else range(n_columns)
-    chances = zip(suffixes, _linked(query, model, margins), strict=True)
-    return results | {f"probability_{suffix}": chance for suffix, chance in chances}
-
-
-_PART_SIZE = 1000  # nodes and terms; DuckDB planned both 300 and 20,000 more slowly
-_MAX_COMPARISONS = 2 * 10**7  # of constants with nodes, or about 0.2 s of SQLite's planning
+def _lookup_join(key: str, features: dict[str, DerivedFeature]) -> Join:
+    keys = np.unique(np.concatenate([feature.keys for feature in features.values()]))
+    values = (map(exact, values_at(feature, keys).tolist()) for feature in features.values())
+    rows = [",".join(row) for row in zip(map(str, keys), *values, strict=True)]
+    columns = {
+        name: f"CAST(coalesce({{0}}, {exact(feature.default)}) AS {DOUBLE})"
+        for name, feature in features.items()
+    }
+    return Join(key, rows, columns)
 
 
 def _read(schema: Schema, index: int, dialect: Dialect) -> str:
-    """A column in the type of its cell."""
+    """A raw column, cast to its `CellType`."""
     # SQLite reads an unknown name in quotes as text, unless a table precedes it.
     given = f"t.{dialect.identifier(schema.name(index))}"
     kind = schema.column(index).kind
-    cell = cell_of(schema, index)
+    cell = cell_type(schema, index)
     if kind is ColumnKind.NOTHING:
         return f"CAST(NULL AS {DOUBLE})"
-    if cell is Cell.NUMBER:
+    if cell is CellType.NUMBER:
         return dialect.number.format(given)
-    if cell is Cell.TEXT:
+    if cell is CellType.TEXT:
         return dialect.text.format(given)
-    if cell is Cell.WHOLE:
+    if cell is CellType.INTEGER:
         return f"CAST(NULLIF(CAST({given} AS TEXT), '') AS BIGINT)"
     template = dialect.duration if kind is ColumnKind.DURATIONS else dialect.date
     if template is None:
@@ -172,21 +225,7 @@ def _read(schema: Schema, index: int, dialect: Dialect) -> str:
     return template.format(given)
 
 
-def _from_origin(column: str, origin: int, cell: Cell, dialect: Dialect) -> str:
-    unit = MICROSECONDS if cell is Cell.TIME else 2**32
-    rest = f"({column} & {unit - 1})"
-    if cell is Cell.TIME:  # which only the dialects of a single database read
-        rest = dialect.remainder.format(
-            f"({dialect.remainder.format(column, unit)} + {unit})", unit
-        )
-    whole = f"CAST(({column} - {rest}) / {unit} AS {DOUBLE})"
-    if cell is Cell.TIME:
-        return f"{whole} - {origin} + CAST({rest} AS {DOUBLE}) / {unit}"
-    # Subtracting by halves is exact and cannot overflow.
-    return f"({whole} - {origin // unit}) * {unit} + ({rest} - {origin % unit})"
-
-
-def _encode(query: CommonTables, schema: Schema, indices: list[int], dialect: Dialect) -> None:
+def _refuse_similar_names(schema: Schema, dialect: Dialect) -> None:
     seen: dict[bytes, str] = {}
     for name in ROW, *(schema.names or ()):
         if (other := seen.get(dialect.folded(name))) is not None:
@@ -196,80 +235,19 @@ def _encode(query: CommonTables, schema: Schema, indices: list[int], dialect: Di
                 "and cut long names short",
             )
         seen[dialect.folded(name)] = name
-    query.assign("read", {f"x{j}": _read(schema, j, dialect) for j in indices})
-    shifted = {}
-    tables = []
-    for index in indices:
-        column = schema.column(index)
-        cell = cell_of(schema, index)
-        name = f"x{index}"
-        if column.kind is ColumnKind.CATEGORIES and not column.categories:
-            shifted[name] = f"CASE WHEN {name} IS NOT NULL THEN 0 END"
-        elif column.kind is ColumnKind.CATEGORIES:
-            labels = [
-                exact(float(label)) if cell is Cell.NUMBER else dialect.literal(label)
-                for label in column.categories
-            ]
-            rows = [f"{label},{code}" for code, label in enumerate(labels)]
-            code = f"CASE WHEN t.{name} IS NOT NULL THEN coalesce({{0}}, {len(labels)}) END"
-            tables.append((f"t.{name}", rows, {name: code}))
-        elif cell is not Cell.NUMBER:
-            shifted[name] = _from_origin(name, column.origin, cell, dialect)
-    query.assign("origins", shifted)
-    query.join("codes", tables)
 
 
-def _computed(derived: DerivedFeature, schema: Schema) -> str:
-    first, last = f"x{derived.sources[0]}", f"x{derived.sources[-1]}"
-    if derived.operation in CALENDAR:
-        return str(calendar_column(derived, schema, Formula(first)))
-    if derived.operation not in SYMBOLS:
-        low, high = map(exact, derived.masked)
-        return f"CASE WHEN {first} < {low} OR {first} > {high} THEN {first} END"
-    result = f"{first} {SYMBOLS[derived.operation]} {last}"
-    if derived.min_divisor > 0:
-        floor, last = exact(derived.min_divisor), f"abs({last})" if derived.abs_divisor else last
-        result = f"{first} / CASE WHEN {last} < {floor} THEN {floor} ELSE {last} END"
-    elif derived.operation is Operation.RATIO:  # the databases differ on dividing by zero
-        result = f"CASE WHEN {last} = 0 THEN {first} * {INFINITY} ELSE {result} END"
-    return f"NULLIF({result}, {INFINITY} - {INFINITY})"  # NaN, or in SQLite NULL
-
-
-def _derive(query: CommonTables, schema: Schema, indices: list[int]) -> None:
-    computed = {}
-    lookups = defaultdict[tuple[int, ...], dict[str, DerivedFeature]](dict)
-    for index in indices:
-        derived = schema.derived[index - schema.n_columns]
-        if derived.operation in LOOKUPS:
-            lookups[derived.sources][f"x{index}"] = derived
-        else:
-            computed[f"x{index}"] = _computed(derived, schema)
-    tables = []
-    for sources, sharing in lookups.items():
-        key = " + ".join(
-            f"CAST(coalesce(t.x{source} + 1, 0) AS BIGINT) * {1 << KEY_BITS * place}"
-            for place, source in enumerate(reversed(sources))
-        )
-        keys = np.unique(np.concatenate([derived.keys for derived in sharing.values()]))
-        values = (map(exact, look_up(derived, keys).tolist()) for derived in sharing.values())
-        rows = [",".join(row) for row in zip(map(str, keys), *values, strict=True)]
-        taken = {
-            name: f"CAST(coalesce({{0}}, {exact(derived.default)}) AS {DOUBLE})"
-            for name, derived in sharing.items()
-        }
-        tables.append((key, rows, taken))
-    query.join("lookups", tables)
-    query.assign("derived", computed | {NOTHING: f"CAST(NULL AS {DOUBLE})"})
-
-
-def _offset(schema: Schema) -> str:
-    parts = ["0"]
-    if schema.offset is not None:
-        parts.append(f"(x{schema.offset} + {schema.column(schema.offset).origin})")
-    if schema.exposure is not None:
-        own = f"(x{schema.exposure} + {schema.column(schema.exposure).origin})"
-        parts.append(f"CASE WHEN {own} > 0 THEN ln({own}) WHEN {own} = 0 THEN -{INFINITY} END")
-    return " + ".join(parts)
+def _add_features(ops: _SqlOps, model: Model, dialect: Dialect) -> None:
+    schema, columns = model.schema, used_columns(model)
+    ops.query.assign("read", {f"x{j}": _read(schema, j, dialect) for j in columns})
+    ops.assign("encoded", {j: encode_column(ops, j, schema.column(j)) for j in columns})
+    derived = {}
+    for index, transform in used_derived(model).items():
+        value = transform.compute(ops, [*map(ops.feature, transform.feature.sources)])
+        # Arithmetic on infinities gives NULL in SQLite, but NaN in the other two.
+        without_nan = ops.emit(f"NULLIF({{0}}, {INFINITY} - {INFINITY})", value)
+        derived[index] = value if transform.takes_codes else without_nan
+    ops.assign("derived", derived, **{NOTHING: f"CAST(NULL AS {DOUBLE})"})
 
 
 def _part(
@@ -280,7 +258,7 @@ def _part(
     brackets: str | None,
     sloped: list[int],
 ) -> str:
-    """A SELECT of each row's sums over some trees. `sloped` has the columns in the row's arrays."""
+    """A SELECT of each row's sums over some trees. `sloped` lists the features in `row_arrays`."""
     sums = [["0"] for _ in range(ensemble.n_outputs)]
     inner = [ROW, "xs", "gaps"]
     for index in trees.tolist():
@@ -300,7 +278,7 @@ def _part(
 
 
 def _add_trees(query: CommonTables, ensemble: Ensemble, offset: str, dialect: Dialect) -> None:
-    """Sum parts of the ensemble, each in a SELECT of its own."""
+    """Sum parts of the ensemble, each in a separate SELECT."""
     sizes = ensemble.starts[:, 0] + ensemble.starts[:, 2]
     n_constants = len(np.unique(ensemble.nodes["threshold"])) + 4 * len(ensemble.terms)
     is_large = n_constants * int(sizes[-1]) > _MAX_COMPARISONS
@@ -322,17 +300,75 @@ def _add_trees(query: CommonTables, ensemble: Ensemble, offset: str, dialect: Di
     query.add("trees", select, [ROW, *margins])
 
 
+def _named(stem: str, values: list[str]) -> dict[str, str]:
+    """Values by their columns' names, which are numbered if there are several."""
+    if len(values) == 1:
+        return {stem: values[0]}
+    return {f"{stem}_{k}": value for k, value in enumerate(values)}
+
+
+def _distinct_names(names: list[str], model: Model, dialect: Dialect) -> list[str]:
+    """The results' names, with a prefix on any that a column of the training table has."""
+    roles = (name for role in model.roles.values() for name in role)
+    taken = {dialect.folded(name) for name in (*(model.schema.names or ()), *roles)}
+    distinct = []
+    for wanted in names:
+        name = wanted
+        while dialect.folded(name) in taken:
+            name = f"{PREFIX}{name}"
+        if name != wanted:
+            warnings.warn(
+                f"the table has a column {wanted!r}, so the query names that result {name!r}.",
+                UserWarning,
+                stacklevel=5,
+            )
+        taken.add(dialect.folded(name))
+        distinct.append(name)
+    return distinct
+
+
+def _result_columns(ops: _SqlOps, model: Model, dialect: Dialect) -> dict[str, str]:
+    """The predictions and probabilities, by their columns' names."""
+    outputs = Symbol(ops, f"m{_EACH}")
+    margins = ops.by_output(outputs)
+
+    def predictions(values: Symbol) -> list[str]:
+        return ops.by_output(inverse_link(ops, model.link, model.n_levels, values))
+
+    if model.classes is None:
+        return _named("prediction", predictions(outputs))
+    names = class_labels(model)
+    labels = [*map(dialect.literal, names)]
+    if len(labels) > 2:
+        results = {"prediction": _first_largest(margins, labels)}
+    else:
+        chosen = [
+            f"CASE WHEN {margin} > 0 THEN {labels[1]} ELSE {labels[0]} END" for margin in margins
+        ]
+        results = _named("prediction", chosen)
+    if model.link is Link.IDENTITY:
+        return results
+    is_distinct = len({dialect.folded(f"probability_{name}") for name in names}) == len(names)
+    n_columns = len(margins) if len(results) > 1 else len(names)
+    suffixes = names if is_distinct and len(results) == 1 else range(n_columns)
+    of_first_class = predictions(-outputs) if len(margins) == 1 else []
+    probabilities = zip(suffixes, of_first_class + predictions(outputs), strict=True)
+    return results | {f"probability_{suffix}": probability for suffix, probability in probabilities}
+
+
 def to_bytes(model: Model, has_predictions: bool, dialect: Dialect) -> bytes:
     """The query's text."""
     schema = model.schema
-    query = CommonTables()
-    _encode(query, schema, own_columns(model), dialect)
-    _derive(query, schema, [j for j in tree_columns(model.ensemble) if j >= schema.n_columns])
-    _add_trees(query, model.ensemble, _offset(schema), dialect)
-    margins = named("margin", query.columns[1:])
-    results = (result_columns(query, model, dialect) if has_predictions else {}) | margins
+    _refuse_similar_names(schema, dialect)
+    ops = _SqlOps(model, dialect)
+    query = ops.query
+    _add_features(ops, model, dialect)
+    offset = total_offset(schema, {j: ops.feature(j) for j in schema.offset_columns})
+    _add_trees(query, model.ensemble, _expression(offset), dialect)
+    margins = _named("margin", query.columns[1:])
+    results = (_result_columns(ops, model, dialect) if has_predictions else {}) | margins
     query.assign("results", {f"y{k}": value for k, value in enumerate(results.values())})
-    names = map(dialect.identifier, distinct_names([*results], model, dialect))
+    names = map(dialect.identifier, _distinct_names([*results], model, dialect))
     listed = "".join(f",\ns.y{k} AS {name}" for k, name in enumerate(names))
     steps = ",\n".join(query.steps)
     return (

@@ -1,16 +1,12 @@
-"""A tree as one flat CASE, over columns named x0, x1 and so on.
-
-A query's common table expressions.
-"""
+"""A tree as one flat SQL CASE, over features named x0, x1 and so on."""
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array
-from slopewood.formats.inputs import cannot_hold
 from slopewood.formats.sql.dialects import DOUBLE, chain, exact, number
 from slopewood.model.ensemble import Tree
 from slopewood.predict.reference import linear_intercepts, padded_terms
@@ -21,14 +17,14 @@ Operand = Callable[[str], str]
 
 
 def hidden(constant: str) -> str:
-    """A constant that the database takes for a variable."""
+    """Disguise a constant as a variable. `Dialect.hides_constants` gives the reason."""
     return f"coalesce({NOTHING},{constant})"
 
 
 def _paths(tree: Tree, operand: Operand) -> Iterator[tuple[int, list[str]]]:
-    """Each leaf, with conditions that hold for its own rows and for no later leaf's.
+    """Each leaf, with conditions that hold for its rows and for no later leaf's.
 
-    A test's first branch is the one that missing values avoid, as NULL fails every comparison.
+    A split's first branch is the one that missing values do not take, as NULL fails any comparison.
     The second needs no condition, since the first one's rows have all been taken by then.
     """
     fields = "left", "column", "threshold", "missing_left", "first", "size"
@@ -55,7 +51,7 @@ def _paths(tree: Tree, operand: Operand) -> Iterator[tuple[int, list[str]]]:
 
 
 def _term(term: tuple[float, float, float, float, int], operand: Operand) -> str:
-    """NULL if the value is missing, or is infinite and not clamped."""
+    """A linear leaf's term. It is NULL if the value is missing, or is infinite and unclamped."""
     slope, centre, low, high, column = term
     bounds = [
         f"WHEN x{column}{side}{operand(number(bound))} THEN {number(bound)}"
@@ -81,11 +77,13 @@ def _leaf(tree: Tree, index: int, operand: Operand) -> str:
 
 
 def _case(tree: Tree, operand: Operand, result: Callable[[int], str], sql_type: str) -> str:
-    """The result for the node of a row's leaf."""
+    """A CASE that gives `result(node)` for the leaf that a row reaches."""
     *cases, (last, _) = _paths(tree, operand)
     # Without the cast, PostgreSQL would add the leaves up as slow decimals.
     otherwise = f"CAST({result(last)} AS {sql_type})"
-    whens = [f"\nWHEN {chain(' AND ', tests)} THEN {result(index)}" for index, tests in cases]
+    whens = [
+        f"\nWHEN {chain(' AND ', conditions)} THEN {result(index)}" for index, conditions in cases
+    ]
     return f"CASE{''.join(whens)}\nELSE {otherwise} END" if whens else otherwise
 
 
@@ -95,7 +93,10 @@ def tree_expression(tree: Tree, operand: Operand) -> str:
 
 
 def row_arrays(columns: list[int]) -> dict[str, str]:
-    """What `from_arrays` reads: a 0 and the columns with slopes, and NULL or 0 for each."""
+    """The arrays that `from_arrays` reads.
+
+    `xs` has a 0 and then the features with slopes. `gaps` has NULL where `xs` has, and otherwise 0.
+    """
     values = "".join(f", x{j}" for j in columns)
     gaps = "".join(f", CASE WHEN x{j} IS NOT NULL THEN 0 END" for j in columns)
     zero = f"CAST(0 AS {DOUBLE})"
@@ -103,16 +104,16 @@ def row_arrays(columns: list[int]) -> dict[str, str]:
 
 
 def suits_arrays(tree: Tree) -> bool:
-    """Whether a tree has linear leaves, whose outputs are sure to be finite."""
+    """Whether a tree has linear leaves, and their outputs are sure to be finite."""
     is_clamped = np.isfinite([tree.terms["low"], tree.terms["high"]]).all()
     return bool(len(tree.terms) and len(tree.nodes) > 1 and is_clamped)
 
 
 def from_arrays(tree: Tree, name: str, columns: list[int], brackets: str) -> tuple[str, str]:
-    """A row's leaf, and the tree's output from a column of that name.
+    """Expressions for a row's leaf, and for the tree's output given that leaf in column `name`.
 
-    All leaves share one formula, whose constants come from arrays. That is several times less to
-    plan than a formula for each leaf.
+    All leaves share one formula, whose constants come from arrays. The database plans that several
+    times faster than a formula for each leaf.
     """
     is_leaf = tree.nodes["left"] == 0
     leaves = tree.nodes[is_leaf]
@@ -128,57 +129,8 @@ def from_arrays(tree: Tree, name: str, columns: list[int], brackets: str) -> tup
     for terms in padded_terms(leaves, tree.terms, -1).T:
         place = picked(np.searchsorted(columns, terms["column"], "right") + 1)
         low, high, centre, slope = (picked(terms[x]) for x in ("low", "high", "centre", "slope"))
-        # least and greatest skip NULL, so the gap puts it back.
+        # least and greatest ignore NULL, so adding the gap makes a missing value NULL again.
         clamped = f"least(greatest(xs[{place}], {low}), {high})"
         parts.append(f"\n{slope} * ({clamped} - {centre} + gaps[{place}])")
     leaf = _case(tree, str, lambda index: str(positions[index]), "INTEGER")
     return leaf, f"coalesce({chain(' + ', parts)},\n{picked(leaves['value'])})"
-
-
-TABLE = "input"
-ROW = "sw_row"
-MAX_COLUMNS = 1600  # in a step; PostgreSQL allows 1,664 and SQLite 2,000
-_MAX_JOINS = 32  # in a step; SQLite allows 64 tables
-
-
-class CommonTables:
-    """Steps, each a table that follows from the one before. Its columns have fixed names."""
-
-    def __init__(self) -> None:
-        # Unless steps are materialised, databases copy their expressions into every use.
-        self.steps = [
-            f"sw_rows AS MATERIALIZED (SELECT row_number() OVER () AS {ROW}, * FROM {TABLE})"
-        ]
-        self.last = "sw_rows"
-        self.columns = [ROW]
-
-    def add(self, name: str, select: str, columns: Iterable[str]) -> None:
-        """A step with these columns."""
-        self.last = f"sw_{name}{len(self.steps)}"
-        self.columns = list(columns)
-        if len(self.columns) > MAX_COLUMNS:
-            raise cannot_hold("SQL", f"a model that uses over {MAX_COLUMNS:,} columns")
-        self.steps.append(f"{self.last} AS MATERIALIZED (\n{select})")
-
-    def assign(self, name: str, values: dict[str, str], joins: Sequence[str] = ()) -> None:
-        """A step that adds or replaces some columns. The table before is `t`."""
-        if values:
-            values = {column: f"t.{column}" for column in self.columns} | values
-            listed = ",\n".join(f"{value} AS {column}" for column, value in values.items())
-            self.add(name, "\n".join([f"SELECT {listed}\nFROM {self.last} t", *joins]), values)
-
-    def join(self, name: str, tables: list[tuple[str, list[str], dict[str, str]]]) -> None:
-        """Steps that look rows up: a key, rows that begin with one, and columns from `{0}`."""
-        for start in range(0, len(tables), _MAX_JOINS):
-            joins = []
-            values: dict[str, str] = {}
-            for key, rows, taken in tables[start : start + _MAX_JOINS]:
-                table = f"sw_table{len(self.steps)}"
-                names = ", ".join(["k", *(f"v{i}" for i in range(len(taken)))])
-                self.steps.append(
-                    f"{table}({names}) AS MATERIALIZED (VALUES\n({'),('.join(rows)}))"
-                )
-                joins.append(f"LEFT JOIN {table} ON {table}.k = {key}")
-                for i, (column, value) in enumerate(taken.items()):
-                    values[column] = value.format(f"{table}.v{i}")
-            self.assign(name, values, joins)
