@@ -12,9 +12,9 @@ from scipy import sparse
 
 import slopewood as sw
 from slopewood.data.table import Table, open_source
-from slopewood.data.transforms import CALENDAR, lookup_keys
+from slopewood.data.transforms import lookup_keys
 from slopewood.model.ensemble import copy_records
-from slopewood.model.schema import ARITHMETIC, KEY_BITS, DerivedFeature, Operation
+from slopewood.model.schema import KEY_BITS, DerivedFeature, Operation
 
 
 def goes_right(node, value):
@@ -215,12 +215,12 @@ def lookup(*sources):
 ONE_SOURCE = [
     lookup(2),
     replace(lookup(2), operation=Operation.COUNT, values=np.arange(4.0)),
-    *(DerivedFeature(part, (5,)) for part in CALENDAR),
+    *(DerivedFeature(Operation(part), (5,)) for part in ("hour", "weekday", "day", "day of year")),
     DerivedFeature(Operation.MASKED, (1,)),
 ]
 COMBINED = [
     *ONE_SOURCE[:3],
-    *(DerivedFeature(operation, (1, 0)) for operation in ARITHMETIC),
+    *(DerivedFeature(Operation(op), (1, 0)) for op in ("difference", "sum", "product", "ratio")),
     DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, statistic=1),
     DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True, statistic=2),
     DerivedFeature(Operation.PRODUCT, (0, 0)),

@@ -27,6 +27,7 @@ from slopewood.data.profiling import Profiler, Remote, profile_sparse
 from slopewood.data.readers import ColumnValues, refuse_rows
 from slopewood.data.transforms import derive
 from slopewood.errors import ColumnTypeError, DataError
+from slopewood.model.preprocessing import offset_term
 from slopewood.model.schema import PLAIN, ColumnKind, Label, Schema, merge_profiles
 
 MAX_ROWS = 2**31 - 1
@@ -329,13 +330,14 @@ class Table:
         parts = {}
         for role, index in (("offset", schema.offset), ("exposure", schema.exposure)):
             if index is not None:
-                values = self.column(index).astype(np.float64) + schema.column(index).origin
+                encoded = self.column(index).astype(np.float64)
+                values = encoded + schema.column(index).origin
                 what = f"the {role} column {schema.name(index)!r}"
                 refuse_rows(~np.isfinite(values), values, what, "finite")
                 if role == "exposure":
                     refuse_rows(values < 0, values, what, "zero or more")
-                    values = np.log(values, out=np.full(len(values), -np.inf), where=values > 0)
-                parts[index] = values
+                with np.errstate(divide="ignore"):  # no exposure is a margin of minus infinity
+                    parts[index] = offset_term(schema, index, encoded)
         return parts
 
     def raw(self, needed: Array | None = None) -> Matrix | SparseMatrix:

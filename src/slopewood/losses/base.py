@@ -15,7 +15,7 @@ from slopewood._runtime.jit import inline_jit, kernel
 from slopewood._runtime.parallel import TaskQueue
 from slopewood._runtime.simd import reinterpret
 from slopewood.errors import DataError
-from slopewood.model.model import Link
+from slopewood.model.model import Link, LinkOps, inverse_link
 
 
 @inline_jit
@@ -89,24 +89,31 @@ def binary_probabilities(margin: Floats) -> Floats:
     return chances.reshape(-1, 2)
 
 
+class _ArrayLinkOps(LinkOps):
+    """The links' primitives, for margins of shape (outputs, rows)."""
+
+    def sort_levels(self, margins: Floats, n_levels: int) -> Floats:
+        by_target = margins.reshape(len(margins) // n_levels, n_levels, margins.shape[1])
+        return np.sort(by_target, axis=1).reshape(margins.shape)
+
+    def softmax(self, margins: Floats) -> Floats:
+        n_outputs, n_rows = margins.shape
+        probabilities = np.empty((n_outputs + 1, n_rows))
+        softmax(margins, 0, n_rows, probabilities)
+        return probabilities[:n_outputs]
+
+    def sigmoid(self, margins: Floats) -> Floats:
+        probabilities = np.empty(margins.shape)
+        _sigmoids(margins.ravel(), probabilities.ravel())
+        return probabilities
+
+
+_LINK_OPS = _ArrayLinkOps()
+
+
 def apply_link(link: Link, n_levels: int, margin: Floats) -> Floats:
     """Predictions from margins, both (outputs, rows). A target's levels come out in order."""
-    n_outputs, n_rows = margin.shape
-    if n_levels > 1:
-        margin = np.sort(margin.reshape(n_outputs // n_levels, n_levels, n_rows), axis=1)
-        margin = margin.reshape(n_outputs, n_rows)
-    if link is Link.IDENTITY:
-        return margin
-    if link is Link.LOG:
-        return np.exp(margin)
-    if link is Link.LOG_1P:
-        return np.expm1(margin)
-    chances = np.empty((n_outputs + (link is Link.SOFTMAX), n_rows))
-    if link is Link.SOFTMAX:
-        softmax(margin, 0, n_rows, chances)
-    else:
-        _sigmoids(margin.ravel(), chances.ravel())
-    return chances[:n_outputs]
+    return inverse_link(_LINK_OPS, link, n_levels, margin)
 
 
 SMALLEST_HESS = 1e-16
