@@ -55,12 +55,12 @@ def per_row(label, method, rows):
 
 def row():
     X, y = numbers(20_000, 0)
-    arrays = [own[None] for own in numbers(2000, 1)[0]]
-    records = [{f"x{j}": x for j, x in enumerate(own[0].tolist())} for own in arrays]
+    arrays = [cells[None] for cells in numbers(2000, 1)[0]]
+    records = [{f"x{j}": x for j, x in enumerate(array[0].tolist())} for array in arrays]
     model = sw.BoostRegressor(n_estimators=100).fit(X, y)
     per_row("array, predict", model.predict, arrays)
     classifier = sw.BoostClassifier(n_estimators=100).fit(X, y > 0)
-    per_row("array, predict_proba", lambda own: classifier.predict_proba(own), arrays)
+    per_row("array, predict_proba", lambda array: classifier.predict_proba(array), arrays)
     linear = sw.BoostRegressor(n_estimators=100, linear_leaves=True).fit(X, y)
     per_row("array, linear leaves", linear.predict, arrays)
     leafwise = sw.BoostRegressor(n_estimators=100, growth="leafwise", max_leaves=255).fit(X, y)
@@ -69,7 +69,7 @@ def row():
     per_row("array, predict_proba of 5 classes", classes.predict_proba, arrays)
     per_row("dict of numbers", model.predict_one, records)
     records = mixed(2000, 1)[0].to_dict("records")
-    for label, statistics in ("categories and a date", False), ("target statistics too", True):
+    for label, statistics in ("categories and a date", False), ("target encoding too", True):
         model = sw.BoostRegressor(n_estimators=100, target_statistics=statistics)
         per_row(f"dict with {label}", model.fit(*mixed(20_000, 0)).predict_one, records)
 
@@ -81,7 +81,7 @@ def batch():
         ("255 leaves", numbers, {"growth": "leafwise", "max_leaves": 255}),
         ("1,000 leaves", numbers, {"growth": "leafwise", "max_leaves": 1000}),
         ("frame with categories", mixed, {}),
-        ("frame with target statistics", mixed, {"target_statistics": True}),
+        ("frame with target encoding", mixed, {"target_statistics": True}),
     ]:
         model = sw.BoostRegressor(n_estimators=100, **settings).fit(*table(20_000, 0))
         new = table(100_000, 1)[0]
@@ -108,7 +108,7 @@ def peers():
         path = Path(FOLDER.name, "peer.json")
         getattr(peer.fit(*table(20_000, 0)), "booster_", peer).save_model(path)
         model, new = sw.load(path), table(100_000, 1)[0]
-        theirs, ours = (best_time(lambda: own.predict(new), 2) for own in (peer, model))  # noqa: B023
+        theirs, ours = (best_time(lambda: each.predict(new), 2) for each in (peer, model))  # noqa: B023
         loading = best_time(lambda: sw.load(path), 1)  # noqa: B023
         print(
             f"{label:<22}{1e3 * theirs:6.0f} ms there,{1e3 * ours:5.0f} ms here: "

@@ -104,7 +104,7 @@ def test_no_rows_give_no_predictions():
 
 
 def test_a_very_lopsided_tree():
-    """A chain of 600 splits, each of which gives one range of x its own number."""
+    """A chain of 600 splits, each of which gives one range of x a different number."""
     x = np.arange(600.0)
     nodes = np.zeros(1199, NODE)
     nodes["left"][:-1:2], nodes["threshold"][:-1:2] = np.arange(1, 1199, 2), x[1:]

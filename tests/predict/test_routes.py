@@ -14,10 +14,10 @@ from slopewood.predict.program import lay_out
 from slopewood.predict.reference import flat_nodes
 from slopewood.predict.single_row import RowPredictor
 
-N_CODES = 40  # in column 0, which trees test by lists
+N_CODES = 40  # in column 0, which is categorical
 
 
-def random_test(rng, n_columns):
+def random_split(rng, n_columns):
     column = rng.integers(n_columns) if rng.random() < 0.8 else 0
     codes = np.unique(rng.integers(N_CODES, size=20)) if column == 0 else []
     threshold = np.inf if column == 0 else rng.choice([-np.inf, *rng.normal(size=9).round(1)])
@@ -25,14 +25,14 @@ def random_test(rng, n_columns):
 
 
 def random_tree(rng, n_columns, n_leaves, n_distinct=None):
-    """Random leaves split in turn. With `n_distinct`, they share so many tests."""
-    shared = [random_test(rng, n_columns) for _ in range(n_distinct or 0)]
+    """Random leaves split in turn. With `n_distinct`, they share that many splits."""
+    shared = [random_split(rng, n_columns) for _ in range(n_distinct or 0)]
     nodes, leaves, lists = np.zeros(2 * n_leaves - 1, NODE), [0], {}
     nodes["value"] = rng.normal(size=len(nodes))
     for left in range(1, len(nodes), 2):
         node = nodes[index := leaves.pop(rng.integers(len(leaves)))]
-        test = shared[rng.integers(n_distinct)] if shared else random_test(rng, n_columns)
-        node["column"], node["threshold"], node["missing_left"], lists[index] = test
+        split = shared[rng.integers(n_distinct)] if shared else random_split(rng, n_columns)
+        node["column"], node["threshold"], node["missing_left"], lists[index] = split
         node["left"], node["size"] = left, len(lists[index])
         leaves += [left, left + 1]
     nodes["first"] = np.where(nodes["size"], nodes["size"].cumsum() - nodes["size"], 0)
@@ -71,7 +71,7 @@ def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, 
         expected[index % n_outputs] += walked(tree, X)
     layout = lay_out(ensemble, flat_nodes(ensemble)).trees
     assert layout["sets_bits"].any()
-    assert (layout["stop_test"] > layout["first_mark"]).any()
+    assert (layout["stop_split"] > layout["first_mark"]).any()
 
     monkeypatch.setattr(program, "_WALK_COST", 0.0 if route == "lockstep" else np.inf)
     if route == "one row":
@@ -87,7 +87,7 @@ def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, 
 
 
 @pytest.mark.parametrize(("n_columns", "is_walked"), [(30, False), (5000, True)])
-def test_only_a_table_with_far_more_tested_columns_than_steps_is_walked(n_columns, is_walked):
+def test_only_a_table_with_far_more_split_features_than_steps_is_walked(n_columns, is_walked):
     rng = np.random.default_rng(0)
     ensemble = Ensemble.of(np.zeros(1), [[random_tree(rng, n_columns, 200)] for _ in range(9)])
     assert (program.compile_program(ensemble, np.float64) is None) == is_walked

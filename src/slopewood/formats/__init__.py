@@ -1,1 +1,1 @@
-"""Models as files."""
+"""The model file, the exports, and reading XGBoost's and LightGBM's files."""

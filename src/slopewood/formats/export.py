@@ -19,12 +19,12 @@ from slopewood.losses.base import apply_link
 from slopewood.model.model import Link, Model
 from slopewood.predict.reference import with_merged_lines
 
-TOLERANCE = 1e-5  # of the margins' spread
+TOLERANCE = 1e-5  # as a share of the margins' scale
 _ROUNDING = 1e-13  # of a margin: what float64 may lose in a long sum
 
 
 class Exported(NamedTuple):
-    """A file's contents, and how to run them on a table, which is also given as the user has it."""
+    """A file's contents, and a function that runs them on a `Table` and on the user's X."""
 
     contents: bytes
     run: Callable[[bytes, Model, Table, Any], Outputs]
@@ -46,11 +46,11 @@ def choose_format(path: str | os.PathLike[str], format: str | None) -> str:
 
 
 def convert(model: Model, format: str, suffix: str, connection: str | None) -> Exported:
-    """A model in a format, whose writer is imported only now."""
+    """Convert a model. Only the writer for the chosen format is imported."""
     if model.needs_start_margin:
         raise cannot_hold("an export", "a model fitted with start_margin; use an offset column")
     model = replace(model, ensemble=with_merged_lines(model.ensemble))
-    has_predictions = model.distribution is None  # else its margins are the parameters
+    has_predictions = model.distribution is None  # a distribution exports only its margins
     if format == "xgboost":
         from slopewood.formats.xgboost import writer as xgboost
 
@@ -67,9 +67,8 @@ def convert(model: Model, format: str, suffix: str, connection: str | None) -> E
         return Exported(onnx.to_bytes(model, has_predictions), onnx.run)
     if format == "c":
         from slopewood.formats import c
-        from slopewood.formats import c as run
 
-        return Exported(c.to_bytes(model, has_predictions), run.run)
+        return Exported(c.to_bytes(model, has_predictions), c.run)
     from slopewood.formats.sql import dialects, query
     from slopewood.formats.sql.run import run_query
 
@@ -89,7 +88,7 @@ def _refuse_differences(
         )
 
 
-def _spread(model: Model, margins: Floats) -> Floats:
+def _error_scale(model: Model, margins: Floats) -> Floats:
     """The scale of each output's errors: its standard deviation, unless the rows hardly differ."""
     ensemble = model.ensemble
     nodes = ensemble.nodes
@@ -98,15 +97,15 @@ def _spread(model: Model, margins: Floats) -> Floats:
     # What the trees with splits would add up to if they were independent.
     of_trees = sizes.mean() * np.sqrt((n_nodes > 1).sum() / ensemble.n_outputs) if len(sizes) else 0
     finite = np.ma.masked_invalid(margins)
-    spread = np.maximum(finite.std(axis=0).filled(0.0), of_trees)
-    # A constant output has no spread but rounding, so its own size is the scale.
+    scale = np.maximum(finite.std(axis=0).filled(0.0), of_trees)
+    # A constant output varies only by rounding, so its magnitude is the scale.
     size = np.ma.abs(finite).max(axis=0).filled(0.0)
-    is_constant = spread <= _ROUNDING * size
-    return np.where(is_constant, np.where(size > 0, size, 1.0), spread)
+    is_constant = scale <= _ROUNDING * size
+    return np.where(is_constant, np.where(size > 0, size, 1.0), scale)
 
 
 def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
-    """The export's predictions must follow from its own margins."""
+    """The export's predictions must follow from the margins that it gave."""
     if outputs.linked is not None:
         found = np.asarray(outputs.linked, np.float64).reshape(len(margins), -1)
         expected = apply_link(model.link, model.n_levels, np.ascontiguousarray(margins.T)).T
@@ -123,7 +122,7 @@ def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
 
 
 def verify(exported: Exported, model: Model, table: Table, X: Any, expected: Floats) -> float:
-    """The largest error as a share of the spread, given the model's margins (outputs, rows)."""
+    """The largest error as a share of the scale, given the model's margins (outputs, rows)."""
     if not table.n_rows:
         raise DataError("verify has no rows.")
     outputs = exported.run(exported.contents, model, table, X)
@@ -131,7 +130,7 @@ def verify(exported: Exported, model: Model, table: Table, X: Any, expected: Flo
     found = np.asarray(outputs.margins, np.float64).reshape(expected.shape)
     with np.errstate(invalid="ignore"):  # no exposure is a margin of minus infinity
         errors = np.where(found == expected, 0.0, np.abs(found - expected))
-    errors /= _spread(model, expected)
+    errors /= _error_scale(model, expected)
     _refuse_differences(found, expected, errors <= TOLERANCE, "margin", outputs.caveat)
     _check_link(model, found, outputs)
     return float(errors.max())

@@ -1,7 +1,4 @@
-"""Writing a file so that a failure leaves the old one whole.
-
-What a model file may ask of the machine that reads it.
-"""
+"""Safe file handling: atomic writes, and limits on what a file may demand of its reader."""
 
 import errno
 import json
@@ -17,10 +14,19 @@ import numpy as np
 
 from slopewood.errors import ModelFileError
 
+MAX_PEER_BYTES = 2**30  # of an XGBoost or LightGBM file
+MAX_NESTING = 32
+MAX_TREES = 10**6
+# Nodes and listed categories. Vector leaves and splits on ordered categories expand when read.
+MAX_ENTRIES = 2**26
+# An unclosed string runs to the end, so that no byte is looked at twice.
+_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` all at once if the block succeeds, or not at all."""
+    """A file that atomically replaces `path` if the block succeeds, and is deleted otherwise."""
     target = Path(path).resolve()
     if target.exists() and not (target.is_file() or target.is_dir()):
         raise OSError(errno.EINVAL, "Not a regular file", os.fspath(path))
@@ -40,19 +46,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def write(path: str | os.PathLike[str], contents: bytes) -> None:
-    """Replace a file all at once, or not at all."""
+    """Replace a file atomically, so that a failure leaves the old one whole."""
     with replacing(path) as file:
         file.write(contents)
-
-
-MAX_PEER_BYTES = 2**30
-MAX_NESTING = 32
-MAX_TREES = 10**6
-# Trees with vector leaves, and tests of ordered categories, grow as they are read.
-MAX_ENTRIES = 2**26
-# An unclosed string runs to the end, so that no byte is looked at twice.
-_STRING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?', re.DOTALL)
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
 
 def check_limit(count: int, limit: int, what: str) -> None:
@@ -62,7 +58,7 @@ def check_limit(count: int, limit: int, what: str) -> None:
 
 
 def parse_json(text: bytes) -> Any:
-    """JSON of limited depth, with NaN and Infinity."""
+    """Parse JSON of limited depth, which may hold NaN and Infinity."""
     brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.int8)
     steps = (brackets & 2) - 1  # that bit is set in the opening ones
     check_limit(steps.cumsum(dtype=np.int32).max(initial=0), MAX_NESTING, "levels of nesting")

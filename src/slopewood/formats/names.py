@@ -1,4 +1,4 @@
-"""The formats that a model can be exported to. This module imports nothing, for quick help."""
+"""The export formats. This module imports nothing, so that the command's help is quick."""
 
 FORMATS = ("onnx", "c", "sql", "sqlite", "duckdb", "postgresql", "xgboost", "lightgbm")
 SUFFIXES = {

@@ -1,6 +1,7 @@
-"""A model in the terms that XGBoost and LightGBM share: tests of a table's own columns.
+"""What the XGBoost and LightGBM writers share. Those libraries are called peers here.
 
-Handing a user's table to XGBoost or LightGBM in the form in which the user would.
+A peer's trees can split only on the table's columns, so splits on derived features are rewritten
+or refused. To verify an export, the peer gets the table in the form that its users would give it.
 """
 
 from collections.abc import Collection, Iterator
@@ -19,42 +20,43 @@ from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, NODE, Ensemble, Tr
 from slopewood.model.model import Link, Model
 from slopewood.model.schema import LOOKUPS, ZEROS, ColumnKind, Label, Operation, Schema
 
-_MAX_OWN_CODES = 2**16
+_MAX_LABEL_AS_CODE = 2**16
+_PEER_LINKS = (Link.IDENTITY, Link.LOG, Link.LOGIT, Link.SOFTMAX)
 
 
-class Choice(NamedTuple):
-    """A test of categories."""
+class CategorySplit(NamedTuple):
+    """A categorical split."""
 
     goes_right: Array  # by the peer's code
     is_unseen_right: bool
 
 
 class PlainTree(NamedTuple):
-    """A tree whose tests name the table's own columns, and which of them do more than compare."""
+    """A tree that splits only on the table's columns."""
 
     nodes: Records
     terms: Records
-    choices: dict[int, Choice]  # by node
+    category_splits: dict[int, CategorySplit]  # by node
     misses_zero: Array  # by node: whether zero counts as missing
 
 
 def peer_labels(schema: Schema) -> dict[int, list[Label]]:
     """Each column's categories in the order of the peer's codes, which is also pandas' order.
 
-    Small whole numbers are their own codes, so that arrays can hold them as they are.
+    Small whole numbers serve as their codes, so that arrays can hold them as they are.
     """
     labels: dict[int, list[Label]] = {}
     for index, column in sorted(schema.encoded.items()):
         if column.kind is ColumnKind.CATEGORIES:
             cell_type(schema, index)  # refuses a mix of types, which has no order
-            codes = [x for x in column.categories if type(x) is int and 0 <= x < _MAX_OWN_CODES]
+            codes = [x for x in column.categories if type(x) is int and 0 <= x < _MAX_LABEL_AS_CODE]
             is_coded = 0 < len(codes) == len(column.categories)
             labels[index] = [*range(max(codes) + 1)] if is_coded else sorted(column.categories)
     return labels
 
 
 def refuse_extras(model: Model, peer: str) -> None:
-    """Refuse what neither peer has."""
+    """Refuse a model that needs something that neither peer has."""
     schema = model.schema
     for role, index in ("offset", schema.offset), ("exposure", schema.exposure):
         if index is not None:
@@ -67,12 +69,12 @@ def refuse_extras(model: Model, peer: str) -> None:
             raise cannot_hold(peer, f"column {name!r}, which holds {held}")
     if model.n_levels > 1:
         raise cannot_hold(peer, "several levels that are sorted so that they never cross")
-    if model.link is Link.LOG_1P:
-        raise cannot_hold(peer, "the link log1p")
+    if model.link not in _PEER_LINKS:
+        raise cannot_hold(peer, f"the link {model.link}")
 
 
 def _ensemble_without_baseline(ensemble: Ensemble) -> Ensemble:
-    """The first round's leaves take the baseline, which then needs no inverse of the link."""
+    """Add the baseline to the first round's leaves, so that it need not pass through the link."""
     if not ensemble.n_trees:
         blank = Tree(np.zeros(1, NODE), NO_CATEGORIES, NO_TERMS)
         ensemble = Ensemble.of(ensemble.baseline, [[blank] * ensemble.n_outputs])
@@ -84,7 +86,7 @@ def _ensemble_without_baseline(ensemble: Ensemble) -> Ensemble:
 
 
 def _values_by_code(schema: Schema, index: int, labels: list[Label]) -> Floats:
-    """What a test sees for each of the peer's codes, an unseen one and a missing one."""
+    """A feature's value for each of the peer's codes, then for an unseen and a missing one."""
     column = schema.column(schema.sources(index)[0])
     unseen = len(column.categories)
     codes = np.array([*(column.codes.get(label, unseen) for label in labels), unseen, np.nan])
@@ -94,18 +96,18 @@ def _values_by_code(schema: Schema, index: int, labels: list[Label]) -> Floats:
 
 
 def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainTree]:
-    """The trees, baseline included. A test of one column's statistic becomes one of categories."""
+    """The trees, baseline included. A split on a one-column lookup becomes a categorical one."""
     schema = model.schema
     labels = peer_labels(model.schema)
     ensemble = _ensemble_without_baseline(model.ensemble)
     seen: dict[int, Floats] = {}
     for tree in map(ensemble.tree, range(ensemble.n_trees)):
         nodes = copy_records(tree.nodes)
-        choices = {}
+        category_splits = {}
         misses_zero = np.zeros(len(nodes), bool)
-        tests: Ints = np.flatnonzero(nodes["left"])
-        for node, index in zip(tests.tolist(), nodes["column"][tests].tolist(), strict=True):
-            test = nodes[node]
+        splits: Ints = np.flatnonzero(nodes["left"])
+        for node, index in zip(splits.tolist(), nodes["column"][splits].tolist(), strict=True):
+            split = nodes[node]
             source, *others = schema.sources(index)
             if index >= schema.n_columns:
                 derived = schema.derived[index - schema.n_columns]
@@ -113,17 +115,19 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
                 misses_zero[node] = has_zero_rule and masks_zero
                 if others or not (misses_zero[node] or derived.operation in LOOKUPS):
                     raise cannot_hold(peer, f"the derived column {schema.name(index)}")
-                test["column"] = source
+                split["column"] = source
             if source in labels:
                 if index not in seen:
                     seen[index] = _values_by_code(schema, index, labels[source])
-                listed = tree.categories[test["first"] : test["first"] + test["size"]]
+                listed = tree.categories[split["first"] : split["first"] + split["size"]]
                 values = seen[index]
-                goes_right = np.isin(values, listed) if len(listed) else values >= test["threshold"]
-                goes_right[np.isnan(values)] = not test["missing_left"]
-                choices[node] = Choice(goes_right[:-2], goes_right[-2])
-                test["missing_left"] = not goes_right[-1]
-        yield PlainTree(nodes, tree.terms, choices, misses_zero)
+                goes_right = (
+                    np.isin(values, listed) if len(listed) else values >= split["threshold"]
+                )
+                goes_right[np.isnan(values)] = not split["missing_left"]
+                category_splits[node] = CategorySplit(goes_right[:-2], goes_right[-2])
+                split["missing_left"] = not goes_right[-1]
+        yield PlainTree(nodes, tree.terms, category_splits, misses_zero)
 
 
 def peer_input(X: Any, table: Table, categorical: Collection[int], peer: str) -> Any:

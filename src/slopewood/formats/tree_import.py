@@ -1,4 +1,4 @@
-"""From another library's trees, in any order of nodes and with its own codes, to a model."""
+"""Building a model from XGBoost's or LightGBM's trees, whatever their node order and codes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,7 +27,7 @@ class ImportedTree:
 
     nodes: Records
     children: Ints  # (nodes, 2); negative in a leaf
-    codes: dict[int, Array] = field(default_factory=dict)  # by node: those that go right
+    codes: dict[int, Array] = field(default_factory=dict)  # by node: the categories that go right
     terms: dict[int, Records] = field(default_factory=dict)
     rate: float = 1.0
 
@@ -52,8 +52,8 @@ def _breadth_first(children: list[list[int]]) -> list[int]:
     return order
 
 
-def _fill_tests(nodes: Records) -> None:
-    """Give each test the mean of its leaves, and their weight if it has none."""
+def _fill_splits(nodes: Records) -> None:
+    """Give each split the mean of its leaves, and their weight if it has none."""
     values = nodes["value"].tolist()
     weights = nodes["hess_sum"].tolist()
     for index, left in reversed(list(enumerate(nodes["left"].tolist()))):
@@ -78,13 +78,13 @@ class EnsembleBuilder:
         self._n_entries = 0
         self._codes: dict[int, set[int]] = {}  # of the columns whose categories have no names
 
-    def spend(self, n_entries: int) -> None:
-        """Count nodes or categories before memory is taken for them."""
+    def reserve(self, n_entries: int) -> None:
+        """Count nodes or categories against the limit, before memory is allocated for them."""
         self._n_entries += n_entries
         check_limit(self._n_entries, MAX_ENTRIES, "nodes and listed categories")
 
-    def know_codes(self, column: int, codes: Iterable[int]) -> None:
-        """Note that a column holds categories."""
+    def add_codes(self, column: int, codes: Iterable[int]) -> None:
+        """Note that a column is categorical, and has these codes."""
         if column not in self._labels:
             self._codes.setdefault(column, set()).update(codes)
 
@@ -95,36 +95,42 @@ class EnsembleBuilder:
         require(0 <= min(outputs) <= max(outputs) < len(self._outputs), "an unknown output")
         order = _breadth_first(listed.children.tolist())
         nodes = listed.nodes.view(f"V{listed.nodes.itemsize}")[order].view(listed.nodes.dtype)
-        is_test = listed.children[order, 0] >= 0
-        nodes["left"][is_test] = 1 + 2 * np.arange(is_test.sum())
+        is_split = listed.children[order, 0] >= 0
+        nodes["left"][is_split] = 1 + 2 * np.arange(is_split.sum())
         for name in "column", "threshold":
-            nodes[name][~is_test] = 0
-        categories = _gather(nodes, is_test, order, listed.codes, NO_CATEGORIES)
-        terms = _gather(nodes, ~is_test, order, listed.terms, NO_TERMS)
-        for node in np.flatnonzero(is_test).tolist() if listed.codes else ():
+            nodes[name][~is_split] = 0
+        categories = _gather(nodes, is_split, order, listed.codes, NO_CATEGORIES)
+        terms = _gather(nodes, ~is_split, order, listed.terms, NO_TERMS)
+        for node in np.flatnonzero(is_split).tolist() if listed.codes else ():
             if (codes := listed.codes.get(order[node])) is not None:
-                self.know_codes(int(nodes["column"][node]), codes.tolist())
+                self.add_codes(int(nodes["column"][node]), codes.tolist())
                 nodes["threshold"][node] = 0.0 if len(codes) else np.inf
-        self.spend(len(outputs) * (len(nodes) + len(categories)))
-        for output, own in zip(outputs, values[order].T, strict=True):
+        self.reserve(len(outputs) * (len(nodes) + len(categories)))
+        for output, output_values in zip(outputs, values[order].T, strict=True):
             nodes = copy_records(nodes)
-            nodes["value"] = own
-            _fill_tests(nodes)
+            nodes["value"] = output_values
+            _fill_splits(nodes)
             self._outputs[output].append(Tree(nodes, categories, terms, listed.rate))
 
     def model(
-        self, schema: Schema, baseline: Floats, task: ImportedObjective, n_parallel: int = 1
+        self, schema: Schema, baseline: Floats, objective: ImportedObjective, n_parallel: int = 1
     ) -> Model:
         """The model. A round has `n_parallel` trees for each output."""
-        require(len({len(own) for own in self._outputs}) == 1 and n_parallel > 0, "a partial round")
-        if task.kind == "BoostClassifier" and task.link is Link.SOFTMAX and len(baseline) == 2:
-            # Two classes have one margin here: the second one's less the first one's.
+        require(
+            len({len(trees) for trees in self._outputs}) == 1 and n_parallel > 0, "a partial round"
+        )
+        if (
+            objective.kind == "BoostClassifier"
+            and objective.link is Link.SOFTMAX
+            and len(baseline) == 2
+        ):
+            # Two classes have one margin here: the second one's minus the first one's.
             pairs = zip(*self._outputs, strict=True)
             self._outputs = [[tree for one, two in pairs for tree in (one.scaled(-1), two)]]
             return self.model(
-                schema, np.diff(baseline), task._replace(link=Link.LOGIT), 2 * n_parallel
+                schema, np.diff(baseline), objective._replace(link=Link.LOGIT), 2 * n_parallel
             )
-        trees = [tree for own in zip(*self._outputs, strict=True) for tree in own]
+        trees = [tree for by_output in zip(*self._outputs, strict=True) for tree in by_output]
         size = n_parallel * len(baseline)
         ensemble = Ensemble.of(baseline, [trees[i : i + size] for i in range(0, len(trees), size)])
         labels = {column: sorted(codes) for column, codes in self._codes.items()}
@@ -140,9 +146,9 @@ class EnsembleBuilder:
         require(0 < schema.n_columns < 2**31, "a bad number of columns")
         require(all(type(name) is str for name in names), "bad names")
         require(not names or len(set(names)) == len(names) == schema.n_columns, "bad names")
-        classes = np.arange(max(2, len(baseline))) if task.kind == "BoostClassifier" else None
+        classes = np.arange(max(2, len(baseline))) if objective.kind == "BoostClassifier" else None
         ensemble = replace(ensemble, rates=np.abs(ensemble.rates))
-        return Model(replace(schema, encoded=encoded), ensemble, classes, link=task.link)
+        return Model(replace(schema, encoded=encoded), ensemble, classes, link=objective.link)
 
 
 def _gather(
@@ -161,8 +167,8 @@ def _gather(
 
 def _renumber(ensemble: Ensemble, labels: dict[int, list[int]]) -> None:
     """Where a file's codes are the categories themselves, replace them by their positions."""
-    tests = ensemble.nodes[ensemble.nodes["left"] > 0]
-    columns = tests["column"].astype(np.int64).repeat(tests["size"])
+    splits = ensemble.nodes[ensemble.nodes["left"] > 0]
+    columns = splits["column"].astype(np.int64).repeat(splits["size"])
     known = np.array([(j << 32) + code for j in sorted(labels) for code in labels[j]], np.int64)
     is_coded = np.isin(columns, [*labels])
     firsts = columns[is_coded] << 32
@@ -170,7 +176,9 @@ def _renumber(ensemble: Ensemble, labels: dict[int, list[int]]) -> None:
     ensemble.categories[is_coded] = found - np.searchsorted(known, firsts - 2**31)
 
 
-def described(task: ImportedObjective, model: Model, **params: Any) -> tuple[Model, dict[str, Any]]:
-    """A model with its estimator's description, as slopewood's own file gives them."""
-    params |= {"loss": task.loss, "n_estimators": max(model.ensemble.n_rounds, 1)}
-    return model, {"class": task.kind, "params": params, "evals_result": []}
+def described(
+    objective: ImportedObjective, model: Model, **params: Any
+) -> tuple[Model, dict[str, Any]]:
+    """A model with its estimator's description, as `native.parse` returns them."""
+    params |= {"loss": objective.loss, "n_estimators": max(model.ensemble.n_rounds, 1)}
+    return model, {"class": objective.kind, "params": params, "evals_result": []}

@@ -1,1 +1,1 @@
-"""Margins from an ensemble."""
+"""The CPU kernels that compute raw scores (margins) from an ensemble."""

@@ -1,4 +1,7 @@
-"""Prediction that applies each test to a whole block of rows at once, without a branch."""
+"""The block kernel, which evaluates each split for a whole block of rows without a branch.
+
+`predict.program` explains its strips, places and steps.
+"""
 
 from typing import NamedTuple
 
@@ -22,20 +25,21 @@ from slopewood.data.bin_edges import LADDER, bin_values
 from slopewood.predict.program import BLOCK, FUSED, Program, Slopes, add_linear, fill_block
 from slopewood.predict.reference import read_cell
 
-_WIDE_ROW_BYTES, _WIDE_RUN = 256, 32  # a column of more wide rows crowds a few sets of the cache
+# A column of wide rows maps to only a few cache sets, so such rows are binned in short runs.
+_WIDE_ROW_BYTES, _WIDE_RUN = 256, 32
 _RUN = BLOCK if HAS_WIDE_VECTORS else BLOCK // 2  # rows whose places stay in registers
 _WALKERS = 32
-_MAX_EVEN_STEPS = 4  # with so few, some walker is likely to take them all
+_MAX_SHALLOW_STEPS = 4  # with this few steps, some walker is likely to need them all
 
 
 class SparseRows(NamedTuple):
-    """Compressed rows, with what a program's strips hold for them."""
+    """A CSR matrix, with the tables that fill a program's strips from it."""
 
     cells: Floats
     columns: Array
     row_starts: Ints
-    first_pairs: Array  # by column, up to one past the last that is tested
-    zero_bins: Bytes  # by pair
+    first_pairs: Array  # by column, up to one past the last that has a split
+    zero_bins: Bytes  # by pair of strips: the bin of 0
 
 
 def sparse_rows(program: Program, matrix: SparseMatrix) -> SparseRows:
@@ -50,7 +54,7 @@ def _bin_dense(cells: Matrix, program: Program, start: int, n_rows: int, strips:
     row_step = cells.row_step
     line = 64 // cells.cells.itemsize
     run = _WIDE_RUN if row_step * cells.cells.itemsize >= _WIDE_ROW_BYTES else BLOCK
-    # The processor cannot foresee the next rows, so each column asks for a share of them.
+    # The processor does not prefetch the next rows itself, so each column prefetches a share.
     is_all_read = cells.column_step == 1 and row_step <= line * n_pairs
     share = -(-run * row_step // n_pairs) if is_all_read and n_pairs else 0
     for first in range(start, start + n_rows, run):
@@ -108,46 +112,46 @@ def _mark_categories(
 
 
 @inline_jit
-def _hits(program: Program, test: Record, strips: Bytes, first_row: int) -> Vector:
-    """Bytes that are not 0 for the rows that a categorical test sends right."""
+def _hits(program: Program, split: Record, strips: Bytes, first_row: int) -> Vector:
+    """Bytes that are not 0 for the rows that a categorical split sends right."""
     hits = splat(np.uint8(0), _RUN)
-    for entry in range(test.strip, test.strip + test.n_masks):
+    for entry in range(split.strip, split.strip + split.n_masks):
         strip, bits = program.masks[unsigned(entry), 0], program.masks[unsigned(entry), 1]
         hits |= load(strips, strip * BLOCK + first_row, _RUN) & bits
     return hits
 
 
 @internal_jit
-def _test_rows(program: Program, tree: Record, strips: Bytes, found: Bytes, at: int) -> None:
-    """Write each row's place after a tree's tests to `found[at:]`."""
+def _apply_splits(program: Program, tree: Record, strips: Bytes, found: Bytes, at: int) -> None:
+    """Write each row's place after a tree's splits to `found[at:]`."""
     sets_bits = tree.sets_bits > 0
     for first_row in range(0, BLOCK, _RUN):
         place = splat(np.uint8(0), _RUN)
-        for index in range(tree.first_test, tree.first_mark):
-            test = program.tests[unsigned(index)]
-            if test.n_masks:
-                bins = _hits(program, test, strips, first_row)
+        for index in range(tree.first_split, tree.first_mark):
+            split = program.splits[unsigned(index)]
+            if split.n_masks:
+                bins = _hits(program, split, strips, first_row)
             else:
-                bins = load(strips, test.strip * BLOCK + first_row, _RUN)
+                bins = load(strips, split.strip * BLOCK + first_row, _RUN)
             if sets_bits:
-                place = where(bins >= test.cut, place + test.right, place)
+                place = where(bins >= split.threshold, place + split.right, place)
             else:
-                place = where((bins >= test.cut) & (place == test.left), test.right, place)
+                place = where((bins >= split.threshold) & (place == split.left), split.right, place)
         store(found, at + first_row, place)
 
 
-@inline_jit  # as a call would copy the whole program for each tree
+@inline_jit  # a call would copy the whole program for each tree
 def _find_leaves(program: Program, tree: Record, strips: Bytes, found: Bytes, places: Ints) -> None:
     """Write each row's leaf in a tree of any size to `places`."""
-    _test_rows(program, tree, strips, found, 0)
-    for mark in range(tree.stop_test - tree.first_mark):
+    _apply_splits(program, tree, strips, found, 0)
+    for mark in range(tree.stop_split - tree.first_mark):
         for first_row in range(0, BLOCK, _RUN):
-            hits = _hits(program, program.tests[tree.first_mark + mark], strips, first_row)
+            hits = _hits(program, program.splits[tree.first_mark + mark], strips, first_row)
             store(found, (FUSED + mark) * BLOCK + first_row, hits)
     for i in range(BLOCK):
         places[i] = found[i]
     steps = program.steps[tree.first_place :]
-    may_end_early = tree.n_steps > _MAX_EVEN_STEPS
+    may_end_early = tree.n_steps > _MAX_SHALLOW_STEPS
     for first in range(0, BLOCK if tree.n_steps else 0, _WALKERS):
         moved, n_steps = 1, tree.n_steps
         while moved and n_steps:
@@ -155,8 +159,8 @@ def _find_leaves(program: Program, tree: Record, strips: Bytes, found: Bytes, pl
             for walker in range(_WALKERS):
                 i = unsigned(first + walker)
                 place = load_alone(places, i)
-                own = steps[unsigned(place)]
-                places[i] = below = signed(own.turn + strips[own.first_byte + i]) >> 8
+                step = steps[unsigned(place)]
+                places[i] = below = signed(step.turn + strips[step.first_byte + i]) >> 8
                 if may_end_early:
                     moved |= below ^ place
 
@@ -171,11 +175,11 @@ def _first_place(program: Program, index: int, stop: int) -> int:
 def _add_constants(program: Program, first: int, stop: int, strips: Bytes, sums: Floats) -> None:
     """Add up to `FUSED` trees without slopes or steps."""
     found, values = strips[program.n_strips * BLOCK :], program.values
-    for turn in range(FUSED):
-        if first + turn < stop:
-            _test_rows(program, program.trees[first + turn], strips, found, turn * BLOCK)
+    for slot in range(FUSED):
+        if first + slot < stop:
+            _apply_splits(program, program.trees[first + slot], strips, found, slot * BLOCK)
         else:
-            store(found, turn * BLOCK, splat(np.uint8(0), BLOCK))
+            store(found, slot * BLOCK, splat(np.uint8(0), BLOCK))
     a, b = _first_place(program, first, stop), _first_place(program, first + 1, stop)
     c, d = _first_place(program, first + 2, stop), _first_place(program, first + 3, stop)
     for i in range(len(sums)):
@@ -188,7 +192,7 @@ def _add_constants(program: Program, first: int, stop: int, strips: Bytes, sums:
 @parallel
 def predict_block(
     block: int,
-    member: int,
+    thread_id: int,
     program: Program,
     slopes: Slopes | None,
     rows: Matrix | SparseRows,
@@ -199,7 +203,7 @@ def predict_block(
     all_columns: Floats,
 ) -> None:
     """Add every tree's output for a block of rows to `margin[:, offset:]`, in the trees' order."""
-    start, strips, columns = block * BLOCK, all_strips[member], all_columns[member]
+    start, strips, columns = block * BLOCK, all_strips[thread_id], all_columns[thread_id]
     size, found = min(BLOCK, n_rows - start), strips[program.n_strips * BLOCK :]
     cells = _bin_block(rows, program, start, size, strips)
     _mark_categories(program, cells, start, size, strips)

@@ -1,7 +1,7 @@
-"""Many walks at once, a level at a time, so that none waits for its own loads or mispredicts.
+"""Walking many trees or rows at once, a level at a time, to hide load latency and avoid branches.
 
-A walker is one row in one tree. This serves single rows, and tables so wide that turning their
-columns into bytes would cost more than the walks.
+A walker is one row in one tree. This kernel serves single rows, and tables so wide that binning
+their columns for the block kernel would cost more than the walks.
 """
 
 from typing import NamedTuple
@@ -17,25 +17,26 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.predict.reference import by_output, flat_nodes, leaf_output, read_cell
 
 WALKERS = 32  # enough to hide a step's latency; more would wait longer for the deepest
-_MAX_EVEN_DEPTH = 8  # in such trees, some walker is likely to go all the way
-_MAX_TASK_ROWS = 1024  # many, as each task must fetch every tree anew
-_TASK_BYTES = 2**18  # but its rows, and the next task's, must stay in L2
+_MAX_SHALLOW_DEPTH = 8  # in trees this shallow, some walker is likely to reach the bottom
+_MAX_TASK_ROWS = 1024  # large, because each task must load every tree again
+_TASK_BYTES = 2**18  # a task's rows, and the next task's, must fit the L2 cache
 
-STEP = np.dtype(
+_STEP = np.dtype(
     [
-        ("threshold", "f8"),  # NaN in a leaf or a list
+        ("threshold", "f8"),  # NaN in a leaf or a categorical split
         ("column", "u4"),
-        ("turns", "u4"),  # twice the left child, plus 1 if missing goes right; a leaf is its own
+        # Twice the left child's index, plus 1 if missing goes right. A leaf points to itself.
+        ("turns", "u4"),
     ]
 )
 
 
 class LockstepTrees(NamedTuple):
-    """An ensemble's nodes for walking, and in full."""
+    """An ensemble's nodes in a compact form for walking, and in full for their outputs."""
 
     steps: Records
-    lists: NDArray[np.uint32]  # (nodes, 2), if any has categories: its first byte and last bit
-    bits: Bytes  # set for each code plus 1 that goes right; a list's last is clear
+    lists: NDArray[np.uint32]  # (nodes, 2): first byte and last bit; empty without categories
+    bits: Bytes  # bit code + 1 is set if the code goes right; a list's last bit is clear
     roots: Ints  # (trees, 2): root and depth, output by output
     values: Floats
     nodes: Records
@@ -43,7 +44,7 @@ class LockstepTrees(NamedTuple):
 
 
 def _list_bits(nodes: Records, codes: Array, has_list: Array) -> tuple[Array, Bytes]:
-    """The first byte is clear, for all other nodes."""
+    """The `lists` and `bits` of categorical splits. Other nodes point to a first byte of 0."""
     lists = np.zeros((len(nodes) * has_list.any(), 2), np.uint32)
     sizes = nodes["size"][has_list]
     last_bits = codes[sizes.cumsum() - 1] + 2
@@ -57,10 +58,11 @@ def _list_bits(nodes: Records, codes: Array, has_list: Array) -> tuple[Array, By
 
 
 def tree_depths(left: Array, roots: Ints) -> Ints:
+    """Each tree's depth, given the `left` field of `flat_nodes`."""
     depths, trees, level = np.zeros(len(roots), np.int64), np.arange(len(roots)), roots
     while len(level):
-        is_test = left[level] > 0
-        trees, level = trees[is_test], left[level[is_test]]
+        is_split = left[level] > 0
+        trees, level = trees[is_split], left[level[is_split]]
         depths[trees] += 1
         trees, level = np.append(trees, trees), np.append(level, level + 1)
     return depths
@@ -69,14 +71,14 @@ def tree_depths(left: Array, roots: Ints) -> Ints:
 def compile_steps(ensemble: Ensemble) -> LockstepTrees:
     """Lay an ensemble out for walking."""
     nodes, roots = flat_nodes(ensemble), ensemble.starts[by_output(ensemble), 0]
-    is_test = nodes["left"] > 0
-    is_numeric = is_test & (nodes["size"] == 0)
-    steps = np.zeros(len(nodes), STEP)
+    is_split = nodes["left"] > 0
+    is_numeric = is_split & (nodes["size"] == 0)
+    steps = np.zeros(len(nodes), _STEP)
     steps["threshold"] = np.where(is_numeric, nodes["threshold"], np.nan)
-    steps["column"] = np.where(is_test, nodes["column"], 0)
-    lefts = np.where(is_test, nodes["left"], np.arange(len(nodes)))
+    steps["column"] = np.where(is_split, nodes["column"], 0)
+    lefts = np.where(is_split, nodes["left"], np.arange(len(nodes)))
     steps["turns"] = 2 * lefts + (is_numeric & ~nodes["missing_left"])
-    lists, bits = _list_bits(nodes, ensemble.categories, is_test & ~is_numeric)
+    lists, bits = _list_bits(nodes, ensemble.categories, is_split & ~is_numeric)
     roots = np.column_stack([roots, tree_depths(nodes["left"], roots)])
     return LockstepTrees(steps, lists, bits, roots, nodes["value"].copy(), nodes, ensemble.terms)
 
@@ -91,21 +93,23 @@ def descend(
     depth: int,
     has_gaps: bool,
 ) -> None:
-    """Move each walker from its node in `places` to a leaf. The first is at `row`."""
-    moved, has_lists, may_end_early = 1, len(model.lists) > 0, depth > _MAX_EVEN_DEPTH
+    """Move each walker from its node in `places` to a leaf. The first walker reads `row`."""
+    moved, has_lists, may_end_early = 1, len(model.lists) > 0, depth > _MAX_SHALLOW_DEPTH
     while moved and depth:
         moved, depth = signed(not may_end_early), depth - 1
         for walker in range(len(places)):
             place = unsigned(load_alone(places, walker))
-            own = model.steps[place]
-            value = read_cell(cells, row + walker * row_step, signed(own.column))
+            step = model.steps[place]
+            value = read_cell(cells, row + walker * row_step, signed(step.column))
             if has_gaps or has_lists:  # this adds 2 from the threshold up, and 1 if either is NaN
-                turns = signed(own.turns) + (value >= own.threshold) + (not value < own.threshold)
+                turns = (
+                    signed(step.turns) + (value >= step.threshold) + (not value < step.threshold)
+                )
             else:
-                turns = 2 * ((signed(own.turns) >> 1) + (value >= own.threshold))
+                turns = 2 * ((signed(step.turns) >> 1) + (value >= step.threshold))
             if has_lists:
                 first, last = signed(model.lists[place, 0]), float(model.lists[place, 1])
-                code = splat(value, 2)  # as a choice between scalar floats would be a branch
+                code = splat(value, 2)  # a choice between scalar floats would compile to a branch
                 other = where(code == code, splat(last, 2), 0.0)
                 bit = int(lane(where(code >= 0.0, min(code + 1.0, last), other), 0))
                 turns += signed(model.bits[unsigned(first + (bit >> 3))]) >> (bit & 7) & 1
@@ -130,7 +134,7 @@ def task_rows(array: Array) -> int:
 @parallel
 def walk_in_step(
     task: int,
-    member: int,
+    thread_id: int,
     model: LockstepTrees,
     run: int,
     cells: Matrix,

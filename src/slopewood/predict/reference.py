@@ -1,6 +1,7 @@
-"""Prediction one row at a time. This is the definition that the block kernel must match.
+"""The reference definition of prediction, which walks one row through one tree at a time.
 
-An ensemble's nodes as one list, in which positions no longer count from each tree's start.
+Every faster kernel and every export must match it. The module also has the rearrangements of an
+ensemble that those share.
 """
 
 from dataclasses import replace
@@ -20,7 +21,7 @@ _MAX_FETCHED_BYTES = 256
 
 @inline_jit
 def _position(ordered: NDArray[np.int32], low: int, stop: int, wanted: float) -> int:
-    """Where a sorted range holds a number, or -1."""
+    """The position of a number in a sorted range, or -1."""
     high = stop
     while low < high:
         middle = (low + high) >> 1
@@ -46,7 +47,7 @@ def _fetch_sparse(matrix: SparseMatrix, start: int, stop: int) -> None:
     pass
 
 
-# Fetching a range of narrow rows in order is much faster than missing on each in turn.
+# Prefetching a range of narrow rows in order is much faster than a cache miss for each row.
 fetch_rows = by_first_argument({Matrix: _fetch_dense, SparseMatrix: _fetch_sparse})
 read_cell = by_first_argument({Matrix: _dense_cell, SparseMatrix: _sparse_cell})
 
@@ -62,7 +63,7 @@ def term_output(value: float, low: float, high: float, centre: float, slope: flo
 def leaf_output(
     leaf: Record, terms: Records, first_term: int, cells: Matrix | SparseMatrix, row: int
 ) -> float:
-    """A leaf's output for a row: its constant, unless it has slopes and the row their values."""
+    """A leaf's output. A linear leaf falls back to its constant if its sum is not finite."""
     total = leaf.intercept
     for j in range(leaf.size):
         term = terms[unsigned(first_term + leaf.first + j)]
@@ -76,7 +77,7 @@ def leaf_output(
 def goes_right(
     node: Record, categories: NDArray[np.int32], first_category: int, value: float
 ) -> bool:
-    """Which way a test sends a value."""
+    """Whether a split sends a value right."""
     is_right = value >= node.threshold
     if node.size:
         first = first_category + node.first
@@ -106,7 +107,7 @@ def walk_tree(
 @parallel
 def walk_rows(
     task: int,
-    member: int,
+    thread_id: int,
     nodes: Records,
     categories: NDArray[np.int32],
     terms: Records,
@@ -140,33 +141,32 @@ def flat_nodes(ensemble: Ensemble) -> Records:
     """A copy of the nodes whose `left` and `first` count from the ensemble's start."""
     nodes = copy_records(ensemble.nodes)
     starts = ensemble.starts[tree_of_nodes(ensemble)]
-    is_test = nodes["left"] > 0
-    nodes["left"] += np.where(is_test, starts[:, 0], 0)
-    nodes["first"] += np.where(is_test, starts[:, 1], starts[:, 2])
+    is_split = nodes["left"] > 0
+    nodes["left"] += np.where(is_split, starts[:, 0], 0)
+    nodes["first"] += np.where(is_split, starts[:, 1], starts[:, 2])
     return nodes
 
 
 def tree_columns(ensemble: Ensemble) -> list[int]:
-    """The columns, own and derived, that tests and slopes read."""
-    tested = ensemble.nodes["column"][ensemble.nodes["left"] > 0]
-    return np.union1d(tested, ensemble.terms["column"]).tolist()
+    """The features that splits or linear leaves read."""
+    return ensemble.used_features()
 
 
-def narrowed(ensemble: Ensemble, columns: list[int]) -> Ensemble:
-    """A copy for a table of only some sorted columns, which include all that it reads."""
+def narrowed(ensemble: Ensemble, features: list[int]) -> Ensemble:
+    """A copy that numbers features by their position in a sorted list, which has all it reads."""
     nodes, terms = copy_records(ensemble.nodes), copy_records(ensemble.terms)
-    nodes["column"] = np.where(nodes["left"] > 0, np.searchsorted(columns, nodes["column"]), 0)
-    terms["column"] = np.searchsorted(columns, terms["column"])
+    nodes["column"] = np.where(nodes["left"] > 0, np.searchsorted(features, nodes["column"]), 0)
+    terms["column"] = np.searchsorted(features, terms["column"])
     return replace(ensemble, nodes=nodes, terms=terms)
 
 
 def linear_intercepts(leaves: Records) -> Floats:
-    """What each leaf's terms are added to, if one without terms counts as linear too."""
+    """Each leaf's intercept, treating a constant leaf as a linear one without terms."""
     return np.where(leaves["size"] > 0, leaves["intercept"], leaves["value"])
 
 
 def padded_terms(leaves: Records, terms: Records, zeros_column: int) -> Records:
-    """Some leaves' terms as (leaves, most terms), filled up with ones that add nothing."""
+    """The leaves' terms as a (leaves, max terms) matrix, padded with terms that add 0."""
     is_real = np.arange(leaves["size"].max()) < leaves["size"][:, None]
     padded = np.zeros(is_real.shape, terms.dtype)
     padded["column"] = zeros_column
@@ -175,23 +175,23 @@ def padded_terms(leaves: Records, terms: Records, zeros_column: int) -> Records:
 
 
 def with_merged_lines(ensemble: Ensemble) -> Ensemble:
-    """The same margins, with all rounds' lines summed into a first round."""
+    """An equivalent ensemble in which all rounds' lines are summed into one first round."""
     is_line = ensemble.is_line
     if ensemble.n_trees == ensemble.n_outputs or not is_line.any():
         return ensemble
     lines, trees = ensemble.only(is_line), []
     outputs = np.arange(lines.n_trees) % lines.n_outputs
     for output in range(lines.n_outputs):
-        own = lines.only(outputs == output)
-        if own.n_trees == 1:  # merging would sort its terms, and so change the sum's last bit
-            trees.append(own.tree(0))
+        parts = lines.only(outputs == output)
+        if parts.n_trees == 1:  # merging would sort its terms, and so change the sum's last bit
+            trees.append(parts.tree(0))
             continue
-        node, shapes = copy_records(own.nodes[:1]), copy_records(own.terms)
+        node, shapes = copy_records(parts.nodes[:1]), copy_records(parts.terms)
         shapes["slope"] = 0.0
         distinct, inverse = np.unique(shapes.view(f"V{shapes.itemsize}"), return_inverse=True)
         terms = distinct.view(shapes.dtype)
-        terms["slope"] = np.bincount(inverse, own.terms["slope"], len(terms))
-        node["value"] = node["intercept"] = own.nodes["value"].sum()
+        terms["slope"] = np.bincount(inverse, parts.terms["slope"], len(terms))
+        node["value"] = node["intercept"] = parts.nodes["value"].sum()
         node["size"] = len(terms)
-        trees.append(Tree(node, own.categories, terms))
+        trees.append(Tree(node, parts.categories, terms))
     return Ensemble.of(np.zeros(lines.n_outputs), [trees]).followed_by(ensemble.only(~is_line))

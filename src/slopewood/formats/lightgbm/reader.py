@@ -21,7 +21,7 @@ from slopewood.model.ensemble import NODE, TERM
 from slopewood.model.model import Link, Model, require
 from slopewood.model.schema import MIN_NONZERO, DerivedFeature, Label, Operation, Schema
 
-_TASKS = {
+_OBJECTIVES = {
     "regression": ImportedObjective("BoostRegressor", "squared"),
     "custom": ImportedObjective("BoostRegressor", "squared"),
     "regression_l1": ImportedObjective("BoostRegressor", "absolute"),
@@ -33,16 +33,14 @@ _TASKS = {
     "gamma": ImportedObjective("BoostRegressor", "gamma", Link.LOG),
     "tweedie": ImportedObjective("BoostRegressor", "tweedie", Link.LOG),
     "cross_entropy": ImportedObjective("BoostRegressor", "log", Link.LOGIT),
-    "xentropy": ImportedObjective(
-        "BoostRegressor", "log", Link.LOGIT
-    ),  # its name before version 2.3
+    "xentropy": ImportedObjective("BoostRegressor", "log", Link.LOGIT),  # its name before 2.3
     "binary": ImportedObjective("BoostClassifier", "log", Link.LOGIT),
     "multiclass": ImportedObjective("BoostClassifier", "log", Link.SOFTMAX),
     "multiclassova": ImportedObjective("BoostClassifier", "log", Link.LOGIT),
     "lambdarank": ImportedObjective("BoostRanker", "ndcg"),
     "rank_xendcg": ImportedObjective("BoostRanker", "xe_ndcg"),
 }
-# A test's decision_type: two flags, and then what counts as missing.
+# A split's decision_type: two flags, and then what counts as missing.
 CATEGORICAL, DEFAULT_LEFT, ZERO_IS_MISSING, NAN_IS_MISSING = 1, 2, 4, 8
 _PARAMS = {
     "quantile": ("alpha", "quantile"),
@@ -74,14 +72,14 @@ def _setting(tail: str, name: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _ColumnInfo:
     """What the file says of a column's training values."""
 
     is_categorical: bool
-    codes: list[float]  # its categories, or the least and greatest number
+    codes: list[float]  # its categories, or its minimum and maximum
 
     @classmethod
-    def of(cls, info: str, is_declared: bool) -> "_Seen":
+    def of(cls, info: str, is_declared: bool) -> "_ColumnInfo":
         codes = [] if info == "none" else [*map(float, info.strip("[]").split(":"))]
         is_listed = bool(codes) and not info.startswith("[")
         return cls(is_declared or is_listed, [x for x in codes if x >= 0] if is_listed else codes)
@@ -100,7 +98,7 @@ def _earliest(
     return chosen
 
 
-def _frame_labels(lists: list[list[Label]], seen: list[_Seen]) -> dict[int, Sequence[Label]]:
+def _frame_labels(lists: list[list[Label]], seen: list[_ColumnInfo]) -> dict[int, Sequence[Label]]:
     """Match pandas' lists of categories to columns. The file gives only their order.
 
     They are the categorical columns, and also any ordered ones, which were fitted as numbers.
@@ -127,7 +125,7 @@ def _frame_labels(lists: list[list[Label]], seen: list[_Seen]) -> dict[int, Sequ
 
 
 def _boundaries(thresholds: Floats) -> Floats:
-    """The least value that goes right, given that LightGBM first turns tiny ones into 0."""
+    """The smallest value that goes right, given that LightGBM first turns tiny ones into 0."""
     moved = np.where(thresholds < 0, np.nextafter(-MIN_NONZERO, -1), MIN_NONZERO)
     return np.nextafter(np.where(np.abs(thresholds) <= MIN_NONZERO, moved, thresholds), np.inf)
 
@@ -138,7 +136,7 @@ def _category_lists(
     words = _list(fields, "cat_threshold", np.uint32).astype("<u4")
     bounds = 32 * _list(fields, "cat_boundaries", np.int32).astype(np.int64)
     lists = {}
-    builder.spend(int(np.bitwise_count(words).sum()))
+    builder.reserve(int(np.bitwise_count(words).sum()))
     bits = np.unpackbits(words.view(np.uint8), bitorder="little")
     require(np.diff(bounds, prepend=0) >= 0, "a stray list")
     require(len(np.unique(positions)) == len(positions) and (positions >= 0).all(), "a stray list")
@@ -162,8 +160,8 @@ def _add_terms(listed: ImportedTree, fields: Fields, n_leaves: int, values: Floa
     listed.terms = dict(enumerate(np.split(terms, sizes.cumsum()[:-1]), n_leaves - 1))
 
 
-class _Trees:
-    """Reads trees, and keeps the derived columns that they need."""
+class _TreeReader:
+    """Reads trees, and collects the masked features that they need."""
 
     def __init__(
         self, builder: EnsembleBuilder, labels: dict[int, Sequence[Label]], n_columns: int
@@ -171,19 +169,19 @@ class _Trees:
         self._builder = builder
         self._labels = labels
         self._n_columns = n_columns
-        self.nonzero: dict[int, int] = {}  # each one's position, by its source
+        self.nonzero: dict[int, int] = {}  # each masked feature's position, by its source
 
     def add(self, fields: Fields, output: int) -> None:
-        """Tests come first among the nodes, and then leaves."""
+        """Splits come first among the nodes, and then leaves."""
         leaves = _list(fields, "leaf_value", float, int(fields["num_leaves"]))
-        n_tests = len(leaves) - 1
-        values = np.append(np.zeros(n_tests), leaves)
+        n_splits = len(leaves) - 1
+        values = np.append(np.zeros(n_splits), leaves)
         nodes = np.zeros(len(values), NODE)
         listed = ImportedTree(
             nodes, np.full((len(values), 2), -1), rate=float(fields.get("shrinkage", 1))
         )
-        if n_tests:
-            self._read_tests(listed, fields, n_tests)
+        if n_splits:
+            self._read_splits(listed, fields, n_splits)
         if int(fields.get("is_linear", 0)):
             _add_terms(listed, fields, len(leaves), values)
             self._check_columns(_list(fields, "leaf_features", np.int32), is_slope=True)
@@ -194,77 +192,79 @@ class _Trees:
         if is_slope and self._labels.keys() & columns.tolist():
             raise ModelFileError("slopes on the codes of ordered categories are not supported.")
 
-    def _read_tests(self, listed: ImportedTree, fields: Fields, n_tests: int) -> None:
-        tests: Records = listed.nodes[:n_tests]
+    def _read_splits(self, listed: ImportedTree, fields: Fields, n_splits: int) -> None:
+        splits: Records = listed.nodes[:n_splits]
         for side, name in enumerate(("left_child", "right_child")):
-            child = _list(fields, name, np.int32, n_tests).astype(np.int64)
-            listed.children[:n_tests, side] = np.where(child < 0, n_tests + ~child, child)
-        of_tests = _list(fields, "internal_count", np.int64, n_tests)
-        of_leaves = _list(fields, "leaf_count", np.int64, n_tests + 1)
+            child = _list(fields, name, np.int32, n_splits).astype(np.int64)
+            listed.children[:n_splits, side] = np.where(child < 0, n_splits + ~child, child)
+        of_splits = _list(fields, "internal_count", np.int64, n_splits)
+        of_leaves = _list(fields, "leaf_count", np.int64, n_splits + 1)
         # LightGBM's SHAP values weigh branches by their rows.
-        listed.nodes["n_rows"] = listed.nodes["hess_sum"] = np.append(of_tests, of_leaves)
-        tests["column"] = _list(fields, "split_feature", np.int32, n_tests)
-        self._check_columns(tests["column"])
-        tests["gain"] = _list(fields, "split_gain", float, n_tests)
-        self._read_conditions(listed, fields, n_tests)
+        listed.nodes["n_rows"] = listed.nodes["hess_sum"] = np.append(of_splits, of_leaves)
+        splits["column"] = _list(fields, "split_feature", np.int32, n_splits)
+        self._check_columns(splits["column"])
+        splits["gain"] = _list(fields, "split_gain", float, n_splits)
+        self._read_conditions(listed, fields, n_splits)
 
-    def _read_conditions(self, listed: ImportedTree, fields: Fields, n_tests: int) -> None:
-        """Which values go right. Children change places where only the opposite can be said."""
-        tests: Records = listed.nodes[:n_tests]
-        kinds = _list(fields, "decision_type", np.int8, n_tests)
-        thresholds = _list(fields, "threshold", float, n_tests)
-        tests["threshold"] = _boundaries(thresholds)
+    def _read_conditions(self, listed: ImportedTree, fields: Fields, n_splits: int) -> None:
+        """Set which values go right. Swap the children where only the opposite can be expressed."""
+        splits: Records = listed.nodes[:n_splits]
+        kinds = _list(fields, "decision_type", np.int8, n_splits)
+        thresholds = _list(fields, "threshold", float, n_splits)
+        splits["threshold"] = _boundaries(thresholds)
         is_zero_left = thresholds >= 0
         has_list = kinds & CATEGORICAL > 0
         has_default = kinds & (ZERO_IS_MISSING | NAN_IS_MISSING) > 0
-        tests["missing_left"] = np.where(has_default, kinds & DEFAULT_LEFT > 0, is_zero_left)
+        splits["missing_left"] = np.where(has_default, kinds & DEFAULT_LEFT > 0, is_zero_left)
         moves_zero = (
-            ~has_list & (kinds & ZERO_IS_MISSING > 0) & (tests["missing_left"] != is_zero_left)
+            ~has_list & (kinds & ZERO_IS_MISSING > 0) & (splits["missing_left"] != is_zero_left)
         )
         if has_list.any():
             chosen = np.flatnonzero(has_list)
             listed.codes = _category_lists(fields, chosen, thresholds[chosen], self._builder)
             listed.children[chosen] = listed.children[chosen, ::-1]
-            tests["missing_left"][chosen] = True
+            splits["missing_left"][chosen] = True
         # No threshold here keeps infinity on the left, but one sends every number right.
         is_turned = ~has_list & (thresholds == np.inf)
-        listed.children[:n_tests][is_turned] = listed.children[:n_tests][is_turned, ::-1]
-        tests["threshold"][is_turned] = -np.inf
-        tests["missing_left"] ^= is_turned
-        is_ordered = ~has_list & np.isin(tests["column"], [*self._labels])
+        listed.children[:n_splits][is_turned] = listed.children[:n_splits][is_turned, ::-1]
+        splits["threshold"][is_turned] = -np.inf
+        splits["missing_left"] ^= is_turned
+        is_ordered = ~has_list & np.isin(splits["column"], [*self._labels])
         for node in np.flatnonzero(is_ordered).tolist():
             self._list_ordered(listed, node, moves_zero[node])
         for node in np.flatnonzero(moves_zero & ~is_ordered).tolist():
-            position = self.nonzero.setdefault(int(tests["column"][node]), len(self.nonzero))
-            tests["column"][node] = self._n_columns + position
+            position = self.nonzero.setdefault(int(splits["column"][node]), len(self.nonzero))
+            splits["column"][node] = self._n_columns + position
 
     def _list_ordered(self, listed: ImportedTree, node: int, moves_zero: bool) -> None:
-        """A test of ordered categories' codes lists them, so that new ones follow missing ones."""
-        test = listed.nodes[node]
-        n_categories = len(self._labels[test["column"]])
-        self._builder.spend(n_categories)
-        goes_left = np.arange(n_categories) < test["threshold"]
+        """List a split's ordered categories, so that new ones go the same way as missing ones."""
+        split = listed.nodes[node]
+        n_categories = len(self._labels[split["column"]])
+        self._builder.reserve(n_categories)
+        goes_left = np.arange(n_categories) < split["threshold"]
         goes_left[:1] ^= moves_zero
-        listed.codes[node] = np.flatnonzero(goes_left != test["missing_left"])
-        if not test["missing_left"]:
+        listed.codes[node] = np.flatnonzero(goes_left != split["missing_left"])
+        if not split["missing_left"]:
             listed.children[node] = listed.children[node, ::-1]
-            test["missing_left"] = True
+            split["missing_left"] = True
 
 
-def _task(objective: str) -> tuple[ImportedObjective, float]:
-    """The task, and the factor by which its margins are multiplied before the link."""
-    name, *options = objective.split()
-    if name not in _TASKS or "sqrt" in options:
-        raise ModelFileError(f"LightGBM's objective {objective!r:.60} is not supported.")
-    return _TASKS[name], float(dict(own.partition(":")[::2] for own in options).get("sigmoid", 1))
+def _parse_objective(text: str) -> tuple[ImportedObjective, float]:
+    """The objective, and the factor by which its margins are multiplied before the link."""
+    name, *options = text.split()
+    if name not in _OBJECTIVES or "sqrt" in options:
+        raise ModelFileError(f"LightGBM's objective {text!r:.60} is not supported.")
+    return _OBJECTIVES[name], float(
+        dict(option.partition(":")[::2] for option in options).get("sigmoid", 1)
+    )
 
 
-def _params(task: ImportedObjective, tail: str) -> dict[str, float]:
-    if task.loss not in _PARAMS:
+def _params(objective: ImportedObjective, tail: str) -> dict[str, float]:
+    if objective.loss not in _PARAMS:
         return {}
-    theirs, ours = _PARAMS[task.loss]
+    theirs, ours = _PARAMS[objective.loss]
     value = float(_setting(tail, theirs) or 0)
-    # Both lie strictly between two whole numbers here, while LightGBM allows an end.
+    # LightGBM allows the whole numbers at the ends of both ranges, which slopewood refuses.
     return {ours: value} if value % 1 else {}
 
 
@@ -289,7 +289,7 @@ def _trees_and_tail(text: str) -> tuple[str, str]:
     return body, tail
 
 
-def _check_version(header: Fields, blocks: list[str], task: ImportedObjective) -> None:
+def _check_version(header: Fields, blocks: list[str], objective: ImportedObjective) -> None:
     """Refuse a file whose meaning depends on a release of LightGBM that is not followed here."""
     version = int(header.get("version", "v1").removeprefix("v"))
     if version > _NEWEST_VERSION:
@@ -303,11 +303,13 @@ def _check_version(header: Fields, blocks: list[str], task: ImportedObjective) -
     if any("default_value" in tree for tree in trees):
         raise ModelFileError("the files of LightGBM before 2.0.6 are not supported.")
     is_forest = "average_output" in header
-    # A forest's leaf that is negative can only be a margin.
+    # If a forest has a negative leaf, its leaves must hold margins.
     if is_forest and any((_list(tree, "leaf_value", float) < 0).any() for tree in trees):
         return
     # No forest had a link before 2.2.3, nor had Poisson regression before 2.0.7.
-    if (is_forest and task.link is not Link.IDENTITY) or (version == 1 and task.link is Link.LOG):
+    if (is_forest and objective.link is not Link.IDENTITY) or (
+        version == 1 and objective.link is Link.LOG
+    ):
         raise ModelFileError(
             "this model's leaves hold predictions in some releases of LightGBM 2 and margins in "
             "others, and the file does not name its release. Fit it with LightGBM 2.3 or later."
@@ -320,22 +322,22 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     check_limit(body.count("\nTree="), MAX_TREES, "trees")
     head, *blocks = body.split("\nTree=")
     header = _fields(head)
-    task, factor = _task(header.get("objective") or "custom")
-    _check_version(header, blocks, task)
+    objective, factor = _parse_objective(header.get("objective") or "custom")
+    _check_version(header, blocks, objective)
     n_columns = int(header["max_feature_idx"]) + 1
     n_outputs = int(header["num_tree_per_iteration"])
     names = header["feature_names"].split(" ")
     infos = header["feature_infos"].split()
     require(len(names) == len(infos) == n_columns, "bad names")
     declared = set(_setting(tail, "categorical_feature").split(","))
-    seen = [_Seen.of(info, str(j) in declared) for j, info in enumerate(infos)]
+    seen = [_ColumnInfo.of(info, str(j) in declared) for j, info in enumerate(infos)]
     _, is_frame, lists = tail.rpartition(_FRAME_MARK)
     labels = _frame_labels((parse_json(lists.encode()) if is_frame else None) or [], seen)
     builder = EnsembleBuilder(n_outputs, labels)
-    for column, own in enumerate(seen):
-        if own.is_categorical:
-            builder.know_codes(column, numbers(own.codes, np.int32).tolist())
-    trees = _Trees(builder, labels, n_columns)
+    for column, info in enumerate(seen):
+        if info.is_categorical:
+            builder.add_codes(column, numbers(info.codes, np.int32).tolist())
+    trees = _TreeReader(builder, labels, n_columns)
     for index, block in enumerate(blocks):
         trees.add(_fields(block), index % n_outputs)
     is_unnamed = names == [f"Column_{j}" for j in range(n_columns)]
@@ -345,5 +347,5 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     )
     if "average_output" in header and blocks:
         factor *= n_outputs / len(blocks)
-    model = builder.model(schema, np.zeros(n_outputs), task)
-    return described(task, _with_baseline(model, factor), **_params(task, tail))
+    model = builder.model(schema, np.zeros(n_outputs), objective)
+    return described(objective, _with_baseline(model, factor), **_params(objective, tail))

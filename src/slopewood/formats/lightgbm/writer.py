@@ -49,13 +49,13 @@ def _refuse_slopes(model: Model) -> None:
         raise cannot_hold(_PEER, f"the derived column {schema.name(index)}")
 
 
-def _thresholds(model: Model, tests: Records, is_numeric: Any) -> Floats:
-    """The greatest value that goes left. LightGBM takes tiny ones for 0."""
-    sizes = np.abs(tests["threshold"])
-    for index in tests["column"][is_numeric & (sizes > 0) & (sizes < MIN_NONZERO)][:1]:
+def _thresholds(model: Model, splits: Records, is_numeric: Any) -> Floats:
+    """The largest value that goes left. LightGBM takes tiny ones for 0."""
+    sizes = np.abs(splits["threshold"])
+    for index in splits["column"][is_numeric & (sizes > 0) & (sizes < MIN_NONZERO)][:1]:
         name = model.schema.name(index)
         raise cannot_hold(_PEER, f"column {name!r}, whose values it would take for 0")
-    return np.nextafter(np.where(sizes == 0, -MIN_NONZERO, tests["threshold"]), -np.inf)
+    return np.nextafter(np.where(sizes == 0, -MIN_NONZERO, splits["threshold"]), -np.inf)
 
 
 def _slopes(tree: PlainTree, leaves: Records) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def _category_words(goes_left: Array) -> Array:
 def _follows_unseen(schema: Schema, index: int) -> bool:
     """Whether a column had unlisted categories in training, but no missing values.
 
-    LightGBM has one branch for both, which should be right for the one that occurs.
+    LightGBM has one branch for both, so it should be the correct one for the case that occurs.
     """
     if schema.profile is None or (position := schema.profile.find(index)) is None:
         return False
@@ -87,38 +87,40 @@ def _follows_unseen(schema: Schema, index: int) -> bool:
     return bool(span["rare"] > 0 and span["missing"] == 0)
 
 
-def _tests(model: Model, tree: PlainTree, moved: set[int]) -> tuple[dict[str, Any], list[Array]]:
-    """The fields of a tree's tests, and their sets of categories."""
-    is_test = tree.nodes["left"] > 0
-    tests = tree.nodes[is_test]
-    ids = np.where(is_test, is_test.cumsum() - 1, -(~is_test).cumsum())
-    children = ids[[tests["left"], tests["left"] + 1]]
-    of_categories = ids[[*tree.choices]]
-    # No threshold there sends minus infinity right, but one keeps every number on the left.
-    is_turned = tests["threshold"] == -np.inf
+def _splits(
+    model: Model, tree: PlainTree, ambiguous: set[int]
+) -> tuple[dict[str, Any], list[Array]]:
+    """The fields of a tree's splits, and their sets of categories."""
+    is_split = tree.nodes["left"] > 0
+    splits = tree.nodes[is_split]
+    ids = np.where(is_split, is_split.cumsum() - 1, -(~is_split).cumsum())
+    children = ids[[splits["left"], splits["left"] + 1]]
+    of_categories = ids[[*tree.category_splits]]
+    # No LightGBM threshold sends minus infinity right, but one keeps every number on the left.
+    is_turned = splits["threshold"] == -np.inf
     is_turned[of_categories] = False
     children[:, is_turned] = children[::-1, is_turned]
-    kinds = np.where(tree.misses_zero[is_test], ZERO_IS_MISSING, NAN_IS_MISSING)
-    kinds += DEFAULT_LEFT * (tests["missing_left"] != is_turned)
+    kinds = np.where(tree.misses_zero[is_split], ZERO_IS_MISSING, NAN_IS_MISSING)
+    kinds += DEFAULT_LEFT * (splits["missing_left"] != is_turned)
     kinds[of_categories] = CATEGORICAL + NAN_IS_MISSING
-    thresholds = _thresholds(model, tests, kinds & CATEGORICAL == 0)
+    thresholds = _thresholds(model, splits, kinds & CATEGORICAL == 0)
     thresholds[is_turned] = np.inf
     words: list[Array] = []
-    for test, (goes_right, is_unseen_right) in zip(
-        of_categories, tree.choices.values(), strict=True
+    for split, (goes_right, is_unseen_right) in zip(
+        of_categories, tree.category_splits.values(), strict=True
     ):
         # The listed categories go left, and missing ones always right.
-        is_missing_right = not tests["missing_left"][test]
+        is_missing_right = not splits["missing_left"][split]
         if is_unseen_right != is_missing_right:
-            moved.add(column := tests["column"][test])
+            ambiguous.add(column := splits["column"][split])
             is_missing_right ^= _follows_unseen(model.schema, column)
-        thresholds[test] = len(words)
+        thresholds[split] = len(words)
         words.append(_category_words(goes_right != is_missing_right))
         if not is_missing_right:
-            children[:, test] = children[::-1, test]
+            children[:, split] = children[::-1, split]
     fields = {
-        "split_feature": tests["column"],
-        "split_gain": tests["gain"],
+        "split_feature": splits["column"],
+        "split_gain": splits["gain"],
         "threshold": thresholds,
         "decision_type": kinds,
         "left_child": children[0],
@@ -127,13 +129,13 @@ def _tests(model: Model, tree: PlainTree, moved: set[int]) -> tuple[dict[str, An
     return fields, words
 
 
-def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
-    """A tree's block. Columns that tell unseen from missing values join `moved`."""
-    is_test = tree.nodes["left"] > 0
-    tests, leaves = tree.nodes[is_test], tree.nodes[~is_test]
-    of_tests, words = _tests(model, tree, moved)
-    fields = {"num_leaves": len(leaves), "num_cat": len(words), **of_tests}
-    for name, part in ("leaf", leaves), ("internal", tests):
+def _tree(model: Model, tree: PlainTree, ambiguous: set[int]) -> str:
+    """A tree's block. Add to `ambiguous` each column whose unseen and missing values differ."""
+    is_split = tree.nodes["left"] > 0
+    splits, leaves = tree.nodes[is_split], tree.nodes[~is_split]
+    of_splits, words = _splits(model, tree, ambiguous)
+    fields = {"num_leaves": len(leaves), "num_cat": len(words), **of_splits}
+    for name, part in ("leaf", leaves), ("internal", splits):
         counts = np.where(part["n_rows"] > 0, part["n_rows"], np.ceil(part["hess_sum"]))
         fields[f"{name}_value"] = part["value"]
         fields[f"{name}_weight"] = part["hess_sum"]
@@ -141,7 +143,7 @@ def _tree(model: Model, tree: PlainTree, moved: set[int]) -> str:
     if words:
         fields["cat_boundaries"] = np.cumsum([0, *map(len, words)])
         fields["cat_threshold"] = np.concatenate(words)
-    # LightGBM takes either all trees or none for linear ones.
+    # LightGBM requires that either all trees are linear or none is.
     fields["is_linear"] = is_linear = int(len(model.ensemble.terms) > 0)
     return _lines(fields | (_slopes(tree, leaves) if is_linear else {}) | {"shrinkage": 1})
 
@@ -162,15 +164,15 @@ def _objective(model: Model) -> str:
     return "poisson"
 
 
-def _warn_of_moved(schema: Schema, moved: list[int]) -> None:
+def _warn_of_ambiguous(schema: Schema, ambiguous: list[int]) -> None:
     differing = (
         f"{'missing values' if _follows_unseen(schema, j) else 'unseen or rare categories'} in "
         f"{schema.name(j)!r}"
-        for j in moved
+        for j in ambiguous
     )
     warnings.warn(
         f"LightGBM treats an unseen category as a missing one, and this model tells them apart in "
-        f"{', '.join(repr(schema.name(j)) for j in moved)}. Only rows with "
+        f"{', '.join(repr(schema.name(j)) for j in ambiguous)}. Only rows with "
         f"{' or '.join(differing)} will differ.",
         UserWarning,
         stacklevel=5,
@@ -184,9 +186,9 @@ def to_bytes(model: Model) -> bytes:
     labels = peer_labels(model.schema)
     _refuse_slopes(model)
     refuse_extras(model, _PEER)
-    moved: set[int] = set()
+    ambiguous: set[int] = set()
     trees = enumerate(plain_trees(model, _PEER, has_zero_rule=True))
-    blocks = [f"Tree={index}\n{_tree(model, tree, moved)}\n\n" for index, tree in trees]
+    blocks = [f"Tree={index}\n{_tree(model, tree, ambiguous)}\n\n" for index, tree in trees]
     columns = range(schema.n_columns)
     # Spaces separate the names, and LightGBM puts them into JSON without escaping them.
     names = [re.sub(r'[\s\0-\x1f"\\]', "_", name) for name in schema.names or ()]
@@ -208,8 +210,8 @@ def to_bytes(model: Model) -> bytes:
         "feature_infos": " ".join(infos),
         "tree_sizes": np.array([*map(len, blocks)]),
     }
-    if moved:
-        _warn_of_moved(schema, sorted(moved))
+    if ambiguous:
+        _warn_of_ambiguous(schema, sorted(ambiguous))
     lists = json.dumps([*labels.values()] if any(labels.values()) else None)
     text = f"tree\n{_lines(header)}\n{''.join(blocks)}end of trees\n\npandas_categorical:{lists}\n"
     return text.encode()

@@ -21,13 +21,10 @@ from slopewood.formats.xgboost import ubjson
 from slopewood.model.ensemble import NODE, TERM, copy_records
 from slopewood.model.model import Link, Model, require
 from slopewood.model.schema import ColumnKind, DerivedFeature, Label, Operation, Schema
-from slopewood.predict.reference import tree_columns
 
-_TASKS = {
+_OBJECTIVES = {
     "reg:squarederror": ImportedObjective("BoostRegressor", "squared"),
-    "reg:squaredlogerror": ImportedObjective(
-        "BoostRegressor", "squared"
-    ),  # its margin is not a logarithm
+    "reg:squaredlogerror": ImportedObjective("BoostRegressor", "squared"),  # it has no log link
     "reg:pseudohubererror": ImportedObjective("BoostRegressor", "huber"),
     "reg:absoluteerror": ImportedObjective("BoostRegressor", "absolute"),
     "reg:quantileerror": ImportedObjective("BoostRegressor", "quantile"),
@@ -58,33 +55,33 @@ def recognises(start: bytes) -> bool:
     return bool(_JSON_START.match(start) or re.match(rb"\{[iUIlL#]", start))
 
 
-def _singles(values: Any, size: int | None = None) -> Floats:
-    """Numbers as XGBoost holds them, whatever digits the file has."""
+def _float32s(values: Any, size: int | None = None) -> Floats:
+    """Numbers rounded to float32, as XGBoost holds them, whatever digits the file has."""
     return numbers(values, np.float32, size).astype(np.float64)
 
 
-def _listed_in(text: str) -> Floats:
-    return _singles(text.strip("[]()").split(","))
+def _parse_list(text: str) -> Floats:
+    return _float32s(text.strip("[]()").split(","))
 
 
 def _boundaries(thresholds: Floats) -> Floats:
-    """The least float64 that reaches each threshold once it is rounded to float32."""
+    """The smallest float64 that reaches each threshold once it is rounded to float32."""
     below = np.nextafter(thresholds.astype(np.float32), np.float32(-np.inf))
     middle = (below + thresholds) / 2
     return np.where(middle.astype(np.float32) >= thresholds, middle, np.nextafter(middle, np.inf))
 
 
-def _listed(tree: dict[str, Any], marker: float) -> ImportedTree:
+def _read_tree(tree: dict[str, Any], marker: float) -> ImportedTree:
     left = numbers(tree["left_children"], np.int64)
     size = len(left)
     codes = {}
     nodes = np.zeros(size, NODE)
     nodes["column"] = numbers(tree["split_indices"], np.int32, size)
-    nodes["threshold"] = _boundaries(_singles(tree["split_conditions"], size))
+    nodes["threshold"] = _boundaries(_float32s(tree["split_conditions"], size))
     nodes["missing_left"] = numbers(tree["default_left"], bool, size)
     # Before version 3.2, trees with vector leaves have neither of these.
-    nodes["gain"] = _singles(tree.get("loss_changes", np.zeros(size)), size)
-    nodes["hess_sum"] = _singles(tree.get("sum_hessian", left < 0), size)
+    nodes["gain"] = _float32s(tree.get("loss_changes", np.zeros(size)), size)
+    nodes["hess_sum"] = _float32s(tree.get("sum_hessian", left < 0), size)
     if len(owners := numbers(tree.get("categories_nodes", []), np.int64)):
         every = numbers(tree["categories"], np.int32)
         firsts = numbers(tree["categories_segments"], np.int64, len(owners))
@@ -93,7 +90,7 @@ def _listed(tree: dict[str, Any], marker: float) -> ImportedTree:
         require((bounds[1:] >= bounds[:-1]).all() and (every >= 0).all(), "a stray list")
         for node, first, stop in zip(owners.tolist(), firsts, stops, strict=True):
             codes[node] = np.unique(every[first:stop])
-            if not np.isnan(marker):  # it goes the way of missing values
+            if not np.isnan(marker):  # the marker goes the same way as missing values
                 code = marker if marker.is_integer() and 0 <= marker < 2**31 else _NO_CODE
                 move = np.setdiff1d if nodes["missing_left"][node] else np.union1d
                 codes[node] = move(codes[node], np.array([code], np.int32))
@@ -104,16 +101,16 @@ def _listed(tree: dict[str, Any], marker: float) -> ImportedTree:
 def _add_tree(
     builder: EnsembleBuilder, tree: dict[str, Any], output: int, weight: float, marker: float
 ) -> None:
-    listed = _listed(tree, marker)
+    listed = _read_tree(tree, marker)
     width = int(tree["tree_param"]["size_leaf_vector"])
     if width <= 1:
-        builder.add(listed, [output], weight * _singles(tree["split_conditions"])[:, None])
+        builder.add(listed, [output], weight * _float32s(tree["split_conditions"])[:, None])
         return
     size = len(listed.nodes)
     is_leaf = listed.children[:, 0] < 0
-    values = _singles(tree["base_weights"], size * width).reshape(size, width)
+    values = _float32s(tree["base_weights"], size * width).reshape(size, width)
     if "leaf_weights" in tree:
-        vectors = _singles(tree["leaf_weights"]).reshape(-1, width)
+        vectors = _float32s(tree["leaf_weights"]).reshape(-1, width)
         values[is_leaf] = vectors[listed.children[is_leaf, 1]]
     builder.add(listed, range(width), weight * values)
 
@@ -148,29 +145,29 @@ def _labels(stored: dict[str, Any], version: list[int]) -> list[Label]:
 
 
 def _baseline(
-    learner: dict[str, Any], version: list[int], n_outputs: int, task: ImportedObjective
+    learner: dict[str, Any], version: list[int], n_outputs: int, objective: ImportedObjective
 ) -> Floats:
-    score = np.broadcast_to(_listed_in(learner["learner_model_param"]["base_score"]), n_outputs)
+    score = np.broadcast_to(_parse_list(learner["learner_model_param"]["base_score"]), n_outputs)
     if learner["gradient_booster"]["name"] == "gblinear":  # which reads only the first
         score = score[:1].repeat(n_outputs)
-    if task.link is Link.LOG:
+    if objective.link is Link.LOG:
         return np.log(score)
     is_margin = learner["objective"]["name"] == "binary:logitraw" and version >= [1, 3, 1]
-    is_probability = task.link is Link.LOGIT and not is_margin
+    is_probability = objective.link is Link.LOGIT and not is_margin
     return np.log(score / (1 - score)) if is_probability else score.copy()
 
 
-def _params(objective: dict[str, Any], task: ImportedObjective) -> dict[str, Any]:
-    if task.loss in ("quantile", "expectile"):
-        levels = objective[f"{task.loss}_loss_param"][f"{task.loss}_alpha"]
-        return {"quantile": [round(level, 7) for level in _listed_in(levels).tolist()]}
-    if task.loss == "tweedie":
-        power = float(objective["tweedie_regression_param"]["tweedie_variance_power"])
+def _params(stored: dict[str, Any], objective: ImportedObjective) -> dict[str, Any]:
+    if objective.loss in ("quantile", "expectile"):
+        levels = stored[f"{objective.loss}_loss_param"][f"{objective.loss}_alpha"]
+        return {"quantile": [round(level, 7) for level in _parse_list(levels).tolist()]}
+    if objective.loss == "tweedie":
+        power = float(stored["tweedie_regression_param"]["tweedie_variance_power"])
         return {"tweedie_power": round(power, 7)} if power > 1 else {}
-    if task.loss == "aft":
-        own = objective["aft_loss_param"]
-        scale = float(own["aft_loss_distribution_scale"])
-        return {"aft_distribution": own["aft_loss_distribution"], "aft_scale": scale}
+    if objective.loss == "aft":
+        aft = stored["aft_loss_param"]
+        scale = float(aft["aft_loss_distribution_scale"])
+        return {"aft_distribution": aft["aft_loss_distribution"], "aft_scale": scale}
     return {}
 
 
@@ -194,7 +191,7 @@ def _with_marker(model: Model, missing: float) -> Model:
     """Make the trees read copies of the numeric columns in which the marker is missing."""
     schema = model.schema
     nodes, terms = copy_records(model.ensemble.nodes), copy_records(model.ensemble.terms)
-    used = tree_columns(model.ensemble)
+    used = model.ensemble.used_features()
     require([0 <= j < schema.n_columns for j in used], "an unknown column")
     numeric = [j for j in used if schema.column(j).kind is ColumnKind.NUMBERS]
     for part, is_read in (nodes, nodes["left"] > 0), (terms, True):
@@ -203,7 +200,7 @@ def _with_marker(model: Model, missing: float) -> Model:
             numeric, part["column"][is_moved]
         )
     # XGBoost compares after rounding to float32, so a range of values equals the marker.
-    marker = _singles([missing]).item()
+    marker = _float32s([missing]).item()
     low, high = _boundaries(np.array([marker, -marker])) * [1, -1]
     masked = (marker, marker) if np.isinf(marker) else (float(low), float(high))
     derived = tuple(DerivedFeature(Operation.MASKED, (j,), masked=masked) for j in numeric)
@@ -228,7 +225,10 @@ def _classes(model: Model, name: str, estimator: dict[str, Any]) -> Array | None
 
 
 def _build(
-    learner: dict[str, Any], version: list[int], task: ImportedObjective, estimator: dict[str, Any]
+    learner: dict[str, Any],
+    version: list[int],
+    objective: ImportedObjective,
+    estimator: dict[str, Any],
 ) -> Model:
     missing = np.nan if estimator.get("missing") is None else float(estimator["missing"])
     shape = learner["learner_model_param"]
@@ -236,23 +236,27 @@ def _build(
     n_columns = int(shape["num_feature"])
     n_outputs = max(int(shape["num_class"]), int(shape.get("num_target", 1)))
     stored = booster.get("gbtree", booster)["model"]
-    named = enumerate(_labels(own, version) for own in stored.get("cats", {}).get("enc", []))
+    named = enumerate(
+        _labels(encoding, version) for encoding in stored.get("cats", {}).get("enc", [])
+    )
     builder = EnsembleBuilder(n_outputs, {column: labels for column, labels in named if labels})
     for column, kind in enumerate(learner.get("feature_types", [])):
         if kind == "c":
-            builder.know_codes(column, ())
+            builder.add_codes(column, ())
     if booster["name"] == "gblinear":
-        _add_lines(builder, _singles(stored["weights"]).reshape(n_columns + 1, n_outputs))
+        _add_lines(builder, _float32s(stored["weights"]).reshape(n_columns + 1, n_outputs))
     else:
         trees = stored["trees"]
         check_limit(len(trees), MAX_TREES, "trees")
         outputs = numbers(stored["tree_info"], np.int64, len(trees)).tolist()
         weights = booster.get("weight_drop", stored.get("weight_drop", np.ones(len(trees))))
-        for tree, output, weight in zip(trees, outputs, _singles(weights), strict=True):
+        for tree, output, weight in zip(trees, outputs, _float32s(weights), strict=True):
             _add_tree(builder, tree, output, weight, missing)
     schema = Schema(n_columns, tuple(learner.get("feature_names", ())) or None, needs_dense=True)
     n_parallel = _trees_per_round(stored, learner.get("attributes", {}), estimator)
-    model = builder.model(schema, _baseline(learner, version, n_outputs, task), task, n_parallel)
+    model = builder.model(
+        schema, _baseline(learner, version, n_outputs, objective), objective, n_parallel
+    )
     return model if np.isnan(missing) else _with_marker(model, missing)
 
 
@@ -271,15 +275,15 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     name = learner["objective"]["name"]
     attributes = learner.get("attributes", {})
     estimator = parse_json(attributes.get("scikit_learn", "{}").encode())
-    if name not in _TASKS:
+    if name not in _OBJECTIVES:
         raise ModelFileError(f"XGBoost's objective {name!r:.60} is not supported.")
-    task = _TASKS[name]
-    model = _build(learner, version, task, estimator)
+    objective = _OBJECTIVES[name]
+    model = _build(learner, version, objective, estimator)
     ensemble = model.ensemble
-    params = _params(learner["objective"], task)
+    params = _params(learner["objective"], objective)
     n_levels = len(params.get("quantile", [0]))
     require(ensemble.n_outputs % n_levels == 0, "bad levels")
-    if n_levels > 1 and task.loss == "expectile":
+    if n_levels > 1 and objective.loss == "expectile":
         raise ModelFileError("XGBoost's expectiles are supported only one level at a time.")
     model = replace(model, classes=_classes(model, name, estimator))
     # XGBoost's estimators, unlike its Booster, predict with the best round.
@@ -287,4 +291,4 @@ def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
         n_rounds = int(attributes["best_iteration"]) + 1
         ensemble = ensemble.sliced(0, min(max(n_rounds, 1), ensemble.n_rounds))
     n_sorted = n_levels if version >= [3, 4] else 1
-    return described(task, replace(model, ensemble=ensemble, n_levels=n_sorted), **params)
+    return described(objective, replace(model, ensemble=ensemble, n_levels=n_sorted), **params)

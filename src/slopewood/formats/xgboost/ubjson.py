@@ -1,4 +1,4 @@
-"""Universal Binary JSON, as far as XGBoost uses it. Arrays of one type are NumPy's."""
+"""Universal Binary JSON, as far as XGBoost uses it. Typed arrays become NumPy arrays."""
 
 from typing import Any
 
@@ -75,21 +75,23 @@ def loads(contents: bytes) -> Any:
     return value
 
 
-def _whole(number: int) -> bytes:
+def _integer(number: int) -> bytes:
     return b"L" + number.to_bytes(8, signed=True)
 
 
 def _text(text: str) -> bytes:
-    return _whole(len(text.encode())) + text.encode()
+    return _integer(len(text.encode())) + text.encode()
 
 
 def dumps(value: Any) -> bytes:
     """Dicts, lists, arrays, text and whole numbers, as bytes."""
     if isinstance(value, dict):
-        return b"{" + b"".join(_text(key) + dumps(own) for key, own in value.items()) + b"}"
+        return b"{" + b"".join(_text(key) + dumps(item) for key, item in value.items()) + b"}"
     if isinstance(value, list):
-        return b"[#" + _whole(len(value)) + b"".join(map(dumps, value))
+        return b"[#" + _integer(len(value)) + b"".join(map(dumps, value))
     if isinstance(value, np.ndarray):
         marker = _MARKERS[value.dtype.str[1:]]
-        return b"[$" + marker + b"#" + _whole(len(value)) + value.astype(_NUMBERS[marker]).tobytes()
-    return b"S" + _text(value) if isinstance(value, str) else _whole(value)
+        return (
+            b"[$" + marker + b"#" + _integer(len(value)) + value.astype(_NUMBERS[marker]).tobytes()
+        )
+    return b"S" + _text(value) if isinstance(value, str) else _integer(value)

@@ -32,23 +32,23 @@ _NO_PARENT = 2**31 - 1
 _INT64 = 15  # XGBoost's number for the type
 # XGBoost refuses the first three in a table's names, and cannot read the others from JSON.
 _BAD_IN_NAMES = re.compile(r"[\[\]<\0-\x08\x0b\x0c\x0e-\x1f]")
-_MAX_MERGED = 0.1  # of a column's thresholds; a few meet by chance in an average of models
+_MAX_MERGED = 0.1  # of a column's thresholds; a few coincide by chance in an average of models
 
 
-def _singles_above(thresholds: Floats) -> Array:
+def _round_up_to_float32(thresholds: Floats) -> Array:
     """A float32 reaches a threshold exactly when it reaches the next float32 up."""
     thresholds = thresholds.clip(-_LARGEST, _LARGEST)
-    singles = thresholds.astype(np.float32)
-    return np.nextafter(singles, np.float32(np.inf), out=singles, where=singles < thresholds)
+    rounded = thresholds.astype(np.float32)
+    return np.nextafter(rounded, np.float32(np.inf), out=rounded, where=rounded < thresholds)
 
 
 def _refuse_beyond_float32(model: Model) -> None:
     schema = model.schema
     nodes = model.ensemble.nodes
-    tests = nodes[(nodes["left"] > 0) & np.isfinite(nodes["threshold"])]
-    for index in np.unique(tests["column"][tests["column"] < schema.n_columns]).tolist():
-        thresholds = np.unique(tests["threshold"][tests["column"] == index])
-        if len(np.unique(_singles_above(thresholds))) < (1 - _MAX_MERGED) * len(thresholds):
+    splits = nodes[(nodes["left"] > 0) & np.isfinite(nodes["threshold"])]
+    for index in np.unique(splits["column"][splits["column"] < schema.n_columns]).tolist():
+        thresholds = np.unique(splits["threshold"][splits["column"] == index])
+        if len(np.unique(_round_up_to_float32(thresholds))) < (1 - _MAX_MERGED) * len(thresholds):
             name = schema.name(index)
             raise cannot_hold(_PEER, f"column {name!r}, whose thresholds float32 would merge")
     largest = np.abs(np.append(nodes["value"], model.ensemble.baseline)).max()
@@ -61,7 +61,7 @@ def _is_sparse_fit(schema: Schema) -> bool:
 
 
 def _with_absent_as_zero(model: Model) -> Model:
-    """Send missing values the way of 0, since XGBoost takes an absent cell for a missing one."""
+    """Send missing values the same way as 0, since XGBoost reads an absent cell as missing."""
     schema = model.schema
     assert schema.profile is not None
     nodes = copy_records(model.ensemble.nodes)
@@ -80,12 +80,12 @@ def _with_absent_as_zero(model: Model) -> Model:
 def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
     nodes = tree.nodes
     lists = {}
-    is_test = nodes["left"] > 0
+    is_split = nodes["left"] > 0
     goes_left = nodes["missing_left"].copy()
-    children = np.where(is_test, [nodes["left"], nodes["left"] + 1], -1).astype(np.int32)
+    children = np.where(is_split, [nodes["left"], nodes["left"] + 1], -1).astype(np.int32)
     parents = np.full(len(nodes), _NO_PARENT, np.int32)
-    parents[children[:, is_test]] = np.flatnonzero(is_test)
-    for node, (goes_right, is_unseen_right) in tree.choices.items():
+    parents[children[:, is_split]] = np.flatnonzero(is_split)
+    for node, (goes_right, is_unseen_right) in tree.category_splits.items():
         if len(listed := np.flatnonzero(goes_right != is_unseen_right)):
             lists[node] = listed
         else:  # a list may not be empty, but a threshold can send all codes left
@@ -95,22 +95,22 @@ def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
             goes_left[node] = not goes_left[node]
     sizes = np.array([*map(len, lists.values())], np.int64)
     values = nodes["value"].astype(np.float32)
-    conditions = np.where(is_test, _singles_above(nodes["threshold"]), values)
+    conditions = np.where(is_split, _round_up_to_float32(nodes["threshold"]), values)
     fields = {
         "base_weights": values,
-        "default_left": (goes_left & is_test).astype(np.uint8),
+        "default_left": (goes_left & is_split).astype(np.uint8),
         "left_children": children[0],
         "loss_changes": nodes["gain"].clip(max=_LARGEST).astype(np.float32),
         "parents": parents,
         "right_children": children[1],
         "split_conditions": conditions,
-        "split_indices": np.where(is_test, nodes["column"], 0).astype(np.int32),
+        "split_indices": np.where(is_split, nodes["column"], 0).astype(np.int32),
         "split_type": np.isin(np.arange(len(nodes)), [*lists]).astype(np.uint8),
         "sum_hessian": nodes["hess_sum"].clip(max=_LARGEST).astype(np.float32),
     }
     shape = {"num_deleted": 0, "num_feature": n_columns, "num_nodes": len(nodes)}
     return fields | {
-        "categories": np.array([code for own in lists.values() for code in own], np.int32),
+        "categories": np.array([code for codes in lists.values() for code in codes], np.int32),
         "categories_nodes": np.array([*lists], np.int32),
         "categories_segments": sizes.cumsum() - sizes,
         "categories_sizes": sizes,
