@@ -71,7 +71,7 @@ def damaged(contents, suffix, rng):
         return change(contents, flip_bytes, flip_bytes, cut_or_repeat, swap_number)
     if suffix == ".txt":
         return change(contents, flip_bytes, cut_or_repeat, swap_number, swap_number)
-    # Our own checksum is renewed, or it would stop everything.
+    # The checksum is renewed, or it would refuse every file.
     stop = 32 + struct.unpack_from("<Q", contents, 16)[0]
     header, body = contents[32:stop], contents[stop:]
     if rng.random() < 0.5:
@@ -99,7 +99,9 @@ def outcome(path, rows):
 
 def main(n_rounds, seed, *paths):
     warnings.simplefilter("error")
-    warnings.filterwarnings("ignore", "X holds categories|(overflow|invalid value) encountered")
+    warnings.filterwarnings(
+        "ignore", "X holds categories|.*optional section|(overflow|invalid value) encountered"
+    )
     rng, counts = np.random.default_rng(int(seed)), Counter()
     rows = pd.read_parquet(Path(paths[0]).with_name("rows.parquet"))
     for path in paths:

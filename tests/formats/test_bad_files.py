@@ -27,8 +27,9 @@ def folder(tmp_path_factory):
     folder, classes = tmp_path_factory.mktemp("files"), np.digitize(Y, [0, 2])
     FRAME.to_parquet(folder / "rows.parquet")
     shape = {"n_estimators": 4, "max_depth": 2, "n_jobs": 1}
-    own = sw.BoostClassifier(**shape, linear_leaves=True, target_statistics=["kind"])
-    own.fit(FRAME, classes).save(folder / "own.slope")
+    native = sw.BoostClassifier(**shape, linear_leaves=True, target_statistics=["kind"])
+    native.fit(FRAME, classes).save(folder / "native.slope")
+    sw.BoostRegressor(**shape, intervals=True).fit(FRAME, Y).save(folder / "intervals.slope")
     peer = xgboost.XGBClassifier(**shape, enable_categorical=True, colsample_bynode=0.5)
     peer.fit(FRAME, classes).save_model(folder / "xgboost.json")
     peer.save_model(folder / "xgboost.ubj")
@@ -44,7 +45,7 @@ def load_bytes(contents, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 def test_fuzzed_files_are_refused_or_safe(folder):
-    names = "own.slope", "xgboost.json", "xgboost.ubj", "lightgbm.txt"
+    names = "native.slope", "intervals.slope", "xgboost.json", "xgboost.ubj", "lightgbm.txt"
     script = Path(__file__).with_name("fuzzing.py")
     command = [sys.executable, script, "100", "0", *(folder / name for name in names)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

@@ -1,8 +1,12 @@
+"""A model file gives back the whole model, and anything else is refused clearly."""
+
+import io
 import json
 import os
 import pickle
 import struct
 import zlib
+from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +15,20 @@ import pytest
 from samples import saved_bytes, smooth, with_gaps
 
 import slopewood as sw
+from slopewood.formats import native
+from slopewood.model.model import Calibration, Link
+from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation
 
 X, Y = smooth(600, noise=0.3)
 FRAME = pd.DataFrame(with_gaps(X), columns=list("abcd")).assign(
     kind=(4 * X[:, 0]).astype(int).astype(str), when=pd.to_datetime(X[:, 1] * 1e9, unit="s")
 )
+pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 PREFIX = 32
+# NAME.npy has the margins that the release which saved NAME.slope gave for rows.parquet, and
+# NAME.interval.npy its 80% intervals.
+RELEASED = sorted(Path(__file__).with_name("released").glob("*/*.slope"))
+ODDITIES = [None, True, -1, 0, 3, 2**70, 0.5, float("nan"), "", "x", [], [[]], {}, "DATES"]
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +75,131 @@ def test_a_model_comes_back_whole(y, tmp_path):
         assert saved_bytes(copy, tmp_path) == contents
 
 
+@pytest.fixture(scope="module")
+def full_model():
+    """A model in which no field has its default everywhere."""
+    model = (
+        sw.BoostRegressor(n_estimators=3, linear_leaves=True, intervals=True).fit(FRAME, Y).model_
+    )
+    derived = (
+        DerivedFeature(Operation.MEAN, (4,), np.array([1, 3]), np.array([0.5, 2]), 0.25, 1),
+        DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True),
+        DerivedFeature(Operation.MASKED, (0,), masked=(np.inf, np.inf)),
+    )
+    schema = replace(
+        model.schema,
+        n_columns=7,
+        names=(*FRAME, "id"),
+        encoded={**model.schema.encoded, 6: Column(ColumnKind.CATEGORIES, is_text=False)},
+        derived=derived,
+        unused_columns=frozenset([0]),
+        offset=0,
+        exposure=1,
+        needs_dense=True,
+        rounds_integers=True,
+    )
+    ensemble = replace(
+        model.ensemble, baseline=np.array([1.0, 2, 3]), round_starts=np.array([0, 3])
+    )
+    (band,) = model.calibration.bands
+    bands = (replace(band, width=replace(band.width, limits=np.array([0.0, 9]))),)
+    return replace(
+        model,
+        schema=schema,
+        ensemble=ensemble,
+        classes=np.array(["a", "b", "c"]),
+        needs_start_margin=True,
+        link=Link.SOFTMAX,
+        n_levels=3,
+        distribution="normal",
+        calibration=Calibration(ensemble, bands, True, {4: bands}),
+        roles={"target": ("y",)},
+        reading={"decimal": ","},
+    )
+
+
+def plain(value, changed):
+    """A model as nested lists. `changed` notes, by field, whether any value was not the default."""
+    if is_dataclass(value):
+        for field in fields(value):
+            default = field.default if field.default_factory is MISSING else field.default_factory()
+            differs = repr(getattr(value, field.name)) != repr(default)
+            changed[type(value), field.name] = changed.get((type(value), field.name)) or differs
+        return [plain(getattr(value, field.name), changed) for field in fields(value)]
+    if isinstance(value, dict):
+        return plain(tuple(value.items()), changed)
+    if isinstance(value, tuple):
+        return [plain(item, changed) for item in value]
+    return repr((value.dtype, value.tolist())) if isinstance(value, np.ndarray) else repr(value)
+
+
+def test_every_field_of_a_model_is_saved(full_model):
+    changed = {}
+    copy, description = native.parse(io.BytesIO(native.to_bytes(full_model, {"a": [1]})))
+    assert (plain(copy, {}), description) == (plain(full_model, changed), {"a": [1]})
+    # A new field fails here until `full_model` sets it.
+    assert [field for field, differs in changed.items() if not differs] == []
+
+
+def test_a_model_carries_no_entries_of_features_that_it_lacks(tmp_path):
+    model = sw.BoostRegressor(n_estimators=2).fit(X, Y)
+    header = json.loads(opened(saved_bytes(model, tmp_path))[0])
+    assert ([*header["required"]], [*header["optional"]]) == (["columns", "trees"], ["profile"])
+    assert header["required"]["columns"] == {"count": 4}
+    assert [*header["required"]["trees"]] == [
+        "baseline",
+        "starts",
+        "nodes",
+        "rates",
+        "round_starts",
+    ]
+
+
+def edited(contents, path, value):
+    """The file with one entry of its header set."""
+    header, body = opened(contents)
+    holder = document = json.loads(header)
+    for key in path[:-1]:
+        holder = holder[key]
+    holder[path[-1]] = value
+    return sealed(contents, json.dumps(document).encode(), body)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "named"),
+    [
+        (["required", "text"], {"words": [0, 1]}, "section 'text'"),
+        (["models"], {}, "entry 'models'"),
+        (["required", "trees", "scale"], 2.0, "entry 'required.trees.scale'"),
+        (["required", "columns", "encoded", 0, "format"], "%d", "entry '.*encoded.format'"),
+        (["required", "columns", "encoded", 0, "kind"], "TEXT", "kind 'TEXT'"),
+        (["required", "outputs", "link"], "PROBIT", "link 'PROBIT'"),
+        (["required", "derived"], {"features": [{"operation": "WORDS"}]}, "operation 'WORDS'"),
+    ],
+)
+def test_what_a_later_release_needs_is_refused_by_name(path, value, named, contents, tmp_path):
+    with pytest.raises(sw.ModelFileError, match=f"{named}.*Upgrade slopewood"):
+        load_bytes(edited(contents, path, value), tmp_path)
+
+
+def test_an_unknown_optional_section_is_skipped_with_its_arrays(contents, tmp_path):
+    header, body = opened(contents)
+    longer = sealed(contents, header, body + bytes(16))
+    with pytest.warns(UserWarning, match="optional section 'state'") as caught:
+        model = load_bytes(
+            edited(longer, ["optional", "state"], {"rows": [len(body), 2]}), tmp_path
+        )
+    assert caught[0].filename == __file__
+    assert saved_bytes(model, tmp_path) == contents
+
+
+def test_arrays_cannot_share_bytes_to_take_more_memory_than_the_file(contents, tmp_path):
+    whole_body = [0, len(opened(contents)[1]) // 8]
+    features = [{"operation": "SUM", "sources": [0, 1], "keys": whole_body}] * 2
+    with pytest.raises(sw.ModelFileError, match="bad sizes"):
+        load_bytes(edited(contents, ["required", "derived"], {"features": features}), tmp_path)
+
+
 def test_a_users_loss_is_not_saved_but_its_model_is(tmp_path):
     model = sw.BoostRegressor(n_estimators=3, loss=lambda y, margin: (margin - y, 1)).fit(X, Y)
     copy = load_bytes(saved_bytes(model, tmp_path), tmp_path)
@@ -101,7 +238,7 @@ def test_any_truncation_or_flipped_bit_is_refused(contents, tmp_path):
             load_bytes(flipped, tmp_path)
 
 
-def is_refused(contents, folder):
+def is_refused(contents, folder, rows=FRAME):
     """Otherwise the model must be safe to use."""
     try:
         model = load_bytes(contents, folder)
@@ -109,7 +246,7 @@ def is_refused(contents, folder):
         return True
     try:
         np.testing.assert_array_equal(
-            model.predict_margin(FRAME)[:2], model.predict_margin(FRAME[:2])
+            model.predict_margin(rows)[:2], model.predict_margin(rows[:2])
         )
     except (sw.DataError, sw.ColumnTypeError):
         return True
@@ -135,25 +272,54 @@ def places(value):
         yield from places(value[key])
 
 
-def test_fuzzed_headers_with_a_valid_checksum_are_refused_or_safe(contents, tmp_path):
+def n_fuzzed_headers_refused(contents, folder, rows, n_tries):
     rng, (header, body) = np.random.default_rng(0), opened(contents)
-    oddities = [None, True, -1, 0, 3, 2**70, 0.5, float("nan"), "", "x", [], [[]], {}, "DATES"]
     n_refused = 0
-    for _ in range(600):
+    for _ in range(n_tries):
         description = json.loads(header)
         found = list(places(description))
         holder, key = found[rng.integers(len(found))]
-        holder[key] = oddities[rng.integers(len(oddities))]
-        n_refused += is_refused(sealed(contents, json.dumps(description).encode(), body), tmp_path)
-    assert 300 < n_refused < 600
+        holder[key] = ODDITIES[rng.integers(len(ODDITIES))]
+        changed = sealed(contents, json.dumps(description).encode(), body)
+        n_refused += is_refused(changed, folder, rows)
+    return n_refused
 
 
-# NAME.npy has the margins that the release which saved NAME.slope gave for rows.parquet, and
-# NAME.interval.npy its 80% intervals.
-RELEASED = sorted(Path(__file__).with_name("released").glob("*/*.slope"))
+def test_fuzzed_headers_with_a_valid_checksum_are_refused_or_safe(contents, tmp_path):
+    assert 300 < n_fuzzed_headers_refused(contents, tmp_path, FRAME, 600) < 600
 
 
-@pytest.mark.filterwarnings("ignore:X holds categories unseen")
+@pytest.mark.parametrize("name", ["default", "intervals"])
+def test_fuzzed_headers_of_version_1_are_refused_or_safe(name, tmp_path):
+    path = Path(__file__).with_name("released") / "v1" / f"{name}.slope"
+    rows = pd.read_parquet(path.with_name("rows.parquet"))
+    assert 100 < n_fuzzed_headers_refused(path.read_bytes(), tmp_path, rows, 300) < 300
+
+
+def test_any_entry_of_any_section_may_be_absent_or_odd(full_model):
+    full_model = replace(full_model, needs_start_margin=False)
+    contents = native.to_bytes(full_model, {})
+    header, body = opened(contents)
+    rows = FRAME.dropna().assign(b=2.0, id=1)[:3]
+    n_refused = n_tried = 0
+    for place in range(len([*places(json.loads(header))])):
+        for value in MISSING, *ODDITIES:
+            document = json.loads(header)
+            holder, key = [*places(document)][place]
+            holder[key] = value
+            if value is MISSING:
+                del holder[key]
+            n_tried += 1
+            try:
+                model, _ = native.parse(
+                    io.BytesIO(sealed(contents, json.dumps(document).encode(), body))
+                )
+                sw.BoostRegressor()._with(model).predict_margin(rows)
+            except (sw.ModelFileError, sw.DataError, sw.ColumnTypeError):
+                n_refused += 1
+    assert 0.8 * n_tried < n_refused < n_tried
+
+
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: f"{path.parent.name}-{path.stem}")
 def test_a_released_model_predicts_as_it_did_and_can_be_saved_again(path, tmp_path):
     rows, model = pd.read_parquet(path.with_name("rows.parquet")), sw.load(path)

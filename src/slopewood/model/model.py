@@ -141,7 +141,7 @@ class Model:
 
 def require(holds: object, what: str) -> None:
     """Refuse a model for which `holds` is false, or has any false element."""
-    if not np.all(np.asarray(holds)):
+    if holds is not True and not np.all(np.asarray(holds)):  # NumPy is slow on a plain bool
         raise ModelFileError(f"the model is corrupt: {what}.")
 
 
