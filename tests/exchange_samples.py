@@ -60,7 +60,7 @@ TIMES = ["when", "zoned", "wait"]
 
 
 def with_derived(frame, y, derived, **settings):
-    """A model of derived columns alone, fitted on their values as if they were the table's own."""
+    """A model of derived features alone, fitted on their values as if they were columns."""
     schema = Table.learn(open_source(frame), None).schema
     schema = replace(schema, derived=tuple(derived))
     rows = Table.match(open_source(frame), schema, "")
@@ -82,8 +82,8 @@ def lookup(operation, sources):
 
 
 @cache
-def recipe():
-    """What the default recipe makes: an average of ensembles, over derived columns."""
+def derived_model():
+    """What a default fit makes: an average of ensembles, over derived features."""
     derived = [lookup(Operation.MEAN, sources) for sources in [(4,), (4, 6), (4, 5, 6)]]
     derived += [lookup(Operation.COUNT, (4, 6))]
     derived += [
@@ -125,15 +125,15 @@ MODELS = {
 
 @cache
 def fitted(name):
-    if name == "recipe":
-        return recipe()
+    if name == "derived":
+        return derived_model()
     kind, y, settings = MODELS[name]
     shape = {} if name == "line" else {"max_depth": 4}
     return kind(n_estimators=6, n_jobs=1, **shape, **settings).fit(FRAME, y)
 
 
 def beside_thresholds(model, frame, dtype=np.float64):
-    """For each test of a float column, rows that have its threshold and both neighbours."""
+    """For each split on a float column, rows that have its threshold and both neighbours."""
     schema, nodes = model.model_.schema, model.model_.ensemble.nodes
     parts = []
     for index in range(schema.n_columns):

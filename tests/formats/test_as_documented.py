@@ -64,7 +64,7 @@ def in_postgresql(database, query, rows, number, flag):
         ).values:
             copy.write_row(row)
     cursor = database.execute(query.encode())
-    return pd.DataFrame(cursor.fetchall(), columns=[own.name for own in cursor.description])
+    return pd.DataFrame(cursor.fetchall(), columns=[column.name for column in cursor.description])
 
 
 def test_postgresql_reads_booleans_and_reals_whatever_backslashes_mean(
@@ -112,8 +112,8 @@ def test_onnx_takes_a_frames_columns(n_rows, classifier, tmp_path):
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     rows = SIMPLE[:n_rows]
     feed = {name: rows[name].to_numpy(object if name == "text" else float) for name in rows}
-    labels, chances, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)
-    np.testing.assert_allclose(chances, classifier.predict_proba(rows), atol=1e-6)
+    labels, probabilities, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feed)
+    np.testing.assert_allclose(probabilities, classifier.predict_proba(rows), atol=1e-6)
     assert labels.tolist() == classifier.predict(rows).tolist()
 
 
@@ -123,33 +123,33 @@ MAIN = r"""
 #include "model.c"
 int main(void) {
     slopewood_cell row[] = {{0.25}, {NAN}, {.text = "O'Neil"}, {20}, {1}};
-    double chances[3];
+    double probabilities[3];
     int position;
     slopewood_predict(row, 1, &position);
-    slopewood_probabilities(row, 1, chances);
-    printf("%.17g %s", chances[0], slopewood_classes[position]);
+    slopewood_probabilities(row, 1, probabilities);
+    printf("%.17g %s", probabilities[0], slopewood_classes[position]);
 }
 """
 
 
 def test_a_c_program_links_two_models(classifier, tmp_path, compiler):
     classifier.export(tmp_path / "model.c")
-    fitted("recipe").export(tmp_path / "other.c")
+    fitted("derived").export(tmp_path / "other.c")
     (tmp_path / "main.c").write_text(MAIN)
     prefix = "-DSLOPEWOOD(name)=other_##name"
     subprocess.run([compiler, *STRICT, prefix, "-c", "other.c"], cwd=tmp_path, check=True)
     subprocess.run([compiler, *STRICT, "main.c", "other.o", "-lm"], cwd=tmp_path, check=True)
     printed = subprocess.run([tmp_path / "a.out"], capture_output=True, text=True, check=True)
-    chance, label = printed.stdout.split(" ", 1)
+    probability, label = printed.stdout.split(" ", 1)
     record = dict(zip(SIMPLE, [0.25, None, TEXTS[1], 20, True], strict=True))
-    assert float(chance) == pytest.approx(classifier.predict_proba_one(record)[0], abs=1e-12)
+    assert float(probability) == pytest.approx(classifier.predict_proba_one(record)[0], abs=1e-12)
     assert label == classifier.predict_one(record)
 
 
 def test_a_distribution_is_exported_as_its_margins(tmp_path):
     model = sw.BoostDistribution(n_estimators=3).fit(FRAME[["a", "b"]], Y)
     assert model.export(tmp_path / "model.onnx", verify=NEW) < 1e-6
-    assert [own.name for own in onnx.load(tmp_path / "model.onnx").graph.output] == ["margin"]
+    assert [output.name for output in onnx.load(tmp_path / "model.onnx").graph.output] == ["margin"]
     assert model.predict_one(NEW.iloc[0].to_dict()) == model.predict(NEW)[0]
 
 

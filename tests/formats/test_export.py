@@ -26,7 +26,7 @@ def limit(format):
 
 
 @everywhere
-@pytest.mark.parametrize("name", [*MODELS, "recipe"])
+@pytest.mark.parametrize("name", [*MODELS, "derived"])
 def test_every_kind_of_model_is_held(name, format, verify):
     assert verify(fitted(name), format, NEW) < limit(format)
 
@@ -45,7 +45,7 @@ def default_model():
 
 
 @everywhere
-def test_the_default_recipe_is_held(format, verify):
+def test_the_default_ensemble_is_held(format, verify):
     assert default_model().model_.schema.derived
     assert verify(default_model(), format, NEW) < limit(format)
 
@@ -251,7 +251,7 @@ def test_a_column_without_categories_keeps_its_type(kind, tmp_path):
 
 @everywhere
 @pytest.mark.parametrize("kind", IDS)
-def test_a_tree_may_test_a_column_without_categories_for_gaps(kind, format, verify):
+def test_a_tree_may_split_a_column_without_categories_on_gaps(kind, format, verify):
     rows, model = without_categories(IDS[kind], ["a"])
     root = model.model_.ensemble.nodes[:1]
     root["column"], root["threshold"], root["missing_left"] = 1, np.inf, False

@@ -48,11 +48,11 @@ def test_the_peer_follows_the_model_beside_each_threshold(name, format, verify):
 def test_each_link_is_kept_and_loads_back(kind, y, settings, format, verify, tmp_path):
     rows = PLAIN[["a", "b", "shop", "grade"]]
     model = kind(n_estimators=4, **settings).fit(rows, y)
-    for own in model, model.slice(0, 0):
-        assert verify(own, format, rows) < 3e-6
+    for part in model, model.slice(0, 0):
+        assert verify(part, format, rows) < 3e-6
         copy = sw.load(tmp_path / "model")
         assert type(copy) is kind
-        np.testing.assert_allclose(copy.predict(rows), own.predict(rows), rtol=1e-6, atol=1e-6)
+        np.testing.assert_allclose(copy.predict(rows), part.predict(rows), rtol=1e-6, atol=1e-6)
 
 
 def test_lightgbm_holds_unclamped_linear_leaves(verify):

@@ -14,7 +14,7 @@ X, Y = smooth(800, noise=0.1)
 
 def differences(model, X, width):
     shifts = np.eye(X.shape[1]) * width / 2
-    changes = [model.predict_margin(X + own) - model.predict_margin(X - own) for own in shifts]
+    changes = [model.predict_margin(X + step) - model.predict_margin(X - step) for step in shifts]
     return np.nan_to_num(np.stack(changes, axis=1) / width)
 
 
@@ -95,9 +95,9 @@ def test_leaf_indices_lead_to_the_tables_rows(settings):
     model = sw.BoostRegressor(n_estimators=5, growth="leafwise", **settings).fit(frame, Y)
     table, leaves = pd.DataFrame(model.tree_table()), model.apply(frame)
     assert pl.DataFrame(model.tree_table()).shape == table.shape
-    for tree, own in table[table["n_rows"] > 0].groupby("tree"):
-        counts = np.bincount(leaves[:, tree], minlength=len(own))
-        np.testing.assert_array_equal(counts, own["n_rows"].where(own["left"] < 0, 0))
+    for tree, nodes in table[table["n_rows"] > 0].groupby("tree"):
+        counts = np.bincount(leaves[:, tree], minlength=len(nodes))
+        np.testing.assert_array_equal(counts, nodes["n_rows"].where(nodes["left"] < 0, 0))
     if not settings:
         values = table.pivot(index="tree", columns="node", values="value").to_numpy()
         sums = values[np.arange(5), leaves].sum(axis=1)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 RECORD = FRAME.dropna(subset=FRAME.columns[:-1]).to_dict("records")[0]
 
 
-@pytest.mark.parametrize("name", [*MODELS, "recipe"])
+@pytest.mark.parametrize("name", [*MODELS, "derived"])
 def test_records_of_every_kind_of_model(name):
     model, records = fitted(name), NEW.to_dict("records")
     np.testing.assert_array_equal([*map(model.predict_one, records)], model.predict(NEW))
@@ -38,6 +38,8 @@ def test_records_of_every_kind_of_model(name):
         ("serial", [None, 2**60 + 1, np.int64(2**60 + 999), 5.0, -(2**63) + 1]),
         ("when", [None, pd.NaT, dt.date(1980, 2, 29), dt.datetime(1960, 1, 2, 3, 4, 5, 6)]),
         ("when", [np.datetime64("1975-03"), pd.Timestamp("1965-01-01 00:00:00.000000007")]),
+        ("when", [pd.Timestamp(np.datetime64(day, "s")) for day in ("1500-03-01", "9999-12-31")]),
+        ("zoned", [pd.Timestamp("2001-02-03 04:05:06.7", tz="Asia/Tokyo")]),
         ("zoned", [dt.datetime(1980, 1, 1, tzinfo=dt.timezone(dt.timedelta(hours=-3)))]),
         ("wait", [dt.timedelta(seconds=-3.5), np.timedelta64(7, "m"), pd.Timedelta(9, "ns")]),
         ("empty", [None, "anything", 3]),
@@ -59,6 +61,8 @@ def test_each_type_of_value_is_read_as_in_a_table(name, cells):
         ({"text": 3}, "column 'text' held categories"),
         ({"when": "2020-01-01"}, "column 'when' held dates"),
         ({"when": dt.datetime(2020, 1, 1, tzinfo=dt.UTC)}, "column 'when' held dates"),
+        ({"when": pd.Timestamp("2020-01-01", tz="UTC")}, "column 'when' held dates"),
+        ({"zoned": pd.Timestamp("2020-01-01")}, "column 'zoned' held dates with a time zone"),
         ({"count": None}, "the offset column 'count' must be finite"),
     ],
 )
