@@ -21,7 +21,7 @@ from slopewood.data.table import Table
 from slopewood.errors import DataError
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
-from slopewood.predict.reference import narrowed, tree_columns, tree_of_nodes, with_merged_lines
+from slopewood.predict.reference import narrowed, tree_of_nodes, with_merged_lines
 
 LANES = 8
 
@@ -274,7 +274,7 @@ class Inputs:
         """Find a model's inputs."""
         schema = model.schema
         ensemble = with_merged_lines(model.ensemble)
-        used = np.array(tree_columns(ensemble), np.int64)
+        used = np.array(ensemble.used_features(), np.int64)
         by_input = [sorted(set(schema.sources(index))) for index in used.tolist()]
         offsets = {index for index in (schema.offset, schema.exposure) if index is not None}
         sources = np.array(sorted(offsets.union(*by_input)), np.int64)

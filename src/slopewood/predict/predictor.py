@@ -15,7 +15,6 @@ from slopewood.predict.program import BLOCK, FUSED, STRIDE, Program, Slopes, com
 from slopewood.predict.reference import (
     TASK_ROWS,
     narrowed,
-    tree_columns,
     walk_rows,
     with_merged_lines,
 )
@@ -63,7 +62,7 @@ class Predictor:
     @cached_property
     def _narrowed(self) -> tuple[Array, "Predictor"]:
         """The features that the trees use, and a predictor for a table of only those."""
-        used = tree_columns(self._trees)
+        used = self._trees.used_features()
         return np.array(used, np.int64), Predictor(narrowed(self._trees, used))
 
     @cached_property

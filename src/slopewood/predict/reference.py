@@ -147,11 +147,6 @@ def flat_nodes(ensemble: Ensemble) -> Records:
     return nodes
 
 
-def tree_columns(ensemble: Ensemble) -> list[int]:
-    """The features that splits or linear leaves read."""
-    return ensemble.used_features()
-
-
 def narrowed(ensemble: Ensemble, features: list[int]) -> Ensemble:
     """A copy that numbers features by their position in a sorted list, which has all it reads."""
     nodes, terms = copy_records(ensemble.nodes), copy_records(ensemble.terms)
