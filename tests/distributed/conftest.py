@@ -12,9 +12,9 @@ def started_client():
     settings = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 50}
     with (
         dask.config.set(PATIENT),
-        distributed.Client(n_workers=N_WORKERS, threads_per_worker=1, **settings) as own,
+        distributed.Client(n_workers=N_WORKERS, threads_per_worker=1, **settings) as client,
     ):
-        yield own
+        yield client
 
 
 @pytest.fixture

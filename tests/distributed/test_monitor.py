@@ -59,8 +59,8 @@ class Task:
 
 @pytest.fixture
 def cluster(monkeypatch):
-    monkeypatch.setattr(monitor, "time", own := Cluster())
-    return own
+    monkeypatch.setattr(monitor, "time", fake := Cluster())
+    return fake
 
 
 def wait_after_a_broken_link(cluster, other):
@@ -79,11 +79,11 @@ def test_a_busy_scheduler_has_time_to_notice_a_lost_worker(cluster):
         wait_after_a_broken_link(cluster, Task(cluster, float("inf")))
 
 
-@pytest.mark.parametrize(("ends_at", "most_seconds"), [(0, 6), (float("inf"), 41)])
-def test_without_a_cause_the_link_is_reported(cluster, ends_at, most_seconds):
+@pytest.mark.parametrize(("ends_at", "max_seconds"), [(0, 6), (float("inf"), 41)])
+def test_without_a_cause_the_link_is_reported(cluster, ends_at, max_seconds):
     with pytest.raises(ClusterError, match="a link broke"):
         wait_after_a_broken_link(cluster, Task(cluster, ends_at, BrokenLinkError("so did mine.")))
-    assert cluster.now < most_seconds
+    assert cluster.now < max_seconds
 
 
 def test_a_result_whose_worker_is_lost_is_not_waited_for(cluster):
@@ -106,9 +106,9 @@ def wait_for_a_task(cluster, ends_at):
 
 def test_workers_may_take_any_time_to_come(cluster):
     cluster.came_at = 3600
-    with pytest.warns(UserWarning, match="no workers; the fit is waiting") as told:
+    with pytest.warns(UserWarning, match="no workers; the fit is waiting") as warned:
         assert monitor.ClusterMonitor(cluster).await_workers() == ["one"]
-    assert len(told) == 1
+    assert len(warned) == 1
 
 
 def test_a_silent_worker_matters_only_once_the_others_have_nothing_to_do(cluster):

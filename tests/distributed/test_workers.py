@@ -99,11 +99,11 @@ def test_if_all_workers_stay_paused_they_are_named(client, pause, monkeypatch):
 def test_a_silent_worker_outside_the_fit_has_no_effect(client, monkeypatch):
     pids, stopped, refresh = client.run(os.getpid), [], monitor.ClusterMonitor._refresh
 
-    def refresh_an_hour_later(watcher):
+    def refresh_an_hour_later(cluster_monitor):
         """Only for the stopped worker, as a shorter limit could also catch a busy one."""
-        refresh(watcher)
+        refresh(cluster_monitor)
         for address in stopped:
-            watcher._workers[address].heard_at -= 3600
+            cluster_monitor._workers[address].heartbeat_at -= 3600
 
     def stop_the_idle_worker(_):
         for address, keys in client.processing().items():
@@ -152,4 +152,6 @@ def test_all_of_many_workers_are_seen_though_the_clients_list_is_short(empty_clu
 def test_dask_knows_the_size_of_a_partition(form):
     cells = np.random.default_rng(0).random((100_000, 10))
     partition = partitions.open_partition("", {}, form(cells), cells[:, 0].copy(), None, None, None)
-    assert sizeof(partition) == pytest.approx(cells.nbytes * 1.2, rel=0.01)  # with y and places
+    assert sizeof(partition) == pytest.approx(
+        cells.nbytes * 1.2, rel=0.01
+    )  # with y and row indices

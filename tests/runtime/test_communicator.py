@@ -1,4 +1,4 @@
-"""Facts about rows that are in several shards, with NumPy on all of them as the oracle."""
+"""Collectives over several workers, with NumPy on all the rows as the oracle."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +10,12 @@ import pytest
 from slopewood._runtime.communicator import Communicator
 
 
-def on_shards(function, parts):
-    """Call `function(shard, rows)` for each part of the rows, on threads that keep in step."""
+def on_workers(function, parts):
+    """Call `function(comm, rows)` for each part of the rows, on threads that keep in step."""
     barrier, posted = threading.Barrier(len(parts), timeout=30), {}
 
     def run(rank):
-        def all_reduce(value, combine):
+        def all_reduce(value, combine, tag):
             posted[rank] = value
             barrier.wait()
             result = reduce(combine, map(posted.get, range(len(parts))))
@@ -29,7 +29,7 @@ def on_shards(function, parts):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_a_quantile_over_shards_is_that_of_all_rows(seed):
+def test_a_quantile_over_workers_is_that_of_all_rows(seed):
     rng = np.random.default_rng(seed)
     values = [
         rng.normal(size=200) * 10.0 ** rng.integers(-200, 200, 200),
@@ -39,7 +39,21 @@ def test_a_quantile_over_shards_is_that_of_all_rows(seed):
     ][seed % 4]
     weight, level, owners = rng.integers(4, size=200) * 1.0, rng.random(), rng.integers(2, size=200)
     parts = [np.flatnonzero(owners == rank) for rank in range(3)]
-    found = on_shards(
-        lambda shard, rows: shard.allreduce_quantile(values[rows], weight[rows], level), parts
+    found = on_workers(
+        lambda comm, rows: comm.allreduce_quantile(values[rows], weight[rows], level), parts
     )
     assert found == [np.quantile(values, level, method="inverted_cdf", weights=weight)] * 3
+
+
+def test_a_tag_tells_call_sites_apart_even_through_a_shared_wrapper():
+    tags = []
+    comm = Communicator(lambda value, combine, tag: tags.append(tag) or value)
+
+    def wrapper():
+        comm.allreduce_sum(1)
+
+    for _ in range(2):
+        wrapper()
+    wrapper()
+    assert tags[0] == tags[1] != tags[2]
+    assert "wrapper" in tags[0]

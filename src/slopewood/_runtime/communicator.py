@@ -1,11 +1,16 @@
-"""One process's part of some rows, and facts about all parts. On one machine the part is whole.
+"""Collective operations over the workers of a distributed fit.
 
-Every process must ask for the same facts in the same order, and all get the same answers.
+Each worker holds some of the rows. A method named `allreduce*` or `allgather*` is a collective:
+every worker must call it at the same point of the fit, and all get the same result. Each call is
+tagged with its place in the code, so that the transport can refuse to combine unrelated values.
+In a single process the communicator is `LOCAL`, and nothing is sent.
 """
 
 import operator
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from types import FrameType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,50 +18,55 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints
 
 Value = TypeVar("Value")
-# Folds all processes' values, in a fixed order, with a function that changes neither argument.
-AllReduce = Callable[[Any, Callable[[Any, Any], Any]], Any]
-REACHED = 1 - 1e-12  # a running weight that falls short by only its rounding has reached its goal
-_DIGITS = 256
+# The transport. It takes a value, a function that combines two values without changing either, and
+# the call's tag. It combines all workers' values in a fixed order.
+AllReduce = Callable[[Any, Callable[[Any, Any], Any], str], Any]
+
+# Scales a quantile's level, so that a cumulative weight is not found short by its rounding error.
+REACHED = 1 - 1e-12
+_RADIX = 256
+_SIGN_BIT = np.uint64(2**63)
+_TAGGED_CALLERS = 3  # the nearest caller is often a wrapper that many steps of a fit share
 
 
 @dataclass(frozen=True, eq=False)
 class Communicator:
-    """`numbers` are the rows' places among all rows, rising."""
+    """One worker's connection to the others, and the place of its rows in the whole table."""
 
     all_reduce: AllReduce | None = None
-    numbers: Ints | None = None
+    numbers: Ints | None = None  # each local row's index in the whole table, in ascending order
 
     @property
     def is_local(self) -> bool:
-        """Whether no other process takes part."""
+        """Whether this process holds all the rows."""
         return self.all_reduce is None
 
     def take(self, rows: Array) -> "Communicator":
-        """Some of the rows."""
+        """The communicator for a subset of the local rows."""
         return self if self.numbers is None else replace(self, numbers=self.numbers[rows])
 
     def number(self, rows: Ints) -> Ints:
-        """The places of some rows among all."""
+        """Some local rows' indices in the whole table."""
         return rows if self.numbers is None else self.numbers[rows]
 
     def find(self, numbers: Ints) -> Ints:
-        """The rows that have any of some numbers."""
+        """The local rows among some indices in the whole table."""
         if self.numbers is None:
             return numbers
         rows = np.searchsorted(self.numbers, numbers).clip(max=len(self.numbers) - 1)
         return rows[self.numbers[rows] == numbers]
 
     def first_numbers(self, groups: Ints) -> Ints:
-        """For each row, the number of its group's first row. No group may be in two shards."""
-        _, firsts, places = np.unique(groups, return_index=True, return_inverse=True)
-        return self.number(firsts)[places]
+        """For each row, the ID of its group's first row. A group must be on a single worker."""
+        _, first_rows, inverse = np.unique(groups, return_index=True, return_inverse=True)
+        return self.number(first_rows)[inverse]
 
     def allreduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
-        """All shards' values, folded into one."""
-        return value if self.all_reduce is None else self.all_reduce(value, combine)
+        """Combine all workers' values into one."""
+        return value if self.all_reduce is None else self.all_reduce(value, combine, _call_site())
 
     def allreduce_sum(self, value: Value) -> Value:
-        """The sum over all shards."""
+        """The sum over all workers."""
         return self.allreduce(value, operator.add)
 
     def allreduce_sums(self, *values: Any) -> tuple[Any, ...]:
@@ -64,82 +74,93 @@ class Communicator:
         return self.allreduce(values, lambda left, right: tuple(map(operator.add, left, right)))
 
     def allreduce_max(self, value: Value) -> Value:
-        """The largest over all shards."""
+        """The maximum over all workers."""
         return self.allreduce(value, np.maximum)  # type: ignore[arg-type]
 
     def allreduce_any(self, flag: object) -> bool:
-        """Whether something holds in any shard."""
+        """Whether a flag is true on any worker."""
         return self.allreduce(bool(flag), operator.or_)
 
     def allgather(self, value: Value) -> list[Value]:
-        """Each shard's value."""
+        """Every worker's value, in order of rank."""
         return self.allreduce_sum([value])
 
     def allgather_arrays(self, array: Array) -> Array:
-        """All shards' arrays, end to end along the last axis."""
+        """All workers' arrays, concatenated along the last axis."""
         return array if self.is_local else np.concatenate(self.allgather(array), axis=-1)
 
     def allreduce_tally(
         self, labels: Sequence[Hashable], amounts: Floats
     ) -> tuple[Sequence[Any], Floats]:
-        """All shards' labels, and the totals of their amounts, which are (kinds, labels)."""
+        """The union of all workers' labels, and their summed amounts, shaped (kinds, labels)."""
         return self.allreduce((labels, amounts), _add_tallies)
 
     def allreduce_quantile(self, values: Array, weight: Floats | None, level: float) -> Any:
-        """The first value at which the running weight reaches a share of the total."""
+        """The weighted quantile: the first value whose cumulative weight reaches the level."""
         level *= REACHED
         if self.is_local:
             return np.quantile(values, level, method="inverted_cdf", weights=weight)
         total = self.allreduce_sum(len(values) if weight is None else weight.sum())
-        return self.allreduce_select(
-            values, weight, np.zeros(len(values), np.intp), [level * total]
-        )[0]
+        one_group = np.zeros(len(values), np.intp)
+        return self.allreduce_select(values, weight, one_group, [level * total])[0]
 
     def allreduce_select(
         self, values: Array, weight: Floats | None, groups: Ints, ranks: Any
     ) -> Array:
-        """For each group, the least value at which its running weight reaches its rank.
+        """For each group, the smallest value whose cumulative weight reaches the group's rank.
 
-        It is found a byte at a time from the top, so shards share only counts.
+        This is a radix select. It fixes one byte of the result at a time, from the highest down,
+        so workers exchange only counts and never their values.
         """
         values = values.astype(np.float64) if values.dtype.kind == "f" else values
-        keys, left = _sortable(values), np.array(ranks, np.float64)
-        found, each = np.zeros(len(left), np.uint64), np.arange(len(left))
+        keys, remaining = _to_sort_keys(values), np.array(ranks, np.float64)
+        found, group_index = np.zeros(len(remaining), np.uint64), np.arange(len(remaining))
         for shift in np.arange(56, -1, -8, dtype=np.int64).astype(np.uint64):
             digits = (keys >> shift).astype(np.uint8)
-            counts = np.bincount(groups * _DIGITS + digits, weight, len(left) * _DIGITS)
-            counts = self.allreduce_sum(counts).reshape(-1, _DIGITS)
-            reached = counts.cumsum(axis=1)
-            left = np.minimum(left, reached[:, -1])
-            chosen = ((reached >= left[:, None]) & (counts > 0)).argmax(axis=1)
-            left -= (reached - counts)[each, chosen]
+            counts = np.bincount(groups * _RADIX + digits, weight, len(remaining) * _RADIX)
+            counts = self.allreduce_sum(counts).reshape(-1, _RADIX)
+            cumulative = counts.cumsum(axis=1)
+            remaining = np.minimum(remaining, cumulative[:, -1])
+            chosen = ((cumulative >= remaining[:, None]) & (counts > 0)).argmax(axis=1)
+            remaining -= (cumulative - counts)[group_index, chosen]
             found |= chosen.astype(np.uint64) << shift
             kept = digits == chosen.astype(np.uint8)[groups]
             keys, groups = keys[kept], groups[kept]
             weight = None if weight is None else weight[kept]
-        return _unsortable(found, values.dtype)
+        return _from_sort_keys(found, values.dtype)
 
 
 LOCAL = Communicator()
-_TOP = np.uint64(2**63)
 
 
-def _sortable(values: Array) -> Array:
-    """Eight-byte numbers, as unsigned ones in the same order."""
+def _call_site() -> str:
+    """A collective's tag: the functions and lines outside this module that led to the call."""
+    callers: list[str] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame and len(callers) < _TAGGED_CALLERS:
+        if (module := frame.f_globals.get("__name__")) != __name__:
+            callers.append(f"{module}.{frame.f_code.co_qualname}:{frame.f_lineno}")
+        frame = frame.f_back
+    return " from ".join(callers)
+
+
+def _to_sort_keys(values: Array) -> Array:
+    """Map 64-bit numbers to unsigned integers that sort in the same order."""
     bits = values.view(np.uint64)
     if values.dtype.kind == "f":
-        return np.where(bits >= _TOP, ~bits, bits | _TOP)
-    return bits ^ _TOP if values.dtype.kind == "i" else bits
+        return np.where(bits >= _SIGN_BIT, ~bits, bits | _SIGN_BIT)
+    return bits ^ _SIGN_BIT if values.dtype.kind == "i" else bits
 
 
-def _unsortable(keys: Array, dtype: np.dtype) -> Array:
+def _from_sort_keys(keys: Array, dtype: np.dtype) -> Array:
     if dtype.kind == "f":
-        return np.where(keys >= _TOP, keys ^ _TOP, ~keys).view(dtype)
-    return _sortable(keys.view(dtype)).view(dtype)
+        return np.where(keys >= _SIGN_BIT, keys ^ _SIGN_BIT, ~keys).view(dtype)
+    return _to_sort_keys(keys.view(dtype)).view(dtype)
 
 
 def _add_tallies(*tallies: tuple[Sequence[Any], Floats]) -> tuple[Sequence[Any], Floats]:
-    places: dict[Any, int] = {}
-    at = [places.setdefault(label, len(places)) for labels, _ in tallies for label in labels]
+    code_of: dict[Any, int] = {}
+    codes = [code_of.setdefault(label, len(code_of)) for labels, _ in tallies for label in labels]
     amounts = np.hstack([amounts for _, amounts in tallies])
-    return [*places], np.array([np.bincount(np.array(at, np.intp), own) for own in amounts], float)
+    totals = [np.bincount(np.array(codes, np.intp), of_kind) for of_kind in amounts]
+    return [*code_of], np.array(totals, float)

@@ -1,7 +1,7 @@
-"""Sums across workers, over Dask's own connections and under its security settings.
+"""All-reduce between workers, over Dask's connections and with its security settings.
 
-The task that fits also drives its connections. Handing each message to the worker's own event
-loop takes up to twice as long.
+The task that fits the model also runs the connections' event loop. Handing each message to the
+worker's main event loop takes up to twice as long.
 """
 
 import asyncio
@@ -21,20 +21,20 @@ from distributed.protocol import to_serialize
 from slopewood.errors import ClusterError
 
 POLL_SECONDS = 0.5
-_COPIED_BYTES = 2**16  # a larger array is sent from where it is
+_MAX_PICKLED_BYTES = 2**16  # a larger array is sent straight from its buffer, without a copy
 
 
 class BrokenLinkError(ClusterError):
-    """Another worker has failed or gone, or the fit was called off."""
+    """Another worker has failed or left, or the fit was cancelled."""
 
 
-def open_queue(stack: ExitStack, client: Any, fit: str, purpose: object) -> Any:
+def open_queue(stack: ExitStack, client: Any, fit_id: str, purpose: object) -> Any:
     """A queue on the scheduler, which lasts while any process has it open."""
-    return stack.enter_context(closing(distributed.Queue(f"slopewood-{fit}-{purpose}", client)))
+    return stack.enter_context(closing(distributed.Queue(f"slopewood-{fit_id}-{purpose}", client)))
 
 
 def has_item(queue: Any, seconds: float) -> bool:
-    """Wait for one. A `get` that timed out would fill the scheduler's log with errors."""
+    """Wait up to `seconds` for an item. A `get` that timed out would log a scheduler error."""
     start = time.monotonic()
     while not queue.qsize():
         if (waited := time.monotonic() - start) > seconds:
@@ -44,37 +44,38 @@ def has_item(queue: Any, seconds: float) -> bool:
 
 
 class AllReduceGroup:
-    """One task's links to those of the other workers, for recursive doubling.
+    """One worker's connections to the others, for all-reduce by recursive doubling.
 
-    Ranks beyond the largest power of two are served by a partner within it.
+    The ranks below the largest power of two exchange values pairwise, once for each bit of the
+    rank. Each higher rank sends its value to an outer partner among them, and gets the result back.
     """
 
-    def __init__(self, fit: str, rank: int, addresses: Sequence[str]) -> None:
-        self._fit = fit
+    def __init__(self, fit_id: str, rank: int, addresses: Sequence[str]) -> None:
+        self._fit_id = fit_id
         self.rank = rank
         self._addresses = addresses
         self._worker = distributed.get_worker()
         self._client = distributed.get_client()
         self._task = self._worker.state.tasks[self._worker.get_current_task()]
-        core = 1 << (len(addresses).bit_length() - 1)
-        n_levels = core.bit_length() - 1 if rank < core else 0
-        self._levels = [rank ^ (1 << level) for level in range(n_levels)]
-        self._outer = [rank ^ core] if rank ^ core < len(addresses) else []
-        self._comms: dict[int, Any] = {}
+        n_inner = 1 << (len(addresses).bit_length() - 1)
+        n_bits = n_inner.bit_length() - 1 if rank < n_inner else 0
+        self._partners = [rank ^ (1 << bit) for bit in range(n_bits)]
+        self._outer_partners = [rank ^ n_inner] if rank ^ n_inner < len(addresses) else []
+        self._connections: dict[int, Any] = {}
         self._loop = asyncio.new_event_loop()
-        self._loop.call_later(POLL_SECONDS, self._watch)
+        self._loop.call_later(POLL_SECONDS, self._poll_for_cancellation)
         self._stack = ExitStack()
         self.n_bytes = self.n_sums = 0
 
     def check(self) -> None:
-        """Stop if the client has cancelled the fit, or is gone."""
+        """Raise if the client has cancelled the fit or disconnected."""
         if self._task.state not in ("executing", "long-running"):
             raise BrokenLinkError("the fit was called off.")
 
-    def _watch(self) -> None:
+    def _poll_for_cancellation(self) -> None:
         try:
             self.check()
-            self._loop.call_later(POLL_SECONDS, self._watch)
+            self._loop.call_later(POLL_SECONDS, self._poll_for_cancellation)
         except BrokenLinkError:
             for task in asyncio.all_tasks(self._loop):
                 task.cancel()
@@ -86,8 +87,8 @@ class AllReduceGroup:
             raise BrokenLinkError(f"a link between workers broke ({error!r}).") from None
 
     def queue(self, purpose: object) -> Any:
-        """One of this fit's queues. That of a rank says where its worker listens."""
-        return open_queue(self._stack, self._client, self._fit, purpose)
+        """One of this fit's queues. The queue named after a rank holds that worker's address."""
+        return open_queue(self._stack, self._client, self._fit_id, purpose)
 
     def take(self, queue: Any) -> Any:
         """Wait for a queue's next item."""
@@ -100,82 +101,92 @@ class AllReduceGroup:
         for _ in range(n_callers):
             queue.put(address)
 
-    async def _open(self) -> None:
-        """Call the lower ranks. Listen, on the worker's own host, until the others have called."""
+    def _address_of(self, rank: int) -> str:
+        return self.take(self.queue(rank))
+
+    async def _connect(self) -> None:
+        """Connect to the lower-ranked partners, and accept the higher-ranked ones' connections."""
         worker = self._worker
-        partners = [*self._levels, *self._outer]
+        partners = [*self._partners, *self._outer_partners]
         callers: dict[int, asyncio.Future[Any]] = defaultdict(self._loop.create_future)
 
-        async def accept(comm: Any) -> None:
-            fit, rank = await comm.read()
-            if fit == self._fit:
-                callers[rank].set_result(comm)
+        async def accept(connection: Any) -> None:
+            fit_id, rank = await connection.read()
+            if fit_id == self._fit_id:
+                callers[rank].set_result(connection)
             else:
-                comm.abort()
+                connection.abort()
 
-        here = get_local_address_for(worker.address)
+        local_address = get_local_address_for(worker.address)
         settings = worker.security.get_listen_args("worker")
-        async with listen(here, accept, **settings) as listener:
+        async with listen(local_address, accept, **settings) as listener:
             n_callers = sum(rank > self.rank for rank in partners)
             await asyncio.to_thread(self._announce, listener.contact_address, n_callers)
             for rank in sorted(partners):
                 if rank < self.rank:
-                    address = await asyncio.to_thread(lambda own: self.take(self.queue(own)), rank)
-                    self._comms[rank] = await connect(address, **worker.connection_args)
-                    await self._comms[rank].write((self._fit, self.rank))
+                    address = await asyncio.to_thread(self._address_of, rank)
+                    self._connections[rank] = await connect(address, **worker.connection_args)
+                    await self._connections[rank].write((self._fit_id, self.rank))
                 else:
-                    self._comms[rank] = await callers[rank]
-                self._comms[rank].allow_offload = False
+                    self._connections[rank] = await callers[rank]
+                self._connections[rank].allow_offload = False
 
-    async def _swap(self, rank: int, *sent: Any, receives: bool = True) -> Any:
-        """Once this returns, what was sent has left, and what came is this worker's own."""
-        comm = self._comms[rank]
-        received = None
-        stream = getattr(comm, "stream", None)
+    async def _exchange(self, rank: int, tag: str, *sent: Any, receives: bool = True) -> Any:
+        """Send a partner any value, and receive its value for the same collective call.
+
+        On return the sent buffer may be reused, and the received one may be overwritten.
+        """
+        connection = self._connections[rank]
+        stream = getattr(connection, "stream", None)
         for value in sent:
-            is_large = stream and type(value) is np.ndarray and value.nbytes > _COPIED_BYTES
-            self.n_bytes += await comm.write(
-                to_serialize(value) if is_large else pickle.dumps(value)
-            )
-        if receives:
-            received = await comm.read()
+            is_large = stream and type(value) is np.ndarray and value.nbytes > _MAX_PICKLED_BYTES
+            payload = to_serialize(value) if is_large else pickle.dumps(value)
+            self.n_bytes += await connection.write((tag, payload))
+        their_tag, received = await connection.read() if receives else (tag, None)
         if stream and stream.writing():
             await stream.write(b"")
+        if their_tag != tag:
+            raise ClusterError(
+                f"the workers are out of step: the worker at {self._addresses[self.rank]} is in "
+                f"{tag}, but the worker at {self._addresses[rank]} is in {their_tag}. Check that "
+                "all workers have the same version of slopewood."
+            )
         return pickle.loads(received) if type(received) is bytes else received
 
-    async def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    async def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any], tag: str) -> Any:
         def fold(rank: int, other: Any) -> Any:
             is_alike = type(value) is type(other) is np.ndarray and value.dtype == other.dtype
             if combine is operator.add and is_alike:
-                return np.add(value, other, out=other)  # as fresh pages cost more than the sum
+                # In place, because allocating new pages would cost more than the addition.
+                return np.add(value, other, out=other)
             return combine(value, other) if self.rank < rank else combine(other, value)
 
-        for rank in self._outer:
+        for rank in self._outer_partners:
             if rank < self.rank:
-                return await self._swap(rank, value)
-            value = fold(rank, await self._swap(rank))
-        for rank in self._levels:
-            value = fold(rank, await self._swap(rank, value))
-        for rank in self._outer:
-            await self._swap(rank, value, receives=False)
+                return await self._exchange(rank, tag, value)
+            value = fold(rank, await self._exchange(rank, tag))
+        for rank in self._partners:
+            value = fold(rank, await self._exchange(rank, tag, value))
+        for rank in self._outer_partners:
+            await self._exchange(rank, tag, value, receives=False)
         return value
 
-    def all_reduce(self, value: Any, combine: Callable[[Any, Any], Any]) -> Any:
-        """All workers' values, folded in the same order on each."""
+    def all_reduce(self, value: Any, combine: Callable[[Any, Any], Any], tag: str) -> Any:
+        """Combine all workers' values, in the same order on each. All must give the same tag."""
         self.check()
         self.n_sums += 1
         if len(self._addresses) == 1:
             return value
-        if not self._comms:
-            self._run(self._open())
-        return self._run(self._all_reduce(value, combine))
+        if not self._connections:
+            self._run(self._connect())
+        return self._run(self._all_reduce(value, combine, tag))
 
     async def _close(self) -> None:
-        for comm in self._comms.values():
-            comm.abort()
+        for connection in self._connections.values():
+            connection.abort()
 
     def close(self) -> None:
-        """End the links, which tells any worker that still waits on one."""
+        """Close the connections, which wakes any worker that still waits on one."""
         self._loop.run_until_complete(self._close())
         self._loop.close()
         self._stack.close()

@@ -1,4 +1,4 @@
-"""Waiting for a cluster without ever hanging."""
+"""The client's waits for tasks and workers, which end in an error if a worker stalls or leaves."""
 
 import time
 import warnings
@@ -12,10 +12,12 @@ import distributed
 from slopewood.distributed.allreduce import POLL_SECONDS, BrokenLinkError
 from slopewood.errors import ClusterError
 
-SILENT_SECONDS = 40.0
-# A paused worker may spill some data and resume. It has longer if no other can take its place.
+SILENT_SECONDS = 40.0  # without a heartbeat, after which a worker is given up
+# A paused worker may spill some data and resume. It gets the second, longer time if no other worker
+# can take its place.
 PAUSED_SECONDS, STALLED_SECONDS = 10.0, 40.0
-_GRACE_SECONDS = 5.0  # for the cause of a broken link to show, once every task has ended
+# Once every task has ended, how long to wait for the scheduler to report why a connection broke.
+_GRACE_SECONDS = 5.0
 
 
 class LostWorkerError(ClusterError):
@@ -27,25 +29,25 @@ class PausedWorkerError(ClusterError):
 
 
 @dataclass
-class _Health:
-    """What the scheduler last said of a worker. `heard_at` and `ran_at` are by this clock."""
+class _WorkerState:
+    """A worker's last reported state. The times that end in `_at` are by the client's clock."""
 
     address: str
-    heard_at: float
-    ran_at: float
-    last_seen: float = 0.0
+    heartbeat_at: float
+    running_at: float
+    last_seen: float = 0.0  # by the scheduler's clock
     status: str = "running"
 
     @property
     def is_silent(self) -> bool:
-        return time.monotonic() - self.heard_at > SILENT_SECONDS
+        return time.monotonic() - self.heartbeat_at > SILENT_SECONDS
 
     @property
     def is_usable(self) -> bool:
         return self.status == "running" and not self.is_silent
 
     def is_paused_for(self, seconds: float) -> bool:
-        return self.status != "running" and time.monotonic() - self.ran_at > seconds
+        return self.status != "running" and time.monotonic() - self.running_at > seconds
 
     def __str__(self) -> str:
         if self.is_silent:
@@ -59,7 +61,7 @@ class ClusterMonitor:
 
     def __init__(self, client: Any) -> None:
         self.client = client
-        self._workers: dict[str, _Health] = {}
+        self._workers: dict[str, _WorkerState] = {}
         self._has_warned = self._was_blocked = False
 
     def _refresh(self) -> None:
@@ -71,17 +73,19 @@ class ClusterMonitor:
         except OSError as error:
             raise ClusterError(f"the scheduler does not answer ({error}).") from None
         now = time.monotonic()
-        self._workers = {key: self._workers.get(key) or _Health(key, now, now) for key in listed}
+        self._workers = {
+            key: self._workers.get(key) or _WorkerState(key, now, now) for key in listed
+        }
         for address, worker in self._workers.items():
-            facts = listed[address]
-            if facts["last_seen"] != worker.last_seen:
-                worker.last_seen, worker.heard_at = facts["last_seen"], now
-            if facts["status"] == "running":
-                worker.ran_at = now
-            worker.status = facts["status"]
+            info = listed[address]
+            if info["last_seen"] != worker.last_seen:
+                worker.last_seen, worker.heartbeat_at = info["last_seen"], now
+            if info["status"] == "running":
+                worker.running_at = now
+            worker.status = info["status"]
 
     def _check_needed(self, needed: Collection[str], has_started: Callable[[str], bool]) -> None:
-        """A pause holds up only a task that has not started. Other workers do not matter."""
+        """Check the workers that tasks are bound to. A pause only blocks an unstarted task."""
         for address in needed:
             if not (worker := self._workers.get(address)):
                 raise LostWorkerError(f"the worker at {address} was lost.")
@@ -91,7 +95,7 @@ class ClusterMonitor:
                 raise PausedWorkerError(str(worker))
 
     def _check_progress(self) -> None:
-        """For tasks that any worker may run: a stalled worker matters only if no other is busy."""
+        """Check tasks that may run anywhere. A stalled worker matters only if no other is busy."""
         if not self._workers and not self._has_warned:
             self._has_warned = True
             warnings.warn("the cluster has no workers; the fit is waiting for one.", stacklevel=2)
@@ -101,7 +105,7 @@ class ClusterMonitor:
             busy = {address for address, keys in self.client.processing().items() if keys}
             if busy - {worker.address for worker in stalled}:
                 stalled = []
-        # The first time, our last task may have ended without the news having come.
+        # Raise only the second time: the last task may have ended without the client knowing yet.
         if stalled and self._was_blocked:
             raise ClusterError(" Also, ".join(map(str, stalled)))
         self._was_blocked = bool(stalled)
@@ -122,27 +126,27 @@ class ClusterMonitor:
         serve: Callable[[], None] | None = None,
         has_started: Callable[[str], bool] = lambda _: True,
     ) -> None:
-        """Return once all have succeeded; meanwhile, call `serve` again and again.
+        """Return once all tasks have succeeded, and call `serve` repeatedly until then.
 
-        `needed` lists the workers that the tasks are bound to, if they are.
+        `needed` lists the workers that the tasks are bound to, if any.
         """
-        due = time.monotonic() + POLL_SECONDS
+        next_check = time.monotonic() + POLL_SECONDS
         broken_since = float("inf")
         while pending := [future for future in futures if future.status != "finished"]:
             errors = [_error_of(future) for future in pending if future.done()]
             for error in errors:
                 if error and not isinstance(error, BrokenLinkError):
                     raise error
-            if (now := time.monotonic()) > due:
+            if (now := time.monotonic()) > next_check:
                 self._refresh()
                 if needed:
                     self._check_needed(needed, has_started)
                 else:
                     self._check_progress()
-                due = now + POLL_SECONDS
+                next_check = now + POLL_SECONDS
             if any(errors):
                 broken_since = min(broken_since, now)
-                # A task that is still out may yet report the cause, or turn out to be lost.
+                # An unfinished task may still report the cause, or turn out to be lost.
                 grace = _GRACE_SECONDS if len(errors) == len(pending) else SILENT_SECONDS
                 if now - broken_since > grace:
                     raise ClusterError(str(next(filter(None, errors))))
