@@ -1,4 +1,4 @@
-"""The command line's start-up, and `predict` beside reading and writing the same file. Linux only.
+"""Time the command line's start-up, and `predict` against copying the same file. Linux only.
 
 python benchmarks/cli.py [ROWS]
 """
@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-# The peak is read from /proc, as a child's ru_maxrss begins at its parent's.
+# Peak memory is read from /proc, because a child's ru_maxrss starts at its parent's value.
 MEASURED = """
 import re, sys
 {}

@@ -58,24 +58,24 @@ def slopewood(shape, X, y, n_threads):
 def xgboost_settings(shape, n_threads):
     size = {"grow_policy": "lossguide", "max_leaves": shape.n_leaves, "max_depth": 0}
     size = size if shape.n_leaves else {"max_depth": shape.depth}
-    asked = {"pred_interactions" if shape.interactions else "pred_contribs": True}
-    return {"eta": 0.1, "nthread": n_threads} | size, asked
+    predict_options = {"pred_interactions" if shape.interactions else "pred_contribs": True}
+    return {"eta": 0.1, "nthread": n_threads} | size, predict_options
 
 
 def xgboost(shape, X, y, n_threads):
     import xgboost as xgb
 
-    settings, asked = xgboost_settings(shape, n_threads)
+    settings, predict_options = xgboost_settings(shape, n_threads)
     model = xgb.train(settings, xgb.DMatrix(X, y), N_TREES)
-    return lambda rows: model.predict(xgb.DMatrix(rows, nthread=n_threads), **asked)
+    return lambda rows: model.predict(xgb.DMatrix(rows, nthread=n_threads), **predict_options)
 
 
 def hessboost(shape, X, y, n_threads):
     import hessboost as hb
 
-    settings, asked = xgboost_settings(shape, n_threads)
+    settings, predict_options = xgboost_settings(shape, n_threads)
     model = hb.train(settings, hb.DMatrix(X, y), N_TREES)
-    return lambda rows: model.predict(rows, **asked)
+    return lambda rows: model.predict(rows, **predict_options)
 
 
 def lightgbm(shape, X, y, n_threads):
@@ -125,18 +125,20 @@ def main():
     options = parser.parse_args()
     os.environ["RAYON_NUM_THREADS"] = str(options.threads)
     libraries = [slopewood, xgboost, lightgbm, hessboost]
-    libraries = [own for own in libraries if importlib.util.find_spec(own.__name__)]
+    libraries = [library for library in libraries if importlib.util.find_spec(library.__name__)]
     for name in options.shapes.split(","):
         X, y = make_data(max(20_000, options.rows), SHAPES[name].n_columns)
         times = {1: {}, options.rows: {}}
         for library in libraries:
             if explain := library(SHAPES[name], X, y, options.threads):
-                for n_rows, own in times.items():
-                    own[library.__name__] = seconds(explain, X, n_rows)
-        for n_rows, own in times.items():
-            listed = "  ".join(f"{library} {1e3 * time:.4g} ms" for library, time in own.items())
-            ours = own.pop("slopewood")
-            ratio = f"  ratio {min(own.values()) / ours:.1f}" if own else ""
+                for n_rows, by_library in times.items():
+                    by_library[library.__name__] = seconds(explain, X, n_rows)
+        for n_rows, by_library in times.items():
+            listed = "  ".join(
+                f"{library} {1e3 * time:.4g} ms" for library, time in by_library.items()
+            )
+            ours = by_library.pop("slopewood")
+            ratio = f"  ratio {min(by_library.values()) / ours:.1f}" if by_library else ""
             print(f"{name:<13}{n_rows:>6} rows  {listed}{ratio}", flush=True)
     time_default_model(options.threads)
 

@@ -3,7 +3,8 @@
     python benchmarks/families.py JOB [TABLE ...] [--rows N] [--peer]
 
 A job is defaults, intervals, distribution or additive. A table is a Parquet file with a column
-named "target"; text or up to five values there are classes. Without any, the data is generated.
+named "target", which holds classes if it is text or has up to five values. Without a table, the
+data is generated.
 Each is split 75/25, every setting is the default, and the time is `fit`'s on one thread.
 """
 
@@ -18,7 +19,7 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 
 import slopewood as sw
 
-MOST_CLASSES = 5
+MAX_CLASSES = 5
 
 
 def generated(n_rows):
@@ -39,9 +40,9 @@ def as_objects(X):
     return X.astype(dict.fromkeys(text_columns(X), object))
 
 
-def timed_fit(model, X, y, **named):
+def timed_fit(model, X, y, **fit_args):
     start = time.perf_counter()
-    model.fit(X, y, **named)
+    model.fit(X, y, **fit_args)
     return time.perf_counter() - start
 
 
@@ -76,15 +77,15 @@ def distribution(X, y, new_X, new_y, is_peer):
     return seconds, f"negative log likelihood {loss:.4f}"
 
 
-def scored(model, X, y, new_X, new_y, **named):
-    seconds = timed_fit(model, X, y, **named)
+def scored(model, X, y, new_X, new_y, **fit_args):
+    seconds = timed_fit(model, X, y, **fit_args)
     if hasattr(model, "classes_"):
         return seconds, f"log loss {log_loss(new_y, model.predict_proba(new_X)):.5g}"
     return seconds, f"RMSE {root_mean_squared_error(new_y, model.predict(new_X)):.5g}"
 
 
 def task_of(y):
-    return "Classifier" if y.dtype == object or len(np.unique(y)) <= MOST_CLASSES else "Regressor"
+    return "Classifier" if y.dtype == object or len(np.unique(y)) <= MAX_CLASSES else "Regressor"
 
 
 def defaults(X, y, new_X, new_y, is_peer):
@@ -110,11 +111,11 @@ def additive(X, y, new_X, new_y, is_peer):
     return scored(model, X, y, new_X, new_y)
 
 
-def split(table, most_rows):
+def split(table, max_rows):
     order = np.random.default_rng(0).permutation(len(table))
     train, test = np.split(order, [len(table) * 3 // 4])
     X, y = table.drop(columns="target"), table["target"].to_numpy()
-    return X.iloc[train[:most_rows]], y[train[:most_rows]], X.iloc[test], y[test]
+    return X.iloc[train[:max_rows]], y[train[:max_rows]], X.iloc[test], y[test]
 
 
 def main():
@@ -122,7 +123,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("tables", nargs="*", type=Path)
-    parser.add_argument("--rows", type=int, help="the most training rows")
+    parser.add_argument("--rows", type=int, help="the maximum number of training rows")
     parser.add_argument("--peer", action="store_true", help="run the other library too")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "X holds categories unseen")

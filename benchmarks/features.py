@@ -43,13 +43,13 @@ class Rows:
 
 
 def loss(
-    target: str, name: str, xgboost: str | None, lightgbm: str | None, **own: Settings
+    target: str, name: str, xgboost: str | None, lightgbm: str | None, **extra: Settings
 ) -> Case:
     return Case(
         target,
-        {"loss": name} | own.get("ours", {}),
-        xgboost and {"objective": xgboost} | own.get("xgb", {}),
-        lightgbm and {"objective": lightgbm} | own.get("lgb", {}),
+        {"loss": name} | extra.get("ours", {}),
+        xgboost and {"objective": xgboost} | extra.get("xgb", {}),
+        lightgbm and {"objective": lightgbm} | extra.get("lgb", {}),
     )
 
 
@@ -196,7 +196,7 @@ def fit_like_xgboost(library: Any, settings: Settings, threads: int) -> Fit:
     objective = settings.get("objective", "")
 
     def fit(rows: Rows) -> Callable[[np.ndarray], np.ndarray]:
-        data, own = {"label": rows.y, "qid": rows.group}, settings | {"nthread": threads}
+        data, params = {"label": rows.y, "qid": rows.group}, settings | {"nthread": threads}
         if objective.startswith("survival"):
             time_, event = rows.y["time"], rows.y["event"]
             data = {"label": np.where(event, time_, -time_)}
@@ -206,8 +206,8 @@ def fit_like_xgboost(library: Any, settings: Settings, threads: int) -> Fit:
                     "label_upper_bound": np.where(event, time_, np.inf),
                 }
         if objective.startswith("multi"):
-            own["num_class"] = int(rows.y.max()) + 1
-        booster = library.train(own, library.DMatrix(rows.X, **data), TREES)
+            params["num_class"] = int(rows.y.max()) + 1
+        booster = library.train(params, library.DMatrix(rows.X, **data), TREES)
         to_ours = (lambda m: np.log1p(m.clip(-0.999))) if "squaredlog" in objective else np.asarray
         return lambda X: to_ours(booster.predict(library.DMatrix(X), output_margin=True))
 
@@ -219,19 +219,19 @@ def fit_lightgbm(library: Any, settings: Settings, threads: int) -> Fit:
     usual |= {"lambda_l2": 1, "num_threads": threads, "verbose": -1}
 
     def fit(rows: Rows) -> Callable[[np.ndarray], np.ndarray]:
-        own = usual | settings
-        if signs := own.get("monotone_constraints"):
-            own["monotone_constraints"] = [*signs, *[0] * (rows.X.shape[1] - len(signs))]
-        if own.get("objective") == "multiclass":
-            own["num_class"] = int(rows.y.max()) + 1
+        params = usual | settings
+        if signs := params.get("monotone_constraints"):
+            params["monotone_constraints"] = [*signs, *[0] * (rows.X.shape[1] - len(signs))]
+        if params.get("objective") == "multiclass":
+            params["num_class"] = int(rows.y.max()) + 1
         sizes = None if rows.group is None else np.unique(rows.group, return_counts=True)[1]
-        booster = library.train(own, library.Dataset(rows.X, rows.y, group=sizes), TREES)
+        booster = library.train(params, library.Dataset(rows.X, rows.y, group=sizes), TREES)
         return lambda X: booster.predict(X, raw_score=True)
 
     return fit
 
 
-def entrants(case: Case, threads: int) -> dict[str, Fit]:
+def competitors(case: Case, threads: int) -> dict[str, Fit]:
     found = {"slopewood": fit_ours(case, threads)}
     for name, settings, make in (
         ("xgboost", case.xgboost, fit_like_xgboost),
@@ -244,32 +244,32 @@ def entrants(case: Case, threads: int) -> dict[str, Fit]:
 
 
 def score(case: Case, rows: Rows, margin: np.ndarray) -> float:
-    """Any library's margins by our metric, or its deviance. Lower is better."""
+    """Score any library's raw scores with slopewood's metric or a deviance. Lower is better."""
     if power := {"poisson": 1, "tweedie": 1.5, "gamma": 2}.get(case.ours.get("loss")):
         return mean_tweedie_deviance(rows.y, np.exp(margin), power=power)
-    given = {"start_margin": margin, "group": rows.group}
-    blank = estimator(case, n_estimators=1).fit(rows.X, rows.y, **given).slice(0, 0)
+    fit_args = {"start_margin": margin, "group": rows.group}
+    no_trees = estimator(case, n_estimators=1).fit(rows.X, rows.y, **fit_args).slice(0, 0)
     metric = {"grades": "ndcg@10", "relevant": "map"}.get(case.target)
     metric = "error" if case.ours.get("loss") == "hinge" else metric
-    (found,) = blank.evaluate(rows.X, rows.y, metric=metric, **given).values()
+    (found,) = no_trees.evaluate(rows.X, rows.y, metric=metric, **fit_args).values()
     return found if rows.group is None else 1 / found
 
 
 def race(case: Case, train: Rows, test: Rows, threads: int, repeats: int) -> str:
-    fits, seconds, losses = entrants(case, threads), {}, {}
-    for turn in range(repeats + 1):
+    fits, seconds, losses = competitors(case, threads), {}, {}
+    for repeat in range(repeats + 1):
         for name, fit in fits.items():
-            time.sleep(0.02)  # the last library's threads stop spinning
+            time.sleep(0.02)  # let the previous library's threads stop spinning
             start = time.perf_counter()
             margins = fit(train)
             seconds[name] = min(time.perf_counter() - start, seconds.get(name, np.inf))
-            if turn == 0:
+            if repeat == 0:
                 losses[name] = score(case, test, margins(test.X))
-    ours, own_loss = seconds.pop("slopewood"), losses.pop("slopewood")
+    ours, our_loss = seconds.pop("slopewood"), losses.pop("slopewood")
     fastest = min(seconds, key=seconds.__getitem__)
     return (
         f"{ours:6.3f} s  {seconds[fastest] / ours:5.2f}x {fastest:9}  "
-        f"loss {own_loss / min(losses.values()):.3f}"
+        f"loss {our_loss / min(losses.values()):.3f}"
     )
 
 

@@ -36,10 +36,12 @@ def monotone():
                 "monotone_constraints": dict.fromkeys(range(n_rising), 1),
             }
             models = [
-                sw.BoostRegressor(n_estimators=100, linear_leaves=own, **settings)
-                for own in (True, False)
+                sw.BoostRegressor(n_estimators=100, linear_leaves=is_linear, **settings)
+                for is_linear in (True, False)
             ]
-            errors = [np.linalg.norm(own.fit(X, y).predict(new) - target(*new.T)) for own in models]
+            errors = [
+                np.linalg.norm(model.fit(X, y).predict(new) - target(*new.T)) for model in models
+            ]
             ratios.append(f"{errors[0] / errors[1]:.2f}")
         print(f"| {name} | {' | '.join(ratios)} |")
 
@@ -53,14 +55,14 @@ def forecast():
         sw.BoostRegressor(n_estimators=100),
     )
     errors = [
-        np.linalg.norm(own.fit(table[:1600], y[:1600]).predict(table[1600:]) - y[1600:])
-        for own in models
+        np.linalg.norm(model.fit(table[:1600], y[:1600]).predict(table[1600:]) - y[1600:])
+        for model in models
     ]
     print(f"forecast error over that of constant leaves: {errors[0] / errors[1]:.3f}")
 
 
-def reach(name, X, y, new, truth):
-    """The fewest trees that match hessboost's 500 constant ones, and both fits' times."""
+def time_to_match_peer(name, X, y, new, new_y):
+    """Find the fewest trees that match the loss of hessboost's 500, and time both fits."""
     import hessboost.sklearn
 
     has_classes = y.dtype == bool
@@ -70,13 +72,15 @@ def reach(name, X, y, new, truth):
         n_estimators=500, learning_rate=0.1, max_depth=6, tree_method="hist"
     )
     theirs = best_time(lambda: peer.fit(X, y), 1)
-    goal = loss(truth, getattr(peer, method)(new))
+    peer_loss = loss(new_y, getattr(peer, method)(new))
     model = getattr(sw, f"Boost{kind}")(n_estimators=100, **QUICK).fit(X, y)
-    losses = np.array([loss(truth, own) for own in getattr(model, f"staged_{method}")(new)])
-    if losses.min() > goal:
-        print(f"{name}: {goal:.4f} is not reached; the best is {losses.min():.4f}")
+    losses = np.array(
+        [loss(new_y, predicted) for predicted in getattr(model, f"staged_{method}")(new)]
+    )
+    if losses.min() > peer_loss:
+        print(f"{name}: {peer_loss:.4f} is not reached; the best is {losses.min():.4f}")
         return
-    model.set_params(n_estimators=int(np.argmax(losses <= goal)) + 1)
+    model.set_params(n_estimators=int(np.argmax(losses <= peer_loss)) + 1)
     ours = best_time(lambda: model.fit(X, y), 2)
     print(f"{name}: {model.n_estimators} trees, {ours:.2f} s; hessboost {theirs:.2f} s")
 
@@ -89,4 +93,6 @@ if __name__ == "__main__":
         X, y = case.make(case.n_rows + 100_000, case.n_columns, rng)
         y = y + 0.5 * rng.standard_normal(len(y))
         y = y > np.median(y) if case.n_classes else y
-        reach(name, X[: case.n_rows], y[: case.n_rows], X[case.n_rows :], y[case.n_rows :])
+        time_to_match_peer(
+            name, X[: case.n_rows], y[: case.n_rows], X[case.n_rows :], y[case.n_rows :]
+        )

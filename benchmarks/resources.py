@@ -70,7 +70,7 @@ def main(folder: Path) -> None:
     print(f"first fit ever, to its prediction: {run(folder, 'ours', FIRST_PREDICTION)[0]:.1f} s")
     (folder / "auto").mkdir()
     default = run(folder / "auto", "ours", FIRST_PREDICTION.replace("n_estimators=20", ""))[0]
-    print(f"the same with the default recipe: {default:.1f} s")
+    print(f"the same with the default ensemble: {default:.1f} s")
     ours = min(run(folder, "ours", FIRST_PREDICTION)[0] for _ in range(5))
     bare = min(run(folder, "bare", BARE)[0] for _ in range(5))
     print(f"later processes: {ours:.2f} s; scikit-learn and one cached function: {bare:.2f} s")

@@ -23,15 +23,14 @@ import polars as pl
 from scipy import sparse
 from sklearn.metrics import log_loss, root_mean_squared_error
 
-MOST_TEST_ROWS = 100_000
+MAX_TEST_ROWS = 100_000
 
 
 def dense(n_rows, n_columns, rng):
     X = rng.standard_normal((n_rows, n_columns), np.float32)
     c = [X[:, j % n_columns] for j in range(8)]
-    return X, np.sin(2 * c[0]) + 0.5 * (c[1] + 1) * (c[2] + 1) + np.abs(c[3]) + 0.5 * (
-        c[4] + c[5] - c[6] + c[7]
-    )
+    nonlinear = np.sin(2 * c[0]) + 0.5 * (c[1] + 1) * (c[2] + 1) + np.abs(c[3])
+    return X, nonlinear + 0.5 * (c[4] + c[5] - c[6] + c[7])
 
 
 def messy(n_rows, n_columns, rng):
@@ -43,7 +42,7 @@ def messy(n_rows, n_columns, rng):
 
 def sorted_rows(n_rows, n_columns, rng):
     X, signal = dense(n_rows, n_columns, rng)
-    order = np.argsort(signal[:-MOST_TEST_ROWS])
+    order = np.argsort(signal[:-MAX_TEST_ROWS])
     X[: len(order)], signal[: len(order)] = X[order], signal[order]
     return X, signal
 
@@ -118,22 +117,22 @@ CASES = {
 }
 
 
-def entrants(case, threads):
-    """Each library that can do a case's work, by the name of its module."""
+def competitors(case, threads):
+    """The module, class name and parameters of each library that supports a case."""
     kind = "Classifier" if case.n_classes else "Regressor"
     is_linear, is_leafwise, is_symmetric = (
-        case.trees == own for own in ("linear", "leafwise", "symmetric")
+        case.trees == name for name in ("linear", "leafwise", "symmetric")
     )
     depth, leaves = (40, 127) if is_leafwise else (case.depth, 2**case.depth)
-    usual = {"n_estimators": case.n_trees, "max_depth": depth, "learning_rate": 0.1}
-    usual |= {"reg_lambda": 1.0, "min_child_weight": 1.0, "n_jobs": threads}
+    common = {"n_estimators": case.n_trees, "max_depth": depth, "learning_rate": 0.1}
+    common |= {"reg_lambda": 1.0, "min_child_weight": 1.0, "n_jobs": threads}
     growth = "depthwise" if is_linear else case.trees
     yield (
         "slopewood",
         f"Boost{kind}",
-        usual | {"growth": growth, "max_leaves": leaves, "linear_leaves": is_linear},
+        common | {"growth": growth, "max_leaves": leaves, "linear_leaves": is_linear},
     )
-    like_xgboost = usual | {
+    like_xgboost = common | {
         "grow_policy": growth.replace("leafwise", "lossguide"),
         "tree_method": "hist",
     }
@@ -144,28 +143,38 @@ def entrants(case, threads):
         like_xgboost | {"params": {"linear_tree": is_linear}},
     )
     if is_symmetric:
-        own = {"iterations": case.n_trees, "learning_rate": 0.1, "l2_leaf_reg": 1, "depth": depth}
-        own |= {"bootstrap_type": "No", "thread_count": threads, "allow_writing_files": False}
-        yield "catboost", f"CatBoost{kind}", own | {"verbose": 0}
+        params = {
+            "iterations": case.n_trees,
+            "learning_rate": 0.1,
+            "l2_leaf_reg": 1,
+            "depth": depth,
+        }
+        params |= {"bootstrap_type": "No", "thread_count": threads, "allow_writing_files": False}
+        yield "catboost", f"CatBoost{kind}", params | {"verbose": 0}
     else:
-        own = {"num_leaves": leaves, "min_child_samples": 1, "linear_tree": is_linear}
-        yield "lightgbm", f"LGBM{kind}", usual | own | {"verbose": -1}
+        params = {"num_leaves": leaves, "min_child_samples": 1, "linear_tree": is_linear}
+        yield "lightgbm", f"LGBM{kind}", common | params | {"verbose": -1}
     if not (is_symmetric or is_linear):
         yield "xgboost", f"XGB{kind}", like_xgboost | {"max_bin": 255, "enable_categorical": True}
     if not is_linear and case.make in (dense, messy, sorted_rows, one_hot):
-        own = {"n_iters": case.n_trees, "learning_rate": 0.1, "n_threads": threads, "max_bin": 255}
-        own |= {"grower": growth.replace("symmetric", "levelwise"), "max_depth": min(depth, 30)}
+        params = {
+            "n_iters": case.n_trees,
+            "learning_rate": 0.1,
+            "n_threads": threads,
+            "max_bin": 255,
+        }
+        params |= {"grower": growth.replace("symmetric", "levelwise"), "max_depth": min(depth, 30)}
         yield (
             "bonsai",
             f"Bonsai{kind}",
-            own | {"max_leaves": leaves, "params": {"tree.min_data_in_leaf": 1}},
+            params | {"max_leaves": leaves, "params": {"tree.min_data_in_leaf": 1}},
         )
 
 
-def best_time(work, least_runs):
-    """A slow run is not repeated, beyond the least that are asked for, of which one may compile."""
+def best_time(work, min_runs):
+    """The best of up to five runs. Slow work gets only `min_runs`, of which one may compile."""
     times = []
-    while len(times) < least_runs or (len(times) < 5 and sum(times[least_runs - 1 :]) < 0.7):
+    while len(times) < min_runs or (len(times) < 5 and sum(times[min_runs - 1 :]) < 0.7):
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
@@ -189,9 +198,9 @@ def measure(model, is_ours, X, y, new):
 
 
 def race(case, threads):
-    """Our times and loss; and for each time the fastest peer, with its ratio."""
+    """slopewood's results, each time's ratio to the fastest peer, and the ratio of the losses."""
     rng, n_rows = np.random.default_rng(0), case.n_rows
-    X, signal = case.make(n_rows + min(5 * n_rows, MOST_TEST_ROWS), case.n_columns, rng)
+    X, signal = case.make(n_rows + min(5 * n_rows, MAX_TEST_ROWS), case.n_columns, rng)
     y, loss = signal + 0.5 * rng.standard_normal(len(signal)), root_mean_squared_error
     if case.n_classes:
         y, loss = (
@@ -199,18 +208,18 @@ def race(case, threads):
             log_loss,
         )
     results = {}
-    for module, name, settings in entrants(case, threads):
+    for module, name, settings in competitors(case, threads):
         if importlib.util.find_spec(library := module.partition(".")[0]):
             model = getattr(importlib.import_module(module), name)(**settings)
             *times, predicted = measure(
                 model, library == "slopewood", X[:n_rows], y[:n_rows], X[n_rows:]
             )
             results[library] = *times, loss(y[n_rows:], predicted)
-            time.sleep(0.05)  # its threads stop spinning
+            time.sleep(0.05)  # let the library's threads stop spinning
     ours = results.pop("slopewood")
     fastest = [min(results, key=lambda name, i=i: results[name][i]) for i in range(3)]
     ratios = [(results[name][i] / ours[i], name) for i, name in enumerate(fastest)]
-    return ours, ratios, ours[3] / np.median([own[3] for own in results.values()])
+    return ours, ratios, ours[3] / np.median([result[3] for result in results.values()])
 
 
 def draw(ratios, path):
@@ -219,11 +228,11 @@ def draw(ratios, path):
     figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
     places = np.arange(len(ratios))
     for shift, (label, colour) in enumerate({"fit": "#2b6a99", "predict": "#e39b3d"}.items()):
-        heights = np.array([own[shift][0] for own in ratios.values()])
+        heights = np.array([case[shift][0] for case in ratios.values()])
         bars = axes.bar(
             places + 0.4 * shift - 0.2, heights.clip(max=5), 0.38, label=label, color=colour
         )
-        axes.bar_label(bars, [f"{own:.1f}" for own in heights], fontsize=8)
+        axes.bar_label(bars, [f"{height:.1f}" for height in heights], fontsize=8)
     axes.axhline(1, color="#333333", linewidth=1, linestyle="--", label="the fastest peer")
     axes.set_xticks(places, [name.replace("_", " ") for name in ratios], fontsize=9)
     axes.set(ylabel="times as fast", ylim=(0, 5.5), yticks=range(5))

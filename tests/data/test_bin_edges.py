@@ -8,7 +8,7 @@ from slopewood.data.binning import find_features
 from slopewood.data.table import Table, open_source
 
 
-def masses(values, edges, weight=None):
+def bin_weights(values, edges, weight=None):
     return np.bincount(np.searchsorted(edges, values, "right") - 1, weight)
 
 
@@ -16,13 +16,13 @@ def test_bins_hold_equal_weight():
     rng = np.random.default_rng(0)
     values = rng.lognormal(size=20_000)
     weight = np.where(values > 2, 5.0, 1.0)
-    found = masses(values, bin_edges.quantile_edges(values, weight, 50), weight)
+    found = bin_weights(values, bin_edges.quantile_edges(values, weight, 50), weight)
     np.testing.assert_allclose(found, weight.sum() / 50, rtol=0.02)
 
 
 def test_a_common_value_gets_one_bin_and_leaves_the_rest_to_others():
     values = np.concatenate([np.zeros(9000), np.linspace(-1, 1, 1000)])
-    found = np.sort(masses(values, bin_edges.quantile_edges(values, None, 21)))
+    found = np.sort(bin_weights(values, bin_edges.quantile_edges(values, None, 21)))
     assert found[-1] == 9000
     np.testing.assert_allclose(found[:-1], 50, atol=5)
 
@@ -33,7 +33,7 @@ def test_with_room_each_value_gets_a_bin(seed):
     values = np.minimum(rng.zipf(1.5, 3000), rng.integers(2, 40)).astype(float)
     counts = np.unique(values, return_counts=True)[1]
     np.testing.assert_array_equal(
-        masses(values, bin_edges.quantile_edges(values, None, len(counts))), counts
+        bin_weights(values, bin_edges.quantile_edges(values, None, len(counts))), counts
     )
 
 

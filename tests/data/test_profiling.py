@@ -20,10 +20,10 @@ def profile_of(table, weight=None):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("share", [1, 0.4])
 def test_ranges_are_exact_over_the_rows_of_positive_weight(layout, share):
-    counted = np.random.default_rng(1).random(len(X)) < share
-    profile = profile_of(layout(X), counted.astype(float))
-    np.testing.assert_array_equal(profile.spans["low"], np.nanmin(X[counted], axis=0))
-    np.testing.assert_array_equal(profile.spans["high"], np.nanmax(X[counted], axis=0))
+    is_active = np.random.default_rng(1).random(len(X)) < share
+    profile = profile_of(layout(X), is_active.astype(float))
+    np.testing.assert_array_equal(profile.spans["low"], np.nanmin(X[is_active], axis=0))
+    np.testing.assert_array_equal(profile.spans["high"], np.nanmax(X[is_active], axis=0))
     np.testing.assert_allclose(profile.spans["missing"], [0, 0.15, 0.15, 0], rtol=0.45)
     expected = np.nanquantile(X, np.arange(1, 10) / 10, axis=0).T
     np.testing.assert_allclose(profile.deciles, expected[: len(profile.deciles)], atol=0.25)

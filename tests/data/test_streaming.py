@@ -20,7 +20,7 @@ X = FRAME.drop("y")
 
 @pytest.fixture
 def folder(tmp_path):
-    """Twelve files, so that their names' order is not the alphabet's, and some that are no data."""
+    """Twelve files, which sort differently by number and as text, and some that hold no data."""
     (path := tmp_path / "rows").mkdir()
     for index, part in enumerate(FRAME.iter_slices(100)):
         part = part.select(reversed(part.columns)) if index == 3 else part
@@ -31,20 +31,20 @@ def folder(tmp_path):
     return path
 
 
-@pytest.mark.parametrize("most_cells", [10**9, 0], ids=["held", "spilled"])
+@pytest.mark.parametrize("max_cells", [10**9, 0], ids=["held", "spilled"])
 @pytest.mark.parametrize(
     "settings",
     [{}, {"linear_leaves": True, "target_statistics": True, "colsample": 0.7, "booster": "dart"}],
     ids=["plain", "linear"],
 )
-def test_a_folder_gives_the_model_of_its_rows(folder, monkeypatch, most_cells, settings):
-    monkeypatch.setattr(streaming, "MAX_HELD_CELLS", most_cells)
+def test_a_folder_gives_the_model_of_its_rows(folder, monkeypatch, max_cells, settings):
+    monkeypatch.setattr(streaming, "MAX_HELD_CELLS", max_cells)
     model, valid = sw.BoostRegressor(n_estimators=6, **settings), (X[:99], FRAME["y"][:99])
     expected = saved_bytes(model.fit(X, FRAME["y"], eval_set=valid), folder.parent)
     assert saved_bytes(model.fit(folder, "y", eval_set=valid), folder.parent) == expected
 
 
-def test_the_recipe_needs_no_raw_cells_of_a_spilled_table(folder, monkeypatch):
+def test_the_default_ensemble_needs_no_raw_cells_of_a_spilled_table(folder, monkeypatch):
     monkeypatch.setattr(streaming, "MAX_HELD_CELLS", 0)
     model = sw.BoostRegressor(effort="fast").fit(str(folder), "y")
     assert not len(model.model_.ensemble.terms)
@@ -54,7 +54,7 @@ def test_the_recipe_needs_no_raw_cells_of_a_spilled_table(folder, monkeypatch):
 def test_a_lazy_query_runs_once_so_its_rows_stay_aligned():
     seeds = itertools.count()  # so that a second run would give another order
     shuffled = FRAME.lazy().map_batches(
-        lambda own: own.sample(fraction=1, shuffle=True, seed=next(seeds)),
+        lambda frame: frame.sample(fraction=1, shuffle=True, seed=next(seeds)),
         projection_pushdown=False,
     )
     model = sw.BoostRegressor(n_estimators=40)
@@ -83,7 +83,7 @@ def test_subfolders_named_for_a_value_are_a_column(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("spoilt", "message"),
+    ("broken", "message"),
     [
         (FRAME.drop("size"), r"part.0.parquet has the column 'size', but .*part.5.parquet lacks"),
         (FRAME.cast({"size": pl.String}), r"'size' is Float64 in .*, but String in .*part.5"),
@@ -91,9 +91,9 @@ def test_subfolders_named_for_a_value_are_a_column(tmp_path):
     ],
     ids=["lacking", "retyped", "damaged"],
 )
-def test_a_bad_file_is_named(folder, spoilt, message):
+def test_a_bad_file_is_named(folder, broken, message):
     path = folder / "part.5.parquet"
-    path.write_text("a,b") if spoilt is None else spoilt.write_parquet(path)
+    path.write_text("a,b") if broken is None else broken.write_parquet(path)
     with pytest.raises(ValueError, match=message):
         sw.BoostRegressor().fit(folder, "y")
 

@@ -1,4 +1,4 @@
-"""Ordered target statistics."""
+"""Target encoding by ordered target statistics."""
 
 import numpy as np
 import pandas as pd
@@ -20,20 +20,17 @@ def test_a_row_gets_the_mean_of_earlier_rows_of_its_category():
     frame, codes = shops(60, 5)
     y = np.random.default_rng(1).normal(size=60)
     table = Table.learn(open_source(frame), None, keeps_rare=True)
-    derived, found = TargetEncoder(table, y[None], np.ones(60), None, 0, np.arange(60)).mean(
-        (0,), 0
-    )
-    expected, keys = (
-        np.zeros(60),
-        [draw_key(0, RandomStream.STATISTICS, i) for i in range(N_ORDERS)],
-    )
+    encoder = TargetEncoder(table, y[None], np.ones(60), None, 0, np.arange(60))
+    derived, found = encoder.mean((0,), 0)
+    expected = np.zeros(60)
+    keys = [draw_key(0, RandomStream.STATISTICS, i) for i in range(N_ORDERS)]
     for order in [np.argsort(uniform(key, np.arange(60))) for key in keys]:
-        for place, row in enumerate(order):
-            earlier = [y[other] for other in order[:place] if codes[other] == codes[row]]
+        for position, row in enumerate(order):
+            earlier = [y[other] for other in order[:position] if codes[other] == codes[row]]
             expected[row] += np.mean([*earlier, y.mean()]) / N_ORDERS
     np.testing.assert_allclose(found, expected)
-    whole = [np.mean([*y[codes == code], y.mean()]) for code in range(5)]
-    np.testing.assert_allclose(sorted(derived.values), sorted(whole))
+    category_means = [np.mean([*y[codes == code], y.mean()]) for code in range(5)]
+    np.testing.assert_allclose(sorted(derived.values), sorted(category_means))
 
 
 def test_noise_does_not_leak_through_many_categories():

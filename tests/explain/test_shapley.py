@@ -33,9 +33,9 @@ def expected_output(node, cells, is_known):
     if not node.slopes:
         return node.value
     terms = []
-    for own in node.slopes:
-        value = np.where(is_known[own.column], cells[own.column], own.centre)
-        terms.append(own.slope * (np.clip(value, own.low, own.high) - own.centre))
+    for term in node.slopes:
+        value = np.where(is_known[term.column], cells[term.column], term.centre)
+        terms.append(term.slope * (np.clip(value, term.low, term.high) - term.centre))
     line = node.intercept + np.sum(np.nan_to_num(terms) if node.fills_missing else terms, axis=0)
     return np.where(np.isfinite(line), line, node.value)
 
@@ -45,13 +45,13 @@ def coalitions(n_columns):
 
 
 def path_game(model, row):
-    """The worth (coalitions, outputs) of every coalition."""
+    """The payoff of every coalition, shaped (coalitions, outputs)."""
     is_known = dict(zip(row.index, coalitions(len(row)).T, strict=True))
     baseline = model.model_.ensemble.baseline
-    worth = np.tile(baseline, (2 ** len(row), 1))
+    payoffs = np.tile(baseline, (2 ** len(row), 1))
     for index, root in enumerate(trees_of(model)):
-        worth[:, index % len(baseline)] += expected_output(root, row.to_dict(), is_known)
-    return worth
+        payoffs[:, index % len(baseline)] += expected_output(root, row.to_dict(), is_known)
+    return payoffs
 
 
 def background_game(model, row, background):
@@ -62,20 +62,22 @@ def background_game(model, row, background):
     return model.predict_margin(mixed).reshape(len(is_known), len(background), -1).mean(axis=1)
 
 
-def shapley(worth):
+def shapley(payoffs):
     """Values (columns, outputs) and interactions (columns, columns, outputs), by definition."""
-    n = int(math.log2(len(worth)))
-    sets, sizes = np.arange(len(worth)), coalitions(n).sum(axis=1)
-    values, pairs = np.zeros((n, worth.shape[1])), np.zeros((n, n, worth.shape[1]))
+    n = int(math.log2(len(payoffs)))
+    sets, sizes = np.arange(len(payoffs)), coalitions(n).sum(axis=1)
+    values, pairs = np.zeros((n, payoffs.shape[1])), np.zeros((n, n, payoffs.shape[1]))
     for i in range(n):
         rest = sets[sets >> i & 1 == 0]
         weights = [1 / (n * math.comb(n - 1, size)) for size in sizes[rest]]
-        values[i] = weights @ (worth[rest | 1 << i] - worth[rest])
+        values[i] = weights @ (payoffs[rest | 1 << i] - payoffs[rest])
     for i, j in combinations(range(n), 2):
         rest = sets[sets & (1 << i | 1 << j) == 0]
         weights = [1 / (2 * (n - 1) * math.comb(n - 2, size)) for size in sizes[rest]]
-        both = worth[rest | 1 << i | 1 << j] + worth[rest]
-        pairs[i, j] = pairs[j, i] = weights @ (both - worth[rest | 1 << i] - worth[rest | 1 << j])
+        both = payoffs[rest | 1 << i | 1 << j] + payoffs[rest]
+        pairs[i, j] = pairs[j, i] = weights @ (
+            both - payoffs[rest | 1 << i] - payoffs[rest | 1 << j]
+        )
     pairs[range(n), range(n)] = values - pairs.sum(axis=1)
     return values, pairs
 
@@ -89,24 +91,26 @@ def messy(n_columns=10, n_rows=1500):
     return frame.assign(kind=pd.Series(kind.astype(str)).mask(rng.random(n_rows) < 0.1)), y
 
 
-def assert_plays(game, model, rows, background=None):
+def assert_matches_brute_force(game, model, rows, background=None):
     """Both in a block of rows and alone, which the kernel treats differently."""
     together = model.explain(rows, background, interactions=True)
     for i in range(len(rows)):
-        worth = game(model, rows.iloc[i])
-        values, pairs = shapley(worth)
+        payoffs = game(model, rows.iloc[i])
+        values, pairs = shapley(payoffs)
         for found, at in (
             (together, i),
             (model.explain(rows[i:][:1], background, interactions=True), 0),
         ):
             np.testing.assert_allclose(found.values[at].ravel(), values.ravel(), atol=1e-10)
             np.testing.assert_allclose(found.interactions[at].ravel(), pairs.ravel(), atol=1e-10)
-            np.testing.assert_allclose(found.base[at], worth[0], atol=1e-10)
+            np.testing.assert_allclose(found.base[at], payoffs[0], atol=1e-10)
     np.testing.assert_array_equal(model.explain(rows, background).values, together.values)
 
 
-def assert_plays_against(model, rows, background):
-    assert_plays(lambda *args: background_game(*args, background), model, rows, background)
+def assert_matches_brute_force_against(model, rows, background):
+    assert_matches_brute_force(
+        lambda *args: background_game(*args, background), model, rows, background
+    )
 
 
 def assert_adds_up(model, X, **options):
@@ -141,21 +145,21 @@ def test_values_and_interactions_equal_brute_force(settings):
     rows = X[:6].copy()
     rows.loc[0, "c0"] = 9.0
     rows.loc[1, "c1"] = np.inf
-    assert_plays(path_game, model, rows)
+    assert_matches_brute_force(path_game, model, rows)
 
 
 @pytest.mark.parametrize("settings", MODELS.values(), ids=MODELS)
 def test_values_against_a_background_equal_brute_force(settings):
     X, y = messy(6)
     model, background = sw.BoostRegressor(n_estimators=3, **settings).fit(X, y), X[20:31]
-    assert_plays_against(model, X[:9], background)
+    assert_matches_brute_force_against(model, X[:9], background)
 
 
 def test_each_class_has_its_own_values():
     X, y = messy(5)
     model = sw.BoostClassifier(n_estimators=2, linear_leaves=True, max_depth=3)
     model.fit(X, np.array(["low", "mid", "top"])[np.digitize(y, [0, 2])])
-    assert_plays(path_game, model, X[:4])
+    assert_matches_brute_force(path_game, model, X[:4])
     found = assert_adds_up(model, X)
     assert (found.values.shape, found.output_names) == ((1500, 5, 3), ["low", "mid", "top"])
 
@@ -185,7 +189,7 @@ def test_the_offset_and_exposure_are_credited_to_their_own_columns(background):
         model.explain(X)
 
 
-def test_a_line_gives_each_column_its_own_term():
+def test_the_linear_booster_gives_each_column_its_term():
     X, y = smooth(300)
     model = sw.BoostRegressor(n_estimators=20, booster="linear").fit(X, y)
     found = assert_adds_up(model, X)
@@ -254,7 +258,7 @@ def test_derived_features_are_not_players(derived, name):
     far = 9.0 if name == "trend" else np.inf  # a trend would drown the other columns in rounding
     rows.loc[0, "k2"], rows.loc[1, "c0"], rows.loc[2, "when"] = "new", far, pd.NaT
     rows.loc[3, "c0"], background.loc[20, "c0"], background.loc[21, "when"] = 0.0, -0.0, pd.NaT
-    assert_plays_against(model, rows, background)
+    assert_matches_brute_force_against(model, rows, background)
     assert_adds_up(model, X[:70], interactions=True)
     assert model.explain(X[:0]).values.shape[:2] == (0, 7)
 
@@ -263,7 +267,7 @@ def test_each_class_has_its_own_values_with_derived_features():
     X, y = every_kind(COMBINED)
     model = sw.BoostClassifier(n_estimators=4, linear_leaves=True, max_depth=4)
     model = with_derived(model, X, pd.qcut(y, 3, labels=False), COMBINED)
-    assert_plays_against(model, X[:4], X[20:26])
+    assert_matches_brute_force_against(model, X[:4], X[20:26])
     assert_adds_up(model, X[:50], interactions=True)
 
 
@@ -278,8 +282,8 @@ def test_a_derived_feature_of_one_column_is_known_when_that_column_is():
     for i, encoded in enumerate(model.model_.read(rows).cells(np.array(inputs))):
         cells = dict(zip(is_known, encoded, strict=True)) | rows.iloc[i, 2:5].to_dict()
         cells["when"] += schema.column(5).origin
-        worth = sum(expected_output(root, cells, is_known) for root in trees_of(model))
-        values, pairs = shapley(worth[:, None])
+        payoffs = sum(expected_output(root, cells, is_known) for root in trees_of(model))
+        values, pairs = shapley(payoffs[:, None])
         np.testing.assert_allclose(found.values[i], values[:, 0], atol=1e-10)
         np.testing.assert_allclose(found.interactions[i], pairs[..., 0], atol=1e-10)
 
@@ -348,7 +352,7 @@ def test_an_average_of_unlike_models_adds_up():
     X, y = messy(5)
     X["when"] = pd.to_datetime(y * 1e8, unit="s")
     kinds = {"target_statistics": ["kind"]}, {"linear_leaves": True}, {"extrapolate": "when"}
-    model = sw.average([sw.BoostRegressor(n_estimators=4, **own).fit(X, y) for own in kinds])
+    model = sw.average([sw.BoostRegressor(n_estimators=4, **kind).fit(X, y) for kind in kinds])
     assert_adds_up(model, X, interactions=True)
     assert_adds_up(model, X[:50], background=X[50:60])
 
@@ -416,7 +420,9 @@ def test_a_loaded_xgboost_model_gets_xgboosts_own_values(tmp_path):
     np.testing.assert_allclose(found.interactions, pairs[:, :-1, :-1], atol=1e-5)
     np.testing.assert_allclose(found.base, pairs[:, -1, -1], atol=1e-5)
     for kind, theirs in ("gain", "total_gain"), ("cover", "total_cover"), ("count", "weight"):
-        expected = {f"x{n[1:]}": own for n, own in peer.get_score(importance_type=theirs).items()}
+        expected = {
+            f"x{n[1:]}": score for n, score in peer.get_score(importance_type=theirs).items()
+        }
         assert model.importance(kind) == pytest.approx(expected, rel=1e-5)
 
 
@@ -426,9 +432,9 @@ def test_a_distributions_outputs_are_its_parameters():
     assert assert_adds_up(model, X).output_names == ["mean", "scale"]
 
 
-def test_the_default_recipes_model_adds_up():
+def test_the_default_ensemble_adds_up():
     X, y = messy(4, 1200)
     model = sw.BoostRegressor(effort="fast").fit(X, y)
     assert assert_adds_up(model, X[:40], interactions=True).feature_names == list(X)
-    assert_plays_against(model, X[:3], X[9:14])
+    assert_matches_brute_force_against(model, X[:3], X[9:14])
     assert model.check(X).ok

@@ -16,11 +16,11 @@ MARGINS = [(1.3, -0.4, 1.0), (-0.7, 0.6, -0.5), (3.0, 0.9, 3.0)]
 
 def draws(family, margin, n_rows):
     margin = np.tile(np.c_[list(margin[: family.n_outputs])], n_rows)
-    return family.law(margin).rvs(random_state=0).astype(float), margin
+    return family.scipy_distribution(margin).rvs(random_state=0).astype(float), margin
 
 
 def derivatives(family, y, margin):
-    """Those of the likelihood itself: a centre's are scaled by a typical variance."""
+    """The likelihood's derivatives, after undoing the scaling of the location's."""
     pairs = np.empty((family.n_outputs, 2 * len(y)))
     family.gradient_function(SERIAL_QUEUE, Labels(y[None]))(0, margin, pairs)
     if family.name in ("normal", "lognormal"):
@@ -42,7 +42,7 @@ def test_density_and_mean_are_scipys(family, margin):
     y, margin = draws(family, margin, 50)
     found = sw.Distribution(family, margin)
     np.testing.assert_allclose(family.log_density(y, margin), found.log_density(y), atol=1e-10)
-    np.testing.assert_allclose(found.mean(), family.law(margin).mean())
+    np.testing.assert_allclose(found.mean(), family.scipy_distribution(margin).mean())
 
 
 @every_family
@@ -57,7 +57,7 @@ def test_gradients_are_finite_differences(family, margin):
 
 @every_family
 @pytest.mark.parametrize("margin", MARGINS)
-def test_the_least_curvature_is_the_gradients_variance(family, margin):
+def test_the_smallest_hessian_is_the_variance_of_the_gradient(family, margin):
     grad, hess = derivatives(family, *draws(family, margin, 100_000))
     tolerance = 0.3 if family.name == "negative_binomial" else 0.12
     np.testing.assert_allclose(hess.min(axis=1), grad.var(axis=1), rtol=tolerance)
@@ -69,14 +69,14 @@ def test_the_least_curvature_is_the_gradients_variance(family, margin):
 @pytest.mark.parametrize("y", [-1.0, 0.0, 2.5, 40.0])
 def test_crps_is_the_integral_of_the_squared_cdf_error(family, margin, y):
     margin = np.c_[list(margin[: family.n_outputs])]
-    law = family.law(margin[:, 0])
+    frozen = family.scipy_distribution(margin[:, 0])
     if family.is_discrete:
         grid = np.arange(-2, 5000, 0.5)
-        expected = 0.5 * ((law.cdf(grid) - (grid >= y)) ** 2).sum()
+        expected = 0.5 * ((frozen.cdf(grid) - (grid >= y)) ** 2).sum()
     else:
-        ends = np.sort([-np.inf, 0.0, law.median(), y + 1e-12, np.inf])
+        ends = np.sort([-np.inf, 0.0, frozen.median(), y + 1e-12, np.inf])
         expected = integrate.tanhsinh(
-            lambda x: (law.cdf(x) - (x >= y)) ** 2, ends[:-1], ends[1:], rtol=1e-8
+            lambda x: (frozen.cdf(x) - (x >= y)) ** 2, ends[:-1], ends[1:], rtol=1e-8
         ).integral.sum()
     assert sw.Distribution(family, margin).crps(y)[0] == pytest.approx(expected, rel=1e-5)
 
@@ -84,7 +84,7 @@ def test_crps_is_the_integral_of_the_squared_cdf_error(family, margin, y):
 @every_family
 def test_the_baseline_is_the_weighted_maximum_likelihood(family):
     y, _ = draws(family, MARGINS[0], 500)
-    truth = Labels(y[None], np.random.default_rng(1).uniform(0.5, 1.5, len(y)))
-    found = family.baseline(truth, None)
-    best = optimize.minimize(lambda m: -truth.mean(family.log_density(y, m[:, None])), found + 0.2)
+    labels = Labels(y[None], np.random.default_rng(1).uniform(0.5, 1.5, len(y)))
+    found = family.baseline(labels, None)
+    best = optimize.minimize(lambda m: -labels.mean(family.log_density(y, m[:, None])), found + 0.2)
     np.testing.assert_allclose(found, best.x, atol=5e-3)

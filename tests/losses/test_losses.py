@@ -32,19 +32,19 @@ def rng():
     return np.random.default_rng(1)
 
 
-def derivatives(loss, truth, margin):
+def derivatives(loss, labels, margin):
     """Weighted gradients and Hessians, as the trees receive them."""
-    pairs, peaks = np.zeros((len(margin), 2 * len(truth))), np.zeros((len(margin), 1, 2))
-    weight = np.empty(0) if truth.weight is None else truth.weight.copy()
+    pairs, max_abs = np.zeros((len(margin), 2 * len(labels))), np.zeros((len(margin), 1, 2))
+    weight = np.empty(0) if labels.weight is None else labels.weight.copy()
     weight.setflags(write=False)
-    gradients = Gradients(pairs, peaks, weight, np.array([0, len(truth)]))
-    gradient_pass(SERIAL_QUEUE, loss, truth, margin, gradients, 0)(0)
+    gradients = Gradients(pairs, max_abs, weight, np.array([0, len(labels)]))
+    gradient_pass(SERIAL_QUEUE, loss, labels, margin, gradients, 0)(0)
     return pairs[:, 0::2], pairs[:, 1::2]
 
 
 def differences(total, margin, size=1e-4):
     steps = size * np.eye(margin.size).reshape(-1, *margin.shape)
-    above, below = (np.array([total(margin + s * own) for own in steps]) for s in (1, -1))
+    above, below = (np.array([total(margin + s * step) for step in steps]) for s in (1, -1))
     grad, hess = (above - below) / (2 * size), (above + below - 2 * total(margin)) / size**2
     return grad.reshape(margin.shape), hess.reshape(margin.shape)
 
@@ -98,8 +98,8 @@ def test_cox_matches_the_partial_likelihood_with_ties(rng):
         at_risk = (time >= time[:, None]) @ np.exp(f[0])
         return (is_event * (np.log(at_risk) - f[0])).sum()
 
-    truth = Labels(np.stack([time, np.where(is_event, time, np.inf)]))
-    found, (grad, hess) = derivatives(survival.Cox(), truth, margin), differences(partial, margin)
+    labels = Labels(np.stack([time, np.where(is_event, time, np.inf)]))
+    found, (grad, hess) = derivatives(survival.Cox(), labels, margin), differences(partial, margin)
     np.testing.assert_allclose(found, [grad, np.maximum(hess, abs(grad) / 10)], atol=1e-4)
 
 
@@ -131,8 +131,8 @@ def test_aft_matches_the_likelihood_under_every_censoring(name, noise, rng):
 def test_an_aft_step_goes_towards_the_time_and_at_most_two_scales_past_it(name):
     margin = np.linspace(-100, 100, 2000)[None]
     for ends, is_pulled in ([1, 1], margin != 0), ([1, np.inf], margin < 0), ([0, 1], margin > 0):
-        truth = Labels(np.array(ends, float)[:, None].repeat(margin.size, axis=1))
-        grad, hess = derivatives(survival.FailureTime(name, 0.1), truth, margin)
+        labels = Labels(np.array(ends, float)[:, None].repeat(margin.size, axis=1))
+        grad, hess = derivatives(survival.FailureTime(name, 0.1), labels, margin)
         step = (grad / hess * np.sign(margin))[is_pulled]
         assert (step > 0.1 * abs(margin[is_pulled])).all()
         assert (step < abs(margin[is_pulled]) + 0.2 + 1e-9).all()
@@ -207,11 +207,13 @@ def test_a_column_named_time_may_come_second():
 
 
 def ranking_metric(kind, ordered):
-    places = np.arange(len(ordered)) + 1
+    positions = np.arange(len(ordered)) + 1
     if kind == "map":
-        return (ordered * ordered.cumsum() / places).sum() / ordered.sum()
+        return (ordered * ordered.cumsum() / positions).sum() / ordered.sum()
     gains = 2**ordered - 1
-    return (gains / np.log2(places + 1)).sum() / (np.sort(gains)[::-1] / np.log2(places + 1)).sum()
+    return (gains / np.log2(positions + 1)).sum() / (
+        np.sort(gains)[::-1] / np.log2(positions + 1)
+    ).sum()
 
 
 @pytest.mark.parametrize("kind", ["pairwise", "ndcg", "map"])
@@ -219,7 +221,7 @@ def test_lambdas_follow_from_swapping_each_pair(kind, rng):
     y = np.resize([0.0, 1, 0, 1, 1] if kind == "map" else [0.0, 3, 1, 0, 2], N)
     score = np.sort(rng.normal(size=N))[::-1].copy()
     grad, hess = np.zeros((2, N))
-    pulls = 0
+    lambda_sum = 0
     for i, j in itertools.permutations(range(N), 2):
         if y[i] > y[j]:
             swapped = y.copy()
@@ -230,13 +232,13 @@ def test_lambdas_follow_from_swapping_each_pair(kind, rng):
                 else abs(ranking_metric(kind, swapped) - ranking_metric(kind, y))
             )
             change /= abs(score[i] - score[j]) + 0.01
-            upset = special.expit(score[j] - score[i])
-            grad[[i, j]] += np.array([-1, 1]) * upset * change
-            hess[[i, j]] += 2 * change * upset * (1 - upset)
-            pulls += 2 * upset * change
+            p_swap = special.expit(score[j] - score[i])
+            grad[[i, j]] += np.array([-1, 1]) * p_swap * change
+            hess[[i, j]] += 2 * change * p_swap * (1 - p_swap)
+            lambda_sum += 2 * p_swap * change
     found = derivatives(ranking.Ranking(kind), Labels(y[None], None, np.zeros(N, int)), score[None])
     np.testing.assert_allclose(
-        np.vstack(found), np.log2(1 + pulls) / pulls * np.stack([grad, hess])
+        np.vstack(found), np.log2(1 + lambda_sum) / lambda_sum * np.stack([grad, hess])
     )
 
 
@@ -268,8 +270,8 @@ def test_each_side_of_a_split_reaches_the_losses_minimum(settings, formula):
     y, weight = rng.gamma(2, 1 + 9 * side), rng.uniform(0.5, 2, 2000)
     model = sw.BoostRegressor(n_estimators=100, learning_rate=0.3, **settings)
     for k, found in enumerate(model.fit(side[:, None], y, weight).predict([[0], [1]])):
-        own = weight * (side == k)
-        best = optimize.minimize_scalar(lambda p, own=own: own @ formula(y, p), bounds=(0.1, 99))
+        w = weight * (side == k)
+        best = optimize.minimize_scalar(lambda p, w=w: w @ formula(y, p), bounds=(0.1, 99))
         assert found == pytest.approx(best.x, rel=0.02)
 
 
@@ -330,7 +332,7 @@ def test_separate_trees_equal_a_model_for_each_output():
     targets = np.column_stack([Y, X[:, 3]])
     for model, y in (sw.BoostRegressor(), targets), (sw.BoostClassifier(), targets > 0):
         together = model.set_params(n_estimators=5).fit(X, y).predict_margin(X)
-        apart = [model.fit(X, own).predict_margin(X) for own in y.T]
+        apart = [model.fit(X, target).predict_margin(X) for target in y.T]
         np.testing.assert_allclose(together, np.transpose(apart))
 
 

@@ -76,7 +76,7 @@ def test_ranking_metrics_match_xgboosts(name, weight):
 def test_aft_metrics_match_xgboosts(name):
     y = {"lower": TIME, "upper": TIME * np.resize([1, 3, np.inf], len(Y))}
     model = sw.BoostSurvival(loss="aft", aft_scale=1.0, **FEW).fit(X, y)
-    bounds = {f"label_{end}_bound": own for end, own in y.items()}
+    bounds = {f"label_{end}_bound": times for end, times in y.items()}
     settings = {"objective": "survival:aft", "eval_metric": name}
     expected = by_xgboost(model.predict_margin(X), settings, **bounds)
     assert model.evaluate(X, y, metric=name)[name] == pytest.approx(expected, rel=1e-5)
@@ -116,17 +116,17 @@ def test_the_remaining_metrics_match_their_definitions():
 def test_class_weights_steer_the_fit_but_not_evaluate(class_weight):
     y = Y > 2
     model = sw.BoostClassifier(class_weight=class_weight, **FEW).fit(X, y, eval_set=(X, y))
-    chances = model.predict_proba(X)
-    assert model.evaluate(X, y)["logloss"] == pytest.approx(metrics.log_loss(y, chances))
+    probabilities = model.predict_proba(X)
+    assert model.evaluate(X, y)["logloss"] == pytest.approx(metrics.log_loss(y, probabilities))
     weight = compute_sample_weight(class_weight, y)
-    watched = model.evals_result_[0]["logloss"][-1]
-    assert watched == pytest.approx(metrics.log_loss(y, chances, sample_weight=weight))
+    monitored = model.evals_result_[0]["logloss"][-1]
+    assert monitored == pytest.approx(metrics.log_loss(y, probabilities, sample_weight=weight))
 
 
-def test_the_last_metric_stops_training_in_its_own_direction():
+def test_the_last_metric_decides_early_stopping_in_its_own_direction():
     new, new_y = smooth(seed=1, noise=1)
-    own = sw.Metric(metrics.r2_score, greater_is_better=True)
-    model = sw.BoostRegressor(n_estimators=500, early_stopping_rounds=5, metric=["mae", own])
+    r2 = sw.Metric(metrics.r2_score, greater_is_better=True)
+    model = sw.BoostRegressor(n_estimators=500, early_stopping_rounds=5, metric=["mae", r2])
     scores = model.fit(X, Y, eval_set=(new, new_y)).evals_result_[0]
     assert list(scores) == ["mae", "r2_score"]
     assert model.n_estimators_ == np.argmax(scores["r2_score"]) + 1 > 5

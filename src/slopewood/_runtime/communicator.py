@@ -34,7 +34,7 @@ class Communicator:
     """One worker's connection to the others, and the place of its rows in the whole table."""
 
     all_reduce: AllReduce | None = None
-    numbers: Ints | None = None  # each local row's index in the whole table, in ascending order
+    row_ids: Ints | None = None  # each local row's index in the whole table, ascending
 
     @property
     def is_local(self) -> bool:
@@ -43,23 +43,23 @@ class Communicator:
 
     def take(self, rows: Array) -> "Communicator":
         """The communicator for a subset of the local rows."""
-        return self if self.numbers is None else replace(self, numbers=self.numbers[rows])
+        return self if self.row_ids is None else replace(self, row_ids=self.row_ids[rows])
 
-    def number(self, rows: Ints) -> Ints:
-        """Some local rows' indices in the whole table."""
-        return rows if self.numbers is None else self.numbers[rows]
+    def ids_of(self, rows: Ints) -> Ints:
+        """The IDs of some local rows: their indices in the whole table."""
+        return rows if self.row_ids is None else self.row_ids[rows]
 
-    def find(self, numbers: Ints) -> Ints:
-        """The local rows among some indices in the whole table."""
-        if self.numbers is None:
-            return numbers
-        rows = np.searchsorted(self.numbers, numbers).clip(max=len(self.numbers) - 1)
-        return rows[self.numbers[rows] == numbers]
+    def rows_with_ids(self, ids: Ints) -> Ints:
+        """The local rows that have any of some IDs."""
+        if self.row_ids is None:
+            return ids
+        rows = np.searchsorted(self.row_ids, ids).clip(max=len(self.row_ids) - 1)
+        return rows[self.row_ids[rows] == ids]
 
-    def first_numbers(self, groups: Ints) -> Ints:
+    def group_ids(self, groups: Ints) -> Ints:
         """For each row, the ID of its group's first row. A group must be on a single worker."""
         _, first_rows, inverse = np.unique(groups, return_index=True, return_inverse=True)
-        return self.number(first_rows)[inverse]
+        return self.ids_of(first_rows)[inverse]
 
     def allreduce(self, value: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine all workers' values into one."""

@@ -1,1 +1,1 @@
-"""From a user's table, target and weights to numbers and bins."""
+"""Reading a user's table, target and weights, and turning them into features and bins."""

@@ -1,4 +1,8 @@
-"""The rows that `fit` is given, as they came."""
+"""Reading and checking the arguments of `fit` other than the table.
+
+These are the targets, class labels, weights, groups, start margins and evaluation sets. An argument
+called `what` is the name of the data in error messages.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -6,12 +10,23 @@ from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
+from scipy import sparse
 
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood.data import readers
+from slopewood.data.readers import open_frame, refuse_rows
 from slopewood.errors import DataError, ParameterError
+from slopewood.model.schema import ColumnKind
+
+_MAX_NUMBER = 1e290  # so that sums over all rows stay finite
+# Up to this many labels, comparing with each is faster than a binary search, which mispredicts.
+_MAX_COMPARED_LABELS = 16
+_MAX_FRACTIONAL_CLASSES = 32  # with more, non-integer labels are taken for a continuous target
 
 
 class FitArgs(NamedTuple):
-    """A table, and what comes with each of its rows."""
+    """A table and its per-row arguments, as the user passed them."""
 
     X: Any
     y: Any
@@ -20,7 +35,7 @@ class FitArgs(NamedTuple):
     group: Any = None
 
     def warn_of_other_order(self) -> None:
-        """Warn if a pandas argument has X's rows in another order, as rows pair by position."""
+        """Warn if a pandas argument has X's index in another order, as rows pair by position."""
         if not nw.dependencies.is_pandas_dataframe(self.X):
             return
         index = self.X.index
@@ -35,7 +50,7 @@ class FitArgs(NamedTuple):
                 )
 
     def named_columns(self, names: list[Any]) -> dict[str, list[Any]]:
-        """The arguments that name columns of a table that is not in memory."""
+        """The arguments that are given as column names of a lazy table, and those names."""
         found = {}
         for role, value in zip(self._fields[1:], self[1:], strict=True):
             is_list = role == "y" and isinstance(value, list) and 0 < len(value) < len(names)
@@ -48,10 +63,10 @@ class FitArgs(NamedTuple):
 
 
 def check_same_columns(parts: Mapping[Any, Mapping[str, Any]], where: str = "") -> None:
-    """Refuse a table whose parts, each under its label, differ in the names of their columns."""
+    """Refuse a table whose parts have different column names. The keys name the parts."""
     first, names = next(iter(parts.items()))
-    for label, own in parts.items():
-        if unshared := own.keys() ^ names.keys():
+    for label, part_names in parts.items():
+        if unshared := part_names.keys() ^ names.keys():
             name = min(unshared)
             has, lacks = (first, label) if name in names else (label, first)
             raise DataError(f"{where}{has} has the column {name!r}, but {lacks} lacks it.")
@@ -67,8 +82,211 @@ def list_eval_sets(eval_set: Any, eval_group: Any) -> list[FitArgs]:
         raise ParameterError("eval_set must be a tuple (X, y), or a list of such tuples.")
     groups = [None] * len(listed) if eval_group is None else eval_group
     is_list = isinstance(groups, list | tuple) and len(groups) == len(listed)
-    if not is_list or any(np.isscalar(own) and not isinstance(own, str) for own in groups[:1]):
+    if not is_list or any(
+        np.isscalar(group) and not isinstance(group, str) for group in groups[:1]
+    ):
         groups = [eval_group]
     if len(groups) != len(listed):
         raise ParameterError("eval_group must have one entry for each eval_set.")
-    return [FitArgs(*entry)._replace(group=own) for entry, own in zip(listed, groups, strict=True)]
+    return [
+        FitArgs(*entry)._replace(group=group) for entry, group in zip(listed, groups, strict=True)
+    ]
+
+
+def _as_vector(values: Any, n_rows: int, what: str) -> Array:
+    if values is None:
+        raise DataError(f"fit requires {what} to be passed, but the target {what} is None.")
+    if sparse.issparse(values):
+        raise DataError(f"{what} must be dense; got a sparse matrix.")
+    if np.ma.is_masked(values):
+        raise DataError(f"{what} is missing (masked) in row {np.argmax(values.mask)}.")
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise DataError(f"the rows of {what} differ in length.") from error
+    if isinstance(values, list | tuple) and array.dtype.kind == "U":
+        # NumPy would turn any NaN or number in a list of strings into a string.
+        objects = np.asarray(values, object)
+        array = array if all(isinstance(item, str) for item in objects.flat) else objects
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.shape != (n_rows,):
+        raise DataError(
+            f"{what} must hold one value for each of the {n_rows} rows; got shape {array.shape}."
+        )
+    return array
+
+
+def read_numbers(values: Any, n_rows: int, what: str) -> Floats:
+    """One finite number for each row."""
+    column = readers.from_array(_as_vector(values, n_rows, what), what)
+    if column.kind is not ColumnKind.NUMBERS and column.present().any():
+        held = (
+            f"text such as {column.labels[column.data.max()]!r}" if column.labels else column.kind
+        )
+        raise DataError(f"{what} must hold numbers, but holds {held}.")
+    numbers = np.ascontiguousarray(column.data, np.float64)
+    if column.kind is not ColumnKind.NUMBERS or column.missing is not None:
+        numbers = np.where(column.present(), numbers, np.nan)
+    is_finite = (numbers <= _MAX_NUMBER) & (numbers >= -_MAX_NUMBER)
+    refuse_rows(~is_finite, numbers, what, f"finite, and at most {_MAX_NUMBER} in size")
+    return numbers
+
+
+def read_weight(
+    values: Any, n_rows: int, what: str = "sample_weight", comm: Communicator = LOCAL
+) -> Floats | None:
+    """Weights whose positive ones average 1, or None if all are equal."""
+    if values is None:
+        return None
+    weight = read_numbers(np.full(n_rows, values) if np.isscalar(values) else values, n_rows, what)
+    refuse_rows(weight < 0, weight, what, "zero or more")
+    if not comm.allreduce_any(weight.any()):
+        raise DataError(f"{what} is zero in every row.")
+    return normalised(weight, comm)
+
+
+def normalised(weight: Floats, comm: Communicator = LOCAL) -> Floats | None:
+    """Weights scaled so that the positive ones average 1, or None if all are equal."""
+    weight = weight / comm.allreduce_max(weight.max(initial=0))
+    total, n_active, n_lighter = comm.allreduce_sums(
+        weight.sum(), np.count_nonzero(weight), (weight < 1).sum()
+    )
+    return weight / (total / n_active) if n_lighter else None
+
+
+def target_columns(values: Any) -> list[Any]:
+    """The columns of a target that has several, or else the target itself."""
+    array = np.asanyarray(values, object if isinstance(values, list | tuple) else None)
+    if array.ndim != 2 or not array.shape[1]:
+        return [values]
+    return array.T.tolist() if isinstance(values, list | tuple) else list(array.T)
+
+
+def read_targets(values: Any, n_rows: int) -> Floats:
+    """Finite numeric targets, shaped (targets, rows)."""
+    columns = [read_numbers(column, n_rows, "y") for column in target_columns(values)]
+    return columns[0][None] if len(columns) == 1 else np.stack(columns)
+
+
+def read_group(values: Any, n_rows: int) -> Ints | None:
+    """Each row's group, numbered in the order in which groups first appear."""
+    if values is None:
+        return None
+    codes = read_labels(values, n_rows, "group", "a label")[1]
+    return np.argsort(np.argsort(np.unique(codes, return_index=True)[1]))[codes]
+
+
+def read_times(values: Any, n_rows: int) -> Floats:
+    """The lower and upper bound of each row's event time, from any accepted form of y."""
+    if isinstance(values, Mapping):
+        parts = dict(values)
+    elif names := getattr(getattr(values, "dtype", None), "names", None):
+        parts = {name: values[name] for name in names}
+    elif frame := open_frame(values):
+        parts = {name: values[label] for name, label in zip(frame.names, frame.labels, strict=True)}
+    else:
+        parts = dict(enumerate(target_columns(values)))
+    if set(parts) == {"lower", "upper"}:
+        lower = _read_time(parts["lower"], n_rows, "y's lower")
+        upper = _as_vector(parts["upper"], n_rows, "y's upper")
+        is_open = upper == np.inf
+        upper = _read_time(np.where(is_open, lower, upper), n_rows, "y's upper")
+        refuse_rows(upper < lower, upper, "y's upper", "at least its lower")
+        return np.stack([lower, np.where(is_open, np.inf, upper)])
+    if len(parts) not in (1, 2):
+        raise DataError(f"y must hold a time and an event flag; got {len(parts)} columns.")
+    first, *rest = parts
+    if rest and (first == "event" or rest == ["time"] or np.asarray(parts[first]).dtype == bool):
+        first, rest = rest[0], [first]
+    time = _read_time(parts[first], n_rows, "y's time")
+    event = read_numbers(parts[rest[0]], n_rows, "y's event") if rest else np.ones(n_rows)
+    rule = "0 or 1 (for intervals, name the columns lower and upper)"
+    refuse_rows((event != 0) & (event != 1), event, "y's event", rule)
+    return np.stack([time, np.where(event, time, np.inf)])
+
+
+def _read_time(values: Any, n_rows: int, what: str) -> Floats:
+    time = read_numbers(values, n_rows, what)
+    refuse_rows(time < 0, time, what, "zero or more")
+    return time
+
+
+def read_start_margin(values: Any, n_rows: int, n_outputs: int) -> Floats:
+    """Raw scores shaped (outputs, rows), from one for each row and output or a single number."""
+    shape = np.shape(values)
+    if shape not in [(), (n_rows, n_outputs)] and (n_outputs, shape) != (1, (n_rows,)):
+        expected = (n_rows,) if n_outputs == 1 else (n_rows, n_outputs)
+        raise DataError(f"start_margin must be a number or have shape {expected}; got {shape}.")
+    shaped = (
+        np.reshape(values, (n_rows, n_outputs)) if shape else np.full((n_rows, n_outputs), values)
+    )
+    return np.stack([read_numbers(column, n_rows, "start_margin") for column in shaped.T])
+
+
+def _label_indices(distinct: Array, labels: Array) -> Array:
+    if len(distinct) > _MAX_COMPARED_LABELS or labels.dtype.kind not in "biuf":
+        return np.searchsorted(distinct, labels)
+    positions = np.zeros(len(labels), np.uint8)
+    for label in distinct[1:]:
+        positions += labels >= label
+    return positions.astype(np.intp)
+
+
+def read_labels(
+    values: Any, n_rows: int, what: str, rule: str = "a class label"
+) -> tuple[Array, Array]:
+    """The sorted distinct labels, and each row's index among them."""
+    labels = _as_vector(values, n_rows, what)
+    if labels.dtype.kind not in "OT":
+        if labels.dtype.kind == "c":
+            raise DataError(f"Complex data not supported: {what} holds complex numbers.")
+        unusable = ~np.isfinite(labels) if labels.dtype.kind in "fMm" else np.False_
+        refuse_rows(np.asarray(unusable), labels, what, rule)
+        # Sorting is several times faster than np.unique's hash table when labels are few.
+        ordered = np.sort(labels)
+        distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
+        return distinct, _label_indices(distinct, labels)
+    codes, items = readers.factorize(labels, what)
+    refuse_rows(np.array([*map(readers.is_missing, items)])[codes], labels, what, rule)
+    try:
+        order = sorted(range(len(items)), key=items.__getitem__)
+    except TypeError:
+        order = sorted(range(len(items)), key=lambda index: repr(items[index]))
+    return np.fromiter(items, object)[order], np.argsort(order)[codes]
+
+
+def read_classes(
+    values: Any, n_rows: int, weight: Floats | None, comm: Communicator = LOCAL
+) -> tuple[Array, Floats]:
+    """The classes that occur in rows of positive weight, and each row's class index."""
+    classes, codes = read_labels(values, n_rows, "y")
+    if not comm.is_local:
+        local_classes = classes
+        all_classes = comm.allgather_arrays(classes)
+        classes = read_labels(all_classes, len(all_classes), "y")[0]
+        n_rows = comm.allreduce_sum(n_rows)
+        codes = match_classes(local_classes, len(local_classes), classes, "y").astype(np.intp)[
+            codes
+        ]
+    is_fractional = any(isinstance(c, float) and c % 1 for c in classes.tolist())
+    if is_fractional and len(classes) > min(_MAX_FRACTIONAL_CLASSES, n_rows // 2):
+        raise DataError(
+            f"Unknown label type: y is continuous, with {len(classes)} distinct values. "
+            "Use BoostRegressor for a numeric target, with loss='log' for soft labels."
+        )
+    is_present = comm.allreduce_sum(np.bincount(codes, weight, len(classes))) > 0
+    if is_present.sum() < 2:
+        only = classes[is_present].tolist()[0]
+        raise DataError(f"y has only one class, {only!r}; a classifier needs at least two.")
+    return classes[is_present], np.maximum(np.cumsum(is_present) - 1.0, 0.0)[codes]
+
+
+def match_classes(values: Any, n_rows: int, classes: Array, what: str) -> Floats:
+    """Each row's index among classes that are already known."""
+    labels, codes = read_labels(values, n_rows, what)
+    position_of = {label: float(position) for position, label in enumerate(classes.tolist())}
+    for label in labels.tolist():
+        if label not in position_of:
+            raise DataError(f"{what} holds the class {label!r}, which training did not have.")
+    return np.array([position_of[label] for label in labels.tolist()]).take(codes)

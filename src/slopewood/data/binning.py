@@ -1,7 +1,7 @@
 """The features that trees can split on, and their bins.
 
-A numeric column that varies is one feature. A column of categories is one feature for each 254
-of them, so that a byte is enough for a bin.
+A numeric column is one feature, unless it is constant. A categorical column is one feature for
+every 254 categories, so that a bin index fits in a byte.
 """
 
 from collections.abc import Sequence
@@ -21,16 +21,18 @@ from slopewood.data.table import Table
 from slopewood.model.schema import ColumnKind
 
 MISSING_BIN, OTHER_BIN, FIRST_CATEGORY_BIN = 0, 1, 2
-_RECUT_ROWS_PER_BIN = 48
+_REBIN_ROWS_PER_BIN = 48
+# In a table with wider rows than this, reading one column misses the cache at every cell. Blocks
+# of neighbouring columns are copied out first, unless the table is too long for that.
 _WIDE_ROW_BYTES = 256
-_RUN_COLUMNS = 8
+_BLOCK_COLUMNS = 8
 _MAX_COPIED_ROWS = 2**18
 _MIN_THREADED_ROWS = 10_000
 
 
 @dataclass(frozen=True)
 class Feature:
-    """A column's edges, or a run of its categories."""
+    """A numeric feature with its bin edges, or a range of one column's categories."""
 
     column: int
     n_bins: int
@@ -46,7 +48,7 @@ class Feature:
         return np.where(np.isnan(values), MISSING_BIN, bins)
 
 
-def _compressed(table: Table) -> Any:
+def _as_csr(table: Table) -> Any:
     if table.sparse is not None:
         return table.sparse
     chunks = table.chunks(np.arange(table.schema.n_columns))
@@ -54,18 +56,18 @@ def _compressed(table: Table) -> Any:
 
 
 def stack_sparse(tables: Sequence[Table]) -> Any:
-    """All rows as compressed columns. Dense tables among sparse ones are compressed too."""
-    parts = [_compressed(table) for table in tables]
+    """All tables' rows as one CSC matrix. Dense tables are converted."""
+    parts = [_as_csr(table) for table in tables]
     return sparse.csc_array(parts[0] if len(parts) == 1 else sparse.vstack(parts))
 
 
 def find_features(
     tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
 ) -> list[Feature]:
-    """The features of the first table, widest first so that neighbours have about as many bins.
+    """The first table's features, sorted so that neighbours have similar numbers of bins.
 
-    With `max_bins=None` each value of every table gets a bin, so that any threshold between
-    training values can route all rows by their bins.
+    With `max_bins=None`, each distinct value in any of the tables gets a bin. Any threshold
+    between training values can then route every table's rows by their bins alone.
     """
     if tables[0].sparse is None:
         return widest_first(_dense_features(tables, weight, max_bins, seed, n_threads))
@@ -78,19 +80,21 @@ def _dense_features(
     tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
 ) -> list[Feature]:
     train = tables[0]
-    schema = tables[0].schema
-    comm = tables[0].comm
+    schema, comm = train.schema, train.comm
     sample = None
     if max_bins:
         sample = bin_edges.sample_rows(train.n_rows, weight, max_bins, seed, comm=comm)
-    # In wide rows each cell of a column is a miss in the cache, so neighbours are copied out.
     array = train.array if train.n_rows <= _MAX_COPIED_ROWS else None
-    run = _RUN_COLUMNS if array is not None and array.strides[0] > _WIDE_ROW_BYTES else 1
+    block_size = _BLOCK_COLUMNS if array is not None and array.strides[0] > _WIDE_ROW_BYTES else 1
 
-    def features_of_run(first: int) -> list[Feature]:
-        block = array[:, first : first + run].copy() if array is not None and run > 1 else None
+    def features_of_block(first: int) -> list[Feature]:
+        block = (
+            array[:, first : first + block_size].copy()
+            if array is not None and block_size > 1
+            else None
+        )
         found = []
-        for index in range(first, min(first + run, schema.n_inputs)):
+        for index in range(first, min(first + block_size, schema.n_inputs)):
             if index in schema.unused_columns:
                 continue
             if (column := schema.column(index)).kind is ColumnKind.CATEGORIES:
@@ -100,25 +104,28 @@ def _dense_features(
             if max_bins:
                 edges = bin_edges.quantile_edges(values, weight, max_bins, sample, comm)
             else:
-                edges = bin_edges.exact_edges(np.concatenate([own.column(index) for own in tables]))
+                edges = bin_edges.exact_edges(
+                    np.concatenate([table.column(index) for table in tables])
+                )
             found += numeric_features(index, edges, values, comm)
         return found
 
-    # Shards must keep in step, and a stream has room for one column at a time.
+    # Workers must make their collective calls in one order, and a table on disk may have room in
+    # memory for only one column.
     is_serial = train.n_rows < _MIN_THREADED_ROWS or not comm.is_local or train.is_on_disk
-    runs = map_threads(
-        features_of_run, range(0, schema.n_inputs, run), 1 if is_serial else n_threads
+    by_block = map_threads(
+        features_of_block, range(0, schema.n_inputs, block_size), 1 if is_serial else n_threads
     )
-    return [feature for own in runs for feature in own]
+    return [feature for features in by_block for feature in features]
 
 
 def widest_first(features: Sequence[Feature]) -> list[Feature]:
-    """Numeric features and then categorical ones, each by falling number of bins."""
+    """Numeric features and then categorical ones, each by descending number of bins."""
     return sorted(features, key=lambda feature: (feature.edges is None, -feature.n_bins))
 
 
-class Recutter:
-    """Cuts numeric features anew for other weights, from a sample that is sorted once."""
+class Rebinner:
+    """Recomputes bin edges for new row weights, from a sample that is sorted only once."""
 
     def __init__(
         self,
@@ -130,7 +137,7 @@ class Recutter:
     ) -> None:
         rows = active_rows(table.n_rows, weight)
         sample = bin_edges.sample_rows(
-            len(rows), None, max_bins, seed, _RECUT_ROWS_PER_BIN * max_bins
+            len(rows), None, max_bins, seed, _REBIN_ROWS_PER_BIN * max_bins
         )
         rows = rows if sample is None else rows[sample]
         self._features = list(features)
@@ -142,7 +149,7 @@ class Recutter:
                 self._sorted[index] = values[order], rows[order]
 
     def features(self, weight: Floats) -> list[Feature]:
-        """The same features with as many bins, of which the last may be empty."""
+        """The features with new edges. Each keeps its number of bins, so some may be empty."""
         features = self._features.copy()
         for index, (values, rows) in self._sorted.items():
             n_edges = features[index].n_bins - 1
@@ -156,7 +163,7 @@ class Recutter:
 def numeric_features(
     column: int, edges: Floats, values: Array, comm: Communicator = LOCAL
 ) -> list[Feature]:
-    """A column's one feature, or none if it is constant."""
+    """A list of a numeric column's one feature, or an empty list if the column is constant."""
     if len(edges) == 1 and not comm.allreduce_any(np.isnan(values).any()):
         return []
     return [Feature(column, len(edges) + 1, edges)]
@@ -175,15 +182,18 @@ def _sparse_features(
     columns = stack_sparse(tables[:1] if max_bins else tables)
     weight = np.ones(columns.shape[0]) if weight is None or not max_bins else weight
     total = weight.sum()
-    n_counted = np.count_nonzero(weight)
+    n_active = np.count_nonzero(weight)
     features = []
     for index in np.flatnonzero(np.diff(columns.indptr)).tolist():
         stored = slice(columns.indptr[index], columns.indptr[index + 1])
-        values, mass = columns.data[stored], weight[columns.indices[stored]]
-        if np.count_nonzero(mass) < n_counted:
-            values, mass = np.append(values, 0.0), np.append(mass, max(total - mass.sum(), 1e-300))
+        values, stored_weight = columns.data[stored], weight[columns.indices[stored]]
+        if np.count_nonzero(stored_weight) < n_active:
+            values, stored_weight = (
+                np.append(values, 0.0),
+                np.append(stored_weight, max(total - stored_weight.sum(), 1e-300)),
+            )
         edges = (
-            bin_edges.quantile_edges(values, mass, max_bins)
+            bin_edges.quantile_edges(values, stored_weight, max_bins)
             if max_bins
             else bin_edges.exact_edges(values)
         )

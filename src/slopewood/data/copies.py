@@ -1,7 +1,8 @@
-"""Finding the rows that are copies of each other, as opposed to equal by chance.
+"""Finding duplicate rows: those that are copies of each other, and not just equal by coincidence.
 
-Rows are compared by a 64-bit hash of their features, leaving out row IDs. A table of a few
-discrete features repeats rows naturally, so a match counts only where chance cannot explain it.
+Rows are compared by a 64-bit hash of their features, leaving out row IDs. A table with a few
+discrete features repeats rows naturally, so a match counts only if it is too improbable for that.
+On a cluster, every function that is given a table or a communicator is a collective.
 """
 
 from collections.abc import Iterator
@@ -16,13 +17,14 @@ from slopewood.data.table import Table
 from slopewood.model.schema import ColumnKind
 
 # At most this share of the rows of a table of independent features are mistaken for copies.
-_MAX_CHANCE_MATCHES = 0.05
-# Features that depend on each other match more often. The targets of such matches disagree.
+_MAX_FALSE_MATCHES = 0.05
+# Dependent features match by coincidence more often, which shows in targets that disagree. At most
+# this share of the matches may disagree.
 _MAX_DISAGREEMENT = 0.1
 # If the typical distinct row occurs more often than this, new rows will repeat the same ones.
 _MAX_TYPICAL_COPIES = 24
-_MIN_DISTINCT_ROWS = 30  # for a common factor of their counts to be no coincidence
-_PROBED_ROWS = 512
+_MIN_DISTINCT_ROWS = 30  # with fewer, a common factor of their counts could be a coincidence
+_HEAD_ROWS = 512  # the first rows usually show that a column is not a row ID
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -34,7 +36,7 @@ class Copies(NamedTuple):
 
 
 def add_to_hash(hashes: Array, values: Array) -> Array:
-    """Hashes that also depend on one more value each. All NaNs are equal, and so are ±0."""
+    """Mix one more value into each hash. All NaNs hash alike, and so do 0.0 and -0.0."""
     if values.dtype.kind == "f":
         values = np.where(values == values, values + 0.0, np.nan).astype(np.float64, copy=False)
     bits = values.view(np.uint64)
@@ -47,44 +49,44 @@ def hash_values(values: Array) -> Array:
     return add_to_hash(np.full(len(values), _ODD_MULTIPLIER), values)
 
 
-def _add_tallies(*tallies: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The distinct hashes of some lists, and the total of each one's amounts."""
+def _merge_totals(*tallies: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Merge (hashes, amounts) pairs into the distinct hashes and the total amount of each."""
     hashes, amounts = map(np.concatenate, zip(*tallies, strict=True))
-    distinct, places = np.unique(hashes, return_inverse=True)
-    return distinct, np.bincount(places, amounts).astype(amounts.dtype)
+    distinct, inverse = np.unique(hashes, return_inverse=True)
+    return distinct, np.bincount(inverse, amounts).astype(amounts.dtype)
 
 
-def _tally(hashes: Array, comm: Communicator) -> tuple[Array, Ints]:
-    return comm.allreduce(np.unique(hashes, return_counts=True), _add_tallies)
+def _value_counts(hashes: Array, comm: Communicator) -> tuple[Array, Ints]:
+    return comm.allreduce(np.unique(hashes, return_counts=True), _merge_totals)
 
 
 def sum_equal(hashes: Array, amounts: Floats, comm: Communicator) -> Floats:
-    """For each hash, the total of the amounts that come with it in all shards."""
-    distinct, totals = comm.allreduce(_add_tallies((hashes, amounts)), _add_tallies)
+    """For each row, the total amount of the rows with the same hash, on all workers."""
+    distinct, totals = comm.allreduce(_merge_totals((hashes, amounts)), _merge_totals)
     return totals[np.searchsorted(distinct, hashes)]
 
 
 def _has_repeats(hashes: Array, comm: Communicator) -> bool:
-    return bool((_tally(hashes, comm)[1] > 1).any())
+    return bool((_value_counts(hashes, comm)[1] > 1).any())
 
 
-def count_equal(hashes: Array, comm: Communicator, asked: Array | slice = slice(None)) -> Ints:
-    """How often each hash, or each of the `asked` ones, occurs in all shards."""
-    keys = (hashes >> np.uint64(11)).astype(np.float64)  # exact, and searched much faster
-    distinct, counts = _tally(keys, comm)
-    return counts[search_edges(distinct, keys[asked]) - 1]
+def _count_equal(hashes: Array, comm: Communicator, selected: Array | slice = slice(None)) -> Ints:
+    """How often each hash, or each `selected` one, occurs on all workers."""
+    keys = (hashes >> np.uint64(11)).astype(np.float64)  # exact floats, which search faster
+    distinct, counts = _value_counts(keys, comm)
+    return counts[search_edges(distinct, keys[selected]) - 1]
 
 
 def _is_row_id(table: Table, column: int, values: Array) -> bool:
     """Whether a column of dates or whole numbers differs in every row.
 
-    An ID that is text needs no test, as all categories that are seen once have the same code.
+    A text ID needs no check, because all categories that occur once share one code.
     """
-    probe = values[:_PROBED_ROWS]
-    is_measured = (
-        table.schema.column(column).kind is ColumnKind.NUMBERS and (probe != probe.round()).any()
+    head = values[:_HEAD_ROWS]
+    is_continuous = (
+        table.schema.column(column).kind is ColumnKind.NUMBERS and (head != head.round()).any()
     )
-    if table.comm.allreduce_any(is_measured or len(np.unique(probe)) < len(probe)):
+    if table.comm.allreduce_any(is_continuous or len(np.unique(head)) < len(head)):
         return False
     return not _has_repeats(hash_values(values), table.comm)
 
@@ -98,35 +100,35 @@ def _compared_columns(table: Table, rows: Array) -> Iterator[Array]:
 
 
 def _log_share(counts: Array, n_same: Array, n_rows: int) -> Floats:
-    """How common a row's value is, if the rows that equal it, and may be copies, count once."""
+    """The log frequency of a row's value, counting the row and its possible copies as one."""
     return np.log((counts - n_same + 1) / (n_rows - n_same + 1))
 
 
 def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
     """Each row's hash, and its log probability if the features were independent.
 
-    None if no two rows match, which a few columns usually prove.
+    Returns None if no two rows match, which the first few columns usually prove.
     """
     comm, hashes = table.comm, hash_values(np.zeros(len(rows)))
     for n_read, values in enumerate(_compared_columns(table, rows), 1):
         hashes = add_to_hash(hashes, values)
         if n_read.bit_count() == 1 and not _has_repeats(hashes, comm):
             return None
-    n_same = count_equal(hashes, comm)
+    n_same = _count_equal(hashes, comm)
     if not comm.allreduce_any(len(matched := np.flatnonzero(n_same > 1))):
         return None
     n_rows, log_probability = comm.allreduce_sum(len(rows)), np.zeros(len(rows))
     for values in _compared_columns(table, rows):
-        counts = count_equal(hash_values(values), comm, matched)
+        counts = _count_equal(hash_values(values), comm, matched)
         log_probability[matched] += _log_share(counts, n_same[matched], n_rows)
-        # A fraction that no other row has is a measurement, and far rarer than a count can show.
-        is_measured = (counts == n_same[matched]) & (values[matched] > np.floor(values[matched]))
-        log_probability[matched] -= is_measured * np.log(n_rows)
+        # A non-integer that only the matching rows have is far rarer than its count suggests.
+        is_continuous = (counts == n_same[matched]) & (values[matched] > np.floor(values[matched]))
+        log_probability[matched] -= is_continuous * np.log(n_rows)
     return hashes, log_probability
 
 
 def _sparse_matches(table: Table, rows: Array) -> tuple[Array, Floats]:
-    """The same for compressed rows, in time that is proportional to the stored cells."""
+    """Like `_dense_matches` for a CSR matrix, in time proportional to its stored cells."""
     assert table.sparse is not None
     cells = table.sparse[rows]
     cells.eliminate_zeros()
@@ -134,8 +136,8 @@ def _sparse_matches(table: Table, rows: Array) -> tuple[Array, Floats]:
     hashes = np.diff(np.append(np.uint64(0), cell_hashes).cumsum()[cells.indptr])
     _, columns, n_stored = np.unique(cells.indices, return_inverse=True, return_counts=True)
     log_zero = np.log(np.maximum(len(rows) - n_stored, 1) / len(rows))
-    n_same = count_equal(hashes, table.comm).repeat(np.diff(cells.indptr))
-    counts = count_equal(cell_hashes, table.comm)
+    n_same = _count_equal(hashes, table.comm).repeat(np.diff(cells.indptr))
+    counts = _count_equal(cell_hashes, table.comm)
     cells.data = _log_share(counts, n_same, len(rows)) - log_zero[columns]
     return hashes, log_zero.sum() + cells.sum(axis=1)
 
@@ -146,11 +148,11 @@ def _common_factor(counts: Ints, comm: Communicator) -> int:
     A designed experiment runs every combination equally often, so equal counts prove nothing.
     """
     factor = int(comm.allreduce(np.gcd.reduce(counts), np.gcd))
-    is_telling = (
+    is_significant = (
         comm.allreduce_any((counts > factor).any())
         and comm.allreduce_sum((1 / counts).sum()) >= _MIN_DISTINCT_ROWS
     )
-    return factor if is_telling else 1
+    return factor if is_significant else 1
 
 
 def _rank_among_equals(hashes: Array) -> Ints:
@@ -160,33 +162,32 @@ def _rank_among_equals(hashes: Array) -> Ints:
     return ranks
 
 
-def _improbable(
+def _is_improbable_match(
     n_same_features: Ints,
     n_same: Ints,
     target_share: Floats,
     log_probability: Floats,
     comm: Communicator,
 ) -> Array:
-    """Which rows have a match that chance does not explain."""
+    """Which rows have a match that is too improbable to be a coincidence."""
     n_rows = comm.allreduce_sum(len(n_same))
     agreeing, disagreeing = (n_same - 1) / n_same_features, 1 - n_same / n_same_features
-    # A target that follows from the features is no further evidence.
-    is_noisy = comm.allreduce_sum(disagreeing.sum()) > _MAX_DISAGREEMENT * comm.allreduce_sum(
-        agreeing.sum()
-    )
+    # Equal targets are further evidence of a copy only if the features do not determine the target.
+    n_disagreeing, n_agreeing = comm.allreduce_sums(disagreeing.sum(), agreeing.sum())
+    is_noisy = n_disagreeing > _MAX_DISAGREEMENT * n_agreeing
     n_expected = n_rows * np.exp(log_probability) * (target_share if is_noisy else 1.0)
-    # Matches of the features that disagree on the target imply this many that agree by chance.
-    by_chance = disagreeing * target_share / np.maximum(1 - target_share, 1 / n_rows)
+    # Feature matches whose targets differ imply this many whose targets agree by coincidence.
+    coincidental = disagreeing * target_share / np.maximum(1 - target_share, 1 / n_rows)
     is_frequent = n_same > _MAX_TYPICAL_COPIES
     n_distinct, n_frequent = comm.allreduce_sums(
         (1 / n_same).sum(), (1 / n_same[is_frequent]).sum()
     )
-    for max_expected in _MAX_CHANCE_MATCHES ** (2.0 ** np.arange(5)):
+    for max_expected in _MAX_FALSE_MATCHES ** (2.0 ** np.arange(5)):
         is_rare = n_expected < max_expected
-        n_by_chance, n_agreeing = comm.allreduce_sums(
-            by_chance[is_rare].sum(), agreeing[is_rare].sum()
+        n_coincidental, n_agreeing = comm.allreduce_sums(
+            coincidental[is_rare].sum(), agreeing[is_rare].sum()
         )
-        if n_by_chance <= _MAX_DISAGREEMENT * n_agreeing and 2 * n_frequent <= n_distinct:
+        if n_coincidental <= _MAX_DISAGREEMENT * n_agreeing and 2 * n_frequent <= n_distinct:
             return is_rare & (n_same > 1)
     return np.zeros(len(n_same), bool)
 
@@ -204,20 +205,20 @@ def find_copies(table: Table, y: Floats, weight: Floats | None) -> Copies | None
         return None
     features, log_probability = matches
     hashes = add_to_hash(features, targets)
-    counts = count_equal(hashes, comm)
+    counts = _count_equal(hashes, comm)
     if 1 < (factor := _common_factor(counts, comm)) <= _MAX_TYPICAL_COPIES:
         hashes = add_to_hash(hashes, _rank_among_equals(hashes) // factor)
-        counts = count_equal(hashes, comm)
+        counts = _count_equal(hashes, comm)
         is_copy = counts > 1
     else:
-        target_share = count_equal(targets, comm) / comm.allreduce_sum(len(rows))
-        is_copy = _improbable(
-            count_equal(features, comm), counts, target_share, log_probability, comm
+        target_share = _count_equal(targets, comm) / comm.allreduce_sum(len(rows))
+        is_copy = _is_improbable_match(
+            _count_equal(features, comm), counts, target_share, log_probability, comm
         )
     if not comm.allreduce_any(is_copy.any()):
         return None
-    # A row without copies is labelled by its number, and no row number is negative.
-    copies = Copies(comm.number(np.arange(table.n_rows)).copy(), np.ones(table.n_rows, np.int64))
+    # A row without copies is labelled by its index, and copies by their hash made negative.
+    copies = Copies(comm.ids_of(np.arange(table.n_rows)).copy(), np.ones(table.n_rows, np.int64))
     copies.labels[rows[is_copy]] = hashes[is_copy].view(np.int64) | np.int64(-(2**63))
     copies.counts[rows[is_copy]] = counts[is_copy]
     return copies
@@ -226,7 +227,7 @@ def find_copies(table: Table, y: Floats, weight: Floats | None) -> Copies | None
 def may_have_copied_category(table: Table, y: Floats, weight: Floats | None) -> bool:
     """Whether all rows of some category have one target, as the copies of a single row would.
 
-    This is much quicker than `find_copies`, which a plain fit then seldom needs.
+    This is much quicker than `find_copies`, and lets most plain fits skip it.
     """
     rows = slice(None) if weight is None else weight > 0
     for index, column in table.schema.encoded.items():

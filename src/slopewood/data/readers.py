@@ -1,6 +1,7 @@
-"""One column's values, in a form that no longer depends on the library they came from.
+"""Reading columns from NumPy arrays, Python objects and pandas, polars or Arrow tables.
 
-Reading pandas, polars and Arrow tables that are in memory.
+Every reader returns `ColumnValues`, so later code does not depend on the library that was used.
+An argument called `what` is the name of the data in error messages.
 """
 
 import datetime as dt
@@ -21,12 +22,14 @@ from slopewood._runtime.arrays import Array
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.schema import ColumnKind, Label
 
+DASK = "a Dask collection"
+_ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 _TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @dataclass(frozen=True)
 class ColumnValues:
-    """Numbers as they came, clock ticks, or positions in `labels` with -1 for missing."""
+    """One column. `data` holds numbers, time ticks, or indices into `labels` (-1 if missing)."""
 
     kind: ColumnKind
     data: Array
@@ -44,13 +47,13 @@ class ColumnValues:
 
 
 def from_array(array: Array, what: str) -> ColumnValues:
-    """Read a one-dimensional array of any dtype; `what` names it in errors."""
+    """Read a one-dimensional array of any dtype."""
     if isinstance(array, np.ma.MaskedArray):
         return from_array(np.array(array.tolist(), dtype=object), what)
     if array.dtype.kind in "biuf":
         return ColumnValues(ColumnKind.NUMBERS, array)
     if array.dtype.kind in "Mm":
-        return from_times(
+        return _from_times(
             array, ColumnKind.DATES if array.dtype.kind == "M" else ColumnKind.DURATIONS
         )
     if array.dtype.kind == "c":
@@ -58,7 +61,7 @@ def from_array(array: Array, what: str) -> ColumnValues:
     return from_objects(*factorize(array, what), what)
 
 
-def from_times(times: Array, kind: ColumnKind) -> ColumnValues:
+def _from_times(times: Array, kind: ColumnKind) -> ColumnValues:
     """Read datetime64 or timedelta64 values."""
     unit, multiple = np.datetime_data(times.dtype)
     if unit not in _TICKS_PER_SECOND or multiple != 1 or not times.dtype.isnative:
@@ -68,16 +71,18 @@ def from_times(times: Array, kind: ColumnKind) -> ColumnValues:
 
 
 def factorize(array: Array, what: str) -> tuple[Array, list[Any]]:
-    """Each element's position among the distinct elements, and those."""
+    """Each element's index among the distinct elements, and the list of those."""
     items = array.tolist()
     try:
         positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
     except TypeError:
-        raise unusable(what, next(item for item in items if not item.__hash__)) from None
+        raise _unusable_cell_error(
+            what, next(item for item in items if not item.__hash__)
+        ) from None
     return np.fromiter(map(positions.__getitem__, items), np.int64, len(items)), list(positions)
 
 
-def unusable(what: str, example: object) -> ColumnTypeError:
+def _unusable_cell_error(what: str, example: object) -> ColumnTypeError:
     """The error for a cell that is not a single plain value."""
     return ColumnTypeError(
         f"{what} holds {example!r:.60}; each argument must be a string, a number, a date or "
@@ -91,15 +96,15 @@ def is_missing(item: Any) -> bool:
 
 
 def refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
-    """Name the first bad row."""
+    """Raise a `DataError` that names the first `bad` row, if there is one."""
     if bad.any():
         row = int(np.argmax(bad))
         found = "NaN or missing" if is_missing(array[row]) else array[row]
         raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
 
 
-def from_categories(codes: Array, labels: list[Any], order: Sequence[Any] = ()) -> ColumnValues:
-    """Read positions in a list of labels of any type."""
+def _from_categories(codes: Array, labels: list[Any], order: Sequence[Any] = ()) -> ColumnValues:
+    """Read a column that is given as indices into a list of labels of any type."""
     absent = [is_missing(label) for label in labels]
     if any(absent):
         codes = np.where(np.array([*absent, True])[codes], -1, codes)
@@ -121,9 +126,9 @@ def _as_label(item: Any) -> Label:
 
 
 def from_objects(codes: Array, items: list[Any], what: str) -> ColumnValues:
-    """Read positions in a list of Python objects, whose types decide the column's kind."""
+    """Read a column that is given as indices into a list of objects, whose types set its kind."""
     if all(type(item) is str for item in items):
-        return from_categories(codes, items)
+        return _from_categories(codes, items)
     kinds = [None if is_missing(item) else _kind_of(item, what) for item in items]
     examples = {kind: index for index, kind in reversed(list(enumerate(kinds))) if kind}
     if len(examples) > 1:
@@ -134,15 +139,15 @@ def from_objects(codes: Array, items: list[Any], what: str) -> ColumnValues:
         )
     kind = next(iter(examples), ColumnKind.CATEGORIES)
     if kind is ColumnKind.CATEGORIES:
-        return from_categories(codes, items)
-    # The added last entry serves code -1.
+        return _from_categories(codes, items)
+    # The extra last entry is for the code -1, which means missing.
     missing = np.array([found is None for found in kinds] + [True])
-    filled = [item for item, found in zip(items, kinds, strict=True) if found]
+    present = [item for item, found in zip(items, kinds, strict=True) if found]
     if kind is ColumnKind.NUMBERS:
-        whole = all(isinstance(n, Integral) and abs(int(n)) < 2**63 for n in filled)
-        distinct = ColumnValues(kind, np.array(filled, np.int64 if whole else np.float64))
+        are_integers = all(isinstance(n, Integral) and abs(int(n)) < 2**63 for n in present)
+        distinct = ColumnValues(kind, np.array(present, np.int64 if are_integers else np.float64))
     else:
-        distinct = from_times(np.array([_as_time(item) for item in filled]), kind)
+        distinct = _from_times(np.array([_as_time(item) for item in present]), kind)
     data = np.zeros(len(missing), distinct.data.dtype)
     data[~missing] = distinct.data
     return ColumnValues(kind, data[codes], missing[codes], distinct.ticks_per_second)
@@ -155,12 +160,12 @@ def _kind_of(item: Any, what: str) -> ColumnKind:
         return ColumnKind.NUMBERS
     if isinstance(item, dt.date | np.datetime64) or hasattr(item, "start_time"):
         return ColumnKind.ZONED_DATES if getattr(item, "tzinfo", None) else ColumnKind.DATES
-    # An object without a text of its own would be labelled by its address.
+    # An object with neither `__str__` nor `__repr__` would be labelled by its memory address.
     is_anonymous = all(
         getattr(type(item), n) is getattr(object, n) for n in ("__str__", "__repr__")
     )
     if is_anonymous or isinstance(item, complex | tuple | frozenset):
-        raise unusable(what, item)
+        raise _unusable_cell_error(what, item)
     return ColumnKind.CATEGORIES
 
 
@@ -177,16 +182,12 @@ def _as_time(item: Any) -> Any:
     return np.datetime64(item)
 
 
-DASK = "a Dask collection"
-_ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
-
-
 class Frame:
-    """A data frame's columns by position."""
+    """Reads a data frame's columns by position."""
 
     def __init__(self, native: Any) -> None:
         self._is_pandas = nw.dependencies.is_pandas_dataframe(native)
-        # pandas would answer with a column of that name.
+        # On a pandas frame, this attribute could be a column called "column_names".
         arrow_names = None if self._is_pandas else getattr(native, "column_names", None)
         labels = arrow_names or list(native.columns)
         self.names = tuple(map(str, labels))
@@ -202,7 +203,7 @@ class Frame:
         return read_series(self._native[self.labels[position]], f"column {self.names[position]!r}")
 
     def as_floats(self) -> Array | None:
-        """The whole frame, where pandas already holds it as one array of floats."""
+        """The whole frame without a copy, if pandas holds it as one array of floats."""
         if not self._is_pandas or set(self._native.dtypes) not in _ONE_FLOAT_TYPE:
             return None
         # Asking for two rows shows, without a copy, whether the columns share one array.
@@ -212,7 +213,7 @@ class Frame:
 
 
 def lazy_kind(table: Any) -> str:
-    """What a table is, if its rows are not in memory."""
+    """A description of a table whose rows are not in memory, or "" for any other table."""
     if hasattr(type(table), "__dask_graph__"):
         return DASK
     if isinstance(table, str | os.PathLike):
@@ -226,14 +227,14 @@ def lazy_kind(table: Any) -> str:
 
 def is_on_gpu(array: Any) -> bool:
     """Whether something is an array in a GPU's memory, such as CuPy's or PyTorch's."""
-    # Asking the class first spares a frame the search among its columns.
+    # Check the class first, because `hasattr` on a data frame searches its columns.
     name = "__cuda_array_interface__"
     is_declared = hasattr(type(array), name) or name in getattr(array, "__dict__", ())
     return is_declared and hasattr(array, name)
 
 
 def open_frame(table: Any) -> Frame | None:
-    """A frame, or None for anything else."""
+    """Wrap a data frame, or return None for anything else."""
     if nw.dependencies.is_pandas_dataframe(table):
         return Frame(table)
     if type(table).__name__ == "RecordBatch":
@@ -246,8 +247,8 @@ def open_frame(table: Any) -> Frame | None:
     return Frame(table) if isinstance(frame, nw.DataFrame) else None
 
 
-def _narrowed(series: nw.Series[Any]) -> nw.Series[Any]:
-    """NumPy has no 128-bit integers."""
+def _to_64_bits(series: nw.Series[Any]) -> nw.Series[Any]:
+    """Cast 128-bit integers, which NumPy lacks, to int64 if they fit and else to float64."""
     if not isinstance(series.dtype, nw.Int128 | nw.UInt128):
         return series
     fits = (series.min() or 0) >= -(2**63) and (series.max() or 0) < 2**63
@@ -255,14 +256,13 @@ def _narrowed(series: nw.Series[Any]) -> nw.Series[Any]:
 
 
 def read_series(native: Any, what: str) -> ColumnValues:
-    """Read a pandas, polars or Arrow column; `what` names it in errors."""
+    """Read a pandas, polars or Arrow column."""
     if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O":
         return from_array(native.to_numpy(), what)
     if nw.dependencies.is_polars_series(native) and native.dtype.is_float():
-        return ColumnValues(
-            ColumnKind.NUMBERS, native.to_numpy()
-        )  # in a tenth of the time of the general way
-    series = _narrowed(nw.from_native(native, series_only=True))
+        # This takes a tenth of the time of going through Narwhals.
+        return ColumnValues(ColumnKind.NUMBERS, native.to_numpy())
+    series = _to_64_bits(nw.from_native(native, series_only=True))
     dtype = series.dtype
     if dtype.is_nested():
         raise ColumnTypeError(f"{what} is of type {dtype}; give each part a column of its own.")
@@ -280,18 +280,18 @@ def read_series(native: Any, what: str) -> ColumnValues:
         if is_zoned:
             series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         times = np.asarray(series.cast(nw.Datetime(unit)).to_numpy(), f"M8[{unit}]")
-        return from_times(times, ColumnKind.ZONED_DATES if is_zoned else ColumnKind.DATES)
+        return _from_times(times, ColumnKind.ZONED_DATES if is_zoned else ColumnKind.DATES)
     if isinstance(dtype, nw.Duration):
         times = np.asarray(series.to_numpy(), f"m8[{dtype.time_unit}]")
-        return from_times(times, ColumnKind.DURATIONS)
-    codes, items = _factorize(series, what)
+        return _from_times(times, ColumnKind.DURATIONS)
+    codes, items = _factorize_series(series, what)
     if isinstance(dtype, nw.Categorical | nw.Enum):
-        return from_categories(codes, items, _declared_order(series))
+        return _from_categories(codes, items, _declared_order(series))
     return from_objects(codes, items, what)
 
 
 def _declared_order(series: nw.Series[Any]) -> Sequence[Any]:
-    """The categories of an ordered type, lowest first. Narwhals gives them as they appear."""
+    """The categories of an ordered type, lowest first; Narwhals would list them as they occur."""
     if not nw.is_ordered_categorical(series):
         return ()
     if isinstance(series.dtype, nw.Enum):
@@ -299,8 +299,8 @@ def _declared_order(series: nw.Series[Any]) -> Sequence[Any]:
     return series.to_arrow().dictionary.to_pylist()
 
 
-def _factorize(series: nw.Series[Any], what: str) -> tuple[Array, list[Any]]:
-    """Positions among the distinct values, by each library's own hash table."""
+def _factorize_series(series: nw.Series[Any], what: str) -> tuple[Array, list[Any]]:
+    """Like `factorize`, but with the hash table of the series' library."""
     native = series.to_native()
     if series.implementation.is_pandas_like():
         try:
@@ -316,6 +316,7 @@ def _factorize(series: nw.Series[Any], what: str) -> tuple[Array, list[Any]]:
         return factorize(np.fromiter(native.to_list(), object), what)
     polars = sys.modules["polars"]
     text = native.cast(polars.String)
-    distinct = text.drop_nulls().unique(maintain_order=True)  # or messages would vary by run
+    # Without a fixed order, messages that list categories would differ between runs.
+    distinct = text.drop_nulls().unique(maintain_order=True)
     codes = text.cast(polars.Enum(distinct)).to_physical().cast(polars.Int64).fill_null(-1)
     return codes.to_numpy(), distinct.to_list()

@@ -1,4 +1,8 @@
-"""Any accepted `X` behind one interface, with its columns in the model's order."""
+"""One interface for every accepted `X`.
+
+`open_source` recognises a user's table. `Table` matches it to a model's schema, and computes its
+columns and derived features as numbers when they are asked for.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
@@ -22,15 +26,14 @@ from slopewood._runtime.arrays import (
 )
 from slopewood._runtime.communicator import LOCAL, Communicator
 from slopewood.data import encoding, readers
-from slopewood.data import readers as values
-from slopewood.data.profiling import Profiler, Remote, profile_sparse
+from slopewood.data.profiling import DeviceCells, Profiler, profile_sparse
 from slopewood.data.readers import ColumnValues, refuse_rows
 from slopewood.data.transforms import derive
 from slopewood.errors import ColumnTypeError, DataError
 from slopewood.model.preprocessing import offset_term
 from slopewood.model.schema import PLAIN, ColumnKind, Label, Schema, merge_profiles
 
-MAX_ROWS = 2**31 - 1
+_MAX_ROWS = 2**31 - 1
 _CHUNK_CELLS = 2**22
 
 
@@ -43,11 +46,11 @@ class TableSource:
     names: tuple[str, ...] | None = None
     read: Callable[[int], ColumnValues] | None = None
     array: Array | None = None  # floats that kernels can read in place
-    sparse: Any = None  # compressed rows of float64, sorted and without duplicates
+    sparse: Any = None  # a CSR matrix of float64, with sorted and distinct indices
     comm: Communicator = LOCAL
-    disk_type: type | None = None  # if it is too large to hold: a float type for all its cells
-    remote: Remote | None = None  # floats that a GPU's kernels can read in place
-    integers: Array | None = None  # the table itself, if it is an array of them
+    disk_type: type | None = None  # the cells' float type, if they are too many for memory
+    remote: DeviceCells | None = None  # floats that a GPU's kernels can read in place
+    integers: Array | None = None  # the table itself, if it is an array of integers
 
 
 def open_source(table: Any) -> TableSource:
@@ -95,7 +98,7 @@ def _open_array(array: Array) -> TableSource:
             len(array),
             len(names),
             names,
-            lambda j: values.from_array(array[names[j]], f"column {names[j]!r}"),
+            lambda j: readers.from_array(array[names[j]], f"column {names[j]!r}"),
         )
     check_dimensions(array)
     is_masked = isinstance(array, np.ma.MaskedArray)
@@ -103,7 +106,7 @@ def _open_array(array: Array) -> TableSource:
     return TableSource(
         len(array),
         array.shape[1],
-        read=lambda j: values.from_array(array[:, j], f"column 'x{j}'"),
+        read=lambda j: readers.from_array(array[:, j], f"column 'x{j}'"),
         array=array if not is_masked and is_viewable(array) else None,
         integers=array if array.dtype.kind in "iu" else None,
     )
@@ -137,7 +140,7 @@ class Table:
         self.sparse = None if schema.derived else source.sparse
         self._source = source
         self._positions = positions
-        self._categories = categories or {}  # kept, as hashing text twice is slow
+        self._categories = categories or {}  # kept, because hashing text again is slow
         self._overrides: dict[int, Floats] = {}
         self._kept: dict[int, Array] = {}
         self._rounding: Mapping[int, Floats] = {}
@@ -146,7 +149,7 @@ class Table:
         self.remote = source.remote if in_place else None
 
     def with_schema(self, schema: Schema, overrides: dict[int, Floats] | None = None) -> "Table":
-        """The same rows with other derived columns or roles, and given values for some columns."""
+        """The same rows under another schema, with fixed values for the features in `overrides`."""
         table = Table(self._source, schema, self._positions, self._categories)
         table._overrides = self._overrides | (overrides or {})
         table._rounding = self._rounding
@@ -157,7 +160,7 @@ class Table:
     def rounded(self, values: Mapping[int, Floats]) -> "Table":
         """The same rows, with some columns rounded to the nearest of their sorted `values`.
 
-        Derived columns still follow from the exact values.
+        Derived features are still computed from the exact values.
         """
         table = copy(self)
         table._rounding = values
@@ -172,33 +175,33 @@ class Table:
         n_threads: int = 1,
         n_copies: Ints | None = None,
     ) -> "Table":
-        """Read a training table, and describe its columns."""
+        """Read a training table and learn its schema. On a cluster, this is a collective."""
         if source.sparse is not None:
             schema = Schema(source.n_columns, profile=profile_sparse(source.sparse, weight))
             return cls(source, schema, range(source.n_columns))
         encoded, categories = {}, {}
         profiler = Profiler(source.n_rows, source.n_columns, weight)
         if source.remote is not None:
-            profiler.add_remote(source.remote)
+            profiler.add_device_cells(source.remote)
         elif source.array is not None:
             profiler.add_array(source.array, n_threads)
         else:
             assert source.read is not None
             for index in range(source.n_columns):
-                found = source.read(index)
-                column = encoding.describe(found, weight, keeps_rare, source.comm, n_copies)
+                values = source.read(index)
+                column = encoding.describe(values, weight, keeps_rare, source.comm, n_copies)
                 if column != PLAIN:
                     encoded[index] = column
-                if found.kind is ColumnKind.CATEGORIES:
-                    categories[index] = found
-                profiler.add_column(index, found, column)
+                if values.kind is ColumnKind.CATEGORIES:
+                    categories[index] = values
+                profiler.add_column(index, values, column)
         profile = profiler.profile(source.comm)
         schema = Schema(source.n_columns, source.names, encoded, profile=profile)
         return cls(source, schema, range(source.n_columns), categories)
 
     @classmethod
     def of_columns(cls, schema: Schema, columns: Mapping[int, Array], n_rows: int) -> "Table":
-        """A table of encoded columns, which need only be those that will be asked for."""
+        """A table of encoded columns. Those that will never be read may be left out."""
         table = cls(TableSource(n_rows, schema.n_columns), schema, ())
         table._overrides = dict(columns)
         return table
@@ -206,7 +209,7 @@ class Table:
     def described(
         self, columns: Sequence[int], weight: Floats | None, keeps_rare: bool, n_copies: Ints | None
     ) -> "Table":
-        """The same rows, with the categories of some columns learned from them."""
+        """The same table, with the categories of some columns learned from its rows."""
         encoded = dict(self.schema.encoded)
         for index in columns:
             column = encoding.describe(self.values(index), weight, keeps_rare, self.comm, n_copies)
@@ -215,22 +218,22 @@ class Table:
         return self.with_schema(replace(self.schema, encoded=encoded))
 
     def profiled(self, weight: Floats | None) -> "Table":
-        """The same rows, under a schema whose profile covers them too."""
+        """The same table, with the schema's profile widened to cover its rows."""
         if self.schema.profile is None:
             return self
         if self._source.sparse is not None:
-            own = profile_sparse(self._source.sparse, weight)
+            profile = profile_sparse(self._source.sparse, weight)
         else:
             profiler = Profiler(self.n_rows, self.schema.n_columns, weight)
             if self.array is not None:
                 profiler.add_array(self.array)
             elif self.remote is not None:
-                profiler.add_remote(self.remote)
+                profiler.add_device_cells(self.remote)
             else:
                 for index in range(self.schema.n_columns):
                     profiler.add_encoded(index, self.column(index), self.schema.column(index))
-            own = profiler.profile(self.comm)
-        merged = merge_profiles([self.schema.profile, own])
+            profile = profiler.profile(self.comm)
+        merged = merge_profiles([self.schema.profile, profile])
         return self.with_schema(replace(self.schema, profile=merged))
 
     @classmethod
@@ -264,7 +267,7 @@ class Table:
         return cls(source, schema, range(source.n_columns))
 
     def column(self, index: int) -> Array:
-        """One column, as float32 or float64."""
+        """One column or derived feature, as float32 or float64."""
         exact = self.exact_column(index)
         if (values := self._rounding.get(index)) is None:
             return exact
@@ -272,7 +275,7 @@ class Table:
         return np.where(np.isnan(exact), exact, nearest)
 
     def exact_column(self, index: int) -> Array:
-        """One column, before any rounding."""
+        """Like `column`, but before any rounding."""
         if index in self._overrides:
             return self._overrides[index]
         if index >= self.schema.n_columns:
@@ -285,47 +288,47 @@ class Table:
             return self._source.sparse[:, [index]].toarray().ravel()
         if self.array is not None:
             return self.array[:, index]
-        found = self.values(index)
-        return encoding.encode(found, self.schema.column(index), self.schema.name(index))
+        values = self.values(index)
+        return encoding.encode(values, self.schema.column(index), self.schema.name(index))
 
     def values(self, index: int) -> ColumnValues:
-        """One of a dense table's own columns, as it was read."""
+        """One of a dense table's columns as it was read, before encoding."""
         assert self._source.read is not None
         return self._categories.get(index) or self._source.read(self._positions[index])
 
     def present(self, index: int) -> Array:
-        """Which rows have a value in one of the table's own columns, whatever its type."""
+        """Which rows have a value in a column, whatever its type."""
         return self.values(index).present() if self._source.read else ~np.isnan(self.column(index))
 
     def labels(self, index: int, rows: Array) -> list[Label]:
-        """The distinct values of a column of categories in some rows, commonest first."""
-        found = self.values(index)
-        distinct, counts = np.unique(found.data[rows], return_counts=True)
+        """The distinct values of a categorical column in some rows, commonest first."""
+        values = self.values(index)
+        distinct, counts = np.unique(values.data[rows], return_counts=True)
         ranked = distinct[np.argsort(-counts, kind="stable")].tolist()
-        return [found.labels[code] for code in ranked] if found.labels else ranked
+        return [values.labels[code] for code in ranked] if values.labels else ranked
 
     def kept_column(self, index: int) -> Array:
-        """`column`, read only once."""
+        """Like `column`, but cached."""
         if index not in self._kept:
-            own = self.column(index)
+            values = self.column(index)
             self._kept[index] = (
-                disk_backed(len(own), own.dtype, [(0, own)]) if self.is_on_disk else own
+                disk_backed(len(values), values.dtype, [(0, values)]) if self.is_on_disk else values
             )
         return self._kept[index]
 
     def distinct(self, index: int) -> Ints:
-        """A number for each distinct value of one of the table's own columns, rare ones too."""
+        """Number a column's distinct values, with a separate number for each rare category."""
         if self.schema.column(index).kind is ColumnKind.CATEGORIES and self._source.read:
             return np.unique(self.values(index).data, return_inverse=True)[1]
         return np.unique(self.column(index), return_inverse=True)[1]
 
     def offsets(self) -> Floats | None:
-        """What the offset and exposure columns add to each row's margins."""
+        """What the offset and exposure columns add to each row's raw scores."""
         parts = self.offsets_by_column().values()
         return reduce(np.add, parts) if parts else None
 
     def offsets_by_column(self) -> dict[int, Floats]:
-        """The same for each of those columns."""
+        """Like `offsets`, for each of those columns separately."""
         schema = self.schema
         parts = {}
         for role, index in (("offset", schema.offset), ("exposure", schema.exposure)):
@@ -341,7 +344,7 @@ class Table:
         return parts
 
     def raw(self, needed: Array | None = None) -> Matrix | SparseMatrix:
-        """The cells, for kernels that read a few of each row. Those not `needed` may be zero."""
+        """The unbinned features, for kernels. Those that are not `needed` may be left at zero."""
         if self.sparse is not None:
             rows = self.sparse
             columns = rows.indices.astype(np.int32)
@@ -370,15 +373,15 @@ class Table:
         if self.sparse is not None:
             return self.sparse[rows][:, columns].toarray()
         cells = np.empty((len(np.arange(self.n_rows)[rows]), len(columns)), order="F")
-        for place, index in enumerate(columns.tolist()):
-            cells[:, place] = self.kept_column(index)[rows]
+        for position, index in enumerate(columns.tolist()):
+            cells[:, position] = self.kept_column(index)[rows]
         return cells
 
     def chunks(self, used: Array) -> Iterator[tuple[int, Array]]:
-        """The first row and cells of each run of rows, with only the `used` columns."""
+        """The first row index and the cells of each chunk of rows, for the `used` features."""
         n_rows = max(256, _CHUNK_CELLS // max(len(used), 1))
         if self.sparse is None:
-            # Reading the unused columns too reports any that has changed its type.
+            # Unused columns are read too, so that a changed type is reported.
             checked = range(self.schema.n_columns) if self._source.read else ()
             picked: Any = {j: self.kept_column(j) for j in {*checked, *used}}
         else:
@@ -394,7 +397,7 @@ class Table:
 
 
 def check_trainable(source: TableSource, what: str = "X") -> None:
-    """Refuse a table with nothing to learn from, or with more rows than can be numbered."""
+    """Refuse a table that is empty on all workers, or has too many rows to index."""
     shape = source.comm.allreduce_sum(source.n_rows), source.n_columns
     for size, unit in zip(shape, ("sample", "feature"), strict=True):
         if size == 0:
@@ -402,5 +405,5 @@ def check_trainable(source: TableSource, what: str = "X") -> None:
                 f"{what} is empty: it has 0 {unit}(s) (shape={shape}) while a minimum of 1 is "
                 "required."
             )
-    if source.n_rows > MAX_ROWS:
-        raise DataError(f"{what} has {source.n_rows:,} rows; the limit is {MAX_ROWS:,}.")
+    if source.n_rows > _MAX_ROWS:
+        raise DataError(f"{what} has {source.n_rows:,} rows; the limit is {_MAX_ROWS:,}.")

@@ -1,1 +1,1 @@
-"""Why a model predicts what it does, and where its training data ends."""
+"""Explaining a model: SHAP values, feature importance, slopes and checks for drift."""

@@ -1,7 +1,8 @@
-"""Made-up rows that resemble a model's training data, which the model does not keep.
+"""A synthetic SHAP background: rows that resemble the training data, which a model does not keep.
 
-Candidates are drawn column by column from the profile. Raking then weighs them until they fill the
-trees' leaves as the training rows did, which restores most of the dependence between columns.
+Candidate rows are drawn one column at a time from the profile. Raking (iterative proportional
+fitting) then weights them until they fill the leaves as the training rows did. That restores most
+of the dependence between columns.
 """
 
 import numpy as np
@@ -10,22 +11,21 @@ from slopewood._runtime.arrays import Array, Floats, Ints, as_matrix
 from slopewood._runtime.parallel import SERIAL_QUEUE
 from slopewood._runtime.rng import uniform
 from slopewood.data.table import Table, open_source
-from slopewood.explain.leaf_paths import TASK_ROWS, find_leaves, tree_outputs
-from slopewood.explain.tree_shap_plan import Inputs
+from slopewood.explain.leaf_paths import TASK_ROWS, Inputs, find_leaves, tree_outputs
 from slopewood.model.schema import N_DECILES, ColumnKind, Schema
 from slopewood.predict.predictor import Predictor
 
 N_ROWS = 256
 _N_CANDIDATES = 4096
 _RAKED_TREES = 200
-# Measured on seven real tables, against backgrounds of their own rows.
+# Chosen on seven real tables, by comparison with backgrounds of their real rows.
 _RAKING_RATE = 0.2
 _SMOOTHING = 0.002  # added to a leaf's share of the rows
 _TAIL_POWER = 3  # most values beyond an outer decile lie close to it
-# Background rows are handed out to the trees: one for each tree, or this many if that is more.
+# The trees share a budget of background rows: one for each tree, but at least this many in all.
 # Explaining 1,000 rows of California housing then takes about half as long as its default fit.
-_MIN_ROWS_IN_ALL = 1024
-_GOLDEN = (5**0.5 - 1) / 2
+_MIN_ROW_BUDGET = 1024
+_GOLDEN_FRACTION = (5**0.5 - 1) / 2
 
 
 def shuffled(size: int, key: int) -> Ints:
@@ -33,13 +33,13 @@ def shuffled(size: int, key: int) -> Ints:
     return np.argsort(uniform(key, np.arange(size)), kind="stable")
 
 
-def _knots(schema: Schema, inputs: Inputs, place: int) -> Floats:
+def _known_quantiles(schema: Schema, inputs: Inputs, source: int) -> Floats:
     """A numeric column's lowest value, deciles and highest value, as far as they are known."""
     profile = schema.profile
-    if profile is None or (at := profile.find(inputs.sources[place])) is None:
-        # An average with an imported model has no profile, so the thresholds have to serve.
-        tests = inputs.ensemble.nodes[inputs.ensemble.nodes["left"] > 0]
-        known = tests["threshold"][inputs.used[tests["column"]] == inputs.sources[place]]
+    if profile is None or (at := profile.find(inputs.sources[source])) is None:
+        # An average with an imported model has no profile, so use the split thresholds.
+        splits = inputs.ensemble.nodes[inputs.ensemble.nodes["left"] > 0]
+        known = splits["threshold"][inputs.used[splits["column"]] == inputs.sources[source]]
     else:
         known = np.append(profile.deciles[at : at + 1], profile.spans[["low", "high"]][at].item())
     known = known[np.isfinite(known)]
@@ -47,22 +47,24 @@ def _knots(schema: Schema, inputs: Inputs, place: int) -> Floats:
     return np.quantile(known if len(known) else 0.0, levels, method="nearest")
 
 
-def _draw_numbers(knots: Floats, levels: Floats) -> Floats:
+def _draw_numbers(quantiles: Floats, levels: Floats) -> Floats:
     positions = levels * (N_DECILES + 1)
     inner = positions.clip(1, N_DECILES)
-    values = np.interp(inner + (positions - inner) ** _TAIL_POWER, np.arange(len(knots)), knots)
-    return values if (knots % 1).any() else values.round()
+    values = np.interp(
+        inner + (positions - inner) ** _TAIL_POWER, np.arange(len(quantiles)), quantiles
+    )
+    return values if (quantiles % 1).any() else values.round()
 
 
 def _draw_codes(n_categories: int, rare_share: float, levels: Floats) -> Array:
-    """Categories are listed commonest first, so Zipf's law is a fair guess at their shares."""
+    """Category codes at some quantile levels, assuming Zipf's law; codes go by frequency."""
     shares = 1 / np.arange(1, n_categories + 1)
     return np.searchsorted(np.cumsum(shares / shares.sum() * (1 - rare_share)), levels)
 
 
-def _draw_column(schema: Schema, inputs: Inputs, place: int, levels: Floats) -> Floats:
-    """A source column's values at some quantile levels, the highest of which may be missing."""
-    index, profile = inputs.sources[place], schema.profile
+def _draw_column(schema: Schema, inputs: Inputs, source: int, levels: Floats) -> Floats:
+    """A source column's values at some quantile levels. The highest levels stand for missing."""
+    index, profile = inputs.sources[source], schema.profile
     missing_share = rare_share = 0.0
     if profile is not None and (at := profile.find(index)) is not None:
         missing_share, rare_share = profile.spans[["missing", "rare"]][at].item()
@@ -72,15 +74,17 @@ def _draw_column(schema: Schema, inputs: Inputs, place: int, levels: Floats) -> 
     if (column := schema.column(index)).kind is ColumnKind.CATEGORIES:
         values[is_present] = _draw_codes(len(column.categories), rare_share, levels)
     else:
-        values[is_present] = _draw_numbers(_knots(schema, inputs, place), levels)
+        values[is_present] = _draw_numbers(_known_quantiles(schema, inputs, source), levels)
     return values
 
 
 def _raked_weights(inputs: Inputs, cells: Floats) -> Floats:
     """Iterative proportional fitting, in short steps, to the row counts of some trees' leaves."""
     ensemble = inputs.ensemble
-    counted = np.flatnonzero(ensemble.nodes["n_rows"][ensemble.starts[:-1, 0]])
-    chosen = counted[np.linspace(0, len(counted) - 1, min(len(counted), _RAKED_TREES), dtype=int)]
+    with_counts = np.flatnonzero(ensemble.nodes["n_rows"][ensemble.starts[:-1, 0]])
+    chosen = with_counts[
+        np.linspace(0, len(with_counts) - 1, min(len(with_counts), _RAKED_TREES), dtype=int)
+    ]
     ensemble = ensemble.regrouped(chosen, chosen)
     leaves = np.zeros((len(cells), len(chosen)), np.int32)
     parts = ensemble.nodes, ensemble.categories, ensemble.starts
@@ -102,11 +106,11 @@ def as_table(schema: Schema, inputs: Inputs, rows: Floats) -> Table:
 
 
 def synthetic_rows(schema: Schema, inputs: Inputs) -> Floats:
-    """Rows (rows, sources) in order of their margins. A model always gets the same ones."""
+    """Background rows shaped (rows, sources), sorted by margin. They are the same each time."""
     candidates = np.empty((_N_CANDIDATES, len(inputs.sources)), order="F")
-    for place in range(len(inputs.sources)):
-        levels = (shuffled(_N_CANDIDATES, place + 1) + 0.5) / _N_CANDIDATES
-        candidates[:, place] = _draw_column(schema, inputs, place, levels)
+    for source in range(len(inputs.sources)):
+        levels = (shuffled(_N_CANDIDATES, source + 1) + 0.5) / _N_CANDIDATES
+        candidates[:, source] = _draw_column(schema, inputs, source, levels)
     cells = inputs.cells(as_table(schema, inputs, candidates))
     weights = _raked_weights(inputs, cells)
     margins = np.zeros((inputs.ensemble.n_outputs, _N_CANDIDATES))
@@ -119,21 +123,21 @@ def synthetic_rows(schema: Schema, inputs: Inputs) -> Floats:
 
 
 def share_among_trees(inputs: Inputs, cells: Floats) -> tuple[Floats, Floats]:
-    """Each background row's weight (rows, trees) in each tree's mean, and those means by output.
+    """The weights (rows, trees) of background rows in each tree's mean, and each output's mean.
 
-    Walking every tree with every row would be too slow. As in Neyman's allocation, a tree gets
-    evenly spaced rows in proportion to the spread of its outputs.
+    Walking every tree with every row would be too slow. As in Neyman allocation, each tree gets
+    evenly spaced rows, in proportion to the mean absolute deviation of its outputs.
     """
     ensemble, n_rows = inputs.ensemble, len(cells)
     outputs = np.zeros((n_rows, ensemble.n_trees))
     parts = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
     tree_outputs(*parts, as_matrix(cells), outputs)
-    spreads = np.abs(outputs - outputs.mean(axis=0)).mean(axis=0)
-    n_in_all = max(ensemble.n_trees, _MIN_ROWS_IN_ALL)
-    counts = np.round(n_in_all * spreads / (spreads.sum() or 1.0)).clip(1, n_rows)
-    if n_rows * ensemble.n_trees <= n_in_all:
+    deviations = np.abs(outputs - outputs.mean(axis=0)).mean(axis=0)
+    budget = max(ensemble.n_trees, _MIN_ROW_BUDGET)
+    counts = np.round(budget * deviations / (deviations.sum() or 1.0)).clip(1, n_rows)
+    if n_rows * ensemble.n_trees <= budget:
         counts[:] = n_rows
     # Successive trees are alike, so they start at different rows.
-    phases = np.floor(np.arange(ensemble.n_trees) * _GOLDEN % 1 * n_rows)
+    phases = np.floor(np.arange(ensemble.n_trees) * _GOLDEN_FRACTION % 1 * n_rows)
     shares = np.diff((np.arange(n_rows + 1)[:, None] * counts + phases) // n_rows, axis=0) / counts
     return shares, (shares * outputs).sum(axis=0).reshape(-1, ensemble.n_outputs).sum(axis=0)

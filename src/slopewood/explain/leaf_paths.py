@@ -1,41 +1,100 @@
-"""The leaf that each row reaches in each tree, and the output and slopes that it meets there."""
+"""The features that a model's trees read, and the leaves, outputs and slopes that rows reach."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood._runtime.arrays import Floats, Ints, Matrix, Records
+from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records
 from slopewood._runtime.jit import inline_jit, kernel, unsigned
 from slopewood._runtime.parallel import parallel
-from slopewood.predict.reference import goes_right, read_cell, walk_tree
+from slopewood.data.table import Table
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Model
+from slopewood.predict.reference import (
+    goes_right,
+    narrowed,
+    read_cell,
+    walk_tree,
+    with_merged_lines,
+)
 
 TASK_ROWS = 64
+_CHUNK_CELLS = 2**20
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A model's *inputs*: the features, derived ones included, that some split or slope reads."""
+
+    used: Ints  # the inputs' indices in the schema, sorted, so derived features come last
+    ensemble: Ensemble  # renumbered to index into `used`, with any linear model first
+    sources: Ints  # the table's columns that the margins depend on, offset and exposure included
+    direct: Ints  # for each input that is not derived, its index in `sources`
+    source_indices: list[list[int]]  # for each input, the indices in `sources` of its columns
+
+    @classmethod
+    def of(cls, model: Model) -> "Inputs":
+        """Find a model's inputs."""
+        schema = model.schema
+        ensemble = with_merged_lines(model.ensemble)
+        used = np.array(ensemble.used_features(), np.int64)
+        by_input = [sorted(set(schema.sources(index))) for index in used.tolist()]
+        offsets = {index for index in (schema.offset, schema.exposure) if index is not None}
+        sources = np.array(sorted(offsets.union(*by_input)), np.int64)
+        direct = np.searchsorted(sources, used[used < schema.n_columns])
+        source_indices = [np.searchsorted(sources, listed).tolist() for listed in by_input]
+        return cls(used, narrowed(ensemble, used.tolist()), sources, direct, source_indices)
+
+    @cached_property
+    def combines_columns(self) -> bool:
+        """Whether any input comes from several columns, as a ratio does."""
+        return any(len(listed) > 1 for listed in self.source_indices)
+
+    def chunks(self, table: Table, max_rows: int = 2**31) -> Iterator[tuple[slice, Floats]]:
+        """Chunks of rows, each with its inputs as contiguous float64."""
+        size = max(1, min(max_rows, _CHUNK_CELLS // max(len(self.used), 1)))
+        parts = table.chunks(self.used) if table.array is None else [(0, table.array)]
+        for first, part in parts:
+            for start in range(0, len(part), size):
+                cells: Array = part[start : start + size]
+                cells = cells if table.array is None else cells[:, self.used]
+                rows = slice(first + start, first + start + len(cells))
+                yield rows, np.ascontiguousarray(cells, np.float64)
+
+    def cells(self, table: Table) -> Floats:
+        """The inputs of all rows."""
+        parts = [cells for _, cells in self.chunks(table)]
+        return np.concatenate([np.empty((0, len(self.used))), *parts])
 
 
 @parallel
 def find_leaves(
     task: int,
-    member: int,
+    thread_id: int,
     nodes: Records,
     categories: NDArray[np.int32],
     starts: Ints,
     cells: Matrix,
-    found: NDArray[np.int32],
+    leaves: NDArray[np.int32],
 ) -> None:
-    """Fill in `found` (rows, trees) with each leaf's place in its tree."""
+    """Fill `leaves` (rows, trees), which starts as zeros, with each leaf's index in its tree."""
     first_row = task * TASK_ROWS
-    stop_row = min(len(found), (task + 1) * TASK_ROWS)
+    stop_row = min(len(leaves), (task + 1) * TASK_ROWS)
     for tree in range(len(starts) - 1):
         root = starts[tree, 0]
         is_moving = True
-        # All rows take a step in turn, so that no load waits for the one before.
+        # The rows descend one level at a time, so that their memory loads overlap.
         while is_moving:
             is_moving = False
             for row in range(unsigned(first_row), unsigned(stop_row)):
-                node = nodes[unsigned(root + found[row, tree])]
+                node = nodes[unsigned(root + leaves[row, tree])]
                 if node.left:
                     value = read_cell(cells, np.int64(row), node.column)
                     is_right = goes_right(node, categories, starts[tree, 1], value)
-                    found[row, tree] = node.left + is_right
+                    leaves[row, tree] = node.left + is_right
                     is_moving = True
 
 
@@ -55,7 +114,8 @@ def tree_outputs(
 
 
 @inline_jit
-def _keeps_its_line(terms: Records, cells: Matrix, row: int) -> bool:
+def _uses_slopes(terms: Records, cells: Matrix, row: int) -> bool:
+    """Whether a linear leaf applies its slopes: no input is missing, and the sum is finite."""
     total = 0.0
     for term in terms:
         value = read_cell(cells, row, term.column)
@@ -68,24 +128,24 @@ def _keeps_its_line(terms: Records, cells: Matrix, row: int) -> bool:
 @parallel
 def add_slopes(
     task: int,
-    member: int,
+    thread_id: int,
     nodes: Records,
     terms: Records,
     starts: Ints,
     cells: Matrix,
-    found: NDArray[np.int32],
+    leaves: NDArray[np.int32],
     slopes: Floats,
 ) -> None:
-    """Add the unclamped slopes of the leaves `found` to `slopes` (rows, outputs, inputs)."""
+    """Add the reached leaves' slopes to `slopes` (rows, outputs, inputs), unless clamped."""
     for tree in range(len(starts) - 1):
         output = tree % slopes.shape[1]
-        for row in range(task * TASK_ROWS, min(len(found), (task + 1) * TASK_ROWS)):
-            leaf = nodes[unsigned(starts[tree, 0] + found[row, tree])]
+        for row in range(task * TASK_ROWS, min(len(leaves), (task + 1) * TASK_ROWS)):
+            leaf = nodes[unsigned(starts[tree, 0] + leaves[row, tree])]
             first = starts[tree, 2] + leaf.first
-            own = terms[first : first + leaf.size]
-            if leaf.fills_missing or _keeps_its_line(own, cells, row):
-                for term in own:
+            leaf_terms = terms[first : first + leaf.size]
+            if leaf.fills_missing or _uses_slopes(leaf_terms, cells, row):
+                for term in leaf_terms:
                     value = read_cell(cells, row, term.column)
-                    # At a clamp's very end, the mean of the slopes on either side.
+                    # Exactly at a clamp's bound, use the mean of the one-sided derivatives.
                     n_sides = int(term.low <= value < term.high) + (term.low < value <= term.high)
                     slopes[row, output, term.column] += 0.5 * n_sides * term.slope

@@ -1,14 +1,18 @@
-"""Exact Shapley values of trees, by quadrature (Wettenstein, Mitchell and Yu, 2026).
+"""TreeSHAP: exact Shapley values of trees, by quadrature (Wettenstein, Mitchell and Yu, 2026).
 
-Let each player be known with chance u. A Shapley value is the integral over u of the expected
-margin's derivative by that one player's chance. A sweep down a tree finds, for each slot, its
-*mass*, the chance of arriving there, and its *belief*, the chance that the player just tested is
-known given that arrival. The derivative, times u(1 - u), is then the sum over the player's edges of
-the change in belief times the mass-weighted outputs below. An unknown player follows the cover and
-stands at a linear leaf's centre, or else takes a background row's value.
+Suppose that each player is known with probability u. A player's Shapley value is the integral over
+u of the expected margin's derivative by that player's probability. One *sweep* of a tree computes
+this derivative at one u. On the way down it finds two numbers for each slot:
 
-The lanes of a vector are eight rows at one point u, or one row at eight points. A GPU
-runs the same code with one lane.
+- the *mass*, which is the probability of reaching the slot;
+- the *belief*, which is the probability that the player just split on is known, given that.
+
+On the way up, the derivative times u(1 - u) is the sum, over the player's edges, of the change in
+belief times the mass-weighted outputs below. An unknown player follows each branch in proportion to
+its cover and adds nothing to a linear leaf. With a background, it takes a background row's value.
+
+A vector's lanes are eight rows at one u, or one row at eight values of u. A GPU runs the same code
+with one lane. `tree_shap_plan` defines slots, strips and players.
 """
 
 from typing import NamedTuple
@@ -36,13 +40,13 @@ class ShapWorkspace(NamedTuple):
     """One thread's scratch space, all in vectors."""
 
     strips: Floats
-    others: Floats  # a background row's strips; empty without one
+    background_strips: Floats  # empty if there is no background
     belief: Floats  # by slot
     mass: Floats  # by slot; on the way back up, weighted by the outputs below
     effects: Floats  # by slope of one leaf: what it adds to its player's derivative
-    shifts: Floats  # by slope: how its player's belief moves, given that no value is missing
+    shifts: Floats  # by slope: the change in its player's belief if no value is missing
     sums: Floats  # by player
-    pairs: Floats  # by pair of players, each pair's amount split over both orders; may be empty
+    pairs: Floats  # by pair of players, split over both orders; empty without interactions
 
 
 def count_vectors(plan: ShapPlan, n_players: int, n_pairs: int) -> int:
@@ -57,7 +61,7 @@ def scratch_size(plan: ShapPlan, n_players: int, n_pairs: int) -> int:
 
 @inline_jit
 def carve(scratch: Floats, plan: ShapPlan, n_players: int, has_background: bool) -> ShapWorkspace:
-    """Share out `count_vectors` vectors of zeros."""
+    """Divide `count_vectors` vectors of zeros into a workspace."""
     strips, slots, slopes = LANES * plan.n_strips, LANES * plan.n_slots, LANES * plan.max_slopes
     belief_at = 2 * strips
     effects_at = belief_at + 2 * slots
@@ -91,7 +95,7 @@ def _add(vectors: Floats, index: int, value: Vector) -> None:
 
 @internal_jit
 def _fill_strips(strips: Floats, cells: Floats, first_row: int, n_rows: int) -> None:
-    """Spare lanes repeat the last row."""
+    """Copy some rows into strips. Spare lanes repeat the last row."""
     for lane in range(LANES):
         row = unsigned(first_row + min(lane, n_rows - 1))
         for j in range(cells.shape[1]):
@@ -101,14 +105,16 @@ def _fill_strips(strips: Floats, cells: Floats, first_row: int, n_rows: int) -> 
 
 
 @inline_jit
-def _look_up(plan: ShapPlan, tree: int, strips: Floats, n_inputs: int, n_rows: int) -> None:
-    """Give each of a tree's tests on categories a strip that is 1 for rows that go right."""
+def _evaluate_categorical_splits(
+    plan: ShapPlan, tree: int, strips: Floats, n_features: int, n_rows: int
+) -> None:
+    """Fill a strip for each of a tree's categorical splits, with 1 for rows that go right."""
     first = plan.trees[tree, LOOKUPS]
     for index in range(first, plan.trees[tree + 1, LOOKUPS]):
         lookup = plan.lookups[unsigned(index)]
-        strip = 2 * n_inputs + index - first
+        strip = 2 * n_features + index - first
         for lane in range(n_rows):
-            code = strips[unsigned(2 * lookup.input * LANES + lane)]
+            code = strips[unsigned(2 * lookup.feature * LANES + lane)]
             bit = lookup.first + int(min(code + 1, lookup.last_bit) if code >= 0 else 0)
             is_right = np.float64(plan.bits[unsigned(bit >> 3)] >> (bit & 7) & 1)
             if n_rows == 1:
@@ -121,8 +127,8 @@ def _look_up(plan: ShapPlan, tree: int, strips: Floats, n_inputs: int, n_rows: i
 def _descend(split: Record, left: int, work: ShapWorkspace) -> None:
     goes_right = _get(work.strips, signed(split.strip)) >= split.threshold
     share = splat(split.right_share, LANES)
-    if len(work.others):
-        is_right = _get(work.others, signed(split.strip)) >= split.threshold
+    if len(work.background_strips):
+        is_right = _get(work.background_strips, signed(split.strip)) >= split.threshold
         share = where(is_right, splat(1.0, LANES), 0.0)
     known = _get(work.belief, signed(split.earlier))
     to_right = share * (1.0 - known) + where(goes_right, known, 0.0)
@@ -137,7 +143,7 @@ def _descend(split: Record, left: int, work: ShapWorkspace) -> None:
 
 @inline_jit
 def _ascend(split: Record, left: int, work: ShapWorkspace) -> Vector:
-    """Gather the children's outputs, and return what the split earns its player."""
+    """Add up the children's outputs, and return the credit for the split's player."""
     on_left, on_right = _get(work.mass, left), _get(work.mass, left + 1)
     _put(work.mass, signed(split.slot), on_left + on_right)
     after = on_left * _get(work.belief, left) + on_right * _get(work.belief, left + 1)
@@ -146,14 +152,14 @@ def _ascend(split: Record, left: int, work: ShapWorkspace) -> Vector:
 
 @internal_jit
 def _pair_with_path(
-    plan: ShapPlan, first_split: int, slot: int, own: int, amount: Vector, work: ShapWorkspace
+    plan: ShapPlan, first_split: int, slot: int, player: int, amount: Vector, work: ShapWorkspace
 ) -> None:
-    """Add a player's amount, times each change in belief on the way to a slot, to their pair."""
-    row = own * (len(work.sums) // LANES)
+    """Credit a player's interaction with each player that is split on above a slot."""
+    pair_row = player * (len(work.sums) // LANES)
     while slot:
         split = plan.splits[unsigned(first_split + ((slot - 1) >> 1))]
         change = _get(work.belief, slot) - _get(work.belief, signed(split.earlier))
-        _add(work.pairs, row + split.player, amount * change)
+        _add(work.pairs, pair_row + split.player, amount * change)
         slot = signed(split.slot)
 
 
@@ -178,7 +184,7 @@ def _leaf_output(plan: ShapPlan, leaf: Record, work: ShapWorkspace) -> Vector:
     for j in range(leaf.stop - leaf.first):
         slope = plan.slopes[unsigned(leaf.first + j)]
         known = _get(work.belief, signed(slope.slot))
-        other = _term(slope, work.others)
+        other = _term(slope, work.background_strips)
         gained = known * (_term(slope, work.strips) - other)
         output += other + gained
         _put(work.effects, j, gained * (1.0 - known))
@@ -186,45 +192,45 @@ def _leaf_output(plan: ShapPlan, leaf: Record, work: ShapWorkspace) -> Vector:
 
 
 @internal_jit
-def _gapped_leaf_output(
+def _leaf_output_with_missing(
     plan: ShapPlan, leaf: Record, pair_mass: Vector, work: ShapWorkspace
 ) -> Vector:
-    """The same for any values: the leaf's constant, plus its line where that has all it needs."""
-    whole = one = splat(1.0, LANES)
+    """Like `_leaf_output` for any values. A leaf that lacks an input gives its constant."""
+    p_complete = one = splat(1.0, LANES)
     line = splat(leaf.intercept - leaf.value, LANES)
     n_slopes = leaf.stop - leaf.first
-    own = other = zero = splat(0.0, LANES)
+    row_term = other_term = zero = splat(0.0, LANES)
     for j in range(n_slopes):
         slope = plan.slopes[unsigned(leaf.first + j)]
-        own += _term(slope, work.strips)
-        other += _term(slope, work.others)
+        row_term += _term(slope, work.strips)
+        other_term += _term(slope, work.background_strips)
         # A player's slopes are known together, so the last of them stands for their sum.
         is_followed = j + 1 < n_slopes and not leaf.fills_missing
         if is_followed and plan.slopes[unsigned(leaf.first + j + 1)].player == slope.player:
             _put(work.effects, j, zero)
             _put(work.shifts, j, zero)
             continue
-        has_own = where(_is_finite(own), one, leaf.fills_missing)
-        has_other = where(_is_finite(other), one, leaf.fills_missing)
-        other = where(_is_finite(other), other, 0.0)
+        has_row = where(_is_finite(row_term), one, leaf.fills_missing)
+        has_other = where(_is_finite(other_term), one, leaf.fills_missing)
+        other_term = where(_is_finite(other_term), other_term, 0.0)
         known = _get(work.belief, signed(slope.slot))
-        whole *= known * has_own + (1.0 - known) * has_other
-        given_whole = has_own * (1.0 - has_other * (1.0 - known))
-        gained = given_whole * (where(_is_finite(own), own, 0.0) - other)
-        line += other + gained
-        _put(work.effects, j, gained * (1.0 - given_whole))
-        _put(work.shifts, j, given_whole - known)
-        own = other = zero
+        p_complete *= known * has_row + (1.0 - known) * has_other
+        known_if_complete = has_row * (1.0 - has_other * (1.0 - known))
+        gained = known_if_complete * (where(_is_finite(row_term), row_term, 0.0) - other_term)
+        line += other_term + gained
+        _put(work.effects, j, gained * (1.0 - known_if_complete))
+        _put(work.shifts, j, known_if_complete - known)
+        row_term = other_term = zero
     n_paired = n_slopes if len(work.pairs) and not leaf.fills_missing else 0
     for j in range(n_slopes):
         shift, effect = _get(work.shifts, j), _get(work.effects, j)
-        row = plan.slopes[unsigned(leaf.first + j)].player * (len(work.sums) // LANES)
-        amount = pair_mass * whole * (0.5 * shift * line + effect)
+        pair_row = plan.slopes[unsigned(leaf.first + j)].player * (len(work.sums) // LANES)
+        amount = pair_mass * p_complete * (0.5 * shift * line + effect)
         for k in range(n_paired):
-            at = row + plan.slopes[unsigned(leaf.first + k)].player
+            at = pair_row + plan.slopes[unsigned(leaf.first + k)].player
             _add(work.pairs, at, amount * _get(work.shifts, k))
-        _put(work.effects, j, whole * (shift * line + effect))
-    return leaf.value + whole * line
+        _put(work.effects, j, p_complete * (shift * line + effect))
+    return leaf.value + p_complete * line
 
 
 @inline_jit
@@ -241,21 +247,21 @@ def _sweep(plan: ShapPlan, tree: int, points: Vector, weights: Vector, work: Sha
         mass = _get(work.mass, leaf.slot)
         output = _leaf_output(plan, leaf, work)
         if count(_is_finite(output)) < LANES:
-            output = _gapped_leaf_output(plan, leaf, mass * per_pair, work)
+            output = _leaf_output_with_missing(plan, leaf, mass * per_pair, work)
         _put(work.mass, leaf.slot, mass * output)
         for j in range(leaf.stop - leaf.first):
-            own = signed(plan.slopes[unsigned(leaf.first + j)].player)
-            earned = mass * _get(work.effects, j)
-            _add(work.sums, own, earned)
+            player = signed(plan.slopes[unsigned(leaf.first + j)].player)
+            credit = mass * _get(work.effects, j)
+            _add(work.sums, player, credit)
             if len(work.pairs):
-                _pair_with_path(plan, first_split, leaf.slot, own, earned * per_pair, work)
+                _pair_with_path(plan, first_split, leaf.slot, player, credit * per_pair, work)
     for k in range(n_splits - 1, -1, -1):
         split = plan.splits[unsigned(first_split + k)]
-        own = signed(split.player)
-        earned = _ascend(split, 2 * k + 1, work)
-        _add(work.sums, own, earned)
+        player = signed(split.player)
+        credit = _ascend(split, 2 * k + 1, work)
+        _add(work.sums, player, credit)
         if len(work.pairs):
-            _pair_with_path(plan, first_split, signed(split.slot), own, earned * per_pair, work)
+            _pair_with_path(plan, first_split, signed(split.slot), player, credit * per_pair, work)
 
 
 @internal_jit
@@ -281,21 +287,23 @@ def sweep_run(
     pairs: Floats,
     work: ShapWorkspace,
 ) -> None:
-    """Do up to `LANES` rows of `sweep_rows`."""
+    """Do the work of `sweep_rows` for up to `LANES` rows."""
     n_outputs = values.shape[1]
-    n_inputs = cells.shape[1]
+    n_features = cells.shape[1]
     one = signed(1)
-    n_others = max(1, len(background))
-    row_share = 1.0 / n_others
+    n_background = max(1, len(background))
+    row_share = 1.0 / n_background
     _fill_strips(work.strips, cells, first_row, n_rows)
     for output in range(n_outputs):
-        for other in range(n_others):
+        for other in range(n_background):
             if len(background):
-                _fill_strips(work.others, background, other, one)
+                _fill_strips(work.background_strips, background, other, one)
             for tree in range(output, len(plan.trees) - 1, n_outputs):
-                _look_up(plan, tree, work.strips, n_inputs, n_rows)
+                _evaluate_categorical_splits(plan, tree, work.strips, n_features, n_rows)
                 if len(background):
-                    _look_up(plan, tree, work.others, n_inputs, one)
+                    _evaluate_categorical_splits(
+                        plan, tree, work.background_strips, n_features, one
+                    )
                 first = plan.trees[tree, FIRST_POINT]
                 stop = first + plan.trees[tree, N_POINTS]
                 for at in range(first, stop, LANES if n_rows == 1 else 1):
@@ -313,7 +321,7 @@ def sweep_run(
 @parallel
 def sweep_rows(
     task: int,
-    member: int,
+    thread_id: int,
     plan: ShapPlan,
     cells: Floats,
     background: Floats,
@@ -326,10 +334,10 @@ def sweep_rows(
 
     `scratch` starts as zeros.
     """
-    own = scratch[member]
+    space = scratch[thread_id]
     first_row = task * task_rows
-    skipped = -(signed(own.ctypes.data) // 8) % LANES
-    own = own[skipped : skipped + len(own) - LANES]
-    work = carve(own, plan, values.shape[2], len(background) > 0)
+    skipped = -(signed(space.ctypes.data) // 8) % LANES
+    space = space[skipped : skipped + len(space) - LANES]
+    work = carve(space, plan, values.shape[2], len(background) > 0)
     n_rows = min(task_rows, len(cells) - first_row)
     sweep_run(plan, cells, background, first_row, n_rows, values, pairs, work)

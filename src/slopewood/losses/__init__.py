@@ -1,1 +1,1 @@
-"""Losses: each gives a baseline, derivatives by the margin, a link and a default metric."""
+"""Losses. Each gives a baseline, derivatives by the raw score, a link and a default metric."""

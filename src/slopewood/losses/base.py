@@ -1,6 +1,7 @@
-"""What the boosting loop needs from a loss.
+"""The interface of a loss, the labels that it is computed on, and the link functions.
 
-From margins to predictions.
+A *margin* is a raw score: the sum of the baseline and the trees, before the link function turns it
+into a prediction. Arrays of margins are shaped (outputs, rows).
 """
 
 from collections.abc import Callable
@@ -17,10 +18,16 @@ from slopewood._runtime.simd import reinterpret
 from slopewood.errors import DataError
 from slopewood.model.model import Link, LinkOps, inverse_link
 
+MIN_HESSIAN = 1e-16
+# Takes the round's random key and the margins. Fills its third argument, shaped (outputs,
+# 2 * rows), with each row's unweighted gradient and Hessian.
+GradientFunction = Callable[[int, Floats, Floats], None]
+Derivatives = Callable[..., tuple[float, float]]
+
 
 @inline_jit
 def exp(x: float) -> float:
-    """exp to about 1e-14 as a polynomial: it vectorises, and gives the same bits everywhere."""
+    """exp to about 1e-14, as a polynomial that vectorises and gives the same bits everywhere."""
     x = min(max(x, -700.0), 700.0)
     shifted = x * 1.4426950408889634 + 1.5 * 2.0**52  # the low bits now hold round(x / ln 2)
     twos = shifted - 1.5 * 2.0**52
@@ -36,57 +43,57 @@ def exp(x: float) -> float:
 
 @inline_jit
 def sigmoid(margin: float) -> float:
-    """The probability that a margin stands for."""
+    """The probability for a log-odds."""
     return 1.0 / (1.0 + exp(-margin))
 
 
 @kernel
-def softmax(margin: Floats, start: int, stop: int, chances: Floats) -> None:
-    """Probabilities for a range of rows of `margin`, into the first columns of `chances`.
+def softmax(margin: Floats, start: int, stop: int, probabilities: Floats) -> None:
+    """Write the class probabilities of the rows from `start` to `stop` into `probabilities`.
 
-    Both have a row for each class; `chances` has one more, which is used as scratch.
+    Both arrays have a row for each class. `probabilities` has one more, which is scratch space.
     """
     n_classes = len(margin)
     n_rows = stop - start
-    work = chances[n_classes]
+    scratch = probabilities[n_classes]
     for i in range(n_rows):
-        work[i] = -np.inf
+        scratch[i] = -np.inf
     for k in range(n_classes):
-        own = margin[k, start:stop]
+        scores = margin[k, start:stop]
         for i in range(n_rows):
-            work[i] = max(work[i], own[i])
+            scratch[i] = max(scratch[i], scores[i])
     for k in range(n_classes):
-        own, out = margin[k, start:stop], chances[k]
+        scores, out = margin[k, start:stop], probabilities[k]
         for i in range(n_rows):
-            out[i] = exp(own[i] - work[i])
+            out[i] = exp(scores[i] - scratch[i])
     for k in range(n_classes):
-        out = chances[k]
+        out = probabilities[k]
         for i in range(n_rows):
-            work[i] = out[i] + (work[i] if k else 0.0)
+            scratch[i] = out[i] + (scratch[i] if k else 0.0)
     for k in range(n_classes):
-        out = chances[k]
+        out = probabilities[k]
         for i in range(n_rows):
-            out[i] /= work[i]
+            out[i] /= scratch[i]
 
 
 @kernel
-def _sigmoids(margin: Floats, chances: Floats) -> None:
+def _sigmoids(margin: Floats, probabilities: Floats) -> None:
     for i in range(len(margin)):
-        chances[i] = sigmoid(margin[i])
+        probabilities[i] = sigmoid(margin[i])
 
 
 @kernel
-def _both_chances(margin: Floats, chances: Floats) -> None:
+def _both_sigmoids(margin: Floats, probabilities: Floats) -> None:
     for i in range(len(margin)):
-        chances[2 * i] = sigmoid(-margin[i])
-        chances[2 * i + 1] = sigmoid(margin[i])
+        probabilities[2 * i] = sigmoid(-margin[i])
+        probabilities[2 * i + 1] = sigmoid(margin[i])
 
 
 def binary_probabilities(margin: Floats) -> Floats:
-    """The probabilities (rows, 2) of two classes, from the second one's margins."""
-    chances = np.empty(2 * len(margin))
-    _both_chances(margin, chances)
-    return chances.reshape(-1, 2)
+    """The probabilities of two classes, shaped (rows, 2), from the second one's margins."""
+    probabilities = np.empty(2 * len(margin))
+    _both_sigmoids(margin, probabilities)
+    return probabilities.reshape(-1, 2)
 
 
 class _ArrayLinkOps(LinkOps):
@@ -112,19 +119,13 @@ _LINK_OPS = _ArrayLinkOps()
 
 
 def apply_link(link: Link, n_levels: int, margin: Floats) -> Floats:
-    """Predictions from margins, both (outputs, rows). A target's levels come out in order."""
+    """Predictions from margins. Each target's quantile levels are sorted, so they never cross."""
     return inverse_link(_LINK_OPS, link, n_levels, margin)
-
-
-SMALLEST_HESS = 1e-16
-# Fills (outputs, 2 * rows) with unweighted gradients and Hessians, from a round's key and margins.
-GradientFunction = Callable[[int, Floats, Floats], None]
-Derivatives = Callable[..., tuple[float, float]]
 
 
 @dataclass(frozen=True)
 class Labels:
-    """What is known about each row."""
+    """The targets, weights and groups of this worker's rows."""
 
     y: Floats  # (targets, rows)
     weight: Floats | None = None
@@ -141,44 +142,49 @@ class Labels:
         return Labels(np.ascontiguousarray(self.y[:, rows]), weight, group, self.comm.take(rows))
 
     def gathered(self) -> "Labels":
-        """The rows of all shards, in the order of `shard.joined`."""
+        """The labels of all workers' rows, in the order of `Communicator.allgather_arrays`."""
         if (comm := self.comm).is_local:
             return self
         weight = None if self.weight is None else comm.allgather_arrays(self.weight)
-        group = (
-            None if self.group is None else comm.allgather_arrays(comm.first_numbers(self.group))
-        )
+        group = None
+        if self.group is not None:
+            group = comm.allgather_arrays(comm.group_ids(self.group))
         return Labels(comm.allgather_arrays(self.y), weight, group)
 
     @property
     def n_counted(self) -> int:
-        """Rows of positive weight, in all shards."""
+        """The number of rows of positive weight, on all workers."""
         return self.comm.allreduce_sum(
             len(self) if self.weight is None else int(np.count_nonzero(self.weight))
         )
 
     def without(self, rows: Array) -> "Labels":
-        """The same rows, with a weight of 0 for some."""
+        """The same labels, with the weight of some rows set to 0."""
         weight = np.ones(len(self)) if self.weight is None else self.weight.copy()
         weight[rows] = 0.0
         return replace(self, weight=weight)
 
     def mean(self, values: Array) -> Floats:
-        """The weighted mean over the last axis, and over all shards."""
-        if self.weight is None:
-            total, mass = self.comm.allreduce_sums(values.sum(axis=-1), values.shape[-1])
-        else:
-            weighted = np.where(self.weight > 0, values, 0.0) * self.weight
-            total, mass = self.comm.allreduce_sums(weighted.sum(axis=-1), self.weight.sum())
-        return total / mass
+        """The weighted mean over the last axis, on all workers."""
+        total_weight = values.shape[-1]
+        if self.weight is not None:
+            values = np.where(self.weight > 0, values, 0.0) * self.weight
+            total_weight = self.weight.sum()
+        total, total_weight = self.comm.allreduce_sums(values.sum(axis=-1), total_weight)
+        return total / total_weight
 
 
 @dataclass(frozen=True)
 class Loss:
-    """Subclasses are `Pointwise` or `Softmax`, which back ends wrap, or they give a `filler`."""
+    """What boosting minimises.
+
+    The back ends compile the derivatives of a `Pointwise` or `Softmax` loss into their own loops.
+    Any other loss implements `gradient_function`. On a cluster, any method that takes `Labels` may
+    make collective calls, so all workers must call it.
+    """
 
     name: ClassVar[str]
-    chosen_by: ClassVar[str] = "loss"  # the parameter whose value is the name
+    chosen_by: ClassVar[str] = "loss"  # the estimator parameter that takes `name` as its value
     n_targets: int = field(default=1, kw_only=True)
 
     @property
@@ -193,12 +199,12 @@ class Loss:
 
     @property
     def n_levels(self) -> int:
-        """Outputs for each target."""
+        """The outputs for each target: one for each quantile level, or else 1."""
         return 1
 
     @property
     def n_outputs(self) -> int:
-        """Margins for each row."""
+        """The margins for each row."""
         return self.n_targets * self.n_levels
 
     @property
@@ -208,27 +214,29 @@ class Loss:
 
     @property
     def n_encodings(self) -> int:
-        """Rows of `signal`."""
+        """How many target encodings a categorical column gets."""
         return self.n_targets
 
     @property
     def refit_levels(self) -> Floats | None:
-        """By output, the quantile of a leaf's residuals that replaces its Newton step."""
+        """For each output, the quantile of a leaf's residuals that replaces its Newton step."""
         return None
 
     def strata(self, labels: Labels) -> Array:
-        """Small integers, by row, that a holdout should keep in proportion."""
+        """A small integer for each row, by which holdouts are stratified."""
         return np.zeros(len(labels))
 
     def check(self, labels: Labels) -> None:
-        """Refuse a target that the loss has no meaning for."""
+        """Refuse targets for which the loss is not defined."""
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         """The best constant for each output, to add to the rows' offsets."""
         return np.zeros(self.n_outputs)
 
-    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
-        """Values (statistics, rows) to average by category, and each row's mass if not 1."""
+    def encoding_targets(
+        self, labels: Labels, offset: Floats | None
+    ) -> tuple[Floats, Floats | None]:
+        """What target encoding averages, shaped (encodings, rows), and any extra row weights."""
         return labels.y, None
 
     def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
@@ -240,7 +248,7 @@ class Loss:
         return apply_link(self.link, self.n_levels, margin)
 
     def require(self, holds: Array, labels: Labels, what: str) -> None:
-        """Refuse the first target for which `holds` is false."""
+        """Raise a `DataError` for the first target for which `holds` is false."""
         if not holds.all():
             target, row = np.argwhere(~holds)[0]
             raise DataError(
@@ -251,20 +259,21 @@ class Loss:
 
 @dataclass(frozen=True)
 class Pointwise(Loss):
-    """A loss whose scalar rule each back end wraps in its own loop.
+    """A loss whose derivatives depend only on one row's target and margin.
 
-    The rule takes a row's target and margin, then its output's two `settings`.
+    `derivatives` takes the target, the margin and the output's two `settings`, and returns the
+    gradient and Hessian. Each back end compiles it into its own loop.
     """
 
     derivatives: ClassVar[Derivatives]
     has_unit_hessian: ClassVar[bool] = False  # whether every Hessian is 1
-    # Whether the second setting is the residuals' scale, which a back end renews each round.
+    # Whether the second setting is the residuals' scale, which the back end updates each round.
     is_smoothed: ClassVar[bool] = False
 
     def targets(self, labels: Labels) -> Floats:
-        """The rule's first argument, as (targets, rows)."""
+        """The first argument of `derivatives`, shaped (targets, rows)."""
         return labels.y
 
     def settings(self, labels: Labels) -> Floats:
-        """The rule's last two arguments, as (outputs, 2)."""
+        """The last two arguments of `derivatives`, shaped (outputs, 2)."""
         return np.zeros((self.n_outputs, 2))

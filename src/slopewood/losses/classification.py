@@ -8,42 +8,46 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.jit import inline_jit
 from slopewood.errors import DataError
-from slopewood.losses.base import SMALLEST_HESS, Derivatives, Labels, Loss, Pointwise, sigmoid
+from slopewood.losses.base import MIN_HESSIAN, Derivatives, Labels, Loss, Pointwise, sigmoid
 from slopewood.model.model import Link
 
-_MIN_SHARE = 1e-12
+_MIN_CLASS_SHARE = 1e-12  # keeps the baseline of an absent class finite
 _NEWTON_STEPS = 50
 
 
 @inline_jit
-def logistic_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
+def _logistic_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
     """Gradient and Hessian of log(1 + exp(margin)) - y * margin."""
-    chance = sigmoid(margin)
-    return chance - y, max(chance * (1.0 - chance), SMALLEST_HESS)
+    probability = sigmoid(margin)
+    return probability - y, max(probability * (1.0 - probability), MIN_HESSIAN)
 
 
 @inline_jit
-def hinge_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
-    """The gradient of max(0, 1 - ±margin). A unit Hessian lets satisfied rows damp the step."""
-    side = 2.0 * y - 1.0
-    return -side if side * margin < 1.0 else 0.0, 1.0
+def _hinge_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
+    """The gradient of max(0, 1 - ±margin), with a Hessian of 1.
+
+    The constant Hessian lets the rows that are already classified well damp a leaf's step.
+    """
+    sign = 2.0 * y - 1.0
+    return -sign if sign * margin < 1.0 else 0.0, 1.0
 
 
 @inline_jit
-def softmax_derivatives(y: float, chance: float, n_classes: int) -> tuple[float, float]:
-    """One class's gradient, and a Hessian scaled for steps that all classes take at once."""
+def softmax_derivatives(y: float, probability: float, n_classes: int) -> tuple[float, float]:
+    """One class's gradient and Hessian, scaled up because all classes step at once."""
     scale = n_classes / (n_classes - 1.0)
-    return chance - y, max(scale * chance * (1.0 - chance), SMALLEST_HESS)
+    return probability - y, max(scale * probability * (1.0 - probability), MIN_HESSIAN)
 
 
-def indicators(labels: Labels, n_outputs: int) -> Floats:
-    """The targets with a row for each output, which class numbers do not have."""
-    is_spread = len(labels.y) == n_outputs
-    return labels.y if is_spread else (labels.y == np.arange(n_outputs)[:, None]).astype(np.float64)
+def one_hot_targets(labels: Labels, n_outputs: int) -> Floats:
+    """The targets shaped (outputs, rows). Class indices are one-hot encoded."""
+    if len(labels.y) == n_outputs:
+        return labels.y
+    return (labels.y == np.arange(n_outputs)[:, None]).astype(np.float64)
 
 
-def likeliest(labels: Labels) -> Array:
-    """Each row's class."""
+def class_of_rows(labels: Labels) -> Array:
+    """Each row's class, or its most probable class if the labels are soft."""
     return labels.y[0].round() if len(labels.y) == 1 else labels.y.argmax(axis=0)
 
 
@@ -52,7 +56,7 @@ class Logistic(Pointwise):
     """Log loss for two classes, for each of several labels, or for a probability."""
 
     name = "log"
-    derivatives: ClassVar[Derivatives] = staticmethod(logistic_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_logistic_derivatives)
 
     @property
     def link(self) -> Link:
@@ -63,41 +67,43 @@ class Logistic(Pointwise):
         return "logloss"
 
     def strata(self, labels: Labels) -> Array:
-        return likeliest(labels)
+        return class_of_rows(labels)
 
     def check(self, labels: Labels) -> None:
         self.require((labels.y >= 0) & (labels.y <= 1), labels, "from 0 to 1")
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        shares = np.maximum([labels.mean(labels.y), labels.mean(1 - labels.y)], _MIN_SHARE)
-        found = np.log(shares[0]) - np.log(shares[1])
+        shares = np.maximum([labels.mean(labels.y), labels.mean(1 - labels.y)], _MIN_CLASS_SHARE)
+        baseline = np.log(shares[0]) - np.log(shares[1])
         if offset is not None:
-            found -= labels.mean(offset)
+            baseline -= labels.mean(offset)
             for _ in range(_NEWTON_STEPS):
-                chance = self.predictions(found[:, None] + offset)
-                curvature = labels.mean(chance * (1 - chance)) + SMALLEST_HESS
-                step = np.clip((shares[0] - labels.mean(chance)) / curvature, -1, 1)
-                found += step
+                probability = self.predictions(baseline[:, None] + offset)
+                hess = labels.mean(probability * (1 - probability)) + MIN_HESSIAN
+                step = np.clip((shares[0] - labels.mean(probability)) / hess, -1, 1)
+                baseline += step
                 if np.abs(step).max() < 1e-9:
                     break
-        return found
+        return baseline
 
 
 @dataclass(frozen=True)
 class Hinge(Pointwise):
-    """The hinge loss. Three classes or more each stand against the rest."""
+    """The hinge loss. With three classes or more, it is one-vs-rest."""
 
     is_exclusive: bool = False  # whether the outputs are classes, rather than labels
     name = "hinge"
-    derivatives: ClassVar[Derivatives] = staticmethod(hinge_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_hinge_derivatives)
 
     def strata(self, labels: Labels) -> Array:
-        return likeliest(labels)
+        return class_of_rows(labels)
 
     def targets(self, labels: Labels) -> Floats:
-        return indicators(labels, self.n_outputs)
+        return one_hot_targets(labels, self.n_outputs)
 
-    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+    def encoding_targets(
+        self, labels: Labels, offset: Floats | None
+    ) -> tuple[Floats, Floats | None]:
         return self.targets(labels), None
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
@@ -106,7 +112,7 @@ class Hinge(Pointwise):
 
 @dataclass(frozen=True)
 class Softmax(Loss):
-    """Log loss over `n_targets` classes, given by number or as a row of probabilities."""
+    """Log loss over `n_targets` classes, given as indices or as probabilities."""
 
     name = "softmax"
 
@@ -119,7 +125,7 @@ class Softmax(Loss):
         return "mlogloss"
 
     def strata(self, labels: Labels) -> Array:
-        return likeliest(labels)
+        return class_of_rows(labels)
 
     def check(self, labels: Labels) -> None:
         if self.n_targets == 1:
@@ -132,14 +138,16 @@ class Softmax(Loss):
                     f"{is_off.argmax()} does not."
                 )
 
-    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
-        return indicators(labels, self.n_outputs), None
+    def encoding_targets(
+        self, labels: Labels, offset: Floats | None
+    ) -> tuple[Floats, Floats | None]:
+        return one_hot_targets(labels, self.n_outputs), None
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         if len(labels.y) > 1:
-            mass: Array = labels.mean(labels.y)
+            class_weights: Array = labels.mean(labels.y)
         else:
-            mass = np.bincount(labels.y[0].astype(np.intp), labels.weight, self.n_outputs)
-            mass = labels.comm.allreduce_sum(mass)
-        logs = np.log(np.maximum(mass / mass.sum(), _MIN_SHARE))
+            class_weights = np.bincount(labels.y[0].astype(np.intp), labels.weight, self.n_outputs)
+            class_weights = labels.comm.allreduce_sum(class_weights)
+        logs = np.log(np.maximum(class_weights / class_weights.sum(), _MIN_CLASS_SHARE))
         return logs - logs.mean()

@@ -10,24 +10,24 @@ from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.parallel import TaskQueue
 from slopewood.errors import DataError, ParameterError
 from slopewood.losses.base import GradientFunction, Labels, Loss
-from slopewood.losses.classification import indicators, likeliest
+from slopewood.losses.classification import class_of_rows, one_hot_targets
 from slopewood.model.model import Link
 
 
 @dataclass(frozen=True)
 class CustomLoss:
-    """A loss function, with what the function alone cannot say.
+    """A custom loss function, together with its link, number of outputs and baseline.
 
     Parameters
     ----------
     function : callable
-        Maps `(y, margin)` to `(gradient, Hessian)`, each shaped like `margin`.
-    link : "identity", "log", "log1p", "logit" or "softmax"
-        What the margin is of a regressor's prediction.
+        Maps `(y, margin)` to `(gradient, Hessian)`, each shaped like the raw scores `margin`.
+    link : "identity", "log", "log1p", "logit" or "softmax", default="identity"
+        The link function. The raw score is this function of a regressor's prediction.
     n_outputs : int, optional
-        Margins for each row, if not one for each target.
+        The number of raw scores for each row. The default is one for each target.
     baseline : callable, optional
-        Maps `(y, sample_weight)` to the first margin, which is otherwise 0.
+        Maps `(y, sample_weight)` to the raw score that boosting starts from. The default is 0.
     """
 
     function: Callable[[Floats, Floats], tuple[Any, Any]]
@@ -50,7 +50,7 @@ class CustomLoss:
 
 
 def by_row(values: Floats) -> Floats:
-    """From (outputs, rows) to the shape that users see."""
+    """Reshape (outputs, rows) to what users see: (rows,) or (rows, outputs)."""
     return values[0] if len(values) == 1 else values.T
 
 
@@ -79,10 +79,12 @@ class UserLoss(Loss):
         return "loss-change"
 
     def strata(self, labels: Labels) -> Array:
-        return likeliest(labels) if self.has_classes else super().strata(labels)
+        return class_of_rows(labels) if self.has_classes else super().strata(labels)
 
-    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
-        return indicators(labels, self.n_targets), None
+    def encoding_targets(
+        self, labels: Labels, offset: Floats | None
+    ) -> tuple[Floats, Floats | None]:
+        return one_hot_targets(labels, self.n_targets), None
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         if self.custom.baseline is None:
@@ -97,18 +99,19 @@ class UserLoss(Loss):
 
     def evaluate(self, labels: Labels, margin: Floats) -> tuple[Floats, Floats]:
         """Checked gradients and Hessians, shaped (outputs, rows) like the margins."""
-        shown = by_row(margin).copy()
-        result = self.custom.function(by_row(labels.y).copy(), shown)
+        user_margin = by_row(margin).copy()
+        result = self.custom.function(by_row(labels.y).copy(), user_margin)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise DataError("the loss function must return a pair: gradient and Hessian.")
         grad, hess = (np.asarray(part, np.float64) for part in result)
-        hess = np.broadcast_to(hess, shown.shape) if hess.ndim == 0 else hess
-        for name, part, least in (("gradient", grad, -np.inf), ("Hessian", hess, 0.0)):
-            if part.shape != shown.shape:
+        shape = user_margin.shape
+        hess = np.broadcast_to(hess, shape) if hess.ndim == 0 else hess
+        for name, part, minimum in (("gradient", grad, -np.inf), ("Hessian", hess, 0.0)):
+            if part.shape != shape:
                 raise DataError(
-                    f"the loss function's {name} has shape {part.shape}; expected {shown.shape}."
+                    f"the loss function's {name} has shape {part.shape}; expected {shape}."
                 )
-            if (bad := ~np.isfinite(part) | (part < least)).any():
+            if (bad := ~np.isfinite(part) | (part < minimum)).any():
                 raise DataError(
                     f"the loss function's {name} is {part[bad][0]} in row {np.nonzero(bad)[0][0]};"
                     " gradients must be finite, and Hessians finite and not negative."

@@ -1,4 +1,4 @@
-"""Losses for a numeric target. None depends on the target's unit, except by its definition."""
+"""Losses for a numeric target. A fit does not depend on the target's unit unless its loss does."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.jit import inline_jit
 from slopewood.errors import DataError
-from slopewood.losses.base import SMALLEST_HESS, Derivatives, Labels, Pointwise, exp
+from slopewood.losses.base import MIN_HESSIAN, Derivatives, Labels, Pointwise, exp
 from slopewood.model.model import Link
 
 _TINY = 1e-300
@@ -17,14 +17,14 @@ _NEWTON_STEPS = 30
 
 
 @inline_jit
-def squared_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
+def _squared_derivatives(y: float, margin: float, _: float, __: float) -> tuple[float, float]:
     """Gradient and Hessian of (margin - y)² / 2."""
     return margin - y, 1.0
 
 
 @inline_jit
-def huber_derivatives(y: float, margin: float, _: float, delta: float) -> tuple[float, float]:
-    """The pseudo-Huber gradient, and the curvature of the parabola that bounds the loss.
+def _huber_derivatives(y: float, margin: float, _: float, delta: float) -> tuple[float, float]:
+    """The pseudo-Huber gradient, with the curvature of a quadratic upper bound as its Hessian.
 
     The true Hessian vanishes so fast that a Newton step overshoots when residuals are large.
     """
@@ -34,10 +34,10 @@ def huber_derivatives(y: float, margin: float, _: float, delta: float) -> tuple[
 
 
 @inline_jit
-def quantile_derivatives(
+def _quantile_derivatives(
     y: float, margin: float, level: float, scale: float
 ) -> tuple[float, float]:
-    """The pinball loss with its corner rounded, and the curvature of a bounding parabola."""
+    """The gradient of a smoothed pinball loss, and the curvature of a quadratic upper bound."""
     size = max(abs(margin - y) / max(0.04 * scale, _TINY), 1e-6)
     tanh = 2.0 / (1.0 + exp(-2.0 * size)) - 1.0
     slope = tanh if margin > y else -tanh if margin < y else 0.0
@@ -45,29 +45,44 @@ def quantile_derivatives(
 
 
 @inline_jit
-def expectile_derivatives(y: float, margin: float, level: float, _: float) -> tuple[float, float]:
-    """Squared error, weighted by the level where the target is above, and the rest elsewhere."""
+def _expectile_derivatives(y: float, margin: float, level: float, _: float) -> tuple[float, float]:
+    """Squared error, weighted by `level` if y is above the margin and else by 1 - `level`."""
     weight = level if margin < y else 1.0 - level
     return weight * (margin - y), weight
 
 
 @inline_jit
-def tweedie_derivatives(y: float, margin: float, power: float, scale: float) -> tuple[float, float]:
-    """The gradient, and a curvature that keeps every step within ±2.
+def _tweedie_derivatives(
+    y: float, margin: float, power: float, scale: float
+) -> tuple[float, float]:
+    """The gradient, and a Hessian that keeps every step within ±2.
 
-    A leaf's best step is log(A / B) for the sums of these two parts. Their mean as the Hessian
-    gives 2 (A - B) / (A + B), which agrees with it to the third order. Counts take half of that,
-    as in XGBoost and LightGBM; whole steps overfit rare events.
+    Let A and B be a leaf's sums of `observed` and `expected`. Its best step is log(A / B). Using
+    their mean as the Hessian gives 2 (A - B) / (A + B), which agrees with that to the third order.
+    The Poisson loss takes half of this step, as in XGBoost and LightGBM, because whole steps
+    overfit rare events.
     """
     observed, expected = y * exp((1.0 - power) * margin), exp((2.0 - power) * margin)
     damping = 1.0 if power == 1 else 0.5
     hess = damping * scale * (expected + observed)
-    return scale * (expected - observed), max(hess, SMALLEST_HESS)
+    return scale * (expected - observed), max(hess, MIN_HESSIAN)
 
 
 def quantile_of(values: Floats, labels: Labels, level: float) -> float:
-    """The first value at which the running weight reaches a share of the total."""
+    """The weighted quantile of the values on all workers."""
     return float(labels.comm.allreduce_quantile(values, labels.weight, level))
+
+
+def typical_deviations(labels: Labels) -> tuple[float, ...]:
+    """Each target's median absolute deviation, leaving out the rows that equal the median."""
+    deviations = []
+    for y in labels.y:
+        distance = np.abs(y - quantile_of(y, labels, 0.5))
+        deviating = np.flatnonzero(distance * (1.0 if labels.weight is None else labels.weight > 0))
+        varies = labels.comm.allreduce_any(len(deviating))
+        deviation = quantile_of(distance[deviating], labels.take(deviating), 0.5) if varies else 1.0
+        deviations.append(deviation)
+    return tuple(deviations)
 
 
 @dataclass(frozen=True)
@@ -75,7 +90,7 @@ class Squared(Pointwise):
     """Squared error, and the base of the losses whose margin is the prediction."""
 
     name = "squared"
-    derivatives: ClassVar[Derivatives] = staticmethod(squared_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_squared_derivatives)
     has_unit_hessian = True
 
     @property
@@ -86,15 +101,17 @@ class Squared(Pointwise):
     def is_in_target_units(self) -> bool:
         return True
 
-    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+    def encoding_targets(
+        self, labels: Labels, offset: Floats | None
+    ) -> tuple[Floats, Floats | None]:
         return self.targets(labels) if offset is None else self.targets(labels) - offset, None
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        y = self.signal(labels, offset)[0]
-        # Measured from a member, the mean of a constant target is exact.
+        y = self.encoding_targets(labels, offset)[0]
+        # Averaging the differences from one row's target makes the mean of a constant exact.
         first = 0 if labels.weight is None else np.argmax(labels.weight > 0)
-        is_member = labels.weight is None or labels.weight[first] > 0
-        anchor = labels.comm.allreduce_sum([y[:, first]] * int(is_member))[0]
+        has_anchor = labels.weight is None or labels.weight[first] > 0
+        anchor = labels.comm.allreduce_sum([y[:, first]] * int(has_anchor))[0]
         return anchor + labels.mean(y - anchor[:, None])
 
 
@@ -121,12 +138,12 @@ class SquaredLog(Squared):
 
 @dataclass(frozen=True)
 class Quantile(Squared):
-    """The pinball loss at some levels."""
+    """The pinball loss at one or more quantile levels."""
 
     levels: tuple[float, ...] = (0.5,)
     refits_leaves: bool = False
     name = "quantile"
-    derivatives: ClassVar[Derivatives] = staticmethod(quantile_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_quantile_derivatives)
     has_unit_hessian, is_smoothed = False, True
 
     @property
@@ -145,16 +162,16 @@ class Quantile(Squared):
         return np.array([[level, 0.0] for level in self.levels * self.n_targets])
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        targets = self.signal(labels, offset)[0]
+        targets = self.encoding_targets(labels, offset)[0]
         return np.array([quantile_of(y, labels, level) for y in targets for level in self.levels])
 
 
 @dataclass(frozen=True)
 class Absolute(Quantile):
-    """Absolute error: a Huber loss whose bend follows the residuals down."""
+    """Absolute error, as a Huber loss whose delta shrinks with the residuals."""
 
     name = "absolute"
-    derivatives: ClassVar[Derivatives] = staticmethod(huber_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_huber_derivatives)
 
     @property
     def metric(self) -> str:
@@ -163,11 +180,11 @@ class Absolute(Quantile):
 
 @dataclass(frozen=True)
 class Huber(Squared):
-    """The pseudo-Huber loss: squared within about `deltas`, one for each target; then absolute."""
+    """The pseudo-Huber loss: squared for errors below a target's delta, and absolute above."""
 
     deltas: tuple[float, ...] = (1.0,)
     name = "huber"
-    derivatives: ClassVar[Derivatives] = staticmethod(huber_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_huber_derivatives)
     has_unit_hessian = False
 
     @property
@@ -181,45 +198,34 @@ class Huber(Squared):
         return Quantile().baseline(labels, offset)
 
 
-def typical_deviations(labels: Labels) -> tuple[float, ...]:
-    """Each target's median distance from its median, among the rows that are not at it."""
-    found = []
-    for y in labels.y:
-        distance = np.abs(y - quantile_of(y, labels, 0.5))
-        away = np.flatnonzero(distance * (1.0 if labels.weight is None else labels.weight > 0))
-        is_spread = labels.comm.allreduce_any(len(away))
-        found.append(quantile_of(distance[away], labels.take(away), 0.5) if is_spread else 1.0)
-    return tuple(found)
-
-
 @dataclass(frozen=True)
 class Expectile(Quantile):
-    """Asymmetric squared error at some levels."""
+    """Asymmetric squared error at one or more levels."""
 
     name = "expectile"
-    derivatives: ClassVar[Derivatives] = staticmethod(expectile_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_expectile_derivatives)
     is_smoothed = False
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        y = self.signal(labels, offset)[0].repeat(self.n_levels, axis=0)
+        y = self.encoding_targets(labels, offset)[0].repeat(self.n_levels, axis=0)
         levels = self.settings(labels)[:, :1]
-        found = labels.mean(y)
+        expectiles = labels.mean(y)
         for _ in range(_NEWTON_STEPS):
-            weight = np.where(y > found[:, None], levels, 1 - levels)
-            before = found
-            found = labels.mean(weight * y) / labels.mean(weight)
-            if (found == before).all():
+            weight = np.where(y > expectiles[:, None], levels, 1 - levels)
+            previous = expectiles
+            expectiles = labels.mean(weight * y) / labels.mean(weight)
+            if (expectiles == previous).all():
                 break
-        return found
+        return expectiles
 
 
 @dataclass(frozen=True)
 class Tweedie(Pointwise):
-    """A variance that grows as the mean to a power: 1 is Poisson, and 2 is gamma."""
+    """The Tweedie deviance: variance is the mean to a power, 1 for Poisson and 2 for gamma."""
 
     power: float = 1.5
     name = "tweedie"
-    derivatives: ClassVar[Derivatives] = staticmethod(tweedie_derivatives)
+    derivatives: ClassVar[Derivatives] = staticmethod(_tweedie_derivatives)
 
     @property
     def link(self) -> Link:
@@ -238,23 +244,31 @@ class Tweedie(Pointwise):
         return labels.y.min(axis=0) > 0
 
     def settings(self, labels: Labels) -> Floats:
-        """Counts have a unit of their own. Otherwise a row's Hessian starts at its information
-        about the log mean, which is the squared mean over the variance, or at 1 if that is less.
+        """The power, and a scale that removes the target's unit from the derivatives.
+
+        A row's Hessian then starts at its Fisher information about the log mean, which is the
+        squared mean over the variance, but at no more than 1. Counts have no unit to remove.
         """
         if self.power == 1:
             return np.ones((self.n_targets, 2))
         means = np.maximum(labels.mean(labels.y), _TINY)
-        spreads = np.maximum(labels.mean((labels.y / means[:, None] - 1) ** 2), 1.0)
-        return np.column_stack([[self.power] * len(means), means ** (self.power - 2) / spreads])
+        dispersions = np.maximum(labels.mean((labels.y / means[:, None] - 1) ** 2), 1.0)
+        return np.column_stack([[self.power] * len(means), means ** (self.power - 2) / dispersions])
 
-    def signal(self, labels: Labels, offset: Floats | None) -> tuple[Floats, Floats | None]:
+    def encoding_targets(
+        self, labels: Labels, offset: Floats | None
+    ) -> tuple[Floats, Floats | None]:
         if offset is None:
             return labels.y, None
         return labels.y * np.exp(-offset), np.exp((2 - self.power) * offset)
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        rates, mass = self.signal(labels, offset)
-        mean = labels.mean(rates) if mass is None else labels.mean(rates * mass) / labels.mean(mass)
+        rates, exposure = self.encoding_targets(labels, offset)
+        mean = (
+            labels.mean(rates)
+            if exposure is None
+            else labels.mean(rates * exposure) / labels.mean(exposure)
+        )
         if not mean.all():
             raise DataError(f"with loss={self.name!r}, y must be above 0 in some row.")
         return np.log(mean)
@@ -262,7 +276,7 @@ class Tweedie(Pointwise):
 
 @dataclass(frozen=True)
 class Poisson(Tweedie):
-    """Counts."""
+    """The Poisson deviance, for counts."""
 
     power: float = 1.0
     name = "poisson"
@@ -270,7 +284,7 @@ class Poisson(Tweedie):
 
 @dataclass(frozen=True)
 class Gamma(Tweedie):
-    """Positive amounts whose spread is proportional to their mean."""
+    """The gamma deviance, for amounts whose standard deviation is proportional to their mean."""
 
     power: float = 2.0
     name = "gamma"

@@ -1,1 +1,1 @@
-"""Scores for held-out rows."""
+"""Evaluation metrics."""

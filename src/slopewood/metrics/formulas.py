@@ -1,9 +1,8 @@
-"""How each metric is computed.
+"""The formulas of the evaluation metrics.
 
-A metric is first bound to some rows' truth, a loss and the number after its @, if any. That gives
-a function of the margins, so what does not depend on them is done once for all rounds.
-
-Metrics that depend only on the order of the scores.
+A metric is first *bound* to some rows' labels, a loss and the number after the @ in its name, if
+any. That returns a function of the margins, so work that does not depend on them is done once for
+all rounds. On a cluster, binding and scoring are both collectives.
 """
 
 import math
@@ -16,7 +15,7 @@ from scipy.special import gammaln
 from slopewood._runtime.arrays import Floats, Ints
 from slopewood._runtime.jit import kernel
 from slopewood.losses.base import Labels, Loss
-from slopewood.losses.classification import Hinge, indicators
+from slopewood.losses.classification import Hinge, one_hot_targets
 from slopewood.losses.custom import UserLoss
 from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.losses.ranking import check_relevance, list_groups
@@ -24,117 +23,13 @@ from slopewood.losses.regression import Huber, Quantile, Tweedie
 from slopewood.losses.survival import Cox, FailureTime, RiskSets
 from slopewood.model.model import Link
 
+Score = Callable[[Floats], float]  # of margins shaped (outputs, rows)
+Bind = Callable[[Labels, Any, float | None], Score]  # takes the labels, the loss and the number
+# Takes the targets, the predictions, the loss and the number, and returns each row's score.
+_Formula = Callable[[Floats, Floats, Any, float | None], Floats]
 
-def _curve(y: Floats, score: Floats, weight: Floats | None) -> tuple[Floats, Floats]:
-    """Positive and negative weight from the top down to each distinct score, starting at 0."""
-    order = np.argsort(-score)
-    ends = np.append(np.flatnonzero(np.diff(score[order])), len(y) - 1)
-    mass = np.array([y, 1 - y]) * (1.0 if weight is None else weight)
-    hits, misses = np.pad(np.cumsum(mass[:, order], axis=1)[:, ends], ((0, 0), (1, 0)))
-    return hits, misses
-
-
-def roc_area(y: Floats, score: Floats, weight: Floats | None) -> float:
-    """The area under the ROC curve; NaN unless both classes occur."""
-    hits, misses = _curve(y, score, weight)
-    whole = hits[-1] * misses[-1]
-    return float(np.trapezoid(hits, misses) / whole) if whole else np.nan
-
-
-def precision_area(y: Floats, score: Floats, weight: Floats | None) -> float:
-    """The area under the precision-recall curve, with misses growing evenly within a tie."""
-    hits, misses = _curve(y, score, weight)
-    rises = np.flatnonzero(np.diff(hits) > 0)
-    gained = np.diff(hits)[rises]
-    called = (hits + misses)[rises]
-    pace = np.diff(hits + misses)[rises] / gained
-    # The integral of (hits + t) / (called + pace * t), for t from 0 to `gained`.
-    growth = np.log1p(pace * gained / np.where(called > 0, called, np.inf))
-    areas = (gained + (hits[rises] - called / pace) * growth) / pace
-    return float(areas.sum() / hits[-1]) if hits[-1] else np.nan
-
-
-def ranking_scorer(labels: Labels, kind: str, cutoff: int) -> Callable[[Floats], float]:
-    """The mean "ndcg", "map" or "pre" of the groups' first `cutoff` rows."""
-    groups = list_groups(labels, "ndcg" if kind == "ndcg" else "map", cutoff)
-    firsts = groups.starts[:-1]
-    sizes = np.diff(groups.starts)
-    owner = np.arange(len(sizes)).repeat(sizes)
-    rows = groups.rows[np.lexsort((groups.rows, owner))]
-    positions = np.arange(len(owner)) - firsts[owner]
-    weight = None if labels.weight is None else labels.weight[rows[firsts]]
-
-    def score(margin: Floats) -> float:
-        gains = groups.gains[rows[np.lexsort((-margin[0, rows], owner))]] * (positions < cutoff)
-        best = groups.ideals
-        if kind == "ndcg":
-            gains = gains * groups.discounts[positions]
-        elif kind == "map":
-            found = np.cumsum(gains)
-            gains = gains * (found - (found - gains)[firsts][owner]) / (positions + 1)
-            best = np.minimum(best, cutoff)
-        else:
-            best = np.minimum(sizes, cutoff)
-        # With nothing relevant, any order is the best.
-        shares = np.divide(np.add.reduceat(gains, firsts), best, np.ones(len(best)), where=best > 0)
-        return float(Labels(shares[None], weight, comm=labels.comm).mean(shares))
-
-    return score
-
-
-@kernel
-def _count_pairs(
-    groups: Ints, levels: Floats, counted: Floats, ranks: Ints, weight: Floats, seen: Floats
-) -> tuple[float, float]:
-    """Rows come by group, then by falling level. `seen` is a Fenwick tree over the ranks."""
-    agreeing = n_pairs = n_seen = 0.0
-    group_start = level_start = 0
-    for i in range(len(ranks) + 1):
-        is_new_group = i == len(ranks) or groups[i] != groups[group_start]
-        if is_new_group or levels[i] != levels[level_start]:
-            # A new group empties the tree, and a new level adds the one before to it.
-            first = group_start if is_new_group else level_start
-            stop = level_start if is_new_group else i
-            for j in range(first, stop):
-                at = ranks[j] + 1
-                while at < len(seen):
-                    seen[at] = 0.0 if is_new_group else seen[at] + weight[j]
-                    at += at & -at
-                n_seen = 0.0 if is_new_group else n_seen + weight[j]
-            level_start = i
-            if is_new_group:
-                group_start = i
-        if i < len(ranks):
-            n_pairs += counted[i] * n_seen
-            agreeing += counted[i] * n_seen
-            for at in (ranks[i], ranks[i] + 1):  # a lower score is all wrong, and a tie half
-                while at:
-                    agreeing -= 0.5 * counted[i] * seen[at]
-                    at -= at & -at
-    return agreeing, n_pairs
-
-
-def concordance_index(
-    level: Floats, is_exact: Floats, score: Floats, weight: Floats | None, group: Ints | None
-) -> float:
-    """Among pairs in a group whose lower level is exact, the share in which it scores lower."""
-    group = np.zeros(len(level), np.int64) if group is None else group
-    order = np.lexsort((-level, group))
-    ranks = np.unique(score, return_inverse=True)[1]
-    mass = np.ones(len(level)) if weight is None else weight
-    counted = is_exact * mass
-    seen = np.zeros(len(level) + 1)
-    agreeing, n_pairs = _count_pairs(
-        group[order], level[order], counted[order], ranks[order], mass[order], seen
-    )
-    return agreeing / n_pairs if n_pairs else np.nan
-
-
-Score = Callable[[Floats], float]  # from margins (outputs, rows)
-Bind = Callable[[Labels, Any, float | None], Score]  # from the truth, the loss and the number
-Formula = Callable[[Floats, Floats, Any, float | None], Floats]  # y, prediction, loss, number
-_MIN_CHANCE = 1e-16
-_MAX_SQUARED = 1e140
+_MIN_PROBABILITY = 1e-16
+_MAX_SQUARED = 1e140  # the largest value that is squared without scaling it down
 
 
 def is_multiclass(loss: Loss) -> bool:
@@ -143,7 +38,7 @@ def is_multiclass(loss: Loss) -> bool:
 
 
 def on_all_rows(bind: Callable[..., Score]) -> Callable[..., Score]:
-    """For a metric that is no mean: every shard gets all targets and margins."""
+    """Wrap a metric that is not a mean, so that each worker scores the rows of all workers."""
 
     def bind_all(labels: Labels, *others: Any) -> Score:
         score = bind(labels.gathered(), *others)
@@ -152,30 +47,30 @@ def on_all_rows(bind: Callable[..., Score]) -> Callable[..., Score]:
     return bind_all
 
 
-def _targets(labels: Labels, loss: Loss) -> Floats:
-    """One for each output."""
+def _targets_by_output(labels: Labels, loss: Loss) -> Floats:
+    """The targets, shaped (outputs, rows) like the predictions."""
     if loss.link is Link.SOFTMAX or isinstance(loss, Hinge):
-        return indicators(labels, loss.n_outputs)
+        return one_hot_targets(labels, loss.n_outputs)
     return labels.y.repeat(loss.n_levels, axis=0)
 
 
-def _mean_of(formula: Formula) -> Bind:
+def _mean_of(formula: _Formula) -> Bind:
     def bind(labels: Labels, loss: Loss, number: float | None) -> Score:
-        y = _targets(labels, loss)
+        y = _targets_by_output(labels, loss)
         return lambda m: float(labels.mean(formula(y, loss.predictions(m), loss, number)).mean())
 
     return bind
 
 
-def _largest(values: Floats, labels: Labels) -> float:
+def _allreduce_max_abs(values: Floats, labels: Labels) -> float:
     return float(labels.comm.allreduce_max(np.abs(values).max(initial=0)))
 
 
 def _root_mean_square(transform: Callable[[Floats], Floats]) -> Bind:
     def bind(labels: Labels, loss: Loss, _: object) -> Score:
-        y = transform(_targets(labels, loss))
+        y = transform(_targets_by_output(labels, loss))
         # This keeps the squares within float64's range.
-        unit = _largest(y, labels) or 1.0
+        unit = _allreduce_max_abs(y, labels) or 1.0
 
         def score(margin: Floats) -> float:
             errors = (transform(loss.predictions(margin)) - y) / unit
@@ -196,8 +91,8 @@ def _tweedie(y: Floats, mean: Floats, loss: Loss, power: float | None) -> Floats
     return mean ** (2 - power) / (2 - power) - y * mean ** (1 - power) / (1 - power)
 
 
-def _log(chance: Floats) -> Floats:
-    return np.log(np.maximum(chance, _MIN_CHANCE))
+def _clipped_log(p: Floats) -> Floats:
+    return np.log(np.maximum(p, _MIN_PROBABILITY))
 
 
 rmse = _root_mean_square(lambda y: y)
@@ -207,32 +102,35 @@ mape = _mean_of(lambda y, predicted, *_: np.abs(y - predicted) / np.abs(y).clip(
 poisson = _mean_of(lambda y, mean, loss, _: _tweedie(y, mean, loss, 1))
 gamma = _mean_of(lambda y, mean, loss, _: _tweedie(y, mean, loss, 2))
 tweedie = _mean_of(_tweedie)
-log_loss = _mean_of(lambda y, chance, *_: (y - 1) * _log(1 - chance) - y * _log(chance))
+log_loss = _mean_of(lambda y, p, *_: (y - 1) * _clipped_log(1 - p) - y * _clipped_log(p))
 hinge = _mean_of(lambda y, margin, *_: (1 - (2 * y - 1) * margin).clip(0))
-class_error = _mean_of(lambda y, chances, *_: 1 - np.take_along_axis(y, chances.argmax(0)[None], 0))
+multiclass_error = _mean_of(lambda y, p, *_: 1 - np.take_along_axis(y, p.argmax(0)[None], 0))
 
 
 def _unit_for_squares(size: float) -> float:
-    """1, unless the square of `size` is beyond float64, where early stopping would see nothing."""
+    """A unit in which `size` can be squared without overflow or underflow; usually 1.
+
+    Early stopping would see no change in a score that is infinite or zero.
+    """
     return size / min(max(size, 1 / _MAX_SQUARED), _MAX_SQUARED) if size else 1.0
 
 
 @_mean_of
 def pseudo_huber(y: Floats, predicted: Floats, loss: Loss, delta: float | None) -> Floats:
-    """It bends where the loss does, unless told otherwise."""
-    own = loss.deltas if isinstance(loss, Huber) else [1.0]
-    deltas = np.array([delta] if delta else own, float)[:, None]
+    """The pseudo-Huber error, with the loss's delta unless the metric's name gives one."""
+    default = loss.deltas if isinstance(loss, Huber) else [1.0]
+    deltas = np.array([delta] if delta else default, float)[:, None]
     sizes = deltas / _unit_for_squares(deltas.max())
     return sizes**2 * (np.hypot(1, (y - predicted) / deltas) - 1)
 
 
-def asymmetric(power: int) -> Bind:
+def asymmetric_error(power: int) -> Bind:
     """The quantile loss, or with a power of 2 the expectile loss."""
 
     def bind(labels: Labels, loss: Loss, level: float | None) -> Score:
-        own = loss.levels * loss.n_targets if isinstance(loss, Quantile) else [0.5]
-        levels = np.array([level] if level else own)[:, None]
-        unit = _unit_for_squares(_largest(labels.y, labels)) if power == 2 else 1.0
+        default = loss.levels * loss.n_targets if isinstance(loss, Quantile) else [0.5]
+        levels = np.array([level] if level else default)[:, None]
+        unit = _unit_for_squares(_allreduce_max_abs(labels.y, labels)) if power == 2 else 1.0
 
         def formula(y: Floats, predicted: Floats, *_: object) -> Floats:
             sizes = np.abs(y - predicted) / unit
@@ -246,29 +144,60 @@ def asymmetric(power: int) -> Bind:
 @_mean_of
 def error(y: Floats, predicted: Floats, loss: Loss, threshold: float | None) -> Floats:
     """The share of wrong labels."""
-    usual = 0.0 if isinstance(loss, Hinge) else 0.5
-    return np.where(predicted > (usual if threshold is None else threshold), 1 - y, y)
+    default = 0.0 if isinstance(loss, Hinge) else 0.5
+    return np.where(predicted > (default if threshold is None else threshold), 1 - y, y)
 
 
-def class_log_loss(labels: Labels, loss: Loss, _: object) -> Score:
-    """For soft labels, or else for each row's own class."""
+def multiclass_log_loss(labels: Labels, loss: Loss, _: object) -> Score:
+    """The cross-entropy with soft labels or with class indices."""
     if len(labels.y) > 1:
-        return lambda m: -float(labels.mean(labels.y * _log(loss.predictions(m))).sum())
-    own = labels.y[0].astype(np.intp), np.arange(len(labels))
-    return lambda margin: -float(labels.mean(_log(loss.predictions(margin)[own])))
+        return lambda m: -float(labels.mean(labels.y * _clipped_log(loss.predictions(m))).sum())
+    true_class = labels.y[0].astype(np.intp), np.arange(len(labels))
+    return lambda margin: -float(labels.mean(_clipped_log(loss.predictions(margin)[true_class])))
 
 
-def area(under_curve: Callable[[Floats, Floats, Floats | None], float]) -> Bind:
-    """Several classes each stand against the rest, and count by their share of the rows."""
+def _cumulative_counts(y: Floats, score: Floats, weight: Floats | None) -> tuple[Floats, Floats]:
+    """The weight of true and false positives at each distinct threshold, from the highest."""
+    order = np.argsort(-score)
+    ends = np.append(np.flatnonzero(np.diff(score[order])), len(y) - 1)
+    class_weights = np.array([y, 1 - y]) * (1.0 if weight is None else weight)
+    true_pos, false_pos = np.pad(
+        np.cumsum(class_weights[:, order], axis=1)[:, ends], ((0, 0), (1, 0))
+    )
+    return true_pos, false_pos
+
+
+def roc_auc(y: Floats, score: Floats, weight: Floats | None) -> float:
+    """The area under the ROC curve; NaN unless both classes occur."""
+    true_pos, false_pos = _cumulative_counts(y, score, weight)
+    n_pairs = true_pos[-1] * false_pos[-1]
+    return float(np.trapezoid(true_pos, false_pos) / n_pairs) if n_pairs else np.nan
+
+
+def pr_auc(y: Floats, score: Floats, weight: Floats | None) -> float:
+    """The area under the precision-recall curve, interpolating linearly within tied scores."""
+    true_pos, false_pos = _cumulative_counts(y, score, weight)
+    steps = np.flatnonzero(np.diff(true_pos) > 0)
+    gained = np.diff(true_pos)[steps]
+    predicted = (true_pos + false_pos)[steps]
+    slope = np.diff(true_pos + false_pos)[steps] / gained
+    # The integral of (true_pos + t) / (predicted + slope * t), for t from 0 to `gained`.
+    growth = np.log1p(slope * gained / np.where(predicted > 0, predicted, np.inf))
+    areas = (gained + (true_pos[steps] - predicted / slope) * growth) / slope
+    return float(areas.sum() / true_pos[-1]) if true_pos[-1] else np.nan
+
+
+def auc(binary_auc: Callable[[Floats, Floats, Floats | None], float]) -> Bind:
+    """An area under a curve. Several classes are one-vs-rest, weighted by their frequency."""
 
     def bind(labels: Labels, loss: Loss, _: object) -> Score:
-        y = _targets(labels, loss)
+        y = _targets_by_output(labels, loss)
         shares = labels.mean(y) if is_multiclass(loss) else np.ones(len(y))
 
         def score(margin: Floats) -> float:
             outputs = zip(y, loss.predictions(margin), strict=True)
-            areas = np.array([under_curve(*own, labels.weight) for own in outputs])
-            has_area = np.isfinite(areas)  # a class that is absent has none
+            areas = np.array([binary_auc(y_true, p, labels.weight) for y_true, p in outputs])
+            has_area = np.isfinite(areas)  # false for a class that does not occur
             if not shares[has_area].any():
                 return np.nan
             return float(np.average(areas[has_area], weights=shares[has_area]))
@@ -278,15 +207,99 @@ def area(under_curve: Callable[[Floats, Floats, Floats | None], float]) -> Bind:
     return on_all_rows(bind)
 
 
-def top(kind: str, usual_cutoff: int) -> Bind:
-    """The "ndcg", "map" or "pre" of each group's first rows."""
+def _bind_ranking(labels: Labels, kind: str, cutoff: int) -> Callable[[Floats], float]:
+    """The mean NDCG ("ndcg"), average precision ("map") or precision ("pre") at `cutoff`."""
+    groups = list_groups(labels, "ndcg" if kind == "ndcg" else "map", cutoff)
+    starts = groups.starts[:-1]
+    sizes = np.diff(groups.starts)
+    group_of = np.arange(len(sizes)).repeat(sizes)
+    rows = groups.rows[np.lexsort((groups.rows, group_of))]
+    positions = np.arange(len(group_of)) - starts[group_of]
+    weight = None if labels.weight is None else labels.weight[rows[starts]]
+
+    def score(margin: Floats) -> float:
+        gains = groups.gains[rows[np.lexsort((-margin[0, rows], group_of))]] * (positions < cutoff)
+        best = groups.ideal_scores
+        if kind == "ndcg":
+            gains = gains * groups.discounts[positions]
+        elif kind == "map":
+            n_found = np.cumsum(gains)
+            gains = gains * (n_found - (n_found - gains)[starts][group_of]) / (positions + 1)
+            best = np.minimum(best, cutoff)
+        else:
+            best = np.minimum(sizes, cutoff)
+        # A group with nothing relevant scores 1, because any order is the best.
+        scores = np.divide(np.add.reduceat(gains, starts), best, np.ones(len(best)), where=best > 0)
+        return float(Labels(scores[None], weight, comm=labels.comm).mean(scores))
+
+    return score
+
+
+def ranking(kind: str, default_cutoff: int) -> Bind:
+    """NDCG ("ndcg"), MAP ("map") or precision ("pre") over the top rows of each group."""
 
     def bind(labels: Labels, loss: Loss, cutoff: float | None) -> Score:
         if kind == "ndcg":
             check_relevance(labels, loss)
-        return ranking_scorer(labels, kind, int(cutoff or usual_cutoff))
+        return _bind_ranking(labels, kind, int(cutoff or default_cutoff))
 
     return bind
+
+
+@kernel
+def _count_pairs(
+    groups: Ints, levels: Floats, exact_weight: Floats, ranks: Ints, weight: Floats, seen: Floats
+) -> tuple[float, float]:
+    """The weight of the concordant pairs, and that of all comparable pairs.
+
+    The rows are sorted by group and then by descending level. `seen` is a Fenwick tree over the
+    ranks of the scores, which holds the weight of the group's rows at higher levels.
+    """
+    n_concordant = n_pairs = n_seen = 0.0
+    group_start = level_start = 0
+    for i in range(len(ranks) + 1):
+        is_new_group = i == len(ranks) or groups[i] != groups[group_start]
+        if is_new_group or levels[i] != levels[level_start]:
+            # A new group empties the tree, and a new level adds the previous level's rows to it.
+            first = group_start if is_new_group else level_start
+            stop = level_start if is_new_group else i
+            for j in range(first, stop):
+                at = ranks[j] + 1
+                while at < len(seen):
+                    seen[at] = 0.0 if is_new_group else seen[at] + weight[j]
+                    at += at & -at
+                n_seen = 0.0 if is_new_group else n_seen + weight[j]
+            level_start = i
+            if is_new_group:
+                group_start = i
+        if i < len(ranks):
+            n_pairs += exact_weight[i] * n_seen
+            n_concordant += exact_weight[i] * n_seen
+            # Both sums include lower scores, which count as discordant. Only one includes ties.
+            for at in (ranks[i], ranks[i] + 1):
+                while at:
+                    n_concordant -= 0.5 * exact_weight[i] * seen[at]
+                    at -= at & -at
+    return n_concordant, n_pairs
+
+
+def _concordance_index(
+    level: Floats, is_exact: Floats, score: Floats, weight: Floats | None, group: Ints | None
+) -> float:
+    """The share of comparable pairs in which the row of the lower level has the lower score.
+
+    A pair is comparable if both rows are in one group and the lower level is exact.
+    """
+    group = np.zeros(len(level), np.int64) if group is None else group
+    order = np.lexsort((-level, group))
+    ranks = np.unique(score, return_inverse=True)[1]
+    row_weight = np.ones(len(level)) if weight is None else weight
+    exact_weight = is_exact * row_weight
+    seen = np.zeros(len(level) + 1)
+    n_concordant, n_pairs = _count_pairs(
+        group[order], level[order], exact_weight[order], ranks[order], row_weight[order], seen
+    )
+    return n_concordant / n_pairs if n_pairs else np.nan
 
 
 @on_all_rows
@@ -294,20 +307,20 @@ def pair_accuracy(labels: Labels, loss: Loss, _: object) -> Score:
     """The share of the pairs within a group that are in the right order."""
     weight = None if labels.weight is None else np.sqrt(labels.weight)
     is_exact = np.ones(len(labels))
-    return lambda m: concordance_index(labels.y[0], is_exact, m[0], weight, labels.group)
+    return lambda m: _concordance_index(labels.y[0], is_exact, m[0], weight, labels.group)
 
 
 def cox_log_loss(labels: Labels, loss: Loss, _: object) -> Score:
-    """Minus the log partial likelihood."""
+    """The negative log partial likelihood."""
     return RiskSets(labels).loss
 
 
-def failure_log_loss(labels: Labels, loss: FailureTime, _: object) -> Score:
-    """Minus the log likelihood of the times or intervals."""
+def aft_log_loss(labels: Labels, loss: FailureTime, _: object) -> Score:
+    """The negative log likelihood of the times or intervals."""
     return lambda margin: loss.mean_loss(labels, margin)
 
 
-def within_bounds(labels: Labels, loss: Loss, _: object) -> Score:
+def interval_accuracy(labels: Labels, loss: Loss, _: object) -> Score:
     """The share of predicted times that lie within their row's interval."""
     return lambda m: float(
         labels.mean((labels.y[0] <= np.exp(m[0])) & (np.exp(m[0]) <= labels.y[1]))
@@ -319,16 +332,16 @@ def concordance(labels: Labels, loss: Loss, _: object) -> Score:
     is_exact = labels.y[0] == labels.y[1]
     sign = -1.0 if isinstance(loss, Cox) else 1.0  # a high hazard means a short time
     level = 2.0 * np.unique(labels.y[0], return_inverse=True)[1] + ~is_exact
-    return lambda m: concordance_index(level, is_exact * 1.0, sign * m[0], labels.weight, None)
+    return lambda m: _concordance_index(level, is_exact * 1.0, sign * m[0], labels.weight, None)
 
 
 def density_log_loss(labels: Labels, loss: Likelihood, _: object) -> Score:
-    """Minus the log likelihood."""
+    """The negative log likelihood."""
     return lambda margin: -float(labels.mean(loss.log_density(labels.y[0], margin)))
 
 
 def rescaled_log_loss(labels: Labels, loss: Likelihood, _: object) -> Score:
-    """The same, once the spread is corrected by the constant that suits these rows best."""
+    """The negative log likelihood, after the best constant correction of the scale."""
     rescale = Rescaler(loss, labels)
     score = density_log_loss(labels, loss, None)
     return lambda margin: score(margin + rescale(margin)[:, None])
@@ -340,16 +353,19 @@ def crps(labels: Labels, loss: Likelihood, _: object) -> Score:
 
 
 def loss_change(labels: Labels, loss: UserLoss, _: object) -> Score:
-    """A user's function gives no loss, so integrate its gradient along the margins' path."""
-    before: tuple[Floats, Floats] | None = None
+    """The change in a custom loss since the first call. This scorer is stateful.
+
+    A custom loss gives only derivatives, so its gradient is integrated along the margins' path.
+    """
+    previous: tuple[Floats, Floats] | None = None
     change = 0.0
 
     def score(margin: Floats) -> float:
-        nonlocal before, change
+        nonlocal previous, change
         grad = loss.evaluate(labels, margin)[0]
-        if before is not None:
-            change += float(labels.mean(0.5 * (grad + before[1]) * (margin - before[0])).sum())
-        before = margin.copy(), grad
+        if previous is not None:
+            change += float(labels.mean(0.5 * (grad + previous[1]) * (margin - previous[0])).sum())
+        previous = margin.copy(), grad
         return change
 
     return score

@@ -1,4 +1,4 @@
-"""Every metric by name, and the user's own."""
+"""Looking up metrics by name, checking them against the loss, and binding them to rows."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,15 +19,25 @@ from slopewood.metrics import formulas
 from slopewood.metrics.formulas import Bind, Score, is_multiclass
 from slopewood.model.model import Link
 
-_WHOLE_LIST = 2**31
+_NO_CUTOFF = 2**31
+_POSITIVE = Interval(above=0)
+_CUTOFF = Interval(whole=True, at_least=1)
 
 
 @dataclass(frozen=True)
 class Metric:
-    """A function from `(y, prediction)` to a number, and which way is better.
+    """A custom evaluation metric, and whether higher or lower is better.
 
-    Rows with weights are scored by `function(y, prediction, sample_weight=...)`. A classifier
-    passes positions in `classes_`, and probabilities: of the second class, if there are two.
+    Parameters
+    ----------
+    function : callable
+        Maps `(y, prediction)` to a number. If the rows have weights, it is also given
+        `sample_weight`. For a classifier, `y` holds indices into `classes_` and `prediction` holds
+        probabilities, which with two classes are those of the second.
+    greater_is_better : bool, default=False
+        Whether early stopping should maximise the metric.
+    name : str, optional
+        The name under which the metric is reported. The default is the function's name.
     """
 
     function: Callable[..., float]
@@ -42,15 +52,15 @@ class Scorer(NamedTuple):
     """A metric that is bound to some rows."""
 
     name: str
-    sign: float  # makes lower better
+    sign: float  # -1 if greater is better, so that a lower signed score is always better
     score: Score
 
 
 class _Entry(NamedTuple):
     bind: Bind
-    suits: Callable[[Loss], bool]
-    sign: float = 1.0  # makes lower better
-    numbers: Interval | None = None  # what may follow an @
+    supports: Callable[[Loss], bool]
+    sign: float = 1.0  # -1 if greater is better, so that a lower signed score is always better
+    numbers: Interval | None = None  # the values that may follow an @ in the name
 
 
 def _is_numeric(loss: Loss) -> bool:
@@ -70,33 +80,31 @@ def _is_a(kind: type[Loss]) -> Callable[[Loss], bool]:
     return lambda loss: isinstance(loss, kind)
 
 
-_POSITIVE = Interval(above=0)
-_CUTOFF = Interval(whole=True, at_least=1)
-_CATALOGUE = {
+_METRICS = {
     "rmse": _Entry(formulas.rmse, _is_numeric),
     "rmsle": _Entry(formulas.rmsle, _is_numeric),
     "mae": _Entry(formulas.mae, _is_numeric),
     "mape": _Entry(formulas.mape, _is_numeric),
     "mphe": _Entry(formulas.pseudo_huber, _is_numeric, numbers=_POSITIVE),
-    "quantile": _Entry(formulas.asymmetric(1), _is_numeric, numbers=FRACTION),
-    "expectile": _Entry(formulas.asymmetric(2), _is_numeric, numbers=FRACTION),
+    "quantile": _Entry(formulas.asymmetric_error(1), _is_numeric, numbers=FRACTION),
+    "expectile": _Entry(formulas.asymmetric_error(2), _is_numeric, numbers=FRACTION),
     "poisson-nloglik": _Entry(formulas.poisson, _is_numeric),
     "gamma-nloglik": _Entry(formulas.gamma, _is_numeric),
     "tweedie-nloglik": _Entry(formulas.tweedie, _is_numeric, numbers=_POSITIVE),
     "logloss": _Entry(formulas.log_loss, lambda loss: loss.link is Link.LOGIT),
     "hinge": _Entry(formulas.hinge, _is_a(Hinge)),
     "error": _Entry(formulas.error, _is_binary, numbers=_POSITIVE),
-    "mlogloss": _Entry(formulas.class_log_loss, lambda loss: loss.link is Link.SOFTMAX),
-    "merror": _Entry(formulas.class_error, is_multiclass),
-    "auc": _Entry(formulas.area(formulas.roc_area), _has_classes, -1),
-    "aucpr": _Entry(formulas.area(formulas.precision_area), _has_classes, -1),
-    "ndcg": _Entry(formulas.top("ndcg", _WHOLE_LIST), _is_a(Ranking), -1, _CUTOFF),
-    "map": _Entry(formulas.top("map", _WHOLE_LIST), _is_a(Ranking), -1, _CUTOFF),
-    "pre": _Entry(formulas.top("pre", 32), _is_a(Ranking), -1, _CUTOFF),
+    "mlogloss": _Entry(formulas.multiclass_log_loss, lambda loss: loss.link is Link.SOFTMAX),
+    "merror": _Entry(formulas.multiclass_error, is_multiclass),
+    "auc": _Entry(formulas.auc(formulas.roc_auc), _has_classes, -1),
+    "aucpr": _Entry(formulas.auc(formulas.pr_auc), _has_classes, -1),
+    "ndcg": _Entry(formulas.ranking("ndcg", _NO_CUTOFF), _is_a(Ranking), -1, _CUTOFF),
+    "map": _Entry(formulas.ranking("map", _NO_CUTOFF), _is_a(Ranking), -1, _CUTOFF),
+    "pre": _Entry(formulas.ranking("pre", 32), _is_a(Ranking), -1, _CUTOFF),
     "pair-accuracy": _Entry(formulas.pair_accuracy, _is_a(Ranking), -1),
     "cox-nloglik": _Entry(formulas.cox_log_loss, _is_a(Cox)),
-    "aft-nloglik": _Entry(formulas.failure_log_loss, _is_a(FailureTime)),
-    "interval-regression-accuracy": _Entry(formulas.within_bounds, _is_a(FailureTime), -1),
+    "aft-nloglik": _Entry(formulas.aft_log_loss, _is_a(FailureTime)),
+    "interval-regression-accuracy": _Entry(formulas.interval_accuracy, _is_a(FailureTime), -1),
     "concordance": _Entry(formulas.concordance, _is_a(Survival), -1),
     "nloglik": _Entry(formulas.density_log_loss, _is_a(Likelihood)),
     "rescaled-nloglik": _Entry(formulas.rescaled_log_loss, _is_a(Likelihood)),
@@ -105,7 +113,7 @@ _CATALOGUE = {
 }
 
 
-def _number(text: str) -> float | None:
+def _parse_number(text: str) -> float | None:
     if text.isdecimal():
         return int(text)
     return float(text) if text.replace(".", "", 1).isdecimal() else None
@@ -113,18 +121,18 @@ def _number(text: str) -> float | None:
 
 def _look_up(name: str, loss: Loss) -> tuple[_Entry, float | None]:
     stem, at, suffix = name.partition("@")
-    suited = {key: entry for key, entry in _CATALOGUE.items() if entry.suits(loss)}
-    if stem not in suited:
+    supported = {key: entry for key, entry in _METRICS.items() if entry.supports(loss)}
+    if stem not in supported:
         raise ParameterError(
-            f"with loss={loss.name!r}, metric must be a function or one of {', '.join(suited)}; "
+            f"with loss={loss.name!r}, metric must be a function or one of {', '.join(supported)}; "
             f"got {name!r}."
         )
-    entry = suited[stem]
+    entry = supported[stem]
     if not at:
         return entry, None
     if entry.numbers is None:
         raise ParameterError(f"metric {stem!r} does not take {at + suffix!r}.")
-    if (number := _number(suffix)) not in entry.numbers:
+    if (number := _parse_number(suffix)) not in entry.numbers:
         raise ParameterError(
             f"metric {stem!r} does not take {at + suffix!r}; the @ is for {entry.numbers}."
         )
@@ -132,7 +140,7 @@ def _look_up(name: str, loss: Loss) -> tuple[_Entry, float | None]:
 
 
 @formulas.on_all_rows
-def _bind_own(labels: Labels, loss: Loss, metric: Metric, name: str) -> Score:
+def _bind_custom(labels: Labels, loss: Loss, metric: Metric, name: str) -> Score:
     weights = {} if labels.weight is None else {"sample_weight": labels.weight}
 
     def score(margin: Floats) -> float:
@@ -145,13 +153,13 @@ def _bind_own(labels: Labels, loss: Loss, metric: Metric, name: str) -> Score:
     return score
 
 
-def _listed(metric: Any) -> Sequence[Any]:
+def _as_list(metric: Any) -> Sequence[Any]:
     return metric if isinstance(metric, list | tuple) else [metric]
 
 
 def list_metrics(metric: Any, loss: Loss) -> list[str | Metric]:
     """The metrics that the parameter asks for, checked against the loss."""
-    listed = _listed(metric)
+    listed = _as_list(metric)
     found: list[str | Metric] = []
     if not listed:
         raise ParameterError("metric must list at least one metric.")
@@ -167,10 +175,10 @@ def list_metrics(metric: Any, loss: Loss) -> list[str | Metric]:
 
 
 def is_greater_better(metric: Any, name: str) -> bool:
-    """Which way the last of some metrics is better, given the name that it is reported under."""
-    last = _listed(metric)[-1]
+    """Whether greater is better for the last metric listed, which is reported as `name`."""
+    last = _as_list(metric)[-1]
     if isinstance(last, str):
-        return _CATALOGUE[name.split()[0].partition("@")[0]].sign < 0
+        return _METRICS[name.split()[0].partition("@")[0]].sign < 0
     return isinstance(last, Metric) and last.greater_is_better
 
 
@@ -181,7 +189,7 @@ def bind_metrics(metric: Any, loss: Loss, labels: Labels) -> list[Scorer]:
         if isinstance(item, Metric):
             name = item.name or str(getattr(item.function, "__name__", "metric"))
             sign = -1.0 if item.greater_is_better else 1.0
-            scorer = Scorer(name, sign, _bind_own(labels, loss, item, name))
+            scorer = Scorer(name, sign, _bind_custom(labels, loss, item, name))
         else:
             entry, number = _look_up(item, loss)
             scorer = Scorer(item, entry.sign, entry.bind(labels, loss, number))
