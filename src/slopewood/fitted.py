@@ -19,7 +19,7 @@ from slopewood.boosting import devices
 from slopewood.boosting.dataset import Dataset
 from slopewood.config.declaration import Interval
 from slopewood.config.resolve import require_cpu
-from slopewood.data import targets
+from slopewood.data import arguments
 from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, DataError, ParameterError
 from slopewood.explain.drift import DriftMonitor, warn_of_lost_names
@@ -149,7 +149,7 @@ class FittedModel(Model):
         if given is None:
             return None
         n_outputs = self.ensemble.n_outputs
-        return targets.read_start_margin(devices.on_host(given), table.n_rows, n_outputs)
+        return arguments.read_start_margin(devices.on_host(given), table.n_rows, n_outputs)
 
     def read_to_predict(self, X: Any, start_margin: Any, device: str) -> tuple[Table, Floats]:
         """Read a table and warn of drift. Also return its margins before the first tree."""

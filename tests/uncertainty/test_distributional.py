@@ -12,7 +12,7 @@ def simulated(name, n_rows=4000, seed=0):
     X = np.random.default_rng(seed).uniform(-1, 1, (n_rows, 3))
     family = FAMILIES[name]
     margin = np.array([1.5 + X[:, 0], 0.7 * X[:, 1], np.full(n_rows, 1.2)])[: family.n_outputs]
-    y = family.law(margin).rvs(random_state=seed).astype(float)
+    y = family.scipy_distribution(margin).rvs(random_state=seed).astype(float)
     return X, y, family.log_density(y, margin).mean()
 
 

@@ -64,7 +64,7 @@ def numeric_pairs(
     """Arithmetic on each pair of the top numeric columns, and the time between two dates."""
     schema, numbers, comm = train.table.schema, list[int](), train.labels.comm
     n_rows = comm.allreduce_sum(len(train.labels))
-    probes = comm.find(np.arange(0, n_rows, n_rows // 1000 + 1))
+    probes = comm.rows_with_ids(np.arange(0, n_rows, n_rows // 1000 + 1))
     for column in ranked:
         if len(numbers) < n_columns and schema.column(column).kind is not ColumnKind.CATEGORIES:
             values = comm.allgather_arrays(train.table.column(column)[probes])

@@ -56,7 +56,7 @@ def clip_outliers(train: Dataset, loss: Loss) -> tuple[Dataset, int]:
     if not isinstance(loss, Squared | Tweedie | Likelihood):
         return train, 0
     y = train.labels.y.copy()
-    for target, rates in zip(y, loss.signal(train.labels, train.offset)[0], strict=False):
+    for target, rates in zip(y, loss.encoding_targets(train.labels, train.offset)[0], strict=False):
         for sign in 1, -1:
             if (limit := _outlier_limit(sign * target, train)) < np.inf:
                 is_outlier = sign * target > limit
@@ -114,7 +114,9 @@ def find_heavy_tail(context: FitContext, train: Dataset) -> HeavyTail | None:
     if context.loss != Squared() or train.start_margin is not None:
         return None
     if not (
-        limits := _tail_limits(context.loss.signal(train.labels, train.offset)[0][0], train.labels)
+        limits := _tail_limits(
+            context.loss.encoding_targets(train.labels, train.offset)[0][0], train.labels
+        )
     ):
         return None
     sample, excess = _winsorised(take_sample(train, context.seed), limits)

@@ -31,9 +31,9 @@ def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
     n_columns = table.schema.n_columns if table.sparse is None else table.sparse.nnz / len(labels)
     fraction = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.n_counted
     rows = splitter.rows
-    keys = comm.number(rows) if labels.group is None else splitter.units[rows]
+    keys = comm.ids_of(rows) if labels.group is None else splitter.units[rows]
     rows = rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < fraction]
-    order = np.argsort(comm.allgather_arrays(comm.number(rows)))
+    order = np.argsort(comm.allgather_arrays(comm.ids_of(rows)))
 
     def gather(values: Array) -> Array:
         return comm.allgather_arrays(values[..., rows]).take(order, axis=-1)

@@ -101,7 +101,7 @@ class FunctionProbe:
         if not isinstance(self._loss, UserLoss):
             return []
         n_rows, comm = len(self._labels), self._labels.comm
-        factors = uniform(0, comm.number(np.arange(n_rows))) - 0.5
+        factors = uniform(0, comm.ids_of(np.arange(n_rows))) - 0.5
         derivatives = np.stack(self._loss.evaluate(self._labels, margin[:, :n_rows]))
         return comm.allreduce_sum((derivatives * factors).sum(axis=-1)).ravel().tolist()
 

@@ -74,7 +74,7 @@ def with_schema(
     training_values = {}
     if lookups := [i for i, feature in enumerate(derived) if feature.operation in LEARNED_LOOKUPS]:
         labels = train.labels if held_out is None else train.labels.without(held_out)
-        values, mass = loss.signal(labels, train.offset)
+        values, mass = loss.encoding_targets(labels, train.offset)
         weight = np.ones(len(labels)) if labels.weight is None else labels.weight
         units = train.splitter.units, train.splitter.n_copies
         encoder = TargetEncoder(train.table, values, weight, mass, seed, *units)

@@ -119,7 +119,7 @@ class Splitter:
 
     def by_groups(self, groups: Ints, reason: str) -> "Splitter":
         """A splitter that holds out whole groups at random."""
-        units, strata = self.comm.first_numbers(groups), np.zeros_like(self.strata)
+        units, strata = self.comm.group_ids(groups), np.zeros_like(self.strata)
         return replace(self, units=units, strata=strata, reason=reason, has_groups=True, times=None)
 
     def by_time(self, times: Floats, column: int | None, why: str) -> "Splitter":
@@ -141,7 +141,7 @@ def make_splitter(
 ) -> Splitter:
     """The splitter that the user's settings ask for, or else that the table calls for."""
     comm, schema = labels.comm, table.schema
-    rows, numbers = active_rows(len(labels), labels.weight), comm.number(np.arange(len(labels)))
+    rows, numbers = active_rows(len(labels), labels.weight), comm.ids_of(np.arange(len(labels)))
     splitter = Splitter(comm, rows, loss.strata(labels).astype(np.intp), "random rows", numbers)
     if copies is not None:
         n_repeated = comm.allreduce_sum(np.count_nonzero(copies.counts > 1))

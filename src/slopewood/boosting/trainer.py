@@ -21,7 +21,7 @@ from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.loop import Callback, Dart, Dropout, History, Schedule, boost
 from slopewood.boosting.tree_params import LearnerBuilder
 from slopewood.config.resolve import Config
-from slopewood.data.binning import Recutter, find_features
+from slopewood.data.binning import Rebinner, find_features
 from slopewood.errors import DataError
 from slopewood.losses.base import Labels, Loss
 from slopewood.metrics.registry import bind_metrics
@@ -99,7 +99,7 @@ class Trainer:
             max_bins = None if config.splits == "exact" else int(config.max_bins)
             features = find_features(tables, labels.weight, max_bins, seed, thread_pool.size)
         if config.splits == "approx" and not tree_params.has_unit_hessians(self._loss, labels):
-            recutter = Recutter(tables[0], features, labels.weight, int(config.max_bins), seed)
+            recutter = Rebinner(tables[0], features, labels.weight, int(config.max_bins), seed)
         has_slope = None
         if tables[0].is_on_disk:
             has_slope = FeatureConstraints.of(config, self._schema, self._loss).has_slope

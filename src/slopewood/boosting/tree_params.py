@@ -63,11 +63,11 @@ def rules_of(config: Config, loss: Loss, labels: Labels) -> SplitParams:
 def draw_of(config: Config, train: Dataset) -> RowSampling:
     """How rows are sampled."""
     labels = train.labels
-    groups = labels.comm.numbers
+    groups = labels.comm.row_ids
     if config.sampling == "group":
         if labels.group is None:
             raise ParameterError("sampling='group' needs fit's group.")
-        groups = labels.comm.first_numbers(labels.group)
+        groups = labels.comm.group_ids(labels.group)
     share = float(config.subsample)
     shares = None if train.shares is None else share * train.shares
     return RowSampling(share, 0, shares, groups, config.sampling == "gradient")

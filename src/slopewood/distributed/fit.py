@@ -141,7 +141,7 @@ def _work(
     distributed.secede()  # or two fits at once could each wait for the other's thread
     config = job.config.with_defaults(n_jobs=worker.state.nthreads)
     numbers = [
-        np.concatenate([first + part.places for part, first in zip(*pair, strict=True)])
+        np.concatenate([first + part.row_indices for part, first in zip(*pair, strict=True)])
         for pair in zip(held, firsts, strict=True)
     ]
     with closing(AllReduceGroup(job.name, rank, job.addresses)) as links:
@@ -179,7 +179,7 @@ def _place(
             raise DataError(f"{which} has no rows{detail}.")
         if not found:
             # Ranks decide the order of sums, so they follow the rows and not the workers' ports.
-            firsts = {worker: parts[0].first_number for worker, parts in placed.items() if parts}
+            firsts = {worker: parts[0].first_row_id for worker, parts in placed.items() if parts}
             workers = sorted(firsts, key=firsts.__getitem__)
         found.append({worker: placed[worker] or table.empty() for worker in workers})
     return found
@@ -204,7 +204,7 @@ def _attempt(
         stack.callback(lambda: client.cancel(futures))
         for rank, address in enumerate(job.addresses):
             held = [[part.future for part in by_worker[address]] for by_worker in placed]
-            firsts = [[part.first_number for part in by_worker[address]] for by_worker in placed]
+            firsts = [[part.first_row_id for part in by_worker[address]] for by_worker in placed]
             key = f"slopewood-fit-{job.name}{rank}"
             futures.append(
                 client.submit(_work, job, rank, held, firsts, key=key, workers=[address])
@@ -224,7 +224,7 @@ def _folder(config: Config, tables: Sequence[PartitionedTable]) -> Folder | None
     """The checkpoint folder. Its file names identify the rows, so a fit to others starts afresh."""
     if config.checkpoint is None:
         return None
-    data = b"".join(facts.fingerprint for table in tables for facts in table.facts)
+    data = b"".join(facts.fingerprint for table in tables for facts in table.summaries)
     return Folder(Path(config.checkpoint), hashlib.sha256(data).hexdigest()[:12] + "-")
 
 

@@ -243,7 +243,7 @@ class BoostDistribution(RegressorMixin, ConformalMixin, BaseBoostEstimator):  # 
         if self.intervals or model.calibration:
             tail = -conformal.cutoffs(model, level, model.read(X, self.device))[0]
         margin = model.margins(X, start_margin, self.device, self.n_jobs)
-        return conformal.central_interval(model.family.law(margin), tail)
+        return conformal.central_interval(model.family.scipy_distribution(margin), tail)
 
     def predict_uncertainty(
         self, X: Any, n_members: int = 10, start_margin: Any = None

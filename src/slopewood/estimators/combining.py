@@ -8,7 +8,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Floats
 from slopewood.config.declaration import LIST
-from slopewood.data.targets import read_weight
+from slopewood.data.arguments import read_weight
 from slopewood.errors import ParameterError
 from slopewood.estimators.base import BaseBoostEstimator, Estimator, with_model
 from slopewood.model.ensemble import Ensemble

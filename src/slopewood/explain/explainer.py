@@ -14,17 +14,10 @@ from slopewood.data.table import Table
 from slopewood.explain import background as synthetic
 from slopewood.explain import derived_shap
 from slopewood.explain.derived_shap import Coalitions
-from slopewood.explain.explanation import Explanation
-from slopewood.explain.leaf_paths import TASK_ROWS, add_slopes, find_leaves
+from slopewood.explain.explanation import Explanation, check_size, new_result
+from slopewood.explain.leaf_paths import TASK_ROWS, Inputs, add_slopes, find_leaves
 from slopewood.explain.tree_shap import scratch_size, sweep_rows
-from slopewood.explain.tree_shap_plan import (
-    LANES,
-    Inputs,
-    ShapPlan,
-    check_size,
-    make_plan,
-    new_result,
-)
+from slopewood.explain.tree_shap_plan import LANES, ShapPlan, make_plan
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
 
@@ -92,7 +85,7 @@ class Explainer:
 
     @cached_property
     def _planned(self) -> tuple[ShapPlan, Floats]:
-        players = np.array([places[0] for places in self.inputs.places], np.int64)
+        players = np.array([places[0] for places in self.inputs.source_indices], np.int64)
         return make_plan(self.inputs.ensemble, players)
 
     @cached_property

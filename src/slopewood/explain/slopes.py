@@ -7,7 +7,7 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.data.table import Table
 from slopewood.explain.explainer import Explainer
-from slopewood.explain.tree_shap_plan import new_result
+from slopewood.explain.explanation import new_result
 from slopewood.model.preprocessing import Transform, offset_slope
 from slopewood.model.schema import Schema
 from slopewood.predict.predictor import Predictor

@@ -15,7 +15,7 @@ from slopewood.boosting.callbacks import EvalHistory
 from slopewood.boosting.holdout import Fold
 from slopewood.config.declaration import LIST, Interval
 from slopewood.config.resolve import Config, refuse_holdout_settings
-from slopewood.data import targets
+from slopewood.data import arguments
 from slopewood.data.arguments import FitArgs
 from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
@@ -185,10 +185,10 @@ def _given_splits(
 ) -> list[tuple[Ints, Ints]]:
     """The numbers of each fold's training and test rows, from the user's splitter."""
     strata: Any = None if isinstance(y, Mapping) else y
-    if is_classifier(estimator) and len(columns := targets.target_columns(y)) == 1:
-        strata = targets.read_labels(columns[0], n_rows, "y")[1]
+    if is_classifier(estimator) and len(columns := arguments.target_columns(y)) == 1:
+        strata = arguments.read_labels(columns[0], n_rows, "y")[1]
     numbers = np.arange(n_rows)  # so that a mask, or a count from the end, becomes row numbers
-    splits = check_cv(cv).split(X, strata, targets.read_group(group, n_rows))
+    splits = check_cv(cv).split(X, strata, arguments.read_group(group, n_rows))
     if not (found := [(numbers[train], numbers[test]) for train, test in splits]):
         raise ParameterError("cv gives no folds.")
     return found

@@ -8,8 +8,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.base import is_regressor
 
 from slopewood._runtime.arrays import Array, Floats
-from slopewood.data.arguments import FitArgs
-from slopewood.data.targets import read_targets
+from slopewood.data.arguments import FitArgs, read_targets
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import config_of
 from slopewood.metrics.registry import bind_metrics

@@ -21,7 +21,7 @@ from slopewood._runtime.simd import (
     store,
     where,
 )
-from slopewood.data.bin_edges import LADDER, bin_values
+from slopewood.data.bin_edges import SEARCH_TABLE_SIZE, bin_values
 from slopewood.predict.program import BLOCK, FUSED, Program, Slopes, add_linear, fill_block
 from slopewood.predict.reference import read_cell
 
@@ -45,7 +45,9 @@ class SparseRows(NamedTuple):
 def sparse_rows(program: Program, matrix: SparseMatrix) -> SparseRows:
     """Prepare compressed rows for a program."""
     first_pairs = np.searchsorted(program.numeric, np.arange(program.numeric.max(initial=0) + 2))
-    zero_bins = (program.ladders.reshape(-1, LADDER)[:, 16:] <= 0).sum(axis=1, dtype=np.uint8)
+    zero_bins = (program.ladders.reshape(-1, SEARCH_TABLE_SIZE)[:, 16:] <= 0).sum(
+        axis=1, dtype=np.uint8
+    )
     return SparseRows(*matrix, first_pairs, zero_bins)
 
 

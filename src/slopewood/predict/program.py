@@ -25,7 +25,7 @@ from numpy.typing import DTypeLike, NDArray
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records, aligned_zeros
 from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed, unsigned
 from slopewood._runtime.simd import HAS_WIDE_VECTORS, lane, load, vector
-from slopewood.data.bin_edges import MAX_EDGES, ladders
+from slopewood.data.bin_edges import MAX_EDGES, search_tables
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict.reference import by_output, flat_nodes, linear_intercepts, read_cell
 
@@ -370,7 +370,7 @@ def compile_program(
     } | {"is_leaf": is_leaf}
     program = Program(
         numeric,
-        ladders(edges, dtype),
+        search_tables(edges, dtype),
         categorical,
         masks,
         trees,

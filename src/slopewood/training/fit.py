@@ -131,9 +131,9 @@ def _opened(given: FitArgs, stack: ExitStack) -> FitArgs:
     """Open a table that is streamed from disk, for as long as the stack lasts."""
     if lazy_kind(given.X) in ("", DASK):
         return given
-    from slopewood.data.streaming import open_given
+    from slopewood.data.streaming import open_streamed
 
-    return open_given(given, stack)
+    return open_streamed(given, stack)
 
 
 def _fit_here(

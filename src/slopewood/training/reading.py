@@ -18,7 +18,7 @@ from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.devices import for_training, on_host, open_table
 from slopewood.boosting.holdout import make_splitter
 from slopewood.config.resolve import Config
-from slopewood.data import targets
+from slopewood.data import arguments
 from slopewood.data.arguments import FitArgs
 from slopewood.data.copies import Copies, find_copies, may_have_copied_category
 from slopewood.data.readers import refuse_rows
@@ -49,9 +49,9 @@ def read_training_set(config: Config, given: FitArgs, is_weighed: bool = True) -
     task = task_of(config)
     source, y, weight, group = _open(config, given)
     n_rows, comm = source.n_rows, source.comm
-    weight = targets.read_weight(weight, n_rows, comm=comm)
+    weight = arguments.read_weight(weight, n_rows, comm=comm)
     classes, values = task.learn_target(y, n_rows, weight, comm)
-    labels = Labels(values, weight, targets.read_group(group, n_rows), comm)
+    labels = Labels(values, weight, arguments.read_group(group, n_rows), comm)
     loss = task.make_loss(labels, classes)
     table, copies = _learn_table(config, for_training(source, config.device), labels)
     schema = with_ranks(table, config.monotone_constraints)
@@ -101,8 +101,8 @@ def read_dataset(
     source, y, weight, group = _open(config, given)
     table, n_rows = model.read(source), source.n_rows
     values = task.read_target(y, n_rows, model.classes)
-    weight = targets.read_weight(weight, n_rows, comm=source.comm)
-    labels = Labels(values, weight, targets.read_group(group, n_rows), source.comm)
+    weight = arguments.read_weight(weight, n_rows, comm=source.comm)
+    labels = Labels(values, weight, arguments.read_group(group, n_rows), source.comm)
     their_loss = task.make_loss(labels, model.classes)
     if their_loss.n_outputs != model.ensemble.n_outputs:
         raise DataError(
@@ -171,7 +171,7 @@ def _dataset(
         is_bad = is_unexposed & labels.y.any(axis=0)
         refuse_rows(is_bad, labels.y.max(axis=0), "where exposure is 0, y", "0")
         exposed = labels.without(is_unexposed).weight
-        weight = targets.read_weight(exposed, len(labels), "exposure", labels.comm)
+        weight = arguments.read_weight(exposed, len(labels), "exposure", labels.comm)
         labels = replace(labels, weight=weight)
         offset = np.where(is_unexposed, 0.0, offset)
     return Dataset(table, labels, model.read_start_margin(table, start_margin), offset)

@@ -12,7 +12,7 @@ from slopewood._runtime.communicator import Communicator
 from slopewood.boosting.dataset import Dataset, exposure_weights
 from slopewood.config.declaration import SHARE, Interval
 from slopewood.config.resolve import Config
-from slopewood.data import targets
+from slopewood.data import arguments
 from slopewood.data.readers import refuse_rows
 from slopewood.errors import DataError, ParameterError
 from slopewood.fitted import FittedModel
@@ -67,7 +67,7 @@ class Task:
 
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         """Read a target whose classes are known."""
-        return targets.read_numbers(y, n_rows, "y")[None]
+        return arguments.read_numbers(y, n_rows, "y")[None]
 
     def make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         """The loss that the configuration asks for."""
@@ -80,7 +80,7 @@ class Task:
 
 class _RegressionTask(Task):
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
-        return targets.read_targets(y, n_rows)
+        return arguments.read_targets(y, n_rows)
 
     def make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         config, n_targets = self.config, len(labels.y)
@@ -109,7 +109,7 @@ class _RegressionTask(Task):
         if (factors := exposure_weights(dataset, self.make_loss(labels, classes))) is None:
             return dataset
         weight = factors if labels.weight is None else factors * labels.weight
-        scaled = targets.normalised(weight, labels.comm)
+        scaled = arguments.normalised(weight, labels.comm)
         return replace(dataset, labels=replace(labels, weight=scaled))
 
 
@@ -142,21 +142,21 @@ class _ClassificationTask(Task):
     def learn_target(
         self, y: Any, n_rows: int, weight: Floats | None, comm: Communicator
     ) -> tuple[Array | None, Floats]:
-        if len(columns := targets.target_columns(y)) > 1:
+        if len(columns := arguments.target_columns(y)) > 1:
             dtype = np.asarray(y).dtype
             classes = np.array([0, 1], dtype if dtype.kind in "biuf" else int)
             return classes, self.read_target(y, n_rows, None)
-        classes, codes = targets.read_classes(columns[0], n_rows, weight, comm)
+        classes, codes = arguments.read_classes(columns[0], n_rows, weight, comm)
         if any(self._unknown_classes(classes.tolist())):
             # A class that only rows of weight 0 have may still be named.
-            labels = targets.read_labels(columns[0], n_rows, "y")[0].tolist()
+            labels = arguments.read_labels(columns[0], n_rows, "y")[0].tolist()
             self.check_classes(np.array(comm.allreduce_sum(labels), object))
         return classes, codes[None]
 
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
-        if classes is not None and len(columns := targets.target_columns(y)) == 1:
-            return targets.match_classes(columns[0], n_rows, classes, "y")[None]
-        labels = targets.read_targets(y, n_rows)
+        if classes is not None and len(columns := arguments.target_columns(y)) == 1:
+            return arguments.match_classes(columns[0], n_rows, classes, "y")[None]
+        labels = arguments.read_targets(y, n_rows)
         allowed = "0 or 1 (BoostRegressor with loss='softmax' takes soft labels)"
         for column in labels:
             refuse_rows((column != 0) & (column != 1), column, "a y with several columns", allowed)
@@ -193,7 +193,7 @@ class _ClassificationTask(Task):
         else:
             factors = _by_class(class_weight, classes, "class_weight", Interval(at_least=0))
         weight = factors[codes] * (1.0 if labels.weight is None else labels.weight)
-        scaled = targets.read_weight(weight, len(codes), "class_weight", labels.comm)
+        scaled = arguments.read_weight(weight, len(codes), "class_weight", labels.comm)
         return replace(dataset, labels=replace(labels, weight=scaled))
 
 
@@ -215,7 +215,7 @@ class _SurvivalTask(Task):
         return None, times
 
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
-        return targets.read_times(y, n_rows)
+        return arguments.read_times(y, n_rows)
 
     def make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         config = self.config

@@ -99,7 +99,9 @@ def _scores_without_scale(model: Model, unseen: OutOfFold) -> ConformalScores:
         scores = np.take_along_axis(class_scores(unseen.outputs), labels.y.astype(np.intp), 0)[0]
     else:
         family = FAMILIES[model.distribution]
-        scores = tail_scores(family.law(unseen.outputs), labels.y[0], family.is_discrete)
+        scores = tail_scores(
+            family.scipy_distribution(unseen.outputs), labels.y[0], family.is_discrete
+        )
     return ConformalScores.of(scores, labels.weight)
 
 

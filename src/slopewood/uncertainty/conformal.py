@@ -15,8 +15,8 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.config.declaration import FRACTION
+from slopewood.data.arguments import match_classes
 from slopewood.data.table import Table
-from slopewood.data.targets import match_classes
 from slopewood.errors import ParameterError
 from slopewood.losses.base import apply_link
 from slopewood.model.model import IntervalScale, Model

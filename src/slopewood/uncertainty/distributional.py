@@ -62,7 +62,7 @@ class Distribution:
 
     @cached_property
     def _law(self) -> Any:
-        return self._family.law(self._margin)
+        return self._family.scipy_distribution(self._margin)
 
     @property
     def parameters(self) -> dict[str, Floats]:

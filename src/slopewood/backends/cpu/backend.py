@@ -24,7 +24,7 @@ from slopewood.backends.cpu.grow import expand, narrowed, new_workspace
 from slopewood.backends.cpu.leaves import RUN, MomentSummer, add_leaves, set_quantiles, sum_leaves
 from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
 from slopewood.backends.cpu.split_search import STATE_SIZE, Extras
-from slopewood.data.binning import Feature, Recutter
+from slopewood.data.binning import Feature, Rebinner
 from slopewood.data.table import Table
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import Ensemble, Tree
@@ -48,7 +48,7 @@ class Binned:
     tables: Sequence[Table]
     features: Sequence[Feature]
     bins: Bins
-    recutter: Recutter | None = None
+    recutter: Rebinner | None = None
     has_slope: Array | None = None  # by column, if the others' raw cells are not to be kept
     is_narrowed: bool = False  # whether the panels hold only the last tree's features
 

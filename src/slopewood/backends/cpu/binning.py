@@ -18,7 +18,7 @@ from scipy import sparse
 from slopewood._runtime.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, disk_backed
 from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
 from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, map_threads, parallel
-from slopewood.data.bin_edges import MAX_EDGES, bin_values, ladders
+from slopewood.data.bin_edges import MAX_EDGES, bin_values, search_tables
 from slopewood.data.binning import Feature, stack_sparse
 from slopewood.data.table import Table
 
@@ -229,7 +229,9 @@ def _bin_dense(
     }
 
     def bin_matrix(array: Array, sources: list[int], targets: list[int]) -> None:
-        edges = ladders([np.append(-np.inf, quick[index][1:]) for index in targets], array.dtype)
+        edges = search_tables(
+            [np.append(-np.inf, quick[index][1:]) for index in targets], array.dtype
+        )
         pairs = np.column_stack([sources, targets]).astype(np.int64)
         n_tasks = -(-len(array) // _TASK_ROWS)
         _bin_rows(queue, n_tasks, as_matrix(array), len(array), pairs, edges, columns, start)

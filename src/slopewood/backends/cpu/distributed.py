@@ -99,7 +99,7 @@ class SharedRows(CpuRows):
 
     @cached_property
     def _probed(self) -> Array:
-        rows = self._comm.find(np.arange(0, self._n_rows, probe_stride(self._n_rows)))
+        rows = self._comm.rows_with_ids(np.arange(0, self._n_rows, probe_stride(self._n_rows)))
         return np.column_stack([2 * rows, 2 * rows + 1]).ravel()
 
     def _probes(self, pairs: Floats, peaks: Floats) -> tuple[Floats, int, Floats]:

@@ -250,7 +250,7 @@ class Drawer:
     def __init__(self, queue: TaskQueue, source: Gradients, comm: Communicator) -> None:
         n_rows = comm.allreduce_sum(source.pairs.shape[1] // 2)
         self._comm = comm
-        self._probes = comm.find(np.arange(0, n_rows, chance_stride(n_rows)))
+        self._probes = comm.rows_with_ids(np.arange(0, n_rows, chance_stride(n_rows)))
         self._queue = queue
         self._source = source
         self._kept = np.zeros(source.pairs.shape[1] // 2)
