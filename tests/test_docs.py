@@ -4,32 +4,44 @@ import doctest
 import importlib
 import re
 import runpy
+import warnings
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
 import slopewood as sw
-from slopewood.config.declaration import PEER_NAMES
 
 ROOT, PACKAGE = Path(__file__).parent.parent, Path(sw.__file__).parent
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+UNRUN_EXAMPLE = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)  # needs a GPU or cluster
+PYTHON_FENCE = re.compile(r"(```|~~~) *py", re.IGNORECASE)
+ESTIMATORS = [kind for name in sw.__all__ if hasattr(kind := getattr(sw, name), "fit")]
 
 
 def read(path):
     return path.read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if EXAMPLE.search(read(PAGES[name]))])
+@pytest.mark.parametrize("name", [name for name in PAGES if PYTHON_FENCE.search(read(PAGES[name]))])
 def test_a_pages_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("Agg")
     namespace = {}
-    for example in EXAMPLE.findall(read(PAGES[name])):
-        exec(compile(example, name, "exec"), namespace)
-        plt.close("all")
-    assert len(namespace) > 1
+    text = read(PAGES[name])
+    examples, unrun = EXAMPLE.findall(text), UNRUN_EXAMPLE.findall(text)
+    # An indented or misspelt fence would otherwise hide its example from this test.
+    assert len(examples) + len(unrun) == len(PYTHON_FENCE.findall(text))
+    for example in unrun:
+        compile(example, name, "exec")
+    with warnings.catch_warnings():
+        # An example must not teach a setting that is ignored, or code that is about to break.
+        warnings.filterwarnings("error", ".* has no effect")
+        warnings.filterwarnings("error", category=FutureWarning)
+        for example in examples:
+            exec(compile(example, name, "exec"), namespace)
+            plt.close("all")
 
 
 @pytest.mark.parametrize(
@@ -64,14 +76,43 @@ def test_the_reference_is_current():
 def test_the_reference_has_every_public_name():
     text = read(PAGES["reference.md"]) + read(PAGES["parameters.md"])
     names = [*sw.__all__, *sw.plot.__all__]
-    for kind in (getattr(sw, name) for name in sw.__all__):
-        if hasattr(kind, "fit"):
-            names += kind().get_params()
-            names += [name for name in dir(kind) if name.startswith(("predict", "staged"))]
+    for kind in ESTIMATORS:
+        names += kind().get_params()
+        names += [name for name in dir(kind) if name.startswith(("predict", "staged"))]
     assert [name for name in names if not re.search(rf"[`. ]{name}[`(\n]", text)] == []
 
 
-def test_a_peers_parameter_is_answered_with_ours():
-    for theirs, ours in PEER_NAMES.items():
-        with pytest.raises(sw.ParameterError, match=re.escape(ours)):
-            sw.BoostRegressor(**{theirs: 1})
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_the_manual_gives_each_parameters_true_default(kind):
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` \|", read(PAGES["parameters.md"]), re.MULTILINE)
+    assert {(name, repr(value)) for name, value in kind().get_params().items()} <= set(rows)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("num_leaves", "max_leaves"),
+        ("eta", "learning_rate"),
+        ("colsample_bytree", "colsample"),
+        ("min_data_in_leaf", "min_samples_leaf"),
+        ("gamma", "min_gain"),
+        ("lambda_l1", "reg_alpha"),
+        ("tree_method", "splits"),
+        ("linear_tree", "linear_leaves"),
+        ("base_margin", "start_margin"),
+    ],
+)
+def test_a_peers_parameter_is_answered_with_ours(theirs, ours):
+    with pytest.raises(sw.ParameterError, match=rf"\b{ours}\b"):
+        sw.BoostRegressor(**{theirs: 1})
+
+
+def test_the_manuals_translations_lead_to_parameters_that_exist():
+    known = {name for kind in ESTIMATORS for name in kind().get_params()}
+    rows = re.findall(r"^\| (`.*`) \| `(\w+)` \|$", read(PAGES["parameters.md"]), re.MULTILINE)
+    assert len(rows) > 30
+    for peers_names, ours in rows:
+        assert ours in known
+        for theirs in re.findall(r"`(\w+)`", peers_names):
+            with pytest.raises(sw.ParameterError, match=rf"\b{ours}\b"):
+                sw.BoostRegressor(**{theirs: 1})
