@@ -24,6 +24,8 @@ def run() -> int:
         (sw.BoostClassifier, np.digitize(y, [-1, 1])),
     ]
     for X in numbers, numbers.astype(np.float32), mixed:
+        # A default fit may not reach the kernel that predicts with linear leaves in blocks.
+        sw.BoostRegressor(n_estimators=20, max_depth=4, linear_leaves=True).fit(X, y).predict(X)
         for kind, target in tasks:
             for n_estimators in "auto", 20:
                 model = kind(n_estimators=n_estimators, learning_rate=0.5, verbose=False)
