@@ -56,28 +56,30 @@ def _merge_totals(*tallies: tuple[Array, Array]) -> tuple[Array, Array]:
     return distinct, np.bincount(inverse, amounts).astype(amounts.dtype)
 
 
-def _value_counts(hashes: Array, comm: Communicator) -> tuple[Array, Ints]:
+def _allreduce_value_counts(hashes: Array, comm: Communicator) -> tuple[Array, Ints]:
     return comm.allreduce(np.unique(hashes, return_counts=True), _merge_totals)
 
 
-def sum_equal(hashes: Array, amounts: Floats, comm: Communicator) -> Floats:
+def allreduce_sum_equal(hashes: Array, amounts: Floats, comm: Communicator) -> Floats:
     """For each row, the total amount of the rows with the same hash, on all workers."""
     distinct, totals = comm.allreduce(_merge_totals((hashes, amounts)), _merge_totals)
     return totals[np.searchsorted(distinct, hashes)]
 
 
-def _has_repeats(hashes: Array, comm: Communicator) -> bool:
-    return bool((_value_counts(hashes, comm)[1] > 1).any())
+def _allreduce_has_repeats(hashes: Array, comm: Communicator) -> bool:
+    return bool((_allreduce_value_counts(hashes, comm)[1] > 1).any())
 
 
-def _count_equal(hashes: Array, comm: Communicator, selected: Array | slice = slice(None)) -> Ints:
+def _allreduce_count_equal(
+    hashes: Array, comm: Communicator, selected: Array | slice = slice(None)
+) -> Ints:
     """How often each hash, or each `selected` one, occurs on all workers."""
     keys = (hashes >> np.uint64(11)).astype(np.float64)  # exact floats, which search faster
-    distinct, counts = _value_counts(keys, comm)
+    distinct, counts = _allreduce_value_counts(keys, comm)
     return counts[search_edges(distinct, keys[selected]) - 1]
 
 
-def _is_row_id(table: Table, column: int, values: Array) -> bool:
+def _allreduce_is_row_id(table: Table, column: int, values: Array) -> bool:
     """Whether a column of dates or whole numbers differs in every row.
 
     A text ID needs no check, because all categories that occur once share one code.
@@ -88,14 +90,14 @@ def _is_row_id(table: Table, column: int, values: Array) -> bool:
     )
     if table.comm.allreduce_any(is_continuous or len(np.unique(head)) < len(head)):
         return False
-    return not _has_repeats(hash_values(values), table.comm)
+    return not _allreduce_has_repeats(hash_values(values), table.comm)
 
 
 def _compared_columns(table: Table, rows: Array) -> Iterator[Array]:
     for column in range(table.schema.n_columns):
         values = table.column(column)
         values = values if len(rows) == len(values) else values[rows]
-        if not _is_row_id(table, column, values):
+        if not _allreduce_is_row_id(table, column, values):
             yield values
 
 
@@ -112,14 +114,14 @@ def _dense_matches(table: Table, rows: Array) -> tuple[Array, Floats] | None:
     comm, hashes = table.comm, hash_values(np.zeros(len(rows)))
     for n_read, values in enumerate(_compared_columns(table, rows), 1):
         hashes = add_to_hash(hashes, values)
-        if n_read.bit_count() == 1 and not _has_repeats(hashes, comm):
+        if n_read.bit_count() == 1 and not _allreduce_has_repeats(hashes, comm):
             return None
-    n_same = _count_equal(hashes, comm)
+    n_same = _allreduce_count_equal(hashes, comm)
     if not comm.allreduce_any(len(matched := np.flatnonzero(n_same > 1))):
         return None
     n_rows, log_probability = comm.allreduce_sum(len(rows)), np.zeros(len(rows))
     for values in _compared_columns(table, rows):
-        counts = _count_equal(hash_values(values), comm, matched)
+        counts = _allreduce_count_equal(hash_values(values), comm, matched)
         log_probability[matched] += _log_share(counts, n_same[matched], n_rows)
         # A non-integer that only the matching rows have is far rarer than its count suggests.
         is_continuous = (counts == n_same[matched]) & (values[matched] > np.floor(values[matched]))
@@ -136,13 +138,13 @@ def _sparse_matches(table: Table, rows: Array) -> tuple[Array, Floats]:
     hashes = np.diff(np.append(np.uint64(0), cell_hashes).cumsum()[cells.indptr])
     _, columns, n_stored = np.unique(cells.indices, return_inverse=True, return_counts=True)
     log_zero = np.log(np.maximum(len(rows) - n_stored, 1) / len(rows))
-    n_same = _count_equal(hashes, table.comm).repeat(np.diff(cells.indptr))
-    counts = _count_equal(cell_hashes, table.comm)
+    n_same = _allreduce_count_equal(hashes, table.comm).repeat(np.diff(cells.indptr))
+    counts = _allreduce_count_equal(cell_hashes, table.comm)
     cells.data = _log_share(counts, n_same, len(rows)) - log_zero[columns]
     return hashes, log_zero.sum() + cells.sum(axis=1)
 
 
-def _common_factor(counts: Ints, comm: Communicator) -> int:
+def _allreduce_common_factor(counts: Ints, comm: Communicator) -> int:
     """How often a whole table was repeated, given how often each of its rows occurs.
 
     A designed experiment runs every combination equally often, so equal counts prove nothing.
@@ -198,22 +200,22 @@ def find_copies(table: Table, y: Floats, weight: Floats | None) -> Copies | None
     targets = hash_values(np.zeros(len(rows)))
     for target in y:
         targets = add_to_hash(targets, target[rows])
-    if not _has_repeats(targets, comm):
+    if not _allreduce_has_repeats(targets, comm):
         return None
     matches = (_dense_matches if table.sparse is None else _sparse_matches)(table, rows)
     if matches is None:
         return None
     features, log_probability = matches
     hashes = add_to_hash(features, targets)
-    counts = _count_equal(hashes, comm)
-    if 1 < (factor := _common_factor(counts, comm)) <= _MAX_TYPICAL_COPIES:
+    counts = _allreduce_count_equal(hashes, comm)
+    if 1 < (factor := _allreduce_common_factor(counts, comm)) <= _MAX_TYPICAL_COPIES:
         hashes = add_to_hash(hashes, _rank_among_equals(hashes) // factor)
-        counts = _count_equal(hashes, comm)
+        counts = _allreduce_count_equal(hashes, comm)
         is_copy = counts > 1
     else:
-        target_share = _count_equal(targets, comm) / comm.allreduce_sum(len(rows))
+        target_share = _allreduce_count_equal(targets, comm) / comm.allreduce_sum(len(rows))
         is_copy = _is_improbable_match(
-            _count_equal(features, comm), counts, target_share, log_probability, comm
+            _allreduce_count_equal(features, comm), counts, target_share, log_probability, comm
         )
     if not comm.allreduce_any(is_copy.any()):
         return None

@@ -30,7 +30,7 @@ def date_columns(schema: Schema) -> list[int]:
     return [index for index, column in schema.encoded.items() if column.kind in kinds]
 
 
-def _ordered_share(steps: Array, table: Table, min_steps: int) -> float:
+def _allreduce_ordered_share(steps: Array, table: Table, min_steps: int) -> float:
     """The share of date changes that go in the commoner direction, which may be descending."""
     n_up, n_down, n_steps = table.comm.allreduce_sums(
         (steps > 0).sum(), (steps < 0).sum(), len(steps)
@@ -66,13 +66,13 @@ def find_date_order(table: Table, rows: Array) -> DateOrder | None:
     shares = {}
     for column, times in dates.items():
         present = times[rows][~np.isnan(times[rows])]
-        shares[column] = _ordered_share(np.diff(present), table, _MIN_PERIODS - 1)
+        shares[column] = _allreduce_ordered_share(np.diff(present), table, _MIN_PERIODS - 1)
     if max(shares.values()) >= _MIN_ORDERED_SHARE:
         return DateOrder(max(shares, key=shares.__getitem__), None)
     first_rows = rows[table.comm.ids_of(rows) < _MAX_ROWS_BY_ID]
     for within, order, is_same_id in _id_columns(table, first_rows):
         for column, times in dates.items():
             steps = np.diff(times[order])[is_same_id]
-            if _ordered_share(steps, table, _MIN_STEPS) >= _MIN_ORDERED_SHARE:
+            if _allreduce_ordered_share(steps, table, _MIN_STEPS) >= _MIN_ORDERED_SHARE:
                 return DateOrder(column, within)
     return None

@@ -13,7 +13,7 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.jit import kernel, unsigned
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
-from slopewood.data.copies import add_to_hash, hash_values, sum_equal
+from slopewood.data.copies import add_to_hash, allreduce_sum_equal, hash_values
 from slopewood.data.encoding import MIN_CATEGORY_ROWS
 from slopewood.data.table import Table
 from slopewood.data.transforms import lookup_keys
@@ -148,7 +148,7 @@ class TargetEncoder:
         n_in_unit = self._is_active.astype(np.float64)
         if self._has_units:
             hashes = add_to_hash(hash_values(self._units), categories.codes)
-            n_in_unit *= sum_equal(hashes, self._row_counts, self._comm).round()
+            n_in_unit *= allreduce_sum_equal(hashes, self._row_counts, self._comm).round()
         return categories.n_rows[categories.codes] - n_in_unit
 
     def mean(self, sources: tuple[int, ...], statistic: int) -> tuple[DerivedFeature, Floats]:

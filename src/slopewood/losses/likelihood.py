@@ -194,7 +194,7 @@ def _safe_exp(margin: Floats, max_log: float = 700.0) -> Floats:
     return np.exp(margin.clip(-700.0, max_log))
 
 
-def _standard_deviation(values: Floats, labels: Labels) -> float:
+def _allreduce_std(values: Floats, labels: Labels) -> float:
     """The standard deviation, or a constant's absolute value. Scaling first avoids overflow."""
     size = float(labels.mean(np.abs(values))) or 1.0
     ratios = values / size
@@ -248,7 +248,7 @@ class Likelihood(Loss):
     def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:
         fill_rows = _fill_kernel(type(self).derivatives, self.n_outputs)
         y = read_only(np.ascontiguousarray(self._targets(labels)))
-        min_scale = math.sqrt(_MIN_VARIANCE) * _standard_deviation(y, labels)
+        min_scale = math.sqrt(_MIN_VARIANCE) * _allreduce_std(y, labels)
         shares = np.ones(len(y)) if labels.weight is None else labels.weight
         shares = shares / shares.sum()
 
@@ -313,7 +313,7 @@ class Normal(Likelihood):
     def _initial_margins(self, labels: Labels, offset: Floats | None) -> list[float]:
         y = self._targets(labels)
         mean = Squared().baseline(Labels(y[None], labels.weight), None)[0]
-        return [mean, math.log(_standard_deviation(y, labels))]
+        return [mean, math.log(_allreduce_std(y, labels))]
 
     def parameters(self, margin: Floats) -> dict[str, Floats]:
         return {"mean": margin[0], "scale": _safe_exp(margin[1])}
