@@ -140,9 +140,10 @@ class AllReduceGroup:
         stream = getattr(connection, "stream", None)
         for value in sent:
             is_large = stream and type(value) is np.ndarray and value.nbytes > _MAX_PICKLED_BYTES
-            payload = to_serialize(value) if is_large else pickle.dumps(value)
-            self.n_bytes += await connection.write((tag, payload))
-        their_tag, received = await connection.read() if receives else (tag, None)
+            message = (tag, to_serialize(value)) if is_large else pickle.dumps((tag, value))
+            self.n_bytes += await connection.write(message)
+        reply = await connection.read() if receives else (tag, None)
+        their_tag, received = pickle.loads(reply) if type(reply) is bytes else reply
         if stream and stream.writing():
             await stream.write(b"")
         if their_tag != tag:
@@ -151,7 +152,7 @@ class AllReduceGroup:
                 f"{tag}, but the worker at {self._addresses[rank]} is in {their_tag}. Check that "
                 "all workers have the same version of slopewood."
             )
-        return pickle.loads(received) if type(received) is bytes else received
+        return received
 
     async def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any], tag: str) -> Any:
         def fold(rank: int, other: Any) -> Any:
