@@ -15,8 +15,10 @@ import pytest
 from samples import saved_bytes, smooth, with_gaps
 
 import slopewood as sw
+from slopewood.estimators.base import with_model
+from slopewood.fitted import FittedModel
 from slopewood.formats import native
-from slopewood.model.model import Calibration, Link
+from slopewood.model.model import Calibration, Link, Model
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation
 
 X, Y = smooth(600, noise=0.3)
@@ -103,8 +105,7 @@ def full_model():
     )
     (band,) = model.calibration.bands
     bands = (replace(band, width=replace(band.width, limits=np.array([0.0, 9]))),)
-    return replace(
-        model,
+    return Model(
         schema=schema,
         ensemble=ensemble,
         classes=np.array(["a", "b", "c"]),
@@ -314,7 +315,9 @@ def test_any_entry_of_any_section_may_be_absent_or_odd(full_model):
                 model, _ = native.parse(
                     io.BytesIO(sealed(contents, json.dumps(document).encode(), body))
                 )
-                sw.BoostRegressor()._with(model).predict_margin(rows)
+                with_model(
+                    sw.BoostRegressor(), FittedModel.of(model, "the model", 0.5, {})
+                ).predict_margin(rows)
             except (sw.ModelFileError, sw.DataError, sw.ColumnTypeError):
                 n_refused += 1
     assert 0.8 * n_tried < n_refused < n_tried

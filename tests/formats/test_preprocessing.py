@@ -11,9 +11,10 @@ import slopewood as sw
 from slopewood.data.encoding import encode
 from slopewood.data.readers import from_array
 from slopewood.data.transforms import derive
+from slopewood.estimators.base import with_model
+from slopewood.fitted import FittedModel
 from slopewood.model import preprocessing
 from slopewood.model.ensemble import NO_CATEGORIES, NODE, TERM, Ensemble, Tree
-from slopewood.model.model import Model
 from slopewood.model.preprocessing import Transform
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation, Schema
 from slopewood.predict import single_row
@@ -66,7 +67,9 @@ def probe(feature, schema=SCHEMA):
     leaf["value"], leaf["size"] = IF_MISSING, 1
     term[0] = 1.0, 0.0, -LIMIT, LIMIT, schema.n_columns
     ensemble = Ensemble.of(np.zeros(1), [[Tree(leaf, NO_CATEGORIES, term)]])
-    return sw.BoostRegressor()._with(Model(replace(schema, derived=(feature,)), ensemble))
+    return with_model(
+        sw.BoostRegressor(), FittedModel(replace(schema, derived=(feature,)), ensemble)
+    )
 
 
 def assert_computes(model, values, target, verify):
