@@ -176,11 +176,20 @@ def edited(contents, path, value):
         (["required", "columns", "encoded", 0, "kind"], "TEXT", "kind 'TEXT'"),
         (["required", "outputs", "link"], "PROBIT", "link 'PROBIT'"),
         (["required", "derived"], {"features": [{"operation": "WORDS"}]}, "operation 'WORDS'"),
+        (["estimator", "class"], "BoostDiffusion", "estimator 'BoostDiffusion'"),
+        (["estimator", "params", "max_bytes"], 1000, "parameter 'max_bytes'"),
+        (["estimator", "params", "eta"], 0.1, "parameter 'eta'"),
+        (["estimator", "params", "booster"], "boulevard", "booster 'boulevard'"),
     ],
 )
 def test_what_a_later_release_needs_is_refused_by_name(path, value, named, contents, tmp_path):
     with pytest.raises(sw.ModelFileError, match=f"{named}.*Upgrade slopewood"):
         load_bytes(edited(contents, path, value), tmp_path)
+
+
+def test_a_parameter_out_of_range_is_corrupt(contents, tmp_path):
+    with pytest.raises(sw.ModelFileError, match=r"corrupt.*max_depth"):
+        load_bytes(edited(contents, ["estimator", "params", "max_depth"], -1), tmp_path)
 
 
 def test_an_unknown_optional_section_is_skipped_with_its_arrays(contents, tmp_path):

@@ -211,11 +211,16 @@ def signature_of(
     return decorate
 
 
+def is_allowed(declared: Field[Any], value: Any) -> bool:
+    """Whether a parameter may take a value."""
+    return any(value in option for option in declared.metadata["allowed"])
+
+
 def check_value(declared: Field[Any], value: Any) -> None:
     """Refuse a value that a parameter does not allow."""
-    options = declared.metadata["allowed"]
-    if not any(value in option for option in options):
-        raise ParameterError(f"{declared.name} must be {describe_allowed(options)}; got {value!r}.")
+    if not is_allowed(declared, value):
+        allowed = describe_allowed(declared.metadata["allowed"])
+        raise ParameterError(f"{declared.name} must be {allowed}; got {value!r}.")
 
 
 def check_values(params: Any) -> None:

@@ -1,12 +1,13 @@
 """Loading an estimator from a model file: slopewood's, XGBoost's or LightGBM's."""
 
 import os
+from dataclasses import fields
 from typing import Any, BinaryIO
 
 import numpy as np
 from sklearn.base import is_classifier
 
-from slopewood.config.declaration import check_values
+from slopewood.config.declaration import check_values, is_allowed
 from slopewood.errors import ModelFileError
 from slopewood.estimators.base import BaseBoostEstimator, params_of
 from slopewood.estimators.classes import KINDS
@@ -15,6 +16,7 @@ from slopewood.fitted import FittedModel
 from slopewood.formats import native
 from slopewood.formats.files import MAX_PEER_BYTES, check_limit
 from slopewood.formats.lightgbm import reader as lightgbm_reader
+from slopewood.formats.sections import needs_upgrade
 from slopewood.formats.xgboost import reader as xgboost_reader
 from slopewood.model.model import Model, check_model, require
 
@@ -64,24 +66,38 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
+def _new_estimator(name: str, params: dict[str, Any]) -> BaseBoostEstimator:
+    """An unfitted estimator. A class, parameter or option that is unknown is a later release's."""
+    require(type(name) is str, "a bad class")
+    if name not in KINDS:
+        raise needs_upgrade("estimator", name)
+    known = {declared.name: declared for declared in fields(params_of(KINDS[name]()))}
+    for parameter, value in params.items():
+        if parameter not in known:
+            raise needs_upgrade("parameter", parameter)
+        if isinstance(value, str) and not is_allowed(known[parameter], value):
+            raise needs_upgrade(parameter, value)
+    estimator = KINDS[name](**params)
+    check_values(params_of(estimator))
+    return estimator
+
+
 def _restore(model: Model, description: dict[str, Any]) -> BaseBoostEstimator:
     try:
-        kind = KINDS[description["class"]]
         scores = description["evals_result"]
         require(
             type(scores) is list and all(type(history) is dict for history in scores), "bad scores"
         )
         recipe = description.get("recipe", {})
         require(type(recipe) is dict, "a bad recipe")
-        estimator = kind(**restore_params(description["params"]))
-        check_values(params_of(estimator))
+        estimator = _new_estimator(description["class"], restore_params(description["params"]))
         require(is_classifier(estimator) == (model.classes is not None), "bad classes")
     except ModelFileError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ModelFileError(f"the model is corrupt: bad settings ({error!r:.120}).") from None
     quantile = getattr(estimator, "quantile", ())
-    estimator.model_ = FittedModel.of(model, kind.__name__, quantile, recipe)
+    estimator.model_ = FittedModel.of(model, type(estimator).__name__, quantile, recipe)
     estimator.evals_result_ = scores
     estimator.recipe_ = recipe
     return estimator

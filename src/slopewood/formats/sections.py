@@ -55,7 +55,7 @@ ArrayReader = Callable[[int, int, DTypeLike], Array]  # from the first byte, and
 _Choice = TypeVar("_Choice", bound=Enum)
 
 
-def _needs_upgrade(what: str, name: str) -> ModelFileError:
+def needs_upgrade(what: str, name: str) -> ModelFileError:
     """The error for something that only a later release can have written."""
     return ModelFileError(
         f"the model has the {what} {name!r:.60}, which this slopewood does not know, and which "
@@ -95,7 +95,7 @@ class Entries:
         """One of an enumeration's values, which is stored by its name."""
         stored = self.value(name, str, default if default is _NO_DEFAULT else default.name)
         if stored not in kind.__members__:
-            raise _needs_upgrade(name, stored)
+            raise needs_upgrade(name, stored)
         return kind[stored]
 
     def array(self, name: str, dtype: DTypeLike) -> Array:
@@ -118,7 +118,7 @@ class Entries:
     def refuse_unread(self) -> None:
         """Refuse any entry that was not read, here or below, as it may change the predictions."""
         for name in self._unread:
-            raise _needs_upgrade("entry", self._prefix + name)
+            raise needs_upgrade("entry", self._prefix + name)
         for child in self._children:
             child.refuse_unread()
 
@@ -406,7 +406,7 @@ def read_model(entries: Entries) -> Model:
     groups = {name: entries.child(name) for name in ("required", "optional")}
     for name in groups["required"]:
         if name not in _SECTIONS:
-            raise _needs_upgrade("section", name)
+            raise needs_upgrade("section", name)
     require({"columns", "trees"} <= {*groups["required"]}, "it has no columns or no trees")
     for name in groups["optional"]:
         if name not in _SECTIONS:
