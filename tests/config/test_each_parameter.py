@@ -121,12 +121,11 @@ CASES = {
 }
 # These change how a fit runs but not its result, and each has a test below.
 OPERATIONAL = {"n_jobs", "verbose", "checkpoint", "checkpoint_every", "device"}
-# These estimators have a single loss, have a single output, or derive no features at all.
+# These estimators have a single loss or a single output.
 WITHOUT_ALTERNATIVE = {
     ("AdditiveClassifier", "loss"),
     ("BoostRanker", "vector_leaves"),
     ("BoostSurvival", "vector_leaves"),
-    ("BoostDistribution", "derived_features"),
 }
 # These choose the kind of fit, or do not apply to the fast ensemble.
 NOT_FOR_THE_ENSEMBLE = {"n_estimators", "effort", "warm_start", "booster", "n_parallel_trees"}
@@ -184,6 +183,15 @@ def test_a_parameter_changes_the_model(estimator, parameter):
 )
 def test_the_default_ensemble_does_not_override_a_parameter(parameter):
     assert_changes_the_model("BoostRegressor", parameter, AUTO | {"effort": "fast"})
+
+
+def test_a_distribution_has_the_plain_settings_that_its_parameters_describe():
+    described = {"subsample": 0.5, "reg_lambda": 8, "growth": "symmetric", "max_depth": 4}
+    rounds = {"n_estimators": 100}
+    np.testing.assert_array_equal(
+        fit("BoostDistribution", rounds).predict_margin(NEW),
+        fit("BoostDistribution", rounds | described | {"learning_rate": 0.07}).predict_margin(NEW),
+    )
 
 
 def test_every_case_is_of_a_parameter_that_exists():

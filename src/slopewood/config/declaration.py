@@ -165,6 +165,12 @@ def param(default: Default, allowed: Iterable[Any], meaning: str, auto: Any = "a
     return field(default=default, metadata={"allowed": options, "meaning": meaning, "auto": auto})
 
 
+def redescribed(params_class: Any, name: str, meaning: str) -> Any:
+    """Declare an inherited parameter again, with another description."""
+    inherited = params_class.__dataclass_fields__[name]
+    return field(default=inherited.default, metadata={**inherited.metadata, "meaning": meaning})
+
+
 def is_default(declared: Field[Any], value: Any) -> bool:
     """Whether a value is a parameter's default."""
     return value is declared.default or bool(not _is_list(value) and value == declared.default)

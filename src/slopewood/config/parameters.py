@@ -28,6 +28,7 @@ from slopewood.config.declaration import (
     Interval,
     list_of,
     param,
+    redescribed,
 )
 
 REGRESSION_LOSSES = (
@@ -305,12 +306,6 @@ class BoosterParams(CommonParams):
         '"auto" encodes none.',
         auto=False,
     )
-    derived_features: bool = param(
-        True,
-        [FLAG],
-        "Feature engineering: whether the default ensemble may build features from two columns, "
-        "such as their ratio.",
-    )
     validation_fraction: float | Auto = param(
         "auto",
         [FRACTION, "auto"],
@@ -357,6 +352,12 @@ class EnsembleParams(BoosterParams):
         None,
         [Interval(above=0), None],
         "Time limit for boosting, in seconds. The model then depends on the machine's speed.",
+    )
+    derived_features: bool = param(
+        True,
+        [FLAG],
+        "Feature engineering: whether the default ensemble may build features from two columns, "
+        "such as their ratio.",
     )
     # A distribution lacks this one, as its outputs' gains are in different units.
     vector_leaves: bool | Auto = param(
@@ -543,8 +544,47 @@ class SurvivalParams(EnsembleParams):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class DistributionParams(BoosterParams):
-    """The parameters of `BoostDistribution`."""
+    """The parameters of `BoostDistribution`, whose "auto" settings are more cautious."""
 
+    n_estimators: int | Auto = redescribed(
+        BoosterParams,
+        "n_estimators",
+        'Number of boosting rounds. An integer gives a plain fit: one model, on all rows. "auto" '
+        "finds the rounds and a correction of the scale on validation rows, and uses linear "
+        "leaves, 100 bins and target encoding unless those are set.",
+    )
+    learning_rate: float | Callable[[int], float] | Auto = redescribed(
+        BoosterParams,
+        "learning_rate",
+        "Learning rate (shrinkage): the factor by which each tree's output is multiplied. A "
+        'function of the round\'s number gives a schedule. "auto" is 0.1, but without early '
+        "stopping it is at most 7 divided by `n_estimators`.",
+    )
+    reg_lambda: float | Auto = redescribed(
+        BoosterParams,
+        "reg_lambda",
+        'L2 regularisation: shrinks leaf values toward 0, most of all in small leaves. "auto" is '
+        "8, or 1 for the linear booster.",
+    )
+    growth: str = redescribed(
+        BoosterParams,
+        "growth",
+        'Tree growth policy. "depthwise" splits one level at a time, "leafwise" splits the best '
+        'leaf first, and "symmetric" grows oblivious trees, with one split for a whole level. '
+        '"auto" is "symmetric", or "depthwise" if `max_leaves` is set or `max_depth` is None.',
+    )
+    max_depth: int | Auto | None = redescribed(
+        BoosterParams,
+        "max_depth",
+        'Maximum tree depth: the number of splits from the root to a leaf. None is no limit. "auto"'
+        " is 4 in a plain fit and otherwise 6, or no limit for leaf-wise trees and when "
+        "`max_leaves` is a number.",
+    )
+    subsample: float | Auto = redescribed(
+        BoosterParams,
+        "subsample",
+        'Row subsampling (bagging): the fraction of rows that each round uses. "auto" is 0.5.',
+    )
     distribution: str = param(
         "normal", DISTRIBUTIONS, "Distribution family, whose parameters are predicted for each row."
     )
