@@ -30,8 +30,8 @@ def package(tmp_path, monkeypatch):
 def test_editing_a_callee_in_another_file_replaces_the_cached_caller(package):
     assert [run_python(SCRIPT, package.parent) for _ in range(2)] == ["2.0 0", "2.0 1"]
     n_files = len(list(package.rglob("*.nb?")))
-    rules = package / "tree" / "split_gain.py"
-    rules.write_text(rules.read_text().replace("0.0 - shrunk(", "0.0 + shrunk("))
+    callee = package / "tree" / "split_gain.py"
+    callee.write_text(callee.read_text().replace("0.0 - shrunk(", "0.0 + shrunk("))
     assert run_python(SCRIPT, package.parent) == "-2.0 0"
     assert len(list(package.rglob("*.nb?"))) == n_files
 

@@ -1,3 +1,5 @@
+"""The task scheduler, and fits on several threads."""
+
 import multiprocessing
 import os
 import signal
@@ -15,6 +17,7 @@ from scipy import sparse
 
 import slopewood as sw
 from slopewood._runtime import parallel
+from slopewood._runtime.parallel import ThreadPool, call_address, parallel_for
 
 X, Y = smooth(40_000, 36, noise=1)
 
@@ -22,6 +25,56 @@ X, Y = smooth(40_000, 36, noise=1)
 @pytest.fixture(autouse=True)
 def many_cores(monkeypatch):
     monkeypatch.setattr(parallel, "_usable_cores", lambda: 8)
+
+
+def count_run(task, thread, runs, job, yield_address):
+    if (job + task) % 7 == 0:  # other threads get the core while this task is unfinished
+        call_address(yield_address, 0, 0, 0)
+    runs[job, task, thread] += 1
+
+
+count_runs = parallel_for(count_run)
+
+
+@numba.njit(nogil=True)
+def run_jobs(queue, sizes, runs, yield_address):
+    """Post jobs back to back, and return how many runs each had when its call returned."""
+    n_finished = np.zeros_like(sizes)
+    for job in range(len(sizes)):
+        count_runs(queue, sizes[job], (runs, job, yield_address))
+        for count in runs[job].flat:
+            n_finished[job] += count
+    return n_finished
+
+
+def check_tiny_jobs(pool, seed):
+    """Assert that each task runs once and in time. Returns the number that each thread ran."""
+    sizes = np.random.default_rng(seed).integers(20, size=2000)
+    runs = np.zeros((len(sizes), 20, pool.size), np.int8)
+    n_finished = run_jobs(pool.queue, sizes, runs, parallel._yield_address())
+    np.testing.assert_array_equal(runs.sum(axis=2), np.arange(20) < sizes[:, None])
+    np.testing.assert_array_equal(n_finished, sizes)
+    return runs.sum(axis=(0, 1))
+
+
+@pytest.mark.parametrize("n_threads", [2, 3, 2 * os.cpu_count() + 3])
+def test_each_task_of_many_tiny_jobs_runs_exactly_once(n_threads):
+    n_by_workers = 0
+    with ThreadPool(n_threads) as pool:
+        # The workers may start late on a busy machine, and the test is empty without them.
+        for seed in range(10_000):
+            n_by_workers += check_tiny_jobs(pool, seed)[1:].sum()
+            if n_by_workers > 10_000:
+                return
+    pytest.fail("the workers ran almost no tasks")
+
+
+def test_the_caller_runs_every_task_if_the_workers_have_not_started_or_have_stopped():
+    pool = ThreadPool(5)
+    assert not check_tiny_jobs(pool, 0)[1:].any()
+    with pool:
+        pool.dismiss()
+        assert not check_tiny_jobs(pool, 1)[1:].any()
 
 
 def fit_and_predict(seed=0):

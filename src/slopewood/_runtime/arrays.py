@@ -1,4 +1,4 @@
-"""Array types, and the few layouts that kernels accept."""
+"""Array types, allocation, and the two matrix layouts that kernels accept."""
 
 import math
 import tempfile
@@ -15,29 +15,29 @@ Bytes = NDArray[np.uint8]
 Records = Any  # a structured array, whose rows have attributes inside kernels
 Record = Any
 
-FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])  # what kernels read in place
+FLOATS = frozenset([np.dtype(np.float32), np.dtype(np.float64)])  # kernels read these in place
 _CACHE_LINE = 64
 
 
 def aligned_zeros(shape: int | tuple[int, ...], dtype: DTypeLike) -> Array:
-    """An array that starts on a cache line. Pages cost memory only once touched."""
+    """Zeros that start on a cache line. A page uses memory only once it is touched."""
     n_bytes = (math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     raw = np.zeros(n_bytes + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + n_bytes].view(dtype).reshape(shape)
 
 
-def disk_backed(size: int, dtype: DTypeLike, runs: Iterable[tuple[int, Array]] = ()) -> Array:
-    """A flat array in a temporary file, zero but for some runs, each with its start.
+def disk_backed(size: int, dtype: DTypeLike, parts: Iterable[tuple[int, Array]] = ()) -> Array:
+    """A flat array in a temporary file. It is zero except for `parts`, given as (start, values).
 
-    The system keeps in memory as much of it as fits.
+    The operating system keeps as much of it in memory as fits.
     """
     itemsize = np.dtype(dtype).itemsize
     with tempfile.TemporaryFile() as file:
         file.truncate(max(size, 1) * itemsize)
-        for start, run in runs:
+        for start, values in parts:
             file.seek(start * itemsize)
-            file.write(np.ascontiguousarray(run, dtype).data)
+            file.write(np.ascontiguousarray(values, dtype).data)
         file.flush()
         return np.asarray(np.memmap(file, dtype, "r+"))[:size]
 
@@ -48,14 +48,21 @@ def active_rows(n_rows: int, weight: Floats | None) -> Ints:
 
 
 def read_only(array: Array) -> Array:
-    """Numba compiles read-only arrays apart, so borrowed ones are all passed as such."""
+    """A read-only view.
+
+    Numba compiles a kernel again for a read-only array. The user's arrays may be either kind, so
+    they are all passed as read-only.
+    """
     view = array.view()
     view.setflags(write=False)
     return view
 
 
 class Matrix(NamedTuple):
-    """float32 or float64 cells at `row * row_step + column * column_step`: any layout, one type."""
+    """A float32 or float64 matrix whose cells are at `row * row_step + column * column_step`.
+
+    Every memory layout has the same Numba type in this form, so a kernel is compiled only once.
+    """
 
     cells: Array
     row_step: int
@@ -63,7 +70,7 @@ class Matrix(NamedTuple):
 
 
 class SparseMatrix(NamedTuple):
-    """Compressed rows with sorted columns; an absent cell is zero."""
+    """A CSR matrix with sorted column indices. A cell that is not stored is zero."""
 
     cells: Floats
     columns: NDArray[np.int32]

@@ -1,4 +1,7 @@
-"""The decorators that compile Python, and the disk cache behind them."""
+"""The decorators that compile Python with Numba, and the disk cache behind them.
+
+The subclasses of Numba's internal classes only shorten the time to compile or load a kernel.
+"""
 
 import contextlib
 import functools
@@ -23,16 +26,19 @@ from numba.extending import overload, register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# An unsigned index spares Numba's test for a negative one.
+# Numba checks a signed index for being negative, so hot loops use unsigned ones.
 unsigned = cast("Callable[[Any], int]", numba.uint64)
-# Numba compiles a function anew for each integer type, and for each literal.
+# Numba compiles a function again for each integer type and each literal, so arguments are int64.
 signed = cast("Callable[[Any], int]", numba.int64)
 
 CHECKS_BOUNDS = bool(vars(numba.config)["BOUNDSCHECK"])
 
-# Callers allocate, so kernels need no reference counts, which threads would fight over.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-_IDLE_PASSES = {"inline_closure_likes", "nopython_rewrites", "with_lifting"}
+# Callers allocate, so kernels need no reference counts, which threads would contend for.
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+# Kernels have no closures, array expressions or `with` blocks for these passes to find.
+_SKIPPED_PASSES = {"inline_closure_likes", "nopython_rewrites", "with_lifting"}
+_DIGEST_PREFIX = "source_"
+_IMPORT = re.compile(rb"^from slopewood([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 if sys.platform != "win32":
     # A child would wait for ever for a lock that another thread held at the fork, so the fork
@@ -45,14 +51,14 @@ if sys.platform != "win32":
 
 
 class _KernelLibrary(JITCodeLibrary):
-    """Numba would also optimise each function alone, which serves only reference counts."""
+    """Skips Numba's optimisation of each function alone, which only helps reference counting."""
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._final_module.data_layout
 
 
 class _LinkOnlyLibrary(_KernelLibrary):
-    """Code that only kernels call. Numba would optimise it anew at every level of nesting."""
+    """Leaves optimisation to the calling kernel. Numba would repeat it at each level of calls."""
 
     def _optimize_final_module(self) -> None:
         self._shared_module = module = self._final_module
@@ -71,9 +77,10 @@ class _LinkOnlyCompiler(Compiler):
         super().__init__(typing, target, self.library(target.codegen(), "slopewood"), *args)
 
     def define_pipelines(self) -> Any:
-        """Kernels have no closures, array expressions or `with`, so nothing need look for any."""
         (pipeline,) = super().define_pipelines()
-        pipeline.passes = [own for own in pipeline.passes if own[0].name() not in _IDLE_PASSES]
+        pipeline.passes = [
+            (stage, text) for stage, text in pipeline.passes if stage.name() not in _SKIPPED_PASSES
+        ]
         return [pipeline]
 
 
@@ -85,7 +92,7 @@ class _KernelCompiler(_LinkOnlyCompiler):
         self.state.library.enable_object_caching()
 
     def compile_extra(self, function: Any) -> Any:
-        # Collections, set off by the compiler's many small objects, took a sixth of its time.
+        # The compiler makes many small objects, and garbage collection took a sixth of its time.
         was_enabled = gc.isenabled()
         gc.disable()
         try:
@@ -97,39 +104,40 @@ class _KernelCompiler(_LinkOnlyCompiler):
 
 class _KernelCache(FunctionCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
-        """Numba would first import all its implementations, which only compiling needs."""
+        """Load without importing all of Numba's implementations, which only compiling needs."""
         rtsys.initialize(context)
         with self._guard_against_spurious_io_errors():
             return self._load_overload(signature, context)
 
 
-_INNER = {**OPTIONS, "pipeline_class": _LinkOnlyCompiler, "no_cpython_wrapper": True}
+_INTERNAL_OPTIONS = {**_OPTIONS, "pipeline_class": _LinkOnlyCompiler, "no_cpython_wrapper": True}
 
 
 def inline_jit(function: Function) -> Function:
-    """Mark mathematics that Python and every back end's kernels may call."""
-    return register_jitable(forceinline=True, **_INNER)(function)
+    """Mark a function that Python, CPU kernels and GPU kernels can all call. It is inlined."""
+    return register_jitable(forceinline=True, **_INTERNAL_OPTIONS)(function)
 
 
 def internal_jit(function: Function) -> Function:
-    """Mark a loop that only compiled code calls; it is cached as part of its caller."""
-    return cast("Function", numba.njit(**_INNER)(function))
+    """Mark a function that only CPU kernels call. It is cached as part of its caller."""
+    return cast("Function", numba.njit(**_INTERNAL_OPTIONS)(function))
 
 
 def stamp(function: Callable[..., Any]) -> tuple[str, str]:
-    """End a function's name in a digest of its sources; return the rest, and the digest."""
-    # Numba checks only a function's own file, and would keep a callee's old code.
-    stem, digest = f"{function.__qualname__}.{_STAMP}", _digest(_homes(function))
+    """Append a digest of a function's sources to its name, and return the stem and the digest.
+
+    Numba's cache checks only the file that defines a function, so it would miss a change to a
+    callee in another file.
+    """
+    stem, digest = f"{function.__qualname__}.{_DIGEST_PREFIX}", _digest(_source_modules(function))
     function.__qualname__ = stem + digest + "_checked" * CHECKS_BOUNDS
     return stem, digest
 
 
-def kernel(function: Function, is_brief: bool = False) -> Function:
+def kernel(function: Function, nogil: bool = True) -> Function:
     """Mark a compiled entry point: cached on disk, and run without the GIL."""
     stem, digest = stamp(function)
-    compiled: Any = numba.njit(nogil=not is_brief, pipeline_class=_KernelCompiler, **OPTIONS)(
-        function
-    )
+    compiled: Any = numba.njit(nogil=nogil, pipeline_class=_KernelCompiler, **_OPTIONS)(function)
     with contextlib.suppress(RuntimeError):  # no folder is writable: compile in each process
         compiled._cache = _KernelCache(function)
         _prune(
@@ -139,17 +147,19 @@ def kernel(function: Function, is_brief: bool = False) -> Function:
 
 
 def gil_kernel(function: Function) -> Function:
-    """Mark one that keeps the GIL, as getting it back from another thread would take longer."""
-    return kernel(function, is_brief=True)
+    """Mark a kernel that keeps the GIL, because it takes less time than regaining the GIL would."""
+    return kernel(function, nogil=False)
 
 
 def by_first_argument(versions: dict[type, Any]) -> Callable[..., Any]:
-    """A function for kernels that is one of `versions`, by the named tuple passed first."""
+    """A function for kernels that calls one of `versions`, by the type of its first argument."""
 
     def chosen(*args: Any) -> Any:
         return versions[type(args[0])](*args)
 
-    @overload(chosen, jit_options=cast("Any", _INNER | {"forceinline": True}), strict=False)
+    @overload(
+        chosen, jit_options=cast("Any", _INTERNAL_OPTIONS | {"forceinline": True}), strict=False
+    )
     def choose(*args: Any) -> Callable[..., Any]:
         return versions[args[0].instance_class]
 
@@ -157,31 +167,27 @@ def by_first_argument(versions: dict[type, Any]) -> Callable[..., Any]:
 
 
 def specialise(template: Function, name: str, origin: Any, **bindings: object) -> Function:
-    """Copy a function with some of its globals replaced; unlike a closure, the copy caches.
+    """Copy a function with some of its globals replaced. Unlike a closure, the copy can be cached.
 
-    `origin` is the function that the bindings are made from.
+    `origin` is the function that the bindings come from. Its sources become part of the digest.
     """
     copy = FunctionType(template.__code__, template.__globals__ | bindings, name)
     copy.__qualname__ = name
-    vars(copy)["homes"] = _homes(template) | _homes(origin)
+    vars(copy)["source_modules"] = _source_modules(template) | _source_modules(origin)
     return cast("Function", copy)
 
 
-_STAMP = "source_"
-_IMPORT = re.compile(rb"^from slopewood([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
-
-
-def _homes(function: Any) -> frozenset[str]:
-    return vars(function).get("homes", frozenset([function.__module__]))
+def _source_modules(function: Any) -> frozenset[str]:
+    return vars(function).get("source_modules", frozenset([function.__module__]))
 
 
 @functools.cache
 def _source(module: str) -> tuple[bytes, list[str]]:
-    """One of the package's modules, and the modules that it may import from."""
+    """The hash of one of the package's modules, and the names of the modules that it imports."""
     path = Path(__file__).parents[2].joinpath(*module.split(".")).with_suffix(".py")
     text, imported = path.read_bytes() if path.exists() else b"", []
-    for home, names in _IMPORT.findall(text):
-        parent = f"slopewood{home.decode()}"
+    for suffix, names in _IMPORT.findall(text):
+        parent = f"slopewood{suffix.decode()}"
         is_package = not _source(parent)[0]
         imported += (
             [f"{parent}.{n}" for n in re.findall(r"\w+", names.decode())]
@@ -193,7 +199,7 @@ def _source(module: str) -> tuple[bytes, list[str]]:
 
 @functools.cache
 def _digest(modules: frozenset[str]) -> str:
-    """A fingerprint of some modules, and of all that their compiled code could draw on."""
+    """A digest of some modules and of all that they import, directly or not."""
     found = {imported for module in modules for imported in _source(module)[1]} | modules
     if found != modules:
         return _digest(frozenset(found))
@@ -202,10 +208,11 @@ def _digest(modules: frozenset[str]) -> str:
 
 @functools.cache
 def _cached_files(folder: str) -> list[str]:
-    return [path.name for path in Path(folder).glob(f"*.{_STAMP}*.nb[ci]")]
+    return [path.name for path in Path(folder).glob(f"*.{_DIGEST_PREFIX}*.nb[ci]")]
 
 
 def _prune(folder: str, stem: str, digest: str) -> None:
+    """Delete the cached code of a kernel's earlier versions."""
     for name in _cached_files(folder):
         if name.startswith(stem) and digest not in name:
             with contextlib.suppress(OSError):

@@ -10,31 +10,31 @@ from slopewood._runtime.jit import inline_jit
 
 
 class RandomStream(IntEnum):
-    """What a stream is for."""
+    """What a stream is for. The numbers seed the streams, so changing one changes models."""
 
-    CUTS = 0
+    THRESHOLDS = 0
     HOLDOUT = 1
     ROWS = 2
-    COLUMNS = 3
+    FEATURES = 3
     LOSS = 4
-    DROPS = 5
-    STATISTICS = 6
+    DROPOUT = 5
+    TARGET_ENCODING = 6
 
 
 def generator(seed: int, stream: RandomStream, *keys: int) -> np.random.Generator:
-    """The generator for one purpose."""
+    """A NumPy generator for one purpose."""
     return np.random.default_rng([seed, stream, *keys])
 
 
 def draw_key(seed: int, stream: RandomStream, *keys: int) -> int:
-    """A key for `uniform`. A hash takes a twentieth of the time of making a generator."""
+    """A key for `uniform`. Hashing takes a twentieth as long as creating a generator."""
     text = b" ".join(b"%d" % number for number in (seed, stream, *keys))
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 1
 
 
 @inline_jit
 def uniform(key: int, index: Any) -> Any:
-    """Draw number `index` of a stream, in [0, 1): SplitMix64 (Steele, Lea and Flood, 2014).
+    """The `index`-th number of a stream, in [0, 1), by SplitMix64 (Steele, Lea and Flood, 2014).
 
     Outside kernels, `index` is an array.
     """

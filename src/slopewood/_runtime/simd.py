@@ -1,10 +1,10 @@
-"""Vectors of fixed width for kernels.
+"""SIMD vectors of fixed width for kernels, with prefetching and small arrays on the stack.
 
 Everything here is generic LLVM IR, so one source serves AVX2, AVX-512 and NEON. Operators act lane
-by lane and spread a scalar operand, so a scalar rule also works on vectors. Use a mask where
-it is made: without mask registers, one that is chosen by an `if` is packed or taken apart.
+by lane and broadcast a scalar operand, so a formula written for scalars also works on vectors.
 
-For kernels: moving memory into the cache ahead of its use, and small arrays on the stack.
+Use a mask right where it is computed. On a processor without mask registers, a mask that is chosen
+by an `if` has to be packed and unpacked again, which is slow.
 """
 
 import functools
@@ -20,9 +20,10 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from slopewood._runtime.jit import CHECKS_BOUNDS, inline_jit
 
 Vector: TypeAlias = Any
-# Compiled code is cached for each processor apart, so it may depend on this.
+# Compiled code is cached separately for each kind of processor, so it may depend on this.
 HAS_WIDE_VECTORS = "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2]
-_WORD = ir.IntType(32)
+_INT32 = ir.IntType(32)
+# For each mask of eight bits, the permutation that puts its clear lanes first.
 _CLEAR_LANES_FIRST = bytes(
     i for bits in range(256) for i in sorted(range(8), key=lambda i: bits >> i & 1)
 )
@@ -49,11 +50,11 @@ def primitive(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @primitive
-def keep_apart(_: Any) -> Any:
-    """Never inline the calling `step`, so that its loop is compiled alike for any caller."""
+def no_inline(_: Any) -> Any:
+    """Keep the calling function from being inlined, so that its loop always compiles alike."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.function.attributes.discard("alwaysinline")  # which a calling rule passes on
+        builder.function.attributes.discard("alwaysinline")  # inherited from an inlined caller
         builder.function.attributes.add("noinline")
 
     return types.void(), emit
@@ -65,8 +66,8 @@ def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.gep(data, [context.cast(builder, args[1], signature.args[1], types.intp)])
 
 
-def checked_address(context: Any, builder: Any, signature: Any, args: Any, width: int) -> Any:
-    """The same for `width` elements, with a check of their bounds if all indices are checked."""
+def _checked_address(context: Any, builder: Any, signature: Any, args: Any, width: int) -> Any:
+    """The address of `width` elements, with a bounds check if NUMBA_BOUNDSCHECK is set."""
     if CHECKS_BOUNDS:
         size = context.make_array(signature.args[0])(context, builder, args[0]).nitems
         first = context.cast(builder, args[1], signature.args[1], types.intp)
@@ -75,12 +76,12 @@ def checked_address(context: Any, builder: Any, signature: Any, args: Any, width
     return address(context, builder, signature, args)
 
 
-def _widen(context: Any, builder: Any, value: Any, source: Any, target: VectorType) -> Any:
+def _broadcast(context: Any, builder: Any, value: Any, source: Any, target: VectorType) -> Any:
     if isinstance(source, VectorType):
         return value
     lane = context.cast(builder, value, source, target.dtype)
-    first = builder.insert_element(context.get_value_type(target)(ir.Undefined), lane, _WORD(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_WORD, target.width)(None))
+    first = builder.insert_element(context.get_value_type(target)(ir.Undefined), lane, _INT32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, target.width)(None))
 
 
 def _shared_type(*operands: Any) -> VectorType | None:
@@ -97,7 +98,7 @@ def load(_: Any, array: Any, index: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = context.get_value_type(vector).as_pointer()
-        pointer = checked_address(context, builder, signature, args, vector.width)
+        pointer = _checked_address(context, builder, signature, args, vector.width)
         return builder.load(builder.bitcast(pointer, kind), align=1)
 
     return vector(array, index, width), emit
@@ -110,7 +111,7 @@ def store(_: Any, array: Any, index: Any, vector: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointer = checked_address(context, builder, signature, args, vector.width)
+        pointer = _checked_address(context, builder, signature, args, vector.width)
         builder.store(args[2], builder.bitcast(pointer, args[2].type.as_pointer()), align=1)
 
     return types.void(array, index, vector), emit
@@ -124,7 +125,7 @@ def splat(_: Any, value: Any, width: Any) -> Any:
     vector = VectorType(types.unliteral(value), width.literal_value)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _widen(context, builder, args[0], value, vector)
+        return _broadcast(context, builder, args[0], value, vector)
 
     return vector(value, width), emit
 
@@ -137,7 +138,7 @@ def vector(_: Any, values: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result = context.get_value_type(kind)(ir.Undefined)
         for i, value in enumerate(cgutils.unpack_tuple(builder, args[0], len(values))):
-            result = builder.insert_element(result, value, _WORD(i))
+            result = builder.insert_element(result, value, _INT32(i))
         return result
 
     return kind(values), emit
@@ -151,7 +152,7 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
         return None
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sides = (_widen(context, builder, args[i], signature.args[i], vector) for i in (1, 2))
+        sides = (_broadcast(context, builder, args[i], signature.args[i], vector) for i in (1, 2))
         return builder.select(args[0], *sides)
 
     return vector(mask, chosen, other), emit
@@ -159,17 +160,20 @@ def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
 
 @primitive
 def separate(_: Any, vector: Any, mask: Any) -> Any:
-    """Two vectors, which begin with the lanes where a mask of eight is clear, and where set."""
+    """Split eight lanes by a mask.
+
+    The first result begins with the lanes where the mask is clear, and the second with the others.
+    """
     both = types.UniTuple(vector, 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         table = context.insert_const_bytes(builder.module, _CLEAR_LANES_FIRST, "orders")
         orders = builder.bitcast(table, ir.VectorType(ir.IntType(8), 8).as_pointer())
-        bits, parts = builder.zext(builder.bitcast(args[1], ir.IntType(8)), _WORD), []
-        for own in bits, builder.xor(bits, _WORD(255)):
-            order = builder.load(builder.gep(orders, [own]), align=1)
-            order, part = builder.zext(order, ir.VectorType(_WORD, 8)), args[0]
-            for i in map(_WORD, range(8)):  # LLVM makes one permutation of this
+        bits, parts = builder.zext(builder.bitcast(args[1], ir.IntType(8)), _INT32), []
+        for side_bits in bits, builder.xor(bits, _INT32(255)):
+            order = builder.load(builder.gep(orders, [side_bits]), align=1)
+            order, part = builder.zext(order, ir.VectorType(_INT32, 8)), args[0]
+            for i in map(_INT32, range(8)):  # LLVM turns this loop into one permutation
                 chosen = builder.extract_element(args[0], builder.extract_element(order, i))
                 part = builder.insert_element(part, chosen, i)
             parts.append(part)
@@ -214,7 +218,7 @@ def total(_: Any, vector: Any) -> Any:
     """The sum of float lanes, in their order."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        lanes = (builder.extract_element(args[0], _WORD(i)) for i in range(vector.width))
+        lanes = (builder.extract_element(args[0], _INT32(i)) for i in range(vector.width))
         return functools.reduce(builder.fadd, lanes)
 
     return vector.dtype(vector), emit
@@ -227,40 +231,40 @@ def unzip(_: Any, vector: Any) -> Any:
     halves = types.UniTuple(VectorType(vector.dtype, width), 2)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        picks = (ir.VectorType(_WORD, width)(list(range(i, 2 * width, 2))) for i in (0, 1))
+        picks = (ir.VectorType(_INT32, width)(list(range(i, 2 * width, 2))) for i in (0, 1))
         parts = [builder.shuffle_vector(args[0], args[0], pick) for pick in picks]
         return context.make_tuple(builder, halves, parts)
 
     return halves(vector), emit
 
 
-def _anchor(width: int) -> Any:
+def _magic_number(width: int) -> Any:
     """Near 1.5 * 2**52, one step in a float64's bit pattern is one unit in its value."""
     return ir.VectorType(ir.DoubleType(), width)([1.5 * 2.0**52] * width)
 
 
 @primitive
 def to_int(_: Any, vector: Any) -> Any:
-    """float64 lanes below 2**51 in size, rounded to the nearest int64."""
+    """Round float64 lanes to the nearest int64. Their magnitude must be below 2**51."""
     integers = VectorType(types.int64, vector.width)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind, anchor = context.get_value_type(integers), _anchor(vector.width)
-        shifted = builder.bitcast(builder.fadd(args[0], anchor), kind)
-        return builder.sub(shifted, builder.bitcast(anchor, kind))
+        kind, magic = context.get_value_type(integers), _magic_number(vector.width)
+        shifted = builder.bitcast(builder.fadd(args[0], magic), kind)
+        return builder.sub(shifted, builder.bitcast(magic, kind))
 
     return integers(vector), emit
 
 
 @primitive
 def to_float(_: Any, vector: Any) -> Any:
-    """int64 lanes below 2**51 in size, as float64. AVX2 has no instruction for this."""
+    """Convert int64 lanes of magnitude below 2**51 to float64, which AVX2 cannot do directly."""
     floats = VectorType(types.float64, vector.width)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind, anchor = context.get_value_type(floats), _anchor(vector.width)
-        shifted = builder.add(args[0], builder.bitcast(anchor, args[0].type))
-        return builder.fsub(builder.bitcast(shifted, kind), anchor)
+        kind, magic = context.get_value_type(floats), _magic_number(vector.width)
+        shifted = builder.add(args[0], builder.bitcast(magic, args[0].type))
+        return builder.fsub(builder.bitcast(shifted, kind), magic)
 
     return floats(vector), emit
 
@@ -290,7 +294,9 @@ def _define(operation: Any, emit: Callable[..., Any], gives_mask: bool = False) 
     def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = next(kind for kind in signature.args if isinstance(kind, VectorType))
         pairs = zip(args, signature.args, strict=True)
-        return emit(builder, vector.dtype, *(_widen(context, builder, *p, vector) for p in pairs))
+        return emit(
+            builder, vector.dtype, *(_broadcast(context, builder, *p, vector) for p in pairs)
+        )
 
     type_callable(operation)(lambda context: result_type)
     lower_builtin(operation, VectorType, VectorType)(lower)
@@ -341,31 +347,30 @@ def _prefetcher(for_writing: bool) -> Callable[..., Any]:
     def define(_: Any, array: Any, index: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             pointer = builder.bitcast(address(context, builder, signature, args), cgutils.voidptr_t)
-            word = ir.IntType(32)
-            kind = ir.FunctionType(ir.VoidType(), [pointer.type, word, word, word])
+            kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
             function = builder.module.declare_intrinsic("llvm.prefetch", [pointer.type], kind)
-            builder.call(function, [pointer, word(int(for_writing)), word(3), word(1)])
+            builder.call(function, [pointer, _INT32(int(for_writing)), _INT32(3), _INT32(1)])
 
         return types.void(array, index), emit
 
     return primitive(define)
 
 
-# Both start to fetch the cache line at a flat index, which may lie outside the array. `claim` also
-# takes it from the other cores that have read it, which a store would otherwise wait for.
-prefetch, claim = _prefetcher(False), _prefetcher(True)
+# Both start to fetch the cache line at a flat index, which may lie outside the array. The second
+# also invalidates other cores' copies of the line, which a store would otherwise wait for.
+prefetch, prefetch_for_write = _prefetcher(False), _prefetcher(True)
 
 
 @primitive
 def load_alone(_: Any, array: Any, index: Any) -> Any:
-    """An element's bits, by a load that is never dropped, and keeps its loop out of vectors.
+    """Load an element's bits in a way that LLVM neither removes nor vectorises.
 
     LLVM would vectorise a loop of look-ups with gather instructions, which are slower.
     """
     bits = ir.IntType(array.dtype.bitwidth)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = checked_address(context, builder, signature, args, 1)
+        pointer = _checked_address(context, builder, signature, args, 1)
         pointer = builder.bitcast(pointer, bits.as_pointer())
         return builder.load_atomic(pointer, "monotonic", bits.width // 8, typ=bits)
 
@@ -374,7 +379,7 @@ def load_alone(_: Any, array: Any, index: Any) -> Any:
 
 @inline_jit
 def fetch(array: Any, start: int, stop: int) -> None:
-    """Bring a range into the cache. The processor would drop a long run of prefetches."""
+    """Load a range into the cache. The processor would drop a long run of prefetches."""
     for index in range(start, min(stop, len(array)), 64 // array.itemsize):
         load_alone(array, index)
 

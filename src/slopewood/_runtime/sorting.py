@@ -1,14 +1,20 @@
-"""Sorting and selecting inside kernels, in the caller's memory."""
+"""Sorting and selection for kernels, which cannot allocate and so work in the caller's memory."""
 
 import numpy as np
 
 from slopewood._runtime.arrays import Floats, Ints
-from slopewood._runtime.jit import internal_jit, unsigned
+from slopewood._runtime.jit import inline_jit, internal_jit, unsigned
+
+
+@inline_jit
+def sorts_before(key: float, index: int, other_key: float, other_index: int) -> bool:
+    """Compare two items by their keys, and break a tie by their indices."""
+    return key < other_key or (key == other_key and index < other_index)
 
 
 @internal_jit
 def sort_by(keys: Floats, order: Ints) -> None:
-    """Sort indices by their key, then by themselves. A Shell sort: quick if nearly sorted."""
+    """Sort the indices in `order` by `sorts_before`. Shell sort is quick on nearly sorted input."""
     gap = 1
     while 12 * gap < len(order):
         gap = 3 * gap + 1
@@ -18,7 +24,7 @@ def sort_by(keys: Floats, order: Ints) -> None:
             key = keys[unsigned(moved)]
             while j >= gap:
                 other = order[unsigned(j - gap)]
-                if keys[unsigned(other)] < key or (keys[unsigned(other)] == key and other < moved):
+                if sorts_before(keys[unsigned(other)], other, key, moved):
                     break
                 order[unsigned(j)] = other
                 j -= gap
@@ -27,11 +33,11 @@ def sort_by(keys: Floats, order: Ints) -> None:
 
 
 @internal_jit
-def select(values: Floats, weight: Floats, rank: float) -> tuple[float, float]:
-    """The least value at which the running weight reaches `rank`, and the same for `rank + 1`.
+def quickselect(values: Floats, weight: Floats, rank: float) -> tuple[float, float]:
+    """The smallest value whose cumulative weight reaches `rank`, and the same for `rank + 1`.
 
-    The second is only meaningful if `weight` is empty, which means all ones. Both arrays are
-    overwritten.
+    An empty `weight` means that all weights are 1, and only then is the second result meaningful.
+    Both arrays are overwritten.
     """
     size, ceiling, is_weighted = len(values), np.inf, len(weight) > 0
     while True:

@@ -70,7 +70,7 @@ class Dropout:
 
     def hidden(self, round_: int) -> Array:
         """The earlier rounds that a round does without."""
-        rng = generator(self.seed, RandomStream.DROPS, round_)
+        rng = generator(self.seed, RandomStream.DROPOUT, round_)
         if round_ == 0 or rng.random() < self.skip_drop:
             return np.empty(0, np.int64)
         hidden = np.flatnonzero(rng.random(round_) < self.drop_rate)

@@ -11,7 +11,7 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.jit import gil_kernel, inline_jit, internal_jit
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
-from slopewood._runtime.sorting import select
+from slopewood._runtime.sorting import quickselect
 from slopewood.tree.growth_policy import N_NODES, Frontier
 
 _NO_TEST, _SEVERAL = -2, -1  # in place of the one column that a path tests
@@ -60,7 +60,7 @@ def _keep_share(choices: FeatureSampling, share: float, stream: int) -> None:
             n_kept += 1
     if n_kept:
         wanted = max(1.0, np.floor(share * n_kept + 1e-9))
-        last = select(priorities[1, :n_kept], priorities[1, :0], wanted)[0]
+        last = quickselect(priorities[1, :n_kept], priorities[1, :0], wanted)[0]
         for rank in range(len(is_kept)):
             is_kept[rank] &= priorities[0, rank] <= last
 
@@ -133,7 +133,7 @@ class Sampler:
         """Begin a tree's draws; return the features that it may split on."""
         choices = self._choices
         if self._needs_key:
-            choices.key[0] = draw_key(self._seed, RandomStream.COLUMNS, round_, member, output)
+            choices.key[0] = draw_key(self._seed, RandomStream.FEATURES, round_, member, output)
         if choices.shares[0] == 1:
             return self._all
         choices.is_kept[:] = True

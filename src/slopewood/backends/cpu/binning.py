@@ -17,7 +17,7 @@ from scipy import sparse
 
 from slopewood._runtime.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, disk_backed
 from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
-from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, map_threads, parallel
+from slopewood._runtime.parallel import N_THREADS, TaskQueue, map_threads, parallel
 from slopewood.data.bin_edges import MAX_EDGES, bin_values, search_tables
 from slopewood.data.binning import Feature, stack_sparse
 from slopewood.data.table import Table
@@ -250,7 +250,7 @@ def _bin_dense(
     map_threads(
         bin_slowly,
         others,
-        1 if table.n_rows <= _TASK_ROWS or table.is_on_disk else int(queue[N_MEMBERS]),
+        1 if table.n_rows <= _TASK_ROWS or table.is_on_disk else int(queue[N_THREADS]),
     )
 
 

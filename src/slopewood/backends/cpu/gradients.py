@@ -15,7 +15,7 @@ import numpy as np
 from slopewood._runtime.arrays import Floats, Ints, aligned_zeros, read_only
 from slopewood._runtime.communicator import Communicator
 from slopewood._runtime.jit import inline_jit, internal_jit, specialise, unsigned
-from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, parallel
+from slopewood._runtime.parallel import N_THREADS, TaskQueue, parallel
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
 from slopewood._runtime.simd import Vector, lane, load, splat, store, to_int, unzip, vector
 from slopewood.losses.base import Labels, Loss, Pointwise, softmax
@@ -133,7 +133,7 @@ def gradient_pass(
     """A function that fills `pairs` and `peaks` from the margins, given the round."""
     n_blocks = gradients.peaks.shape[1]
     if isinstance(loss, Softmax):
-        scratch, y = np.empty((queue[N_MEMBERS], loss.n_outputs + 1, _RUN)), read_only(labels.y)
+        scratch, y = np.empty((queue[N_THREADS], loss.n_outputs + 1, _RUN)), read_only(labels.y)
         return lambda _: _multiclass(queue, n_blocks, gradients, y, margin, scratch)
     if isinstance(loss, Pointwise):
         run, settings = _pointwise_kernel(type(loss).derivatives), loss.settings(labels)

@@ -13,7 +13,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Record, Records, aligned_zeros
 from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed, unsigned
-from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, call, parallel_for
+from slopewood._runtime.parallel import N_THREADS, TaskQueue, call_address, parallel_for
 from slopewood._runtime.simd import lane, splat, store
 from slopewood.backends.cpu.binning import (
     PANEL,
@@ -171,7 +171,7 @@ def find_splits(
     for node in range(first_new, n_nodes):
         frontier.nodes[node].n_rows = count_rows(partition, node)
     if plan.exchange:
-        call(plan.exchange, COUNTS, first_new, n_nodes)
+        call_address(plan.exchange, COUNTS, first_new, n_nodes)
     for start in range(0, n_parents, stride):
         stop = min(start + stride, n_parents)
         n_jobs = plan_jobs(plan, partition, frontier, policy, start, stop)
@@ -182,14 +182,14 @@ def find_splits(
                     node_features(
                         frontier, node, extras.choices, search.allowed[0], search.allowed[1 + i]
                     )
-        n_parts = plan_parts(plan, n_jobs, n_panels, queue[N_MEMBERS])
+        n_parts = plan_parts(plan, n_jobs, n_panels, queue[N_THREADS])
         for phase in range(n_parts == 0, 2):
             n_tasks = n_jobs * n_tiles if phase else n_parts * n_panels
             flags = phase == 0, not policy.is_symmetric
             shared = plan, histograms, bins, partition, search, packed, rules, extras
             _spread_work(queue, n_tasks, flags + shared)
             if plan.exchange and phase == 0:
-                call(plan.exchange, HISTOGRAMS, n_jobs, n_parts)
+                call_address(plan.exchange, HISTOGRAMS, n_jobs, n_parts)
         for index in range(n_jobs):
             job = plan.jobs[index]
             for side in range(1 + (job.sibling >= 0)):

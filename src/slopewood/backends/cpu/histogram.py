@@ -20,9 +20,9 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood._runtime.jit import by_first_argument, inline_jit, internal_jit, signed, unsigned
 from slopewood._runtime.simd import (
     Vector,
-    keep_apart,
     lane,
     load,
+    no_inline,
     prefetch,
     splat,
     store,
@@ -120,7 +120,7 @@ def _add_panel(
     starts: Ints,
     cells: Ints,
 ) -> None:
-    keep_apart()
+    no_inline()
     n_quads = -(-(bins.n_packed - tile * TILE) // QUAD)
     if is_wide:
         _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, True)

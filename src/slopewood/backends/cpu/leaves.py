@@ -17,7 +17,7 @@ from slopewood._runtime.arrays import (
 from slopewood._runtime.jit import internal_jit, kernel, signed, unsigned
 from slopewood._runtime.parallel import TaskQueue, parallel, parallel_for
 from slopewood._runtime.simd import fetch, lane, load, splat, store, total
-from slopewood._runtime.sorting import select
+from slopewood._runtime.sorting import quickselect
 from slopewood.backends.cpu.partition import SAMPLED, Partition, RowIds, count_rows, gather_rows
 from slopewood.predict.reference import fetch_rows, read_cell, term_output
 from slopewood.tree.leaf_values import quantile_rank
@@ -96,7 +96,7 @@ def _leaf_quantile(
     if size:
         rank = quantile_rank(level, size, whole, is_even)
         whole_rank = np.floor(rank) if is_even else rank
-        low, high = select(values[:size], masses[: 0 if is_even else size], whole_rank)
+        low, high = quickselect(values[:size], masses[: 0 if is_even else size], whole_rank)
         nodes[index].value = low + (rank - whole_rank) * (high - low)
 
 

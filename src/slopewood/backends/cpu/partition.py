@@ -15,7 +15,7 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Recor
 from slopewood._runtime.jit import by_first_argument, inline_jit, internal_jit, signed, unsigned
 from slopewood._runtime.parallel import parallel
 from slopewood._runtime.rng import uniform
-from slopewood._runtime.simd import claim, count, load, separate, store, vector
+from slopewood._runtime.simd import count, load, prefetch_for_write, separate, store, vector
 from slopewood.backends.cpu.binning import (
     PANEL,
     Bins,
@@ -168,7 +168,7 @@ def partition_rows(
     whole, n_right = start if is_categorical else stop - ((stop - start) & 7), 0
     # Storing on both sides avoids a branch the CPU cannot predict.
     for i in range(start, whole, 8):
-        claim(rows, i + _CLAIMED_ROWS)
+        prefetch_for_write(rows, i + _CLAIMED_ROWS)
         bins = vector(_four_bins(column, origin, rows, i) + _four_bins(column, origin, rows, i + 4))
         turns = number_goes_right(bins, cut, missing_left)
         left, right = separate(load(rows, i, 8), turns)
