@@ -23,7 +23,7 @@ def test_a_row_gets_the_mean_of_earlier_rows_of_its_category():
     encoder = TargetEncoder(table, y[None], np.ones(60), None, 0, np.arange(60))
     derived, found = encoder.mean((0,), 0)
     expected = np.zeros(60)
-    keys = [draw_key(0, RandomStream.STATISTICS, i) for i in range(N_ORDERS)]
+    keys = [draw_key(0, RandomStream.TARGET_ENCODING, i) for i in range(N_ORDERS)]
     for order in [np.argsort(uniform(key, np.arange(60))) for key in keys]:
         for position, row in enumerate(order):
             earlier = [y[other] for other in order[:position] if codes[other] == codes[row]]

@@ -124,11 +124,11 @@ def sample_rows(
     if n_active <= size:
         return None
     if weight is not None:
-        n_draws = uniform(draw_key(seed, RandomStream.CUTS), comm.ids_of(np.arange(n_rows)))
+        n_draws = uniform(draw_key(seed, RandomStream.THRESHOLDS), comm.ids_of(np.arange(n_rows)))
         n_draws += weight * (size / comm.allreduce_sum(weight.sum()))
         return np.arange(n_rows).repeat(n_draws.astype(np.intp))
     # One random row from each of equal strata is evenly spread, but cannot alias periodic data.
-    fractions = (np.arange(size) + generator(seed, RandomStream.CUTS).random(size)) / size
+    fractions = (np.arange(size) + generator(seed, RandomStream.THRESHOLDS).random(size)) / size
     n_ids = comm.allreduce_max(comm.ids_of(np.array([n_rows - 1]))[0]) + 1
     return comm.rows_with_ids(np.minimum(fractions * n_ids, n_ids - 1).astype(np.int64))
 

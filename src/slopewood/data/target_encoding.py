@@ -88,7 +88,7 @@ class TargetEncoder:
         self._priors = self._comm.allreduce_sum((values * self._weight).sum(axis=1)) / n_active
         self._values = values - self._priors[:, None]
         self._orders = [
-            self._shuffle(active, n_active, draw_key(seed, RandomStream.STATISTICS, index))
+            self._shuffle(active, n_active, draw_key(seed, RandomStream.TARGET_ENCODING, index))
             for index in range(N_ORDERS)
         ]
         self._categories = lru_cache(1)(self._find_categories)

@@ -91,7 +91,7 @@ class _Cycler:
         self._kept = self._terms.tables
 
     def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        key = draw_key(self._seed, RandomStream.CUTS, round_, self._is_pairs)
+        key = draw_key(self._seed, RandomStream.THRESHOLDS, round_, self._is_pairs)
         plan = kernels.CycleParams(-(-_MIN_STEPS // len(self._shapes)), rate, key)
         self.bags.take_steps(self._terms, plan, self._work)
         return []

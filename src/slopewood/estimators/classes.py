@@ -19,7 +19,7 @@ from slopewood.model.model import Link
 from slopewood.uncertainty import conformal
 from slopewood.uncertainty.distributional import Distribution, Uncertainty, virtual_ensemble
 
-_N_MEMBERS = Interval(whole=True, at_least=2)
+_N_THREADS = Interval(whole=True, at_least=2)
 
 
 class BoostRegressor(MultiOutputMixin, RegressorMixin, ConformalMixin, BaseBoostEstimator):  # type: ignore[misc]
@@ -251,8 +251,8 @@ class BoostDistribution(RegressorMixin, ConformalMixin, BaseBoostEstimator):  # 
         """Model and data uncertainty, from `n_members` stages in the second half of the fit."""
         require_cpu(self.device, "predict_uncertainty")
         model, n_rounds = self.model_, self.n_estimators_
-        if n_members not in _N_MEMBERS:
-            raise ParameterError(f"n_members must be {_N_MEMBERS}; got {n_members!r}.")
+        if n_members not in _N_THREADS:
+            raise ParameterError(f"n_members must be {_N_THREADS}; got {n_members!r}.")
         if n_rounds < 2 * n_members:
             raise ParameterError(
                 f"n_members={n_members} needs {2 * n_members} rounds, but the model has {n_rounds}."

@@ -8,7 +8,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Floats, Ints, active_rows
 from slopewood._runtime.jit import inline_jit, internal_jit
-from slopewood._runtime.parallel import N_MEMBERS, TaskQueue, parallel
+from slopewood._runtime.parallel import N_THREADS, TaskQueue, parallel
 from slopewood._runtime.rng import uniform
 from slopewood._runtime.simd import load, splat, store, total, vector, where
 from slopewood._runtime.sorting import sort_by
@@ -226,7 +226,7 @@ class Ranking(Loss):
         groups = list_groups(labels, self.kind, self.cutoff)
         n_tasks = -(-len(groups.ideal_scores) // _TASK_GROUPS)
         kind = RANKING_LOSSES.index(self.kind)
-        scratch = np.zeros((queue[N_MEMBERS], _HESS + 1, len(groups.discounts) + _LANES))
+        scratch = np.zeros((queue[N_THREADS], _HESS + 1, len(groups.discounts) + _LANES))
 
         def fill(key: int, margin: Floats, pairs: Floats) -> None:
             if self.kind == "xe_ndcg":
