@@ -1,4 +1,4 @@
-"""Time fits on a GPU, beside our own CPU and whichever of bonsai and hessboost are installed.
+"""Time fits on a GPU, beside our CPU back end and whichever of bonsai and hessboost are installed.
 
     pip install bonsai-gbt 'hessboost[cuda]'
     python benchmarks/gpu.py [--shapes tall,wide] [--scale 0.1] [--threads 16]
@@ -63,8 +63,8 @@ def race(name, model, train, test, n_runs):
     """Print a line; return the best time and the test error."""
     model.fit(*(part[:WARM_ROWS] for part in train))
     runs = [(seconds(model.fit, *train), model.predict(test[0])) for _ in range(n_runs)]
-    best, error = min(own for own, _ in runs), np.sqrt(np.mean((runs[0][1] - test[1]) ** 2))
-    is_same = all(np.array_equal(own, runs[0][1]) for _, own in runs)
+    best, error = min(elapsed for elapsed, _ in runs), np.sqrt(np.mean((runs[0][1] - test[1]) ** 2))
+    is_same = all(np.array_equal(predicted, runs[0][1]) for _, predicted in runs)
     verdict = "" if n_runs == 1 else "identical runs" if is_same else "RUNS DIFFER"
     print(f"  {name:22}{best:8.2f} s   RMSE {error:.5f}   {verdict}", flush=True)
     return best, error
@@ -113,9 +113,9 @@ def main():
             make_data(int(n_rows * TEST_SHARE), n_columns, 1),
         )
         print(f"{name}: {n_rows:,} x {n_columns}")
-        own = compare_devices("constant", train, test, n_threads)
+        ours = compare_devices("constant", train, test, n_threads)
         if peers := [*race_peers(train, test, n_threads)]:
-            print(f"    the best peer takes {min(peers) / own:.2f} times as long")
+            print(f"    the best peer takes {min(peers) / ours:.2f} times as long")
         compare_devices("linear", train, test, n_threads)
 
 

@@ -1,7 +1,7 @@
-"""Runs a kernel as Python, and fails on what Numba's simulator lets pass.
+"""Runs a kernel as Python, and fails on errors that Numba's simulator does not detect.
 
-That is a race between threads, a barrier that only some threads reach, and a negative index. New
-shared memory holds rubbish, and blocks and threads run in a shuffled order.
+These are a race between threads, a barrier that only some threads reach, and a negative index.
+New shared memory holds rubbish, and blocks and threads run in a shuffled order.
 """
 
 import functools
@@ -14,12 +14,22 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 from numba import cuda
 
-from slopewood.backends.cuda import simulator
+from slopewood.losses import base
 
 RUBBISH = 0xA5
 READ, WRITE, ATOMIC = range(3)
 CLASHES = {READ: (WRITE, ATOMIC), WRITE: (READ, WRITE, ATOMIC), ATOMIC: (READ, WRITE)}
 now = SimpleNamespace(who=None)  # the running block, its barriers so far, and the thread
+
+
+def reinterpret(value):
+    is_float = isinstance(value, float)
+    return np.float64(value).view(np.int64) if is_float else np.int64(value).view(np.float64)
+
+
+def python_primitives():
+    """Replace the one LLVM primitive in the code that kernels share, as Python cannot call it."""
+    return mock.patch.object(base, "reinterpret", reinterpret)
 
 
 class Log:
@@ -84,8 +94,8 @@ class Watched:
         return len(self.array)
 
     def place(self, index):
-        for own in index if type(index) is tuple else (index,):
-            assert type(own) is slice or own >= 0, "a negative index"
+        for part in index if type(index) is tuple else (index,):
+            assert type(part) is slice or part >= 0, "a negative index"
         return self.places[index]
 
     def __getitem__(self, index):
@@ -192,4 +202,5 @@ def run_kernel(function, n_blocks, n_threads, args, as_numpy):
             return Watched.at(array, array.ctypes.data, log)
         return np.float64(value) if isinstance(value, float) else widened(value)
 
-    simulator.launch(Launch(function, n_blocks, n_threads).run, watched(args))
+    with python_primitives():
+        Launch(function, n_blocks, n_threads).run(*watched(args))

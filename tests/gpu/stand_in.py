@@ -18,7 +18,7 @@ from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.cudadrv import devicearray, devices, driver
 
-MOST_ARGUMENT_BYTES = 4096
+MAX_ARGUMENT_BYTES = 4096
 
 
 def refuse(*_, **__):
@@ -74,10 +74,10 @@ class StandIn(contextlib.nullcontext):
         pack_and_launch = dispatcher._Kernel.launch
 
         def check_arguments(stream, config, kernel, *packed):
-            assert 8 * len(packed) <= MOST_ARGUMENT_BYTES
+            assert 8 * len(packed) <= MAX_ARGUMENT_BYTES
             ParamHolder(packed)
             # Python's integers are passed as 64 bits, and its flags as 8.
-            widths = [{bool: 8, int: 64}.get(type(own)) or 8 * ctypes.sizeof(own) for own in packed]
+            widths = [{bool: 8, int: 64}.get(type(arg)) or 8 * ctypes.sizeof(arg) for arg in packed]
             assert widths == parameter_widths(self.kernel)
 
         def launch(kernel, args, blocks, threads, *others):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu.twins import SMALL
+from gpu.parity import SMALL
 from samples import run_python, saved_bytes, smooth
 from scipy import sparse
 
@@ -101,25 +101,40 @@ def test_only_the_gpu_needs_numba_cuda_and_a_driver():
 
 def test_numbas_own_simulator_gives_the_cpus_models(request):
     printed = run_python(
-        f"""
-        import sys
-        sys.path.insert(0, {str(request.path.parent.parent)!r})
+        """
         import numpy as np, slopewood as sw
-        from gpu.twins import SMALL, fit_twins
+        from gpu import simulator
+        from gpu.parity import SMALL, fit_on_both
         from samples import mixed
 
+        simulator.install()
         X, y = mixed(24)
         X, small = X[["depth", "colour"]], SMALL | dict(max_depth=2, max_bins=3, n_estimators=1)
         small |= dict(linear_leaves=True, min_child_weight=0.1)
         for model, target in (sw.BoostRegressor(**small), y), (sw.BoostClassifier(**small), y > 1):
-            twins = fit_twins(model, X, target)
-            np.testing.assert_allclose(*(own.predict_margin(X) for own in twins))
-            np.testing.assert_allclose(*(own.explain(X[:2]).values for own in twins), atol=1e-12)
-            print(len(twins[0].model_.ensemble.nodes))
+            both = fit_on_both(model, X, target)
+            np.testing.assert_allclose(*(fit.predict_margin(X) for fit in both))
+            np.testing.assert_allclose(*(fit.explain(X[:2]).values for fit in both), atol=1e-12)
+            print(len(both[0].model_.ensemble.nodes))
         """,
+        request.path.parents[1],
         NUMBA_ENABLE_CUDASIM=1,
     )
     assert min(map(int, printed.split())) >= 5
+
+
+def test_numbas_simulator_is_refused_without_the_tests_patches():
+    printed = run_python(
+        """
+        import slopewood as sw
+        try:
+            sw.BoostRegressor(n_estimators=1, device="cuda").fit([[1.0], [2.0]], [1, 2])
+        except sw.DeviceError as error:
+            print(error)
+        """,
+        NUMBA_ENABLE_CUDASIM=1,
+    )
+    assert "unset NUMBA_ENABLE_CUDASIM" in printed
 
 
 def test_the_stand_in_catches_what_the_simulator_hides(stand_in):
@@ -144,13 +159,15 @@ def test_the_stand_in_catches_what_the_simulator_hides(stand_in):
         cells[0]
 
 
-def test_the_simulators_threads_share_an_array_that_they_ask_for_at_once():
+def test_the_simulators_threads_share_an_array_that_they_ask_for_at_once(request):
     printed = run_python(
         """
         import threading
         import numpy as np
-        from slopewood.backends.cuda import device
-        from slopewood.backends.cuda.device import cuda
+        from gpu import simulator
+        from numba import cuda
+
+        device = simulator.install()
 
         def kernel(seen):
             cells = cuda.shared.array(2, np.int64)
@@ -164,10 +181,11 @@ def test_the_simulators_threads_share_an_array_that_they_ask_for_at_once():
 
         seen, both, empty = device.empty((2,), np.int64), threading.Barrier(2), np.empty
         np.empty = empty_in_step
-        device.simulator.launch(cuda.jit(kernel)[1, 2], (seen,))
+        cuda.jit(kernel)[1, 2](seen)
         np.empty = empty
         print(device.read(seen))
         """,
+        request.path.parents[1],
         NUMBA_ENABLE_CUDASIM=1,
     )
     assert printed == "[8 7]"

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from gpu.twins import SMALL, fit_twins
+from gpu.parity import SMALL, fit_on_both
 from samples import mixed, smooth, with_gaps
 
 import slopewood as sw
@@ -39,7 +39,7 @@ def table_of(n_rows, seed=0):
 @pytest.mark.parametrize("settings", SETTINGS.values(), ids=SETTINGS)
 def test_trees_and_scores_match(n_rows, settings):
     model = sw.BoostRegressor(**SMALL | settings)
-    on_gpu, on_cpu = fit_twins(model, *table_of(n_rows), eval_set=table_of(n_rows // 5, 1))
+    on_gpu, on_cpu = fit_on_both(model, *table_of(n_rows), eval_set=table_of(n_rows // 5, 1))
     assert len(on_gpu.model_.ensemble.nodes) > 8
     assert on_gpu.evals_result_[0]["rmse"] == pytest.approx(on_cpu.evals_result_[0]["rmse"])
 
@@ -59,7 +59,7 @@ def test_losses_match(n_rows, settings, is_weighted):
     X, y = smooth(n_rows, 3, noise=0.3)
     weight = np.arange(n_rows) % 4 if is_weighted else None
     model = sw.BoostRegressor(**SMALL | {"max_depth": 2} | settings)
-    fit_twins(model, X.astype(np.float32), np.exp(y / 2), weight)
+    fit_on_both(model, X.astype(np.float32), np.exp(y / 2), weight)
 
 
 @pytest.mark.parametrize(
@@ -74,30 +74,30 @@ def test_losses_match(n_rows, settings, is_weighted):
 def test_classifiers_match(n_rows, n_classes, settings):
     X, y = table_of(n_rows)
     labels = pd.qcut(y, n_classes, labels=False)
-    fit_twins(sw.BoostClassifier(**SMALL | {"max_depth": 2} | settings), X, labels)
+    fit_on_both(sw.BoostClassifier(**SMALL | {"max_depth": 2} | settings), X, labels)
 
 
 def test_very_uneven_weights_keep_their_digits(n_rows):
     X, y = smooth(n_rows, 3, noise=0.3)
     weight = np.where(np.arange(n_rows) % 10, 1e-7, 1.0)
-    fit_twins(sw.BoostRegressor(**SMALL, min_child_weight=0, reg_lambda=0), X, y, weight)
+    fit_on_both(sw.BoostRegressor(**SMALL, min_child_weight=0, reg_lambda=0), X, y, weight)
 
 
 def test_a_column_far_from_zero_gets_the_same_slopes(n_rows):
     X, y = smooth(n_rows, 3)
-    on_gpu, _ = fit_twins(sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1}), X + 1e9, y)
+    on_gpu, _ = fit_on_both(sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1}), X + 1e9, y)
     assert len(on_gpu.model_.ensemble.terms) > 8
 
 
 def test_groups_are_sampled_whole(n_rows):
     model = sw.BoostRegressor(**SMALL, subsample=0.5, sampling="group")
-    fit_twins(model, *smooth(n_rows, 3), group=np.arange(n_rows) // 7)
+    fit_on_both(model, *smooth(n_rows, 3), group=np.arange(n_rows) // 7)
 
 
 def test_features_beyond_one_tile_and_a_late_bin_match(n_rows):
     X = with_gaps(np.random.default_rng(0).normal(size=(n_rows, 18)), 0.05)
     y = np.nan_to_num(X[:, 7] > 1.2) + 2 * np.isnan(X[:, 17])
-    on_gpu, _ = fit_twins(sw.BoostRegressor(n_estimators=1, max_depth=2), X, y)
+    on_gpu, _ = fit_on_both(sw.BoostRegressor(n_estimators=1, max_depth=2), X, y)
     assert {7, 17} <= {*on_gpu.model_.ensemble.nodes["column"]}
 
 
@@ -107,7 +107,7 @@ def test_blocks_of_full_size_match(n_rows, monkeypatch):
     monkeypatch.setattr(device, "THREADS", device.MAX_THREADS)
     X, y = table_of(n_rows)
     model = sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1, "max_depth": 2})
-    fit_twins(model, X[["size", "shop"]], y)
+    fit_on_both(model, X[["size", "shop"]], y)
 
 
 def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, monkeypatch):
@@ -115,19 +115,19 @@ def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, monkeypatch):
 
     monkeypatch.setattr(grow, "KEPT_BYTES", 0)
     settings = SMALL | {"n_estimators": 1, "max_depth": None, "min_samples_leaf": n_rows // 20}
-    on_gpu, _ = fit_twins(sw.BoostRegressor(**settings), *smooth(n_rows, 3, noise=0.3))
+    on_gpu, _ = fit_on_both(sw.BoostRegressor(**settings), *smooth(n_rows, 3, noise=0.3))
     assert len(on_gpu.model_.ensemble.nodes) > 20
 
 
 @pytest.mark.parametrize("X", [np.ones((9, 2)), np.ones((1, 1)), np.c_[[np.nan, 1, np.inf] * 3]])
 def test_tables_with_little_to_split_match(n_rows, X):
-    fit_twins(sw.BoostRegressor(**SMALL | LINEAR), X, np.arange(len(X)) % 3)
+    fit_on_both(sw.BoostRegressor(**SMALL | LINEAR), X, np.arange(len(X)) % 3)
 
 
 def test_early_stopping_and_a_warm_start_match(n_rows):
     X, y = smooth(n_rows, 3, noise=3.0)
     settings = SMALL | {"n_estimators": 40, "learning_rate": 1.0, "max_depth": 2}
-    on_gpu, on_cpu = fit_twins(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
+    on_gpu, on_cpu = fit_on_both(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
     n_rounds = on_gpu.n_estimators_
     assert n_rounds < 40
     for model in on_gpu, on_cpu:
@@ -136,10 +136,10 @@ def test_early_stopping_and_a_warm_start_match(n_rows):
     np.testing.assert_allclose(on_gpu.predict(X), on_cpu.predict(X), atol=1e-9)
 
 
-def test_the_default_recipe_matches(n_rows):
+def test_the_default_ensemble_matches(n_rows):
     X, y = smooth(n_rows // 3, 3, noise=0.1)
     settings = {"effort": "fast", "max_depth": 1, "max_bins": 3, "learning_rate": 1.0}
-    on_gpu, on_cpu = fit_twins(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
+    on_gpu, on_cpu = fit_on_both(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
     assert on_gpu.recipe_["n_trees"] == on_cpu.recipe_["n_trees"] > 0
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from gpu.twins import SMALL
+from gpu.parity import SMALL
 from samples import mixed, smooth, with_gaps
 
 import slopewood as sw
@@ -30,7 +30,7 @@ def classifier(n_rows):
 def test_probabilities_match(classifier):
     model, X = classifier
     np.testing.assert_allclose(on_gpu(model).predict_proba(X), model.predict_proba(X), 1e-12)
-    stages = [[*own.staged_predict_margin(X)] for own in (on_gpu(model), model)]
+    stages = [[*each.staged_predict_margin(X)] for each in (on_gpu(model), model)]
     np.testing.assert_allclose(*stages, atol=1e-12)
     record = X.iloc[0].to_dict()
     assert on_gpu(model).predict_proba_one(record) == pytest.approx(model.predict_proba_one(record))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpu.twins import SMALL, assert_same_trees
+from gpu.parity import SMALL, assert_same_trees
 from samples import smooth, with_gaps
 
 import slopewood as sw
@@ -39,7 +39,7 @@ def test_a_table_is_read_in_place(n_rows, order, dtype):
     model, weight = sw.BoostRegressor(**SMALL, linear_leaves=True), np.arange(n_rows) % 3
     assert_same_fit(model, X[:, :3], Foreign(X, 3), y, weight)
     np.testing.assert_array_equal(model.predict(Foreign(X, 3)), model.predict(X[:, :3]))
-    values = [model.explain(own).values for own in (Foreign(X[:5].copy(), 3), X[:5, :3])]
+    values = [model.explain(rows).values for rows in (Foreign(X[:5].copy(), 3), X[:5, :3])]
     np.testing.assert_array_equal(*values)
 
 
@@ -62,7 +62,9 @@ def test_a_large_host_array_is_copied_once(n_rows, monkeypatch):
 
     sizes, write = [], device.write
     monkeypatch.setattr("slopewood.boosting.devices.MIN_COPIED_CELLS", 0)
-    monkeypatch.setattr(device, "write", lambda to, own: sizes.append(own.size) or write(to, own))
+    monkeypatch.setattr(
+        device, "write", lambda to, data: sizes.append(data.size) or write(to, data)
+    )
     X, y = smooth(n_rows, 3)
     assert_same_fit(sw.BoostRegressor(**SMALL, linear_leaves=True), X, X, y)
     assert sizes.count(X.size) == 1

@@ -20,7 +20,6 @@ from numpy.typing import DTypeLike
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood._runtime.jit import Function, inline_jit, stamp
-from slopewood.backends.cuda import simulator
 from slopewood.errors import DeviceError
 from slopewood.tree.quantization import CHUNK_BITS
 
@@ -29,23 +28,22 @@ try:
     cuda: Any = import_module("numba.cuda")
 except ImportError as error:
     raise DeviceError(f"device='cuda' needs numba-cuda: pip install '.[cuda]' ({error}).") from None
+if cuda.config.ENABLE_CUDASIM:
+    raise DeviceError(
+        "device='cuda' does not run on Numba's simulator; unset NUMBA_ENABLE_CUDASIM."
+    )
+_driver: Any = import_module("numba.cuda.cudadrv.driver")
 
 DeviceArray = Any
-IS_SIMULATED = bool(cuda.config.ENABLE_CUDASIM)
 # A power of two. Blocks of this size can be launched however many registers a kernel takes.
 MAX_THREADS = 256
-THREADS = 2 if IS_SIMULATED else MAX_THREADS
-_driver: Any = simulator if IS_SIMULATED else import_module("numba.cuda.cudadrv.driver")
+THREADS = MAX_THREADS
 _OUT_OF_MEMORY = 2
 _MIN_CAPABILITY = (7, 5)
-if IS_SIMULATED:
-    import_module("numba.cuda.simulator.kernelapi").FakeCUDAShared.array = simulator.shared_array
 
 
 def require_gpu() -> None:
     """Make sure that this thread has a GPU to launch on."""
-    if IS_SIMULATED:
-        return
     try:
         capability = cuda.current_context().device.compute_capability
     except (ImportError, IndexError, RuntimeError, cuda.cudadrv.error.CudaDriverError) as error:
@@ -63,16 +61,15 @@ def require_gpu() -> None:
 
 def current_gpu() -> contextlib.AbstractContextManager[None]:
     """A context in which any thread uses this thread's GPU."""
-    return contextlib.nullcontext() if IS_SIMULATED else cuda.gpus[cuda.current_context().device.id]
+    return cuda.gpus[cuda.current_context().device.id]
 
 
 def free_bytes() -> float:
     """The device memory that is left, or infinity if that is not known."""
-    if not IS_SIMULATED:
-        context = cuda.current_context()
-        context.deallocations.clear()  # numba-cuda frees arrays in batches
-        with contextlib.suppress(NotImplementedError):  # a pool allocator cannot tell
-            return float(context.get_memory_info().free)
+    context = cuda.current_context()
+    context.deallocations.clear()  # numba-cuda frees arrays in batches
+    with contextlib.suppress(NotImplementedError):  # a pool allocator cannot tell
+        return float(context.get_memory_info().free)
     return math.inf
 
 
@@ -97,8 +94,6 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> DeviceArray:
         aligned = np.dtype(dtype.descr, align=True)
         assert aligned.itemsize == dtype.itemsize
         dtype = aligned
-    if IS_SIMULATED:
-        return simulator.View(np.empty(shape, dtype))
     try:
         return cuda.device_array(shape, dtype)
     except _driver.CudaAPIError as error:
@@ -182,9 +177,6 @@ class Kernel:
     def __call__(self, n_blocks: int, *args: Any) -> None:
         if n_blocks <= 0:
             return
-        if IS_SIMULATED:
-            simulator.launch(cuda.jit(self.function)[int(n_blocks), THREADS], args)
-            return
         if (compiled := self._by_kind.get(kind := _kind(args))) is None:
             compiled = self._by_kind[kind] = self._compile(args)
         # Some launches are small on purpose, and users can do nothing about that warning.
@@ -202,8 +194,7 @@ class Kernel:
 
 def helper(function: Function) -> Function:
     """Mark a function that only GPU kernels call."""
-    options = {} if IS_SIMULATED else {"forceinline": True}
-    return cast("Function", cuda.jit(device=True, **options)(function))
+    return cast("Function", cuda.jit(device=True, forceinline=True)(function))
 
 
 def borrow(foreign: Any) -> DeviceArray:

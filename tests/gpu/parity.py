@@ -21,7 +21,7 @@ def assert_same_trees(found, expected):
         )
 
 
-def fit_twins(estimator, *args, **named):
+def fit_on_both(estimator, *args, **named):
     """Fit on the GPU and on the CPU, check that the models agree, and return both."""
     on_cpu = clone(estimator).fit(*args, **named)
     on_gpu = clone(estimator).set_params(device="cuda").fit(*args, **named)
