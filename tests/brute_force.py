@@ -24,7 +24,7 @@ class Grower:
     def score(self, rows):
         return self.value(rows) ** 2 * (self.hess[rows].sum() + self.reg_lambda)
 
-    def tests(self):
+    def splits(self):
         """Every way to send rows left."""
         for column in self.X.T:
             missing = np.isnan(column)
@@ -40,8 +40,8 @@ class Grower:
         return max(sum(map(self.score, sides)) - self.score(rows) - self.min_gain, 0.0)
 
     def best(self, group):
-        """The test with the largest gain over some leaves, and that gain."""
-        scored = ((sum(self.gain(rows, left) for rows in group), left) for left in self.tests())
+        """The split with the largest gain over some leaves, and that gain."""
+        scored = ((sum(self.gain(rows, left) for rows in group), left) for left in self.splits())
         return max(scored, key=lambda pair: pair[0])
 
     def split(self, rows, left):

@@ -13,24 +13,24 @@ NEW, NEW_Y = smooth(seed=1)
 
 
 @pytest.mark.parametrize(
-    "idle",
+    "settings",
     [
         {"booster": "dart", "drop_rate": 0},
         {"booster": "dart", "skip_drop": 1},
         {"n_parallel_trees": 3},
     ],
 )
-def test_without_randomness_it_is_plain_boosting(idle):
+def test_without_randomness_it_is_plain_boosting(settings):
     expected = sw.BoostRegressor(n_estimators=5).fit(X, Y).predict(NEW)
     np.testing.assert_allclose(
-        sw.BoostRegressor(n_estimators=5, **idle).fit(X, Y).predict(NEW), expected
+        sw.BoostRegressor(n_estimators=5, **settings).fit(X, Y).predict(NEW), expected
     )
 
 
-def test_dart_shares_weight_with_the_tree_that_it_hid():
+def test_dart_shares_weight_with_the_tree_that_it_dropped():
     first = sw.BoostRegressor(n_estimators=1, learning_rate=0.4).fit(X, Y).predict(NEW) - Y.mean()
     model = sw.BoostRegressor(n_estimators=2, learning_rate=0.4, booster="dart", drop_rate=1)
-    # With the first tree hidden the second is the same, and each gets a weight of 1 / 1.4.
+    # With the first tree dropped the second is the same, and each gets a weight of 1 / 1.4.
     np.testing.assert_allclose(model.fit(X, Y).predict(NEW) - Y.mean(), 2 * first / 1.4)
 
 
@@ -96,7 +96,7 @@ def test_a_line_through_huge_cells_is_fitted_and_saved(settings, size, tmp_path)
     "settings", [{"booster": "linear"}, {"linear_leaves": True, "monotone_constraints": {0: 1}}]
 )
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_no_slope_of_a_line_or_curve_is_infinite(settings):
+def test_no_slope_of_a_linear_model_or_spline_is_infinite(settings):
     model = sw.BoostRegressor(n_estimators=5, **settings)
     for unit in 1e-320, np.finfo(float).max:
         assert np.isfinite(model.fit(X * unit, Y).model_.ensemble.terms["slope"]).all()

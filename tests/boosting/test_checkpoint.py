@@ -128,13 +128,13 @@ READERS = {
 def test_a_checkpoint_is_not_resumed_once_an_array_that_a_function_reads_has_changed(
     name, tmp_path, recwarn
 ):
-    SETTINGS[:], seen, watched = 1, [], {"eval_set": (TABLE, Y)}
+    SETTINGS[:], seen, validation = 1, [], {"eval_set": (TABLE, Y)}
     model = sw.BoostRegressor(n_estimators=20, checkpoint=tmp_path, **READERS[name])
     with pytest.raises(KeyboardInterrupt):
-        model.set_params(callbacks=fail_at(15, [])).fit(TABLE, Y, **watched)
+        model.set_params(callbacks=fail_at(15, [])).fit(TABLE, Y, **validation)
     SETTINGS[7] = 1.5
-    model.set_params(callbacks=fail_at(0, seen)).fit(TABLE, Y, **watched)
-    expected = sw.BoostRegressor(n_estimators=20, **READERS[name]).fit(TABLE, Y, **watched)
+    model.set_params(callbacks=fail_at(0, seen)).fit(TABLE, Y, **validation)
+    expected = sw.BoostRegressor(n_estimators=20, **READERS[name]).fit(TABLE, Y, **validation)
     assert seen[0] == 0
     assert model.evals_result_ == expected.evals_result_
     assert any("starts again" in str(w.message) for w in recwarn) == name.startswith("later")

@@ -19,6 +19,8 @@ SETTINGS = {
     "columns": {"colsample": 0.8, "colsample_bylevel": 0.8, "colsample_bynode": 0.7},
     "extra trees": {"extra_trees": True},
     "symmetric extra trees": SYMMETRIC | {"extra_trees": True, "colsample_bynode": 0.7},
+    "sampled extra trees": {"extra_trees": True, "colsample": 0.6},
+    "monotone extra trees": {"extra_trees": True, "monotone_constraints": {"size": 1}},
     "monotone": {"monotone_constraints": {"size": 1, "depth": -1}},
     "symmetric limits": SYMMETRIC | {"monotone_constraints": {"depth": 1}, "max_delta_step": 0.7},
     "smoothing": {"path_smooth": 20.0, "colsample": 0.6},
@@ -101,6 +103,21 @@ def test_features_beyond_one_tile_and_a_late_bin_match(n_rows):
     assert {7, 17} <= {*on_gpu.model_.ensemble.nodes["column"]}
 
 
+@pytest.mark.parametrize("layout", ["packed", "too long to pack", "skewed"])
+def test_random_thresholds_match_in_each_layout_of_the_cpus_bins(n_rows, layout, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n_rows, 33 if layout == "skewed" else 16))
+    if layout == "skewed":
+        monkeypatch.setattr("slopewood.backends.cpu.binning._MIN_SKEWED_CELLS", 0)
+        X *= rng.random(X.shape) < 0.15
+    X, y = pd.DataFrame(X), X.sum(axis=1)
+    if layout == "too long to pack":  # a sample puts long features in both tiles, instead of one
+        for column in range(8, 16):
+            X[column] = pd.qcut(X[column], 10, labels=False).astype(str)
+    settings = {"extra_trees": True, "colsample": 0.75, "max_depth": 2, "max_bins": 4}
+    fit_on_both(sw.BoostRegressor(**SMALL | settings), X, y)
+
+
 def test_blocks_of_full_size_match(n_rows, monkeypatch):
     from slopewood.backends.cuda import device
 
@@ -113,7 +130,7 @@ def test_blocks_of_full_size_match(n_rows, monkeypatch):
 def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, monkeypatch):
     from slopewood.backends.cuda import grow
 
-    monkeypatch.setattr(grow, "KEPT_BYTES", 0)
+    monkeypatch.setattr(grow, "_MAX_KEPT_BYTES", 0)
     settings = SMALL | {"n_estimators": 1, "max_depth": None, "min_samples_leaf": n_rows // 20}
     on_gpu, _ = fit_on_both(sw.BoostRegressor(**settings), *smooth(n_rows, 3, noise=0.3))
     assert len(on_gpu.model_.ensemble.nodes) > 20

@@ -39,10 +39,10 @@ def test_probabilities_match(classifier):
 @pytest.mark.parametrize(
     "arrange", [np.asarray, np.asfortranarray, lambda X: X[::2], np.float32, lambda X: X[:0]]
 )
-def test_arrays_of_any_layout_match_run_by_run(n_rows, arrange, monkeypatch):
+def test_arrays_of_any_layout_match_chunk_by_chunk(n_rows, arrange, monkeypatch):
     from slopewood.backends.cuda import binning
 
-    monkeypatch.setattr(binning, "RUN_BYTES", 8 * n_rows)
+    monkeypatch.setattr(binning, "_CHUNK_BYTES", 8 * n_rows)
     X, y = smooth(n_rows)
     model, rows = sw.BoostRegressor(**SMALL).fit(X, y), arrange(with_gaps(X))
     np.testing.assert_array_equal(on_gpu(model).predict(rows), model.predict(rows))
@@ -62,7 +62,7 @@ def test_shapley_values_and_interactions_match(classifier, has_background, monke
     from slopewood.backends.cuda import shap
 
     model, X = classifier
-    monkeypatch.setattr(shap, "SCRATCH_BYTES", 400 * len(X))  # so threads take several rows
+    monkeypatch.setattr(shap, "_SCRATCH_BYTES", 400 * len(X))  # so threads take several rows
     asked = {"background": X[:2]} if has_background else {"interactions": True}
     found, expected = on_gpu(model).explain(X, **asked), model.explain(X, **asked)
     for name in "values", "base", *(() if has_background else ("interactions",)):

@@ -31,7 +31,7 @@ def test_editing_a_callee_in_another_file_replaces_the_cached_caller(package):
     assert [run_python(SCRIPT, package.parent) for _ in range(2)] == ["2.0 0", "2.0 1"]
     n_files = len(list(package.rglob("*.nb?")))
     callee = package / "tree" / "split_gain.py"
-    callee.write_text(callee.read_text().replace("0.0 - shrunk(", "0.0 + shrunk("))
+    callee.write_text(callee.read_text().replace("0.0 - _soft_", "0.0 + _soft_"))
     assert run_python(SCRIPT, package.parent) == "-2.0 0"
     assert len(list(package.rglob("*.nb?"))) == n_files
 

@@ -58,9 +58,11 @@ def fitted(loss, table, signal, **settings):
 def worst_violation(model, table, column, sign):
     """Sweep a column across every threshold, and far beyond the data, in several rows."""
     nodes = model.model_.ensemble.nodes
-    cuts = nodes["threshold"][(nodes["left"] > 0) & (nodes["column"] == column)]
-    cuts = cuts[np.isfinite(cuts)]
-    sweep = np.sort([*cuts, *np.nextafter(cuts, -9), *np.linspace(-2, 2, 41), -1e6, 1e6])
+    thresholds = nodes["threshold"][(nodes["left"] > 0) & (nodes["column"] == column)]
+    thresholds = thresholds[np.isfinite(thresholds)]
+    sweep = np.sort(
+        [*thresholds, *np.nextafter(thresholds, -9), *np.linspace(-2, 2, 41), -1e6, 1e6]
+    )
     rows = table.iloc[np.arange(25).repeat(len(sweep))].copy()
     rows[column] = np.tile(sweep, 25)
     rows[3] *= 3
@@ -107,21 +109,23 @@ def test_constrained_leaves_keep_real_slopes():
     y = target(X) + 0.05 * np.random.default_rng(0).normal(size=len(X))
     model = sw.BoostRegressor(n_estimators=100, monotone_constraints={1: 1, 2: 1})
     constant, linear = (
-        relative_error(model.set_params(linear_leaves=own).fit(X, y).predict(new), target(new))
-        for own in (False, True)
+        relative_error(
+            model.set_params(linear_leaves=is_linear).fit(X, y).predict(new), target(new)
+        )
+        for is_linear in (False, True)
     )
     assert linear < 0.8 * constant
 
 
-def test_a_monotone_curve_is_the_best_rising_one_and_resumes():
+def test_a_monotone_spline_is_the_best_rising_one_and_resumes():
     x = np.linspace(-1, 1, 1000)
     table = np.where(np.arange(1000) % 10 == 5, np.nan, x)[:, None]
     settings = {"linear_leaves": True, "monotone_constraints": [1], "min_gain": 1e9}
     model = sw.BoostRegressor(n_estimators=30, reg_lambda=0, **settings).fit(table, np.sin(4 * x))
     knots = np.unique(model.model_.ensemble.terms[["low", "high"]].tolist())
-    ramps = (table - knots[:-1]).clip(0, np.diff(knots))
-    ramps = np.nan_to_num(ramps - np.nanmean(ramps, axis=0))
-    expected = LinearRegression(positive=True).fit(ramps, np.sin(4 * x)).predict(ramps)
+    basis = (table - knots[:-1]).clip(0, np.diff(knots))
+    basis = np.nan_to_num(basis - np.nanmean(basis, axis=0))
+    expected = LinearRegression(positive=True).fit(basis, np.sin(4 * x)).predict(basis)
     np.testing.assert_allclose(model.predict(table), expected, atol=1e-4)
     model = sw.BoostRegressor(n_estimators=6, linear_leaves=True, monotone_constraints={0: 1, 1: 1})
     whole = model.fit(X, Y).predict(X)

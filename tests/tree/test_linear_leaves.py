@@ -34,9 +34,9 @@ def solve_hand_case(ridge, with_nan_row=False):
     moments = MomentSummer(1).sum(
         SERIAL_QUEUE, partition, nodes, terms, as_matrix(x[:, None]), pairs
     )
-    free = LeafConstraints(np.zeros(1), np.inf, 0.0), np.tile([-np.inf, np.inf], (3, 1))
+    free, bounds = LeafConstraints(np.zeros(1), np.inf, 0.0), np.tile([-np.inf, np.inf], (3, 1))
     terms = solve_leaves(
-        SERIAL_QUEUE, nodes, terms, moments, Ridge(ridge, False, False), *free, 1.0
+        SERIAL_QUEUE, nodes, terms, moments, Ridge(ridge, False, False), free, bounds, 1.0
     )
 
     return lambda leaf, value: output_of(nodes[leaf], terms, as_matrix(np.array([[value]])))
@@ -76,20 +76,20 @@ def test_every_leaf_is_a_weighted_ridge_step(is_guarded, ridge):
         linear_lambda=ridge,
     )
     first, second = model.fit(X, y).staged_predict_margin(X)
-    chance = 1 / (1 + np.exp(-first))
-    grad, hess = chance - y, chance * (1 - chance)
+    proba = 1 / (1 + np.exp(-first))
+    grad, hess = proba - y, proba * (1 - proba)
 
     for leaf, rows, columns in routed(model.tree(1), X, np.ones(len(X), bool)):
-        whole = rows & ~np.isnan(X[:, columns]).any(axis=1)
-        np.testing.assert_allclose((second - first)[rows & ~whole], leaf.value)
-        if whole.sum() <= len(columns):
+        complete = rows & ~np.isnan(X[:, columns]).any(axis=1)
+        np.testing.assert_allclose((second - first)[rows & ~complete], leaf.value)
+        if complete.sum() <= len(columns):
             continue
-        own, h = X[whole][:, columns], hess[whole]
-        variance = np.average((own - np.average(own, 0, h)) ** 2, 0, h)
+        cells, h = X[complete][:, columns], hess[complete]
+        variance = np.average((cells - np.average(cells, 0, h)) ** 2, 0, h)
         penalty = np.diag([*(ridge + is_guarded * 10 * variance), 0])
-        design = np.column_stack([own, np.ones(len(own))])
-        step = np.linalg.solve(design.T * h @ design + penalty, -design.T @ grad[whole])
-        np.testing.assert_allclose((second - first)[whole], 0.1 * design @ step, atol=1e-9)
+        design = np.column_stack([cells, np.ones(len(cells))])
+        step = np.linalg.solve(design.T * h @ design + penalty, -design.T @ grad[complete])
+        np.testing.assert_allclose((second - first)[complete], 0.1 * design @ step, atol=1e-9)
 
 
 def test_unguarded_leaves_start_with_a_constant_round_and_go_on_past_the_data():
@@ -119,14 +119,14 @@ def test_guarded_leaves_do_not_depend_on_units_or_origins():
 
 
 def test_slopes_beat_constants_on_a_smooth_target():
-    (X, y), (new, truth) = smooth(), smooth(seed=1)
-    y, truth = y - 1.5 * (X[:, 1] > 0), truth - 1.5 * (new[:, 1] > 0)
+    (X, y), (new, expected) = smooth(), smooth(seed=1)
+    y, expected = y - 1.5 * (X[:, 1] > 0), expected - 1.5 * (new[:, 1] > 0)
     constant, linear = (
         relative_error(
             sw.BoostRegressor(n_estimators=60, max_depth=3, linear_leaves=kind)
             .fit(X, y)
             .predict(new),
-            truth,
+            expected,
         )
         for kind in (False, True)
     )

@@ -1,4 +1,4 @@
-"""Draws of rows, columns and cuts, against their intended frequencies."""
+"""Draws of rows, columns and thresholds, against their intended frequencies."""
 
 from collections import Counter
 
@@ -17,9 +17,9 @@ STILL = {"learning_rate": 1e-9, "max_depth": 1}  # so that every round has the s
 
 def levels(root):
     level = [root]
-    while tests := [node for node in level if not node.is_leaf]:
-        yield {node.column for node in tests}
-        level = [child for node in tests for child in (node.left, node.right)]
+    while splits := [node for node in level if not node.is_leaf]:
+        yield {node.column for node in splits}
+        level = [child for node in splits for child in (node.left, node.right)]
 
 
 def test_level_and_node_draws_nest_within_the_trees():
@@ -59,7 +59,7 @@ def test_columns_are_drawn_in_proportion_to_their_weights(name):
     assert stats.chisquare([counts[f"x{j}"] for j in range(3)], [50, 100, 250]).pvalue > 0.01
 
 
-def test_extra_trees_draw_a_cut_evenly():
+def test_extra_trees_draw_a_threshold_uniformly():
     column = np.arange(200.0)[:, None] % 10
     model = sw.BoostRegressor(n_estimators=450, extra_trees=True, **STILL).fit(column, column[:, 0])
     counts = Counter(root.threshold for root in trees_of(model))
@@ -95,13 +95,13 @@ def test_groups_are_sampled_whole():
     assert np.mean(counts) == pytest.approx(300, rel=0.08)
 
 
-def test_approximate_splits_cut_where_the_hessians_are():
+def test_approximate_splits_put_thresholds_where_the_hessians_are():
     x = np.linspace(0, 1, 4000)
     start = np.where(x < 0.25, 0.0, -20.0)  # only the first quarter has any Hessian to speak of
     model = sw.BoostClassifier(n_estimators=1, max_bins=4, max_depth=3, splits="approx")
     model.fit(x[:, None], (np.sin(50 * x) > 0) & (x < 0.25), start_margin=start)
-    cuts = sorted(node.threshold for node in nodes_of(model.tree(0)) if not node.is_leaf)
-    np.testing.assert_allclose(cuts, [1 / 16, 2 / 16, 3 / 16], atol=0.01)
+    thresholds = sorted(node.threshold for node in nodes_of(model.tree(0)) if not node.is_leaf)
+    np.testing.assert_allclose(thresholds, [1 / 16, 2 / 16, 3 / 16], atol=0.01)
 
 
 def test_with_enough_bins_histograms_are_exact():

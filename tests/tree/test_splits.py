@@ -16,7 +16,7 @@ from slopewood.config.resolve import Config
 from slopewood.losses.regression import Squared
 
 ONE_TREE = {"n_estimators": 1, "learning_rate": 1.0}
-RULES = [
+SPLIT_PARAMS = [
     {},
     {"reg_lambda": 0.0},
     {"reg_lambda": 7.0, "reg_alpha": 1.5},
@@ -27,9 +27,9 @@ RULES = [
 
 
 @pytest.mark.parametrize("growth", ["depthwise", "leafwise", "symmetric"])
-@pytest.mark.parametrize(("seed", "rules"), list(enumerate(RULES)))
+@pytest.mark.parametrize(("seed", "params"), list(enumerate(SPLIT_PARAMS)))
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_a_tree_equals_brute_force(growth, seed, rules, is_weighted):
+def test_a_tree_equals_brute_force(growth, seed, params, is_weighted):
     rng = np.random.default_rng(seed)
     X = with_gaps(rng.integers(12, size=(150, 3)).astype(float), seed=seed)
     y = rng.normal(size=150) + np.nan_to_num(X[:, 0], nan=9) / 4
@@ -37,10 +37,10 @@ def test_a_tree_equals_brute_force(growth, seed, rules, is_weighted):
     weight /= weight[weight > 0].mean()
     size = {"max_leaves": 6} if growth == "leafwise" else {"max_depth": 3}
 
-    model = sw.BoostRegressor(**ONE_TREE, growth=growth, **size, **rules).fit(X, y, weight)
+    model = sw.BoostRegressor(**ONE_TREE, growth=growth, **size, **params).fit(X, y, weight)
 
     start = np.average(y, weights=weight)
-    expected = Grower(X, weight * (start - y), weight, **rules).grow(growth, *size.values())
+    expected = Grower(X, weight * (start - y), weight, **params).grow(growth, *size.values())
     np.testing.assert_allclose(model.predict(X)[weight > 0], start + expected[weight > 0])
 
 
@@ -55,8 +55,8 @@ def test_later_log_loss_trees_equal_brute_force(seed, form):
 
     first, second = model.fit(form(X), y, start_margin=start).staged_predict_margin(form(X), start)
 
-    chance = 1 / (1 + np.exp(-first))
-    oracle = Grower(X, chance - y, chance * (1 - chance), min_samples_leaf=3)
+    proba = 1 / (1 + np.exp(-first))
+    oracle = Grower(X, proba - y, proba * (1 - proba), min_samples_leaf=3)
     np.testing.assert_allclose(second - first, 0.5 * oracle.grow("depthwise", 2), atol=1e-10)
 
 
@@ -156,6 +156,30 @@ def test_listing_only_uncommon_bins_changes_no_tree(monkeypatch, tmp_path):
     assert saved_bytes(model.fit(X, y, eval_set=(X[:50], y[:50])), tmp_path) == expected
 
 
+@pytest.mark.parametrize("starts_skewed", [False, True])
+def test_approximate_splits_keep_the_layout_of_their_bins(starts_skewed, monkeypatch, tmp_path):
+    X, y = smooth(900, 40, noise=1)
+    model = sw.BoostClassifier(n_estimators=3, splits="approx", max_bins=15)
+    expected = saved_bytes(model.fit(X, y > 1), tmp_path)
+    # New bin edges can move a table across the limit between the two layouts.
+    answers = itertools.cycle([starts_skewed, not starts_skewed])
+    monkeypatch.setattr(binning, "is_skewed", lambda *_: next(answers))
+    assert saved_bytes(model.fit(X, y > 1), tmp_path) == expected
+
+
+def test_sampling_features_never_writes_to_the_bins_that_fits_share(monkeypatch):
+    shared = []
+
+    def record(*args):
+        bins = binning.bin_tables(*args)
+        shared.append((bins.panels, bins.panels.copy()))
+        return bins
+
+    monkeypatch.setattr("slopewood.boosting.trainer.bin_tables", record)
+    sw.BoostRegressor(n_estimators=3, colsample=0.5).fit(*smooth(200, 10))
+    np.testing.assert_array_equal(*shared[0])
+
+
 @pytest.mark.parametrize("growth", ["depthwise", "leafwise", "symmetric"])
 @pytest.mark.parametrize("kind", [sw.BoostRegressor, sw.BoostDistribution])
 def test_max_leaves_alone_is_not_capped_by_the_default_depth(kind, growth):
@@ -187,10 +211,10 @@ def test_exact_splits_take_more_values_than_two_bytes_can_number(settings):
 
 
 @pytest.mark.parametrize("growth", ["auto", "depthwise", "symmetric"])
-def test_no_member_of_the_default_ensemble_caps_max_leaves(growth):
+def test_no_candidate_of_the_default_ensemble_caps_max_leaves(growth):
     config = Config.of(max_leaves=100, growth=growth)
     listed = candidates.for_table(Squared(), n_rows=1000, is_alone=False)
-    for member in candidates.adapted(listed, config, has_pairs=True):
-        policy = policy_of(config.with_defaults(**member.settings), n_rows=10_000)
+    for candidate in candidates.adapted(listed, config, has_pairs=True):
+        policy = policy_of(config.with_defaults(**candidate.settings), n_rows=10_000)
         assert policy.max_leaves == 100
         assert policy.max_depth >= 16

@@ -111,11 +111,12 @@ class _KernelCache(FunctionCache):
 
 
 _INTERNAL_OPTIONS = {**_OPTIONS, "pipeline_class": _LinkOnlyCompiler, "no_cpython_wrapper": True}
+INLINE_OPTIONS: Any = {**_INTERNAL_OPTIONS, "forceinline": True}
 
 
 def inline_jit(function: Function) -> Function:
     """Mark a function that Python, CPU kernels and GPU kernels can all call. It is inlined."""
-    return register_jitable(forceinline=True, **_INTERNAL_OPTIONS)(function)
+    return register_jitable(**INLINE_OPTIONS)(function)
 
 
 def internal_jit(function: Function) -> Function:
@@ -157,9 +158,7 @@ def by_first_argument(versions: dict[type, Any]) -> Callable[..., Any]:
     def chosen(*args: Any) -> Any:
         return versions[type(args[0])](*args)
 
-    @overload(
-        chosen, jit_options=cast("Any", _INTERNAL_OPTIONS | {"forceinline": True}), strict=False
-    )
+    @overload(chosen, jit_options=INLINE_OPTIONS, strict=False)
     def choose(*args: Any) -> Callable[..., Any]:
         return versions[args[0].instance_class]
 

@@ -15,9 +15,16 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    overload,
+    register_model,
+    type_callable,
+)
 
-from slopewood._runtime.jit import CHECKS_BOUNDS, inline_jit
+from slopewood._runtime.jit import CHECKS_BOUNDS, INLINE_OPTIONS, inline_jit
 
 Vector: TypeAlias = Any
 # Compiled code is cached separately for each kind of processor, so it may depend on this.
@@ -144,18 +151,27 @@ def vector(_: Any, values: Any) -> Any:
     return kind(values), emit
 
 
-@primitive
-def where(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    """Lanes of `chosen` where the mask is set, and of `other` elsewhere."""
-    vector = _shared_type(chosen, other)
-    if vector is None:
-        return None
+def where(mask: Any, chosen: Any, other: Any) -> Any:
+    """Lanes of `chosen` where the mask is set, and of `other` elsewhere.
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sides = (_broadcast(context, builder, args[i], signature.args[i], vector) for i in (1, 2))
-        return builder.select(args[0], *sides)
+    This also takes scalars, so formulas that use it run in Python and on a GPU too.
+    """
+    return chosen if mask else other
 
-    return vector(mask, chosen, other), emit
+
+@overload(where, jit_options=INLINE_OPTIONS)
+def _scalar_where(mask: Any, chosen: Any, other: Any) -> Any:
+    return None if isinstance(mask, VectorType) else where
+
+
+def _vector_where(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    vector = signature.return_type
+    sides = (_broadcast(context, builder, args[i], signature.args[i], vector) for i in (1, 2))
+    return builder.select(args[0], *sides)
+
+
+lower_builtin(where, VectorType, types.Any, types.Any)(_vector_where)
+type_callable(where)(lambda context: lambda mask, chosen, other: _shared_type(chosen, other))
 
 
 @primitive

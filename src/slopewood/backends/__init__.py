@@ -1,1 +1,1 @@
-"""Implementations of `growth.seams.Rows`."""
+"""The back ends, which implement `tree.interfaces.Backend` on the CPU and on a GPU."""

@@ -1,4 +1,4 @@
-"""Scoring held-out rows, stopping early and showing progress."""
+"""Callbacks besides early stopping: the time limit, the user's functions and progress."""
 
 import sys
 import time
@@ -8,90 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.communicator import LOCAL, Communicator
-from slopewood.boosting.loop import History
-from slopewood.errors import DataError
-from slopewood.metrics.registry import Scorer
-from slopewood.tree.interfaces import Rows
+from slopewood.boosting.early_stopping import EarlyStopping
 
-_LONG_FIT_SECONDS = 2.0
-
-EvalHistory = dict[str, list[float]]  # by metric, then by round
-
-
-def score_or_worst(scorer: Scorer, margin: Floats) -> float:
-    """The worst score if there is none, as for a correlation with the constant baseline."""
-    try:
-        return scorer.score(margin)
-    except DataError:  # a metric that is simply wrong fails again after the first round
-        return scorer.sign * np.inf
-
-
-class EarlyStopping:
-    """Scores some rows after each round. With `patience`, stops when the last metric stalls.
-
-    It also counts as stalled if it moves by less than `tolerance` of its size and of its progress.
-    """
-
-    def __init__(
-        self,
-        rows: Rows,
-        watched: Array | slice,
-        scorers: Sequence[Scorer],
-        patience: int | None,
-        tolerance: float = 0.0,
-    ) -> None:
-        self._tolerance = tolerance
-        self._watched = watched
-        self._scorers = scorers
-        self._patience = patience
-        margin = rows.margins(watched)
-        # Each list begins with the score before the first round.
-        self.scores: EvalHistory = {own.name: [score_or_worst(own, margin)] for own in scorers}
-        self._shifts = dict.fromkeys(self.scores, 0.0)
-        self.n_best_rounds = 0
-
-    def resume(self, scores: EvalHistory) -> None:
-        """Go on from saved scores. A metric of change has just begun again at 0."""
-        self._shifts = {name: scores[name][-1] - own[0] for name, own in self.scores.items()}
-        self.scores = scores
-        self.n_best_rounds = int(
-            np.argmin(self._scorers[-1].sign * np.array(self.monitored_scores))
-        )
-
-    @property
-    def monitored_scores(self) -> list[float]:
-        """The last metric's scores."""
-        return self.scores[self._scorers[-1].name]
-
-    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
-        margin = rows.margins(self._watched)
-        for name, _, score in self._scorers:
-            self.scores[name].append(score(margin) + self._shifts[name])
-        name, sign, _ = self._scorers[-1]
-        scores = self.monitored_scores
-        n_rounds = len(self.monitored_scores) - 1
-        if self._patience and np.isnan(scores[-1]):
-            raise DataError(
-                f"the metric {name!r} is undefined on the rows that decide early stopping."
-            )
-        if sign * scores[-1] < sign * scores[self.n_best_rounds]:
-            self.n_best_rounds = n_rounds
-        if self._patience is None or n_rounds < self._patience:
-            return False
-        if n_rounds - self.n_best_rounds >= self._patience:
-            return True
-        best, earlier = scores[self.n_best_rounds], scores[n_rounds - self._patience]
-        return abs(earlier - best) < self._tolerance * min(abs(best), abs(scores[0] - best))
+_LONG_FIT_SECONDS = 2.0  # with verbose="auto", the progress bar appears after this long
 
 
 @dataclass(frozen=True)
 class Round:
-    """What a callback is told after each round.
+    """What a function in `callbacks` is given after each boosting round.
 
-    `scores` has each evaluation set's latest metrics, and then the holdout's if there is one.
-    `is_trial` is true in a fit that only serves to choose settings.
+    Attributes
+    ----------
+    index : int
+        The number of the round, counted from 0.
+    scores : list of dict
+        The latest score of each metric, for each evaluation set and then for the holdout, if there
+        is one.
+    is_trial : bool
+        Whether this fit only serves to choose settings, such as the number of rounds.
     """
 
     index: int
@@ -99,70 +34,76 @@ class Round:
     is_trial: bool
 
 
+_UserFunctions = Callable[[Round], object] | Sequence[Callable[[Round], object]]
+
+
 class Clock:
-    """Ends a fit at its deadline, or when one of the user's functions returns True."""
+    """Ends a fit at its time limit, and remembers whether the user has asked to stop."""
 
     def __init__(self, time_limit: float | None, comm: Communicator = LOCAL) -> None:
         self._start = time.monotonic()
         self._limit = time_limit
         self._comm = comm
-        self.is_stopped = False  # by the user, for good
-        self.share = 1.0  # of the time limit, at which the current fit ends
+        self.is_stopped = False  # if set, all later fits end too
+        self.share = 1.0  # the current fit ends when this share of the time limit is used
 
-    @property
-    def used(self) -> float:
-        """The share of the time that is gone."""
+    def allreduce_used(self) -> float:
+        """The share of the time limit that has been used. All workers must ask together."""
         if self.is_stopped or self._limit is None:
             return float(self.is_stopped)
         return self._comm.allreduce_max(time.monotonic() - self._start) / self._limit
 
-    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
-        return self.used >= self.share
+    def after_round(self, round_: int) -> bool:
+        return self.allreduce_used() >= self.share
 
 
-Functions = Callable[[Round], object] | Sequence[Callable[[Round], object]]
-
-
-def asks_to_stop(functions: Functions, round_: Round) -> bool:
-    """Whether any of the user's functions does. All of them are called."""
-    verdicts = [own(round_) for own in ([functions] if callable(functions) else functions)]
-    return any(verdicts)
+def asks_to_stop(functions: _UserFunctions, round_: Round) -> bool:
+    """Call all of the user's functions, and return whether any of them asks to stop."""
+    answers = [function(round_) for function in ([functions] if callable(functions) else functions)]
+    return any(answers)
 
 
 @dataclass(frozen=True)
 class UserCallbacks:
-    """Calls the user's functions."""
+    """Calls the user's functions with the latest scores."""
 
-    functions: Functions
-    watches: Sequence[EarlyStopping]
+    functions: _UserFunctions
+    monitors: Sequence[EarlyStopping]
     is_trial: bool
     clock: Clock
 
-    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
-        latest = [{name: own[-1] for name, own in watch.scores.items()} for watch in self.watches]
+    def after_round(self, round_: int) -> bool:
+        latest = [
+            {name: scores[-1] for name, scores in monitor.scores.items()}
+            for monitor in self.monitors
+        ]
         stops = asks_to_stop(self.functions, Round(round_, latest, self.is_trial))
         self.clock.is_stopped |= stops
         return stops
 
 
 class Progress:
-    """A progress bar on standard error. With "auto", only if a person waits for a long fit."""
+    """A progress bar on standard error. With "auto", only long interactive fits show it."""
 
     def __init__(self, verbose: object) -> None:
         is_auto = verbose == "auto"
         self.is_shown = _is_interactive() if is_auto else bool(verbose)
+        self.is_held = False  # if set, later fits add to the current count, under the same label
         self._delay = _LONG_FIT_SECONDS if is_auto else 0.0
-        self._due: float | None = None
+        self._shown_at: float | None = None
         self._bar: Any = None
-        self.is_held = False  # whether further fits count on, under the same label
+        self._label = ""
+        self._total: int | None = None
+        self._monitor: EarlyStopping | None = None
+        self._n_rounds = 0
 
-    def begin(self, label: str, total: int | None, watch: EarlyStopping | None) -> None:
-        """Count the rounds of another fit."""
+    def begin(self, label: str, total: int | None, monitor: EarlyStopping | None) -> None:
+        """Start to count the rounds of another fit."""
         if self.is_held:
             return
         self._label = label
         self._total = total
-        self._watch = watch
+        self._monitor = monitor
         self._n_rounds = 0
         if self._bar is not None:
             self._bar.total = total
@@ -171,7 +112,7 @@ class Progress:
             self._bar.set_description_str(label, refresh=False)
             self._bar.reset()
 
-    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
+    def after_round(self, round_: int) -> bool:
         self.advance()
         return False
 
@@ -179,17 +120,16 @@ class Progress:
         """Count some rounds."""
         if not self.is_shown:
             return
-        if self._due is None:  # the first round may have waited for the compiler
-            self._due = time.monotonic() + self._delay
+        if self._shown_at is None:  # the delay starts now, as the first round may have compiled
+            self._shown_at = time.monotonic() + self._delay
         self._n_rounds += n_rounds
         if self._bar is not None:
-            if self._watch:
-                self._bar.set_postfix_str(
-                    f"held-out score {self._watch.monitored_scores[-1]:.5g}", False
-                )
+            if self._monitor:
+                score = self._monitor.monitored_scores[-1]
+                self._bar.set_postfix_str(f"held-out score {score:.5g}", False)
             self._bar.update(n_rounds)
-        elif time.monotonic() >= self._due:
-            self._due = np.inf
+        elif time.monotonic() >= self._shown_at:
+            self._shown_at = np.inf
             from tqdm import tqdm
 
             # tqdm's monitor thread would outlive the fit, and make forking unsafe.

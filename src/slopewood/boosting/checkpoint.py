@@ -1,10 +1,11 @@
-"""Progress on disk, under a name that is a digest of all that decides a plain fit.
+"""Checkpoints: saving a fit's progress, and resuming from it.
+
+A checkpoint's name is a digest of everything that decides the fit. It is the same in any process,
+and differs for any other fit.
 
 A checkpoint has two parts. The *log* only grows: each save appends the new rounds' trees and
-scores, so saving takes no longer as the model grows. The *head* is replaced whole: it holds the
+scores, so saving does not slow down as the model grows. The *head* is replaced whole. It holds the
 margins, and says how much of the log is valid.
-
-A name for a plain fit, which is the same in any process and differs for any other fit.
 """
 
 import hashlib
@@ -22,8 +23,8 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.rng import uniform
-from slopewood.boosting.callbacks import EarlyStopping, score_or_worst
 from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.early_stopping import EarlyStopping, score_or_worst
 from slopewood.boosting.loop import History
 from slopewood.boosting.tree_params import rate_of
 from slopewood.config.resolve import Config
@@ -35,13 +36,12 @@ from slopewood.metrics.registry import Metric, bind_metrics, list_metrics
 from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.model.model import Model, check_model, require
 from slopewood.model.schema import Schema
-from slopewood.tree.interfaces import Rows
 
 _WITHOUT_EFFECT = ("n_jobs", "verbose", "callbacks", "checkpoint", "checkpoint_every", "fixed")
 
 
 def _describe(value: Any) -> str:
-    """A setting in words that hold no memory address. `FunctionProbe` tells functions apart."""
+    """A setting as text without memory addresses. Functions are left to `FunctionProbe`."""
     if isinstance(value, CustomLoss | Metric):
         value = vars(value)
     if callable(value):
@@ -55,49 +55,49 @@ def _describe(value: Any) -> str:
     return repr(value)
 
 
-def _arrays(examples: Dataset) -> Iterable[Any]:
-    table, labels = examples.table, examples.labels
-    yield from (labels.y, labels.weight, labels.group, examples.shares)
+def _arrays(dataset: Dataset) -> Iterable[Any]:
+    table, labels = dataset.table, dataset.labels
+    yield from (labels.y, labels.weight, labels.group, dataset.shares)
     if table.sparse is None:
         yield from map(table.column, range(table.schema.n_inputs))
     else:
         yield from (table.sparse.data, table.sparse.indices, table.sparse.indptr)
 
 
-def digest(sets: Sequence[Dataset], params: Config, *others: Any) -> str:
+def digest(sets: Sequence[Dataset], config: Config, *others: Any) -> str:
     """A fingerprint of some data, settings, and other arrays or numbers."""
-    names = (own.name for own in fields(params) if own.name not in _WITHOUT_EFFECT)
-    found = hashlib.sha256(_describe([getattr(params, name) for name in names]).encode())
+    names = (field.name for field in fields(config) if field.name not in _WITHOUT_EFFECT)
+    hasher = hashlib.sha256(_describe([getattr(config, name) for name in names]).encode())
     for array in (array for parts in (*map(_arrays, sets), others) for array in parts):
-        found.update(b"-" if array is None else np.ascontiguousarray(array).data)
-    return found.hexdigest()[:20]
+        hasher.update(b"-" if array is None else np.ascontiguousarray(array).data)
+    return hasher.hexdigest()[:20]
 
 
 class FunctionProbe:
     """Identifies the user's loss, metrics and learning rate by the values that they return.
 
-    Their code would not do, as a function may read any array, file or other function.
+    Their code is not enough, because a function may read any array, file or other function.
     """
 
     def __init__(
         self,
-        params: Config,
+        config: Config,
         loss: Loss,
         labels: Labels,
         scored: Sequence[tuple[Array | slice, Labels]],
     ) -> None:
         self._loss, self._labels = loss, labels
-        self._rate = rate_of(params.learning_rate)
+        self._rate = rate_of(config.learning_rate)
         self._rates = np.empty(0)
-        metrics = [item for item in list_metrics(params.metric, loss) if isinstance(item, Metric)]
+        metrics = [item for item in list_metrics(config.metric, loss) if isinstance(item, Metric)]
         self._scorers = [
             (rows, scorer)
-            for rows, scored_truth in (scored if metrics else ())
-            for scorer in bind_metrics(metrics, loss, scored_truth)
+            for rows, scored_labels in (scored if metrics else ())
+            for scorer in bind_metrics(metrics, loss, scored_labels)
         ]
 
     def _derivative_sums(self, margin: Floats) -> list[float]:
-        """Each row has a random factor, so that changes in different rows do not cancel."""
+        """Randomly weighted sums, in which changes in different rows do not cancel."""
         if not isinstance(self._loss, UserLoss):
             return []
         n_rows, comm = len(self._labels), self._labels.comm
@@ -107,17 +107,17 @@ class FunctionProbe:
 
     def signature(self, margin: Floats, rounds: range) -> str:
         """A digest of what the functions give at some margins, and for some rounds."""
-        # Each call has the rounds of the one before, and perhaps some more.
+        # Each call's rounds begin with those of the call before, so only new rates are computed.
         self._rates = np.append(self._rates, [*map(self._rate, rounds[len(self._rates) :])])
         scores = [(s.name, score_or_worst(s, margin[:, rows])) for rows, s in self._scorers]
         values = [*scores, *enumerate(self._derivative_sums(margin))]
-        # The last digits depend on how the rows are spread over a cluster's workers.
+        # The last digits depend on how the rows are divided among a cluster's workers.
         text = repr([(name, f"{value:.8e}") for name, value in values])
         return hashlib.sha256(text.encode() + self._rates[: len(rounds)].tobytes()).hexdigest()
 
 
 class Stored(NamedTuple):
-    """A checkpoint's place, for messages, and its contents. Without a head there is none."""
+    """A checkpoint's location, for messages, and its contents. `head` is None if it is absent."""
 
     place: str
     head: bytes | None
@@ -128,13 +128,13 @@ class Store(Protocol):
     """Where one call of `fit` keeps its checkpoints."""
 
     def read(self, name: str) -> Stored:
-        """Whatever is saved under a name."""
+        """Read what is saved under a name."""
 
     def write(self, name: str, head: bytes, log_size: int, entry: bytes) -> None:
         """Put an entry after the first `log_size` bytes of the log, and then replace the head."""
 
     def clear(self) -> None:
-        """Delete those that were asked for."""
+        """Delete every checkpoint whose name was passed to `read`."""
 
 
 class Folder:
@@ -171,7 +171,7 @@ class Folder:
 
 
 def _entry(ensemble: Ensemble, scores: Floats) -> bytes:
-    """Some rounds and their scores (metrics, rounds), as NumPy files end to end."""
+    """A log entry: some rounds and their scores (metrics, rounds), as .npy files end to end."""
     entry = io.BytesIO()
     for array in *(getattr(ensemble, part.name) for part in fields(Ensemble)), scores:
         np.save(entry, array)
@@ -179,7 +179,7 @@ def _entry(ensemble: Ensemble, scores: Floats) -> bytes:
 
 
 def _parse_log(log: bytes, schema: Schema, blank: Ensemble) -> tuple[list[list[Tree]], Floats]:
-    """The rounds and scores of all entries. `blank` shows the types and outputs to expect."""
+    """The rounds and scores of all entries. `blank` gives the expected types and outputs."""
     file, rounds, scores = io.BytesIO(log), [], []
     while file.tell() < len(log):
         dtypes = (getattr(blank, part.name).dtype for part in fields(Ensemble))
@@ -192,17 +192,29 @@ def _parse_log(log: bytes, schema: Schema, blank: Ensemble) -> tuple[list[list[T
 
 
 class Checkpoint:
-    """Saves a fit's grown rounds, its scores and, with `keeps_margins`, every row's margins."""
+    """Saves a fit's new rounds, its scores and, with `keeps_margins`, every row's margins.
+
+    `history` and `margin` are the fit's live state, which `resume` overwrites and `save` reads.
+    """
 
     def __init__(
-        self, store: Store, name: str, every: int, probe: FunctionProbe, keeps_margins: bool
+        self,
+        store: Store,
+        name: str,
+        every: int,
+        probe: FunctionProbe,
+        keeps_margins: bool,
+        history: History,
+        margin: Floats,
     ) -> None:
         self._store = store
         self._name = name
         self._every = every
         self._probe = probe
         self._keeps_margins = keeps_margins
-        self._watches: Sequence[EarlyStopping] = ()
+        self._history = history
+        self._margin = margin
+        self._monitors: Sequence[EarlyStopping] = ()
         self._loaded_scores = np.empty((0, 0))
         self._n_saved = self._log_size = self._checksum = 0
         self.is_finished = False
@@ -210,10 +222,9 @@ class Checkpoint:
     def _signature(self, history: History, margin: Floats) -> str:
         return self._probe.signature(margin, range(history.earlier.n_rounds, len(history)))
 
-    def resume(
-        self, history: History, margin: Floats, schema: Schema, predict: Callable[[History], Floats]
-    ) -> None:
-        """Add any saved rounds to a new history and its margins; `predict` recomputes those."""
+    def resume(self, schema: Schema, predict: Callable[[History], Floats]) -> None:
+        """Load any saved rounds and margins. `predict` computes margins that were not saved."""
+        history, margin = self._history, self._margin
         place, contents, log = self._store.read(self._name)
         if contents is None:
             return
@@ -241,22 +252,23 @@ class Checkpoint:
         self._n_saved, self._log_size, self._checksum = len(saved.grown), log_size, checksum
         self._loaded_scores, self.is_finished = scores, bool(is_finished)
 
-    def watch(self, watches: Sequence[EarlyStopping]) -> None:
-        """Give the watches their saved scores, and keep those from now on."""
-        self._watches = watches
+    def track(self, monitors: Sequence[EarlyStopping]) -> None:
+        """Give the monitors their saved scores, and save their scores from now on."""
+        self._monitors = monitors
         loaded = iter(self._loaded_scores.tolist())
-        for watch in watches if self._n_saved else ():
-            watch.resume({name: next(loaded) for name in watch.scores})
+        for monitor in monitors if self._n_saved else ():
+            monitor.resume({name: next(loaded) for name in monitor.scores})
 
-    def keep(self, rows: Rows, history: History, is_finished: bool) -> None:
+    def save(self, is_finished: bool) -> None:
+        history, margin = self._history, self._margin
         if len(history.grown) % self._every and not is_finished:
             return
         ensemble = Ensemble.of(history.earlier.baseline, history.grown[self._n_saved :])
-        first = self._n_saved and self._n_saved + 1  # scores begin with one for no rounds
-        scores = [values[first:] for watch in self._watches for values in watch.scores.values()]
+        first = self._n_saved and self._n_saved + 1  # the first score is from before any round
+        scores = [values[first:] for each in self._monitors for values in each.scores.values()]
         entry = _entry(ensemble, np.array(scores))
         log_size, checksum = self._log_size + len(entry), zlib.crc32(entry, self._checksum)
-        head, margin = io.BytesIO(), rows.margins(slice(None))
+        head = io.BytesIO()
         np.savez(
             head,
             state=[log_size, checksum, is_finished],

@@ -1,6 +1,7 @@
-"""A term's cells, and its table of values as an ordinary tree.
+"""The terms of an additive model, and their conversion to and from trees.
 
-An additive model's terms as tables, read back from its trees.
+During the fit, a term is a table of values over a grid of cells. The model stores each table as an
+ordinary tree, and `list_shapes` reads the tables back.
 """
 
 import math
@@ -21,15 +22,16 @@ from slopewood.model.model import Model
 from slopewood.model.schema import Column, ColumnKind, Label
 from slopewood.predict.predictor import Predictor
 
-N_SPARE = 2  # cells before the first category's
+N_SPARE = 2  # a categorical grid's cells for other categories and for missing values
 
 
 @dataclass(frozen=True, eq=False)
 class Grid:
     """One column's cells, in order.
 
-    Numbers: the missing ones, and then a cell from each of `edges` on. Categories: those that are
-    not among `codes`, the missing ones, and then one cell for each code.
+    A numeric column has a cell for missing values, and then one from each of `edges` on. A
+    categorical column has a cell for the categories that are not in `codes`, one for missing
+    values, and then one for each code.
     """
 
     column: int
@@ -38,7 +40,7 @@ class Grid:
 
     @property
     def n_cells(self) -> int:
-        """Spare ones included."""
+        """The number of cells, including those for missing values and other categories."""
         if self.edges is not None:
             return len(self.edges) + 1
         assert self.codes is not None
@@ -76,22 +78,22 @@ class Term:
         return height, width
 
     def totals(self, amounts: Floats) -> Floats:
-        """The table of sums of an amount that the first rows have."""
+        """Sum an amount by cell. There may be fewer amounts than rows; the first rows are used."""
         sums = np.bincount(self.cells[: len(amounts)], amounts, math.prod(self.shape))
         return sums.astype(np.float64).reshape(self.shape)
 
 
 def _boxes(values: Floats) -> tuple[Ints, Ints]:
-    """Halve a table down to its cells: each node's range on both axes, and its left child."""
+    """Halve a table down to single cells. Returns each node's two ranges and its left child."""
     levels = [np.array([[[0, values.shape[0]], [0, values.shape[1]]]])]
     lefts = []
     n_nodes = 1
     while len(boxes := levels[-1]):
         is_long = boxes[:, :, 1] - boxes[:, :, 0] > 1
-        is_test = is_long.any(axis=1)
-        lefts.append(np.where(is_test, n_nodes + 2 * np.cumsum(is_test) - 2, 0))
-        axes = is_long[is_test].argmax(axis=1).repeat(2)
-        children = boxes[is_test].repeat(2, axis=0)
+        is_split = is_long.any(axis=1)
+        lefts.append(np.where(is_split, n_nodes + 2 * np.cumsum(is_split) - 2, 0))
+        axes = is_long[is_split].argmax(axis=1).repeat(2)
+        children = boxes[is_split].repeat(2, axis=0)
         at = np.arange(len(children))
         children[at, axes, 1 - at % 2] = children[at, axes].sum(axis=1) // 2
         levels.append(children)
@@ -100,36 +102,36 @@ def _boxes(values: Floats) -> tuple[Ints, Ints]:
 
 
 def _node_sums(table: Floats, boxes: Ints, left: Ints) -> Floats:
-    """Added up from the leaves, so that an empty node's sum is exactly 0."""
+    """Each node's sum. Adding up from the leaves makes an empty node's sum exactly 0."""
     sums = table[boxes[:, 0, 0], boxes[:, 1, 0]]
-    tests = np.flatnonzero(left)
+    splits = np.flatnonzero(left)
     for _ in range(sum(int(size).bit_length() for size in table.shape)):
-        sums[tests] = sums[left[tests]] + sums[left[tests] + 1]
+        sums[splits] = sums[left[splits]] + sums[left[splits] + 1]
     return sums
 
 
-def _set_tests(nodes: Records, boxes: Ints, grids: Sequence[Grid]) -> Array:
+def _set_splits(nodes: Records, boxes: Ints, grids: Sequence[Grid]) -> Array:
     """Make each inner node send its right child's cells right. Returns the listed categories."""
-    tests = np.flatnonzero(nodes["left"])
-    right = boxes[nodes["left"][tests] + 1]
-    axes = right[:, 0, 0] == boxes[tests, 0, 0]
+    splits = np.flatnonzero(nodes["left"])
+    right = boxes[nodes["left"][splits] + 1]
+    axes = right[:, 0, 0] == boxes[splits, 0, 0]
     owners = [np.empty(0, np.int64)]
     codes = [np.empty(0, np.int64)]
     for axis, grid in enumerate(grids):
-        own = tests[axes == axis]
+        on_axis = splits[axes == axis]
         start, stop = right[axes == axis, axis].T
-        nodes["column"][own] = grid.column
+        nodes["column"][on_axis] = grid.column
         if grid.edges is not None:
-            nodes["threshold"][own] = grid.edges[start - 1]
-            nodes["missing_left"][own] = True
+            nodes["threshold"][on_axis] = grid.edges[start - 1]
+            nodes["missing_left"][on_axis] = True
             continue
         assert grid.codes is not None
         first = np.maximum(start, N_SPARE)
         sizes = stop - first
-        nodes["threshold"][own] = np.inf
-        nodes["missing_left"][own] = start >= N_SPARE
-        nodes["size"][own] = sizes
-        owners.append(own.repeat(sizes))
+        nodes["threshold"][on_axis] = np.inf
+        nodes["missing_left"][on_axis] = start >= N_SPARE
+        nodes["size"][on_axis] = sizes
+        owners.append(on_axis.repeat(sizes))
         cells = np.arange(sizes.sum()) + (stop - np.cumsum(sizes)).repeat(sizes)
         codes.append(grid.codes[cells - N_SPARE])
     nodes["first"] = (np.cumsum(nodes["size"]) - nodes["size"]) * (nodes["size"] > 0)
@@ -137,25 +139,27 @@ def _set_tests(nodes: Records, boxes: Ints, grids: Sequence[Grid]) -> Array:
     return listed[np.lexsort((listed, np.concatenate(owners)))].astype(np.int32)
 
 
-def _table_tree(grids: Sequence[Grid], values: Floats, mass: Floats, counts: Floats) -> Tree:
+def _table_tree(grids: Sequence[Grid], values: Floats, weight: Floats, counts: Floats) -> Tree:
     """A balanced tree with a leaf for each cell. Its gains add up to the term's sum of squares."""
     boxes, left = _boxes(values)
     nodes = np.zeros(len(left), NODE)
     nodes["left"] = left
     nodes["n_rows"] = _node_sums(counts, boxes, left)
-    nodes["hess_sum"] = cover = _node_sums(mass, boxes, left)
-    nodes["grad_sum"] = -_node_sums(mass * values, boxes, left)
-    means = -nodes["grad_sum"] / np.where(cover > 0, cover, 1.0)
+    nodes["hess_sum"] = hess_sum = _node_sums(weight, boxes, left)
+    nodes["grad_sum"] = -_node_sums(weight * values, boxes, left)
+    means = -nodes["grad_sum"] / np.where(hess_sum > 0, hess_sum, 1.0)
     nodes["value"] = np.where(left > 0, means, values[boxes[:, 0, 0], boxes[:, 1, 0]])
-    tests = np.flatnonzero(left)
-    for child in left[tests], left[tests] + 1:
+    splits = np.flatnonzero(left)
+    for child in left[splits], left[splits] + 1:
         with np.errstate(over="ignore"):  # as in other trees, a target beyond 1e154 has no gains
-            nodes["gain"][tests] += (np.sqrt(cover[child]) * (means[child] - means[tests])) ** 2
-    return Tree(nodes, _set_tests(nodes, boxes, grids), NO_TERMS)
+            nodes["gain"][splits] += (
+                np.sqrt(hess_sum[child]) * (means[child] - means[splits])
+            ) ** 2
+    return Tree(nodes, _set_splits(nodes, boxes, grids), NO_TERMS)
 
 
-def term_trees(grids: Sequence[Grid], values: Floats, mass: Floats, counts: Floats) -> list[Tree]:
-    """A tree for each output's table, without the cuts between numbers that change nothing."""
+def term_trees(grids: Sequence[Grid], values: Floats, weight: Floats, counts: Floats) -> list[Tree]:
+    """A tree for each output's table, without the thresholds that change nothing."""
     grids = list(grids)
     for axis, grid in enumerate(grids):
         if grid.edges is not None:
@@ -164,16 +168,24 @@ def term_trees(grids: Sequence[Grid], values: Floats, mass: Floats, counts: Floa
             starts = np.flatnonzero(np.append(True, is_needed))
             grids[axis] = replace(grid, edges=grid.edges[is_needed])
             values = values.take(starts, axis + 1)
-            mass, counts = (np.add.reduceat(own, starts, axis) for own in (mass, counts))
-    return [_table_tree(grids, own, mass, counts) for own in values]
+            weight, counts = (np.add.reduceat(sums, starts, axis) for sums in (weight, counts))
+    return [_table_tree(grids, table, weight, counts) for table in values]
 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """One column's cells. The last is for missing values.
+    """The cells along one column of a `Shape`. The last cell is for missing values.
 
-    Numbers have a cell below the first of `edges`, and one from each edge on; dates and durations
-    are in seconds. Categories have a cell for each of `categories`, and then one for all others.
+    Attributes
+    ----------
+    labels : tuple of str
+        A description of each cell.
+    edges : ndarray or None
+        For a numeric column, the boundaries between the cells. There is a cell below the first
+        edge, and one from each edge on. Dates and durations are in seconds.
+    categories : tuple
+        For a categorical column, the categories that have a cell each. One more cell, after those,
+        is for all other categories.
     """
 
     labels: tuple[str, ...]
@@ -183,10 +195,19 @@ class Axis:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Shape:
-    """What one column, or one pair, adds to the margin.
+    """The shape function of one term: what a column, or a pair of columns, adds to the raw score.
 
-    `values` has an axis for each column, and a further one if there are several outputs.
-    `importance` is the mean size of the values over the training rows.
+    Attributes
+    ----------
+    columns : tuple of str
+        The names of the term's one or two columns.
+    axes : tuple of Axis
+        The cells along each of those columns.
+    values : ndarray
+        The term's value in each cell. It has an axis for each column, and one more if the model has
+        several outputs.
+    importance : float
+        The mean absolute value of the term over the training rows.
     """
 
     columns: tuple[str, ...]
@@ -196,7 +217,7 @@ class Shape:
 
     @property
     def name(self) -> str:
-        """The column, or both."""
+        """The name of the column, or the names of both."""
         return " × ".join(self.columns)
 
     def __repr__(self) -> str:
@@ -205,13 +226,13 @@ class Shape:
 
 def _axis(trees: Ensemble, index: int, column: Column) -> tuple[Axis, Floats]:
     """A column's cells, and an encoded value from each."""
-    tests = trees.nodes[trees.nodes["left"] > 0]
+    splits = trees.nodes[trees.nodes["left"] > 0]
     if column.kind is ColumnKind.CATEGORIES:
-        codes = np.unique(trees.categories[tests["column"].repeat(tests["size"]) == index])
+        codes = np.unique(trees.categories[splits["column"].repeat(splits["size"]) == index])
         listed = tuple(column.categories[code] for code in codes)
         axis = Axis((*map(str, listed), "(other)", "missing"), categories=listed)
         return axis, np.append(codes, [len(column.categories), np.nan])
-    starts = np.union1d(tests["threshold"][tests["column"] == index], [-np.inf])
+    starts = np.union1d(splits["threshold"][splits["column"] == index], [-np.inf])
     texts = [value_text(column, edge) for edge in starts[1:].tolist()]
     ranges = [f"{low} to {high}" for low, high in pairwise(texts)]
     labels = [f"below {texts[0]}", *ranges, f"{texts[-1]} and up"] if texts else ["present"]
@@ -225,12 +246,12 @@ def _importance(trees: Ensemble) -> float:
     return float((shares * np.abs(nodes["value"]))[nodes["left"] == 0].sum() / trees.n_outputs)
 
 
-def _shape(model: Model, columns: tuple[int, ...], is_own: Array) -> Shape:
+def _shape(model: Model, columns: tuple[int, ...], in_term: Array) -> Shape:
     schema = model.schema
-    trees = model.ensemble.only(is_own)
+    trees = model.ensemble.only(in_term)
     axes, points = zip(*(_axis(trees, j, schema.column(j)) for j in columns), strict=True)
     mesh = np.meshgrid(*points, indexing="ij")
-    cells = {column: own.ravel() for column, own in zip(columns, mesh, strict=True)}
+    cells = {column: values.ravel() for column, values in zip(columns, mesh, strict=True)}
     margin = np.zeros((trees.n_outputs, mesh[0].size))
     Predictor(trees).add_to(margin, Table.of_columns(schema, cells, mesh[0].size), 1)
     outputs = () if trees.n_outputs == 1 else (trees.n_outputs,)
@@ -239,7 +260,7 @@ def _shape(model: Model, columns: tuple[int, ...], is_own: Array) -> Shape:
 
 
 def intercept(model: Model) -> Floats:
-    """The baseline, and any tree that is one leaf."""
+    """The baseline, plus the values of any trees that are a single leaf."""
     ensemble = model.ensemble
     roots = ensemble.nodes[ensemble.starts[:-1, 0]].reshape(-1, ensemble.n_outputs)
     return ensemble.baseline + np.where(roots["left"] > 0, 0.0, roots["value"]).sum(axis=0)
@@ -248,10 +269,12 @@ def intercept(model: Model) -> Floats:
 def list_shapes(model: Model) -> list[Shape]:
     """Each term, the most important first. Rounds on the same columns are added up."""
     ensemble = model.ensemble
-    members: dict[tuple[int, ...], Array] = defaultdict(lambda: np.zeros(ensemble.n_trees, bool))
+    trees_by_term: dict[tuple[int, ...], Array] = defaultdict(
+        lambda: np.zeros(ensemble.n_trees, bool)
+    )
     for first, stop in pairwise(ensemble.round_starts.tolist()):
         nodes = ensemble.nodes[ensemble.starts[first, 0] : ensemble.starts[stop, 0]]
         if columns := tuple(np.unique(nodes["column"][nodes["left"] > 0]).tolist()):
-            members[columns][first:stop] = True
-    shapes = [_shape(model, columns, is_own) for columns, is_own in members.items()]
+            trees_by_term[columns][first:stop] = True
+    shapes = [_shape(model, columns, in_term) for columns, in_term in trees_by_term.items()]
     return sorted(shapes, key=lambda shape: -shape.importance)

@@ -1,1 +1,1 @@
-"""How a tree grows. Nothing here touches a row, so it serves every back end."""
+"""How trees are grown. Nothing here reads the rows, so every back end shares this code."""

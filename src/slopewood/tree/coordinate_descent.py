@@ -1,6 +1,6 @@
-"""Lines through all rows, by coordinate descent (Friedman, Hastie and Tibshirani, 2010).
+"""The steps of coordinate descent for the elastic net (Friedman, Hastie and Tibshirani, 2010).
 
-They are the linear booster, and the trend that `extrapolate` carries past the data.
+They fit the linear booster, and the trend that `extrapolate` continues beyond the data.
 """
 
 from typing import NamedTuple
@@ -8,14 +8,14 @@ from typing import NamedTuple
 from slopewood._runtime.arrays import Floats
 from slopewood._runtime.jit import inline_jit
 
-MAX_CELL = 1e300  # larger cells are clipped, so that the difference of any two is finite
+MAX_CELL = 1e300  # larger values are clipped, so that the difference of any two is finite
 
 
 class DescentParams(NamedTuple):
-    """One output's line, by term. Slopes are for each standard deviation of a column."""
+    """One output's linear model. The arrays are by term, and the columns are standardised."""
 
-    slopes: Floats  # so far
-    signs: Floats
+    slopes: Floats  # before this pass
+    signs: Floats  # of the monotone constraints
     reg_lambda: Floats
     reg_alpha: Floats
     rate: float
@@ -23,24 +23,24 @@ class DescentParams(NamedTuple):
 
 
 @inline_jit
-def intercept_step(grad: float, hess: float, descent: DescentParams) -> float:
+def intercept_step(grad: float, hess: float, params: DescentParams) -> float:
     """The step of the intercept, which is not penalised."""
-    step = -descent.rate * grad / hess if hess > 0 else 0.0
-    return min(max(step, -descent.max_change), descent.max_change)
+    step = -params.rate * grad / hess if hess > 0 else 0.0
+    return min(max(step, -params.max_change), params.max_change)
 
 
 @inline_jit
-def slope_step(grad: float, hess: float, reach: float, term: int, descent: DescentParams) -> float:
-    """A step towards the elastic net's best slope, given sums of grad * x and hess * x * x.
+def slope_step(grad: float, hess: float, max_abs: float, term: int, params: DescentParams) -> float:
+    """A step towards the best slope, given the sums of grad * x and hess * x * x.
 
-    `reach` is the largest size of x.
+    `max_abs` is the largest absolute value of x.
     """
-    slope = descent.slopes[term]
-    alpha = descent.reg_alpha[term]
+    slope = params.slopes[term]
+    alpha = params.reg_alpha[term]
     if not hess > 0:
         return 0.0
-    pull = hess * slope - grad
-    best = (pull - min(max(pull, -alpha), alpha)) / (hess + descent.reg_lambda[term])
-    best = 0.0 if best * descent.signs[term] < 0 else best
-    most = descent.max_change / reach
-    return min(max(descent.rate * (best - slope), -most), most)
+    numerator = hess * slope - grad
+    best = (numerator - min(max(numerator, -alpha), alpha)) / (hess + params.reg_lambda[term])
+    best = 0.0 if best * params.signs[term] < 0 else best
+    max_step = params.max_change / max_abs
+    return min(max(params.rate * (best - slope), -max_step), max_step)

@@ -1,7 +1,4 @@
-"""What a round can add: new trees, or new leaves on old trees.
-
-From a tree's shape to its outputs.
-"""
+"""The learners that make trees: one grows new trees, and one fits new leaves to old trees."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,72 +12,68 @@ from slopewood._runtime.parallel import TaskQueue
 from slopewood.data.binning import FIRST_CATEGORY_BIN, Feature
 from slopewood.data.encoding import CATEGORIES_PER_FEATURE
 from slopewood.model.ensemble import NO_CATEGORIES, NO_TERMS, Ensemble, Tree, copy_records
-from slopewood.tree.growth_policy import N_NODES, GrowthPolicy, advance, new_frontier, thresholds_of
-from slopewood.tree.interfaces import Rows
-from slopewood.tree.leaf_values import LeafConstraints, apply_limits, set_steps
+from slopewood.tree.growth_policy import N_NODES
+from slopewood.tree.interfaces import TreeBuilder, TreeRefitter
+from slopewood.tree.leaf_values import LeafConstraints, apply_constraints, set_steps
 from slopewood.tree.linear_leaves import Ridge, list_terms, solve_leaves
 from slopewood.tree.sampling import RowSampling, Sampler
-from slopewood.tree.split_gain import SplitParams, category_goes_right
+from slopewood.tree.split_gain import SplitParams
+from slopewood.tree.split_policy import category_goes_right
 
 
 @dataclass(frozen=True)
 class LeafFitter:
-    """Fits the leaves that a back end's rows are in."""
+    """Fits the leaves of the tree that a back end has just grown or followed."""
 
+    backend: TreeBuilder
     queue: TaskQueue
-    rules: SplitParams
-    limits: LeafConstraints
+    split_params: SplitParams
+    constraints: LeafConstraints
     ridge: Ridge
     has_slope: Array  # by column
     levels: Floats | None  # by output: the quantile of the residuals that replaces a Newton step
 
     @cached_property
-    def _is_limited(self) -> bool:
-        return self.limits.is_active
+    def _is_constrained(self) -> bool:
+        return self.constraints.is_active
 
     def fit(
-        self,
-        rows: Rows,
-        nodes: Records,
-        categories: Array,
-        output: int,
-        rate: float,
-        is_linear: bool,
+        self, nodes: Records, categories: Array, output: int, rate: float, is_linear: bool
     ) -> Tree:
-        """Fill in the nodes for one output, and add the tree to the margins."""
-        rows.leaf_sums(nodes, output)
+        """Fill in the nodes' values for one output, and add the tree to the margins."""
+        backend = self.backend
+        backend.leaf_sums(nodes, output)
         if self.levels is not None:
-            rows.leaf_quantiles(nodes, output, self.levels[output])
-        set_steps(nodes, self.rules, self.levels is not None)
-        bounds = np.empty((len(nodes) * self._is_limited, 2))
-        if self._is_limited:
-            apply_limits(nodes, self.limits, bounds)
+            backend.leaf_quantiles(nodes, output, self.levels[output])
+        set_steps(nodes, self.split_params, self.levels is not None)
+        bounds = np.empty((len(nodes) * self._is_constrained, 2))
+        if self._is_constrained:
+            apply_constraints(nodes, self.constraints, bounds)
         nodes["value"] *= rate
         terms = NO_TERMS
         if is_linear:
             terms = list_terms(nodes, self.has_slope)
-            moments = rows.leaf_moments(nodes, terms, output)
+            moments = backend.leaf_moments(nodes, terms, output)
             terms = solve_leaves(
-                self.queue, nodes, terms, moments, self.ridge, self.limits, bounds, rate
+                self.queue, nodes, terms, moments, self.ridge, self.constraints, bounds, rate
             )
         tree = Tree(nodes, categories, terms, rate)
-        rows.add(tree, output)
+        backend.add_tree(tree, output)
         return tree
 
 
 @dataclass(frozen=True)
 class Forest:
-    """The trees of one round."""
+    """Which trees one round grows."""
 
-    outputs: Sequence[range]  # those that share a tree
-    n_members: int
+    outputs: Sequence[range]  # the outputs in each range share a tree's splits
+    n_parallel_trees: int
     is_linear: bool
-    recuts: bool
 
 
 @gil_kernel
 def _list_categories(nodes: Records, splits: Records, first_codes: Array, codes: Array) -> int:
-    """Without room for the codes, only count them."""
+    """List the category codes that go right, and count them. If `codes` is empty, only count."""
     n_codes = 0
     for index in range(len(nodes)):
         node, split = nodes[index], splits[index]
@@ -96,79 +89,66 @@ def _list_categories(nodes: Records, splits: Records, first_codes: Array, codes:
 
 
 class Grower:
-    """The one grower."""
+    """Grows a round's trees, for every growth policy and on every back end."""
 
     def __init__(
-        self,
-        features: Sequence[Feature],
-        is_exact: bool,
-        policy: GrowthPolicy,
-        forest: Forest,
-        sampler: Sampler,
-        leaves: LeafFitter,
+        self, features: Sequence[Feature], forest: Forest, sampler: Sampler, leaves: LeafFitter
     ) -> None:
+        self._backend = leaves.backend
         self._forest = forest
         self._sampler = sampler
         self._leaves = leaves
-        self._frontier = new_frontier(policy, thresholds_of(features, is_exact))
         self._has_categories = any(feature.edges is None for feature in features)
-        self._first_category = np.array([feature.first_category for feature in features], np.int32)
+        self._first_codes = np.array([feature.first_category for feature in features], np.int32)
 
-    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        frontier = self._frontier
-        forest = self._forest
-        trees = []
-        if forest.recuts:
-            frontier.thresholds.edges[:] = thresholds_of(rows.recut(), False).edges
-        # Unguarded leaves follow LightGBM's, whose first round is constant.
+    def learn(self, round_: int, rate: float) -> list[Tree]:
+        backend, forest, sampler = self._backend, self._forest, self._sampler
+        # Without the guard, linear leaves work as in LightGBM, whose first round is constant.
         is_linear = forest.is_linear and (round_ > 0 or self._leaves.ridge.is_guarded)
-        for member in range(forest.n_members):
-            rows.sample(self._sampler.rows(round_, member))
+        tree_rate = rate / forest.n_parallel_trees
+        trees = []
+        for index in range(forest.n_parallel_trees):
+            backend.sample(sampler.rows(round_, index))
             for outputs in forest.outputs:
-                frontier.sizes[:] = 0
-                rows.open_root(outputs, self._sampler.features(round_, member, outputs[0]))
-                while advance(frontier):
-                    rows.expand(frontier)
-                shape = copy_records(frontier.nodes[: frontier.sizes[N_NODES]])
-                codes = self._list_categories(shape) if self._has_categories else NO_CATEGORIES
+                frontier = backend.grow(outputs, sampler.features(round_, index, outputs[0]))
+                grown = copy_records(frontier.nodes[: frontier.sizes[N_NODES]])
+                codes = self._category_codes(grown, frontier.splits)
                 for output in outputs:
-                    nodes = shape if output == outputs[-1] else copy_records(shape)
-                    share = rate / forest.n_members
-                    trees.append(self._leaves.fit(rows, nodes, codes, output, share, is_linear))
+                    nodes = grown if output == outputs[-1] else copy_records(grown)
+                    trees.append(self._leaves.fit(nodes, codes, output, tree_rate, is_linear))
         return trees
 
-    def _list_categories(self, nodes: Records) -> Array:
-        """Turn each categorical test's bins into the codes that go right."""
-        splits = self._frontier.splits
-        first = self._first_category
-        codes = np.empty(_list_categories(nodes, splits, first, NO_CATEGORIES), np.int32)
-        if len(codes):
-            _list_categories(nodes, splits, first, codes)
+    def _category_codes(self, nodes: Records, splits: Records) -> Array:
+        """Turn each categorical split's bins into the category codes that go right."""
+        if not self._has_categories:
+            return NO_CATEGORIES
+        n_codes = _list_categories(nodes, splits, self._first_codes, NO_CATEGORIES)
+        codes = np.empty(n_codes, np.int32)
+        if n_codes:
+            _list_categories(nodes, splits, self._first_codes, codes)
         return codes
 
 
 class Refresher:
-    """Fits new leaves to an ensemble's trees, each at the rate that it had."""
+    """Fits new leaves to an ensemble's trees. Each tree keeps its splits and its learning rate."""
 
-    def __init__(self, old: Ensemble, leaves: LeafFitter) -> None:
-        self._old = old
-        self._is_line = old.is_line
+    def __init__(self, backend: TreeRefitter, ensemble: Ensemble, leaves: LeafFitter) -> None:
+        self._backend = backend
+        self._ensemble = ensemble
+        self._is_line = ensemble.is_line
         self._leaves = leaves
 
-    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
+    def learn(self, round_: int, rate: float) -> list[Tree]:
         trees = []
-        rows.sample(RowSampling(1.0))
-        for index in range(*self._old.round_starts[round_ : round_ + 2]):
+        self._backend.sample(RowSampling(1.0))
+        for index in range(*self._ensemble.round_starts[round_ : round_ + 2]):
             if not self._is_line[index]:
-                old = self._old.tree(index)
-                output = index % self._old.n_outputs
+                old = self._ensemble.tree(index)
+                output = index % self._ensemble.n_outputs
                 nodes = copy_records(old.nodes)
                 for name in "first", "size", "value", "intercept":
                     nodes[name][nodes["left"] == 0] = 0
-                rows.open_root(range(output, output + 1), np.zeros(1, bool))
-                rows.follow(nodes, old.categories)
+                self._backend.follow(nodes, old.categories, output)
                 is_linear = len(old.terms) > 0
-                trees.append(
-                    self._leaves.fit(rows, nodes, old.categories, output, old.rate, is_linear)
-                )
+                trees.append(self._leaves.fit(nodes, old.categories, output, old.rate, is_linear))
         return trees

@@ -7,29 +7,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slopewood._runtime.arrays import Floats, Ints, Records
-from slopewood._runtime.jit import gil_kernel, internal_jit
+from slopewood._runtime.jit import internal_jit
 from slopewood.data.binning import Feature
 from slopewood.model.ensemble import NODE
-from slopewood.tree.split_gain import SPLIT, place_threshold
+from slopewood.tree.split_gain import SPLIT
+from slopewood.tree.split_policy import place_threshold
 
-N_NODES, N_OPEN, N_BATCH, LEVEL = range(4)
+N_NODES, N_OPEN, N_BATCH, _LEVEL = range(4)  # indices into `Frontier.sizes`
 
 
 class GrowthPolicy(NamedTuple):
-    """Limits on a tree's shape. The three kinds of growth differ only in the two flags."""
+    """Limits on a tree's shape. With neither flag set, the tree grows depth-wise."""
 
     max_depth: int
     max_leaves: int
     min_rows: int
     is_leafwise: bool
-    is_symmetric: bool
+    is_symmetric: bool  # an oblivious tree, in which the nodes of a level share one split
 
 
 class Thresholds(NamedTuple):
-    """Every numeric feature's edges, each followed by infinity."""
+    """The bin edges of all numeric features, end to end. Each feature's end with infinity."""
 
     edges: Floats
-    first_edge: Ints
+    first_edge: Ints  # by feature
     is_exact: bool
 
 
@@ -40,9 +41,9 @@ class Frontier(NamedTuple):
     splits: Records
     depth: NDArray[np.int32]
     parents: NDArray[np.int32]
-    open: NDArray[np.int32]  # leaves that may yet split, oldest first
-    batch: NDArray[np.int32]  # the nodes that have just split; none at the root
-    sizes: Ints  # indexed by the constants above
+    open: NDArray[np.int32]  # the leaves that may still split, oldest first
+    batch: NDArray[np.int32]  # the nodes that have just split; empty while there is only a root
+    sizes: Ints  # setting these to 0 starts a new tree
     policy: GrowthPolicy
     thresholds: Thresholds
 
@@ -56,7 +57,7 @@ def thresholds_of(features: Sequence[Feature], is_exact: bool) -> Thresholds:
 
 
 def new_frontier(policy: GrowthPolicy, thresholds: Thresholds) -> Frontier:
-    """Room for the largest tree that the policy allows."""
+    """A frontier with room for the largest tree that the policy allows."""
     n_nodes = 2 * policy.max_leaves - 1
     depth, parents, open_, batch = (np.zeros(n_nodes, np.int32) for _ in range(4))
     nodes, splits = np.zeros(n_nodes, NODE), np.zeros(n_nodes, SPLIT)
@@ -82,7 +83,7 @@ def _add_leaf(frontier: Frontier, depth: int, is_open: bool) -> None:
 
 @internal_jit
 def _choose_batch(frontier: Frontier, policy: GrowthPolicy) -> int:
-    """Move the leaves that split now from `open` to `batch`."""
+    """Move the leaves that split next from `open` to `batch`, and count them."""
     splits, open_, sizes = frontier.splits, frontier.open, frontier.sizes
     n_ready = 0
     for i in range(sizes[N_OPEN]):
@@ -104,7 +105,7 @@ def _choose_batch(frontier: Frontier, policy: GrowthPolicy) -> int:
         open_[best] = -1
     n_open = 0
     for i in range(sizes[N_OPEN]):
-        # A leaf that one level's shared test does not suit waits for the next level's.
+        # In a symmetric tree, a leaf that gains nothing from one level's split stays open.
         if open_[i] >= 0 and (policy.is_symmetric or splits[open_[i]].gain > 0):
             open_[n_open] = open_[i]
             n_open += 1
@@ -112,16 +113,16 @@ def _choose_batch(frontier: Frontier, policy: GrowthPolicy) -> int:
     return int(n_batch)
 
 
-@gil_kernel
+@internal_jit
 def advance(frontier: Frontier) -> bool:
-    """Add the root, or split the next batch of leaves; say whether there are new leaves."""
+    """Add the root, or split the next batch of leaves. Returns whether there are new leaves."""
     sizes, policy, thresholds = frontier.sizes, frontier.policy, frontier.thresholds
     if sizes[N_NODES] == 0:
         # With literal arguments, Numba would compile a second `_add_leaf`.
-        _add_leaf(frontier, sizes[LEVEL], sizes[N_NODES] == 0)
+        _add_leaf(frontier, sizes[_LEVEL], sizes[N_NODES] == 0)
         return True
     sizes[N_BATCH] = _choose_batch(frontier, policy)
-    sizes[LEVEL] += 1
+    sizes[_LEVEL] += 1
     has_room = (sizes[N_NODES] + 1) // 2 + sizes[N_BATCH] < policy.max_leaves
     for i in range(sizes[N_BATCH]):
         index = frontier.batch[i]
@@ -133,10 +134,10 @@ def advance(frontier: Frontier) -> bool:
         if not split.is_categorical:
             first = thresholds.first_edge[split.feature]
             node.threshold = place_threshold(split, thresholds.edges, first, thresholds.is_exact)
-        depth = sizes[LEVEL] if policy.is_symmetric else frontier.depth[index] + 1
+        depth = sizes[_LEVEL] if policy.is_symmetric else frontier.depth[index] + 1
         for _ in range(2):
             frontier.parents[sizes[N_NODES]] = index
             _add_leaf(frontier, depth, has_room and depth < policy.max_depth)
-    if not has_room or (policy.is_symmetric and sizes[LEVEL] == policy.max_depth):
+    if not has_room or (policy.is_symmetric and sizes[_LEVEL] == policy.max_depth):
         sizes[N_OPEN] = 0
     return bool(sizes[N_BATCH] > 0)

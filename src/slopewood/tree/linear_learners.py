@@ -1,4 +1,7 @@
-"""Learners whose terms all rows share: a line, and a monotone column's curve."""
+"""Learners whose terms apply to all rows: a linear model, and a monotone column's spline.
+
+Each step is stored as a tree with a single linear leaf.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,128 +12,143 @@ from slopewood._runtime.arrays import Array, Floats, Records
 from slopewood.errors import DataError
 from slopewood.model.ensemble import NO_CATEGORIES, NODE, TERM, Ensemble, Tree, copy_records
 from slopewood.tree.coordinate_descent import DescentParams
-from slopewood.tree.interfaces import Rows
-from slopewood.tree.monotone_spline import MonotoneSpline, solve_ramps
+from slopewood.tree.interfaces import LinearSolver, SplineOps
+from slopewood.tree.monotone_spline import MonotoneSpline, solve_spline
 
-# On six smooth targets, 0 was best for sums and worst for products; 1 and above did not settle.
-_CARRIED, _FIRST_LEFT = 0.8, 0.1
+# A spline leaves a share of its best step to the trees; see `SplineLearner._share_for_trees`.
+# On six smooth targets, a carry-over of 0 was best for additive targets and worst for products,
+# and 1 or more did not converge.
+_CARRY_OVER = 0.8
+_FIRST_TREE_SHARE = 0.1
+_MAX_TREE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class LinearParams:
-    """How a line is fitted."""
+    """How a linear model is fitted."""
 
     columns: Array
-    is_clamped: Array  # by term
+    is_clamped: Array  # by term: whether its input is clipped to the training range
     signs: Floats  # by term
     reg_lambda: float
     reg_alpha: float
-    is_standardised: bool  # whether the penalties are on slopes for each standard deviation
-    rate: float | None  # if not the round's
+    is_standardised: bool  # whether the penalties apply to the slopes of standardised columns
+    rate: float | None  # None means the round's learning rate
     max_change: float
 
 
 class LinearLearner:
-    """Takes a step on each slope of one line for each output."""
+    """Takes one pass of coordinate descent for each output."""
 
-    def __init__(self, rows: Rows, line: LinearParams, earlier: Ensemble) -> None:
-        self._line = line
-        self._terms, self._deviations = rows.open_line(line.columns, line.is_clamped)
-        self._slopes = np.zeros((earlier.n_outputs, len(line.columns)))  # in the columns' units
+    def __init__(self, solver: LinearSolver, params: LinearParams, earlier: Ensemble) -> None:
+        self._solver = solver
+        self._params = params
+        self._slopes = np.zeros((earlier.n_outputs, len(params.columns)))  # in the columns' units
         for index in np.flatnonzero(earlier.is_line).tolist():
-            self._record(earlier.tree(index).terms, index % earlier.n_outputs)
+            terms = earlier.tree(index).terms
+            terms = terms[np.isin(terms["column"], params.columns)]
+            positions = np.searchsorted(params.columns, terms["column"])
+            self._slopes[index % earlier.n_outputs, positions] += terms["slope"]
 
-    def _record(self, terms: Records, output: int) -> None:
-        own = terms[np.isin(terms["column"], self._line.columns)]
-        self._slopes[output, np.searchsorted(self._line.columns, own["column"])] += own["slope"]
-
-    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        line = self._line
-        deviations = self._deviations
+    def learn(self, round_: int, rate: float) -> list[Tree]:
+        params = self._params
+        deviations = self._solver.deviations
+        units = np.ones(len(deviations)) if params.is_standardised else deviations
+        with np.errstate(over="ignore"):  # an infinite penalty correctly keeps a slope at 0
+            reg_lambda, reg_alpha = params.reg_lambda / units / units, params.reg_alpha / units
+        rate = params.rate or rate
         trees = []
-        units = np.ones(len(deviations)) if line.is_standardised else deviations
-        with np.errstate(over="ignore"):  # an infinite penalty rightly keeps a slope at 0
-            penalties = line.reg_lambda / units / units, line.reg_alpha / units
-        rate = line.rate or rate
         for output, slopes in enumerate(self._slopes):
             descent = DescentParams(
-                slopes * deviations, line.signs, *penalties, rate, line.max_change
+                slopes * deviations, params.signs, reg_lambda, reg_alpha, rate, params.max_change
             )
-            steps = rows.descend(output, descent)
-            terms = _with_slopes(self._terms, steps[1:], deviations)
+            steps = self._solver.descend(output, descent)
+            terms = _with_slopes(self._solver.terms, steps[1:], deviations)
             slopes += terms["slope"]
-            trees.append(_line(steps[0], terms, rate))
+            trees.append(_linear_tree(steps[0], terms, rate))
         return trees
 
 
-def _with_slopes(terms: Records, rises: Floats, runs: Floats) -> Records:
+class SplineLearner:
+    """Takes a Newton step on one monotone column's spline, for each output."""
+
+    def __init__(
+        self,
+        backend: SplineOps,
+        spline: MonotoneSpline,
+        ridge: float,
+        max_change: Callable[[float], float],
+        earlier: Ensemble,
+    ) -> None:
+        self._backend = backend
+        self._spline = spline
+        self._ridge = ridge
+        self._max_change = max_change
+        self._widths = np.diff(spline.knots)
+        self._terms = terms = np.zeros(len(self._widths), TERM)
+        terms["column"] = spline.column
+        terms["low"] = spline.knots[:-1]
+        terms["high"] = spline.knots[1:]
+        terms["centre"] = terms["low"] + spline.centres * self._widths
+        self._slopes = np.zeros((earlier.n_outputs, len(terms)))
+        # By output: the share of the best spline that the last round took.
+        self._last_shares = np.ones(earlier.n_outputs)
+        identity = ["column", "low", "high"]
+        for index in np.flatnonzero(earlier.is_line).tolist():
+            old = earlier.tree(index).terms
+            if len(old) == len(terms) and (old[identity] == terms[identity]).all():
+                self._slopes[index % earlier.n_outputs] += old["slope"]
+                self._last_shares[index % earlier.n_outputs] = earlier.rates[index] or 1.0
+
+    def _share_for_trees(self, heights: Floats, best: Floats, output: int, rate: float) -> float:
+        """The share of the best spline to leave unfitted.
+
+        Monotone trees cannot fit an interaction without adding some of the main effect too. So the
+        spline leaves them a little less than they added in the last round. That share grows if the
+        trees need it, and decays to zero otherwise.
+        """
+        taken = (heights.sum() / self._last_shares[output] - best.sum()) / (best.sum() or 1.0)
+        return min(max(_CARRY_OVER * taken / rate, 0.0), _MAX_TREE_SHARE)
+
+    def learn(self, round_: int, rate: float) -> list[Tree]:
+        spline = self._spline
+        size = len(self._widths)
+        trees = []
+        for output, slopes in enumerate(self._slopes):
+            steps, scratch = np.zeros(size + 1), np.zeros((size + 2, size))
+            sums = self._backend.spline_sums(spline, output)
+            heights = slopes * self._widths
+            solve_spline(sums, spline, heights, self._ridge, scratch, steps)
+            best = heights + steps[:-1]
+            tree_share = _FIRST_TREE_SHARE
+            if round_:
+                tree_share = self._share_for_trees(heights, best, output, rate)
+            self._last_shares[output] = 1.0 - tree_share
+            steps[:-1] -= tree_share * best
+            increments = np.append(steps[:-1], 0.0)
+            intercept = steps[-1]
+            offsets = intercept + np.cumsum(increments) - increments - steps[:-1] @ spline.centres
+            damping = min(1.0, self._max_change(rate) / (np.abs(offsets).max() or 1.0))
+            offsets[-1] = intercept
+            self._backend.add_spline(spline, damping * offsets, damping * increments, output)
+            terms = _with_slopes(self._terms, damping * steps[:-1], self._widths)
+            slopes += terms["slope"]
+            trees.append(_linear_tree(damping * intercept, terms, 1.0 - tree_share))
+        return trees
+
+
+def _with_slopes(terms: Records, increments: Floats, widths: Floats) -> Records:
     terms = copy_records(terms)
     with np.errstate(over="ignore"):
-        terms["slope"] = rises / runs
+        terms["slope"] = increments / widths
     for column in terms["column"][np.isinf(terms["slope"])]:
         raise DataError(f"the slope of column {column} overflowed; rescale it or the target.")
     return terms
 
 
-def _line(intercept: float, terms: Records, rate: float) -> Tree:
+def _linear_tree(intercept: float, terms: Records, rate: float) -> Tree:
     node = np.zeros(1, NODE)
     node["value"] = node["intercept"] = intercept
     node["size"] = len(terms)
     node["fills_missing"] = True
     return Tree(node, NO_CATEGORIES, terms, rate)
-
-
-class SplineLearner:
-    """Takes a Newton step on one monotone column's curve, for each output."""
-
-    def __init__(
-        self,
-        curve: MonotoneSpline,
-        ridge: float,
-        max_change: Callable[[float], float],
-        earlier: Ensemble,
-    ) -> None:
-        self._curve = curve
-        self._ridge = ridge
-        self._max_change = max_change
-        self._widths = np.diff(curve.knots)
-        self._terms = terms = np.zeros(len(self._widths), TERM)
-        terms["column"] = curve.column
-        terms["low"] = curve.knots[:-1]
-        terms["high"] = curve.knots[1:]
-        terms["centre"] = terms["low"] + curve.centres * self._widths
-        self._slopes = np.zeros((earlier.n_outputs, len(terms)))
-        self._shares = np.ones(earlier.n_outputs)  # of the best curve that the last round took
-        shape = ["column", "low", "high"]
-        for index in np.flatnonzero(earlier.is_line).tolist():
-            old = earlier.tree(index).terms
-            if len(old) == len(terms) and (old[shape] == terms[shape]).all():
-                self._slopes[index % earlier.n_outputs] += old["slope"]
-                self._shares[index % earlier.n_outputs] = earlier.rates[index] or 1.0
-
-    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
-        curve = self._curve
-        size = len(self._widths)
-        trees = []
-        for output, slopes in enumerate(self._slopes):
-            steps, scratch = np.zeros(size + 1), np.zeros((size + 2, size))
-            sums = rows.ramp_sums(curve, output)
-            heights = slopes * self._widths
-            solve_ramps(sums, curve, heights, self._ridge, scratch, steps)
-            # Trees that mend an interaction must add some of the main effect too. Leaving them a
-            # little less than they took in the last round lets that grow, or else die away.
-            best = heights + steps[:-1]
-            taken = (heights.sum() / self._shares[output] - best.sum()) / (best.sum() or 1.0)
-            left = min(max(_CARRIED * taken / rate, 0.0), 0.9) if round_ else _FIRST_LEFT
-            self._shares[output] = 1.0 - left
-            steps[:-1] -= left * best
-            rises = np.append(steps[:-1], 0.0)
-            intercept = steps[-1]
-            feet = intercept + np.cumsum(rises) - rises - steps[:-1] @ curve.centres
-            share = min(1.0, self._max_change(rate) / (np.abs(feet).max() or 1.0))
-            feet[-1] = intercept
-            rows.add_curve(curve, share * feet, share * rises, output)
-            terms = _with_slopes(self._terms, share * steps[:-1], self._widths)
-            slopes += terms["slope"]
-            trees.append(_line(share * intercept, terms, 1.0 - left))
-        return trees

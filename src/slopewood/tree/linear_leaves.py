@@ -10,15 +10,17 @@ from slopewood._runtime.parallel import TaskQueue, parallel
 from slopewood.model.ensemble import NO_TERMS, TERM, copy_records
 from slopewood.tree.leaf_values import LeafConstraints, smoothed
 
-# In rows' worth of a column's own variance, so free of its unit and origin. With the clamp, it
-# cut RMSE by 3% on seven real tables and kept the worst error within 1.11 of constant leaves'.
-GUARD_RIDGE = 10.0
-# In units of range² / rows. With equal Hessians a variance is at least 1/2, so it is never raised.
+# The guard's ridge penalty is this many times the column's variance in the leaf, so it does not
+# depend on the column's unit or origin. Together with clipping the inputs, it lowered RMSE by 3% on
+# seven real tables, and kept the worst error within 1.11 times that of constant leaves.
+_GUARD_RIDGE = 10.0
+# A floor on a column's variance, in units of range² / rows. With equal Hessians the variance is at
+# least 1/2 in those units, so the floor has no effect.
 _MIN_VARIANCE = 1 / 16
 _EPSILON = 2.0**-52
 _NEGLIGIBLE_SLOPE = 1e-35
 _ROUNDING = 1e-13
-COUNT, HESS, GRAD, VECTORS = range(4)
+COUNT, HESS, GRAD, VECTORS = range(4)  # offsets within a leaf's moments
 
 
 class Moments(NamedTuple):
@@ -26,7 +28,7 @@ class Moments(NamedTuple):
 
     From `starts[leaf]` on, `sums` holds the count, the sums of Hessians and of gradients, then p
     sums of grad * d, then the p by p sums of hess * d * d. Here d is a value minus its term's
-    `centre`, the column's mean under the Hessians. As much room again follows, for the solver.
+    `centre`, the column's mean under the Hessians. Scratch space for the solver follows.
     """
 
     sums: Floats
@@ -39,7 +41,8 @@ class Ridge(NamedTuple):
 
     linear_lambda: float
     is_guarded: bool
-    keeps_values: bool  # whether constants are more than a Newton step, and so become intercepts
+    # Whether a leaf's constant value becomes its intercept, as when it is no plain Newton step.
+    keeps_values: bool
 
 
 @gil_kernel
@@ -61,7 +64,10 @@ def new_moments(nodes: Records) -> Moments:
 
 @internal_jit
 def move_to_means(terms: Records, sums: Floats, at: int) -> None:
-    """Move one leaf's moments from about each term's `centre`, whose `slope` sums hess * d."""
+    """Move each term's `centre` to its column's mean, and one leaf's moments with it.
+
+    On entry, each term's `slope` holds the sum of hess * d.
+    """
     size = len(terms)
     hess = sums[at + HESS]
     matrix = at + VECTORS + size
@@ -80,30 +86,30 @@ def move_to_means(terms: Records, sums: Floats, at: int) -> None:
 def merge_moments(
     nodes: Records, starts: Ints, terms: Records, sums: Floats, more_terms: Records, more: Floats
 ) -> None:
-    """Add the moments of further rows, moving both about their common means (Chan et al., 1979)."""
+    """Add the moments of further rows, and centre them on the joint means (Chan et al., 1979)."""
     for index in range(len(nodes)):
         node = nodes[index]
         at = starts[index]
         if node.left or more[at + COUNT] == 0:
             continue
-        own = terms[node.first :]
+        leaf_terms = terms[node.first :]
         others = more_terms[node.first :]
         size = node.size
         hess = sums[at + HESS] + more[at + HESS]
         vector = at + VECTORS
         share = more[at + HESS] / hess if hess > 0 else 0.0
         for j in range(size if sums[at + COUNT] == 0 else 0):
-            own[j] = others[j]
+            leaf_terms[j] = others[j]
         for j in range(size):
-            gap = others[j].centre - own[j].centre
-            pull = (1 - share) * more[at + GRAD] - share * sums[at + GRAD]
-            sums[vector + j] += more[vector + j] + pull * gap
+            gap = others[j].centre - leaf_terms[j].centre
+            grad_shift = (1 - share) * more[at + GRAD] - share * sums[at + GRAD]
+            sums[vector + j] += more[vector + j] + grad_shift * gap
             for k in range(size):
                 cell = vector + size * (j + 1) + k
-                spread = gap * (others[k].centre - own[k].centre)
-                sums[cell] += more[cell] + sums[at + HESS] * share * spread
+                gap_product = gap * (others[k].centre - leaf_terms[k].centre)
+                sums[cell] += more[cell] + sums[at + HESS] * share * gap_product
         for j in range(size):
-            term, other = own[j], others[j]
+            term, other = leaf_terms[j], others[j]
             term.centre += share * (other.centre - term.centre)
             term.low, term.high = min(term.low, other.low), max(term.high, other.high)
         for total in range(at, vector):
@@ -111,7 +117,7 @@ def merge_moments(
 
 
 def list_terms(nodes: Records, has_slope: Array) -> Records:
-    """Give each leaf a term for every distinct column on its path for which `has_slope`."""
+    """Give each leaf a term for every distinct column on its path that may have a slope."""
     parents = np.zeros(len(nodes), np.int64)
     terms = np.zeros(_list_terms(nodes, has_slope, parents, NO_TERMS), TERM)
     return terms[: _list_terms(nodes, has_slope, parents, terms)]
@@ -119,7 +125,7 @@ def list_terms(nodes: Records, has_slope: Array) -> Records:
 
 @gil_kernel
 def _list_terms(nodes: Records, has_slope: Array, parents: Ints, terms: Records) -> int:
-    """Without room for terms, only find how many there can be."""
+    """List the terms and count them. If `terms` is empty, only return an upper bound."""
     n_terms = 0
     for index in range(len(nodes)):
         node = nodes[index]
@@ -143,7 +149,7 @@ def _list_terms(nodes: Records, has_slope: Array, parents: Ints, terms: Records)
 
 @internal_jit
 def _eliminate(sums: Floats, vector: int, size: int, tolerance: float) -> bool:
-    """Solve in place by Gauss-Jordan elimination; say whether the system was regular.
+    """Solve in place by Gauss-Jordan elimination. Returns False if the system is singular.
 
     The matrix, which follows the vector, is positive semi-definite with a unit diagonal, so it
     needs no pivoting and one tolerance suits any columns.
@@ -178,8 +184,8 @@ def _standardise(sums: Floats, at: int, terms: Records, ridge: Ridge) -> None:
             diagonal = max(
                 diagonal, width * width * sums[at + HESS] * _MIN_VARIANCE / sums[at + COUNT]
             )
-            # A column that is constant in the leaf gets no slope, and spares the others.
-            diagonal += GUARD_RIDGE * diagonal / sums[at + HESS] if diagonal > 0 else 1.0
+            # A constant column gets no slope, and must not make the whole system singular.
+            diagonal += _GUARD_RIDGE * diagonal / sums[at + HESS] if diagonal > 0 else 1.0
         diagonal += ridge.linear_lambda
         sums[matrix + j * size + j] = diagonal
         terms[j].slope = 1.0 / np.sqrt(diagonal)
@@ -192,22 +198,22 @@ def _standardise(sums: Floats, at: int, terms: Records, ridge: Ridge) -> None:
 
 @internal_jit
 def _solve_with_signs(sums: Floats, at: int, terms: Records, signs: Floats) -> bool:
-    """Solve a copy of the system, dropping the worst slope of a wrong sign until none is left."""
+    """Solve a copy of the system, dropping the worst slope until none has the wrong sign."""
     size = len(terms)
     vector = at + VECTORS
     matrix = vector + size
     copy = vector + size * (size + 1)
-    # Sums over n rows carry about sqrt(n) roundings.
+    # The rounding error of a sum over n rows grows like sqrt(n).
     tolerance = (size + 1) * _EPSILON * np.sqrt(sums[at + COUNT])
     while True:
         for i in range(copy - vector):
             sums[copy + i] = sums[vector + i]
         if not _eliminate(sums, copy, size, tolerance):
             return False
-        worst, most = -1, 0.0
+        worst, max_violation = -1, 0.0
         for j in range(size):
-            if sums[copy + j] * signs[terms[j].column] > most:
-                worst, most = j, sums[copy + j] * signs[terms[j].column]
+            if sums[copy + j] * signs[terms[j].column] > max_violation:
+                worst, max_violation = j, sums[copy + j] * signs[terms[j].column]
         if worst < 0:
             return True
         for j in range(size):
@@ -217,7 +223,7 @@ def _solve_with_signs(sums: Floats, at: int, terms: Records, signs: Floats) -> b
 
 @internal_jit
 def _keep_within(node: Record, terms: Records, low: float, high: float) -> None:
-    """Shrink a leaf's slopes until no corner of its inputs' ranges is out of bounds."""
+    """Shrink a leaf's slopes until its output is within bounds over its inputs' whole ranges."""
     node.intercept = min(max(node.intercept, low), high)
     rise = fall = 0.0
     for term in terms:
@@ -232,12 +238,12 @@ def _keep_within(node: Record, terms: Records, low: float, high: float) -> None:
 @parallel
 def _solve_leaf(
     index: int,
-    member: int,
+    thread: int,
     nodes: Records,
     all_terms: Records,
     moments: Moments,
     ridge: Ridge,
-    limits: LeafConstraints,
+    constraints: LeafConstraints,
     bounds: Floats,
     rate: float,
 ) -> None:
@@ -251,11 +257,11 @@ def _solve_leaf(
         return
     terms = all_terms[node.first : node.first + size]
     _standardise(sums, at, terms, ridge)
-    is_solved = _solve_with_signs(sums, at, terms, limits.signs)
+    is_solved = _solve_with_signs(sums, at, terms, constraints.signs)
     solution = at + VECTORS + size * (size + 1)
     for j in range(size):
         is_solved &= abs(sums[solution + j] * terms[j].slope) < np.inf
-    low, high = -rate * limits.max_step, rate * limits.max_step
+    low, high = -rate * constraints.max_step, rate * constraints.max_step
     if len(bounds):
         low, high = max(low, rate * bounds[index, 0]), min(high, rate * bounds[index, 1])
     is_bounded = low > -np.inf or high < np.inf
@@ -266,8 +272,8 @@ def _solve_leaf(
             term.low, term.high = -np.inf, np.inf
             slope = slope if abs(slope) > _NEGLIGIBLE_SLOPE else 0.0
         elif abs(slope) * (term.high - term.low) < _ROUNDING * abs(sums[at + GRAD]) / hess:
-            slope = 0.0  # a pure leaf's, which would only cost time
-        term.slope = rate * smoothed(slope, node.n_rows, 0.0, limits)
+            slope = 0.0  # in a pure leaf the slope is rounding error, and would only cost time
+        term.slope = rate * smoothed(slope, node.n_rows, 0.0, constraints)
     node.intercept = node.value if ridge.keeps_values else -rate * sums[at + GRAD] / hess
     if is_bounded:
         _keep_within(node, terms, low, high)
@@ -298,10 +304,13 @@ def solve_leaves(
     terms: Records,
     moments: Moments,
     ridge: Ridge,
-    limits: LeafConstraints,
+    constraints: LeafConstraints,
     bounds: Floats,
     rate: float,
 ) -> Records:
-    """Fit every leaf, using up the moments; return the terms with a slope. Bounds may be empty."""
-    _solve_leaf(queue, len(nodes), nodes, terms, moments, ridge, limits, bounds, rate)
+    """Fit every leaf, and return the terms whose slope is not 0.
+
+    The moments are overwritten. `bounds` is empty if there are no constraints.
+    """
+    _solve_leaf(queue, len(nodes), nodes, terms, moments, ridge, constraints, bounds, rate)
     return copy_records(terms[: _drop_flat_terms(nodes, terms)])

@@ -1,1 +1,1 @@
-"""The CPU back end: integer histograms over byte bins, on a team of threads."""
+"""The CPU back end: integer histograms of binned features, built on a pool of threads."""

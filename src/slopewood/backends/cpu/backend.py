@@ -1,4 +1,4 @@
-"""`Rows` on the CPU."""
+"""The CPU back end's state, and its implementation of `tree.interfaces`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,62 +6,73 @@ from functools import cached_property
 
 import numpy as np
 
-from slopewood._runtime.arrays import (
-    Array,
-    Floats,
-    Ints,
-    Matrix,
-    Records,
-    SparseMatrix,
-    aligned_zeros,
-    read_only,
-)
+from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records, SparseMatrix
 from slopewood._runtime.parallel import ThreadPool
 from slopewood.backends.cpu import linear
-from slopewood.backends.cpu.binning import TILE, Bins, DenseBins, SparseBins, bin_tables, pack
-from slopewood.backends.cpu.gradients import Drawer, Gradients, Packed, gradient_pass
-from slopewood.backends.cpu.grow import expand, narrowed, new_workspace
-from slopewood.backends.cpu.leaves import RUN, MomentSummer, add_leaves, set_quantiles, sum_leaves
+from slopewood.backends.cpu.binning import (
+    PACKED_SHARE,
+    TILE,
+    Bins,
+    DenseBins,
+    FeaturePacker,
+    SparseBins,
+    bin_tables,
+    pack,
+    with_new_panels,
+)
+from slopewood.backends.cpu.gradients import Quantized, RowSampler, gradient_pass, new_gradients
+from slopewood.backends.cpu.grow import (
+    GrowState,
+    grow_tree,
+    needs_extras,
+    new_grow_state,
+    restricted,
+)
+from slopewood.backends.cpu.leaves import (
+    BATCH_ROWS,
+    LeafQuantiles,
+    MomentSummer,
+    add_leaves,
+    set_quantiles,
+    sum_leaves,
+)
 from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, new_partition
-from slopewood.backends.cpu.split_search import STATE_SIZE, Extras
+from slopewood.backends.cpu.split_search import Extras
 from slopewood.data.binning import Feature, Rebinner
 from slopewood.data.table import Table
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.predict.predictor import Predictor
-from slopewood.tree.coordinate_descent import DescentParams
-from slopewood.tree.growth_policy import Frontier
-from slopewood.tree.interfaces import TreeParams
+from slopewood.tree.growth_policy import Frontier, new_frontier, thresholds_of
+from slopewood.tree.interfaces import Backend, TreeParams
 from slopewood.tree.linear_leaves import Moments
 from slopewood.tree.monotone_spline import MonotoneSpline
-from slopewood.tree.quantization import choose_scale, probe_stride
+from slopewood.tree.quantization import QuantizationScale, choose_scale, scale_stride
 from slopewood.tree.sampling import RowSampling
+from slopewood.tree.split_policy import STATE_SIZE, TreeBounds
 
-_CELLS_PER_CALL = 2**28  # returning to Python this often lets Ctrl-C through
-_PACKED_SHARE = 0.8  # below this share of the columns, packing a tree's own saves time
+_CELLS_PER_CALL = 2**28  # the kernel returns to Python this often, so that Ctrl-C gets through
+_ALL_ROWS = RowSampling(1.0)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Binned:
-    """Some tables, of which the first is trained on, with their features and bins."""
+    """The training table and any evaluation tables, binned. Concurrent fits may share this."""
 
     tables: Sequence[Table]
     features: Sequence[Feature]
     bins: Bins
-    recutter: Rebinner | None = None
-    has_slope: Array | None = None  # by column, if the others' raw cells are not to be kept
-    is_narrowed: bool = False  # whether the panels hold only the last tree's features
+    rebinner: Rebinner | None = None  # if set, the tables are binned again in each round
+    has_slope: Array | None = None  # by column; if set, only these columns' raw values are kept
 
     @cached_property
     def raw(self) -> list[Matrix | SparseMatrix]:
-        """Each table's cells."""
+        """Each table's raw values."""
         return [table.raw(self.has_slope) for table in self.tables]
 
 
-class CpuRows:
-    """`margin` covers the rows of all tables."""
-
-    _exchange = 0  # see `Plan`
+class CpuBackend:
+    """The state of one fit on the CPU. `margin` covers all tables, and is updated in place."""
 
     def __init__(
         self,
@@ -70,219 +81,244 @@ class CpuRows:
         labels: Labels,
         margin: Floats,
         loss: Loss,
-        growth: TreeParams,
+        params: TreeParams,
         seed: int,
+        allreduce: int = 0,  # see `HistogramSchedule`
     ) -> None:
-        self._thread_pool, self._queue = thread_pool, thread_pool.queue
-        self._binned, self._bins = binned, binned.bins
-        self._labels, self._margin, self._growth = labels, margin, growth
+        self.margin = margin
+        self._thread_pool = thread_pool
+        self._queue = thread_pool.queue
+        self._binned = binned
+        self._labels = labels
+        self._params = params
         self._n_rows = labels.comm.allreduce_sum(len(labels))
-        n_nodes = 2 * growth.policy.max_leaves - 1
-        n_outputs = len(margin)
-        n_train = len(labels)
-        sizes = [table.n_rows for table in binned.tables]
-        self._partition = new_partition(sizes, n_nodes, thread_pool.size)
-        self._n_blocks = len(self._partition.spans)
-        n_train_blocks = self._partition.n_train_blocks
-        self._gradients = self._sampled = Gradients(
-            pairs=aligned_zeros((n_outputs, 2 * n_train), np.float64),
-            peaks=np.zeros((n_outputs, n_train_blocks, 2)),
-            weight=read_only(np.empty(0) if labels.weight is None else labels.weight),
-            block_starts=self._partition.block_starts,
-        )
-        self._derive = gradient_pass(thread_pool.queue, loss, labels, margin, self._gradients, seed)
-        self._words = aligned_zeros((growth.n_planes, 2 * n_train), np.int64)
-        self._sums = np.zeros(2 * n_train_blocks * n_nodes)
-        self._totals = np.zeros((thread_pool.size, RUN))
-        self._prepare_bins()
-        self._prepare_search()
+        features, bins, n_threads = binned.features, binned.bins, thread_pool.size
 
-    def _prepare_bins(self) -> None:
-        bins, binned = self._bins, self._binned
-        is_sampled = self._growth.choices.shares[0] < _PACKED_SHARE
-        self._packs_trees = isinstance(bins, DenseBins) and is_sampled
-        if isinstance(bins, DenseBins) and binned.is_narrowed:
-            pack(self._queue, bins, np.arange(len(binned.features)))
-        binned.is_narrowed = self._packs_trees
-        # Sparse bins are spread out a block at a time, to be partitioned like dense ones.
+        self._frontier = new_frontier(params.policy, thresholds_of(features, params.is_exact))
+        n_nodes = len(self._frontier.nodes)
+        table_sizes = [table.n_rows for table in binned.tables]
+        self._partition = partition = new_partition(table_sizes, n_nodes, n_threads)
+        train_blocks = partition.block_starts[: partition.n_train_blocks + 1]
+        self._gradients = new_gradients(len(margin), labels.weight, train_blocks)
+        self._fill_gradients = gradient_pass(
+            self._queue, loss, labels, margin, self._gradients, seed
+        )
+        self._residuals = np.empty((len(margin), len(labels) * params.needs_residuals))
+        # The current sample: the gradients to learn from, and a uniform draw among their rows.
+        self._sampled, self._uniform_draw = self._gradients, _ALL_ROWS
+        self._needs_rebinning = False
+
+        self._state = new_grow_state(features, bins, partition, params, self._n_rows, allreduce)
+        self._extras = self._new_extras() if needs_extras(params) else None
+        self._packer = None
+        if isinstance(bins, DenseBins) and params.feature_sampling.shares[0] < PACKED_SHARE:
+            self._packer = FeaturePacker(self._state.search.n_bins)
+        self._rows_per_call = _CELLS_PER_CALL // ((len(features) + TILE) * params.n_outputs)
+
+        self._level_scratch = None
+        if params.policy.is_symmetric or params.is_general:
+            self._level_scratch = np.zeros((2, len(self._state.schedule.owners)), np.int64)
+        # A sparse feature is made dense one block at a time, to be partitioned like a dense one.
         if isinstance(bins, SparseBins):
-            self._column: Array = np.zeros(self._partition.spare.shape, bins.bins.dtype)
+            self._sparse_scratch: Array = np.zeros(partition.spare.shape, bins.bins.dtype)
         else:
-            self._column = np.zeros((self._thread_pool.size, 0), bins[0].dtype)
+            self._sparse_scratch = np.zeros((n_threads, 0), bins[0].dtype)
+        self._sums_scratch = np.zeros(2 * partition.n_train_blocks * n_nodes)
+        self._outputs_scratch = np.zeros((n_threads, BATCH_ROWS))
+        self._moments = MomentSummer(n_threads)
 
-    def _prepare_search(self) -> None:
-        growth, features = self._growth, self._binned.features
-        self._has_extras = growth.limits.is_active or growth.choices.differ_by_node
-        self._has_extras |= growth.has_random_cuts or growth.n_planes > 1 or growth.is_general
-        self._extras: Extras | None = None
-        layout = (
-            growth.rules.min_count > 0,
-            growth.n_planes,
-            self._has_extras,
-            self._thread_pool.size,
-        )
-        self._plan, self._histograms, self._search = new_workspace(
-            features, self._bins, self._n_rows, growth.policy, *layout, self._exchange
-        )
-        self._whole = self._histograms, self._search
-        self._level = None
-        if growth.policy.is_symmetric or growth.is_general:
-            self._level = np.zeros((2, len(self._plan.owners)), np.int64)
-        self._rows_per_call = _CELLS_PER_CALL // ((len(features) + TILE) * growth.n_planes)
-
-    def compute_gradients(self, round_: int) -> None:
-        self._derive(round_)
-        if self._growth.needs_residuals:
-            y = self._labels.y
-            margin = self._margin[:, : y.shape[1]]
-            self._residuals = y[:, None] - margin.reshape(len(y), -1, y.shape[1])
-
-    def recut(self) -> Sequence[Feature]:
-        assert self._binned.recutter
-        features = self._binned.recutter.features(self._gradients.pairs[:, 1::2].sum(axis=0))
-        self._bins = bin_tables(self._queue, self._binned.tables, features)
-        return features
-
-    @cached_property
-    def _drawer(self) -> Drawer:
-        return Drawer(self._queue, self._gradients, self._labels.comm)
-
-    def sample(self, draw: RowSampling) -> None:
-        is_uniform = draw.shares is None and draw.groups is None and not draw.by_gradient
-        self._sampled = self._gradients if is_uniform else self._drawer.draw(draw)
-        self._share_and_key = (draw.share, draw.key) if is_uniform else (1.0, 0)
-
-    def open_root(self, outputs: range, allowed: Array) -> None:
-        sampled = self._sampled
-        own = slice(outputs.start, outputs.stop)
-        rules = self._growth.rules
-        pairs = sampled.pairs[own]
-        probes, stride, peaks = self._probes(pairs, sampled.peaks[own])
-        scale = choose_scale(probes, stride, self._n_rows, peaks, rules.min_count > 0)
-        packed = self._packed = Packed(self._words, *scale)
-        self._scaled_rules = rules.rescaled(packed.grad_scale, packed.hess_scale)
-        self._search.allowed[0] = allowed
-        if self._packs_trees and allowed.any():
-            self._pack(np.flatnonzero(allowed))
-        rows = self._partition, pairs, packed, sampled.weight
-        fill_root(self._queue, self._n_blocks, *rows, *self._share_and_key)
-
-    def _probes(self, pairs: Floats, peaks: Floats) -> tuple[Floats, int, Floats]:
-        return pairs, probe_stride(self._n_rows), peaks
-
-    def _pack(self, features: Ints) -> None:
-        assert isinstance(self._bins, DenseBins)
-        self._histograms, self._search = narrowed(self._plan, *self._whole, features)
-        self._bins = pack(self._queue, self._bins, self._search.features)
-        self._extras = None
-
-    def _scaled_extras(self, frontier: Frontier) -> Extras:
-        growth, limits, columns = self._growth, self._growth.limits, self._search.columns
-        self._extras = self._extras or Extras(
-            limits=limits,
-            is_limited=limits.is_active,
-            signs=np.pad(limits.signs[columns], (0, -len(columns) % TILE)),
-            choices=growth.choices,
-            has_random_cuts=growth.has_random_cuts,
+    def _new_extras(self) -> Extras:
+        params, frontier = self._params, self._frontier
+        bounds = TreeBounds(
+            constraints=params.constraints,
+            is_active=params.constraints.is_active,
             nodes=frontier.nodes,
             parents=frontier.parents,
-            states=np.zeros((len(frontier.nodes), growth.n_planes, STATE_SIZE)),
-            cuts=np.zeros((self._thread_pool.size, 2 * TILE)),
+            states=np.zeros((len(frontier.nodes), params.n_outputs, STATE_SIZE)),
         )
-        if limits.max_step == np.inf:
-            return self._extras
-        max_step = limits.max_step * self._packed.grad_scale / self._packed.hess_scale
-        return self._extras._replace(limits=limits._replace(max_step=max_step))
-
-    def expand(self, frontier: Frontier) -> None:
-        queue, plan, histograms, search = self._queue, self._plan, self._histograms, self._search
-        rows = self._bins, self._partition, search, self._packed
-        rules = self._scaled_rules, self._scaled_extras(frontier) if self._has_extras else None
-        scratch = self._level, self._column
-        expand(queue, frontier, plan, histograms, *rows, *rules, *scratch, self._rows_per_call)
-
-    def follow(self, nodes: Records, categories: Array) -> None:
-        follow_tree(
-            self._queue, self._n_blocks, self._partition, nodes, categories, self._binned.raw[0]
+        return Extras(
+            bounds=bounds,
+            signs=self._signs_of(self._state.search.columns),
+            sampling=params.feature_sampling,
+            has_random_thresholds=params.has_random_thresholds,
+            thresholds=np.zeros((self._thread_pool.size, 2 * TILE)),
         )
+
+    def _signs_of(self, columns: Ints) -> Floats:
+        return np.append(self._params.constraints.signs[columns], np.zeros(-len(columns) % TILE))
+
+    def margins(self, rows: Array | slice) -> Floats:
+        return np.ascontiguousarray(self.margin[:, rows])
+
+    def compute_gradients(self, round_: int) -> None:
+        self._fill_gradients(round_)
+        self._needs_rebinning = True
+        if self._params.needs_residuals:
+            y = self._labels.y
+            by_target = len(y), -1, y.shape[1]
+            margin = self.margin[:, : y.shape[1]].reshape(by_target)
+            np.subtract(y[:, None], margin, out=self._residuals.reshape(by_target))
+
+    @cached_property
+    def _row_sampler(self) -> RowSampler:
+        return RowSampler(self._queue, self._gradients, self._labels.comm)
+
+    def sample(self, sampling: RowSampling) -> None:
+        if sampling.shares is None and sampling.groups is None and not sampling.by_gradient:
+            self._sampled, self._uniform_draw = self._gradients, sampling
+        else:
+            self._sampled, self._uniform_draw = self._row_sampler.draw(sampling), _ALL_ROWS
+
+    def grow(self, outputs: range, allowed: Array) -> Frontier:
+        if self._binned.rebinner and self._needs_rebinning:
+            self._rebin(self._binned.rebinner)
+        quantized = self._fill_root(outputs)
+        grad_scale, hess_scale, _ = quantized.scale
+        params = self._params.split_params.rescaled(grad_scale, hess_scale)
+        state, extras = self._state._replace(quantized=quantized, params=params), self._extras
+        state.search.allowed[0] = allowed
+        if self._packer:
+            features, starts = self._packer.choose(allowed)
+            state = restricted(state, self._pack(features), features, starts)
+            extras = extras and extras._replace(signs=self._signs_of(state.search.columns))
+        if extras and extras.bounds.constraints.max_step < np.inf:
+            constraints = extras.bounds.constraints.rescaled(grad_scale, hess_scale)
+            extras = extras._replace(bounds=extras.bounds._replace(constraints=constraints))
+        self._frontier.sizes[:] = 0
+        while not self._grow_some(state, extras):
+            pass
+        return self._frontier
+
+    def _grow_some(self, state: GrowState, extras: Extras | None) -> bool:
+        level, scratch = self._level_scratch, self._sparse_scratch
+        return grow_tree(
+            self._queue, self._frontier, state, extras, level, scratch, self._rows_per_call
+        )
+
+    def _rebin(self, rebinner: Rebinner) -> None:
+        """Bin the tables again, so that the bins have equal sums of Hessians."""
+        features = rebinner.features(self._gradients.pairs[:, 1::2].sum(axis=0))
+        # The histograms' memory was laid out for one kind of bins, so the kind must not change.
+        bins = bin_tables(self._queue, self._binned.tables, features, like=self._state.bins)
+        self._state = self._state._replace(bins=bins)
+        self._frontier.thresholds.edges[:] = thresholds_of(features, is_exact=False).edges
+        self._needs_rebinning = False
+
+    def _fill_root(self, outputs: range) -> Quantized:
+        """Quantize some outputs' gradients, and put all rows in the root."""
+        sampled, draw = self._sampled, self._uniform_draw
+        pairs = sampled.pairs[outputs.start : outputs.stop]
+        scale = self._choose_scale(pairs, sampled.max_abs[outputs.start : outputs.stop])
+        quantized = Quantized(self._state.quantized.words, scale)
+        partition = self._partition
+        n_blocks, weight = len(partition.spans), sampled.weight
+        fill_root(self._queue, n_blocks, partition, pairs, quantized, weight, draw.share, draw.key)
+        return quantized
+
+    def _choose_scale(self, pairs: Floats, max_abs: Floats) -> QuantizationScale:
+        needs_counts = self._params.split_params.min_count > 0
+        return choose_scale(pairs, scale_stride(self._n_rows), self._n_rows, max_abs, needs_counts)
+
+    @cached_property
+    def _tree_panels(self) -> Array:
+        """This fit's panels for a tree's features. Other fits may be reading the shared ones."""
+        bins = self._binned.bins
+        assert isinstance(bins, DenseBins)
+        return with_new_panels(bins.columns, bins.n_rows).panels
+
+    def _pack(self, features: Ints) -> DenseBins:
+        bins = self._state.bins
+        assert isinstance(bins, DenseBins)
+        if len(features) == bins.n_packed:
+            return bins
+        return pack(self._queue, bins._replace(panels=self._tree_panels), features)
+
+    def follow(self, nodes: Records, categories: Array, output: int) -> None:
+        self._fill_root(range(output, output + 1))
+        partition, raw = self._partition, self._binned.raw[0]
+        follow_tree(self._queue, len(partition.spans), partition, nodes, categories, raw)
         nodes["n_rows"] = self._count_rows(len(nodes))
 
     def _count_rows(self, n_nodes: int) -> Array:
         return np.diff(self._partition.spans[:, SAMPLED, :n_nodes]).sum(axis=(0, 2))
 
     def leaf_sums(self, nodes: Records, output: int) -> None:
-        sum_leaves(self._queue, self._partition, nodes, self._sampled.pairs[output], self._sums)
+        pairs = self._sampled.pairs[output]
+        sum_leaves(self._queue, self._partition, nodes, pairs, self._sums_scratch)
 
     @cached_property
-    def _selection(self) -> Floats:
+    def _quantile_scratch(self) -> Floats:
         return np.zeros((2, len(self._labels) + 1))
 
     def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
-        rows = self._residuals.reshape(len(self._margin), -1)[output], self._gradients.weight
-        starts = np.zeros(len(nodes) + 1, np.int64)
-        set_quantiles(self._queue, self._partition, nodes, *rows, level, starts, self._selection)
-
-    @cached_property
-    def _moments(self) -> MomentSummer:
-        return MomentSummer(self._thread_pool.size)
+        quantiles = LeafQuantiles(
+            residuals=self._residuals[output],
+            weight=self._gradients.weight,
+            level=level,
+            starts=np.zeros(len(nodes) + 1, np.int64),
+            scratch=self._quantile_scratch,
+        )
+        set_quantiles(self._queue, self._partition, nodes, quantiles)
 
     def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
-        rows = self._binned.raw[0], self._sampled.pairs[output]
-        return self._moments.sum(self._queue, self._partition, nodes, terms, *rows)
-
-    def add(self, tree: Tree, output: int) -> None:
-        shared = (self._partition, tree.nodes, tree.terms)
-        margin = self._margin[output]
-        if not len(tree.terms):
-            add_leaves(self._queue, self._n_blocks, *shared, None, 0, 0, margin, self._totals)
-            return
-        for n_blocks, *where in self._tables:
-            add_leaves(self._queue, n_blocks, *shared, *where, margin, self._totals)
+        raw, pairs = self._binned.raw[0], self._sampled.pairs[output]
+        return self._moments.sum(self._queue, self._partition, nodes, terms, raw, pairs)
 
     @cached_property
-    def _tables(self) -> list[tuple[int, Matrix | SparseMatrix, int, int]]:
-        """Each table's number of blocks, cells, first row and first block."""
-        rows = np.cumsum([0, *(table.n_rows for table in self._binned.tables)]).tolist()
-        blocks = np.searchsorted(self._partition.block_starts, rows).tolist()
-        return [
-            (blocks[i + 1] - blocks[i], raw, rows[i], blocks[i])
-            for i, raw in enumerate(self._binned.raw)
-        ]
+    def _table_blocks(self) -> list[int]:
+        """Each table's first block, and then the number of blocks."""
+        first_rows = np.cumsum([0, *(table.n_rows for table in self._binned.tables)])
+        return np.searchsorted(self._partition.block_starts, first_rows).tolist()
 
-    def open_line(self, columns: Array, is_clamped: Array) -> tuple[Records, Floats]:
-        found = linear.standardise(self._binned.tables, self._labels.weight, columns, is_clamped)
-        self._line, self._change = found[0], np.zeros(self._margin.shape[1] + TILE)
-        return found[1:]
+    def add_tree(self, tree: Tree, output: int) -> None:
+        queue, partition, nodes, terms = self._queue, self._partition, tree.nodes, tree.terms
+        margin, scratch = self.margin[output], self._outputs_scratch
+        if not len(terms):
+            n_blocks = len(partition.spans)
+            add_leaves(queue, n_blocks, 0, partition, nodes, terms, None, margin, scratch)
+            return
+        for index, raw in enumerate(self._binned.raw):
+            first, stop = self._table_blocks[index : index + 2]
+            add_leaves(queue, stop - first, first, partition, nodes, terms, raw, margin, scratch)
 
-    def descend(self, output: int, descent: DescentParams) -> Floats:
-        steps, pairs = np.zeros(1 + len(descent.slopes)), self._gradients.pairs[output]
-        linear.descend(self._line, pairs, descent, self._margin[output], self._change, steps)
-        return steps
-
-    def ramp_sums(self, curve: MonotoneSpline, output: int) -> Floats:
-        sums = np.zeros((self._partition.n_train_blocks, len(curve.knots), TILE))
-        rows = self._partition.block_starts, self._binned.raw[0]
-        linear.sum_ramps(self._queue, len(sums), *rows, curve, self._gradients.pairs[output], sums)
+    def spline_sums(self, spline: MonotoneSpline, output: int) -> Floats:
+        sums = np.zeros((self._partition.n_train_blocks, len(spline.knots), TILE))
+        starts, raw = self._partition.block_starts, self._binned.raw[0]
+        pairs = self._gradients.pairs[output]
+        linear.sum_segments(self._queue, len(sums), starts, raw, spline, pairs, sums)
         return sums.sum(axis=0)
 
-    def add_curve(self, curve: MonotoneSpline, feet: Floats, rises: Floats, output: int) -> None:
-        margin = self._margin[output]
+    def add_spline(
+        self, spline: MonotoneSpline, offsets: Floats, increments: Floats, output: int
+    ) -> None:
+        start = 0
         for table, raw in zip(self._binned.tables, self._binned.raw, strict=True):
             n_tasks = -(-table.n_rows // linear.TASK_ROWS)
-            linear.add_ramps(self._queue, n_tasks, raw, curve, feet, rises, margin[: table.n_rows])
-            margin = margin[table.n_rows :]
+            margin = self.margin[output, start : start + table.n_rows]
+            linear.add_spline(self._queue, n_tasks, raw, spline, offsets, increments, margin)
+            start += table.n_rows
 
-    def hide(self, hidden: Ensemble) -> None:
-        self._hidden = np.zeros_like(self._margin)
-        predictor = Predictor(hidden)
+    def linear_solver(self, columns: Array, is_clamped: Array) -> linear.CoordinateDescent:
+        """A solver for a linear model of some columns, which updates this fit's margins."""
+        tables, weight = self._binned.tables, self._labels.weight
+        return linear.CoordinateDescent(
+            tables, weight, columns, is_clamped, self._gradients.pairs, self.margin
+        )
+
+    def predict(self, ensemble: Ensemble) -> Floats:
+        outputs = np.zeros_like(self.margin)
+        predictor = Predictor(ensemble)
         offset = 0
         for table in self._binned.tables:
-            predictor.add_with(self._queue, self._thread_pool.size, self._hidden, table, offset)
+            predictor.add_with(self._queue, self._thread_pool.size, outputs, table, offset)
             offset += table.n_rows
-        self._margin -= self._hidden
+        return outputs
 
-    def restore(self, factor: float) -> None:
-        self._margin += factor * self._hidden
+    def add_to_margins(self, change: Floats) -> None:
+        self.margin += change
 
-    def margins(self, rows: Array | slice) -> Floats:
-        return np.ascontiguousarray(self._margin[:, rows])
+
+def cpu_only(backend: Backend) -> CpuBackend:
+    """The back end, for a feature that the parameter checks refuse on any other device."""
+    assert isinstance(backend, CpuBackend), "this feature needs device='cpu'"
+    return backend

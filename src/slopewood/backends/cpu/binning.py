@@ -1,14 +1,11 @@
-"""From tables to bins, in the layout that suits them.
+"""Binning tables, and the four layouts in which the CPU stores bins.
 
-Binning into lists of the cells that are not in their feature's commonest bin.
-
-Bins in memory: by row for histograms, and by column for partitioning.
-
-Eight neighbouring features form a *tile*, whose cells for one bin fill a vector. Dense rows are
-stored in *panels* of four tiles, so that one cache line brings 32 features.
+Histograms read bins by row, and partitioning reads them by feature. Eight neighbouring features
+form a *tile*, whose sums for one bin fill a SIMD vector. Dense rows are stored in *panels* of four
+tiles, so that one cache line holds a row's bins for 32 features.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,17 +19,25 @@ from slopewood.data.bin_edges import MAX_EDGES, bin_values, search_tables
 from slopewood.data.binning import Feature, stack_sparse
 from slopewood.data.table import Table
 
-QUAD, TILE, PANEL = 4, 8, 32
+QUAD, TILE, PANEL = 4, 8, 32  # numbers of features
+PACKED_SHARE = 0.8  # below this `colsample`, copying each tree's features into panels saves time
+_TASK_ROWS = 4096
+_CACHED_ROWS = 256
+# The largest share of cells outside their feature's most frequent bin for which `SkewedBins` is
+# faster. A listed cell costs as much as four cells of a panel.
+_MAX_UNCOMMON = 0.2
+_MIN_SKEWED_CELLS = 2**22  # with fewer, the saving does not repay compiling another grower
+_SKEW_SAMPLE_ROWS = 256
 
 
 class DenseBins(NamedTuple):
-    """Every cell twice. Only training rows are in `panels`, and only the features in use."""
+    """Every cell twice: by feature, and in panels. The panels hold only the training rows."""
 
     columns: Array  # (features, rows)
     panels: Array
     n_rows: int  # in a panel
-    n_packed: int
-    width: int  # of all panels, with the last one's padding
+    n_packed: int  # features in the panels
+    width: int  # of all panels together, including the last one's padding
 
 
 class PanelBins(NamedTuple):
@@ -45,9 +50,9 @@ class PanelBins(NamedTuple):
 
 
 class SparseBins(NamedTuple):
-    """The stored cells, twice. Every other cell is in its feature's bin for zero."""
+    """The stored cells, by row and by feature. All other cells are in their feature's zero bin."""
 
-    cells: NDArray[np.uint32]  # by row: positions in a histogram
+    cells: NDArray[np.uint32]  # by row, as positions in a histogram
     row_starts: Ints
     bins: Array  # by feature
     rows: NDArray[np.int32]
@@ -56,18 +61,23 @@ class SparseBins(NamedTuple):
 
 
 class SkewedBins(NamedTuple):
-    """A dense table's, if most cells are in their feature's commonest bin, as with one-hot columns.
+    """A dense table whose cells are mostly in their feature's most frequent bin, as if one-hot.
 
-    It is partitioned as a dense table, and its histograms are filled as a sparse one's.
+    It is partitioned like a dense table, and its histograms are filled like a sparse table's.
     """
 
     columns: Array
     cells: NDArray[np.uint32]
     row_starts: Ints
-    zero_bins: Array  # the commonest
+    zero_bins: Array  # each feature's most frequent bin
 
 
 Bins = DenseBins | PanelBins | SparseBins | SkewedBins
+
+
+def count_bins(features: Sequence[Feature]) -> Ints:
+    """Each feature's number of bins."""
+    return np.array([feature.n_bins for feature in features], np.int64)
 
 
 def tile_starts(n_bins: Ints) -> Ints:
@@ -77,108 +87,103 @@ def tile_starts(n_bins: Ints) -> Ints:
     return starts
 
 
-def count_bins(features: Sequence[Feature]) -> Ints:
-    """Each feature's number of bins."""
-    return np.array([feature.n_bins for feature in features], np.int64)
-
-
-def padded_width(n_features: int) -> int:
-    """The last panel's is a power of two, so that no row straddles a cache line."""
-    whole = max(n_features - 1, 0) // PANEL * PANEL
-    return whole + max(1 << (n_features - whole - 1).bit_length(), QUAD)
+def longest_panel(starts: Ints, panel_tiles: int = PANEL // TILE) -> int:
+    """The largest total length of the tiles in one panel."""
+    return int(np.diff(np.append(starts[::panel_tiles], starts[-1])).max())
 
 
 @inline_jit
 def panel_stride(width: int, panel: int) -> int:
-    """Bins stored for each row of a panel."""
+    """The number of bins that are stored for each row of a panel."""
     return min(width - panel * PANEL, PANEL)
 
 
-_RUN_ROWS = 4096
-_MAX_UNCOMMON = 0.2  # of the cells; a listed one costs as much as four of a panel's
-_MIN_SKEWED_CELLS = 2**22  # fewer do not repay compiling another grower
+def _padded_width(n_features: int) -> int:
+    """The last panel's width is a power of two, so that no row straddles a cache line."""
+    full = max(n_features - 1, 0) // PANEL * PANEL
+    return full + max(1 << (n_features - full - 1).bit_length(), QUAD)
 
 
-def _first_cells(features: Sequence[Feature]) -> NDArray[np.uint32]:
-    """Each feature's place in a histogram."""
-    numbers = np.arange(len(features))
-    return (tile_starts(count_bins(features))[numbers // TILE] * TILE + numbers % TILE).astype(
-        np.uint32
-    )
+class FeaturePacker:
+    """Chooses which features to pack into panels for a tree that samples features."""
+
+    def __init__(self, n_bins: Ints) -> None:
+        self._n_bins = n_bins
+        self._starts = tile_starts(n_bins)
+        self._longest_panel = longest_panel(self._starts)
+
+    def choose(self, allowed: Array) -> tuple[Ints, Ints]:
+        """The allowed features and their tiles' starts.
+
+        Regrouping features can make the tiles longer. If they would no longer fit in the memory for
+        all features, the result is all features.
+        """
+        features = np.flatnonzero(allowed)
+        starts = tile_starts(self._n_bins[features])
+        if starts[-1] > self._starts[-1] or longest_panel(starts) > self._longest_panel:
+            return np.arange(len(allowed)), self._starts
+        return features, starts
 
 
-@kernel
-def _list_uncommon(
-    columns: Array, common: Array, firsts: Array, starts: Ints, cells: Array
-) -> None:
-    """Without room for cells, count each row's; else list them, moving each start to its stop."""
-    for start in range(0, len(starts), _RUN_ROWS):
-        own = starts[start : start + _RUN_ROWS]
-        for feature in range(len(columns)):
-            bins, usual, first = columns[feature, start:], common[feature], firsts[feature]
-            for i in range(0 if len(cells) else len(own)):
-                own[i] += bins[i] != usual
-            for i in range(len(own) if len(cells) else 0):
-                if bins[i] != usual:
-                    cells[unsigned(own[i])] = first + TILE * bins[i]
-                    own[i] += 1
-
-
-def as_skewed(columns: Array, features: Sequence[Feature], n_train: int) -> SkewedBins | None:
-    """A dense table's bins as lists, if that is faster."""
-    if len(features) < PANEL or len(features) * n_train < _MIN_SKEWED_CELLS:
-        return None
-    sample = columns[:, : n_train : n_train // 256 | 1]
-    common = np.sort(sample)[:, sample.shape[1] // 2].copy()  # the median, where it matters
-    if np.mean(sample != common[:, None]) > _MAX_UNCOMMON:
-        return None
-    firsts, starts = _first_cells(features), np.zeros(n_train + 2, np.int64)
-    _list_uncommon(columns, common, firsts, starts[2:], firsts[:0])
-    cells = np.empty(np.cumsum(starts, out=starts)[-1] + 1, np.uint32)
-    _list_uncommon(columns, common, firsts, starts[1:-1], cells)
-    return SkewedBins(columns, cells, starts[:-1], common)
-
-
-def bin_sparse(tables: Sequence[Table], features: Sequence[Feature], dtype: np.dtype) -> SparseBins:
-    """Bin sparse tables, without making them dense."""
-    picked = stack_sparse(tables)[:, [feature.column for feature in features]]
-    picked.sort_indices()
-    bins, zero_bins = np.empty(picked.nnz, dtype), np.empty(len(features), dtype)
-    for index, feature in enumerate(features):
-        stored = slice(picked.indptr[index], picked.indptr[index + 1])
-        found = feature.bins(np.append(picked.data[stored], 0.0))
-        bins[stored], zero_bins[index] = found[:-1], found[-1]
-    cells = np.repeat(_first_cells(features), np.diff(picked.indptr)) + bins * np.uint32(TILE)
-    by_row = sparse.csc_array((cells, picked.indices, picked.indptr), picked.shape).tocsr()
-    return SparseBins(
-        by_row.data,
-        by_row.indptr.astype(np.int64),
-        bins,
-        picked.indices.astype(np.int32, copy=False),
-        picked.indptr.astype(np.int64),
-        zero_bins,
-    )
-
-
-_TASK_ROWS = 4096
-_CACHED_ROWS = 256
-
-
-def bin_tables(queue: TaskQueue, tables: Sequence[Table], features: Sequence[Feature]) -> Bins:
-    """Bin the training table, followed by any others."""
+def bin_tables(
+    queue: TaskQueue, tables: Sequence[Table], features: Sequence[Feature], like: Bins | None = None
+) -> Bins:
+    """Bin the training table, followed by any others, in the fastest layout or that of `like`."""
     dtype = np.min_scalar_type(max((feature.n_bins for feature in features), default=1) - 1)
     if tables[0].sparse is not None:
-        return bin_sparse(tables, features, dtype)
+        return _bin_sparse(tables, features, dtype)
     n_rows, n_train = sum(table.n_rows for table in tables), tables[0].n_rows
     if tables[0].is_on_disk:
-        return _bin_panels(queue, tables, features, n_rows, dtype)
+        return _bin_to_disk(queue, tables, features, n_rows, dtype)
     columns = np.empty((len(features), n_rows), dtype)
     _bin_columns(queue, tables, features, columns)
-    # Shards might choose differently, and must lay out their histograms alike.
-    if tables[0].comm.is_local and (skewed := as_skewed(columns, features, n_train)):
-        return skewed
-    panels = aligned_zeros(n_train * padded_width(len(features)), dtype)
-    return pack(queue, DenseBins(columns, panels, n_train, 0, 0), np.arange(len(features)))
+    lists_cells = isinstance(like, SkewedBins)
+    # A cluster's workers might decide differently, but must lay out their histograms alike.
+    if like is None and tables[0].comm.is_local:
+        lists_cells = is_skewed(len(features), n_train, lambda rows: columns[:, rows])
+    if lists_cells:
+        return _skewed_bins(columns, features, n_train)
+    return pack(queue, with_new_panels(columns, n_train), np.arange(len(features)))
+
+
+def with_new_panels(columns: Array, n_rows: int) -> DenseBins:
+    """Dense bins whose panels have room for all features, and are yet to be filled by `pack`."""
+    panels = aligned_zeros(n_rows * _padded_width(len(columns)), columns.dtype)
+    return DenseBins(columns, panels, n_rows, n_packed=0, width=0)
+
+
+def pack(queue: TaskQueue, bins: DenseBins, features: Ints) -> DenseBins:
+    """Overwrite the panels with some of the features."""
+    words = bins.panels.view(f"u{min(QUAD * bins.panels.itemsize, 8)}")
+    width = _padded_width(len(features))
+    n_tasks = -(-bins.n_rows // _TASK_ROWS)
+    _fill_panels(queue, n_tasks, bins.columns, features, bins.n_rows, width, words)
+    return bins._replace(n_packed=len(features), width=width)
+
+
+@parallel
+def _fill_panels(
+    task: int, thread: int, columns: Array, features: Ints, n_train: int, width: int, words: Array
+) -> None:
+    last, bits = len(features) - 1, 8 * columns.itemsize
+    stop = min(n_train, (task + 1) * _TASK_ROWS)
+    for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
+        for first in range(0, len(features), QUAD):
+            panel = first // PANEL
+            # Padding repeats the last feature, which keeps its bins within the tile's length.
+            a = columns[features[first]]
+            b = columns[features[min(first + 1, last)]]
+            c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
+            stride = panel_stride(width, panel) // QUAD
+            origin = (panel * PANEL * n_train + first % PANEL) // QUAD
+            for row in range(start, min(start + _CACHED_ROWS, stop)):
+                i = unsigned(row)
+                low, high = signed(a[i]) | signed(b[i]) << bits, signed(c[i]) | signed(d[i]) << bits
+                at = origin + row * stride
+                if bits < 32:
+                    words[unsigned(at)] = low | high << 2 * bits
+                else:  # exact splits can need 32-bit bins, and four of those take two words
+                    words[unsigned(2 * at)], words[unsigned(2 * at + 1)] = low, high
 
 
 def _bin_columns(
@@ -190,74 +195,40 @@ def _bin_columns(
         start += table.n_rows
 
 
-def _bin_panels(
-    queue: TaskQueue,
-    tables: Sequence[Table],
-    features: Sequence[Feature],
-    n_rows: int,
-    dtype: np.dtype,
-) -> PanelBins:
-    """Four features at a time, so that little else is ever in memory."""
-    width, word = -(-len(features) // QUAD) * QUAD, f"V{QUAD * dtype.itemsize}"
-    quad = DenseBins(np.empty((QUAD, n_rows), dtype), np.empty(QUAD * n_rows, dtype), n_rows, 0, 0)
-    panels = disk_backed(n_rows * width, dtype)
-    for first in range(0, len(features), QUAD):
-        own, panel = features[first : first + QUAD], first // PANEL
-        _bin_columns(queue, tables, own, quad.columns)
-        rows = panels[panel * PANEL * n_rows :][: panel_stride(width, panel) * n_rows]
-        packed = pack(queue, quad, np.arange(len(own))).panels
-        rows.view(word).reshape(n_rows, -1)[:, first % PANEL // QUAD] = packed.view(word)
-    return PanelBins(panels, n_rows, len(features), width)
-
-
-def pack(queue: TaskQueue, bins: DenseBins, features: Ints) -> DenseBins:
-    """Overwrite the panels with some of the features."""
-    words = bins.panels.view(f"u{min(QUAD * bins.panels.itemsize, 8)}")
-    width = padded_width(len(features))
-    n_tasks = -(-bins.n_rows // _TASK_ROWS)
-    _fill_panels(queue, n_tasks, bins.columns, features, bins.n_rows, width, words)
-    return bins._replace(n_packed=len(features), width=width)
-
-
 def _bin_dense(
     queue: TaskQueue, table: Table, features: Sequence[Feature], columns: Array, start: int
 ) -> None:
-    quick = {
+    """Numeric features with one-byte bins take a vectorised kernel, and the others NumPy."""
+    vectorised = {
         index: feature.edges
         for index, feature in enumerate(features)
         if feature.edges is not None and columns.itemsize == 1 and len(feature.edges) <= MAX_EDGES
     }
 
     def bin_matrix(array: Array, sources: list[int], targets: list[int]) -> None:
-        edges = search_tables(
-            [np.append(-np.inf, quick[index][1:]) for index in targets], array.dtype
-        )
+        edges = search_tables([np.append(-np.inf, vectorised[j][1:]) for j in targets], array.dtype)
         pairs = np.column_stack([sources, targets]).astype(np.int64)
         n_tasks = -(-len(array) // _TASK_ROWS)
         _bin_rows(queue, n_tasks, as_matrix(array), len(array), pairs, edges, columns, start)
 
-    if quick and table.array is not None:
-        bin_matrix(table.array, [features[index].column for index in quick], list(quick))
-    for index, feature in enumerate(features):
-        if index in quick and table.array is None:
-            bin_matrix(table.column(feature.column)[:, None], [0], [index])
+    if vectorised and table.array is not None:
+        bin_matrix(table.array, [features[index].column for index in vectorised], list(vectorised))
+    for index in vectorised if table.array is None else ():
+        bin_matrix(table.column(features[index].column)[:, None], [0], [index])
 
-    def bin_slowly(index: int) -> None:
+    def bin_with_numpy(index: int) -> None:
         values = table.column(features[index].column)
         columns[index, start : start + table.n_rows] = features[index].bins(values)
 
-    others = [index for index in range(len(features)) if index not in quick]
-    map_threads(
-        bin_slowly,
-        others,
-        1 if table.n_rows <= _TASK_ROWS or table.is_on_disk else int(queue[N_THREADS]),
-    )
+    others = [index for index in range(len(features)) if index not in vectorised]
+    is_serial = table.n_rows <= _TASK_ROWS or table.is_on_disk
+    map_threads(bin_with_numpy, others, 1 if is_serial else int(queue[N_THREADS]))
 
 
 @parallel
 def _bin_rows(
     task: int,
-    member: int,
+    thread: int,
     matrix: Matrix,
     n_rows: int,
     pairs: Ints,
@@ -265,6 +236,7 @@ def _bin_rows(
     columns: Array,
     offset: int,
 ) -> None:
+    """Each of the `pairs` is a column of the matrix, and the feature that is binned from it."""
     stop = min(n_rows, (task + 1) * _TASK_ROWS)
     for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
         size = min(_CACHED_ROWS, stop - start)
@@ -273,26 +245,96 @@ def _bin_rows(
             bin_values(matrix, pairs[j, 0], start, size, edges, j, out, offset + start)
 
 
-@parallel
-def _fill_panels(
-    task: int, member: int, columns: Array, features: Ints, n_train: int, width: int, words: Array
+def _bin_to_disk(
+    queue: TaskQueue,
+    tables: Sequence[Table],
+    features: Sequence[Feature],
+    n_rows: int,
+    dtype: np.dtype,
+) -> PanelBins:
+    """Bin four features at a time, so that little else is ever in memory."""
+    width, word = -(-len(features) // QUAD) * QUAD, f"V{QUAD * dtype.itemsize}"
+    quad = with_new_panels(np.empty((QUAD, n_rows), dtype), n_rows)
+    panels = disk_backed(n_rows * width, dtype)
+    for first in range(0, len(features), QUAD):
+        quad_features, panel = features[first : first + QUAD], first // PANEL
+        _bin_columns(queue, tables, quad_features, quad.columns)
+        rows = panels[panel * PANEL * n_rows :][: panel_stride(width, panel) * n_rows]
+        packed = pack(queue, quad, np.arange(len(quad_features))).panels
+        rows.view(word).reshape(n_rows, -1)[:, first % PANEL // QUAD] = packed.view(word)
+    return PanelBins(panels, n_rows, len(features), width)
+
+
+def _first_cells(features: Sequence[Feature]) -> NDArray[np.uint32]:
+    """The position of each feature's first bin in a histogram."""
+    tiles, lanes = np.divmod(np.arange(len(features)), TILE)
+    return (tile_starts(count_bins(features))[tiles] * TILE + lanes).astype(np.uint32)
+
+
+def _bin_sparse(
+    tables: Sequence[Table], features: Sequence[Feature], dtype: np.dtype
+) -> SparseBins:
+    picked = stack_sparse(tables)[:, [feature.column for feature in features]]
+    picked.sort_indices()
+    bins, zero_bins = np.empty(picked.nnz, dtype), np.empty(len(features), dtype)
+    for index, feature in enumerate(features):
+        stored = slice(picked.indptr[index], picked.indptr[index + 1])
+        found = feature.bins(np.append(picked.data[stored], 0.0))
+        bins[stored], zero_bins[index] = found[:-1], found[-1]
+    cells = np.repeat(_first_cells(features), np.diff(picked.indptr)) + bins * np.uint32(TILE)
+    by_row = sparse.csc_array((cells, picked.indices, picked.indptr), picked.shape).tocsr()
+    return SparseBins(
+        cells=by_row.data,
+        row_starts=by_row.indptr.astype(np.int64),
+        bins=bins,
+        rows=picked.indices.astype(np.int32, copy=False),
+        feature_starts=picked.indptr.astype(np.int64),
+        zero_bins=zero_bins,
+    )
+
+
+def _sampled_rows(n_rows: int) -> Ints:
+    return np.arange(0, n_rows, n_rows // _SKEW_SAMPLE_ROWS | 1)
+
+
+def _majority_bins(sample: Array) -> Array:
+    """Each feature's median bin. If one bin holds most of the rows, that is the one."""
+    return np.sort(sample)[:, sample.shape[1] // 2].copy()
+
+
+def is_skewed(n_features: int, n_rows: int, bins_of: Callable[[Ints], Array]) -> bool:
+    """Whether `SkewedBins` suits a dense table. `bins_of` gives some rows as (features, rows)."""
+    if n_features < PANEL or n_features * n_rows < _MIN_SKEWED_CELLS:
+        return False
+    sample = bins_of(_sampled_rows(n_rows))
+    return bool(np.mean(sample != _majority_bins(sample)[:, None]) <= _MAX_UNCOMMON)
+
+
+def _skewed_bins(columns: Array, features: Sequence[Feature], n_train: int) -> SkewedBins:
+    common = _majority_bins(columns[:, _sampled_rows(n_train)])
+    first_cells, starts = _first_cells(features), np.zeros(n_train + 2, np.int64)
+    _list_uncommon(columns, common, first_cells, starts[2:], first_cells[:0])
+    cells = np.empty(np.cumsum(starts, out=starts)[-1] + 1, np.uint32)
+    _list_uncommon(columns, common, first_cells, starts[1:-1], cells)
+    return SkewedBins(columns, cells, starts[:-1], common)
+
+
+@kernel
+def _list_uncommon(
+    columns: Array, common: Array, first_cells: Array, starts: Ints, cells: Array
 ) -> None:
-    last, bits = len(features) - 1, 8 * columns.itemsize
-    stop = min(n_train, (task + 1) * _TASK_ROWS)
-    for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
-        for first in range(0, len(features), QUAD):
-            panel = first // PANEL
-            a = columns[features[first]]
-            b = columns[features[min(first + 1, last)]]
-            c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
-            stride = panel_stride(width, panel) // QUAD
-            origin = (panel * PANEL * n_train + first % PANEL) // QUAD
-            # Beyond the last feature, lanes repeat it, and so stay within its tile's bins.
-            for row in range(start, min(start + _CACHED_ROWS, stop)):
-                i = unsigned(row)
-                low, high = signed(a[i]) | signed(b[i]) << bits, signed(c[i]) | signed(d[i]) << bits
-                at = origin + row * stride
-                if bits < 32:
-                    words[unsigned(at)] = low | high << 2 * bits
-                else:  # exact splits can need 32-bit bins, and four of those take two words
-                    words[unsigned(2 * at)], words[unsigned(2 * at + 1)] = low, high
+    """List each row's uncommon cells, advancing its start. If `cells` is empty, only count them."""
+    for start in range(0, len(starts), _TASK_ROWS):
+        cursors = starts[start : start + _TASK_ROWS]
+        for feature in range(len(columns)):
+            bins, common_bin, first = (
+                columns[feature, start:],
+                common[feature],
+                first_cells[feature],
+            )
+            for i in range(0 if len(cells) else len(cursors)):
+                cursors[i] += bins[i] != common_bin
+            for i in range(len(cursors) if len(cells) else 0):
+                if bins[i] != common_bin:
+                    cells[unsigned(cursors[i])] = first + TILE * bins[i]
+                    cursors[i] += 1

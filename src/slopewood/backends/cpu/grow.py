@@ -1,37 +1,31 @@
-"""Growing as much of a tree as is quick in one compiled call.
+"""The kernel that grows a tree, and the memory that it works in.
 
-Finding the splits of a batch of new leaves: filling, subtracting and searching histograms.
-
-One split for a whole level: the one with the largest sum of gains over the leaves it suits.
-
-The memory that finding splits needs, allocated once for a fit.
+For each batch of new leaves it partitions the rows, builds the histograms and searches them.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Record, Records, aligned_zeros
-from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed, unsigned
+from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed
 from slopewood._runtime.parallel import N_THREADS, TaskQueue, call_address, parallel_for
-from slopewood._runtime.simd import lane, splat, store
 from slopewood.backends.cpu.binning import (
     PANEL,
     TILE,
     Bins,
     DenseBins,
     PanelBins,
-    SkewedBins,
-    SparseBins,
     count_bins,
+    longest_panel,
     tile_starts,
 )
-from slopewood.backends.cpu.gradients import CHUNK, Packed
+from slopewood.backends.cpu.gradients import CHUNK, Quantized
 from slopewood.backends.cpu.histogram import (
-    AHEAD,
     JOB,
-    MAX_JOBS,
     PARTS_PER_THREAD,
+    PREFETCH_ROWS,
     SEARCH_ROWS,
     Histograms,
     HistogramSchedule,
@@ -42,393 +36,347 @@ from slopewood.backends.cpu.histogram import (
 )
 from slopewood.backends.cpu.partition import Partition, count_rows, split_batch
 from slopewood.backends.cpu.split_search import (
-    MAX_BINS,
+    MAX_CATEGORY_BINS,
     Extras,
     Group,
     Search,
-    bin_sum,
-    scan,
+    gain_in_node,
     search_tile,
 )
 from slopewood.data.binning import Feature
 from slopewood.errors import ParameterError
 from slopewood.tree.growth_policy import N_BATCH, N_NODES, N_OPEN, Frontier, GrowthPolicy, advance
+from slopewood.tree.interfaces import TreeParams
+from slopewood.tree.quantization import QuantizationScale
 from slopewood.tree.sampling import node_features
-from slopewood.tree.split_gain import (
-    SPLIT,
-    SplitParams,
-    beats,
-    category_goes_right,
-    number_goes_right,
-)
+from slopewood.tree.split_gain import SPLIT, SplitParams, is_better
 
-COUNTS, HISTOGRAMS = range(2)  # what shards exchange
+COUNTS, HISTOGRAMS = range(2)  # what `HistogramSchedule.allreduce` is asked to sum
+_MAX_KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept for subtraction
+_MAX_SYMMETRIC_BYTES = 2**33
+_MAX_MESSAGE_BYTES = 2**26
+_MAX_SLOTS = _MAX_JOBS = 1024
+
+
+class GrowState(NamedTuple):
+    """What the kernel needs to build and search one tree's histograms.
+
+    Numba passes a tuple field by field, so inner functions take only the parts that they use.
+    `Extras` is not a field, because Numba removes the code for a None only if that is an argument.
+    As a field, it would make every plain fit compile the constrained search too.
+    """
+
+    bins: Bins
+    partition: Partition
+    quantized: Quantized
+    params: SplitParams  # in quantized units
+    histograms: Histograms
+    schedule: HistogramSchedule
+    search: Search
 
 
 @inline_jit
 def _sum_parts(
-    plan: HistogramSchedule, job: Record, pool: Floats, target: int, offset: int, size: int
+    schedule: HistogramSchedule, job: Record, pool: Floats, target: int, offset: int, size: int
 ) -> None:
     """Add up one tile of a job's parts. A single part is copied, as itself plus 0 times itself."""
-    first = (plan.first_part_slot + job.first_part) * plan.histogram_size + offset
+    first = (schedule.first_part_slot + job.first_part) * schedule.histogram_size + offset
     for rank in range(job.n_parts > 1, job.n_parts):
-        left, right = target if rank > 1 else first, first + rank * plan.histogram_size
+        left, right = target if rank > 1 else first, first + rank * schedule.histogram_size
         combine(pool, target, left, right, 1.0 if rank else 0.0, size)
 
 
-def _work(
-    task: int,
-    member: int,
-    is_part: bool,
-    searches: bool,
-    plan: HistogramSchedule,
-    histograms: Histograms,
-    bins: Bins,
-    partition: Partition,
-    search: Search,
-    packed: Packed,
-    rules: SplitParams,
-    extras: Extras | None,
+@parallel_for
+def _build_and_search(
+    task: int, thread: int, is_part: bool, searches: bool, state: GrowState, extras: Extras | None
 ) -> None:
-    """Fill a part's panel; or finish and search a job's tile (its panel, if it has no parts)."""
-    pool, starts, size = histograms.pool, histograms.tile_starts, plan.histogram_size
-    n_tiles, n_planes = len(starts) - 1, histograms.n_planes
-    bin_size = histograms.bin_size * n_planes
+    """Run one task of either phase of a batch.
+
+    In the first phase, a task fills one panel of one part of a job. In the second, it finishes and
+    searches one tile of a job. If the job has no parts, the task for a panel's first tile fills and
+    searches the whole panel, and the tasks for its other tiles do nothing.
+    """
+    bins, partition, quantized, params, histograms, schedule, search = state
+    pool, starts, size = histograms.pool, histograms.tile_starts, schedule.histogram_size
+    n_tiles, n_outputs = len(starts) - 1, histograms.n_outputs
+    bin_size = histograms.bin_size * n_outputs
     if is_part:
-        part, panel = divmod(task, -(-n_tiles // plan.panel_tiles))
-        index = plan.parts[part, 0]
-        rank = plan.parts[part, 1]
-        first = panel * plan.panel_tiles
+        part, panel = divmod(task, -(-n_tiles // schedule.panel_tiles))
+        index = schedule.parts[part, 0]
+        rank = schedule.parts[part, 1]
+        first = panel * schedule.panel_tiles
     else:
         rank, (index, first) = 0, divmod(task, n_tiles)
-    job = plan.jobs[index]
+    job = schedule.jobs[index]
     fills = is_part or not job.n_parts
-    if fills and first % plan.panel_tiles:
+    if fills and first % schedule.panel_tiles:
         return
-    stop = min(first + plan.panel_tiles, n_tiles) if fills else first + 1
+    stop = min(first + schedule.panel_tiles, n_tiles) if fills else first + 1
 
-    at, rows = plan.slots[job.node] * size, (0, job.n_rows)
+    at, rows = schedule.slots[job.node] * size, (0, job.n_rows)
     if is_part:
-        at = (plan.first_part_slot + job.first_part + rank) * size
+        at = (schedule.first_part_slot + job.first_part + rank) * size
         rows = job.n_rows * rank // job.n_parts, job.n_rows * (rank + 1) // job.n_parts
-    elif at < 0:
-        at = plan.scratch_start + member * plan.scratch_size - starts[first] * bin_size
+    elif at < 0:  # the node has no slot
+        at = schedule.scratch_start + thread * schedule.scratch_size - starts[first] * bin_size
     if fills:
-        fill(histograms, member, bins, partition, packed, job.node, rows, (first, stop), at)
+        fill(histograms, thread, bins, partition, quantized, job.node, rows, (first, stop), at)
     if is_part:
         return
 
-    nodes, where = plan.starts[member, :1], plan.starts[member, 1:2]
+    node, start = schedule.searched[thread, :1], schedule.searched[thread, 1:2]
     for tile in range(first, stop):
         offset, n_bins = starts[tile] * bin_size, starts[tile + 1] - starts[tile]
-        _sum_parts(plan, job, pool, at + offset, offset, n_bins * bin_size)
-        nodes[0], where[0] = job.node, at
+        _sum_parts(schedule, job, pool, at + offset, offset, n_bins * bin_size)
+        node[0], start[0] = job.node, at
         for side in range(1 + (job.sibling >= 0)):
-            if side:
-                nodes[0], where[0] = job.sibling, plan.slots[job.sibling] * size
-                parent = where[0] + offset
+            if side:  # subtraction turns the parent's histogram into the sibling's
+                node[0], start[0] = job.sibling, schedule.slots[job.sibling] * size
+                parent = start[0] + offset
                 combine(pool, parent, parent, at + offset, -1.0, n_bins * bin_size)
             if searches:
-                group = Group(pool, nodes, where, offset, n_bins, histograms.bin_size, n_planes)
+                group = Group(pool, node, start, offset, n_bins, histograms.bin_size, n_outputs)
                 allowed = search.allowed[0 if extras is None else 1 + 2 * index + side]
-                best = plan.best[member, 2 * index + side]
-                search_tile(group, tile, search, allowed, member, rules, extras, best)
-
-
-_spread_work = parallel_for(_work)
+                best = schedule.best[thread, 2 * index + side]
+                search_tile(group, tile, search, allowed, thread, params, extras, best)
 
 
 @internal_jit
-def pick_best(best: Records, index: int, splits: Records, node: int) -> None:
+def _pick_best(best: Records, index: int, splits: Records, node: int) -> None:
     """Give a node the best of the threads' splits, and clear those."""
     splits[node].gain = 0.0
-    for member in range(len(best)):
-        found = best[member, index]
-        if beats(found.gain, found.column, found.feature, splits[node]):
+    for thread in range(len(best)):
+        found = best[thread, index]
+        if is_better(found.gain, found.column, found.feature, splits[node]):
             splits[node] = found
         found.gain = 0.0
 
 
 @internal_jit
-def find_splits(
-    queue: TaskQueue,
-    frontier: Frontier,
-    plan: HistogramSchedule,
-    histograms: Histograms,
-    bins: Bins,
-    partition: Partition,
-    search: Search,
-    packed: Packed,
-    rules: SplitParams,
-    extras: Extras | None,
+def _find_splits(
+    queue: TaskQueue, frontier: Frontier, state: GrowState, extras: Extras | None
 ) -> None:
-    """Build the histograms of the new leaves and, unless they share one, find their splits."""
-    n_tiles = len(histograms.tile_starts) - 1
+    """Build the new leaves' histograms and, unless the tree is symmetric, find their splits."""
+    partition, schedule, allowed = state.partition, state.schedule, state.search.allowed
+    n_tiles = len(state.histograms.tile_starts) - 1
     n_parents = max(frontier.sizes[N_BATCH], 1)
-    n_panels, policy = -(-n_tiles // plan.panel_tiles), frontier.policy
-    n_nodes, stride = frontier.sizes[N_NODES], max(len(plan.jobs) // 2, 1)
+    n_panels, policy = -(-n_tiles // schedule.panel_tiles), frontier.policy
+    n_nodes, stride = frontier.sizes[N_NODES], max(len(schedule.jobs) // 2, 1)
     first_new = n_nodes - max(2 * frontier.sizes[N_BATCH], 1)
     for node in range(first_new, n_nodes):
         frontier.nodes[node].n_rows = count_rows(partition, node)
-    if plan.exchange:
-        call_address(plan.exchange, COUNTS, first_new, n_nodes)
+    if schedule.allreduce:
+        call_address(schedule.allreduce, COUNTS, first_new, n_nodes)
     for start in range(0, n_parents, stride):
         stop = min(start + stride, n_parents)
-        n_jobs = plan_jobs(plan, partition, frontier, policy, start, stop)
+        n_jobs = plan_jobs(schedule, partition, frontier, policy, start, stop)
         if extras is not None:
             for i in range(0 if policy.is_symmetric else 2 * n_jobs):
-                node = plan.jobs[i >> 1].sibling if i & 1 else plan.jobs[i >> 1].node
+                node = schedule.jobs[i >> 1].sibling if i & 1 else schedule.jobs[i >> 1].node
                 if node >= 0:
-                    node_features(
-                        frontier, node, extras.choices, search.allowed[0], search.allowed[1 + i]
-                    )
-        n_parts = plan_parts(plan, n_jobs, n_panels, queue[N_THREADS])
+                    node_features(frontier, node, extras.sampling, allowed[0], allowed[1 + i])
+        n_parts = plan_parts(schedule, n_jobs, n_panels, queue[N_THREADS])
         for phase in range(n_parts == 0, 2):
             n_tasks = n_jobs * n_tiles if phase else n_parts * n_panels
-            flags = phase == 0, not policy.is_symmetric
-            shared = plan, histograms, bins, partition, search, packed, rules, extras
-            _spread_work(queue, n_tasks, flags + shared)
-            if plan.exchange and phase == 0:
-                call_address(plan.exchange, HISTOGRAMS, n_jobs, n_parts)
+            _build_and_search(queue, n_tasks, (phase == 0, not policy.is_symmetric, state, extras))
+            if schedule.allreduce and phase == 0:
+                call_address(schedule.allreduce, HISTOGRAMS, n_jobs, n_parts)
         for index in range(n_jobs):
-            job = plan.jobs[index]
+            job = schedule.jobs[index]
             for side in range(1 + (job.sibling >= 0)):
                 node = job.sibling if side else job.node
-                pick_best(plan.best, 2 * index + side, frontier.splits, node)
+                _pick_best(schedule.best, 2 * index + side, frontier.splits, node)
 
 
 @inline_jit
 def _tile_of(histograms: Histograms, nodes: Ints, starts: Ints, tile: int) -> Group:
     first, stop = histograms.tile_starts[tile], histograms.tile_starts[tile + 1]
-    bin_size, n_planes = histograms.bin_size, histograms.n_planes
-    offset = first * bin_size * n_planes
-    return Group(histograms.pool, nodes, starts, offset, stop - first, bin_size, n_planes)
+    bin_size, n_outputs = histograms.bin_size, histograms.n_outputs
+    offset = first * bin_size * n_outputs
+    return Group(histograms.pool, nodes, starts, offset, stop - first, bin_size, n_outputs)
 
 
+@parallel_for
 def _search_level(
     tile: int,
-    member: int,
-    plan: HistogramSchedule,
+    thread: int,
     histograms: Histograms,
     nodes: Ints,
     starts: Ints,
     search: Search,
-    rules: SplitParams,
+    params: SplitParams,
     extras: Extras | None,
+    best: Records,
 ) -> None:
     group = _tile_of(histograms, nodes, starts, tile)
     allowed = search.allowed[0 if extras is None else 1]
-    search_tile(group, tile, search, allowed, member, rules, extras, plan.best[member, 0])
-
-
-_spread_search = parallel_for(_search_level)
+    search_tile(group, tile, search, allowed, thread, params, extras, best[thread, 0])
 
 
 @internal_jit
-def _own_gain(
-    group: Group, split: Record, spare: int, rules: SplitParams, extras: Extras | None
-) -> float:
-    """What the shared split gains in one node, from a histogram of three bins with cut 1 for it."""
-    pool, bin_size, own = group.pool, group.bin_size, split.place % TILE
-    for plane in range(group.n_planes):
-        for word in range(0, bin_size, TILE):
-            at = group.starts[0] + group.offset + plane * group.n_bins * bin_size + word + own
-            whole = left = pool[at + (group.n_bins - 1) * bin_size]
-            if split.is_categorical:
-                # A numeric feature in the same tile may have more bins than a category can.
-                for bin_ in range(min(group.n_bins, MAX_BINS)):
-                    left -= bin_sum(pool, at, bin_, bin_size) * category_goes_right(bin_, split)
-            else:
-                left = pool[at + split.cut * bin_size]
-                left -= pool[at] * number_goes_right(unsigned(0), split.cut, split.missing_left)
-            target = spare + 3 * plane * bin_size + word
-            store(pool, target, splat(0.0 if split.cut else left, TILE))
-            store(pool, target + bin_size, splat(left, TILE))
-            store(pool, target + 2 * bin_size, splat(whole, TILE))
-    small = Group(pool, group.nodes, group.starts, signed(0), signed(3), bin_size, group.n_planes)
-    gains, tile = spare + 3 * group.n_planes * bin_size, split.place // TILE
-    missing_left = tile >= 0  # true; for a literal, Numba would compile the scan again
-    any_cut = splat(-1.0, TILE)
-    found = scan(small, signed(0), spare, tile, missing_left, any_cut, gains, rules, extras)
-    return lane(found[0], own)
-
-
-@internal_jit
-def share_split(
-    queue: TaskQueue,
-    frontier: Frontier,
-    plan: HistogramSchedule,
-    histograms: Histograms,
-    search: Search,
-    rules: SplitParams,
-    extras: Extras | None,
-    level: Ints,
+def _find_level_split(
+    queue: TaskQueue, frontier: Frontier, state: GrowState, extras: Extras | None, level: Ints
 ) -> None:
-    """Give every open leaf the level's best split, with the gain that it has there."""
+    """Give every open leaf of a symmetric tree the split with the largest total gain.
+
+    Each leaf's copy of the split holds the gain in that leaf. `level` is scratch space.
+    """
+    _, _, _, params, histograms, schedule, search = state
     splits, n_nodes = frontier.splits, 0
     for node in frontier.open[: frontier.sizes[N_OPEN]]:
-        if plan.slots[node] >= 0:
+        if schedule.slots[node] >= 0:
             level[0, n_nodes] = node
-            level[1, n_nodes] = plan.slots[node] * plan.histogram_size
+            level[1, n_nodes] = schedule.slots[node] * schedule.histogram_size
             n_nodes += 1
     if n_nodes == 0:
         return
     nodes, starts = level[0, :n_nodes], level[1, :n_nodes]
     last, n_tiles = nodes[n_nodes - 1], len(histograms.tile_starts) - 1
     if extras is not None:
-        node_features(frontier, last, extras.choices, search.allowed[0], search.allowed[1])
-    _spread_search(queue, n_tiles, (plan, histograms, nodes, starts, search, rules, extras))
-    pick_best(plan.best, signed(0), splits, last)
+        node_features(frontier, last, extras.sampling, search.allowed[0], search.allowed[1])
+    best = schedule.best
+    _search_level(queue, n_tiles, (histograms, nodes, starts, search, params, extras, best))
+    _pick_best(best, signed(0), splits, last)
     for i in range(n_nodes):
         splits[nodes[i]] = splits[last]
         split = splits[nodes[i]]
         if split.gain > 0:
-            group = _tile_of(histograms, nodes[i : i + 1], starts[i : i + 1], split.place // TILE)
-            split.gain = _own_gain(group, split, search.spare_starts[0], rules, extras)
-
-
-_spread_split = parallel_for(split_batch)
+            tile = split.position // TILE
+            group = _tile_of(histograms, nodes[i : i + 1], starts[i : i + 1], tile)
+            split.gain = gain_in_node(group, split, search.scratch_starts[0], params, extras)
 
 
 @kernel
-def expand(
+def grow_tree(
     queue: TaskQueue,
     frontier: Frontier,
-    plan: HistogramSchedule,
-    histograms: Histograms,
-    bins: Bins,
-    partition: Partition,
-    search: Search,
-    packed: Packed,
-    rules: SplitParams,
+    state: GrowState,
     extras: Extras | None,
     level: Ints | None,
-    scratch: Array,
+    sparse_scratch: Array,
     max_rows: int,
-) -> None:
-    """Route the batch's rows and search its children; then go on while that took few rows."""
-    while True:
+) -> bool:
+    """Grow the tree until it is finished, or until about `max_rows` rows have been processed.
+
+    Returns whether it is finished. `level` may be None unless the tree is symmetric.
+    """
+    partition = state.partition
+    while advance(frontier):
         if frontier.sizes[N_BATCH]:
-            _spread_split(queue, len(partition.spans), (partition, bins, frontier, scratch))
-        find_splits(
-            queue, frontier, plan, histograms, bins, partition, search, packed, rules, extras
-        )
-        if level is not None:  # noqa: SIM102 (Numba compiles away only a bare test for None)
+            n_blocks = len(partition.spans)
+            split_batch(queue, n_blocks, (partition, state.bins, frontier, sparse_scratch))
+        _find_splits(queue, frontier, state, extras)
+        if level is not None:  # noqa: SIM102 (Numba removes a branch only for a bare check for None)
             if frontier.policy.is_symmetric:
-                share_split(queue, frontier, plan, histograms, search, rules, extras, level)
+                _find_level_split(queue, frontier, state, extras, level)
         for i in range(max(frontier.sizes[N_BATCH], 1)):
             node = frontier.batch[i] if frontier.sizes[N_BATCH] else 0
             max_rows -= frontier.nodes[node].n_rows + SEARCH_ROWS
-        if max_rows <= 0 or not advance(frontier):
-            return
+        if max_rows <= 0:
+            return False
+    return True
 
 
-_KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept for subtraction
-_MAX_SYMMETRIC_BYTES = 2**33
-_MESSAGE_BYTES = 2**26
+def needs_extras(params: TreeParams) -> bool:
+    """Whether the kernel must be given `Extras`."""
+    is_random = params.has_random_thresholds or params.feature_sampling.differs_by_node
+    return is_random or params.constraints.is_active or params.n_outputs > 1 or params.is_general
 
 
-def _count_slots(
-    policy: GrowthPolicy, n_train: int, min_kept_rows: int, histogram_bytes: int
-) -> int:
+def _count_slots(policy: GrowthPolicy, n_rows: int, min_kept_rows: int, slot_bytes: int) -> int:
+    """How many histograms can be kept. A symmetric tree must keep those of a whole level."""
     if not policy.is_symmetric:
-        return min(
-            policy.max_leaves,
-            n_train // min_kept_rows + 1,
-            _KEPT_BYTES // histogram_bytes + 1,
-            1024,
-        )
+        affordable = _MAX_KEPT_BYTES // slot_bytes + 1
+        return min(policy.max_leaves, n_rows // min_kept_rows + 1, affordable, _MAX_SLOTS)
     n_slots = min(policy.max_leaves, 2 ** (policy.max_depth - 1))
-    if n_slots * histogram_bytes > _MAX_SYMMETRIC_BYTES:
+    if n_slots * slot_bytes > _MAX_SYMMETRIC_BYTES:
         raise ParameterError(
             f"growth='symmetric' with max_depth={policy.max_depth} needs "
-            f"{n_slots * histogram_bytes / 2**30:.0f} GiB of histograms for this table; the limit "
+            f"{n_slots * slot_bytes / 2**30:.0f} GiB of histograms for this table; the limit "
             f"is {_MAX_SYMMETRIC_BYTES // 2**30}. Lower max_depth or max_bins."
         )
     return n_slots
 
 
-def _longest_panel(starts: Ints, panel_tiles: int) -> int:
-    return int(np.diff(np.append(starts[::panel_tiles], starts[-1])).max())
-
-
-def narrowed(
-    plan: HistogramSchedule, histograms: Histograms, search: Search, features: Ints
-) -> tuple[Histograms, Search]:
-    """The same memory for some of the features, or for all if those few would need more."""
-    n_bins = search.n_bins[features]
-    starts, n_planes = tile_starts(n_bins), histograms.n_planes
-    panel_size = _longest_panel(starts, plan.panel_tiles) * histograms.bin_size * n_planes
-    if starts[-1] > histograms.tile_starts[-1] or panel_size > plan.scratch_size:
-        return histograms, search
-    n_numeric = int(np.searchsorted(features, search.n_numeric))
-    own = Search(features, search.columns[features], n_bins, n_numeric, *search[4:])
-    return histograms._replace(tile_starts=starts), own
-
-
-def new_workspace(
+def new_grow_state(
     features: Sequence[Feature],
     bins: Bins,
-    n_train: int,
-    policy: GrowthPolicy,
-    has_unit_hessian: bool,
-    n_planes: int,
-    has_extras: bool,
-    n_threads: int,
-    exchange: int,
-) -> tuple[HistogramSchedule, Histograms, Search]:
-    """Lay out one pool: slots, then parts, then each thread's panel and its spare tiles."""
-    starts, bin_size = tile_starts(count_bins(features)), TILE * (2 + has_unit_hessian)
+    partition: Partition,
+    params: TreeParams,
+    n_rows: int,
+    allreduce: int,
+) -> GrowState:
+    """Allocate the kernel's memory, once for a fit. `n_rows` counts all workers' training rows.
+
+    One pool of floats holds the slots, then the parts, then a panel for each thread, and last each
+    thread's scratch space for the search.
+    """
+    policy, n_outputs, n_threads = params.policy, params.n_outputs, len(partition.spare)
+    starts = tile_starts(count_bins(features))
+    bin_size = TILE * (3 if params.split_params.min_count > 0 else 2)
     n_tiles, n_bins = len(starts) - 1, int(starts[-1])
     is_dense = isinstance(bins, DenseBins | PanelBins)
     panel_tiles = PANEL // TILE if is_dense else max(n_tiles, 1)
-    panel_bins = _longest_panel(starts, panel_tiles)
-    size, scratch_size = n_bins * bin_size * n_planes, panel_bins * bin_size * n_planes
-    spare_size = (n_planes + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
-    # Subtraction pays once filling the larger child costs more than passing over the histogram.
-    row_cells = (
-        len(bins.cells) / n_train if isinstance(bins, SparseBins | SkewedBins) else len(features)
-    )
-    min_kept_rows = int(2 * n_bins * TILE / max(row_cells, 1)) + 1 if is_dense else 1
-    n_slots = _count_slots(policy, n_train, min_kept_rows, 8 * max(size, 1))
+    panel_bins = longest_panel(starts, panel_tiles)
+    size, panel_size = n_bins * bin_size * n_outputs, panel_bins * bin_size * n_outputs
+    search_size = (n_outputs + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
+    # Subtraction pays once filling the larger child costs more than a pass over the histogram.
+    min_kept_rows = int(2 * n_bins * TILE / max(len(features), 1)) + 1 if is_dense else 1
+    slot_bytes = 8 * max(size, 1)
+    n_slots = _count_slots(policy, n_rows, min_kept_rows, slot_bytes)
     n_parts = PARTS_PER_THREAD * n_threads * (n_threads > 1)
-    n_jobs = min(MAX_JOBS, policy.max_leaves)
-    if exchange:
-        n_jobs = min(n_jobs, max(_MESSAGE_BYTES // (8 * max(size, 1)), 2))
+    n_jobs = min(_MAX_JOBS, policy.max_leaves)
+    if allreduce:
+        n_jobs = min(n_jobs, max(_MAX_MESSAGE_BYTES // slot_bytes, 2))
         n_parts += n_jobs
-    scratch_start = (n_slots + n_parts) * size
-    spare_start = scratch_start + n_threads * scratch_size
-    plan = HistogramSchedule(
+    panels_start = (n_slots + n_parts) * size
+    search_start = panels_start + n_threads * panel_size
+    schedule = HistogramSchedule(
         jobs=np.zeros(n_jobs, JOB),
         parts=np.zeros((n_parts, 2), np.int64),
         owners=np.full(n_slots, -1, np.int64),
         slots=np.zeros(2 * policy.max_leaves, np.int64),
         best=np.zeros((n_threads, 2 * n_jobs + 2), SPLIT),
-        starts=np.zeros((n_threads, 16), np.int64),
+        searched=np.zeros((n_threads, 16), np.int64),
         histogram_size=size,
         first_part_slot=n_slots,
-        scratch_start=scratch_start,
-        scratch_size=scratch_size,
+        scratch_start=panels_start,
+        scratch_size=panel_size,
         panel_tiles=panel_tiles,
         min_kept_rows=min_kept_rows,
-        exchange=exchange,
+        allreduce=allreduce,
     )
     histograms = Histograms(
-        pool=aligned_zeros(spare_start + n_threads * spare_size, np.float64),
+        pool=aligned_zeros(search_start + n_threads * search_size, np.float64),
         tile_starts=starts,
         bin_size=bin_size,
-        n_planes=n_planes,
+        n_outputs=n_outputs,
         cells=aligned_zeros((n_threads, 2 * panel_bins * TILE), np.int64),
-        chunks=np.zeros((n_threads, CHUNK + AHEAD), np.uint32),
+        chunks=np.zeros((n_threads, CHUNK + PREFETCH_ROWS), np.uint32),
     )
     search = Search(
         features=np.arange(len(features)),
         columns=np.array([feature.column for feature in features], np.int64),
         n_bins=count_bins(features),
         n_numeric=sum(feature.edges is not None for feature in features),
-        allowed=np.zeros((1 + 2 * n_jobs * has_extras, len(features)), bool),
-        keys=np.zeros((n_threads, MAX_BINS)),
-        orders=np.zeros((n_threads, TILE, MAX_BINS), np.int64),
-        spare_starts=spare_start + spare_size * np.arange(n_threads),
+        allowed=np.zeros((1 + 2 * n_jobs * needs_extras(params), len(features)), bool),
+        category_sums=np.zeros((n_threads, 3, MAX_CATEGORY_BINS)),
+        orders=np.zeros((n_threads, TILE, MAX_CATEGORY_BINS), np.int64),
+        scratch_starts=search_start + search_size * np.arange(n_threads),
     )
-    return plan, histograms, search
+    n_local_rows = int(partition.block_starts[partition.n_train_blocks])
+    words = aligned_zeros((n_outputs, 2 * n_local_rows), np.int64)
+    quantized = Quantized(words, QuantizationScale(1.0, 1.0, is_wide=False))
+    return GrowState(bins, partition, quantized, params.split_params, histograms, schedule, search)
+
+
+def restricted(state: GrowState, bins: DenseBins, features: Ints, starts: Ints) -> GrowState:
+    """The same memory, for bins whose panels hold only some features with these tiles' starts."""
+    search = state.search._replace(
+        features=features,
+        columns=state.search.columns[features],
+        n_bins=state.search.n_bins[features],
+        n_numeric=int(np.searchsorted(features, state.search.n_numeric)),
+    )
+    histograms = state.histograms._replace(tile_starts=starts)
+    return state._replace(bins=bins, histograms=histograms, search=search)

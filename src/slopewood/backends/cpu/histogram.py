@@ -1,15 +1,14 @@
-"""Filling histograms.
+"""Building histograms: which ones a batch of new leaves needs, on which threads, and how.
 
-Rows are added into packed integer *cells*, which are flushed after each chunk into float64 that
-hold exact integers. Sums are therefore the same in any order. A histogram holds running sums over
-the bins; for each bin of a tile it has a vector of gradients, one of Hessians and, if rows must be
-counted, one of counts. With vector leaves, each tile holds one such *plane* for each output.
-
-Which histograms to build for a batch of new leaves, and on which thread.
+Rows are added into *cells* of packed integers. After each chunk of rows, the cells are flushed into
+float64 values that hold exact integers, so the sums are the same in any order. A histogram holds
+running sums over the bins. For each bin of a tile it has a vector of gradients, one of Hessians
+and, if rows must be counted, one of counts. With vector leaves, a tile holds these for each output.
 
 A *job* fills the smaller child's histogram, and gets its sibling's by subtraction if the parent's
-was kept. A node keeps its histogram in a *slot* only while that is worth the memory; otherwise the
-histogram lives in a thread's scratch space, just long enough to be searched.
+was kept. Several threads share a large job by filling one *part* each. A node keeps its histogram
+in a *slot* only while that is worth the memory. Otherwise the histogram lives in a thread's scratch
+space, just long enough to be searched.
 """
 
 from typing import NamedTuple
@@ -41,12 +40,17 @@ from slopewood.backends.cpu.binning import (
     SparseBins,
     panel_stride,
 )
-from slopewood.backends.cpu.gradients import CHUNK, COUNT_BITS, Packed
+from slopewood.backends.cpu.gradients import CHUNK, COUNT_BITS, Quantized
 from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
 from slopewood.tree.growth_policy import N_BATCH, N_OPEN, Frontier, GrowthPolicy
 
-AHEAD = 24  # rows between a prefetch and its use
-_NEAR_AHEAD, _CACHED_BINS = 10, 2**23  # enough for a table that stays in L3
+JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
+SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
+PARTS_PER_THREAD = 4
+_MIN_PART_ROWS = 500
+PREFETCH_ROWS = 24  # how far ahead rows are prefetched
+# A shorter distance is enough for a table that is small enough to stay in the L3 cache.
+_NEAR_PREFETCH_ROWS, _L3_BINS = 10, 2**23
 _WIDE_TILE = 2 * TILE
 
 
@@ -56,9 +60,28 @@ class Histograms(NamedTuple):
     pool: Floats
     tile_starts: Ints
     bin_size: int  # floats for each bin of a tile
-    n_planes: int
+    n_outputs: int
     cells: Ints  # (threads, cells of a panel); all zero between uses
-    chunks: RowIds  # (threads, CHUNK + AHEAD)
+    chunks: RowIds  # (threads, CHUNK + PREFETCH_ROWS)
+
+
+class HistogramSchedule(NamedTuple):
+    """The current jobs, and where in the pool each histogram is."""
+
+    jobs: Records
+    parts: Ints  # (parts, 2): each part's job, and its rank within the job
+    owners: Ints  # the node in each slot, or -1
+    slots: Ints  # each node's slot, or -1
+    best: Records  # (threads, 2 * jobs): the best split that each thread has found
+    searched: Ints  # (threads, 16): the node being searched, and where its histogram begins
+    histogram_size: int
+    first_part_slot: int
+    scratch_start: int
+    scratch_size: int
+    panel_tiles: int
+    min_kept_rows: int  # a smaller node's histogram is not worth keeping
+    # On a cluster, the address of a C function that sums counts or parts over all workers; else 0.
+    allreduce: int
 
 
 @inline_jit
@@ -86,15 +109,20 @@ def _add_quads(
     cells: Ints,
     is_wide: bool,
 ) -> None:
-    """Add rows to runs of four features, from a tile's first on."""
+    """Add a chunk's rows to the cells of `n_quads` groups of four features, starting at a tile."""
     panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
     stride, panels = panel_stride(bins.width, panel), bins.panels
     origin, last = panel * PANEL * bins.n_rows + skipped, len(starts) - 1
-    own = starts[tile], starts[tile + 1], starts[min(tile + 2, last)], starts[min(tile + 3, last)]
-    first_cells = (vector(own) - starts[tile - skipped // TILE]) * TILE
-    # A full panel's cells overflow L1, and push out a row that was fetched too early.
-    is_near = n_quads * QUAD >= PANEL and len(panels) < _CACHED_BINS
-    later = chunk[_NEAR_AHEAD if is_near else AHEAD :]
+    firsts = (
+        starts[tile],
+        starts[tile + 1],
+        starts[min(tile + 2, last)],
+        starts[min(tile + 3, last)],
+    )
+    first_cells = (vector(firsts) - starts[tile - skipped // TILE]) * TILE
+    # A full panel's cells overflow the L1 cache, and would evict a row that was fetched too early.
+    is_near = n_quads * QUAD >= PANEL and len(panels) < _L3_BINS
+    later = chunk[_NEAR_PREFETCH_ROWS if is_near else PREFETCH_ROWS :]
     for i in range(n_rows):
         ahead, row = signed(later[unsigned(i)]), signed(chunk[unsigned(i)])
         prefetch(panels, origin + ahead * stride)
@@ -138,14 +166,14 @@ def _add_dense(
     starts: Ints,
     cells: Ints,
 ) -> None:
-    # Half a panel of wide cells is all that L1 can serve.
+    # Wide cells take twice the space, so only half a panel of them is filled at a time.
     for tile in range(tiles[0], tiles[1], 2 if is_wide else 4):
         _add_panel(bins, tile, chunk, n_rows, words, is_wide, starts, cells)
 
 
 @internal_jit
 def _add_absent(zero_bins: Array, total: Vector, is_wide: bool, starts: Ints, cells: Ints) -> None:
-    """The rows that a feature has not seen go in its bin for zero."""
+    """Add the rows that have no stored cell for a feature to its zero bin."""
     n_words = 1 + is_wide
     for tile in range(len(starts) - 1):
         first, bin_size = starts[tile] * TILE * n_words, TILE * n_words
@@ -173,13 +201,13 @@ def _add_sparse(
     total = splat(0, 2)
     for i in range(n_rows):
         row = signed(chunk[i])
-        prefetch(bins.row_starts, chunk[i + AHEAD])
-        prefetch(words, (1 + is_wide) * signed(chunk[i + AHEAD]))
-        prefetch(bins.cells, bins.row_starts[chunk[i + AHEAD // 2]])
-        own = _read_row(words, row, is_wide)
-        total += own
+        prefetch(bins.row_starts, chunk[i + PREFETCH_ROWS])
+        prefetch(words, (1 + is_wide) * signed(chunk[i + PREFETCH_ROWS]))
+        prefetch(bins.cells, bins.row_starts[chunk[i + PREFETCH_ROWS // 2]])
+        packed = _read_row(words, row, is_wide)
+        total += packed
         for at in range(bins.row_starts[row], bins.row_starts[row + 1]):
-            _add(cells, signed(bins.cells[unsigned(at)]), own, is_wide)
+            _add(cells, signed(bins.cells[unsigned(at)]), packed, is_wide)
     _add_absent(bins.zero_bins, total, is_wide, starts, cells)
 
 
@@ -199,7 +227,7 @@ def _flush(
     bin_size: int,
     adds: bool,
 ) -> None:
-    """Empty one tile's cells into running sums at `at`, or add them to those there."""
+    """Empty one tile's cells into running sums at `at`. With `adds`, add to the sums there."""
     high = low = count = splat(0, TILE)
     for _ in range(n_bins):
         if is_wide:
@@ -226,10 +254,10 @@ def _flush(
 @internal_jit
 def fill(
     histograms: Histograms,
-    member: int,
+    thread: int,
     bins: Bins,
     partition: Partition,
-    packed: Packed,
+    quantized: Quantized,
     node: int,
     rows: tuple[int, int],
     tiles: tuple[int, int],
@@ -237,22 +265,20 @@ def fill(
 ) -> None:
     """Write one panel's tiles of the histogram at `at`, over a range of a node's sampled rows."""
     pool, starts, bin_size = histograms.pool, histograms.tile_starts, histograms.bin_size
-    cells = histograms.cells[member]
-    chunk = histograms.chunks[member]
-    n_planes = len(packed.words)
+    cells = histograms.cells[thread]
+    chunk = histograms.chunks[thread]
+    n_outputs, is_wide = len(quantized.words), quantized.scale.is_wide
     cursor = signed(0), rows[0]
     for done in range(rows[0], max(rows[1], rows[0] + 1), CHUNK):
         n_rows = min(CHUNK, rows[1] - done)
         cursor = gather_rows(partition, node, cursor, n_rows, chunk)
-        for plane in range(n_planes):
-            _add_rows(
-                bins, tiles, chunk, n_rows, packed.words[plane], packed.is_wide, starts, cells
-            )
+        for output in range(n_outputs):
+            _add_rows(bins, tiles, chunk, n_rows, quantized.words[output], is_wide, starts, cells)
             for tile in range(tiles[0], tiles[1]):
                 cell = (starts[tile] - starts[tiles[0]]) * TILE
                 n_bins = starts[tile + 1] - starts[tile]
-                target = at + (starts[tile] * n_planes + plane * n_bins) * bin_size
-                _flush(cells, cell, n_bins, packed.is_wide, pool, target, bin_size, done > rows[0])
+                target = at + (starts[tile] * n_outputs + output * n_bins) * bin_size
+                _flush(cells, cell, n_bins, is_wide, pool, target, bin_size, done > rows[0])
 
 
 @internal_jit
@@ -260,31 +286,6 @@ def combine(pool: Floats, target: int, left: int, right: int, sign: float, size:
     """Set `size` floats at `target` to those at `left` plus `sign` times those at `right`."""
     for i in range(0, size, TILE):
         store(pool, target + i, load(pool, left + i, TILE) + sign * load(pool, right + i, TILE))
-
-
-JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
-MAX_JOBS = 1024
-SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
-PARTS_PER_THREAD = 4
-_MIN_PART_ROWS = 500
-
-
-class HistogramSchedule(NamedTuple):
-    """Jobs, and who holds which histogram."""
-
-    jobs: Records
-    parts: Ints  # (job, rank): large jobs are filled in parts, by several threads, and summed
-    owners: Ints  # the node in each slot, or -1
-    slots: Ints  # each node's slot, or -1
-    best: Records  # (threads, 2 * jobs): the best split that each thread has found
-    starts: Ints  # (threads, 16): the node being searched, and where its histogram begins
-    histogram_size: int
-    first_part_slot: int
-    scratch_start: int
-    scratch_size: int
-    panel_tiles: int
-    min_kept_rows: int
-    exchange: int  # a function that sums the new nodes' counts or the jobs' parts over shards; or 0
 
 
 @inline_jit
@@ -295,36 +296,36 @@ def _may_split(frontier: Frontier, policy: GrowthPolicy, node: int) -> bool:
 
 @internal_jit
 def _add_job(
-    plan: HistogramSchedule,
+    schedule: HistogramSchedule,
     frontier: Frontier,
     policy: GrowthPolicy,
     index: int,
     node: int,
     sibling: int,
-    n_here: int,
+    n_local_rows: int,
 ) -> None:
-    job = plan.jobs[index]
-    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, n_here, 0
-    is_large = frontier.nodes[node].n_rows >= plan.min_kept_rows
-    has_heirs = frontier.depth[node] + 1 < policy.max_depth and is_large
-    if _may_split(frontier, policy, node) and (has_heirs or policy.is_symmetric):
-        for slot in range(len(plan.owners)):
-            if plan.owners[slot] < 0:
-                plan.owners[slot], plan.slots[node] = node, slot
+    job = schedule.jobs[index]
+    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, n_local_rows, 0
+    is_large = frontier.nodes[node].n_rows >= schedule.min_kept_rows
+    has_grandchildren = frontier.depth[node] + 1 < policy.max_depth and is_large
+    if _may_split(frontier, policy, node) and (has_grandchildren or policy.is_symmetric):
+        for slot in range(len(schedule.owners)):
+            if schedule.owners[slot] < 0:
+                schedule.owners[slot], schedule.slots[node] = node, slot
                 break
 
 
 @internal_jit
 def plan_jobs(
-    plan: HistogramSchedule,
+    schedule: HistogramSchedule,
     partition: Partition,
     frontier: Frontier,
     policy: GrowthPolicy,
     start: int,
     stop: int,
 ) -> int:
-    """List the jobs for the children of some of the batch, or for the root; count them."""
-    owners, slots, n_jobs = plan.owners, plan.slots, signed(0)
+    """List and count the jobs for the children of a part of the batch, or for the root."""
+    owners, slots, n_jobs = schedule.owners, schedule.slots, signed(0)
     is_root = frontier.sizes[N_BATCH] == 0
     for slot in range(len(owners)):
         is_finished = owners[slot] >= 0 and frontier.splits[owners[slot]].gain <= 0
@@ -347,40 +348,40 @@ def plan_jobs(
             node = large if side else small
             if slot >= 0 or _may_split(frontier, policy, node):
                 sibling = large if slot >= 0 else -1
-                n_here = count_rows(partition, node)
-                _add_job(plan, frontier, policy, n_jobs, node, sibling, n_here)
+                n_local_rows = count_rows(partition, node)
+                _add_job(schedule, frontier, policy, n_jobs, node, sibling, n_local_rows)
                 n_jobs += 1
     return int(n_jobs)
 
 
 @internal_jit
-def plan_parts(plan: HistogramSchedule, n_jobs: int, n_panels: int, n_threads: int) -> int:
-    """Cut up the jobs that would keep other threads waiting; count the parts.
+def plan_parts(schedule: HistogramSchedule, n_jobs: int, n_panels: int, n_threads: int) -> int:
+    """Divide the jobs that would keep other threads waiting into parts, and count the parts.
 
-    Among shards every job has a part, which is what they exchange.
+    On a cluster, every job has at least one part, because the parts are what the workers exchange.
     """
     total = n_parts = 0
     for index in range(n_jobs):
-        total += (plan.jobs[index].n_rows + SEARCH_ROWS) * n_panels
-    fair = total // n_threads
-    share = max(2 * total // (PARTS_PER_THREAD * n_threads) + 1, CHUNK // 2)
-    for index in range(n_jobs if n_threads > 1 or plan.exchange else 0):
-        job = plan.jobs[index]
-        wanted = -(-job.n_rows // share)
-        if job.n_rows + SEARCH_ROWS > fair + fair // 2:
+        total += (schedule.jobs[index].n_rows + SEARCH_ROWS) * n_panels
+    per_thread = total // n_threads
+    part_rows = max(2 * total // (PARTS_PER_THREAD * n_threads) + 1, CHUNK // 2)
+    for index in range(n_jobs if n_threads > 1 or schedule.allreduce else 0):
+        job = schedule.jobs[index]
+        wanted = -(-job.n_rows // part_rows)
+        if job.n_rows + SEARCH_ROWS > per_thread + per_thread // 2:
             wanted = max(wanted, job.n_rows // _MIN_PART_ROWS, 1)
-        elif wanted < 2 and not plan.exchange:
+        elif wanted < 2 and not schedule.allreduce:
             continue
-        room = len(plan.parts) - n_parts - (n_jobs - 1 - index if plan.exchange else 0)
+        room = len(schedule.parts) - n_parts - (n_jobs - 1 - index if schedule.allreduce else 0)
         job.first_part, job.n_parts = n_parts, min(max(wanted, 1), n_threads, room)
         n_parts += job.n_parts
     # In this order a thread tends to get the rows that it has just partitioned.
     n_listed = 0
-    for member in range(n_threads):
+    for thread in range(n_threads):
         for index in range(n_jobs):
-            own = plan.jobs[index].n_parts
-            rank = (member * own + index % n_threads) // n_threads
-            if rank < ((member + 1) * own + index % n_threads) // n_threads:
-                plan.parts[n_listed, 0], plan.parts[n_listed, 1] = index, rank
+            n_job_parts = schedule.jobs[index].n_parts
+            rank = (thread * n_job_parts + index % n_threads) // n_threads
+            if rank < ((thread + 1) * n_job_parts + index % n_threads) // n_threads:
+                schedule.parts[n_listed, 0], schedule.parts[n_listed, 1] = index, rank
                 n_listed += 1
     return n_parts

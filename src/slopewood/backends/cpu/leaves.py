@@ -1,7 +1,9 @@
-"""Passes over a finished tree's leaves: their sums and quantiles, and their outputs.
+"""Passes over the rows of a finished tree's leaves.
 
-The sums that linear leaves are solved from, over the grower's own partition of the rows.
+They take the leaves' sums, quantiles and moments, and add the tree's outputs to the margins.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,14 +34,41 @@ from slopewood.tree.linear_leaves import (
     new_moments,
 )
 
-RUN = 256  # rows whose cells stay in L1 from one term to the next
+BATCH_ROWS = 256  # so many rows' values stay in the L1 cache from one term to the next
+_WIDTH = 8
+# Where a batch's arrays begin in the scratch space for moments. The terms' columns come last.
+_ONES, _GRAD, _HESS, _WEIGHTED, _FIRST_COLUMN = (BATCH_ROWS * i for i in range(5))
+_CACHED_ROWS = 60_000  # with more rows, moments are summed in sections that fit in the cache
+_MIN_SECTION_ROWS = 64  # for each node
+_MAX_SUMS = 2**21
 
 
+class LeafQuantiles(NamedTuple):
+    """Which quantile of which residuals to find, and the scratch space for that."""
+
+    residuals: Floats
+    weight: Floats  # empty if all are equal
+    level: float
+    starts: Ints  # where each leaf's scratch space begins; the kernel fills this in
+    scratch: Floats  # (2, rows + 1): the leaves' residuals and weights
+
+
+class _MomentSums(NamedTuple):
+    """The moments and terms of each section of the rows, and each thread's scratch space."""
+
+    terms: Records  # (sections, terms)
+    sums: Floats  # (sections, sums)
+    starts: Ints  # as in `Moments`
+    rows: RowIds  # (threads, BATCH_ROWS)
+    scratch: Floats
+
+
+@parallel_for
 def _sum_block(
-    block: int, member: int, partition: Partition, nodes: Records, pairs: Floats, sums: Floats
+    block: int, thread: int, partition: Partition, nodes: Records, pairs: Floats, sums: Floats
 ) -> None:
     rows, spans = partition.rows, partition.spans[block, SAMPLED]
-    # Leaves read their rows out of order, which the hardware cannot foresee.
+    # The leaves read their rows out of order, which defeats the hardware prefetcher.
     fetch(pairs, 2 * partition.block_starts[block], 2 * partition.block_starts[block + 1])
     for index in range(len(nodes)):
         if not nodes[index].left:
@@ -53,15 +82,12 @@ def _sum_block(
             store(sums, 2 * (block * len(nodes) + index), even + odd)
 
 
-_spread_sums = parallel_for(_sum_block)
-
-
 @kernel
 def sum_leaves(
     queue: TaskQueue, partition: Partition, nodes: Records, pairs: Floats, sums: Floats
 ) -> None:
     """Set each leaf's sums, adding up the blocks in order."""
-    _spread_sums(queue, partition.n_train_blocks, (partition, nodes, pairs, sums))
+    _sum_block(queue, partition.n_train_blocks, (partition, nodes, pairs, sums))
     for index in range(len(nodes)):
         if not nodes[index].left:
             total = splat(0.0, 2)
@@ -70,59 +96,44 @@ def sum_leaves(
             nodes[index].grad_sum, nodes[index].hess_sum = lane(total, 0), lane(total, 1)
 
 
+@parallel_for
 def _leaf_quantile(
-    index: int,
-    member: int,
-    partition: Partition,
-    nodes: Records,
-    residual: Floats,
-    weight: Floats,
-    level: float,
-    starts: Ints,
-    scratch: Floats,
+    index: int, thread: int, partition: Partition, nodes: Records, quantiles: LeafQuantiles
 ) -> None:
-    values, masses, size = scratch[0, starts[index] :], scratch[1, starts[index] :], 0
+    residuals, weight, start = quantiles.residuals, quantiles.weight, quantiles.starts[index]
+    values, weights, size = quantiles.scratch[0, start:], quantiles.scratch[1, start:], 0
     for block in range(0 if nodes[index].left else partition.n_train_blocks):
-        for group in range(2):
-            spans = partition.spans[block, group]
+        for subset in range(2):
+            spans = partition.spans[block, subset]
             for row in partition.rows[spans[index, 0] : spans[index, 1]]:
-                values[unsigned(size)] = residual[row]
+                values[unsigned(size)] = residuals[row]
                 if len(weight):
-                    masses[unsigned(size)] = weight[row]
+                    weights[unsigned(size)] = weight[row]
                 size += weight[row] > 0 if len(weight) else 1
-    whole, is_even = 0.0, True
+    total_weight, are_equal = 0.0, True
     for i in range(size if len(weight) else 0):
-        whole, is_even = whole + masses[i], is_even and masses[i] == masses[0]
+        total_weight += weights[i]
+        are_equal = are_equal and weights[i] == weights[0]
     if size:
-        rank = quantile_rank(level, size, whole, is_even)
-        whole_rank = np.floor(rank) if is_even else rank
-        low, high = quickselect(values[:size], masses[: 0 if is_even else size], whole_rank)
-        nodes[index].value = low + (rank - whole_rank) * (high - low)
-
-
-_spread_quantiles = parallel_for(_leaf_quantile)
+        rank = quantile_rank(quantiles.level, size, total_weight, are_equal)
+        lower = np.floor(rank) if are_equal else rank
+        low, high = quickselect(values[:size], weights[: 0 if are_equal else size], lower)
+        nodes[index].value = low + (rank - lower) * (high - low)
 
 
 @kernel
 def set_quantiles(
-    queue: TaskQueue,
-    partition: Partition,
-    nodes: Records,
-    residual: Floats,
-    weight: Floats,
-    level: float,
-    starts: Ints,
-    scratch: Floats,
+    queue: TaskQueue, partition: Partition, nodes: Records, quantiles: LeafQuantiles
 ) -> None:
     """Set each leaf's value to a quantile of all its training rows, sampled or not."""
+    starts = quantiles.starts
     for index in range(len(nodes)):
         starts[index + 1] = starts[index]
         for block in range(0 if nodes[index].left else partition.n_train_blocks):
-            for group in range(2):
-                spans = partition.spans[block, group]
+            for subset in range(2):
+                spans = partition.spans[block, subset]
                 starts[index + 1] += spans[index, 1] - spans[index, 0]
-    shared = partition, nodes, residual, weight, level, starts, scratch
-    _spread_quantiles(queue, len(nodes), shared)
+    _leaf_quantile(queue, len(nodes), (partition, nodes, quantiles))
 
 
 @internal_jit
@@ -135,7 +146,7 @@ def _add_linear(
     totals: Floats,
     margin: Floats,
 ) -> None:
-    """What `leaf_output` gives, a term at a time, so that no row waits for another's cells."""
+    """Add `leaf_output` to some margins. Going term by term lets the rows' cache misses overlap."""
     for i in range(len(rows)):
         totals[i] = leaf.intercept
     for term in terms[leaf.first : leaf.first + leaf.size]:
@@ -151,23 +162,26 @@ def _add_linear(
 @parallel
 def add_leaves(
     block: int,
-    member: int,
+    thread: int,
+    first_block: int,
     partition: Partition,
     nodes: Records,
     terms: Records,
     raw: Matrix | SparseMatrix | None,
-    first_row: int,
-    first_block: int,
     margin: Floats,
     scratch: Floats,
 ) -> None:
-    """Add a tree's outputs to a block's margins; `raw` holds the rows from `first_row` on."""
+    """Add a tree's outputs to the margins of block `first_block + block`.
+
+    `raw` is the table that begins at `first_block`, or None if all leaves are constant.
+    """
+    first_row = partition.block_starts[first_block]
     rows, starts = partition.rows, partition.block_starts[first_block + block :]
     fetch(margin, starts[0], starts[1])
     if raw is not None:
         fetch_rows(raw, starts[0] - first_row, starts[1] - first_row)
-    for group in range(2):
-        spans = partition.spans[first_block + block, group]
+    for subset in range(2):
+        spans = partition.spans[first_block + block, subset]
         for index in range(len(nodes)):
             leaf = nodes[index]
             value = leaf.value
@@ -175,18 +189,11 @@ def add_leaves(
             stop = signed(spans[index, 0 if leaf.left else 1])
             if raw is not None:
                 while leaf.size and start < stop:
-                    run = rows[start : min(start + RUN, stop)]
-                    _add_linear(leaf, terms, raw, run, first_row, scratch[member], margin)
-                    start += RUN
+                    batch = rows[start : min(start + BATCH_ROWS, stop)]
+                    _add_linear(leaf, terms, raw, batch, first_row, scratch[thread], margin)
+                    start += BATCH_ROWS
             for i in range(start, stop):
                 margin[unsigned(rows[unsigned(i)])] += value
-
-
-_WIDTH = 8
-_CACHED_ROWS = 60_000
-_MIN_RUN = 64  # rows of a stretch for each node
-_MAX_SUMS = 2**21
-_ONES, _GRAD, _HESS, _WEIGHTED, FIRST_COLUMN = (RUN * i for i in range(5))
 
 
 @internal_jit
@@ -199,7 +206,7 @@ def _dot(scratch: Floats, left: int, right: int, size: int) -> float:
 
 
 @internal_jit
-def _copy_run(
+def _copy_batch(
     raw: Matrix | SparseMatrix,
     pairs: Floats,
     rows: RowIds,
@@ -207,39 +214,39 @@ def _copy_run(
     terms: Records,
     scratch: Floats,
 ) -> int:
-    """Copy out the rows that have a finite value for every term; count them."""
+    """Copy the rows that have a finite value for every term to `scratch`, and count them."""
     for i in range(n_rows):
         pair = load(pairs, 2 * signed(rows[i]), 2)
         scratch[unsigned(_GRAD + i)], scratch[unsigned(_HESS + i)] = lane(pair, 0), lane(pair, 1)
-    n_spoilt = 0
-    for j in range(len(terms)):  # a term at a time, so that no row waits for another's cells
-        column, values = terms[j].column, scratch[FIRST_COLUMN + j * RUN :]
+    n_not_finite = 0
+    for j in range(len(terms)):  # going term by term lets the rows' cache misses overlap
+        column, values = terms[j].column, scratch[_FIRST_COLUMN + j * BATCH_ROWS :]
         for i in range(n_rows):
             values[i] = read_cell(raw, signed(rows[i]), column)
         for i in range(n_rows):
-            n_spoilt += not abs(values[i]) < np.inf
-    n_kept = 0 if n_spoilt else n_rows
+            n_not_finite += not abs(values[i]) < np.inf
+    n_kept = 0 if n_not_finite else n_rows
     for i in range(n_kept, n_rows):
-        is_whole = True
-        for at in range(_GRAD, FIRST_COLUMN + len(terms) * RUN, RUN):
+        is_finite = True
+        for at in range(_GRAD, _FIRST_COLUMN + len(terms) * BATCH_ROWS, BATCH_ROWS):
             value = scratch[unsigned(at + n_kept)] = scratch[unsigned(at + i)]
-            is_whole &= (abs(value) < np.inf) | (at < FIRST_COLUMN)
-        n_kept += is_whole
+            is_finite &= (abs(value) < np.inf) | (at < _FIRST_COLUMN)
+        n_kept += is_finite
     return n_kept
 
 
 @internal_jit
-def _add_run(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int) -> None:
-    """Add the copied rows' moments about each term's `centre`. Its `slope` sums hess * d."""
+def _add_batch(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int) -> None:
+    """Add the copied rows' moments about each term's `centre`, and hess * d to its `slope`."""
     size, padded = len(terms), -(-n_rows // (2 * _WIDTH)) * 2 * _WIDTH
     for i in range(padded):
         scratch[_ONES + i] = 1.0
     for i in range(n_rows, padded):
         scratch[_GRAD + i] = scratch[_HESS + i] = 0.0
     for j in range(size):
-        term, column = terms[j], FIRST_COLUMN + j * RUN
+        term, column = terms[j], _FIRST_COLUMN + j * BATCH_ROWS
         if sums[at + COUNT] == 0:
-            # Measuring from a member keeps a large offset from cancelling the variance.
+            # Centring on one of the values avoids cancellation in a column far from zero.
             term.centre = term.low = term.high = scratch[column]
         for i in range(n_rows, padded):
             scratch[column + i] = term.centre
@@ -254,61 +261,60 @@ def _add_run(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: int
     sums[at + GRAD] += _dot(scratch, signed(_GRAD), signed(_ONES), padded)
     sums[at + HESS] += _dot(scratch, signed(_HESS), signed(_ONES), padded)
     for j in range(size):
-        column, matrix_row = FIRST_COLUMN + j * RUN, at + VECTORS + size * (j + 1)
+        column, matrix_row = _FIRST_COLUMN + j * BATCH_ROWS, at + VECTORS + size * (j + 1)
         for i in range(0, padded, _WIDTH):
             weighted = load(scratch, _HESS + i, _WIDTH) * load(scratch, column + i, _WIDTH)
             store(scratch, _WEIGHTED + i, weighted)
         terms[j].slope += _dot(scratch, signed(_HESS), column, padded)
         sums[at + VECTORS + j] += _dot(scratch, signed(_GRAD), column, padded)
         for k in range(j + 1):
-            sums[matrix_row + k] += _dot(scratch, signed(_WEIGHTED), FIRST_COLUMN + k * RUN, padded)
+            sums[matrix_row + k] += _dot(
+                scratch, signed(_WEIGHTED), _FIRST_COLUMN + k * BATCH_ROWS, padded
+            )
 
 
 @parallel
 def _sum_moments(
     task: int,
-    member: int,
-    whole: Partition,
+    thread: int,
+    all_blocks: Partition,
     nodes: Records,
-    terms: Records,
     raw: Matrix | SparseMatrix,
     pairs: Floats,
-    starts: Ints,
-    sums: Floats,
-    chunks: RowIds,
-    scratch: Floats,
+    moments: _MomentSums,
 ) -> None:
-    """Fill one leaf's moments over one stretch of blocks, and its terms' centres and ranges."""
-    stretch, index = divmod(task, len(nodes))
-    n_blocks = whole.n_train_blocks // len(sums)
-    first = stretch * n_blocks
-    partition = Partition(
-        whole.rows, whole.block_starts[first:], whole.spans[first:], whole.spare, n_blocks
-    )
-    leaf, rows, at = nodes[index], chunks[member], starts[index]
-    if index == 0 and len(sums) > 1:
-        start, stop = partition.block_starts[0], partition.block_starts[n_blocks]
+    """Sum one leaf's moments over one section of the blocks, and find its terms' ranges."""
+    section, index = divmod(task, len(nodes))
+    n_blocks = all_blocks.n_train_blocks // len(moments.sums)
+    first = section * n_blocks
+    block_starts, spans = all_blocks.block_starts[first:], all_blocks.spans[first:]
+    partition = Partition(all_blocks.rows, block_starts, spans, all_blocks.spare, n_blocks)
+    if index == 0 and len(moments.sums) > 1:
+        start, stop = block_starts[0], block_starts[n_blocks]
         fetch_rows(raw, start, stop)
         fetch(pairs, 2 * start, 2 * stop)
+    leaf = nodes[index]
     if leaf.left:
         return
-    own = terms[stretch, leaf.first : leaf.first + leaf.size]
+    rows, scratch = moments.rows[thread], moments.scratch[thread]
+    sums, at = moments.sums[section], moments.starts[index]
+    terms = moments.terms[section, leaf.first : leaf.first + leaf.size]
     size = count_rows(partition, index) if leaf.size else 0
     cursor = signed(0), signed(0)
-    for done in range(0, size, RUN):
-        n_rows = min(RUN, size - done)
+    for done in range(0, size, BATCH_ROWS):
+        n_rows = min(BATCH_ROWS, size - done)
         cursor = gather_rows(partition, index, cursor, n_rows, rows)
-        n_kept = _copy_run(raw, pairs, rows, n_rows, own, scratch[member])
+        n_kept = _copy_batch(raw, pairs, rows, n_rows, terms, scratch)
         if n_kept:
-            _add_run(scratch[member], n_kept, own, sums[stretch], at)
-    move_to_means(own, sums[stretch], at)
+            _add_batch(scratch, n_kept, terms, sums, at)
+    move_to_means(terms, sums, at)
 
 
 class MomentSummer:
-    """Sums stretches of rows that fit in the cache apart, and keeps the space for that."""
+    """Sums the moments for linear leaves, and keeps its scratch space from tree to tree."""
 
     def __init__(self, n_threads: int) -> None:
-        self._chunks = np.empty((n_threads, RUN), np.uint32)
+        self._rows = np.empty((n_threads, BATCH_ROWS), np.uint32)
         self._scratch, self._sums = np.empty((n_threads, 0)), np.empty(0)
 
     def sum(
@@ -320,22 +326,22 @@ class MomentSummer:
         raw: Matrix | SparseMatrix,
         pairs: Floats,
     ) -> Moments:
-        """Every leaf's moments."""
-        moments, n_threads = new_moments(nodes), len(self._chunks)
-        if (size := FIRST_COLUMN + RUN * moments.max_terms) > self._scratch.shape[1]:
-            self._scratch = aligned_zeros((n_threads, size), np.float64)
-        n_rows, parts, sums = len(pairs) // 2, terms[None], moments.sums[None]
-        n_stretches = 1
+        """Every leaf's moments. This also sets the terms' centres and ranges."""
+        moments = new_moments(nodes)
+        if (size := _FIRST_COLUMN + BATCH_ROWS * moments.max_terms) > self._scratch.shape[1]:
+            self._scratch = aligned_zeros((len(self._rows), size), np.float64)
+        n_rows, section_terms, sums = len(pairs) // 2, terms[None], moments.sums[None]
+        n_sections = 1
         if n_rows > _CACHED_ROWS:
-            most = max(min(n_rows // (_MIN_RUN * len(nodes)), _MAX_SUMS // sums.size), 1)
-            n_stretches = min(partition.n_train_blocks, 1 << most.bit_length() - 1)
+            limit = max(min(n_rows // (_MIN_SECTION_ROWS * len(nodes)), _MAX_SUMS // sums.size), 1)
+            n_sections = min(partition.n_train_blocks, 1 << limit.bit_length() - 1)
             self._sums = self._sums if len(self._sums) else np.empty(_MAX_SUMS)
-        if n_stretches > 1:
-            sums = self._sums[: n_stretches * sums.size].reshape(n_stretches, -1)
+        if n_sections > 1:
+            sums = self._sums[: n_sections * sums.size].reshape(n_sections, -1)
             sums[:] = 0.0
-            parts = np.tile(terms.view(np.uint8), (n_stretches, 1)).view(terms.dtype)
-        rows = partition, nodes, parts, raw, pairs, moments.starts, sums
-        _sum_moments(queue, n_stretches * len(nodes), *rows, self._chunks, self._scratch)
-        for part in range(n_stretches if n_stretches > 1 else 0):
-            merge_moments(nodes, moments.starts, terms, moments.sums, parts[part], sums[part])
+            section_terms = np.tile(terms.view(np.uint8), (n_sections, 1)).view(terms.dtype)
+        by_section = _MomentSums(section_terms, sums, moments.starts, self._rows, self._scratch)
+        _sum_moments(queue, n_sections * len(nodes), partition, nodes, raw, pairs, by_section)
+        for i in range(n_sections if n_sections > 1 else 0):
+            merge_moments(nodes, moments.starts, terms, moments.sums, section_terms[i], sums[i])
         return moments

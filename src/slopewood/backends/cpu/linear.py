@@ -1,7 +1,4 @@
-"""Standardised columns, and a pass of coordinate descent over them.
-
-Passes over the rows for a monotone column's curve.
-"""
+"""Passes over the rows for the linear booster, for trends and for monotone splines."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,58 +15,87 @@ from slopewood.data.table import Table
 from slopewood.model.ensemble import TERM
 from slopewood.predict.reference import read_cell
 from slopewood.tree.coordinate_descent import MAX_CELL, DescentParams, intercept_step, slope_step
-from slopewood.tree.monotone_spline import MonotoneSpline, add_to_ramp, place_on_ramp
+from slopewood.tree.monotone_spline import MonotoneSpline, add_to_segment, find_segment
 
+TASK_ROWS = 8192
 _WIDTH = 8
-_FAR = 1e100  # standard deviations: an unclamped term stays finite, and in order, at infinity
+# A term that is not clamped to the training range is clipped at this many standard deviations, so
+# that it stays finite and monotone for infinite inputs.
+_MAX_DEVIATIONS = 1e100
 
 
-class Columns(NamedTuple):
-    """All tables' cells, column by column, in standard deviations from the term's centre."""
+class _Columns(NamedTuple):
+    """The standardised values of all tables, column by column."""
 
     cells: Floats
     starts: Ints
-    rows: Ints  # of each cell; empty if columns are whole, padded to whole vectors
-    reaches: Floats  # each column's largest size in training
+    rows: Ints  # by cell; empty for dense columns, which are padded to whole vectors
+    max_abs: Floats  # by column, over the training rows
+
+
+class CoordinateDescent:
+    """The CPU's `LinearSolver`. It reads the gradients in `pairs`, and updates `margin`."""
+
+    def __init__(
+        self,
+        tables: Sequence[Table],
+        weight: Floats | None,
+        columns: Array,
+        is_clamped: Array,
+        pairs: Floats,
+        margin: Floats,
+    ) -> None:
+        self._columns, self.terms, self.deviations = _standardise_columns(
+            tables, weight, columns, is_clamped
+        )
+        self._pairs = pairs
+        self._margin = margin
+        self._change = np.zeros(margin.shape[1] + _WIDTH)
+
+    def descend(self, output: int, params: DescentParams) -> Floats:
+        steps, pairs = np.zeros(1 + len(params.slopes)), self._pairs[output]
+        _descend(self._columns, pairs, params, self._margin[output], self._change, steps)
+        return steps
 
 
 def _standardise(
-    values: Floats, mass: Floats, zero_mass: float, is_clamped: bool, term: Records
+    values: Floats, weight: Floats, zero_weight: float, is_clamped: bool, term: Records
 ) -> tuple[float, float]:
-    """Fill in a term from a column's training values, and standardise all `values` in place.
+    """Standardise `values` in place, and fill in the term, from the training values that lead them.
 
-    Absent zeros have `zero_mass`, and keep the centre at zero. Returns deviation and reach.
+    `zero_weight` is the weight of a sparse column's implicit zeros. If there are any, the centre is
+    0, which keeps the column sparse. Returns the standard deviation and the largest magnitude.
     """
-    own = values[: len(mass)]
-    counted = np.isfinite(own) & (mass > 0)
+    train = values[: len(weight)]
+    is_used = np.isfinite(train) & (weight > 0)
     np.clip(values, -MAX_CELL, MAX_CELL, out=values)
-    own, mass = (own, mass) if counted.all() else (own[counted], mass[counted])
-    if zero_mass or not len(own):
-        own, mass = np.append(own, 0.0), np.append(mass, zero_mass or 1.0)
-    low, high = own.min(), own.max()
+    train, weight = (train, weight) if is_used.all() else (train[is_used], weight[is_used])
+    if zero_weight or not len(train):
+        train, weight = np.append(train, 0.0), np.append(weight, zero_weight or 1.0)
+    low, high = train.min(), train.max()
     unit = high / 2 - low / 2 or 1.0
-    scaled = (own - low) / unit
-    mean = (scaled * mass).sum() / mass.sum()
-    deviation = unit * np.sqrt(((scaled - mean) ** 2 * mass).sum() / mass.sum())
+    scaled = (train - low) / unit
+    mean = (scaled * weight).sum() / weight.sum()
+    deviation = unit * np.sqrt(((scaled - mean) ** 2 * weight).sum() / weight.sum())
     if deviation < 1 / MAX_CELL:  # the column is constant, or too small for a finite slope
         deviation = 1.0
-    centre = term["centre"] = 0.0 if zero_mass else low + unit * mean
-    reach = max(high - centre, centre - low) / deviation
+    centre = term["centre"] = 0.0 if zero_weight else low + unit * mean
+    max_abs = max(high - centre, centre - low) / deviation
     if not is_clamped:
-        far = _FAR * min(deviation, 2 * MAX_CELL / _FAR)
+        far = _MAX_DEVIATIONS * min(deviation, 2 * MAX_CELL / _MAX_DEVIATIONS)
         low, high = max(centre - far, -MAX_CELL), min(centre + far, MAX_CELL)
     term["low"], term["high"] = low, high
     np.clip(values, term["low"], term["high"], out=values)
     values -= centre
     values /= deviation
     values[np.isnan(values)] = 0.0
-    return deviation, reach
+    return deviation, max_abs
 
 
-def standardise(
+def _standardise_columns(
     tables: Sequence[Table], weight: Floats | None, columns: Array, is_clamped: Array
-) -> tuple[Columns, Records, Floats]:
-    """The columns, their terms and their standard deviations."""
+) -> tuple[_Columns, Records, Floats]:
+    """The standardised columns, their terms and their standard deviations."""
     train, n_rows = tables[0], sum(table.n_rows for table in tables)
     weight = np.ones(train.n_rows) if weight is None else weight
     if train.sparse is None:
@@ -81,40 +107,43 @@ def standardise(
         cells = picked.data
         rows = picked.indices.astype(np.int64)
         starts = picked.indptr.astype(np.int64)
-    terms, (deviations, reaches) = np.zeros(len(columns), TERM), np.ones((2, len(columns)))
-    terms["column"], whole, n_counted = columns, weight.sum(), np.count_nonzero(weight)
+    terms, (deviations, max_abs) = np.zeros(len(columns), TERM), np.ones((2, len(columns)))
+    terms["column"] = columns
+    total_weight, n_active = weight.sum(), np.count_nonzero(weight)
     for j, column in enumerate(columns.tolist()):
         values = cells[starts[j] : starts[j + 1]][:n_rows]
-        mass = weight
-        zero_mass = 0.0
+        cell_weight, zero_weight = weight, 0.0
         if train.sparse is None:
             np.concatenate([table.column(column) for table in tables], out=values)
         else:
-            own = rows[starts[j] : starts[j + 1]]
-            mass = weight[own[own < train.n_rows]]
-            zero_mass = max(whole - mass.sum(), 1e-300) * (np.count_nonzero(mass) < n_counted)
-        if not is_clamped[j] and np.isinf(values[: len(mass)]).any():
+            stored = rows[starts[j] : starts[j + 1]]
+            cell_weight = weight[stored[stored < train.n_rows]]
+            if np.count_nonzero(cell_weight) < n_active:
+                zero_weight = max(total_weight - cell_weight.sum(), 1e-300)
+        if not is_clamped[j] and np.isinf(values[: len(cell_weight)]).any():
             raw, what = train.column(column), f"column {train.schema.name(column)!r}"
             refuse_rows(np.isinf(raw) & (weight > 0), raw, what, "finite for its trend to go on")
-        deviations[j], reaches[j] = _standardise(values, mass, zero_mass, is_clamped[j], terms[j])
-    return Columns(cells, starts, rows, reaches), terms, deviations
+        deviations[j], max_abs[j] = _standardise(
+            values, cell_weight, zero_weight, is_clamped[j], terms[j]
+        )
+    return _Columns(cells, starts, rows, max_abs), terms, deviations
 
 
 @internal_jit
 def _dense_step(
-    x: Floats, pairs: Floats, change: Floats, reach: float, term: int, descent: DescentParams
+    x: Floats, pairs: Floats, change: Floats, max_abs: float, term: int, params: DescentParams
 ) -> float:
     grad = hess = splat(0.0, _WIDTH)
-    whole = len(pairs) // (2 * _WIDTH) * _WIDTH
-    for row in range(0, whole, _WIDTH):
-        (own_grad, own_hess), values = unzip(load(pairs, 2 * row, 16)), load(x, row, _WIDTH)
-        grad += (own_grad + own_hess * load(change, row, _WIDTH)) * values
-        hess += own_hess * values * values
+    tail = len(pairs) // (2 * _WIDTH) * _WIDTH
+    for row in range(0, tail, _WIDTH):
+        (row_grad, row_hess), values = unzip(load(pairs, 2 * row, 16)), load(x, row, _WIDTH)
+        grad += (row_grad + row_hess * load(change, row, _WIDTH)) * values
+        hess += row_hess * values * values
     grad_sum, hess_sum = total(grad), total(hess)
-    for row in range(whole, len(pairs) // 2):
+    for row in range(tail, len(pairs) // 2):
         grad_sum += (pairs[2 * row] + pairs[2 * row + 1] * change[row]) * x[row]
         hess_sum += pairs[2 * row + 1] * x[row] * x[row]
-    size = slope_step(grad_sum, hess_sum, reach, term, descent)
+    size = slope_step(grad_sum, hess_sum, max_abs, term, params)
     for row in range(0, len(x) if size else 0, _WIDTH):
         store(change, row, load(change, row, _WIDTH) + size * load(x, row, _WIDTH))
     return size
@@ -126,80 +155,81 @@ def _sparse_step(
     rows: Ints,
     pairs: Floats,
     change: Floats,
-    reach: float,
+    max_abs: float,
     term: int,
-    descent: DescentParams,
+    params: DescentParams,
 ) -> float:
     grad = hess = 0.0
     for i in range(len(x)):
         if 2 * rows[i] < len(pairs):
-            own_hess = pairs[unsigned(2 * rows[i] + 1)]
-            grad += (pairs[unsigned(2 * rows[i])] + own_hess * change[unsigned(rows[i])]) * x[i]
-            hess += own_hess * x[i] * x[i]
-    size = slope_step(grad, hess, reach, term, descent)
+            row_hess = pairs[unsigned(2 * rows[i] + 1)]
+            grad += (pairs[unsigned(2 * rows[i])] + row_hess * change[unsigned(rows[i])]) * x[i]
+            hess += row_hess * x[i] * x[i]
+    size = slope_step(grad, hess, max_abs, term, params)
     for i in range(len(x) if size else 0):
         change[unsigned(rows[i])] += size * x[i]
     return size
 
 
 @kernel
-def descend(
-    columns: Columns,
+def _descend(
+    columns: _Columns,
     pairs: Floats,
-    descent: DescentParams,
+    params: DescentParams,
     margin: Floats,
     change: Floats,
     steps: Floats,
 ) -> None:
-    """Each step sees the gradients as the earlier ones' `change` of the margins has moved them."""
+    """Step the intercept, and then each slope.
+
+    `change` holds the change in the margins so far. Each step sees the gradients updated for it, to
+    first order.
+    """
     sums = splat(0.0, 2)
     for at in range(0, len(pairs), 2):
         sums += load(pairs, at, 2)
     grad, hess = unzip(sums)
-    steps[0] = intercept_step(total(grad), total(hess), descent)
+    steps[0] = intercept_step(total(grad), total(hess), params)
     for row in range(len(change)):
         change[row] = steps[0]
-    for term in range(len(columns.reaches)):
-        start, stop, reach = columns.starts[term], columns.starts[term + 1], columns.reaches[term]
+    for term in range(len(columns.max_abs)):
+        start, stop, max_abs = columns.starts[term], columns.starts[term + 1], columns.max_abs[term]
         x, rows = columns.cells[start:stop], columns.rows[start:stop]
         if len(columns.rows):
-            steps[term + 1] = _sparse_step(x, rows, pairs, change, reach, term, descent)
+            steps[term + 1] = _sparse_step(x, rows, pairs, change, max_abs, term, params)
         elif stop > start:
-            steps[term + 1] = _dense_step(x, pairs, change, reach, term, descent)
+            steps[term + 1] = _dense_step(x, pairs, change, max_abs, term, params)
     for row in range(len(margin)):
         margin[row] += change[row]
 
 
-TASK_ROWS = 8192
-
-
 @parallel
-def sum_ramps(
+def sum_segments(
     block: int,
-    member: int,
+    thread: int,
     block_starts: Ints,
     raw: Matrix | SparseMatrix,
-    curve: MonotoneSpline,
+    spline: MonotoneSpline,
     pairs: Floats,
     sums: Floats,
 ) -> None:
-    """Add a block's rows to `sums[block]`, ramp by ramp."""
+    """Add each of a block's rows to its segment's sums in `sums[block]`."""
     for row in range(block_starts[block], block_starts[block + 1]):
-        ramp, share = place_on_ramp(read_cell(raw, row, curve.column), curve.knots)
-        add_to_ramp(sums[block, ramp], pairs[2 * row], pairs[2 * row + 1], share)
+        segment, t = find_segment(read_cell(raw, row, spline.column), spline.knots)
+        add_to_segment(sums[block, segment], pairs[2 * row], pairs[2 * row + 1], t)
 
 
 @parallel
-def add_ramps(
+def add_spline(
     task: int,
-    member: int,
+    thread: int,
     raw: Matrix | SparseMatrix,
-    curve: MonotoneSpline,
-    feet: Floats,
-    rises: Floats,
+    spline: MonotoneSpline,
+    offsets: Floats,
+    increments: Floats,
     margin: Floats,
 ) -> None:
-    """Add a curve, given each ramp's foot and rise, to some of a table's margins."""
+    """Add a spline to some of a table's margins."""
     for row in range(task * TASK_ROWS, min((task + 1) * TASK_ROWS, len(margin))):
-        ramp, share = place_on_ramp(read_cell(raw, row, curve.column), curve.knots)
-        margin[row] += feet[ramp] + share * rises[ramp]
+        segment, t = find_segment(read_cell(raw, row, spline.column), spline.knots)
+        margin[row] += offsets[segment] + t * increments[segment]

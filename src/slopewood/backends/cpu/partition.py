@@ -1,8 +1,8 @@
-"""Which rows are in which node.
+"""Partitioning: which rows are in which node.
 
 Rows never leave their *block*, a fixed range of row numbers. Threads therefore partition blocks
 independently and in cache, and float sums taken block by block do not depend on the thread count.
-Rows that a tree does not learn from (unsampled, weightless or held out) are routed alongside.
+Rows that a tree does not learn from (not sampled, of zero weight, or held out) are routed too.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Records, SparseMatrix
 from slopewood._runtime.jit import by_first_argument, inline_jit, internal_jit, signed, unsigned
-from slopewood._runtime.parallel import parallel
+from slopewood._runtime.parallel import parallel, parallel_for
 from slopewood._runtime.rng import uniform
 from slopewood._runtime.simd import count, load, prefetch_for_write, separate, store, vector
 from slopewood.backends.cpu.binning import (
@@ -25,17 +25,17 @@ from slopewood.backends.cpu.binning import (
     SparseBins,
     panel_stride,
 )
-from slopewood.backends.cpu.gradients import Packed, pack_rows
+from slopewood.backends.cpu.gradients import Quantized, quantize_rows
 from slopewood.predict.reference import goes_right, read_cell
 from slopewood.tree.growth_policy import N_BATCH, Frontier
-from slopewood.tree.split_gain import category_goes_right, number_goes_right
+from slopewood.tree.split_policy import category_goes_right, number_goes_right
 
 RowIds = NDArray[np.uint32]
 SAMPLED, OTHERS = 0, 1
-_BLOCK_ROWS = 16384  # a block's gradients, margins and row numbers fit in L2
+_BLOCK_ROWS = 16384  # a block's gradients, margins and row numbers fit in the L2 cache
 _MIN_BLOCK_ROWS = 1000
 _MAX_SPANS = 2**22
-_CLAIMED_ROWS = 512  # ahead of those being moved
+_PREFETCH_ROWS = 512  # how far ahead of the rows being moved to prefetch
 
 
 class Partition(NamedTuple):
@@ -44,12 +44,12 @@ class Partition(NamedTuple):
     rows: RowIds
     block_starts: Ints
     spans: NDArray[np.uint32]  # (blocks, sampled or others, nodes, start and stop) within `rows`
-    spare: RowIds  # (threads, rows of a block)
+    spare: RowIds  # (threads, rows of a block), scratch space
     n_train_blocks: int
 
 
 def new_partition(table_sizes: Sequence[int], n_nodes: int, n_threads: int) -> Partition:
-    """Cut tables into blocks. The training table's depend on no other, nor on the thread count."""
+    """Divide tables into blocks. The training table's blocks depend only on it and on `n_nodes`."""
     n_train, n_blocks = table_sizes[0], 1
     wanted = max(-(-n_train // _BLOCK_ROWS), min(n_train // (2 * _MIN_BLOCK_ROWS) + 1, 16))
     while n_blocks < wanted and n_blocks * n_nodes <= _MAX_SPANS:
@@ -74,20 +74,20 @@ def _append(rows: RowIds, at: int, spare: RowIds, n_spare: int) -> None:
 @parallel
 def fill_root(
     block: int,
-    member: int,
+    thread: int,
     partition: Partition,
     pairs: Floats,
-    packed: Packed,
+    quantized: Quantized,
     weight: Floats,
     share: float,
     key: int,
 ) -> None:
-    """Pack a block's rows and put them in the root. `weight` is empty if all are equal."""
-    rows, spare = partition.rows, partition.spare[member]
+    """Quantize a block's rows and put them in the root. `weight` is empty if all are equal."""
+    rows, spare = partition.rows, partition.spare[thread]
     start, stop = partition.block_starts[block], partition.block_starts[block + 1]
     middle, n_others = start, signed(0)
     if block < partition.n_train_blocks:
-        pack_rows(pairs, start, stop, packed)
+        quantize_rows(pairs, start, stop, quantized)
     if block >= partition.n_train_blocks or (share == 1 and len(weight) == 0):
         for row in range(start, stop):
             rows[unsigned(row)] = row
@@ -138,7 +138,7 @@ def _sparse_column(
     return scratch, start
 
 
-# A feature's bins for a range of rows, and the row that the array begins with.
+# Gives a feature's bins for a range of rows, and the number of the row that the array begins with.
 _column = by_first_argument(
     {
         DenseBins: _dense_column,
@@ -160,35 +160,37 @@ def _four_bins(column: Array, origin: int, rows: RowIds, i: int) -> tuple[int, .
 
 
 @internal_jit
-def partition_rows(
+def _partition_rows(
     column: Array, origin: int, split: Record, rows: RowIds, start: int, stop: int, spare: RowIds
 ) -> int:
-    """Move the rows that go left to the front, keeping the order; return where the rest begin."""
-    cut, missing_left, is_categorical = split.cut, split.missing_left, split.is_categorical
-    whole, n_right = start if is_categorical else stop - ((stop - start) & 7), 0
+    """Move the rows that go left to the front, in order, and return where the others begin."""
+    threshold, missing_left = split.bin_threshold, split.missing_left
+    is_categorical = split.is_categorical
+    tail, n_right = start if is_categorical else stop - ((stop - start) & 7), 0
     # Storing on both sides avoids a branch the CPU cannot predict.
-    for i in range(start, whole, 8):
-        prefetch_for_write(rows, i + _CLAIMED_ROWS)
+    for i in range(start, tail, 8):
+        prefetch_for_write(rows, i + _PREFETCH_ROWS)
         bins = vector(_four_bins(column, origin, rows, i) + _four_bins(column, origin, rows, i + 4))
-        turns = number_goes_right(bins, cut, missing_left)
-        left, right = separate(load(rows, i, 8), turns)
+        is_right = number_goes_right(bins, threshold, missing_left)
+        left, right = separate(load(rows, i, 8), is_right)
         store(rows, i - n_right, left)
         store(spare, n_right, right)
-        n_right += count(turns)
-    for i in range(whole, stop):
+        n_right += count(is_right)
+    for i in range(tail, stop):
         row = rows[unsigned(i - n_right)] = spare[unsigned(n_right)] = rows[unsigned(i)]
         bin_ = column[unsigned(row - origin)]
         if is_categorical:
             n_right += category_goes_right(bin_, split)
         else:
-            n_right += number_goes_right(bin_, cut, missing_left)
+            n_right += number_goes_right(bin_, threshold, missing_left)
     _append(rows, stop - n_right, spare, n_right)
     return stop - n_right
 
 
+@parallel_for
 def split_batch(
     block: int,
-    member: int,
+    thread: int,
     partition: Partition,
     bins: Bins,
     frontier: Frontier,
@@ -199,12 +201,12 @@ def split_batch(
     for i in range(frontier.sizes[N_BATCH]):
         node = frontier.batch[i]
         split, left = frontier.splits[node], frontier.nodes[node].left
-        column, origin = _column(bins, split.feature, first, last, scratch[member])
-        for group in range(2):
-            spans = partition.spans[block, group]
+        column, origin = _column(bins, split.feature, first, last, scratch[thread])
+        for subset in range(2):
+            spans = partition.spans[block, subset]
             start, stop = signed(spans[node, 0]), signed(spans[node, 1])
-            spare = partition.spare[member]
-            middle = partition_rows(column, origin, split, partition.rows, start, stop, spare)
+            spare = partition.spare[thread]
+            middle = _partition_rows(column, origin, split, partition.rows, start, stop, spare)
             spans[left, 0], spans[left, 1] = start, middle
             spans[left + 1, 0], spans[left + 1, 1] = middle, stop
 
@@ -212,16 +214,16 @@ def split_batch(
 @parallel
 def follow_tree(
     block: int,
-    member: int,
+    thread: int,
     partition: Partition,
     nodes: Records,
     categories: NDArray[np.int32],
     raw: Matrix | SparseMatrix,
 ) -> None:
     """Send one block's rows from the root down a finished tree, by their raw values."""
-    rows, spare = partition.rows, partition.spare[member]
-    for group in range(2):
-        spans = partition.spans[block, group]
+    rows, spare = partition.rows, partition.spare[thread]
+    for subset in range(2):
+        spans = partition.spans[block, subset]
         for index in range(len(nodes)):
             node, n_right = nodes[index], signed(0)
             start, stop = signed(spans[index, 0]), signed(spans[index, 1])
@@ -236,7 +238,7 @@ def follow_tree(
 
 @internal_jit
 def count_rows(partition: Partition, node: int) -> int:
-    """How many sampled rows a node has here."""
+    """How many of this process's sampled rows are in a node."""
     n_rows = 0
     for block in range(partition.n_train_blocks):
         n_rows += (
@@ -249,9 +251,9 @@ def count_rows(partition: Partition, node: int) -> int:
 def gather_rows(
     partition: Partition, node: int, cursor: tuple[int, int], size: int, out: RowIds
 ) -> tuple[int, int]:
-    """Copy `size` of a node's sampled rows; return the cursor for the next.
+    """Copy `size` of a node's sampled rows to `out`, and return the cursor for the next call.
 
-    A cursor is a block, and how many of the node's rows to skip from its start on.
+    A cursor is a block, and the number of the node's rows to skip from the start of that block.
     """
     rows, (block, skip), n_out = partition.rows, cursor, 0
     while n_out < size:

@@ -1,1 +1,1 @@
-"""Rows on an NVIDIA GPU. Importing any module here imports numba-cuda."""
+"""The back end for NVIDIA GPUs. Importing any module here imports numba-cuda."""

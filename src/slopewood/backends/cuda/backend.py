@@ -1,152 +1,62 @@
-"""`Rows` on the GPU."""
+"""The GPU back end's state, and its implementation of `tree.interfaces.Backend`."""
 
-from collections.abc import Iterator
 from functools import cached_property
-from typing import NoReturn
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Matrix, Records
 from slopewood.backends.cuda import device, linear
-from slopewood.backends.cuda.binning import DeviceBinned
+from slopewood.backends.cuda.binning import Chunk, DeviceBinned, DeviceTree
 from slopewood.backends.cuda.device import Buffer, DeviceArray, rows_per_block
-from slopewood.backends.cuda.gradients import ByRow, Gradients
+from slopewood.backends.cuda.gradients import Gradients, RowValues
 from slopewood.backends.cuda.grow import Splitter
+from slopewood.backends.cuda.histogram import TreeGradients
 from slopewood.backends.cuda.leaves import LeafSummer, QuantileFinder, add_leaves, take_margins
-from slopewood.backends.cuda.linear import MomentSummer
-from slopewood.backends.cuda.partition import DevicePartition
+from slopewood.backends.cuda.linear import DeviceSpline, MomentSummer
+from slopewood.backends.cuda.partition import DevicePartition, RowDraw
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import NODE, TERM, Tree
-from slopewood.tree.growth_policy import N_BATCH, N_NODES, N_OPEN, Frontier
+from slopewood.tree.growth_policy import Frontier, new_frontier, thresholds_of
 from slopewood.tree.interfaces import TreeParams
 from slopewood.tree.linear_leaves import Moments
 from slopewood.tree.monotone_spline import N_SUMS, MonotoneSpline
-from slopewood.tree.quantization import choose_scale, probe_stride
+from slopewood.tree.quantization import choose_scale, scale_stride
 from slopewood.tree.sampling import RowSampling
 from slopewood.tree.split_gain import SPLIT
 
 
-class CudaRows:
-    """`margin` covers the rows of all tables. It is copied, and not changed."""
+class CudaBackend:
+    """The state of one fit on a GPU. `margin` covers all tables. It is copied, and not changed."""
 
     def __init__(
-        self, binned: DeviceBinned, labels: Labels, margin: Floats, loss: Loss, growth: TreeParams
+        self, binned: DeviceBinned, labels: Labels, margin: Floats, loss: Loss, params: TreeParams
     ) -> None:
         self._binned = binned
-        self._growth = growth
-        self._labels = labels
+        self._params = params
+        self._n_rows = len(labels)
         self._margin = device.upload(margin)
         self._gradients = Gradients(loss, labels, self._margin)
-        self._partition = DevicePartition(
-            binned.bins, len(labels), 2 * growth.policy.max_leaves - 1
-        )
-        self._splitter = Splitter(binned, growth, self._partition) if binned.features else None
+        self._frontier = new_frontier(params.policy, thresholds_of(binned.features, False))
+        self._partition = DevicePartition(binned.bins, len(labels), len(self._frontier.nodes))
+        self._splitter = Splitter(binned, params, self._frontier, self._partition)
         self._leaves = LeafSummer(self._partition)
-        self._nodes = Buffer(NODE)
-        self._splits = Buffer(SPLIT)
-        self._terms = Buffer(TERM)
-        self._sent, self._fetched = Buffer(np.float64), Buffer(np.float64)
+        # The current sample: the gradients to learn from, and what their scales are chosen by.
+        self._pairs = self._gradients.pairs
+        self._max_abs = self._scale_sample = np.zeros((len(margin), 0, 2))
+        self._root_has_all_rows = False
+        self._nodes, self._splits, self._terms = Buffer(NODE), Buffer(SPLIT), Buffer(TERM)
+        self._inputs, self._outputs = Buffer(np.float64), Buffer(np.float64)
+        self._copies: dict[int, tuple[Array, DeviceArray]] = {}
+        # Kernels are passed these in place of arrays that they will not read.
         self._no_rows = device.empty((1,), np.int64)
         self._no_cells = Matrix(device.empty((1,), np.float32), 0, 0)
-        self._copies: dict[int, tuple[Array, DeviceArray]] = {}
-        self._has_all_rows = False  # in the root, which then need not be filled again
 
     def _copy_of(self, array: Array) -> DeviceArray:
-        """For an array that is passed again every round."""
+        """A device copy of an array that is passed again in every round."""
         if id(array) not in self._copies:
             wide = array.astype(np.float64 if array.dtype.kind == "f" else np.int64, copy=False)
             self._copies[id(array)] = array, device.upload(wide)
         return self._copies[id(array)][1]
-
-    def compute_gradients(self, round_: int) -> None:
-        self._gradients.compute()
-
-    def sample(self, draw: RowSampling) -> None:
-        gradients = self._gradients
-        groups = draw.groups
-        weight = gradients.weight
-        self._pairs = gradients.pairs
-        is_whole = draw.share == 1 and draw.shares is None
-        if draw.by_gradient:
-            weight, self._pairs = gradients.draw_by_gradient(draw)
-        if not (is_whole and self._has_all_rows):
-            if draw.shares is None:
-                share = 1.0 if draw.by_gradient else draw.share
-                shares = ByRow(self._sent.put(np.array([share])), 0)
-            else:
-                shares = ByRow(self._copy_of(draw.shares), 1)
-            units = self._no_rows if groups is None else self._copy_of(groups)
-            self._partition.fill_root(weight, shares, units, groups is not None, draw.key)
-        self._has_all_rows = is_whole
-        self._peaks, self._probes = gradients.survey(self._pairs, probe_stride(len(self._labels)))
-
-    def open_root(self, outputs: range, allowed: Array) -> None:
-        own = slice(outputs.start, outputs.stop)
-        has_unit_hessian = self._growth.rules.min_count > 0
-        probes = self._probes[own].reshape(len(outputs), -1)
-        scale = choose_scale(probes, 1, len(self._labels), self._peaks[own], has_unit_hessian)
-        if self._splitter:
-            self._splitter.open_root(self._pairs, outputs.start, scale, allowed)
-
-    def expand(self, frontier: Frontier) -> None:
-        self._frontier = frontier
-        n_nodes = frontier.sizes[N_NODES]
-        if len(parents := frontier.batch[: frontier.sizes[N_BATCH]]):
-            self._partition.split(frontier, parents)
-        if self._splitter and frontier.sizes[N_OPEN]:
-            self._splitter.find_splits(frontier, parents)
-        frontier.nodes["n_rows"][:n_nodes] = self._partition.fetch(n_nodes)
-
-    def _upload(self, nodes: Records) -> tuple[DeviceArray, DeviceArray]:
-        return self._nodes.put(nodes), self._splits.put(self._frontier.splits[: len(nodes)])
-
-    def leaf_sums(self, nodes: Records, output: int) -> None:
-        self._leaves.sum(nodes, self._pairs, output)
-
-    @cached_property
-    def _quantiles(self) -> QuantileFinder:
-        gradients = self._gradients
-        return QuantileFinder(
-            self._binned.bins, gradients.weight, gradients.residuals, gradients.mass
-        )
-
-    def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
-        self._quantiles.set_values(nodes, self._upload(nodes), output, level)
-
-    @cached_property
-    def _moments(self) -> MomentSummer:
-        return MomentSummer(self._partition, self._binned.raw[0])
-
-    def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
-        return self._moments.sum(nodes, terms, self._pairs, output)
-
-    def _tables(self) -> Iterator[tuple[Matrix, int, int]]:
-        """Each table's cells, first row and number of rows."""
-        sizes = (table.n_rows for table in self._binned.tables)
-        return zip(self._binned.raw, self._binned.starts, sizes, strict=False)
-
-    def add(self, tree: Tree, output: int) -> None:
-        shared = *self._upload(tree.nodes), self._terms.put(tree.terms), self._binned.bins
-        tables = (
-            self._tables() if len(tree.terms) else [(self._no_cells, 0, self._binned.starts[-1])]
-        )
-        for raw, first, size in tables:
-            add_leaves.each(size, *shared, raw, first, size, self._margin, output)
-
-    def ramp_sums(self, curve: MonotoneSpline, output: int) -> Floats:
-        block_rows = rows_per_block(len(self._labels))
-        n_knots = len(curve.knots)
-        n_blocks = -(-len(self._labels) // block_rows) * n_knots
-        knots = self._sent.put(curve.knots)
-        sums = self._fetched.room(n_blocks * N_SUMS)
-        column = self._binned.raw[0], curve.column, knots, n_knots
-        linear.sum_ramps(n_blocks, *column, block_rows, self._gradients.pairs, output, sums)
-        return device.read(sums, (n_blocks // n_knots, n_knots, N_SUMS)).sum(axis=0)
-
-    def add_curve(self, curve: MonotoneSpline, feet: Floats, rises: Floats, output: int) -> None:
-        shape = curve.column, self._sent.put(np.stack([curve.knots, feet, rises])), len(feet)
-        for raw, first, size in self._tables():
-            linear.add_ramps.each(size, raw, *shape, first, size, self._margin, output)
 
     def margins(self, rows: Array | slice) -> Floats:
         n_outputs, n_rows = self._margin.shape
@@ -154,15 +64,87 @@ class CudaRows:
             first, stop, _ = rows.indices(n_rows)
             if (size := stop - first) == n_rows:
                 return device.read(self._margin)
-            wanted = first, self._no_rows, False
+            listed = self._no_rows
         else:
-            size = len(rows)
-            wanted = 0, self._copy_of(rows), True
-        taken = self._fetched.room(n_outputs * size)
-        take_margins.each(size, self._margin, *wanted, size, taken)
+            first, size, listed = 0, len(rows), self._copy_of(rows)
+        taken, is_listed = self._outputs.reserve(n_outputs * size), listed is not self._no_rows
+        take_margins.each(size, self._margin, first, listed, is_listed, size, taken)
         return device.read(taken, (n_outputs, size))
 
-    def _refused(self, *_: object, **__: object) -> NoReturn:
-        raise AssertionError("only settings that device='cuda' refuses ask for this.")
+    def compute_gradients(self, round_: int) -> None:
+        self._gradients.compute()
 
-    recut = follow = open_line = descend = hide = restore = _refused
+    def sample(self, sampling: RowSampling) -> None:
+        gradients = self._gradients
+        weight, self._pairs = gradients.weight, gradients.pairs
+        if sampling.by_gradient:
+            weight, self._pairs = gradients.draw_by_gradient(sampling)
+        takes_all = sampling.share == 1 and sampling.shares is None
+        if not (takes_all and self._root_has_all_rows):
+            if sampling.shares is None:
+                share = 1.0 if sampling.by_gradient else sampling.share
+                shares = RowValues(self._inputs.put(np.array([share])), step=0)
+            else:
+                shares = RowValues(self._copy_of(sampling.shares), step=1)
+            groups = self._no_rows if sampling.groups is None else self._copy_of(sampling.groups)
+            has_groups = sampling.groups is not None
+            self._partition.fill_root(RowDraw(weight, shares, groups, has_groups, sampling.key))
+        self._root_has_all_rows = takes_all
+        stride = scale_stride(self._n_rows)
+        self._max_abs, self._scale_sample = gradients.summarise(self._pairs, stride)
+
+    def grow(self, outputs: range, allowed: Array) -> Frontier:
+        sample = self._scale_sample[outputs.start : outputs.stop].reshape(len(outputs), -1)
+        max_abs = self._max_abs[outputs.start : outputs.stop]
+        needs_counts = self._params.split_params.min_count > 0
+        scale = choose_scale(sample, 1, self._n_rows, max_abs, needs_counts)
+        self._splitter.grow(TreeGradients(self._pairs, outputs.start, scale), allowed)
+        return self._frontier
+
+    def _upload_tree(self, nodes: Records) -> DeviceTree:
+        splits = self._frontier.splits[: len(nodes)]
+        return DeviceTree(self._nodes.put(nodes), self._splits.put(splits), self._binned.bins)
+
+    def leaf_sums(self, nodes: Records, output: int) -> None:
+        self._leaves.sum(nodes, self._pairs, output)
+
+    @cached_property
+    def _quantiles(self) -> QuantileFinder:
+        gradients = self._gradients
+        return QuantileFinder(gradients.weight, gradients.residuals, gradients.total_weight)
+
+    def leaf_quantiles(self, nodes: Records, output: int, level: float) -> None:
+        self._quantiles.set_values(nodes, self._upload_tree(nodes), output, level)
+
+    @cached_property
+    def _moments(self) -> MomentSummer:
+        return MomentSummer(self._partition, self._binned.raw[0].cells)
+
+    def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
+        return self._moments.sum(nodes, terms, self._pairs, output)
+
+    def add_tree(self, tree: Tree, output: int) -> None:
+        uploaded, terms = self._upload_tree(tree.nodes), self._terms.put(tree.terms)
+        all_rows = Chunk(self._no_cells, 0, self._margin.shape[1])
+        for chunk in self._binned.raw if len(tree.terms) else [all_rows]:
+            add_leaves.each(chunk.n_rows, uploaded, terms, chunk, self._margin, output)
+
+    def _upload_spline(self, spline: MonotoneSpline, *by_segment: Floats) -> DeviceSpline:
+        values = self._inputs.put(np.stack([spline.knots, *by_segment]))
+        return DeviceSpline(spline.column, len(spline.knots), values)
+
+    def spline_sums(self, spline: MonotoneSpline, output: int) -> Floats:
+        block_rows = rows_per_block(self._n_rows)
+        n_ranges, n_knots = -(-self._n_rows // block_rows), len(spline.knots)
+        sums = self._outputs.reserve(n_ranges * n_knots * N_SUMS)
+        raw, pairs = self._binned.raw[0].cells, self._gradients.pairs
+        uploaded = self._upload_spline(spline)
+        linear.sum_segments(n_ranges * n_knots, raw, uploaded, block_rows, pairs, output, sums)
+        return device.read(sums, (n_ranges, n_knots, N_SUMS)).sum(axis=0)
+
+    def add_spline(
+        self, spline: MonotoneSpline, offsets: Floats, increments: Floats, output: int
+    ) -> None:
+        uploaded = self._upload_spline(spline, offsets, increments)
+        for chunk in self._binned.raw:
+            linear.add_spline.each(chunk.n_rows, chunk, uploaded, self._margin, output)

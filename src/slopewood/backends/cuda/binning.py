@@ -1,19 +1,20 @@
-"""Bins on the device: a byte each, by row, eight to a word and sixteen to a *tile*.
+"""Tables on the GPU: their raw values, and their bins.
 
-A table's raw cells on the device: copied from the host, or borrowed where they already are.
+Raw values are copied from the host, or borrowed if they are already on the device. Bins are stored
+by row, with a byte for each. Eight make a word, and sixteen make a *tile*.
 """
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Records, as_matrix
 from slopewood._runtime.jit import inline_jit, unsigned
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.device import Buffer, Kernel, count_reached, cuda
+from slopewood.backends.cuda.device import Buffer, Kernel, cuda, search_sorted
 from slopewood.data import bin_edges
 from slopewood.data.binning import (
     FIRST_CATEGORY_BIN,
@@ -30,11 +31,41 @@ from slopewood.errors import ColumnTypeError
 from slopewood.model.schema import ColumnKind
 from slopewood.predict.reference import read_cell
 from slopewood.tree.growth_policy import thresholds_of
-from slopewood.tree.split_gain import category_goes_right, number_goes_right
+from slopewood.tree.split_policy import category_goes_right, number_goes_right
 
-RUN_BYTES = 2**28
-_COPIED_SHARE = 0.25
-_SURVEY_THREADS = 2**16
+TILE, MAX_BINS = 16, 256
+_FEATURE = np.dtype(
+    [("column", "i8"), ("n_bins", "i8"), ("first_edge", "i8"), ("first_category", "i8")], align=True
+)
+_CHUNK_BYTES = 2**28
+_MAX_COPIED_SHARE = 0.25  # of the free device memory
+_EXTREMES_THREADS = 2**16
+_ROW_BYTES = 13  # three row numbers and a mark
+_OUTPUT_BYTES = 32  # a margin, a target, a gradient and a Hessian
+
+
+class Chunk(NamedTuple):
+    """The raw values of some consecutive rows, on the device."""
+
+    cells: Matrix
+    first_row: int
+    n_rows: int
+
+
+class DeviceTree(NamedTuple):
+    """The tree that has just been grown, and the bins that it routes rows by."""
+
+    nodes: Records
+    splits: Records
+    bins: Ints
+
+
+class _KnownValues(NamedTuple):
+    """Some columns, and the sorted values that each is known to hold."""
+
+    columns: Ints
+    values: Floats
+    starts: Ints
 
 
 @Kernel
@@ -64,7 +95,7 @@ def _find_extremes(
             if counts_all or is_counted[row]:
                 value = read_cell(cells, row, column)
                 if value == value:
-                    low = low if low <= value else value  # which replaces the first NaN
+                    low = low if low <= value else value  # this also replaces the initial NaN
                     high = high if high >= value else value
                 else:
                     has_missing = True
@@ -73,23 +104,22 @@ def _find_extremes(
 
 
 @Kernel
-def _find_strangers(
-    cells: Matrix, n_rows: int, columns: Ints, known: Floats, starts: Ints, found: Ints
-) -> None:
-    row, place = divmod(cuda.grid(1), len(columns))
+def _find_unknown_values(cells: Matrix, n_rows: int, listed: _KnownValues, found: Ints) -> None:
+    columns, known, starts = listed
+    row, index = divmod(cuda.grid(1), len(columns))
     if row < n_rows:
-        first = starts[place]
-        size = starts[place + 1] - starts[place]
-        value = read_cell(cells, row, columns[place])
-        n_reached = count_reached(known, first, size, value)
+        first = starts[index]
+        size = starts[index + 1] - starts[index]
+        value = read_cell(cells, row, columns[index])
+        n_reached = search_sorted(known, first, size, value)
         is_known = n_reached > 0 and known[first + n_reached - 1] == value
         # Missing values decide whether a column with one value is a feature.
         if not is_known and (value == value or size < 2):
-            cuda.atomic.max(found, place, 1)
+            cuda.atomic.max(found, index, 1)
 
 
 class Resident:
-    """A `Remote` table."""
+    """A table that is on the GPU. It implements `data.table.Remote`."""
 
     def __init__(self, matrix: Matrix, shape: tuple[int, ...]) -> None:
         self.matrix = matrix
@@ -97,37 +127,40 @@ class Resident:
         self._gpu = device.current_gpu()
 
     def take(self, rows: Ints) -> Floats:
-        shape = len(rows), self.n_columns
-        taken = device.empty((shape[0] * shape[1],), np.float64)
-        _take.each(shape[0] * shape[1], self.matrix, device.upload(rows), *shape, taken)
-        return device.read(taken, shape)
+        n_cells = len(rows) * self.n_columns
+        taken = device.empty((n_cells,), np.float64)
+        _take.each(n_cells, self.matrix, device.upload(rows), len(rows), self.n_columns, taken)
+        return device.read(taken, (len(rows), self.n_columns))
 
     def read(self, column: int) -> ColumnValues:
-        """A host copy of a column, for any thread."""
+        """A host copy of a column. Any thread may call this."""
         with self._gpu:
             taken = device.empty((self.n_rows,), np.float64)
             _take_column.each(self.n_rows, self.matrix, column, self.n_rows, taken)
             return ColumnValues(ColumnKind.NUMBERS, device.read(taken, (self.n_rows,)))
 
     def extremes(self, is_counted: Array | None) -> Floats:
-        n_stripes = min(_SURVEY_THREADS // self.n_columns + 1, self.n_rows)
+        n_stripes = min(_EXTREMES_THREADS // self.n_columns + 1, self.n_rows)
         found = device.empty((3, n_stripes, self.n_columns), np.float64)
         counted = device.upload(np.ones(1, bool) if is_counted is None else is_counted)
-        rows = self.matrix, self.n_rows, counted, is_counted is None
-        _find_extremes.each(n_stripes * self.n_columns, *rows, found)
-        lows, highs, gaps = device.read(found)
+        n_threads = n_stripes * self.n_columns
+        _find_extremes.each(n_threads, self.matrix, self.n_rows, counted, is_counted is None, found)
+        lows, highs, has_missing = device.read(found)
         low = np.fmin.reduce(lows)
-        return np.stack([low, np.fmax.reduce(highs), np.where(gaps.any(axis=0), np.nan, low)])
+        return np.stack(
+            [low, np.fmax.reduce(highs), np.where(has_missing.any(axis=0), np.nan, low)]
+        )
 
-    def beyond(self, known: dict[int, Floats]) -> list[int]:
-        """Which of some columns hold a value that is not among their sorted, known ones."""
+    def with_unknown_values(self, known: dict[int, Floats]) -> list[int]:
+        """Which of some columns hold a value other than their known ones, which are sorted."""
         if not known:
             return []
         columns = np.array([*known], np.int64)
         starts = np.cumsum([0, *map(len, known.values())], dtype=np.int64)
-        listed = map(device.upload, (columns, np.concatenate([*known.values()]), starts))
+        values = np.concatenate([*known.values()])
+        listed = _KnownValues(device.upload(columns), device.upload(values), device.upload(starts))
         found = device.upload(np.zeros(len(known), np.int64))
-        _find_strangers.each(self.n_rows * len(known), self.matrix, self.n_rows, *listed, found)
+        _find_unknown_values.each(self.n_rows * len(known), self.matrix, self.n_rows, listed, found)
         return columns[device.read(found) > 0].tolist()
 
 
@@ -157,7 +190,7 @@ def host_copy(given: Any) -> Array:
     )
 
 
-def _packed(array: Array) -> Matrix:
+def _contiguous(array: Array) -> Matrix:
     return as_matrix(array if array.flags.forc else array.copy("K"))
 
 
@@ -166,50 +199,42 @@ def _uploaded(matrix: Matrix) -> Matrix:
 
 
 def with_copy(source: TableSource) -> TableSource:
-    """If an array fits with ease, copy it once, to be profiled, binned and read for slopes."""
+    """If an array fits easily, copy it to the GPU once, for profiling, binning and slopes."""
     array = source.array
-    if array is None or array.nbytes > _COPIED_SHARE * device.free_bytes():
+    if array is None or array.nbytes > _MAX_COPIED_SHARE * device.free_bytes():
         return source
-    return replace(source, remote=Resident(_uploaded(_packed(array)), array.shape))
+    return replace(source, remote=Resident(_uploaded(_contiguous(array)), array.shape))
 
 
-def runs(table: Table) -> Iterator[tuple[int, int, Matrix]]:
-    """Each run's first row, its number of rows and its cells, which the next run overwrites."""
+def chunks(table: Table) -> Iterator[Chunk]:
+    """A table's rows on the device, a chunk at a time. Each chunk overwrites the one before."""
     if isinstance(table.remote, Resident):
-        yield 0, table.n_rows, table.remote.matrix
+        yield Chunk(table.remote.matrix, 0, table.n_rows)
         return
     if (array := table.array) is None:
         parts = table.chunks(np.arange(table.schema.n_inputs))
     else:
-        size = max(RUN_BYTES // (array.shape[1] * array.itemsize), 1)
+        size = max(_CHUNK_BYTES // (array.shape[1] * array.itemsize), 1)
         parts = ((first, array[first : first + size]) for first in range(0, len(array), size))
     buffers: dict[np.dtype, Buffer] = {}
     for first, part in parts:
-        matrix = _packed(part)
+        matrix = _contiguous(part)
         buffer = buffers.setdefault(part.dtype, Buffer(part.dtype))
-        yield first, len(part), matrix._replace(cells=buffer.put(matrix.cells))
+        yield Chunk(matrix._replace(cells=buffer.put(matrix.cells)), first, len(part))
 
 
-def whole(table: Table) -> Matrix:
-    """All of a table's cells."""
+def _all_cells(table: Table) -> Matrix:
     if isinstance(table.remote, Resident):
         return table.remote.matrix
-    matrix = table.raw() if table.array is None else _packed(table.array)
+    matrix = table.raw() if table.array is None else _contiguous(table.array)
     assert isinstance(matrix, Matrix)
     device.require_memory(matrix.cells.nbytes, "linear_leaves")
     return _uploaded(matrix)
 
 
-TILE, MAX_BINS = 16, 256
-FEATURE = np.dtype(
-    [("column", "i8"), ("n_bins", "i8"), ("first_edge", "i8"), ("first_category", "i8")], align=True
-)
-_ROW_BYTES, _OUTPUT_BYTES = 13, 32  # three row numbers and a mark; a margin, a target and a pair
-
-
 @inline_jit
 def is_categorical(feature: Record) -> bool:
-    """Such a feature has no edges."""
+    """Whether a feature is categorical, which its lack of edges shows."""
     return bool(feature.first_edge < 0)
 
 
@@ -219,12 +244,13 @@ def row_goes_right(bins: Ints, row: int, split: Record) -> bool:
     bin_ = bins[row, split.feature >> 3] >> 8 * (split.feature & 7) & 255
     if split.is_categorical:
         return category_goes_right(bin_, split)
-    return number_goes_right(unsigned(bin_), split.cut, split.missing_left)
+    return number_goes_right(unsigned(bin_), split.bin_threshold, split.missing_left)
 
 
 @inline_jit
-def find_leaf(nodes: Records, splits: Records, bins: Ints, row: int) -> int:
-    """Where a row ends in the tree that is being grown."""
+def find_leaf(tree: DeviceTree, row: int) -> int:
+    """The index of a row's leaf."""
+    nodes, splits, bins = tree
     index = 0
     while nodes[index].left:
         index = nodes[index].left + row_goes_right(bins, row, splits[index])
@@ -234,7 +260,7 @@ def find_leaf(nodes: Records, splits: Records, bins: Ints, row: int) -> int:
 @inline_jit
 def _bin_of(value: float, feature: Record, edges: Floats) -> int:
     if not is_categorical(feature):
-        return count_reached(edges, feature.first_edge, feature.n_bins - 1, value)
+        return search_sorted(edges, feature.first_edge, feature.n_bins - 1, value)
     bin_ = value + (FIRST_CATEGORY_BIN - feature.first_category)
     if FIRST_CATEGORY_BIN <= bin_ < feature.n_bins:
         return int(bin_)
@@ -242,16 +268,15 @@ def _bin_of(value: float, feature: Record, edges: Floats) -> int:
 
 
 @Kernel
-def _bin_rows(
-    raw: Matrix, n_rows: int, features: Records, edges: Floats, first_row: int, bins: Ints
-) -> None:
+def _bin_rows(chunk: Chunk, features: Records, edges: Floats, bins: Ints) -> None:
+    raw, first_row, n_rows = chunk
     row, word = divmod(cuda.grid(1), bins.shape[1])
     if row < n_rows:
         packed = 0
         for index in range(8 * word, min(8 * word + 8, len(features))):
             feature = features[index]
             bin_ = _bin_of(read_cell(raw, row, feature.column), feature, edges)
-            # As a signed byte, so that the last one is the word's sign.
+            # The last byte holds the word's sign, so it is added as a signed value.
             packed |= (bin_ - 2 * (bin_ & 128) if index & 7 == 7 else bin_) << 8 * (index & 7)
         bins[first_row + row, word] = packed
 
@@ -259,27 +284,29 @@ def _bin_rows(
 def _resident_features(
     table: Table, weight: Floats | None, max_bins: int, seed: int
 ) -> list[Feature]:
-    """Only a sample comes to the host, and any column of few values of which it missed one."""
+    """Find the features from a sample of the rows.
+
+    A whole column is copied to the host only if it has few values and the sample missed one.
+    """
     assert isinstance(table.remote, Resident)
     rows = bin_edges.sample_rows(table.n_rows, weight, max_bins, seed)
     columns = [j for j in range(table.schema.n_columns) if j not in table.schema.unused_columns]
     sample = table.remote.take(np.arange(table.n_rows) if rows is None else rows).T.copy()
-    own_weight = weight if rows is None else None
+    sample_weight = weight if rows is None else None
     values = {j: sample[j] for j in columns}
-    edges = {j: bin_edges.quantile_edges(values[j], own_weight, max_bins) for j in columns}
+    edges = {j: bin_edges.quantile_edges(values[j], sample_weight, max_bins) for j in columns}
     if rows is not None:
         few = [j for j in columns if len(edges[j]) < max_bins]
         known = {j: np.unique(values[j][~np.isnan(values[j])]) for j in few}
-        for j in table.remote.beyond(known):
+        for j in table.remote.with_unknown_values(known):
             values[j] = table.column(j)
             edges[j] = bin_edges.quantile_edges(values[j], weight, max_bins)
-    return widest_first([own for j in columns for own in numeric_features(j, edges[j], values[j])])
+    by_column = (numeric_features(j, edges[j], values[j]) for j in columns)
+    return widest_first([feature for features in by_column for feature in features])
 
 
 class DeviceBinned:
-    """Some tables, of which the first is trained on, with their features and bins."""
-
-    recutter = None
+    """The training table and any evaluation tables, binned on the GPU."""
 
     def __init__(
         self,
@@ -295,26 +322,35 @@ class DeviceBinned:
             self.features = find_features(tables, weight, max_bins, seed, n_threads)
         else:
             self.features = _resident_features(tables[0], weight, max_bins, seed)
-        self.starts = np.cumsum([0, *(table.n_rows for table in tables)]).tolist()
-        n_rows = self.starts[-1]
+        self._starts = np.cumsum([0, *(table.n_rows for table in tables)]).tolist()
+        n_rows = self._starts[-1]
         n_tiles = max(-(-len(self.features) // TILE), 1)
         row_bytes = n_tiles * TILE + _ROW_BYTES + _OUTPUT_BYTES * n_outputs
         device.require_memory(n_rows * row_bytes, "this fit")
         self.bins = device.empty((n_rows, 2 * n_tiles), np.int64)
         thresholds = thresholds_of(self.features, False)
-        records = np.zeros(len(self.features), FEATURE)
+        records = np.zeros(len(self.features), _FEATURE)
         for name in "column", "n_bins", "first_category":
             records[name] = [getattr(feature, name) for feature in self.features]
         records["first_edge"] = -1
         records["first_edge"][: len(thresholds.first_edge) - 1] = thresholds.first_edge[:-1]
         self.records = device.upload(records)
         edges = device.upload(thresholds.edges)
-        for start, table in zip(self.starts, tables if self.features else (), strict=False):
-            for first, size, raw in runs(table):
-                rows = raw, size, self.records, edges, start + first
-                _bin_rows.each(size * 2 * n_tiles, *rows, self.bins)
+        for start, table in zip(self._starts, tables if self.features else (), strict=False):
+            for chunk in chunks(table):
+                placed = chunk._replace(first_row=start + chunk.first_row)
+                _bin_rows.each(chunk.n_rows * 2 * n_tiles, placed, self.records, edges, self.bins)
+
+    def bins_of(self, rows: Ints) -> Floats:
+        """A host copy of some rows' bins, as (features, rows)."""
+        n_rows, n_words = self.bins.shape
+        as_bytes = Matrix(device.span_of(self.bins).view(np.uint8), 8 * n_words, 1)
+        return Resident(as_bytes, (n_rows, len(self.features))).take(rows).T
 
     @cached_property
-    def raw(self) -> list[Matrix]:
-        """Each table's cells, which only slopes need."""
-        return [*map(whole, self.tables)]
+    def raw(self) -> list[Chunk]:
+        """Each table's raw values, which only slopes need."""
+        return [
+            Chunk(_all_cells(table), start, table.n_rows)
+            for table, start in zip(self.tables, self._starts, strict=False)
+        ]

@@ -1,18 +1,16 @@
-"""All that touches numba-cuda: compiling, launching, allocating and copying.
+"""Everything that touches numba-cuda: compiling, launching, allocating and copying.
 
 Work goes to the default stream, so it runs in order, and reading an array waits for it. Host code
 never indexes or slices a device array; kernels take offsets instead.
 
-How rows are shared among blocks, and what a block's threads work out together.
-
-Every thread of a block must reach these helpers, as they hold barriers. None uses a warp operation.
+The module also has what most kernels need: dividing rows among blocks, and block-wide sums.
 """
 
 import contextlib
 import math
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numba
 import numpy as np
@@ -38,7 +36,12 @@ DeviceArray = Any
 # A power of two. Blocks of this size can be launched however many registers a kernel takes.
 MAX_THREADS = 256
 THREADS = MAX_THREADS
-_OUT_OF_MEMORY = 2
+MAX_BLOCK_ROWS = 2**CHUNK_BITS
+MIN_BLOCK_ROWS = 2048  # fewer would not repay clearing and flushing a histogram in shared memory
+WORD_BITS = 32
+RANGE_FIELDS = [("start", "i8"), ("size", "i8"), ("first_block", "i8")]
+_WANTED_BLOCKS = 1024  # about eight for each multiprocessor of a large GPU
+_OUT_OF_MEMORY = 2  # the driver's error code
 _MIN_CAPABILITY = (7, 5)
 
 
@@ -81,7 +84,7 @@ def _lack_of_memory(n_bytes: int, what: str) -> DeviceError:
 
 
 def require_memory(n_bytes: int, what: str) -> None:
-    """Refuse some work before it begins, if it cannot fit."""
+    """Raise an error before some work begins if the GPU has too little memory for it."""
     if n_bytes > free_bytes():
         raise _lack_of_memory(n_bytes, what)
 
@@ -107,7 +110,7 @@ def write(target: DeviceArray, array: Array) -> DeviceArray:
     assert array.nbytes <= target.nbytes
     assert array.dtype == target.dtype
     if array.size:
-        # The arrays' own methods copy only whole arrays, and check them at length.
+        # numba-cuda's array methods copy only whole arrays, and their checks are slow.
         cells = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         _driver.host_to_device(target, cells, cells.nbytes)
     return target
@@ -128,13 +131,14 @@ def upload(array: Array) -> DeviceArray:
 
 
 class Buffer:
-    """A flat device array that is reused, and grows when it must. Allocating synchronises."""
+    """A flat device array that is reused, because allocating waits for the GPU. It can grow."""
 
     def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = dtype
         self._size = -1
+        self._array: DeviceArray = None
 
-    def room(self, size: int) -> DeviceArray:
+    def reserve(self, size: int) -> DeviceArray:
         """An array of at least this size, with any contents."""
         if size > self._size:
             wanted = max(size, 2 * self._size)
@@ -144,18 +148,18 @@ class Buffer:
 
     def put(self, array: Array) -> DeviceArray:
         """An array that begins with a copy of this one."""
-        return write(self.room(array.size), array)
+        return write(self.reserve(array.size), array)
 
 
 def _kind(value: Any) -> Any:
-    """What decides an argument's type. numba-cuda's own look takes longer than a launch."""
+    """A quick key for an argument's type. numba-cuda's type lookup takes longer than a launch."""
     if isinstance(value, tuple):
         return type(value), *map(_kind, value)
     return getattr(value, "_numba_type_", None) or type(value)
 
 
 class Kernel:
-    """Call it with the number of blocks, and then the function's arguments."""
+    """A GPU kernel. Call it with the number of blocks, and then the function's arguments."""
 
     def __init__(self, function: Callable[..., None]) -> None:
         stamp(function)
@@ -192,7 +196,7 @@ class Kernel:
         self(-(-n_items // THREADS), *args)
 
 
-def helper(function: Function) -> Function:
+def device_function(function: Function) -> Function:
     """Mark a function that only GPU kernels call."""
     return cast("Function", cuda.jit(device=True, forceinline=True)(function))
 
@@ -210,7 +214,7 @@ def borrow(foreign: Any) -> DeviceArray:
                 f"an array is on GPU {home}, but the current one is {current}; choose one GPU "
                 "with CUDA_VISIBLE_DEVICES."
             )
-    cuda.synchronize()  # PyTorch names no stream, and others' need not wait for the default one
+    cuda.synchronize()  # PyTorch names no stream, and other streams do not wait for the default one
     return cuda.from_cuda_array_interface(described | {"stream": None}, foreign)
 
 
@@ -221,45 +225,57 @@ def span_of(array: DeviceArray) -> DeviceArray:
     return cuda.from_cuda_array_interface(array.__cuda_array_interface__ | flat, array)
 
 
-MAX_BLOCK_ROWS = 2**CHUNK_BITS
-WORD_BITS = 32
-MIN_BLOCK_ROWS = 2048  # fewer would not repay clearing and flushing a shared histogram
-_WANTED_BLOCKS = 1024  # about eight for each multiprocessor of a large GPU
-RUN_FIELDS = [("start", "i8"), ("size", "i8"), ("first_block", "i8")]
+class RowRanges(NamedTuple):
+    """Ranges of rows on the device, each of which is divided among one or more blocks."""
+
+    records: Records  # with `RANGE_FIELDS`, and any others
+    n_ranges: int
+    block_rows: int
 
 
 def rows_per_block(n_rows: int) -> int:
-    """A multiple of `WORD_BITS`. It does not depend on the GPU, so float sums do not either."""
+    """A multiple of `WORD_BITS`. It is the same on every GPU, so float sums are too."""
     even = n_rows // (_WANTED_BLOCKS * WORD_BITS) * WORD_BITS
     return int(min(max(even, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS))
 
 
-def share_out(runs: Records, n_passes: int = 1) -> tuple[int, int]:
-    """Give each run of rows its `first_block`, of one or more; return blocks and their rows."""
-    block_rows = rows_per_block(int(runs["size"].sum()) * n_passes)
-    counts = np.maximum(-(-runs["size"] // block_rows), 1)
-    runs["first_block"] = counts.cumsum() - counts
-    return int(counts.sum()), block_rows
+def assign_blocks(records: Records, buffer: Buffer, n_passes: int = 1) -> tuple[int, RowRanges]:
+    """Set each range's `first_block` and upload the ranges. Also returns the number of blocks."""
+    block_rows = rows_per_block(int(records["size"].sum()) * n_passes)
+    counts = np.maximum(-(-records["size"] // block_rows), 1)
+    records["first_block"] = counts.cumsum() - counts
+    return int(counts.sum()), RowRanges(buffer.put(records), len(records), block_rows)
 
 
 @inline_jit
-def find_run(runs: Records, n_runs: int, block: int) -> int:
-    """The run that a block works on."""
-    low, high = 0, n_runs - 1
+def find_range(ranges: RowRanges, block: int) -> int:
+    """The index of the range that a block works on."""
+    low, high = 0, ranges.n_ranges - 1
     while low < high:
         middle = (low + high + 1) >> 1
-        low, high = (middle, high) if runs[middle].first_block <= block else (low, middle - 1)
+        has_begun = ranges.records[middle].first_block <= block
+        low, high = (middle, high) if has_begun else (low, middle - 1)
     return low
 
 
 @inline_jit
-def piece_of(start: int, size: int, rank: int, block_rows: int) -> tuple[int, int]:
-    """Where the rows of one of a run's blocks start and stop."""
+def block_bounds(start: int, size: int, rank: int, block_rows: int) -> tuple[int, int]:
+    """Where the rows of one of a range's blocks start and stop."""
     return start + rank * block_rows, start + min((rank + 1) * block_rows, size)
 
 
 @inline_jit
-def count_reached(edges: Floats, first: int, size: int, value: float) -> int:
+def find_rows(ranges: RowRanges, block: int) -> tuple[int, int, int]:
+    """The index of a block's range, and where the block's rows start and stop."""
+    index = find_range(ranges, block)
+    record = ranges.records[index]
+    rank = block - record.first_block
+    start, stop = block_bounds(record.start, record.size, rank, ranges.block_rows)
+    return index, start, stop
+
+
+@inline_jit
+def search_sorted(edges: Floats, first: int, size: int, value: float) -> int:
     """How many of some sorted edges are at most a value; none if it is NaN."""
     low, high = 0, size
     while low < high:
@@ -268,17 +284,20 @@ def count_reached(edges: Floats, first: int, size: int, value: float) -> int:
     return low
 
 
-@helper
-def fold(value: float, is_max: bool, scratch: Floats) -> float:
-    """The sum or the largest of the threads' values, in a fixed order. All threads get it."""
+@device_function
+def block_reduce(value: float, is_max: bool, scratch: Floats) -> float:
+    """The sum or the maximum of the threads' values, taken in a fixed order.
+
+    Every thread of the block must call this, as it has barriers, and every thread gets the result.
+    """
     thread = cuda.threadIdx.x
     half = cuda.blockDim.x >> 1
     scratch[thread] = value
     cuda.syncthreads()
     while half:
         if thread < half:
-            own, other = scratch[thread], scratch[thread + half]
-            scratch[thread] = max(own, other) if is_max else own + other
+            left, right = scratch[thread], scratch[thread + half]
+            scratch[thread] = max(left, right) if is_max else left + right
         cuda.syncthreads()
         half >>= 1
     result = scratch[0]
@@ -286,9 +305,12 @@ def fold(value: float, is_max: bool, scratch: Floats) -> float:
     return result
 
 
-@helper
-def accumulate(sums: Floats | Ints | Array, n_lines: int, size: int) -> int:
-    """Take running sums along the last axis of `sums[0]`; return which half then holds them."""
+@device_function
+def block_cumsum(sums: Floats | Ints | Array, n_lines: int, size: int) -> int:
+    """Take running sums along the last axis of `sums[0]`, and return which half then holds them.
+
+    Every thread of the block must call this, as it has barriers.
+    """
     side, gap = 0, 1
     cuda.syncthreads()
     while gap < size:

@@ -1,4 +1,4 @@
-"""Gradients and Hessians of all rows, as (outputs, rows, 2), and samples of them."""
+"""The rows' gradients and Hessians, stored as (outputs, rows, 2), and sampling by them."""
 
 import math
 from collections.abc import Callable
@@ -15,33 +15,33 @@ from slopewood.backends.cuda.device import (
     Buffer,
     DeviceArray,
     Kernel,
+    block_bounds,
+    block_reduce,
     cuda,
-    fold,
-    piece_of,
     rows_per_block,
 )
 from slopewood.losses.base import Labels, Loss, Pointwise, exp
 from slopewood.losses.classification import softmax_derivatives
-from slopewood.tree.sampling import RowSampling, chance_stride, drawn_factor, gradient_scales
+from slopewood.tree.sampling import RowSampling, mvs_scales, mvs_stride, mvs_weight
 
 
-class ByRow(NamedTuple):
-    """A number for each row, which they may all share."""
+class RowValues(NamedTuple):
+    """A value for each row, or one value for all rows."""
 
     values: Floats
-    step: int  # 0 if they do
+    step: int  # 0 if there is one value, else 1
 
     @classmethod
-    def of(cls, values: Floats | None, usual: float) -> "ByRow":
-        """Upload some values, or else the usual one."""
-        array = np.full(1, usual) if values is None else values
+    def of(cls, values: Floats | None, default: float) -> "RowValues":
+        """Upload the values, or the default if there are none."""
+        array = np.full(1, default) if values is None else values
         return cls(device.upload(array), int(values is not None))
 
 
 @inline_jit
-def of_row(numbers: ByRow, row: int) -> float:
-    """One row's number."""
-    return numbers.values[row * numbers.step]
+def of_row(by_row: RowValues, row: int) -> float:
+    """One row's value."""
+    return by_row.values[row * by_row.step]
 
 
 @inline_jit
@@ -55,11 +55,11 @@ def _target(targets: Floats, margins: Floats, output: int, row: int) -> float:
     return targets[output * len(targets) // len(margins), row]
 
 
-_derivatives: Any = None  # bound anew in each copy of `_pointwise`
+_derivatives: Any = None  # `specialise` binds this in each copy of `_pointwise`
 
 
 def _pointwise(
-    targets: Floats, margins: Floats, settings: Floats, weight: ByRow, pairs: Floats
+    targets: Floats, margins: Floats, settings: Floats, weight: RowValues, pairs: Floats
 ) -> None:
     row = cuda.grid(1)
     for output in range(len(margins) if row < pairs.shape[1] else 0):
@@ -76,7 +76,7 @@ def _pointwise_kernel(derivatives: Callable[..., Any]) -> Kernel:
 
 
 @Kernel
-def _multiclass(targets: Floats, margins: Floats, weight: ByRow, pairs: Floats) -> None:
+def _multiclass(targets: Floats, margins: Floats, weight: RowValues, pairs: Floats) -> None:
     row = cuda.grid(1)
     n_classes = len(margins)
     if row < pairs.shape[1]:
@@ -88,8 +88,8 @@ def _multiclass(targets: Floats, margins: Floats, weight: ByRow, pairs: Floats) 
             pairs[k, row, 0] = exp(margins[k, row] - top)
             total += pairs[k, row, 0]
         for k in range(n_classes):
-            share = targets[k, row] if len(targets) > 1 else 1.0 if targets[0, row] == k else 0.0
-            grad, hess = softmax_derivatives(share, pairs[k, row, 0] / total, n_classes)
+            target = targets[k, row] if len(targets) > 1 else 1.0 if targets[0, row] == k else 0.0
+            grad, hess = softmax_derivatives(target, pairs[k, row, 0] / total, n_classes)
             _store(pairs, k, row, grad, hess, of_row(weight, row))
 
 
@@ -101,52 +101,53 @@ def _take_residuals(targets: Floats, margins: Floats, residuals: Floats) -> None
 
 
 @Kernel
-def _sum_roots(residuals: Floats, weight: ByRow, block_rows: int, sums: Floats) -> None:
-    """Weighted sums of the square roots of the residuals' sizes, by block and output."""
+def _sum_roots(residuals: Floats, weight: RowValues, block_rows: int, sums: Floats) -> None:
+    """Take weighted sums of the square roots of the absolute residuals, by block and output."""
     scratch = cuda.shared.array(MAX_THREADS, np.float64)
     block, output = divmod(cuda.blockIdx.x, len(residuals))
-    start, stop = piece_of(0, residuals.shape[1], block, block_rows)
+    start, stop = block_bounds(0, residuals.shape[1], block, block_rows)
     total = 0.0
     for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
         total += math.sqrt(abs(residuals[output, row])) * of_row(weight, row)
-    total = fold(total, False, scratch)
+    total = block_reduce(total, False, scratch)
     if cuda.threadIdx.x == 0:
         sums[cuda.blockIdx.x] = total
 
 
 @Kernel
-def _survey(pairs: Floats, block_rows: int, stride: int, width: int, found: Floats) -> None:
-    """Fill (outputs, width, 2) with each block's peaks, and then with evenly spaced rows."""
+def _summarise(pairs: Floats, block_rows: int, stride: int, width: int, found: Floats) -> None:
+    """Fill (outputs, width, 2) with each block's largest values, and then evenly spaced rows."""
     scratch = cuda.shared.array(MAX_THREADS, np.float64)
     block, output = divmod(cuda.blockIdx.x, len(pairs))
-    start, stop = piece_of(0, pairs.shape[1], block, block_rows)
+    start, stop = block_bounds(0, pairs.shape[1], block, block_rows)
     thread, n_threads = cuda.threadIdx.x, cuda.blockDim.x
     grad = hess = 0.0
     for row in range(start + thread, stop, n_threads):
         grad, hess = max(grad, abs(pairs[output, row, 0])), max(hess, abs(pairs[output, row, 1]))
-    grad, hess = fold(grad, True, scratch), fold(hess, True, scratch)
+    grad, hess = block_reduce(grad, True, scratch), block_reduce(hess, True, scratch)
     if thread == 0:
         at = 2 * (output * width + block)
         found[at], found[at + 1] = grad, hess
-    for probe in range(-(-start // stride) + thread, -(-stop // stride), n_threads):
-        at = 2 * (output * width + cuda.gridDim.x // len(pairs) + probe)
+    for index in range(-(-start // stride) + thread, -(-stop // stride), n_threads):
+        at = 2 * (output * width + cuda.gridDim.x // len(pairs) + index)
         for part in range(2):
-            found[at + part] = pairs[output, probe * stride, part]
+            found[at + part] = pairs[output, index * stride, part]
 
 
 @Kernel
 def _draw_by_gradient(
-    pairs: Floats, grad_scale: float, hess_scale: float, key: int, factors: Floats, drawn: Floats
+    pairs: Floats, scales: tuple[float, float], key: int, weights: Floats, drawn: Floats
 ) -> None:
+    grad_scale, hess_scale = scales
     row = cuda.grid(1)
     if row < pairs.shape[1]:
-        length = 0.0
+        squared_norm = 0.0
         for output in range(len(pairs)):
             grad, hess = pairs[output, row, 0] * grad_scale, pairs[output, row, 1] * hess_scale
-            length = length + grad * grad + hess * hess
-        factor = factors[row] = drawn_factor(length, key, row)
+            squared_norm = squared_norm + grad * grad + hess * hess
+        weight = weights[row] = mvs_weight(squared_norm, key, row)
         for output in range(len(pairs)):
-            _store(drawn, output, row, pairs[output, row, 0], pairs[output, row, 1], factor)
+            _store(drawn, output, row, pairs[output, row, 0], pairs[output, row, 1], weight)
 
 
 class Gradients:
@@ -156,49 +157,49 @@ class Gradients:
         self._loss = loss
         self._margin = margin
         self._n_rows = len(labels)
-        self.mass = len(labels) if labels.weight is None else labels.weight.sum()
+        self.total_weight = len(labels) if labels.weight is None else labels.weight.sum()
         self._block_rows = rows_per_block(len(labels))
         self._n_blocks = -(-len(labels) // self._block_rows)
         self._found = Buffer(np.float64)
-        self.weight = ByRow.of(labels.weight, 1.0)
+        self.weight = RowValues.of(labels.weight, 1.0)
         self.pairs = device.empty((loss.n_outputs, len(labels), 2), np.float64)
         targets = loss.targets(labels) if isinstance(loss, Pointwise) else labels.y
         self._targets = device.upload(targets)
-        if isinstance(loss, Pointwise):
-            self._settings = loss.settings(labels).astype(np.float64)
-            self._uploaded_settings = device.upload(self._settings)
+        settings = loss.settings(labels) if isinstance(loss, Pointwise) else np.empty((0, 2))
+        self._settings = settings.astype(np.float64)
+        self._uploaded_settings = device.upload(self._settings)
 
     @cached_property
     def residuals(self) -> DeviceArray:
-        """Those that the gradients were taken at, if the loss needs them."""
+        """The residuals at the last call of `compute`, if the loss needs them."""
         return device.empty(self.pairs.shape[:2], np.float64)
 
     def compute(self) -> None:
         """Fill `pairs` from the margins."""
         loss = self._loss
         n_rows = self._n_rows
-        rows = self._targets, self._margin
+        targets, margin = self._targets, self._margin
         if not isinstance(loss, Pointwise):
-            _multiclass.each(n_rows, *rows, self.weight, self.pairs)
+            _multiclass.each(n_rows, targets, margin, self.weight, self.pairs)
             return
         if loss.is_smoothed or loss.refit_levels is not None:
-            _take_residuals.each(n_rows, *rows, self.residuals)
+            _take_residuals.each(n_rows, targets, margin, self.residuals)
         if loss.is_smoothed:
             shape = self._n_blocks, loss.n_outputs
-            sums = self._found.room(math.prod(shape))
+            sums = self._found.reserve(math.prod(shape))
             _sum_roots(math.prod(shape), self.residuals, self.weight, self._block_rows, sums)
-            self._settings[:, 1] = (device.read(sums, shape).sum(axis=0) / self.mass) ** 2
+            self._settings[:, 1] = (device.read(sums, shape).sum(axis=0) / self.total_weight) ** 2
             device.write(self._uploaded_settings, self._settings)
         run = _pointwise_kernel(type(loss).derivatives)
-        run.each(n_rows, *rows, self._uploaded_settings, self.weight, self.pairs)
+        run.each(n_rows, targets, margin, self._uploaded_settings, self.weight, self.pairs)
 
-    def survey(self, pairs: DeviceArray, stride: int) -> tuple[Floats, Floats]:
-        """Peaks (outputs, blocks, 2), and every so many rows (outputs, probes, 2)."""
+    def summarise(self, pairs: DeviceArray, stride: int) -> tuple[Floats, Floats]:
+        """The largest absolute values as (outputs, blocks, 2), and every `stride`-th row."""
         n_blocks = self._n_blocks
         n_outputs = self._loss.n_outputs
         width = n_blocks + -(-self._n_rows // stride)
-        found = self._found.room(2 * n_outputs * width)
-        _survey(n_blocks * n_outputs, pairs, self._block_rows, stride, width, found)
+        found = self._found.reserve(2 * n_outputs * width)
+        _summarise(n_blocks * n_outputs, pairs, self._block_rows, stride, width, found)
         both = device.read(found, (n_outputs, width, 2))
         return both[:, :n_blocks].copy(), both[:, n_blocks:].copy()
 
@@ -206,9 +207,10 @@ class Gradients:
     def _drawn(self) -> tuple[DeviceArray, DeviceArray]:
         return device.empty((self._n_rows,), np.float64), device.empty(self.pairs.shape, np.float64)
 
-    def draw_by_gradient(self, draw: RowSampling) -> tuple[ByRow, DeviceArray]:
-        """Factors that are positive in the drawn rows, and the pairs multiplied by them."""
-        peaks, probes = self.survey(self.pairs, chance_stride(self._n_rows))
-        scales = gradient_scales(peaks.max(axis=(0, 1)), np.moveaxis(probes, 2, 0), draw.share)
-        _draw_by_gradient.each(self._n_rows, self.pairs, *scales, draw.key, *self._drawn)
-        return ByRow(self._drawn[0], 1), self._drawn[1]
+    def draw_by_gradient(self, sampling: RowSampling) -> tuple[RowValues, DeviceArray]:
+        """Weights that are positive in the drawn rows, and the pairs multiplied by them."""
+        max_abs, sample = self.summarise(self.pairs, mvs_stride(self._n_rows))
+        scales = mvs_scales(max_abs.max(axis=(0, 1)), np.moveaxis(sample, 2, 0), sampling.share)
+        weights, drawn = self._drawn
+        _draw_by_gradient.each(self._n_rows, self.pairs, scales, sampling.key, weights, drawn)
+        return RowValues(weights, step=1), drawn

@@ -1,61 +1,74 @@
-"""Passes over a finished tree's leaves: their sums, and their outputs.
+"""Passes over the rows of a finished tree's leaves: sums, quantiles, and the tree's outputs.
 
-Exact quantiles of each leaf's residuals, found a byte at a time from the top.
-
-Weights are rounded to integers of about 40 bits, so that their sums are the same in any order.
+Quantiles are exact. They are found by radix selection, a byte at a time from the top. Weights are
+rounded to integers of about 40 bits, so that their sums are the same in any order.
 """
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood._runtime.jit import inline_jit
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.binning import find_leaf
+from slopewood.backends.cuda.binning import Chunk, DeviceTree, find_leaf
 from slopewood.backends.cuda.device import (
     MAX_THREADS,
-    RUN_FIELDS,
+    RANGE_FIELDS,
     Buffer,
     DeviceArray,
     Kernel,
+    RowRanges,
+    assign_blocks,
+    block_reduce,
     cuda,
-    find_run,
-    fold,
-    piece_of,
-    share_out,
+    find_rows,
 )
-from slopewood.backends.cuda.gradients import ByRow, of_row
+from slopewood.backends.cuda.gradients import RowValues, of_row
 from slopewood.backends.cuda.partition import DevicePartition
 from slopewood.predict.reference import leaf_output
 from slopewood.tree.leaf_values import quantile_rank
 
-_LEAF = np.dtype(RUN_FIELDS, align=True)
+_LEAF = np.dtype(RANGE_FIELDS, align=True)
+_RADIX = 256
+_SIZE, _WEIGHT, _LIGHTEST, _HEAVIEST, _N_TOTALS = range(5)  # what is found for each leaf
+_MAX_INT64 = 2**63 - 1
+
+
+class _WeightedRows(NamedTuple):
+    """The training rows, for finding quantiles."""
+
+    residuals: Ints  # (outputs, rows): the floats' bits
+    weight: RowValues
+    weight_scale: float
+    leaves: Array  # by row
+
+
+class _Selections(NamedTuple):
+    """The state of the radix selections. Each node has two, for the values to interpolate."""
+
+    n_selections: int
+    ranks: Ints  # the cumulative weight that each must still reach
+    floors: Ints  # the smallest key that each may still find
+    counts: Ints  # (selections, _RADIX): the weight of each value of the current byte
 
 
 @Kernel
-def _sum_blocks(
-    leaves: Records,
-    n_leaves: int,
-    block_rows: int,
-    rows: Array,
-    pairs: Floats,
-    output: int,
-    sums: Floats,
-) -> None:
+def _sum_blocks(leaves: RowRanges, rows: Array, pairs: Floats, output: int, sums: Floats) -> None:
     scratch = cuda.shared.array(MAX_THREADS, np.float64)
     block = cuda.blockIdx.x
-    leaf = leaves[find_run(leaves, n_leaves, block)]
-    start, stop = piece_of(leaf.start, leaf.size, block - leaf.first_block, block_rows)
+    _, start, stop = find_rows(leaves, block)
     grad = hess = 0.0
     for i in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
         grad += pairs[output, rows[i], 0]
         hess += pairs[output, rows[i], 1]
-    grad, hess = fold(grad, False, scratch), fold(hess, False, scratch)
+    grad, hess = block_reduce(grad, False, scratch), block_reduce(hess, False, scratch)
     if cuda.threadIdx.x == 0:
         sums[2 * block], sums[2 * block + 1] = grad, hess
 
 
 class LeafSummer:
-    """Adds up each block on the device, and then the blocks in order."""
+    """Sums each block's rows on the device, and then the blocks in order on the host."""
 
     def __init__(self, partition: DevicePartition) -> None:
         self._partition = partition
@@ -65,32 +78,21 @@ class LeafSummer:
     def sum(self, nodes: Records, pairs: DeviceArray, output: int) -> None:
         """Set each leaf's sums."""
         indices = np.flatnonzero(nodes["left"] == 0)
-        leaves = self._partition.runs(indices, _LEAF)
-        n_blocks, block_rows = share_out(leaves)
-        sums = self._sums.room(2 * n_blocks)
-        listed = self._leaves.put(leaves), len(leaves)
-        _sum_blocks(n_blocks, *listed, block_rows, self._partition.rows, pairs, output, sums)
+        leaves = self._partition.ranges(indices, _LEAF)
+        n_blocks, ranges = assign_blocks(leaves, self._leaves)
+        sums = self._sums.reserve(2 * n_blocks)
+        _sum_blocks(n_blocks, ranges, self._partition.rows, pairs, output, sums)
         totals = np.add.reduceat(device.read(sums, (n_blocks, 2)), leaves["first_block"])
         nodes["grad_sum"][indices], nodes["hess_sum"][indices] = totals.T
 
 
 @Kernel
-def add_leaves(
-    nodes: Records,
-    splits: Records,
-    terms: Records,
-    bins: Ints,
-    raw: Matrix,
-    first_row: int,
-    n_rows: int,
-    margin: Floats,
-    output: int,
-) -> None:
-    """Add a tree's outputs to some margins; `raw` holds the rows from `first_row` on."""
+def add_leaves(tree: DeviceTree, terms: Records, chunk: Chunk, margin: Floats, output: int) -> None:
+    """Add a tree's outputs to the margins of a chunk's rows."""
     row = cuda.grid(1)
-    if row < n_rows:
-        leaf = nodes[find_leaf(nodes, splits, bins, first_row + row)]
-        margin[output, first_row + row] += leaf_output(leaf, terms, 0, raw, row)
+    if row < chunk.n_rows:
+        leaf = tree.nodes[find_leaf(tree, chunk.first_row + row)]
+        margin[output, chunk.first_row + row] += leaf_output(leaf, terms, 0, chunk.cells, row)
 
 
 @Kernel
@@ -103,127 +105,107 @@ def take_margins(
         taken[output * n_rows + i] = margin[output, rows[i] if is_listed else first_row + i]
 
 
-_DIGITS = 256
-_SIZE, _MASS, _LIGHTEST, _HEAVIEST, _N_FACTS = range(5)
-_LARGEST = 2**63 - 1
+@inline_jit
+def _sort_key(bits: Any) -> Any:
+    """Map a float's bits to an integer that sorts the same way, or back. This also takes arrays."""
+    return bits ^ (bits >> 63 & _MAX_INT64)
 
 
 @inline_jit
-def _in_order(bits: int) -> int:
-    """A float's bits as an integer in the same order, and back. This also takes arrays."""
-    return bits ^ (bits >> 63 & _LARGEST)
-
-
-@inline_jit
-def _mass(weight: ByRow, row: int, unit: float) -> int:
-    own = of_row(weight, row)
-    return round(max(own * unit, 1.0)) if own > 0 else 0
+def _rounded_weight(rows: _WeightedRows, row: int) -> int:
+    weight = of_row(rows.weight, row)
+    return round(max(weight * rows.weight_scale, 1.0)) if weight > 0 else 0
 
 
 @Kernel
-def _weigh_leaves(
-    nodes: Records,
-    splits: Records,
-    bins: Ints,
-    weight: ByRow,
-    unit: float,
-    ends: Array,
-    facts: Ints,
-) -> None:
+def _weigh_leaves(tree: DeviceTree, rows: _WeightedRows, totals: Ints) -> None:
+    """Find each row's leaf, and each leaf's totals."""
     row = cuda.grid(1)
-    if row < len(ends):
-        leaf = ends[row] = find_leaf(nodes, splits, bins, row)
-        mass = _mass(weight, row, unit)
-        if mass:
-            cuda.atomic.add(facts, leaf * _N_FACTS + _SIZE, 1)
-        if mass and weight.step:
-            cuda.atomic.add(facts, leaf * _N_FACTS + _MASS, mass)
-            cuda.atomic.min(facts, leaf * _N_FACTS + _LIGHTEST, mass)
-            cuda.atomic.max(facts, leaf * _N_FACTS + _HEAVIEST, mass)
+    if row < len(rows.leaves):
+        leaf = rows.leaves[row] = find_leaf(tree, row)
+        weight = _rounded_weight(rows, row)
+        if weight:
+            cuda.atomic.add(totals, leaf * _N_TOTALS + _SIZE, 1)
+        if weight and rows.weight.step:
+            cuda.atomic.add(totals, leaf * _N_TOTALS + _WEIGHT, weight)
+            cuda.atomic.min(totals, leaf * _N_TOTALS + _LIGHTEST, weight)
+            cuda.atomic.max(totals, leaf * _N_TOTALS + _HEAVIEST, weight)
 
 
 @Kernel
-def _count_digits(
-    residuals: Ints,
-    output: int,
-    ends: Array,
-    weight: ByRow,
-    unit: float,
-    floors: Ints,
-    shift: int,
-    counts: Ints,
-) -> None:
-    """Each leaf has two searches. `floors` are the least values that each may still find."""
+def _count_digits(rows: _WeightedRows, output: int, selections: _Selections, shift: int) -> None:
     row = cuda.grid(1)
-    if row < len(ends):
-        top = _in_order(residuals[output, row]) >> shift
-        mass = _mass(weight, row, unit)
-        for search in range(2 * ends[row], 2 * ends[row] + 2):
-            floor = floors[search] >> shift
-            if mass and floor <= top <= floor + (_DIGITS - 1):
-                cuda.atomic.add(counts, search * _DIGITS + (top - floor), mass)
+    if row < len(rows.leaves):
+        top = _sort_key(rows.residuals[output, row]) >> shift
+        weight = _rounded_weight(rows, row)
+        for index in range(2 * rows.leaves[row], 2 * rows.leaves[row] + 2):
+            floor = selections.floors[index] >> shift
+            if weight and floor <= top <= floor + (_RADIX - 1):
+                cuda.atomic.add(selections.counts, index * _RADIX + (top - floor), weight)
 
 
 @Kernel
-def _choose_digits(n_searches: int, ranks: Ints, floors: Ints, shift: int, counts: Ints) -> None:
-    """Narrow each search to the digit in which it reaches its rank, and clear its counts."""
-    search = cuda.grid(1)
-    if search < n_searches:
-        left = ranks[search]
+def _choose_digits(selections: _Selections, shift: int) -> None:
+    """Narrow each selection to the digit at which it reaches its rank, and clear its counts."""
+    n_selections, ranks, floors, counts = selections
+    index = cuda.grid(1)
+    if index < n_selections:
+        remaining = ranks[index]
         chosen = 0
-        for digit in range(_DIGITS):
-            count = counts[search * _DIGITS + digit]
-            counts[search * _DIGITS + digit] = 0
-            if count and left > 0:
-                ranks[search] = left
-                left = left - count
+        for digit in range(_RADIX):
+            count = counts[index * _RADIX + digit]
+            counts[index * _RADIX + digit] = 0
+            if count and remaining > 0:
+                ranks[index] = remaining
+                remaining = remaining - count
                 chosen = digit
-        floors[search] = (floors[search] >> shift) + chosen << shift
+        floors[index] = (floors[index] >> shift) + chosen << shift
 
 
 class QuantileFinder:
-    """For the training rows, sampled or not."""
+    """Finds quantiles of each leaf's residuals, over all its training rows, sampled or not."""
 
-    def __init__(self, bins: DeviceArray, weight: ByRow, residuals: DeviceArray, mass: float):
-        self._bins = bins
-        self._weight = weight
-        self._residuals = residuals.view(np.int64)
+    def __init__(self, weight: RowValues, residuals: DeviceArray, total_weight: float) -> None:
         self._n_rows = residuals.shape[1]
-        self._unit = 2.0 ** (61 - int(mass).bit_length()) if weight.step else 1.0
-        self._ends = device.empty((self._n_rows,), np.int32)
-        self._facts, self._ranks, self._floors, self._counts = (Buffer(np.int64) for _ in range(4))
+        self._rows = _WeightedRows(
+            residuals=residuals.view(np.int64),
+            weight=weight,
+            weight_scale=2.0 ** (61 - int(total_weight).bit_length()) if weight.step else 1.0,
+            leaves=device.empty((self._n_rows,), np.int32),
+        )
+        self._totals, self._ranks, self._floors, self._counts = (Buffer(np.int64) for _ in range(4))
 
-    def _weigh(self, tree: tuple[DeviceArray, DeviceArray], n_nodes: int) -> Ints:
-        facts = np.zeros((n_nodes, _N_FACTS), np.int64)
-        facts[:, _LIGHTEST], facts[:, _HEAVIEST] = (_LARGEST, 0) if self._weight.step else (1, 1)
-        found = self._facts.put(facts)
-        weight = self._weight, self._unit
-        _weigh_leaves.each(self._n_rows, *tree, self._bins, *weight, self._ends, found)
-        return device.read(found, facts.shape)
+    def _leaf_totals(self, tree: DeviceTree, n_nodes: int) -> Ints:
+        totals = np.zeros((n_nodes, _N_TOTALS), np.int64)
+        has_weights = self._rows.weight.step
+        totals[:, _LIGHTEST], totals[:, _HEAVIEST] = (_MAX_INT64, 0) if has_weights else (1, 1)
+        found = self._totals.put(totals)
+        _weigh_leaves.each(self._n_rows, tree, self._rows, found)
+        return device.read(found, totals.shape)
 
-    def set_values(
-        self, nodes: Records, tree: tuple[DeviceArray, DeviceArray], output: int, level: float
-    ) -> None:
-        """Set each leaf's value. `tree` is the nodes and their splits on the device."""
-        facts = self._weigh(tree, len(nodes))
+    def set_values(self, nodes: Records, tree: DeviceTree, output: int, level: float) -> None:
+        """Set each leaf's value."""
+        totals = self._leaf_totals(tree, len(nodes))
         ranks = np.zeros((len(nodes), 2), np.int64)
-        leaves = np.flatnonzero(facts[:, _SIZE])
-        shares = np.zeros(len(nodes))
+        leaves = np.flatnonzero(totals[:, _SIZE])
+        fractions = np.zeros(len(nodes))
         for leaf in leaves.tolist():
-            size, mass, lightest, heaviest = facts[leaf].tolist()
-            rank = quantile_rank(level, size, mass, lightest == heaviest)
+            size, weight, lightest, heaviest = totals[leaf].tolist()
+            rank = quantile_rank(level, size, weight, lightest == heaviest)
             if lightest == heaviest:
                 ranks[leaf] = int(rank) * lightest, (int(rank) + 1) * lightest
-                shares[leaf] = rank % 1
+                fractions[leaf] = rank % 1
             else:
                 ranks[leaf] = max(np.ceil(rank), 1)
-        wanted = self._ranks.put(ranks)
-        floors = self._floors.put(np.full(ranks.shape, -_LARGEST - 1))
-        counts = self._counts.put(np.zeros(ranks.size * _DIGITS, np.int64))
-        rows = self._residuals, output, self._ends, self._weight, self._unit
+        selections = _Selections(
+            n_selections=ranks.size,
+            ranks=self._ranks.put(ranks),
+            floors=self._floors.put(np.full(ranks.shape, -_MAX_INT64 - 1)),
+            counts=self._counts.put(np.zeros(ranks.size * _RADIX, np.int64)),
+        )
         for shift in range(56, -1, -8):
-            _count_digits.each(self._n_rows, *rows, floors, shift, counts)
-            _choose_digits.each(ranks.size, ranks.size, wanted, floors, shift, counts)
-        bits: Array = _in_order(device.read(floors, ranks.shape)[leaves])  # type: ignore[assignment, arg-type]
-        low, high = bits.view(np.float64).T
-        nodes["value"][leaves] = low + shares[leaves] * (high - low)
+            _count_digits.each(self._n_rows, self._rows, output, selections, shift)
+            _choose_digits.each(ranks.size, selections, shift)
+        keys = device.read(selections.floors, ranks.shape)[leaves]
+        low, high = _sort_key(keys).view(np.float64).T
+        nodes["value"][leaves] = low + fractions[leaves] * (high - low)

@@ -1,36 +1,38 @@
-"""Margins from an ensemble: a thread walks one row down every tree of one output."""
+"""Prediction on the GPU: each thread walks one row down every tree of one output."""
 
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records
+from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood.backends.cuda import binning, device
-from slopewood.backends.cuda.device import Buffer, Kernel, cuda, helper
+from slopewood.backends.cuda.device import Buffer, Kernel, cuda, device_function
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict.reference import walk_tree, with_merged_lines
 
-_walk_tree = helper(cast("Any", walk_tree).py_func)
+_walk_tree = device_function(cast("Any", walk_tree).py_func)
+
+
+class _Trees(NamedTuple):
+    """An `Ensemble` on the device."""
+
+    nodes: Records
+    categories: Array
+    terms: Records
+    starts: Ints
+    n_outputs: int
 
 
 @Kernel
-def _walk_rows(
-    nodes: Records,
-    categories: Array,
-    terms: Records,
-    starts: Ints,
-    raw: Matrix,
-    n_outputs: int,
-    n_rows: int,
-    margin: Floats,
-) -> None:
+def _walk_rows(trees: _Trees, chunk: binning.Chunk, margin: Floats) -> None:
+    nodes, categories, terms, starts, n_outputs = trees
     index = cuda.grid(1)
-    output, row = divmod(index, n_rows)
+    output, row = divmod(index, chunk.n_rows)
     if output < n_outputs:
         total = margin[index]
         for tree in range(output, len(starts) - 1, n_outputs):
-            total += _walk_tree(nodes, categories, terms, starts, tree, raw, row)
+            total += _walk_tree(nodes, categories, terms, starts, tree, chunk.cells, row)
         margin[index] = total
 
 
@@ -38,10 +40,15 @@ def add_trees(ensemble: Ensemble, margin: Floats, table: Table) -> None:
     """Add the trees' outputs for a table to `margin`, which is (outputs, rows)."""
     ensemble = with_merged_lines(ensemble)
     buffer = Buffer(np.float64)
-    parts = ensemble.nodes, ensemble.categories, ensemble.terms, ensemble.starts
-    trees = [*map(device.upload, parts)]
-    for first, size, raw in binning.runs(table):
-        own = margin[:, first : first + size]
-        sums = buffer.put(own)
-        _walk_rows.each(own.size, *trees, raw, *own.shape, sums)
-        own[:] = device.read(sums, own.shape)
+    trees = _Trees(
+        nodes=device.upload(ensemble.nodes),
+        categories=device.upload(ensemble.categories),
+        terms=device.upload(ensemble.terms),
+        starts=device.upload(ensemble.starts),
+        n_outputs=len(margin),
+    )
+    for chunk in binning.chunks(table):
+        part = margin[:, chunk.first_row : chunk.first_row + chunk.n_rows]
+        sums = buffer.put(part)
+        _walk_rows.each(part.size, trees, chunk, sums)
+        part[:] = device.read(sums, part.shape)

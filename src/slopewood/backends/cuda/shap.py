@@ -1,8 +1,7 @@
-"""The Shapley sweep, with a thread for each row.
+"""TreeSHAP on the GPU, with a thread for each row.
 
-The sweep itself is the CPU's. Back ends do not import `explain`, so its module is passed in.
-
-Running code that is written for the CPU's vectors, with a GPU thread for each lane.
+This compiles the CPU's code, with each SIMD vector replaced by a single float. Back ends do not
+import `explain`, so the module that holds that code is passed in.
 """
 
 from functools import cache
@@ -14,7 +13,9 @@ import numpy as np
 from slopewood._runtime.arrays import Floats
 from slopewood._runtime.jit import inline_jit, signed, specialise
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.device import Kernel, cuda, helper
+from slopewood.backends.cuda.device import Kernel, cuda, device_function
+
+_SCRATCH_BYTES = 2**28
 
 
 @inline_jit
@@ -33,16 +34,11 @@ def _splat(value: float, width: int) -> float:
 
 
 @inline_jit
-def _where(mask: bool, chosen: float, other: float) -> float:
-    return chosen if mask else other
-
-
-@inline_jit
 def _only_lane(value: float) -> float:
     return value
 
 
-# As in Python and on vectors, a NaN on the left stays. CUDA's own would drop it.
+# As in Python and on vectors, a NaN on the left stays. CUDA's min and max would drop it.
 @inline_jit
 def _min(left: float, right: float) -> float:
     return right if right < left else left
@@ -58,7 +54,6 @@ _ONE_LANE = {
     "load": _load,
     "store": _store,
     "splat": _splat,
-    "where": _where,
     "count": _only_lane,
     "total": _only_lane,
     "min": _min,
@@ -66,18 +61,17 @@ _ONE_LANE = {
 }
 
 
-def with_one_lane(module: ModuleType) -> dict[str, Any]:
+def _with_one_lane(module: ModuleType) -> dict[str, Any]:
     """A module's names, with its functions copied for vectors that are plain floats."""
     names = vars(module) | _ONE_LANE
     for name, value in vars(module).items():
         function = getattr(value, "py_func", value)
         if isinstance(function, FunctionType) and function.__globals__ is vars(module):
-            names[name] = helper(FunctionType(function.__code__, names, name))
+            names[name] = device_function(FunctionType(function.__code__, names, name))
     return names
 
 
-SCRATCH_BYTES = 2**28
-_carve: Any = None  # both are bound anew in the copy of `_sweep_rows`
+_carve: Any = None  # `specialise` binds both in the copy of `_sweep_rows`
 _sweep_run: Any = None
 
 
@@ -94,18 +88,18 @@ def _sweep_rows(
     """Each thread's scratch space is a column, so that a warp reads neighbouring cells."""
     thread, n_threads = cuda.grid(1), scratch.shape[1]
     if thread < n_threads:
-        own = scratch[:, thread]
-        for at in range(len(own)):
-            own[at] = 0.0
-        work = _carve(own, plan, values.shape[2], n_others > 0)
+        column = scratch[:, thread]
+        for at in range(len(column)):
+            column[at] = 0.0
+        work = _carve(column, plan, values.shape[2], n_others > 0)
+        others, used_pairs = background[:n_others], pairs[:, :, :n_pairs]
         for row in range(thread, len(cells), n_threads):
-            results = values, pairs[:, :, :n_pairs]
-            _sweep_run(plan, cells, background[:n_others], row, signed(1), *results, work)
+            _sweep_run(plan, cells, others, row, signed(1), values, used_pairs, work)
 
 
 @cache
 def _kernel(sweep: ModuleType) -> Kernel:
-    names = with_one_lane(sweep)
+    names = _with_one_lane(sweep)
     bindings = {"_carve": names["carve"], "_sweep_run": names["sweep_run"]}
     return Kernel(specialise(_sweep_rows, "sweep_rows", sweep.sweep_run, **bindings))
 
@@ -125,10 +119,19 @@ class DeviceSweeper:
             return
         n_pairs = pairs.shape[2]
         size = self._sweep.count_vectors(self._plan, values.shape[2], n_pairs)
-        n_threads = min(max(SCRATCH_BYTES // (8 * size), 1), len(cells))
-        results = [device.empty(own.shape, np.float64) for own in (values, pairs)]
-        rows = device.upload(cells), self._background, self._n_others, n_pairs
-        scratch = device.empty((size, n_threads), np.float64)
-        _kernel(self._sweep).each(n_threads, self._plan, *rows, *results, scratch)
-        for own, result in zip((values, pairs), results, strict=True):
-            own[:] = device.read(result, own.shape)
+        n_threads = min(max(_SCRATCH_BYTES // (8 * size), 1), len(cells))
+        device_values = device.empty(values.shape, np.float64)
+        device_pairs = device.empty(pairs.shape, np.float64)
+        _kernel(self._sweep).each(
+            n_threads,
+            self._plan,
+            device.upload(cells),
+            self._background,
+            self._n_others,
+            n_pairs,
+            device_values,
+            device_pairs,
+            device.empty((size, n_threads), np.float64),
+        )
+        values[:] = device.read(device_values, values.shape)
+        pairs[:] = device.read(device_pairs, pairs.shape)
