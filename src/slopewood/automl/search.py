@@ -250,7 +250,7 @@ class _AutoEnsemble:
             pairs += features.categorical_pairs(
                 schema, constraints, ranked, _PAIRED_CATEGORIES, self._loss.n_encodings
             )
-        if not pairs or self._clock.used > _TRIALS_TIME_SHARE / 4:
+        if not pairs or self._clock.allreduce_used() > _TRIALS_TIME_SHARE / 4:
             return unpaired
         wide = features.extended(schema, pairs)
         gain = features.gains(self._pilot(self._fitter(wide)), wide)[schema.n_inputs :]
@@ -273,7 +273,7 @@ class _AutoEnsemble:
             usual_rounds = [other.n_tried_rounds for other in done]
             if done and n_rounds < np.median(usual_rounds) * _MIN_AFFORDED_FRACTION:
                 continue
-            if started and self._clock.used >= self._trials_time_share:
+            if started and self._clock.allreduce_used() >= self._trials_time_share:
                 break
             n_rounds = min(max(n_rounds, budget.effort.min_rounds), budget.effort.max_rounds)
             tolerance = 0.0 if self._config.early_stopping_rounds else _TOLERANCE

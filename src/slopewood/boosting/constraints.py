@@ -188,19 +188,19 @@ class FeatureConstraints:
         needs_sources = self.weights or self.groups is not None
         sources = [schema.sources(j) for j in columns.tolist()] if needs_sources else []
         weights = np.array([min(self.weights.get(j, 1.0) for j in used) for used in sources], float)
-        softness = 1 / np.maximum(weights / (weights.max(initial=0) or 1), _MIN_WEIGHT)
+        inverse = 1 / np.maximum(weights / (weights.max(initial=0) or 1), _MIN_WEIGHT)
         in_group = [[group.issuperset(used) for group in self.groups or ()] for used in sources]
         owners = [used[0] if len(used) == 1 else -1 for used in sources if self.groups is not None]
         return FeatureSampling(
-            ranks=ranks,
-            softness=softness if self.weights else np.empty(0),
+            columns=ranks,
+            inverse_weights=inverse if self.weights else np.empty(0),
             shares=(
                 float(config.colsample),
                 float(config.colsample_bylevel),
                 float(config.colsample_bynode),
             ),
-            member_of=np.array(in_group, bool).reshape(len(sources), len(self.groups or ())),
-            owners=np.array(owners, np.int64),
+            in_group=np.array(in_group, bool).reshape(len(sources), len(self.groups or ())),
+            sources=np.array(owners, np.int64),
             key=np.zeros(1, np.int64),
             is_kept=np.ones(len(columns), bool),
             priorities=np.zeros((2, len(columns))),

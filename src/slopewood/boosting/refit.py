@@ -15,11 +15,12 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.parallel import ThreadPool, count_threads
-from slopewood.boosting.callbacks import Clock, EvalHistory, Progress
+from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.boosting.checkpoint import Folder, Store
 from slopewood.boosting.constraints import with_dropped_encodings, with_target_encoding
 from slopewood.boosting.dataset import Dataset, with_schema
 from slopewood.boosting.devices import add_trees
+from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.boosting.holdout import MIN_HELD_OUT, Fold
 from slopewood.boosting.trainer import FitContext, FitResult, RunSpec, Trainer
 from slopewood.config.resolve import Config
@@ -161,7 +162,7 @@ class FoldFitter:
         self, context: FitContext, config: Config, run: RunSpec | None, trials: Sequence[Ensemble]
     ) -> Ensemble:
         """Fit to all rows if `run` is given and there is time; otherwise average the trials."""
-        if run and self.folds[0] is not None and context.clock.used < 1:
+        if run and self.folds[0] is not None and context.clock.allreduce_used() < 1:
             final = self.fit(context, None, config, run).ensemble
             if final.n_rounds == run.n_rounds:
                 return final

@@ -10,14 +10,15 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.parallel import ThreadPool
-from slopewood.backends.cpu.backend import Binned, CpuRows
+from slopewood.backends.cpu.backend import Binned, CpuBackend, cpu_only
 from slopewood.backends.cpu.binning import bin_tables
-from slopewood.backends.cpu.distributed import SharedRows
+from slopewood.backends.cpu.distributed import DistributedBackend
 from slopewood.boosting import devices, tree_params
-from slopewood.boosting.callbacks import Clock, EarlyStopping, EvalHistory, Progress, UserCallbacks
+from slopewood.boosting.callbacks import Clock, Progress, UserCallbacks
 from slopewood.boosting.checkpoint import Checkpoint, FunctionProbe, Store, digest
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.early_stopping import EarlyStopping, EvalHistory
 from slopewood.boosting.loop import Callback, Dart, Dropout, History, Schedule, boost
 from slopewood.boosting.tree_params import LearnerBuilder
 from slopewood.config.resolve import Config
@@ -29,7 +30,7 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.schema import Schema
 from slopewood.predict.predictor import Predictor
 from slopewood.tree.grower import Refresher
-from slopewood.tree.interfaces import Learner, Rows, TreeParams
+from slopewood.tree.interfaces import Backend, Learner, TreeParams
 from slopewood.tree.leaf_values import LeafConstraints
 
 if TYPE_CHECKING:
@@ -88,7 +89,7 @@ class Trainer:
         thread_pool, seed = self._context.thread_pool, self._context.seed
         tables = [dataset.table for dataset in self._sets]
         features = []
-        recutter = None
+        rebinner = None
         if config.device == "cuda":
             from slopewood.backends.cuda.binning import DeviceBinned
 
@@ -99,12 +100,12 @@ class Trainer:
             max_bins = None if config.splits == "exact" else int(config.max_bins)
             features = find_features(tables, labels.weight, max_bins, seed, thread_pool.size)
         if config.splits == "approx" and not tree_params.has_unit_hessians(self._loss, labels):
-            recutter = Rebinner(tables[0], features, labels.weight, int(config.max_bins), seed)
+            rebinner = Rebinner(tables[0], features, labels.weight, int(config.max_bins), seed)
         has_slope = None
         if tables[0].is_on_disk:
             has_slope = FeatureConstraints.of(config, self._schema, self._loss).has_slope
         bins = bin_tables(thread_pool.queue, tables, features)
-        return Binned(tables, features, bins, recutter, has_slope)
+        return Binned(tables, features, bins, rebinner, has_slope)
 
     def on(self, context: FitContext) -> "Trainer":
         """A trainer with the same bins, for another thread."""
@@ -121,50 +122,53 @@ class Trainer:
         constraints = FeatureConstraints.of(config, self._schema, loss)
         history = History(run.earlier or Ensemble.of(self._baseline(labels)))
         margin = self._margins(history.earlier)
-        checkpoint = self._checkpoint(config, run, margin, history)
-        schedule = self._schedule(config, history, run)
         growth = self._growth(config, labels, constraints, run)
-        rows = self._rows(labels, margin, growth)
+        backend = self._backend(labels, margin, growth)
+        checkpoint = self._checkpoint(config, run, backend, history)
+        schedule = self._schedule(config, history, run, backend)
         builder = LearnerBuilder(config, loss, train, constraints, history)
-        learners = self._learners(builder, rows, growth, run.refreshed)
-        monitors = self._monitors(config, rows, run)
+        learners = self._learners(builder, backend, growth, run.refreshed)
+        monitors = self._monitors(config, backend, run)
         callbacks = self._callbacks(config, run, monitors, run.n_rounds - len(history))
         if checkpoint:
-            checkpoint.watch(monitors)
+            checkpoint.track(monitors)
         if not (checkpoint and checkpoint.is_finished):
-            boost(rows, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
-        if not np.isfinite(rows.margins(slice(None))).all():
+            boost(backend, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
+        if not np.isfinite(backend.margins(slice(None))).all():
             raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
         n_grown = monitors[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
         return FitResult(self._schema, schedule.result(history, n_grown), scores)
 
     def _learners(
-        self, builder: LearnerBuilder, rows: Rows, growth: TreeParams, refreshed: Ensemble | None
+        self,
+        builder: LearnerBuilder,
+        backend: Backend,
+        growth: TreeParams,
+        refreshed: Ensemble | None,
     ) -> list[Learner]:
-        lines = builder.lines(rows, refreshed)
+        lines = builder.lines(backend, refreshed)
         if builder.config.booster == "linear":
             return lines
-        leaves = builder.leaves(self._context.thread_pool.queue, growth)
+        leaves = builder.leaves(backend, self._context.thread_pool.queue, growth)
         if refreshed:
-            return [*lines, Refresher(refreshed, leaves)]
-        recuts = self._binned.recutter is not None
-        grower = builder.grower(self._binned.features, recuts, growth, leaves, self._context.seed)
+            return [*lines, Refresher(cpu_only(backend), refreshed, leaves)]
+        grower = builder.grower(self._binned.features, growth, leaves, self._context.seed)
         return [*lines, grower]
 
-    def _rows(self, labels: Labels, margin: Floats, growth: TreeParams) -> Rows:
+    def _backend(self, labels: Labels, margin: Floats, growth: TreeParams) -> Backend:
         context, binned = self._context, self._binned
         if isinstance(binned, Binned):
-            back_end = CpuRows if labels.comm.is_local else SharedRows
-            return back_end(
+            kind = CpuBackend if labels.comm.is_local else DistributedBackend
+            return kind(
                 context.thread_pool, binned, labels, margin, self._loss, growth, context.seed
             )
-        from slopewood.backends.cuda.backend import CudaRows
+        from slopewood.backends.cuda.backend import CudaBackend
 
-        return CudaRows(binned, labels, margin, self._loss, growth)
+        return CudaBackend(binned, labels, margin, self._loss, growth)
 
     def _checkpoint(
-        self, config: Config, run: RunSpec, margin: Floats, history: History
+        self, config: Config, run: RunSpec, backend: Backend, history: History
     ) -> Checkpoint | None:
         """Resume the history and the margins, if they were saved.
 
@@ -173,18 +177,22 @@ class Trainer:
         """
         if config.checkpoint is None or (store := self._context.store) is None:
             return None
+        margin = cpu_only(backend).margin
         is_local = self._sets[0].labels.comm.is_local
         sets, rows = (self._sets, (margin, run.held_out)) if is_local else ((), ())
         splits = run.refreshed.nodes["threshold"] if run.refreshed else None
         probe = FunctionProbe(config, self._loss, self._sets[0].labels, self._scored(run))
         functions = probe.signature(margin, range(len(history), run.n_rounds)[:1])
         name = digest(sets, config, *rows, run.n_rounds, run.patience, splits, functions.encode())
-        checkpoint = Checkpoint(store, name, config.checkpoint_every, probe, is_local)
+        checkpoint = Checkpoint(
+            store, name, config.checkpoint_every, probe, is_local, history, margin
+        )
 
         def predict(saved: History) -> Floats:
-            return self._margins(self._schedule(config, saved, run).result(saved, len(saved.grown)))
+            schedule = self._schedule(config, saved, run, backend)
+            return self._margins(schedule.result(saved, len(saved.grown)))
 
-        checkpoint.resume(history, margin, self._schema, predict)
+        checkpoint.resume(self._schema, predict)
         return checkpoint
 
     def _baseline(self, labels: Labels) -> Floats:
@@ -226,23 +234,26 @@ class Trainer:
             )
         return TreeParams(
             policy=policy,
-            rules=tree_params.rules_of(config, self._loss, labels),
-            limits=LeafConstraints(
+            split_params=tree_params.rules_of(config, self._loss, labels),
+            constraints=LeafConstraints(
                 constraints.signs, float(config.max_delta_step or np.inf), float(config.path_smooth)
             ),
-            choices=constraints.choices(config, self._schema, self._binned.features),
-            has_random_cuts=bool(config.extra_trees),
-            n_planes=self._loss.n_outputs if config.vector_leaves and not refreshed else 1,
+            feature_sampling=constraints.choices(config, self._schema, self._binned.features),
+            has_random_thresholds=bool(config.extra_trees),
+            is_exact=config.splits == "exact",
+            n_outputs=self._loss.n_outputs if config.vector_leaves and not refreshed else 1,
             needs_residuals=self._loss.refit_levels is not None,
             is_general=run.is_general,
         )
 
-    def _schedule(self, config: Config, history: History, run: RunSpec) -> Schedule:
+    def _schedule(
+        self, config: Config, history: History, run: RunSpec, backend: Backend
+    ) -> Schedule:
         rate = tree_params.rate_of(config.learning_rate)
         if config.booster != "dart" or run.refreshed:
             return Schedule(rate)
         dropout = Dropout(config.drop_rate, config.skip_drop, config.one_drop, self._context.seed)
-        return Dart(rate, dropout, history)
+        return Dart(rate, dropout, history, cpu_only(backend))
 
     def _scored(self, run: RunSpec) -> list[tuple[Array | slice, Labels]]:
         """Each validation set's place among the margins, and its labels."""
@@ -254,11 +265,11 @@ class Trainer:
             scored.append((run.held_out, self._sets[0].labels.take(run.held_out)))
         return scored
 
-    def _monitors(self, config: Config, rows: Rows, run: RunSpec) -> list[EarlyStopping]:
+    def _monitors(self, config: Config, backend: Backend, run: RunSpec) -> list[EarlyStopping]:
         scored = self._scored(run)
         return [
             EarlyStopping(
-                rows,
+                backend,
                 where,
                 bind_metrics(config.metric, self._loss, labels),
                 run.patience if i == len(scored) else None,

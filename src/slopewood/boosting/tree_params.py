@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slopewood._runtime.parallel import TaskQueue
+from slopewood.backends.cpu.backend import cpu_only
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.loop import History
@@ -19,7 +20,7 @@ from slopewood.losses.base import Labels, Loss, Pointwise
 from slopewood.model.ensemble import Ensemble
 from slopewood.tree.grower import Forest, Grower, LeafFitter
 from slopewood.tree.growth_policy import GrowthPolicy
-from slopewood.tree.interfaces import Learner, Rows, TreeParams
+from slopewood.tree.interfaces import Backend, Learner, TreeParams
 from slopewood.tree.linear_learners import LinearLearner, LinearParams, SplineLearner
 from slopewood.tree.linear_leaves import Ridge
 from slopewood.tree.monotone_spline import spline_of
@@ -102,43 +103,50 @@ class LearnerBuilder:
     def _earlier(self) -> Ensemble:
         return self.history.ensemble(len(self.history.grown))
 
-    def lines(self, rows: Rows, refreshed: Ensemble | None) -> list[Learner]:
+    def lines(self, backend: Backend, refreshed: Ensemble | None) -> list[Learner]:
         """The learners of the linear booster or a trend, and of the monotone columns' splines."""
         is_booster = self.config.booster == "linear"
         learners = list[Learner]()
         if is_booster or self.constraints.extrapolated:
-            learners.append(LinearLearner(rows, self._line(is_booster), self._earlier))
+            line = self._line(is_booster)
+            solver = cpu_only(backend).linear_solver(line.columns, line.is_clamped)
+            learners.append(LinearLearner(solver, line, self._earlier))
         has_slopes = len(refreshed.terms) if refreshed else self.config.linear_leaves
-        return learners + ([*self._splines()] if has_slopes and not is_booster else [])
+        return learners + ([*self._splines(backend)] if has_slopes and not is_booster else [])
 
-    def leaves(self, queue: TaskQueue, growth: TreeParams) -> LeafFitter:
+    def leaves(self, backend: Backend, queue: TaskQueue, growth: TreeParams) -> LeafFitter:
         """What gives a tree's leaves their outputs."""
         config = self.config
         levels = self.loss.refit_levels
         keeps_values = levels is not None or config.path_smooth > 0
         ridge = Ridge(float(config.linear_lambda), bool(config.linear_guard), keeps_values)
         return LeafFitter(
-            queue, growth.rules, growth.limits, ridge, self.constraints.has_slope, levels
+            backend,
+            queue,
+            growth.split_params,
+            growth.constraints,
+            ridge,
+            self.constraints.has_slope,
+            levels,
         )
 
     def grower(
         self,
         features: Sequence[Feature],
-        recuts: bool,
         growth: TreeParams,
         leaves: LeafFitter,
         seed: int,
     ) -> Grower:
         """What grows the trees."""
         config = self.config
-        n_planes = growth.n_planes
-        outputs = [range(k, k + n_planes) for k in range(0, self.loss.n_outputs, n_planes)]
-        forest = Forest(outputs, int(config.n_parallel_trees), bool(config.linear_leaves), recuts)
+        per_tree = growth.n_outputs
+        outputs = [range(k, k + per_tree) for k in range(0, self.loss.n_outputs, per_tree)]
+        forest = Forest(outputs, int(config.n_parallel_trees), bool(config.linear_leaves))
         draw = draw_of(config, self.train)
-        sampler = Sampler(draw, growth.choices, seed, growth.has_random_cuts)
-        return Grower(features, config.splits == "exact", growth.policy, forest, sampler, leaves)
+        sampler = Sampler(draw, growth.feature_sampling, seed, growth.has_random_thresholds)
+        return Grower(features, forest, sampler, leaves)
 
-    def _splines(self) -> Iterator[Learner]:
+    def _splines(self, backend: Backend) -> Iterator[Learner]:
         config = self.config
         constraints = self.constraints
         labels = self.train.labels
@@ -152,7 +160,9 @@ class LearnerBuilder:
                 column, constraints.signs[column], values, labels.weight, labels.comm
             )
             if spline and column not in constraints.extrapolated:
-                yield SplineLearner(spline, float(config.reg_lambda), max_change, self._earlier)
+                yield SplineLearner(
+                    backend, spline, float(config.reg_lambda), max_change, self._earlier
+                )
 
     def _max_change(self, asked: float | None) -> float:
         # On a logarithmic scale, a longer Newton step may overshoot.

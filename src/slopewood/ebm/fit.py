@@ -8,16 +8,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.rng import RandomStream, draw_key
-from slopewood.boosting.callbacks import EarlyStopping, EvalHistory, UserCallbacks
+from slopewood.boosting.callbacks import UserCallbacks
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.loop import Callback, History, Schedule, boost
+from slopewood.boosting.early_stopping import EarlyStopping, EvalHistory
+from slopewood.boosting.loop import Callback, run_rounds
 from slopewood.boosting.trainer import FitContext, FitResult
 from slopewood.boosting.tree_params import rate_of
 from slopewood.config.declaration import LIST
@@ -30,7 +31,6 @@ from slopewood.errors import DataError, ParameterError
 from slopewood.metrics.registry import Scorer, bind_metrics
 from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.model.schema import ColumnKind, find_columns
-from slopewood.tree.interfaces import Rows
 from slopewood.tree.split_gain import SplitParams, node_score
 
 _MAX_ROUNDS = 5000
@@ -82,19 +82,18 @@ class _Cycler:
             tables=np.zeros((bags.n_tasks, sizes.sum())),
             best_gains=np.zeros((bags.n_tasks, LANES)),
             scales=bags.scales(),
-            rules=rules,
-            category_rules=rules._replace(
+            params=rules,
+            category_params=rules._replace(
                 reg_lambda=rules.reg_lambda + _CATEGORY_PENALTY, min_sum_hessian=0.0
             ),
         )
         self._work = bags.workspace(sizes.max())
         self._kept = self._terms.tables
 
-    def learn(self, rows: Rows, round_: int, rate: float) -> list[Tree]:
+    def run_round(self, round_: int, rate: float) -> None:
         key = draw_key(self._seed, RandomStream.THRESHOLDS, round_, self._is_pairs)
         plan = kernels.CycleParams(-(-_MIN_STEPS // len(self._shapes)), rate, key)
         self.bags.take_steps(self._terms, plan, self._work)
-        return []
 
     def keep(self) -> None:
         """Set the tables aside, as the best so far."""
@@ -116,7 +115,7 @@ class _BestRoundKeeper:
     cycler: _Cycler
     monitor: EarlyStopping
 
-    def after_round(self, round_: int, rows: Rows, history: History) -> bool:
+    def after_round(self, round_: int) -> bool:
         if self.monitor.n_best_rounds == round_ + 1:
             self.cycler.keep()
         return False
@@ -130,11 +129,12 @@ def _run_stage(
     label: str,
 ) -> list[EvalHistory]:
     """Boost, and return the scores of each set of rows. The last set decides early stopping."""
-    rows = cast("Rows", cycler.bags)  # of which the loop and its callbacks use only a part
     patience = (config.early_stopping_rounds or _PATIENCE) if config.stops_early else None
     tolerance = 0.0 if config.early_stopping_rounds else _TOLERANCE
     monitors = [
-        EarlyStopping(rows, where, scorers, patience if i == len(scored) else None, tolerance)
+        EarlyStopping(
+            cycler.bags, where, scorers, patience if i == len(scored) else None, tolerance
+        )
         for i, (where, scorers) in enumerate(scored, 1)
     ]
     n_rounds = _MAX_ROUNDS if config.is_automatic else int(config.n_estimators)
@@ -147,8 +147,8 @@ def _run_stage(
         callbacks.append(_BestRoundKeeper(cycler, monitors[-1]))
     if config.callbacks is not None:
         callbacks.append(UserCallbacks(config.callbacks, monitors, False, context.clock))
-    schedule = Schedule(rate_of(config.learning_rate))
-    boost(rows, [cycler], schedule, callbacks, History(Ensemble.of(np.zeros(1))), n_rounds, None)
+    rate = rate_of(config.learning_rate)
+    run_rounds(range(n_rounds), lambda round_: cycler.run_round(round_, rate(round_)), callbacks)
     return [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
 
 

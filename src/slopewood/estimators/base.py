@@ -18,7 +18,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import estimator_html_repr
 
 from slopewood._runtime.arrays import Array, Floats
-from slopewood.boosting.callbacks import EvalHistory
+from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.config.declaration import Interval, check_names, check_values, documented
 from slopewood.config.parameters import CommonParams
 from slopewood.config.resolve import Config

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.boosting.callbacks import EvalHistory
+from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.config.declaration import non_default
 from slopewood.config.parameters import CommonParams
 from slopewood.model.model import Model

@@ -11,7 +11,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import _safe_indexing
 
 from slopewood._runtime.arrays import Floats, Ints
-from slopewood.boosting.callbacks import EvalHistory
+from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.boosting.holdout import Fold
 from slopewood.config.declaration import LIST, Interval
 from slopewood.config.resolve import Config, refuse_holdout_settings

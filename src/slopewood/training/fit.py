@@ -17,10 +17,10 @@ from slopewood.automl.aft_scale import learn_scale
 from slopewood.automl.safeguards import fit_with_safeguards
 from slopewood.automl.search import fit_auto_ensemble
 from slopewood.boosting import devices, refit
-from slopewood.boosting.callbacks import EvalHistory
 from slopewood.boosting.checkpoint import Store
 from slopewood.boosting.constraints import FeatureConstraints, with_roles
 from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.boosting.trainer import FitContext, FitResult
 from slopewood.config.resolve import Config, check_conflicts, require_cpu
 from slopewood.data.arguments import FitArgs
