@@ -93,12 +93,12 @@ class _TrialExecutor:
 
 
 def _must_take_turns(context: FitContext, config: Config) -> bool:
-    """The user's code need not be thread-safe, and a fit that samples features repacks the bins."""
+    """Whether fits must run one at a time. The user's code need not be thread-safe."""
     metrics: Any = config.metric if isinstance(config.metric, list | tuple) else [config.metric]
     calls_out = any(map(callable, [*metrics, config.learning_rate])) or config.callbacks is not None
     is_custom = calls_out or isinstance(context.loss, UserLoss)
     is_on_gpu = config.device != "cpu"  # the current GPU is set separately in each thread
-    return is_custom or is_on_gpu or config.checkpoint is not None or config.colsample < 1
+    return is_custom or is_on_gpu or config.checkpoint is not None
 
 
 @contextmanager
