@@ -160,7 +160,8 @@ def reference_lines() -> Iterator[str]:
             yield from class_lines(kind)
     yield "\n## Errors\n\n| Error | Is also | Meaning |\n|---|---|---|"
     for kind in errors:
-        bases = quoted(base.__name__ for base in kind.__bases__)
+        standard = ValueError, TypeError, RuntimeError
+        bases = quoted(base.__name__ for base in standard if issubclass(kind, base))
         yield f"| `{kind.__name__}` | {bases} | {' '.join(kind.__doc__.split())} |"
 
 

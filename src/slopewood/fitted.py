@@ -145,7 +145,7 @@ class FittedModel(Model):
         if (given is not None) != self.needs_start_margin:
             was = "with one" if self.needs_start_margin else "without one"
             now = "is needed" if self.needs_start_margin else "cannot be used"
-            raise DataError(f"start_margin {now}, as the model is fitted {was}.")
+            raise DataError.of("{start_margin} {}, as the model is fitted {}.", now, was)
         if given is None:
             return None
         n_outputs = self.ensemble.n_outputs
@@ -310,9 +310,9 @@ class FittedModel(Model):
             next(table.chunks(np.empty(0, np.int64)), None)  # reports a column of the wrong type
             table.offsets()
         except (DataError, ColumnTypeError) as error:
-            raise type(error)(f"in background, {error}") from None
+            raise error.of("in {background}, {}", error) from None
         if not table.n_rows:
-            raise DataError("background has no rows.")
+            raise DataError.of("{background} has no rows.")
         return table
 
     def slopes(
@@ -325,14 +325,20 @@ class FittedModel(Model):
         require_cpu(device, "slopes")
         table = self.read(X)
         if not isinstance(window, Mapping | None):
-            raise ParameterError(f"window must be a dict of widths by column; got {window!r}.")
+            raise ParameterError.of(
+                "{window} must be a dict of widths by column; got {!r}.", window
+            )
         widths = {}
         for reference, width in (window or {}).items():
             index = find_column(self.schema, reference, "window", is_ordered=True)
             if width not in Interval(above=0):
-                raise ParameterError(f"window must be above 0; got {width!r} for {reference!r}.")
+                raise ParameterError.of(
+                    "{window} must be above 0; got {!r} for {column}.", width, column=reference
+                )
             if index == self.schema.exposure:
-                raise ParameterError(f"window names {reference!r}, which is the exposure.")
+                raise ParameterError.of(
+                    "{window} names {column}, which is the exposure.", column=reference
+                )
             widths[index] = float(width)
         sources = self.explainer.inputs.sources
         n_columns = len(sources) if used_only else self.schema.n_columns
@@ -379,7 +385,7 @@ class FittedModel(Model):
         """Check the position of a tree, and count it from the start if it is negative."""
         n_trees = self.ensemble.n_trees
         if index not in Interval(whole=True):
-            raise ParameterError(f"index must be an integer; got {index!r}.")
+            raise ParameterError.of("{index} must be an integer; got {!r}.", index)
         if not -n_trees <= index < n_trees:
             raise IndexError(f"there is no tree {index}; the model has {n_trees}.")
         return index % n_trees
@@ -408,8 +414,8 @@ class FittedModel(Model):
         """Write the model in another format. Return its largest error on `verify`, if given."""
         format = export.choose_format(path, format)
         if (connection is not None) != (format == "postgresql" and verify is not None):
-            raise ParameterError(
-                "connection is needed to verify format='postgresql', and has no other use."
+            raise ParameterError.of(
+                "{connection} is needed to verify {format:'postgresql'}, and has no other use."
             )
         exported = export.convert(self, format, Path(path).suffix.lower(), connection)
         error = None

@@ -52,7 +52,7 @@ def test_a_prediction_does_not_flip_as_a_divisor_passes_zero(lowest):
     rng = np.random.default_rng(2)
     debt, income = np.exp(rng.normal(3, 1.5, 1500)), np.round(rng.uniform(lowest, 100, 1500))
     model = sw.BoostClassifier().fit(np.c_[debt, income], debt > 0.6 * np.abs(income))
-    assert "ratio" in model.summary().facts["Derived columns"]
+    assert "ratio" in model.summary().facts["Derived features"]
     at = model.predict_proba([[30.0, 0.0], [30.0, -0.0], [30.0, -0.01], [30.0, 0.01]])[:, 1]
     assert at[0] == at[1] > 0.9
     np.testing.assert_allclose(at, at[0], atol=0.01)

@@ -11,7 +11,7 @@ import xlsxwriter
 from cli.shell import houses
 
 from slopewood import DataError
-from slopewood.cli.examples import read_training
+from slopewood.cli.dataset import read_training
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.errors import UsageError
 from slopewood.tables import delimited

@@ -11,7 +11,7 @@ from cli.shell import houses
 from sklearn import metrics
 
 import slopewood as sw
-from slopewood.cli import fitting
+from slopewood.cli import fit as fitting
 from slopewood.cli.settings import ESTIMATORS
 
 FIT = "fit t.csv -o m.slope --n-estimators 5"
@@ -207,7 +207,10 @@ def test_rows_without_a_target_are_left_out_only_on_request(shell):
         ("--target price --monotone-constraints aria=1", "Did you mean 'area'"),
         ("--target price --task regression --class-weight balanced", "no meaning for regression"),
         ("--target price --task ranking", "--group"),
-        ("--target tax --target price --task survival", "the target's event must be 0 or 1"),
+        (
+            "--target tax --target price --task survival",
+            "the event in the target 'tax' and 'price' must be 0 or 1",
+        ),
         ("--target price --n-bags 2", "--n-bags needs --additive"),
         ("--target price --additive --subsample 0.5", "no meaning with --additive"),
         ("--target price --monotone-constraints area=2", "must be -1, 0 or 1"),

@@ -40,7 +40,7 @@ def test_several_classes_each_have_their_values(shell):
     np.testing.assert_allclose(found, sw.load("m.slope").predict_margin(TABLE)[:, 1])
     printed = shell("explain m.slope t.csv --row 3")
     assert "10001" in printed
-    assert "The margin (log odds) in row 3" in printed
+    assert "The log odds in row 3" in printed
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ import pytest
 from cli.shell import houses
 
 import slopewood as sw
-from slopewood.cli import main, predicting
+from slopewood.cli import main
+from slopewood.cli import predict as predicting
 from slopewood.data import streaming
 from slopewood.tables import delimited
 

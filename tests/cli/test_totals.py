@@ -9,7 +9,7 @@ import pytest
 from cli.shell import houses
 
 import slopewood as sw
-from slopewood.cli.examples import read_training
+from slopewood.cli.dataset import read_training
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.tables import delimited
 from slopewood.tables.options import Reading

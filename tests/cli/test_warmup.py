@@ -15,7 +15,7 @@ SCRIPT = """
         kernels = [item for item in gc.get_objects() if issubclass(type(item), Dispatcher)]
         return {(k.py_func.__qualname__, str(types)) for k in kernels for types in k.signatures}
 
-    sys.modules["typer"] = None  # the command must not need the cli extra
+    sys.modules["rich"] = None  # the command must not need the cli extra
     assert main(["warmup"]) == 0
     warmed = loaded_kernels()
     assert len(warmed) > 20

@@ -144,9 +144,9 @@ def test_the_family_belongs_to_the_fitted_model(normal, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "y", "message"),
     [
-        ({"distribution": "gamma"}, [1, 0], "above 0, but row 1"),
-        ({"distribution": "lognormal"}, [-1, 1], "above 0, but row 0"),
-        ({"distribution": "negative_binomial"}, [1, 0.5], "a count, but row 1"),
+        ({"distribution": "gamma"}, [1, 0], "above 0 with .*, but row 1"),
+        ({"distribution": "lognormal"}, [-1, 1], "above 0 with .*, but row 0"),
+        ({"distribution": "negative_binomial"}, [1, 0.5], "a count with .*, but row 1"),
         ({"distribution": "poisson"}, [0, 0], "above 0 in some row"),
         ({"distribution": "cauchy"}, [1, 2], "distribution must be"),
         ({"offset": 0}, [1, 2], "offset needs"),

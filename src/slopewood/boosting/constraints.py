@@ -40,11 +40,14 @@ def with_roles(schema: Schema, offset: Any, exposure: Any) -> Schema:
         if reference is not None:
             roles[role] = position = find_column(schema, reference, role, is_ordered=True)
             if (kind := schema.column(position).kind) is not ColumnKind.NUMBERS:
-                raise ParameterError(
-                    f"{role} names {reference!r}, which holds {kind}, not numbers."
+                raise ParameterError.of(
+                    "{parameter} names {column}, which holds {}, not numbers.",
+                    kind,
+                    parameter=role,
+                    column=reference,
                 )
     if len(set(roles.values())) < len(roles):
-        raise ParameterError(f"offset and exposure both name {offset!r}.")
+        raise ParameterError.of("{offset} and {exposure} both name {column}.", column=offset)
     unused_columns = schema.unused_columns | set(roles.values())
     return replace(
         schema,
@@ -102,12 +105,14 @@ def _encoded_columns(schema: Schema, config: Config) -> list[int]:
     else:
         columns = find_columns(schema, asked, "target_statistics")
     if numeric := set(columns) - set(category_counts(schema)):
-        raise ParameterError(
-            f"target_statistics names {schema.name(min(numeric))!r}, which holds no categories."
+        raise ParameterError.of(
+            "{target_statistics} names {column}, which holds no categories.",
+            column=schema.name(min(numeric)),
         )
     if is_linear and (left_out := set(counts) - set(columns)):
-        raise ParameterError(
-            f"booster='linear' needs target_statistics for column {schema.name(min(left_out))!r}."
+        raise ParameterError.of(
+            "{booster:'linear'} needs {target_statistics} for column {column}.",
+            column=schema.name(min(left_out)),
         )
     return columns
 
@@ -211,9 +216,10 @@ def _signs(schema: Schema, given: Any, loss: Loss) -> Floats:
     signs = np.zeros(schema.n_inputs)
     for column, sign in by_column(schema, given, "monotone_constraints").items():
         if sign not in Interval(at_least=-1, at_most=1) or sign % 1:
-            raise ParameterError(
-                f"monotone_constraints must be -1, 0 or 1; got {sign!r} for "
-                f"{schema.name(column)!r}."
+            raise ParameterError.of(
+                "{monotone_constraints} must be -1, 0 or 1; got {!r} for {column}.",
+                sign,
+                column=schema.name(column),
             )
         if sign:
             # By name, as a position could be taken for another column's name.
@@ -223,22 +229,26 @@ def _signs(schema: Schema, given: Any, loss: Loss) -> Floats:
                 schema.column(column).kind is ColumnKind.CATEGORIES
                 and column not in schema.unused_columns
             ):
-                raise ParameterError(
-                    f"monotone_constraints names {schema.name(column)!r}, which holds categories "
-                    "without an order. Give it an ordered categorical type."
+                raise ParameterError.of(
+                    "{monotone_constraints} names {column}, which holds categories without an "
+                    "order. Give it an ordered categorical type.",
+                    column=schema.name(column),
                 )
             signs[column] = sign
     for index, derived in enumerate(schema.derived, schema.n_columns):
         if derived.operation is Operation.RANK:
             signs[index] = signs[derived.sources[0]]
         elif derived.operation is Operation.MEAN and signs[derived.sources[0]]:
-            raise ParameterError(
-                f"monotone_constraints names {schema.name(derived.sources[0])!r}, which "
-                "target_statistics replaces by its mean target."
+            raise ParameterError.of(
+                "{monotone_constraints} names {column}, which {target_statistics} replaces by its "
+                "mean target.",
+                column=schema.name(derived.sources[0]),
             )
     is_multiclass = loss.link is Link.SOFTMAX or (isinstance(loss, Hinge) and loss.is_exclusive)
     if is_multiclass and signs.any():
-        raise ParameterError("monotone_constraints have no meaning with three classes or more.")
+        raise ParameterError.of(
+            "{monotone_constraints} have no meaning with three classes or more."
+        )
     return signs
 
 
@@ -256,8 +266,11 @@ def _weights(schema: Schema, given: Any) -> dict[int, float]:
     weights = by_column(schema, given, "feature_weights")
     for column, weight in weights.items():
         if weight not in PENALTY:
-            raise ParameterError(
-                f"feature_weights must be {PENALTY}; got {weight!r} for {schema.name(column)!r}."
+            raise ParameterError.of(
+                "{feature_weights} must be {}; got {!r} for {column}.",
+                PENALTY,
+                weight,
+                column=schema.name(column),
             )
     return weights
 
@@ -267,7 +280,7 @@ def _groups(schema: Schema, given: Any) -> list[set[int]] | None:
         return None
     for group in given:
         if group not in LIST:
-            raise ParameterError(
-                f"interaction_constraints must be a list of lists; it holds {group!r}."
+            raise ParameterError.of(
+                "{interaction_constraints} must be a list of lists; it holds {!r}.", group
             )
     return [set(find_columns(schema, group, "interaction_constraints")) for group in given]

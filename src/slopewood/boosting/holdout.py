@@ -20,6 +20,7 @@ from slopewood.data.copies import Copies, hash_values
 from slopewood.data.date_order import find_date_order
 from slopewood.data.readers import refuse_rows
 from slopewood.data.table import Table
+from slopewood.errors import message
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.schema import find_column
 
@@ -160,10 +161,12 @@ def make_splitter(
     if config.validation_time is True:
         return splitter.by_time(numbers.astype(np.float64), None, "as validation_time asks")
     column = find_column(schema, config.validation_time, "validation_time", is_ordered=True)
-    times, name = table.column(column).astype(np.float64), repr(schema.name(column))
+    times, name = table.column(column).astype(np.float64), schema.name(column)
     is_bad = np.isnan(times) & (True if labels.weight is None else labels.weight > 0)
-    refuse_rows(is_bad, times, f"the validation_time column {name}", "a time")
-    return splitter.by_time(times, column, f"by {name}, as validation_time asks")
+    refuse_rows(
+        is_bad, times, message("the {validation_time} column {column}", column=name), "a time"
+    )
+    return splitter.by_time(times, column, f"by {name!r}, as validation_time asks")
 
 
 def _by_date_order(splitter: Splitter, table: Table) -> Splitter | None:

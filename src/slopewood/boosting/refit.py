@@ -229,17 +229,19 @@ def fit_single(
     schema = add_encodings(schema, config, loss.n_encodings)
     if run.patience and len(sets) == 1:
         if earlier:
-            raise ParameterError(
-                "warm_start with early stopping needs an eval_set, as the fitted trees have seen "
-                "every training row. Pass one, or set n_estimators to an integer."
+            raise ParameterError.of(
+                "{warm_start} with early stopping needs an {eval_set}, as the fitted trees have "
+                "seen every training row. Pass one, or set {n_estimators} to an integer."
             )
         fraction = config.holdout_fraction()
         if folds := choose_folds(sets, 1, fraction, context.seed):
             return stop_and_refit(context, FoldFitter(sets, config, schema, folds), config, run)[0]
         if config.early_stopping_rounds:
-            raise ParameterError(
-                f"early_stopping_rounds needs {MIN_HELD_OUT} held-out rows, but "
-                f"validation_fraction={fraction} gives fewer."
+            raise ParameterError.of(
+                "{early_stopping_rounds} needs {} held-out rows, but {validation_fraction:{}} "
+                "gives fewer.",
+                MIN_HELD_OUT,
+                fraction,
             )
         run = RunSpec(_ROUNDS_WITHOUT_HOLDOUT)
     prepared = with_schema(sets, schema, loss, context.seed, None, earlier is not None)

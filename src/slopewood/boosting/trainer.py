@@ -135,7 +135,9 @@ class Trainer:
         if not (checkpoint and checkpoint.is_finished):
             boost(backend, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
         if not np.isfinite(backend.margins(slice(None))).all():
-            raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
+            raise DataError.of(
+                "the predictions overflowed; lower {learning_rate} or rescale the target."
+            )
         n_grown = monitors[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
         return FitResult(self._schema, schedule.result(history, n_grown), scores)

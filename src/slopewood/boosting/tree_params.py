@@ -67,7 +67,7 @@ def draw_of(config: Config, train: Dataset) -> RowSampling:
     groups = labels.comm.row_ids
     if config.sampling == "group":
         if labels.group is None:
-            raise ParameterError("sampling='group' needs fit's group.")
+            raise ParameterError.of("{sampling:'group'} needs {group}.")
         groups = labels.comm.group_ids(labels.group)
     share = float(config.subsample)
     shares = None if train.shares is None else share * train.shares
@@ -81,8 +81,8 @@ def rate_of(learning_rate: Any) -> Callable[[int], float]:
 
     def checked(round_: int) -> float:
         if (rate := learning_rate(round_)) not in Interval(above=0):
-            raise ParameterError(
-                f"learning_rate must give a number above 0; got {rate!r} in round {round_}."
+            raise ParameterError.of(
+                "{learning_rate} must give a number above 0; got {!r} in round {}.", rate, round_
             )
         return float(rate)
 

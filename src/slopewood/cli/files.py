@@ -1,18 +1,27 @@
-"""Opening a model and its table, and guarding the files that a command writes."""
+"""Opening a model and its table, passing the table through it, and guarding the output files."""
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+import polars as pl
 
 import slopewood as sw
+from slopewood.cli import terminal
+from slopewood.cli.messages import naming_rows
 from slopewood.errors import UsageError
 from slopewood.model.model import Model
 from slopewood.model.schema import Schema
+from slopewood.tables.cells import Batch
 from slopewood.tables.options import Conventions, Reading
-from slopewood.tables.reader import Reader, Trained
+from slopewood.tables.reader import Converted, Reader, Trained
+
+Item = TypeVar("Item")
+Compute = Callable[[pl.DataFrame], Mapping[str, Any]]  # from inputs to the output's columns
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:
@@ -39,18 +48,18 @@ def load_model(path: Path, n_jobs: int | None) -> Any:
     estimator = sw.load(path).set_params(n_jobs=n_jobs)
     try:
         Conventions.from_json(estimator.model_.reading)
-    except UsageError as mistake:
-        raise UsageError(f"cannot load {path}: {mistake}") from None
+    except UsageError as error:
+        raise UsageError(f"cannot load {path}: {error}") from None
     return estimator
 
 
 def has_intervals(estimator: Any) -> bool:
-    """Whether a fitted estimator can say how sure it is."""
+    """Whether a fitted estimator has prediction intervals or sets."""
     return estimator.model_.calibration is not None or estimator.model_.distribution is not None
 
 
 def input_names(schema: Schema) -> list[str]:
-    """The names of a model's own columns."""
+    """The names of a model's input columns."""
     return [schema.name(index) for index in range(schema.n_columns)]
 
 
@@ -85,3 +94,69 @@ def find_inputs(reader: Reader, schema: Schema, others: Collection[int] = ()) ->
         name: Trained(positions[i], schema.column(i), sizes.get(i, 0.0))
         for i, name in enumerate(names)
     }
+
+
+@dataclass(frozen=True)
+class Job:
+    """The files and flags of a command that passes a table through a model."""
+
+    model: Path
+    table: Path
+    reading: Reading
+    output: Path | None = None
+    keep: Sequence[str] = ()
+    n_jobs: int | None = None
+
+
+def _prefetch(items: Iterator[Item]) -> Iterator[Item]:
+    """Make each item while the one before is in use. polars and the kernels release the GIL."""
+    with ThreadPoolExecutor(1) as pool:
+        item = next(items, None)
+        while item is not None:
+            following = pool.submit(next, items, None)
+            yield item
+            item = following.result()
+
+
+class OpenJob:
+    """A job whose model is loaded, and whose table has the columns that it needs."""
+
+    def __init__(self, job: Job) -> None:
+        check_outputs([job.output], [job.model, job.table])
+        self._job = job
+        self.estimator = load_model(job.model, job.n_jobs)
+        schema = self.estimator.model_.schema
+        self._reader = open_table(job.table, self.estimator.model_, job.keep, job.reading)
+        self._kept = self._reader.find([*dict.fromkeys(job.keep)], "given to --keep")
+        self._inputs = find_inputs(self._reader, schema, self._kept)
+        self.n_rows = 0
+        self.columns: list[str] = []
+
+    def whole(self) -> Batch:
+        """The model's columns, all at once."""
+        return self._reader.read(self._inputs)
+
+    def _batches(self) -> Iterator[Converted]:
+        batches = self._reader.stream(self._inputs)
+        return batches if self._job.n_jobs == 1 else _prefetch(batches)
+
+    def results(self, compute: Compute, label: str, is_printed: bool) -> Iterator[pl.DataFrame]:
+        """The kept columns and the computed ones."""
+        with terminal.progress(label, "rows", not is_printed) as advance:
+            for batch in self._batches():
+                with naming_rows(self._job.table, batch.raw.rows):
+                    computed = compute(batch.frame)
+                kept = {self._reader.names[i]: batch.raw.frame.to_series(i) for i in self._kept}
+                for name in kept.keys() & computed.keys():
+                    raise UsageError(f"--keep {name!r} has the name of a column of the result.")
+                result = pl.DataFrame({**kept, **computed})
+                self.n_rows += result.height
+                self.columns = result.columns
+                advance(result.height)
+                yield result
+
+    def log_notes(self) -> None:
+        """Say what was read and written."""
+        terminal.log(*self._reader.notes())
+        if self._job.output:
+            terminal.log(f"Wrote {self.n_rows:,} rows to {self._job.output}")

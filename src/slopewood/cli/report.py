@@ -1,7 +1,4 @@
-"""What the report says.
-
-The page's parts. Every text that passes through here is escaped.
-"""
+"""The HTML report of `fit` and `evaluate`. All text on the page is escaped."""
 
 import base64
 import io
@@ -22,11 +19,11 @@ from sklearn.base import is_regressor
 
 import slopewood as sw
 from slopewood import plot
-from slopewood.cli import scoring
-from slopewood.cli.examples import LabelledRows
+from slopewood.cli import evaluate
+from slopewood.cli.dataset import Dataset
 from slopewood.cli.files import has_intervals
-from slopewood.cli.mistakes import printable
-from slopewood.cli.predicting import label_text
+from slopewood.cli.messages import describe, printable
+from slopewood.cli.predict import label_text
 from slopewood.cli.settings import SETTINGS
 from slopewood.config.declaration import non_default
 from slopewood.errors import DataError, ParameterError
@@ -42,6 +39,11 @@ _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 # The browser draws the text, so it needs no font of matplotlib's.
 _SVG = {"svg.fonttype": "none", "svg.hashsalt": "slopewood"}
 _NOT_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_EXPLAINED_ROWS = 400
+_DRAWN_ROWS = 1500
+_N_EFFECTS = 6
+_MAX_CLASSES = 12
+_MAX_COLUMNS = 300
 
 
 def element(tag: str, text: str, attributes: str = "") -> str:
@@ -94,22 +96,15 @@ def page(title: str, subtitle: str, sections: Iterable[str]) -> str:
     return "\n".join(lines)
 
 
-_EXPLAINED_ROWS = 400
-_DRAWN_ROWS = 1500
-_N_EFFECTS = 6
-_MAX_CLASSES = 12
-_MAX_COLUMNS = 300
-
-
 def _drawn(description: str, draw: Callable[..., Axes], *arguments: Any, **options: Any) -> str:
     try:
         return picture(draw(*arguments, **options), description)
     except (DataError, ParameterError) as error:  # not every plot suits every model
-        return element("p", f"{description} is not drawn: {error}")
+        return element("p", f"{description} is not drawn: {describe(error)}")
 
 
-def _against_truth(estimator: Any, examples: LabelledRows) -> Axes:
-    shown = examples.where(sampled(len(examples), _DRAWN_ROWS))
+def _actual_against_predicted(estimator: Any, dataset: Dataset) -> Axes:
+    shown = dataset.where(sampled(len(dataset), _DRAWN_ROWS))
     predicted = estimator.predict(shown.X)
     target = shown.targets[0]
     labels = target.cast(pl.Float64).to_numpy()
@@ -123,35 +118,38 @@ def _against_truth(estimator: Any, examples: LabelledRows) -> Axes:
     return ax
 
 
-def _confusions(estimator: Any, examples: LabelledRows) -> str:
+def _confusion_matrix(estimator: Any, dataset: Dataset) -> str:
     labels = estimator.classes_.tolist()
-    actual = examples.targets[0].to_numpy()
-    predicted = estimator.predict(examples.X)
+    actual = dataset.targets[0].to_numpy()
+    predicted = estimator.predict(dataset.X)
     rows = [
-        [label_text(own), *(f"{np.sum(predicted[actual == own] == guess):,}" for guess in labels)]
-        for own in labels
+        [
+            label_text(label),
+            *(f"{np.sum(predicted[actual == label] == other):,}" for other in labels),
+        ]
+        for label in labels
     ]
-    heads = ["true class", *(f"predicted {label_text(label)}" for label in labels)]
+    heads = ["actual class", *(f"predicted {label_text(label)}" for label in labels)]
     return table(heads, rows, "l" + "r" * len(labels))
 
 
-def _diagnostics(estimator: Any, examples: LabelledRows) -> Iterator[str]:
+def _diagnostics(estimator: Any, dataset: Dataset) -> Iterator[str]:
     model = estimator.model_
-    X = examples.X
-    y = examples.arguments()["y"]
-    has_one_target = len(examples.targets) == 1
+    X = dataset.X
+    y = dataset.arguments()["y"]
+    has_one_target = len(dataset.targets) == 1
     if model.classes is not None and has_one_target and len(model.classes) <= _MAX_CLASSES:
-        yield _confusions(estimator, examples)
+        yield _confusion_matrix(estimator, dataset)
     if is_regressor(estimator) and has_one_target and model.n_levels == 1:
-        yield _drawn("Targets against predictions", _against_truth, estimator, examples)
+        yield _drawn("Targets against predictions", _actual_against_predicted, estimator, dataset)
     if is_regressor(estimator) or hasattr(estimator, "predict_proba"):
         yield _drawn("Calibration", plot.calibration, estimator, X, y)
     if has_intervals(estimator) and hasattr(estimator, "predict_interval"):
-        yield _drawn("Prediction intervals", plot.intervals, estimator, X, y, level=scoring.LEVEL)
+        yield _drawn("Prediction intervals", plot.intervals, estimator, X, y, level=evaluate.LEVEL)
 
 
-def _scores(scores: scoring.Scores, estimator: Any) -> Iterator[str]:
-    source = f"On the {scores.n_rows:,} rows of {scores.examples.path.name}."
+def _scores(scores: evaluate.Scores, estimator: Any) -> Iterator[str]:
+    source = f"On the {scores.n_rows:,} rows of {scores.dataset.path.name}."
     if scores.estimator.model_ is not estimator.model_:
         source = (
             f"On {scores.n_rows:,} rows that were held out of a trial fit. The saved model was "
@@ -159,34 +157,36 @@ def _scores(scores: scoring.Scores, estimator: Any) -> Iterator[str]:
         )
     remarks = [
         source,
-        "The baseline is the best guess that ignores the columns.",
+        "The baseline is the best that one can do by giving every row the same prediction.",
         *scores.remarks(),
     ]
-    yield section("Scores", remarks, [table(scoring.HEADS, scores.rows(), "lrrl")])
-    if parts := [*_diagnostics(scores.estimator, scores.examples)]:
-        yield section("Predictions against the truth", ["On the same rows."], parts)
+    yield section("Scores", remarks, [table(evaluate.HEADS, scores.rows(), "lrrl")])
+    if parts := [*_diagnostics(scores.estimator, scores.dataset)]:
+        yield section("Predicted and actual values", ["On the same rows."], parts)
 
 
-def _drivers(estimator: Any, examples: LabelledRows) -> Iterator[str]:
-    X = examples.where(sampled(len(examples), _EXPLAINED_ROWS)).loaded().X
-    why = estimator.explain(X)
-    margin = margin_name(why.link)
-    remark = f"Shapley values of {len(X):,} rows: what each column adds to the {margin}."
+def _drivers(estimator: Any, dataset: Dataset) -> Iterator[str]:
+    X = dataset.where(sampled(len(dataset), _EXPLAINED_ROWS)).loaded().X
+    explanation = estimator.explain(X)
+    margin = margin_name(explanation.link)
+    remark = f"SHAP values of {len(X):,} rows: what each column adds to the {margin}."
     parts = [
-        _drawn("Importance of the columns", plot.importance, why),
-        _drawn("Each row's Shapley values", plot.beeswarm, why),
+        _drawn("Importance of the columns", plot.importance, explanation),
+        _drawn("Each row's SHAP values", plot.beeswarm, explanation),
     ]
     yield section("Which columns matter", [remark], parts)
-    top = [name for name, size in why.importance().items() if size > 0][:_N_EFFECTS]
-    columns = top if estimator.model_.schema.names else map(why.feature_names.index, top)
-    output = 0 if len(why.output_names) > len(canvas.COLOURS) else None
+    top = [name for name, size in explanation.importance().items() if size > 0][:_N_EFFECTS]
+    columns = top if estimator.model_.schema.names else map(explanation.feature_names.index, top)
+    output = 0 if len(explanation.output_names) > len(canvas.COLOURS) else None
     parts = [
         _drawn(f"The effect of {name}", plot.effect, estimator, X, column, output=output, top=12)
         for name, column in zip(top, columns, strict=True)
     ]
     if parts:
-        remark = "The prediction as one column changes and the others stay as they are."
-        yield section("How they act", [remark], parts)
+        remark = (
+            "Partial dependence: the prediction as one column changes and the others stay fixed."
+        )
+        yield section("How each column affects the prediction", [remark], parts)
 
 
 def _describe(column: pl.Series, kind: ColumnKind) -> list[str]:
@@ -203,15 +203,15 @@ def _describe(column: pl.Series, kind: ColumnKind) -> list[str]:
     return [column.name, kind, f"{len(column) - len(filled):,}", values]
 
 
-def _columns(estimator: Any, examples: LabelledRows) -> str:
+def _columns(estimator: Any, dataset: Dataset) -> str:
     schema = estimator.model_.schema
-    shares = scoring.importance_shares(estimator)
-    kinds = {name: schema.column(index).kind for index, name in enumerate(examples.inputs)}
+    shares = evaluate.importance_shares(estimator)
+    kinds = {name: schema.column(index).kind for index, name in enumerate(dataset.inputs)}
     rows = [
-        [*_describe(examples.column(name), kinds[name]), f"{share:.1%}"]
+        [*_describe(dataset.column(name), kinds[name]), f"{share:.1%}"]
         for name, share in [*shares.items()][:_MAX_COLUMNS]
     ]
-    remarks = [f"As they were read from {examples.path.name}.", *examples.notes]
+    remarks = [f"As they were read from {dataset.path.name}.", *dataset.notes]
     if len(shares) > _MAX_COLUMNS:
         remarks.append(f"These are the first {_MAX_COLUMNS} of {len(shares):,}.")
     heads = ["column", "read as", "rows missing", "values", "importance"]
@@ -231,21 +231,21 @@ def _settings(estimator: Any) -> str:
 
 
 def write(
-    path: Path, model: Path, estimator: Any, examples: LabelledRows, scores: scoring.Scores | None
+    path: Path, model: Path, estimator: Any, dataset: Dataset, scores: evaluate.Scores | None
 ) -> None:
     """Write the report on a model and the table that it was fitted to or scored on."""
     matplotlib.use("agg")
     sections = [
         *(_scores(scores, estimator) if scores else ()),
-        *_drivers(estimator, examples),
-        _columns(estimator, examples),
+        *_drivers(estimator, dataset),
+        _columns(estimator, dataset),
     ]
     if estimator.model_.schema.profile is not None:  # another library's settings are not known
         sections.append(_settings(estimator))
     facts = [
         model.name,
         f"{type(estimator).__name__} of {estimator.model_.ensemble.n_trees:,} trees",
-        f"{len(examples):,} rows and {len(examples.inputs):,} inputs in {examples.path.name}",
+        f"{len(dataset):,} rows and {len(dataset.inputs):,} inputs in {dataset.path.name}",
     ]
-    title = f"Predicting {' and '.join(examples.roles['target'])}"
+    title = f"Predicting {' and '.join(dataset.roles['target'])}"
     files.write(path, page(title, " · ".join(facts), sections).encode())

@@ -23,7 +23,7 @@ class Roles:
         names = {"target": tuple(self.target)}
         for role in ("event", "weight", "group"):
             names[role] = () if getattr(self, role) is None else (getattr(self, role),)
-        return {role: own for role, own in names.items() if own}
+        return {role: given for role, given in names.items() if given}
 
 
 @dataclass(frozen=True)

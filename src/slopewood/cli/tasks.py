@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 import slopewood as sw
-from slopewood.cli.examples import LabelledRows
+from slopewood.cli.dataset import Dataset
 from slopewood.cli.settings import ESTIMATORS, SETTINGS
 from slopewood.errors import UsageError
 from slopewood.tables.headers import find_columns
@@ -42,11 +42,11 @@ class Task:
 
 
 def _takes(estimator: str, name: str, value: Any) -> bool:
-    declared = next((own for own in fields(ESTIMATORS[estimator]) if own.name == name), None)
+    declared = next((field for field in fields(ESTIMATORS[estimator]) if field.name == name), None)
     return declared is not None and any(value in option for option in declared.metadata["allowed"])
 
 
-def _is_numbering(target: pl.Series) -> bool:
+def _looks_like_classes(target: pl.Series) -> bool:
     """Whether numbers look like names of classes: two, or a few that begin at 0 or 1."""
     values, counts = np.unique(target.to_numpy().astype(float), return_counts=True)
     max_classes = max(2, len(target) // _ROWS_PER_CLASS)
@@ -62,28 +62,30 @@ def _from_target(target: pl.Series) -> Task:
     n_values = target.n_unique()
     if not target.dtype.is_numeric():
         return Task("classification", f"{target.name!r} has {n_values:,} classes")
-    if _is_numbering(target):
+    if _looks_like_classes(target):
         return Task("classification", f"{target.name!r} has only {n_values} whole numbers")
     return Task("regression", f"{target.name!r} has {n_values:,} different numbers")
 
 
-def _infer(examples: LabelledRows, settings: Mapping[str, Any]) -> Task:
-    if "event" in examples.roles:
+def _infer(dataset: Dataset, settings: Mapping[str, Any]) -> Task:
+    if "event" in dataset.roles:
         return Task("survival", "--event is given")
-    targets = examples.targets
+    targets = dataset.targets
     task = _from_target(targets[0])
-    if "group" in examples.roles and targets[0].dtype.is_numeric():
+    if "group" in dataset.roles and targets[0].dtype.is_numeric():
         task = Task("ranking", "--group is given")
     elif len(targets) > 1:
         is_binary = all(
-            own.dtype != pl.String and own.alias("").cast(float).is_in([0.0, 1.0]).all()
-            for own in targets
+            target.dtype != pl.String and target.alias("").cast(float).is_in([0.0, 1.0]).all()
+            for target in targets
         )
         task = Task(
             "classification" if is_binary else "regression", f"there are {len(targets)} targets"
         )
     for name, value in settings.items():
-        suited = [own for own, estimator in TASKS.items() if _takes(estimator, name, value)]
+        suited = [
+            candidate for candidate, estimator in TASKS.items() if _takes(estimator, name, value)
+        ]
         if suited and task.name not in suited:
             return Task(suited[0], f"of {flag_of(name)}")
     return task
@@ -100,24 +102,24 @@ def _check_settings(task: Task, settings: Mapping[str, Any]) -> None:
 
 
 def choose_task(
-    examples: LabelledRows, given: str | None, is_additive: bool, settings: Mapping[str, Any]
+    dataset: Dataset, given: str | None, is_additive: bool, settings: Mapping[str, Any]
 ) -> Task:
     """The task that was given, or the one that the flags and the target suggest."""
-    for target in examples.targets:
+    for target in dataset.targets:
         if target.dtype.is_temporal() or target.dtype.is_nested():
             raise UsageError(
                 f"the target {target.name!r} must hold numbers or classes, not {target.dtype}."
             )
-    task = _infer(examples, settings) if given is None else Task(given, "")
+    task = _infer(dataset, settings) if given is None else Task(given, "")
     if is_additive and task.name not in _ADDITIVE:
         raise UsageError(f"--additive has no meaning for {task.name}.")
     task = replace(task, is_additive=is_additive)
     _check_settings(task, settings)
-    if "event" in examples.roles and (task.name != "survival" or len(examples.targets) > 1):
+    if "event" in dataset.roles and (task.name != "survival" or len(dataset.targets) > 1):
         raise UsageError("--event needs --task survival, and one target.")
-    if task.name == "ranking" and "group" not in examples.roles:
+    if task.name == "ranking" and "group" not in dataset.roles:
         raise UsageError("ranking needs --group, the column of each row's query.")
-    target = examples.targets[0]
+    target = dataset.targets[0]
     is_many = target.n_unique() > min(_MAX_CLASSES, max(2, len(target) // 2))
     if given is None and task.name == "classification" and is_many:
         raise UsageError(
@@ -127,35 +129,35 @@ def choose_task(
     return task
 
 
-def with_whole_classes(examples: LabelledRows) -> LabelledRows:
+def with_whole_classes(dataset: Dataset) -> Dataset:
     """Classes that were written as 1 and 2 should not come back as 1.0 and 2.0."""
-    frame = examples.frame
-    for target in examples.targets:
+    frame = dataset.frame
+    for target in dataset.targets:
         if target.dtype.is_float() and target.equals(whole := target.cast(int, strict=False)):
             frame = frame.with_columns(whole)
-    return replace(examples, frame=frame)
+    return replace(dataset, frame=frame)
 
 
-def _respell_columns(value: Any, names: Sequence[str], flag: str) -> Any:
+def _match_columns(value: Any, names: Sequence[str], flag: str) -> Any:
     if isinstance(value, dict):
-        return {_respell_columns(key, names, flag): own for key, own in value.items()}
+        return {_match_columns(key, names, flag): item for key, item in value.items()}
     if isinstance(value, list):
-        return [_respell_columns(item, names, flag) for item in value]
+        return [_match_columns(item, names, flag) for item in value]
     if not isinstance(value, str) or value == "auto" or value.isdecimal():
         return value
     return names[find_columns(names, [value], f"given to {flag}")[0]]
 
 
-def make_estimator(task: Task, examples: LabelledRows, settings: Mapping[str, Any]) -> Any:
+def make_estimator(task: Task, dataset: Dataset, settings: Mapping[str, Any]) -> Any:
     """An estimator whose parameters name columns and classes as the table does."""
-    respelled = dict(settings)
+    matched = dict(settings)
     for name, value in settings.items():
         if SETTINGS[name].names_columns:
-            respelled[name] = _respell_columns(value, examples.inputs, flag_of(name))
+            matched[name] = _match_columns(value, dataset.inputs, flag_of(name))
         elif isinstance(value, dict):
-            classes = {str(label): label for label in examples.targets[0].unique()}
+            classes = {str(label): label for label in dataset.targets[0].unique()}
             classes |= {
                 key.lower(): label for key, label in classes.items() if isinstance(label, bool)
             }
-            respelled[name] = {classes.get(key, key): own for key, own in value.items()}
-    return getattr(sw, task.estimator)(**respelled)
+            matched[name] = {classes.get(key, key): item for key, item in value.items()}
+    return getattr(sw, task.estimator)(**matched)

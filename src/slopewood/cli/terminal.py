@@ -13,7 +13,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
-from slopewood.cli.mistakes import printable
+from slopewood.cli.messages import printable
 
 MAX_RANKED = 10
 _BAR_WIDTH = 24
@@ -24,8 +24,8 @@ def _encodable(text: str) -> str:
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
-def tell(*lines: str) -> None:
-    """Print remarks."""
+def log(*lines: str) -> None:
+    """Print notes on what a command is doing."""
     for line in lines:
         print(printable(line), file=sys.stderr, flush=True)
 
@@ -36,7 +36,7 @@ def show(*lines: str) -> None:
         print(_encodable(line))
 
 
-def figure(value: float) -> str:
+def format_number(value: float) -> str:
     """A number with about four digits."""
     if not math.isfinite(value):
         return "undefined"
@@ -62,17 +62,17 @@ def show_table(title: str, heads: Sequence[str], rows: Sequence[Sequence[str]], 
 
 
 def show_ranking(
-    title: str, head: str, amounts: Mapping[str, float], spell: Callable[[float], str]
+    title: str, head: str, amounts: Mapping[str, float], as_text: Callable[[float], str]
 ) -> None:
     """Print the first of some columns, which come largest first, with bars."""
     shown = [(name, amount) for name, amount in amounts.items() if amount > 0][:MAX_RANKED]
-    rows = [(name, spell(amount), _bar(amount / shown[0][1])) for name, amount in shown]
+    rows = [(name, as_text(amount), _bar(amount / shown[0][1])) for name, amount in shown]
     show_table(title, ["column", head, ""], rows, "lrl")
 
 
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _finite(own) for key, own in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [*map(_finite, value)]
     return None if isinstance(value, float) and not math.isfinite(value) else value

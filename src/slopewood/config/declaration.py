@@ -226,7 +226,9 @@ def check_value(declared: Field[Any], value: Any) -> None:
     """Refuse a value that a parameter does not allow."""
     if not is_allowed(declared, value):
         allowed = describe_allowed(declared.metadata["allowed"])
-        raise ParameterError(f"{declared.name} must be {allowed}; got {value!r}.")
+        raise ParameterError.of(
+            "{parameter} must be {}; got {!r}.", allowed, value, parameter=declared.name
+        )
 
 
 def check_values(params: Any) -> None:
@@ -240,9 +242,11 @@ def check_names(names: Iterable[str], known: Collection[str]) -> None:
     for name in names:
         if name not in known:
             if name in PEER_NAMES:
-                raise ParameterError(
-                    f"{name!r} is another library's parameter; use {PEER_NAMES[name]}."
+                raise ParameterError.of(
+                    "'{parameter}' is another library's parameter; use {}.",
+                    PEER_NAMES[name],
+                    parameter=name,
                 )
             close = difflib.get_close_matches(name, known, n=1)
             hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise ParameterError(f"unknown parameter {name!r}.{hint}")
+            raise ParameterError.of("unknown parameter '{parameter}'.{}", hint, parameter=name)

@@ -9,7 +9,7 @@ import numpy as np
 
 from slopewood.config import parameters
 from slopewood.config.declaration import is_default
-from slopewood.errors import ParameterError
+from slopewood.errors import ParameterError, message, parameter_text
 
 _DEFAULT_DEPTH = 6
 _DEFAULT_LEAVES = 31
@@ -145,13 +145,16 @@ def _tree_limits(fixed: Mapping[str, Any]) -> dict[str, int | None]:
         # The default depth must not keep a tree from reaching the leaves that were asked for.
         depth = _MAX_SYMMETRIC_DEPTH if is_symmetric else None
         if is_symmetric and leaves > 2**_MAX_SYMMETRIC_DEPTH:
-            raise ParameterError(
-                f"growth='symmetric' needs a max_leaves of at most {2**_MAX_SYMMETRIC_DEPTH}; "
-                f"got {leaves}."
+            raise ParameterError.of(
+                "{growth:'symmetric'} needs a {max_leaves} of at most {}; got {}.",
+                2**_MAX_SYMMETRIC_DEPTH,
+                leaves,
             )
     if is_symmetric and (depth is None or depth > _MAX_SYMMETRIC_DEPTH):
-        raise ParameterError(
-            f"growth='symmetric' needs a max_depth of at most {_MAX_SYMMETRIC_DEPTH}; got {depth}."
+        raise ParameterError.of(
+            "{growth:'symmetric'} needs a {max_depth} of at most {}; got {}.",
+            _MAX_SYMMETRIC_DEPTH,
+            depth,
         )
     return {"max_depth": depth, "max_leaves": leaves}
 
@@ -159,17 +162,19 @@ def _tree_limits(fixed: Mapping[str, Any]) -> dict[str, int | None]:
 def require_cpu(device: str, what: str) -> None:
     """Refuse something that has no GPU code, rather than run it on the CPU unasked."""
     if device != "cpu":
-        raise ParameterError(f"{what} needs device='cpu'; it does not run on a GPU.")
+        raise ParameterError.of("{} needs {device:'cpu'}; it does not run on a GPU.", what)
 
 
 def _cpu_only_settings(config: Config) -> Iterator[str]:
     """The settings that the GPU back end lacks, as a user would write them."""
     for name in "splits", "booster":
         if name in config.fixed:
-            yield f"{name}={config.fixed[name]!r}"
+            yield parameter_text(name, repr(config.fixed[name]))
     if int(config.max_bins) > _MAX_GPU_BINS:
-        yield f"max_bins above {_MAX_GPU_BINS}"
-    yield from (name for name in ("extrapolate", "checkpoint", "intervals") if name in config.fixed)
+        yield message("{max_bins} above {}", _MAX_GPU_BINS)
+    for name in "extrapolate", "checkpoint", "intervals":
+        if name in config.fixed:
+            yield parameter_text(name)
 
 
 def _may_have_linear_leaves(config: Config) -> bool:
@@ -178,49 +183,49 @@ def _may_have_linear_leaves(config: Config) -> bool:
 
 
 def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
-    """The settings that the fit would ignore, and what each of them needs."""
+    """The settings that the fit would ignore, and a message template for what each needs."""
     for name, losses in _LOSS_SETTINGS.items():
         if config.loss not in losses:
-            yield name, " or ".join(f"loss={loss!r}" for loss in losses)
+            yield name, " or ".join(f"{{loss:{loss!r}}}" for loss in losses)
     if config.booster == "linear":
         yield from ((name, "a booster with trees") for name in _TREE_SETTINGS.split())
         if config.linear_leaves:
             yield "linear_leaves", "a booster with trees"
     elif not _may_have_linear_leaves(config):
-        yield "linear_features", "linear_leaves=True"
+        yield "linear_features", "{linear_leaves:True}"
     if not config.uses_auto_ensemble:
-        yield "effort", "n_estimators='auto', with booster='trees' and n_parallel_trees=1"
+        yield "effort", "{n_estimators:'auto'}, with {booster:'trees'} and {n_parallel_trees:1}"
     if config.booster != "dart":
-        yield from ((name, "booster='dart'") for name in ("drop_rate", "skip_drop", "one_drop"))
+        yield from ((name, "{booster:'dart'}") for name in ("drop_rate", "skip_drop", "one_drop"))
     if config.subsample == 1:
-        yield "sampling", "subsample below 1"
+        yield "sampling", "{subsample} below 1"
     if config.sampling == "gradient":
-        yield "class_subsample", "sampling other than 'gradient'"
+        yield "class_subsample", "{sampling} other than 'gradient'"
     if config.colsample == config.colsample_bylevel == config.colsample_bynode == 1:
-        yield "feature_weights", "colsample, colsample_bylevel or colsample_bynode below 1"
+        yield "feature_weights", "{colsample}, {colsample_bylevel} or {colsample_bynode} below 1"
     if not config.linear_guard and config.booster != "linear":
-        yield "extrapolate", "linear_guard=True, as otherwise every slope goes on"
+        yield "extrapolate", "{linear_guard:True}, as otherwise every slope is extrapolated"
     if not config.stops_early and not config.intervals:
         yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
     if config.validation_group is not None and config.validation_time is not False:
-        yield "validation_time", "validation_group=None"
+        yield "validation_time", "{validation_group:None}"
     if config.checkpoint is None:
-        yield "checkpoint_every", "checkpoint"
+        yield "checkpoint_every", "{checkpoint}"
     elif not isinstance(config.random_state, int):
-        yield "checkpoint", "an integer random_state"
+        yield "checkpoint", "an integer {random_state}"
     if config.time_limit is not None:
-        yield "checkpoint", "time_limit=None, as a resumed fit could not be the same"
+        yield "checkpoint", "{time_limit:None}, as a resumed fit could not be the same"
 
 
-def _idle_details(config: Config) -> Iterator[tuple[str, str]]:
-    """The details of something that is switched off, and what would switch it on.
+def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:
+    """The settings of something that is switched off, and what would switch it on.
 
     These give only a warning, as a grid search passes such combinations in good faith.
     """
     if not _may_have_linear_leaves(config) and config.booster != "linear":
-        yield from ((name, "linear_leaves=True") for name in ("linear_guard", "linear_lambda"))
+        yield from ((name, "{linear_leaves:True}") for name in ("linear_guard", "linear_lambda"))
     if config.splits == "exact":
-        yield "max_bins", "splits='histogram'"
+        yield "max_bins", "{splits:'histogram'}"
     if not config.stops_early:
         yield "validation_fraction", "early stopping"
 
@@ -229,8 +234,10 @@ def refuse_holdout_settings(config: Config, replacement: str) -> None:
     """Refuse the settings that choose a holdout, when something else gives the validation rows."""
     for name in "validation_time", "validation_group":
         if name in config.fixed:
-            raise ParameterError(
-                f"{name} chooses a holdout, which {replacement} replaces; give only one."
+            raise ParameterError.of(
+                "{parameter} chooses a holdout, which {} replaces; give only one.",
+                parameter_text(replacement),
+                parameter=name,
             )
 
 
@@ -240,16 +247,19 @@ def check_conflicts(config: Config, has_eval_set: bool, has_group: bool) -> None
         require_cpu(config.device, setting)
     for name, needed in _unmet_needs(config):
         if name in config.fixed:
-            raise ParameterError(f"{name} needs {needed}.")
-    for name, needed in _idle_details(config):
+            raise ParameterError.of("{parameter} needs {}.", message(needed), parameter=name)
+    for name, needed in _ineffective_settings(config):
         if name in config.fixed:
-            warnings.warn(f"{name} has no effect without {needed}.", stacklevel=4)
+            text = message("{parameter} has no effect without {}.", message(needed), parameter=name)
+            warnings.warn(text, stacklevel=4)
     if has_eval_set:
         refuse_holdout_settings(config, "eval_set")
     if has_group and not config.uses_group(has_eval_set):
-        raise ParameterError("group needs sampling='group', or a holdout to keep its groups whole.")
+        raise ParameterError.of(
+            "{group} needs {sampling:'group'}, or a holdout to keep its groups whole."
+        )
     if config.n_bags == 1 and config.stops_early and not has_eval_set:
-        raise ParameterError(
-            "n_bags=1 leaves no rows to stop on; it needs an eval_set, or an integer "
-            "n_estimators without early_stopping_rounds."
+        raise ParameterError.of(
+            "{n_bags:1} leaves no rows to stop on; it needs an {eval_set}, or an integer "
+            "{n_estimators} without {early_stopping_rounds}."
         )

@@ -16,8 +16,10 @@ from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.communicator import LOCAL, Communicator
 from slopewood.data import readers
 from slopewood.data.readers import open_frame, refuse_rows
-from slopewood.errors import DataError, ParameterError
+from slopewood.errors import DataError, ParameterError, message, parameter_text
 from slopewood.model.schema import ColumnKind
+
+Y = parameter_text("y")
 
 _MAX_NUMBER = 1e290  # so that sums over all rows stay finite
 # Up to this many labels, comparing with each is faster than a binary search, which mispredicts.
@@ -57,7 +59,11 @@ class FitArgs(NamedTuple):
             listed = value if is_list else [value]
             if all(isinstance(name, str) for name in listed):
                 if absent := [name for name in listed if name not in names]:
-                    raise ParameterError(f"{role} names {absent[0]!r}, which is not a column of X.")
+                    raise ParameterError.of(
+                        "{parameter} names {column}, which is not a column of {X}.",
+                        parameter=role,
+                        column=absent[0],
+                    )
                 found[role] = listed
         return found
 
@@ -69,7 +75,9 @@ def check_same_columns(parts: Mapping[Any, Mapping[str, Any]], where: str = "") 
         if unshared := part_names.keys() ^ names.keys():
             name = min(unshared)
             has, lacks = (first, label) if name in names else (label, first)
-            raise DataError(f"{where}{has} has the column {name!r}, but {lacks} lacks it.")
+            raise DataError.of(
+                "{}{} has the column {column}, but {} lacks it.", where, has, lacks, column=name
+            )
 
 
 def list_eval_sets(eval_set: Any, eval_group: Any) -> list[FitArgs]:
@@ -79,7 +87,7 @@ def list_eval_sets(eval_set: Any, eval_group: Any) -> list[FitArgs]:
     if not isinstance(listed, list | tuple) or not all(
         isinstance(entry, tuple | list) and 2 <= len(entry) <= 4 for entry in listed
     ):
-        raise ParameterError("eval_set must be a tuple (X, y), or a list of such tuples.")
+        raise ParameterError.of("{eval_set} must be a tuple (X, y), or a list of such tuples.")
     groups = [None] * len(listed) if eval_group is None else eval_group
     is_list = isinstance(groups, list | tuple) and len(groups) == len(listed)
     if not is_list or any(
@@ -87,7 +95,7 @@ def list_eval_sets(eval_set: Any, eval_group: Any) -> list[FitArgs]:
     ):
         groups = [eval_group]
     if len(groups) != len(listed):
-        raise ParameterError("eval_group must have one entry for each eval_set.")
+        raise ParameterError.of("{eval_group} must have one entry for each {eval_set}.")
     return [
         FitArgs(*entry)._replace(group=group) for entry, group in zip(listed, groups, strict=True)
     ]
@@ -95,15 +103,15 @@ def list_eval_sets(eval_set: Any, eval_group: Any) -> list[FitArgs]:
 
 def _as_vector(values: Any, n_rows: int, what: str) -> Array:
     if values is None:
-        raise DataError(f"fit requires {what} to be passed, but the target {what} is None.")
+        raise DataError.of("fit requires {} to be passed, but the target {} is None.", what, what)
     if sparse.issparse(values):
-        raise DataError(f"{what} must be dense; got a sparse matrix.")
+        raise DataError.of("{} must be dense; got a sparse matrix.", what)
     if np.ma.is_masked(values):
-        raise DataError(f"{what} is missing (masked) in row {np.argmax(values.mask)}.")
+        raise DataError.of("{} is missing (masked) in row {row}.", what, row=np.argmax(values.mask))
     try:
         array = np.asarray(values)
     except ValueError as error:
-        raise DataError(f"the rows of {what} differ in length.") from error
+        raise DataError.of("the rows of {} differ in length.", what) from error
     if isinstance(values, list | tuple) and array.dtype.kind == "U":
         # NumPy would turn any NaN or number in a list of strings into a string.
         objects = np.asarray(values, object)
@@ -111,8 +119,11 @@ def _as_vector(values: Any, n_rows: int, what: str) -> Array:
     if array.ndim == 2 and array.shape[1] == 1:
         array = array[:, 0]
     if array.shape != (n_rows,):
-        raise DataError(
-            f"{what} must hold one value for each of the {n_rows} rows; got shape {array.shape}."
+        raise DataError.of(
+            "{} must hold one value for each of the {} rows; got shape {}.",
+            what,
+            n_rows,
+            array.shape,
         )
     return array
 
@@ -124,7 +135,7 @@ def read_numbers(values: Any, n_rows: int, what: str) -> Floats:
         held = (
             f"text such as {column.labels[column.data.max()]!r}" if column.labels else column.kind
         )
-        raise DataError(f"{what} must hold numbers, but holds {held}.")
+        raise DataError.of("{} must hold numbers, but holds {}.", what, held)
     numbers = np.ascontiguousarray(column.data, np.float64)
     if column.kind is not ColumnKind.NUMBERS or column.missing is not None:
         numbers = np.where(column.present(), numbers, np.nan)
@@ -134,15 +145,16 @@ def read_numbers(values: Any, n_rows: int, what: str) -> Floats:
 
 
 def read_weight(
-    values: Any, n_rows: int, what: str = "sample_weight", comm: Communicator = LOCAL
+    values: Any, n_rows: int, name: str = "sample_weight", comm: Communicator = LOCAL
 ) -> Floats | None:
     """Weights whose positive ones average 1, or None if all are equal."""
     if values is None:
         return None
+    what = parameter_text(name)
     weight = read_numbers(np.full(n_rows, values) if np.isscalar(values) else values, n_rows, what)
     refuse_rows(weight < 0, weight, what, "zero or more")
     if not comm.allreduce_any(weight.any()):
-        raise DataError(f"{what} is zero in every row.")
+        raise DataError.of("{} is zero in every row.", what)
     return normalised(weight, comm)
 
 
@@ -165,7 +177,7 @@ def target_columns(values: Any) -> list[Any]:
 
 def read_targets(values: Any, n_rows: int) -> Floats:
     """Finite numeric targets, shaped (targets, rows)."""
-    columns = [read_numbers(column, n_rows, "y") for column in target_columns(values)]
+    columns = [read_numbers(column, n_rows, Y) for column in target_columns(values)]
     return columns[0][None] if len(columns) == 1 else np.stack(columns)
 
 
@@ -173,7 +185,7 @@ def read_group(values: Any, n_rows: int) -> Ints | None:
     """Each row's group, numbered in the order in which groups first appear."""
     if values is None:
         return None
-    codes = read_labels(values, n_rows, "group", "a label")[1]
+    codes = read_labels(values, n_rows, parameter_text("group"), "a label")[1]
     return np.argsort(np.argsort(np.unique(codes, return_index=True)[1]))[codes]
 
 
@@ -188,21 +200,29 @@ def read_times(values: Any, n_rows: int) -> Floats:
     else:
         parts = dict(enumerate(target_columns(values)))
     if set(parts) == {"lower", "upper"}:
-        lower = _read_time(parts["lower"], n_rows, "y's lower")
-        upper = _as_vector(parts["upper"], n_rows, "y's upper")
+        lower = _read_time(parts["lower"], n_rows, message("the lower bound in {y}"))
+        upper = _as_vector(parts["upper"], n_rows, message("the upper bound in {y}"))
         is_open = upper == np.inf
-        upper = _read_time(np.where(is_open, lower, upper), n_rows, "y's upper")
-        refuse_rows(upper < lower, upper, "y's upper", "at least its lower")
+        upper = _read_time(
+            np.where(is_open, lower, upper), n_rows, message("the upper bound in {y}")
+        )
+        refuse_rows(
+            upper < lower, upper, message("the upper bound in {y}"), "at least the lower one"
+        )
         return np.stack([lower, np.where(is_open, np.inf, upper)])
     if len(parts) not in (1, 2):
-        raise DataError(f"y must hold a time and an event flag; got {len(parts)} columns.")
+        raise DataError.of("{y} must hold a time and an event flag; got {} columns.", len(parts))
     first, *rest = parts
     if rest and (first == "event" or rest == ["time"] or np.asarray(parts[first]).dtype == bool):
         first, rest = rest[0], [first]
-    time = _read_time(parts[first], n_rows, "y's time")
-    event = read_numbers(parts[rest[0]], n_rows, "y's event") if rest else np.ones(n_rows)
+    time = _read_time(parts[first], n_rows, message("the time in {y}"))
+    event = (
+        read_numbers(parts[rest[0]], n_rows, message("the event in {y}"))
+        if rest
+        else np.ones(n_rows)
+    )
     rule = "0 or 1 (for intervals, name the columns lower and upper)"
-    refuse_rows((event != 0) & (event != 1), event, "y's event", rule)
+    refuse_rows((event != 0) & (event != 1), event, message("the event in {y}"), rule)
     return np.stack([time, np.where(event, time, np.inf)])
 
 
@@ -217,11 +237,15 @@ def read_start_margin(values: Any, n_rows: int, n_outputs: int) -> Floats:
     shape = np.shape(values)
     if shape not in [(), (n_rows, n_outputs)] and (n_outputs, shape) != (1, (n_rows,)):
         expected = (n_rows,) if n_outputs == 1 else (n_rows, n_outputs)
-        raise DataError(f"start_margin must be a number or have shape {expected}; got {shape}.")
+        raise DataError.of(
+            "{start_margin} must be a number or have shape {}; got {}.", expected, shape
+        )
     shaped = (
         np.reshape(values, (n_rows, n_outputs)) if shape else np.full((n_rows, n_outputs), values)
     )
-    return np.stack([read_numbers(column, n_rows, "start_margin") for column in shaped.T])
+    return np.stack(
+        [read_numbers(column, n_rows, parameter_text("start_margin")) for column in shaped.T]
+    )
 
 
 def _label_indices(distinct: Array, labels: Array) -> Array:
@@ -240,7 +264,7 @@ def read_labels(
     labels = _as_vector(values, n_rows, what)
     if labels.dtype.kind not in "OT":
         if labels.dtype.kind == "c":
-            raise DataError(f"Complex data not supported: {what} holds complex numbers.")
+            raise DataError.of("Complex data not supported: {} holds complex numbers.", what)
         unusable = ~np.isfinite(labels) if labels.dtype.kind in "fMm" else np.False_
         refuse_rows(np.asarray(unusable), labels, what, rule)
         # Sorting is several times faster than np.unique's hash table when labels are few.
@@ -260,25 +284,24 @@ def read_classes(
     values: Any, n_rows: int, weight: Floats | None, comm: Communicator = LOCAL
 ) -> tuple[Array, Floats]:
     """The classes that occur in rows of positive weight, and each row's class index."""
-    classes, codes = read_labels(values, n_rows, "y")
+    classes, codes = read_labels(values, n_rows, Y)
     if not comm.is_local:
         local_classes = classes
         all_classes = comm.allgather_arrays(classes)
-        classes = read_labels(all_classes, len(all_classes), "y")[0]
+        classes = read_labels(all_classes, len(all_classes), Y)[0]
         n_rows = comm.allreduce_sum(n_rows)
-        codes = match_classes(local_classes, len(local_classes), classes, "y").astype(np.intp)[
-            codes
-        ]
+        codes = match_classes(local_classes, len(local_classes), classes, Y).astype(np.intp)[codes]
     is_fractional = any(isinstance(c, float) and c % 1 for c in classes.tolist())
     if is_fractional and len(classes) > min(_MAX_FRACTIONAL_CLASSES, n_rows // 2):
-        raise DataError(
-            f"Unknown label type: y is continuous, with {len(classes)} distinct values. "
-            "Use BoostRegressor for a numeric target, with loss='log' for soft labels."
+        raise DataError.of(
+            "Unknown label type: {y} is continuous, with {} distinct values. Use BoostRegressor "
+            "for a numeric target, with {loss:'log'} for soft labels.",
+            len(classes),
         )
     is_present = comm.allreduce_sum(np.bincount(codes, weight, len(classes))) > 0
     if is_present.sum() < 2:
         only = classes[is_present].tolist()[0]
-        raise DataError(f"y has only one class, {only!r}; a classifier needs at least two.")
+        raise DataError.of("{y} has only one class, {!r}; a classifier needs at least two.", only)
     return classes[is_present], np.maximum(np.cumsum(is_present) - 1.0, 0.0)[codes]
 
 
@@ -288,5 +311,5 @@ def match_classes(values: Any, n_rows: int, classes: Array, what: str) -> Floats
     position_of = {label: float(position) for position, label in enumerate(classes.tolist())}
     for label in labels.tolist():
         if label not in position_of:
-            raise DataError(f"{what} holds the class {label!r}, which training did not have.")
+            raise DataError.of("{} holds the class {!r}, which training did not have.", what, label)
     return np.array([position_of[label] for label in labels.tolist()]).take(codes)

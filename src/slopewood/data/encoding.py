@@ -143,4 +143,6 @@ def _reinterpret(values: ColumnValues, column: Column, name: str) -> ColumnValue
 
 
 def _retyped(name: str, before: str, now: str) -> ColumnTypeError:
-    return ColumnTypeError(f"column {name!r} held {before} in training, but holds {now} now.")
+    return ColumnTypeError.of(
+        "column {column} held {} in training, but holds {} now.", before, now, column=name
+    )

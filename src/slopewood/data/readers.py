@@ -19,7 +19,7 @@ import narwhals as nw
 import numpy as np
 
 from slopewood._runtime.arrays import Array
-from slopewood.errors import ColumnTypeError, DataError
+from slopewood.errors import ColumnTypeError, DataError, column_text, message
 from slopewood.model.schema import ColumnKind, Label
 
 DASK = "a Dask collection"
@@ -57,7 +57,7 @@ def from_array(array: Array, what: str) -> ColumnValues:
             array, ColumnKind.DATES if array.dtype.kind == "M" else ColumnKind.DURATIONS
         )
     if array.dtype.kind == "c":
-        raise DataError(f"Complex data not supported: {what} holds complex numbers.")
+        raise DataError.of("Complex data not supported: {} holds complex numbers.", what)
     return from_objects(*factorize(array, what), what)
 
 
@@ -84,9 +84,10 @@ def factorize(array: Array, what: str) -> tuple[Array, list[Any]]:
 
 def _unusable_cell_error(what: str, example: object) -> ColumnTypeError:
     """The error for a cell that is not a single plain value."""
-    return ColumnTypeError(
-        f"{what} holds {example!r:.60}; each argument must be a string, a number, a date or "
-        "a duration."
+    return ColumnTypeError.of(
+        "{} holds {!r:.60}; each argument must be a string, a number, a date or a duration.",
+        what,
+        example,
     )
 
 
@@ -100,7 +101,7 @@ def refuse_rows(bad: Array, array: Array, what: str, rule: str) -> None:
     if bad.any():
         row = int(np.argmax(bad))
         found = "NaN or missing" if is_missing(array[row]) else array[row]
-        raise DataError(f"{what} must be {rule}, but row {row} is {found}.")
+        raise DataError.of("{} must be {}, but row {row} is {}.", what, rule, found, row=row)
 
 
 def _from_categories(codes: Array, labels: list[Any], order: Sequence[Any] = ()) -> ColumnValues:
@@ -132,10 +133,15 @@ def from_objects(codes: Array, items: list[Any], what: str) -> ColumnValues:
     kinds = [None if is_missing(item) else _kind_of(item, what) for item in items]
     examples = {kind: index for index, kind in reversed(list(enumerate(kinds))) if kind}
     if len(examples) > 1:
-        found = (f"{items[i]!r} in row {np.argmax(codes == i)}" for i in sorted(examples.values()))
-        raise ColumnTypeError(
-            f"{what} mixes types: {' and '.join(found)}. Convert it to numbers, or to text if "
-            "its values are categories."
+        found = [
+            message("{!r} in row {row}", items[i], row=np.argmax(codes == i))
+            for i in sorted(examples.values())
+        ]
+        raise ColumnTypeError.of(
+            "{} mixes types: {} and {}. Convert it to numbers, or to text if its values are "
+            "categories.",
+            what,
+            *found[:2],
         )
     kind = next(iter(examples), ColumnKind.CATEGORIES)
     if kind is ColumnKind.CATEGORIES:
@@ -193,14 +199,14 @@ class Frame:
         self.names = tuple(map(str, labels))
         if len(set(self.names)) < len(self.names):
             name = Counter(self.names).most_common(1)[0][0]
-            raise DataError(f"the table has more than one column named {name!r}.")
+            raise DataError.of("the table has more than one column named {column}.", column=name)
         self._native = native
         self.labels = labels
         self.n_rows = len(native)
 
     def read(self, position: int) -> ColumnValues:
         """One column's values."""
-        return read_series(self._native[self.labels[position]], f"column {self.names[position]!r}")
+        return read_series(self._native[self.labels[position]], column_text(self.names[position]))
 
     def as_floats(self) -> Array | None:
         """The whole frame without a copy, if pandas holds it as one array of floats."""
@@ -243,7 +249,7 @@ def open_frame(table: Any) -> Frame | None:
         return Frame(table)
     frame = nw.from_native(table, pass_through=True)
     if isinstance(frame, nw.LazyFrame):
-        raise ColumnTypeError("X is a lazy frame; collect it first.")
+        raise ColumnTypeError.of("{X} is a lazy frame; collect it first.")
     return Frame(table) if isinstance(frame, nw.DataFrame) else None
 
 
@@ -265,7 +271,9 @@ def read_series(native: Any, what: str) -> ColumnValues:
     series = _to_64_bits(nw.from_native(native, series_only=True))
     dtype = series.dtype
     if dtype.is_nested():
-        raise ColumnTypeError(f"{what} is of type {dtype}; give each part a column of its own.")
+        raise ColumnTypeError.of(
+            "{} is of type {}; give each part a column of its own.", what, dtype
+        )
     if dtype.is_float() or dtype.is_decimal():
         floats = series if dtype == nw.Float32 else series.cast(nw.Float64)
         return ColumnValues(ColumnKind.NUMBERS, floats.to_numpy())

@@ -17,7 +17,7 @@ from slopewood._runtime.arrays import Array
 from slopewood.data.arguments import FitArgs, check_same_columns
 from slopewood.data.readers import read_series
 from slopewood.data.table import TableSource
-from slopewood.errors import ColumnTypeError, DataError
+from slopewood.errors import ColumnTypeError, DataError, column_text
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 MAX_HELD_CELLS = 2**26  # a larger table's bins and raw cells are kept in temporary files
@@ -31,7 +31,7 @@ def _as_data_errors(what: object) -> Iterator[None]:
     try:
         yield
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        raise DataError(f"{what} cannot be read ({error!s:.200}).") from None
+        raise DataError.of("{} cannot be read ({!s:.200}).", what, error) from None
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Stream:
         """A source that reads each column from disk whenever it is needed."""
         source = TableSource(len(self), len(self.columns), tuple(self.columns))
         source.read = lambda j: read_series(
-            self.column(self.columns[j]), f"column {self.columns[j]!r}"
+            self.column(self.columns[j]), column_text(self.columns[j])
         )
         if self.is_large:
             fits_float32 = set(self.parts[0].collect_schema().dtypes()) <= {
@@ -153,7 +153,9 @@ def _common_types(schemas: Mapping[Path, pl.Schema]) -> dict[str, pl.DataType]:
             _type_family(dtype): f"{dtype} in {file}" for dtype, file in file_of_type.items()
         }
         if len(families) > 1:
-            raise ColumnTypeError(f"column {name!r} is {', but '.join([*families.values()][:2])}.")
+            raise ColumnTypeError.of(
+                "column {column} is {}.", ", but ".join([*families.values()][:2]), column=name
+            )
         empties = [pl.DataFrame(schema={"": dtype}) for dtype in file_of_type or [pl.Null()]]
         is_mixed_text = len(file_of_type) > 1 and "text" in families
         types[name] = (

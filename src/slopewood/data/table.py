@@ -29,7 +29,7 @@ from slopewood.data import encoding, readers
 from slopewood.data.profiling import DeviceCells, Profiler, profile_sparse
 from slopewood.data.readers import ColumnValues, refuse_rows
 from slopewood.data.transforms import derive
-from slopewood.errors import ColumnTypeError, DataError
+from slopewood.errors import ColumnTypeError, DataError, column_text, message
 from slopewood.model.preprocessing import offset_term
 from slopewood.model.schema import PLAIN, ColumnKind, Label, Schema, merge_profiles
 
@@ -60,9 +60,10 @@ def open_source(table: Any) -> TableSource:
     if isinstance(table, TableSource):
         return table
     if lazy := readers.lazy_kind(table):
-        raise ColumnTypeError(
-            f"X is {lazy}, which fit, the predict methods and explain take; here it must be a "
-            "table in memory."
+        raise ColumnTypeError.of(
+            "{X} is {}, which fit, the predict methods and explain take; here it must be a table "
+            "in memory.",
+            lazy,
         )
     if sparse.issparse(table):
         return _open_sparse(table)
@@ -71,14 +72,14 @@ def open_source(table: Any) -> TableSource:
         array = array if array is not None and is_viewable(array) else None
         return TableSource(frame.n_rows, len(frame.names), frame.names, frame.read, array)
     if readers.is_on_gpu(table):
-        raise ColumnTypeError(
-            "X is on a GPU, where an estimator with device='cuda' takes it; here it must be on "
-            "the host."
+        raise ColumnTypeError.of(
+            "{X} is on a GPU, where an estimator with {device:'cuda'} takes it; here it must be "
+            "on the host."
         )
     try:
         array = np.asarray(table)
     except ValueError as error:
-        raise DataError("the rows of X differ in length.") from error
+        raise DataError.of("the rows of {X} differ in length.") from error
     # NumPy would turn the numbers of a mixed list into text.
     return _open_array(np.asarray(table, object) if array.dtype.kind in "US" else array)
 
@@ -86,9 +87,10 @@ def open_source(table: Any) -> TableSource:
 def check_dimensions(table: Any) -> None:
     """Refuse an array that is not two-dimensional."""
     if table.ndim != 2:
-        raise DataError(
-            f"X must be a table of rows and columns; got shape {table.shape}. Reshape your data "
-            "with X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row."
+        raise DataError.of(
+            "{X} must be a table of rows and columns; got shape {}. Reshape your data with "
+            "X.reshape(-1, 1) for one column, or X.reshape(1, -1) for one row.",
+            table.shape,
         )
 
 
@@ -98,7 +100,7 @@ def _open_array(array: Array) -> TableSource:
             len(array),
             len(names),
             names,
-            lambda j: readers.from_array(array[names[j]], f"column {names[j]!r}"),
+            lambda j: readers.from_array(array[names[j]], column_text(names[j])),
         )
     check_dimensions(array)
     is_masked = isinstance(array, np.ma.MaskedArray)
@@ -106,7 +108,7 @@ def _open_array(array: Array) -> TableSource:
     return TableSource(
         len(array),
         array.shape[1],
-        read=lambda j: readers.from_array(array[:, j], f"column 'x{j}'"),
+        read=lambda j: readers.from_array(array[:, j], column_text(f"x{j}")),
         array=array if not is_masked and is_viewable(array) else None,
         integers=array if array.dtype.kind in "iu" else None,
     )
@@ -115,7 +117,7 @@ def _open_array(array: Array) -> TableSource:
 def _open_sparse(table: Any) -> TableSource:
     check_dimensions(table)
     if table.dtype.kind == "c":
-        raise DataError("Complex data not supported: X holds complex numbers.")
+        raise DataError.of("Complex data not supported: {X} holds complex numbers.")
     rows = sparse.csr_array(table, dtype=np.float64)
     if not rows.has_canonical_format:
         rows = rows.copy()
@@ -244,26 +246,37 @@ class Table:
             position_of = {name.replace(" ", "_"): at for at, name in enumerate(source.names)}
             position_of |= {name: at for at, name in enumerate(source.names)}
             if absent := [name for name in schema.names if name not in position_of]:
-                listed = ", ".join(map(repr, absent[:5])) + (", ..." if len(absent) > 5 else "")
-                raise DataError(f"X lacks {len(absent)} of the training columns: {listed}.")
+                others = "".join(f", {name!r}" for name in absent[1:5]) + ", ..." * (
+                    len(absent) > 5
+                )
+                raise DataError.of(
+                    "{X} lacks {} of the training columns: {column}{}.",
+                    len(absent),
+                    others,
+                    column=absent[0],
+                )
             return cls(source, schema, [position_of[name] for name in schema.names])
         if source.n_columns != schema.n_columns:
-            raise DataError(
-                f"X has {source.n_columns} features, but {owner} is expecting "
-                f"{schema.n_columns} features as input."
+            raise DataError.of(
+                "{X} has {} features, but {} is expecting {} features as input.",
+                source.n_columns,
+                owner,
+                schema.n_columns,
             )
         if schema.rounds_integers and source.integers is not None:
             source = _open_array(source.integers.astype(np.float32))
         if source.sparse is not None:
             if schema.needs_dense:
-                raise ColumnTypeError(
-                    "X is sparse, and XGBoost, which made this model, reads an absent cell as "
+                raise ColumnTypeError.of(
+                    "{X} is sparse, and XGBoost, which made this model, reads an absent cell as "
                     "missing; give a dense table with NaN there."
                 )
             for index, column in schema.encoded.items():
                 if column.kind is not ColumnKind.NOTHING:
                     name = schema.name(index)
-                    raise ColumnTypeError(f"X is sparse, but column {name!r} needs a dense table.")
+                    raise ColumnTypeError.of(
+                        "{X} is sparse, but column {column} needs a dense table.", column=name
+                    )
         return cls(source, schema, range(source.n_columns))
 
     def column(self, index: int) -> Array:
@@ -335,7 +348,9 @@ class Table:
             if index is not None:
                 encoded = self.column(index).astype(np.float64)
                 values = encoded + schema.column(index).origin
-                what = f"the {role} column {schema.name(index)!r}"
+                what = message(
+                    "the {parameter} column {column}", parameter=role, column=schema.name(index)
+                )
                 refuse_rows(~np.isfinite(values), values, what, "finite")
                 if role == "exposure":
                     refuse_rows(values < 0, values, what, "zero or more")
@@ -396,14 +411,15 @@ class Table:
                 yield start, np.empty((min(n_rows, self.n_rows - start), 0))
 
 
-def check_trainable(source: TableSource, what: str = "X") -> None:
+def check_trainable(source: TableSource) -> None:
     """Refuse a table that is empty on all workers, or has too many rows to index."""
     shape = source.comm.allreduce_sum(source.n_rows), source.n_columns
     for size, unit in zip(shape, ("sample", "feature"), strict=True):
         if size == 0:
-            raise DataError(
-                f"{what} is empty: it has 0 {unit}(s) (shape={shape}) while a minimum of 1 is "
-                "required."
+            raise DataError.of(
+                "{X} is empty: it has 0 {}(s) (shape={}) while a minimum of 1 is required.",
+                unit,
+                shape,
             )
     if source.n_rows > _MAX_ROWS:
-        raise DataError(f"{what} has {source.n_rows:,} rows; the limit is {_MAX_ROWS:,}.")
+        raise DataError.of("{X} has {:,} rows; the limit is {:,}.", source.n_rows, _MAX_ROWS)

@@ -6,7 +6,6 @@ them by remote calls.
 
 import hashlib
 import pickle
-import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -30,7 +29,14 @@ from slopewood.distributed import partitions
 from slopewood.distributed.allreduce import AllReduceGroup, has_item, open_queue
 from slopewood.distributed.monitor import ClusterMonitor, LostWorkerError, PausedWorkerError
 from slopewood.distributed.partitions import PartitionedTable, PlacedPartition
-from slopewood.errors import ClusterError, DataError, ParameterError, reworded
+from slopewood.errors import (
+    ClusterError,
+    DataError,
+    InputError,
+    ParameterError,
+    message,
+    parameter_text,
+)
 
 _ENDS = ("requests", "replies")
 _SERVING_SECONDS = 0.05
@@ -117,21 +123,21 @@ def _unsupported(config: Config, sets: Sequence[FitArgs]) -> Iterator[str]:
     if config.task in ("survival", "distribution") or config.booster == "additive":
         yield config.owner
     if config.device != "cpu":
-        yield f"device={config.device!r}"
+        yield parameter_text("device", repr(config.device))
     if config.splits != "histogram":
-        yield f"splits={config.splits!r}"
+        yield parameter_text("splits", repr(config.splits))
     if config.booster == "linear":
-        yield "booster='linear'"
+        yield message("{booster:'linear'}")
     if config.extrapolate is not None:
-        yield "extrapolate"
+        yield parameter_text("extrapolate")
     if config.validation_group is not None and sets[0].group is not None:
-        yield "validation_group together with group"
+        yield message("{validation_group} together with {group}")
 
 
-def _renumbered(message: str, numbers: Sequence[Ints]) -> str:
-    """Turn a worker's row numbers in an error into those of the whole table."""
-    which = re.match(r"in eval_set (\d+)", message)
-    return reworded(message, numbers[int(which[1]) + 1 if which else 0], {})
+def _renumbered(error: InputError, numbers: Sequence[Ints]) -> InputError:
+    """The error, with a worker's row numbers turned into those of the whole table."""
+    eval_set = error.message.first("eval_set")
+    return error.renumbered(numbers[0 if eval_set is None else eval_set + 1])
 
 
 def _work(
@@ -158,7 +164,7 @@ def _work(
         try:
             result = job.train(config, sets, rpc if "read" in job.services else None)
         except DataError as error:
-            raise DataError(_renumbered(str(error), numbers)) from None
+            raise _renumbered(error, numbers) from None
     worker.log_event("slopewood", {"rank": rank, "bytes": links.n_bytes, "sums": links.n_sums})
     return None if rank else result
 
@@ -176,7 +182,7 @@ def _place(
         if not any(placed.values()):
             which = f"eval_set {len(found) - 1}" if found else "X"
             detail = " of positive weight" if table.n_rows else ""
-            raise DataError(f"{which} has no rows{detail}.")
+            raise DataError.of("{} has no rows{}.", which, detail)
         if not found:
             # Ranks decide the order of sums, so they follow the rows and not the workers' ports.
             firsts = {worker: parts[0].first_row_id for worker, parts in placed.items() if parts}
@@ -243,7 +249,7 @@ def fit_on_cluster(config: Config, sets: Sequence[FitArgs], train: Train) -> Any
     The fit starts again without a worker that is paused or, if it has a checkpoint, lost.
     """
     for setting in _unsupported(config, sets):
-        raise ParameterError(f"{setting} needs a table on one machine, not a Dask collection.")
+        raise ParameterError.of("{} needs a table on one machine, not a Dask collection.", setting)
     monitor = ClusterMonitor(_client())
     places = ["", *(f"in eval_set {index}, " for index in range(len(sets) - 1))]
     tables = [

@@ -89,7 +89,7 @@ def open_partition(label: str, named: dict[str, list[Any]], X: Any, *others: Any
     arrays = dict(zip(FitArgs._fields[1:], others, strict=True))
     for role, names in named.items():
         for name in set(names) - set(X.columns):
-            raise DataError(f"{label} lacks the column {name!r}.")
+            raise DataError.of("{} lacks the column {column}.", label, column=name)
         arrays[role] = X[names[0] if len(names) == 1 else names]
     if named:
         X = nw.from_native(X).drop([name for names in named.values() for name in names]).to_native()
@@ -97,7 +97,9 @@ def open_partition(label: str, named: dict[str, list[Any]], X: Any, *others: Any
         raise ColumnTypeError(f"a cluster needs dense rows, but {label} is a {type(X).__name__}.")
     for role, values in arrays.items():
         if values is not None and len(values) != len(X):
-            raise DataError(f"{label} has {len(X):,} rows of X, but {len(values):,} of {role}.")
+            raise DataError.of(
+                "{} has {:,} rows of {X}, but {:,} of {}.", label, len(X), len(values), role
+            )
     vectors = (None if values is None else np.asarray(values) for values in arrays.values())
     return DataPartition(FitArgs(X, *vectors), np.arange(len(X)))
 
@@ -131,7 +133,7 @@ def _summarise(label: str, partition: DataPartition, needs_fingerprint: bool) ->
                 labels = _hashes(np.array([*values.labels, ""], object))
                 digest.update((labels[values.data] if values.labels else values.data).tobytes())
     except (DataError, ColumnTypeError) as error:
-        raise type(error)(f"in {label}, {error}") from None
+        raise error.of("in {}, {}", label, error) from None
     for array in partition.args[1:] if needs_fingerprint else ():
         digest.update(b"-" if array is None else _hashes(array).tobytes())
     return PartitionSummary(source.n_rows, partition.n_active, forms, digest.digest())
@@ -149,9 +151,14 @@ def _common_forms(
         found = [(index, form) for index, forms in nonempty if (form := forms[name])]
         for index, form in found:
             if form.kind is not found[0][1].kind:
-                raise ColumnTypeError(
-                    f"{where}column {name!r} holds {found[0][1].kind} in partition {found[0][0]}, "
-                    f"but {form.kind} in partition {index}."
+                raise ColumnTypeError.of(
+                    "{}column {column} holds {} in partition {}, but {} in partition {}.",
+                    where,
+                    found[0][1].kind,
+                    found[0][0],
+                    form.kind,
+                    index,
+                    column=name,
                 )
         common[name] = None
         if found:
@@ -256,14 +263,18 @@ def delayed_parts(collection: Any) -> list[Any]:
 
 def _aligned_parts(role: str, values: Any, X: Any, n_parts: int, where: str) -> list[Any]:
     if lazy_kind(values) != DASK:
-        raise DataError(
-            f"{where}X is a Dask collection, so {role} must be one too, or the name of a column; "
-            f"got a {type(values).__name__}."
+        raise DataError.of(
+            "{}{X} is a Dask collection, so {} must be one too, or the name of a column; got a {}.",
+            where,
+            role,
+            type(values).__name__,
         )
     if hasattr(values, "chunks") and hasattr(X, "chunks") and values.shape[0] == X.shape[0]:
         values = values.rechunk({0: X.chunks[0]})
     if len(parts := delayed_parts(values)) != n_parts:
-        raise DataError(f"{where}X has {n_parts} partitions, but {role} has {len(parts)}.")
+        raise DataError.of(
+            "{}{X} has {} partitions, but {} has {}.", where, n_parts, role, len(parts)
+        )
     return parts
 
 
@@ -291,7 +302,7 @@ class PartitionedTable:
         self, monitor: ClusterMonitor, args: FitArgs, where: str, needs_fingerprint: bool
     ) -> None:
         if lazy_kind(args.X) != DASK:
-            raise DataError(f"{where}X must be a Dask collection, like the training rows.")
+            raise DataError.of("{}{X} must be a Dask collection, like the training rows.", where)
         self._monitor = monitor
         self._client = monitor.client
         parts = _open_partitions(args, where)

@@ -103,7 +103,9 @@ class _Cycler:
         """Each term's kept values (outputs, height, width), averaged over the bags."""
         means = self._kept.reshape(n_outputs, -1, self._kept.shape[1]).sum(1) / self.bags.n_bags
         if not np.isfinite(means).all():
-            raise DataError("the margins overflowed; lower learning_rate or rescale the target.")
+            raise DataError.of(
+                "the predictions overflowed; lower {learning_rate} or rescale the target."
+            )
         parts = np.split(means, self._firsts[1:], axis=1)
         return [part.reshape(-1, *shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
@@ -203,7 +205,9 @@ def _choose_bags(context: FitContext, train: Dataset, config: Config, weight: Fl
             folds = splitter.partition(len(bags), context.seed + index)
             is_used[index, splitter.rows, folds] = False
     if is_used.any(axis=1).sum() < config.n_bags:
-        raise DataError("bagging needs more than 1 sample or group; set n_bags=1 to use only one.")
+        raise DataError.of(
+            "bagging needs more than 1 sample or group; set {n_bags:1} to use only one."
+        )
     return is_used
 
 
@@ -284,11 +288,14 @@ class _Fit:
         for given in listed:
             pair = sorted(find_columns(self._schema, given, "pairs"))
             if len(pair) != 2:
-                raise ParameterError(f"pairs must list pairs of two columns; it holds {given!r}.")
+                raise ParameterError.of(
+                    "{pairs} must list pairs of two columns; it holds {!r}.", given
+                )
             if not self._may_pair(*pair):
-                raise ParameterError(
-                    f"pairs holds {given!r}, which monotone_constraints or interaction_constraints "
-                    "keeps apart."
+                raise ParameterError.of(
+                    "{pairs} holds {!r}, which {monotone_constraints} or "
+                    "{interaction_constraints} keeps apart.",
+                    given,
                 )
             if pair not in pairs:
                 pairs.append(pair)
@@ -381,14 +388,18 @@ def fit_additive(context: FitContext, sets: Sequence[Dataset], config: Config) -
     """Fit the main effects, and then the pairs to what those leave."""
     table = sets[0].table
     if table.n_rows * table.schema.n_columns > _MAX_CELLS:
-        raise DataError(
-            f"an additive model takes up to {_MAX_CELLS:,} cells, empty ones included; X has "
-            f"{table.n_rows:,} rows of {table.schema.n_columns:,}."
+        raise DataError.of(
+            "an additive model takes up to {:,} cells, empty ones included; {X} has {:,} rows of "
+            "{:,}.",
+            _MAX_CELLS,
+            table.n_rows,
+            table.schema.n_columns,
         )
     for rank in table.schema.derived:
-        raise ParameterError(
-            f"monotone_constraints names {table.schema.name(rank.sources[0])!r}, but an additive "
-            "model constrains only numbers. Pass the column's codes."
+        raise ParameterError.of(
+            "{monotone_constraints} names {column}, but an additive model constrains only "
+            "numbers. Pass the column's codes.",
+            column=table.schema.name(rank.sources[0]),
         )
     fit = _Fit(context, sets, config)
     fit.named_pairs()  # so that a wrong name is reported at once

@@ -343,7 +343,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
     def reweight(self, index: int, factor: float) -> Self:
         """A copy in which one tree's outputs are multiplied by a factor."""
         if factor not in Interval():
-            raise ParameterError(f"factor must be a finite number; got {factor!r}.")
+            raise ParameterError.of("{factor} must be a finite number; got {!r}.", factor)
         model = self.model_
         factors = np.ones(model.ensemble.n_trees)
         factors[model.tree_index(index)] = factor

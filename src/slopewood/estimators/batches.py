@@ -40,7 +40,9 @@ def by_batches(method: Method) -> Method:
         if not (kind := lazy_kind(X)):
             return method(self, X, *args, **kwargs)
         if self.model_.needs_start_margin:
-            raise DataError(f"a model that needs start_margin cannot take {kind}; fit with offset.")
+            raise DataError.of(
+                "a model that needs {start_margin} cannot take {}; fit with {offset}.", kind
+            )
         # The copy keeps a lazy result as it is if the estimator is fitted again meanwhile.
         on_rows = partial(_call, copy(self), method.__name__, args, kwargs)
         if kind == DASK:

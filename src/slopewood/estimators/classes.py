@@ -252,13 +252,18 @@ class BoostDistribution(RegressorMixin, ConformalMixin, BaseBoostEstimator):  # 
         require_cpu(self.device, "predict_uncertainty")
         model, n_rounds = self.model_, self.n_estimators_
         if n_members not in _N_THREADS:
-            raise ParameterError(f"n_members must be {_N_THREADS}; got {n_members!r}.")
+            raise ParameterError.of("{n_members} must be {}; got {!r}.", _N_THREADS, n_members)
         if n_rounds < 2 * n_members:
-            raise ParameterError(
-                f"n_members={n_members} needs {2 * n_members} rounds, but the model has {n_rounds}."
+            raise ParameterError.of(
+                "{n_members:{}} needs {} rounds, but the model has {}.",
+                n_members,
+                2 * n_members,
+                n_rounds,
             )
         if self.booster == "dart":
-            raise ParameterError("predict_uncertainty needs earlier states, which DART rescales.")
+            raise ParameterError(
+                "predict_uncertainty needs the model of earlier rounds, which DART rescales."
+            )
         table, margin = model.read_to_predict(X, start_margin, self.device)
         return virtual_ensemble(model.family, model.ensemble, margin, table, n_members, self.n_jobs)
 

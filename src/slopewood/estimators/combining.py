@@ -31,7 +31,9 @@ def _check_alike(models: Sequence[BaseBoostEstimator]) -> None:
     is_listed = models in LIST and all(isinstance(model, BaseBoostEstimator) for model in models)
     # A hazard and a time have the same link, so the models alone would not show the difference.
     if not is_listed or len({(type(model), _is_hazard(model)) for model in models}) != 1:
-        raise ParameterError("models must be a list of one or more estimators of the same kind.")
+        raise ParameterError.of(
+            "{models} must be a list of one or more estimators of the same kind."
+        )
     if len({model.model_.distribution for model in models}) > 1:
         raise ParameterError("the models cannot be combined: they differ in their distribution.")
 

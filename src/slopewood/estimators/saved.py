@@ -17,9 +17,10 @@ _UNSAVED = ("n_jobs", "device", "verbose", "callbacks", "checkpoint", "checkpoin
 
 
 def _lost_function(*_: Any, **__: Any) -> Any:
-    raise ParameterError(
-        "a loss, metric or learning_rate that was a function is not saved with its model; "
-        "set it again."
+    raise ParameterError.of(
+        "a {loss}, {metric} or {learning_rate} that was a function is not saved with its model; "
+        "set "
+        "it again."
     )
 
 

@@ -62,7 +62,7 @@ def _columns(model: Model) -> Iterator[tuple[str, str]]:
         splits = nodes[nodes["left"] > 0]
         gain = np.bincount(splits["column"], splits["gain"], schema.n_inputs)[schema.n_columns :]
         ranked = schema.n_columns + np.argsort(-gain, kind="stable")
-        yield "Derived columns", _listed([*map(schema.name, ranked.tolist())])
+        yield "Derived features", _listed([*map(schema.name, ranked.tolist())])
 
 
 def summarise(

@@ -12,6 +12,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Ints, Record
 from slopewood.data.table import Table
+from slopewood.errors import message
 from slopewood.model.inspect import plain_value, value_text
 from slopewood.model.schema import Column, ColumnKind, Label, Profile, Schema
 
@@ -106,8 +107,8 @@ def _check_missing(is_missing: Array, usual: float) -> Iterator[_Found]:
     if usual == 0:
         yield _Found("new missing", is_missing, "missing, which no training row was")
     elif is_missing.any() and _has_surged(is_missing, usual):
-        message = f"missing: {is_missing.mean():.0%} of rows, against about {usual:.1%} in training"
-        yield _Found("more missing", is_missing, message, limit=usual)
+        text = f"missing: {is_missing.mean():.0%} of rows, against about {usual:.1%} in training"
+        yield _Found("more missing", is_missing, text, limit=usual)
 
 
 def _check_range(values: Array, column: Column, span: Record) -> Iterator[_Found]:
@@ -120,9 +121,9 @@ def _check_range(values: Array, column: Column, span: Record) -> Iterator[_Found
             farthest = (sign * np.unique(sign * values[is_out].astype(float))[::-1])[:_EXAMPLES]
             digits = 6 if value_text(column, limit) != value_text(column, farthest[0]) else 17
             edge, far = value_text(column, limit, digits), value_text(column, farthest[0], digits)
-            message = f"{side} {edge}, where the training data ends; as far as {far}"
+            text = f"{side} {edge}, where the training data ends; as far as {far}"
             examples = [plain_value(column, value) for value in farthest]
-            yield _Found(f"{side} range", is_out, message, examples, plain_value(column, limit))
+            yield _Found(f"{side} range", is_out, text, examples, plain_value(column, limit))
 
 
 def _quoted(labels: list[Label]) -> str:
@@ -138,8 +139,8 @@ def _check_categories(table: Table, index: int, codes: Array, rare: float) -> It
     labels = table.labels(index, is_new)
     examples: list[Label | None] = [*labels[:_EXAMPLES]]
     if rare:
-        message = f"new or rare categories, against {rare:.1%} in training: {_quoted(labels)}"
-        yield _Found("more rare categories", is_new, message, examples, rare)
+        text = f"new or rare categories, against {rare:.1%} in training: {_quoted(labels)}"
+        yield _Found("more rare categories", is_new, text, examples, rare)
     else:
         yield _Found("new categories", is_new, f"new categories: {_quoted(labels)}", examples)
 
@@ -162,8 +163,8 @@ def _check_column(table: Table, index: int, values: Array) -> Iterator[_Found]:
         return
     span = profile.spans[at]
     if span["missing"] == 1 and np.isnan(span["low"]) and column.kind is not ColumnKind.CATEGORIES:
-        message = "not missing, which every training row was"
-        yield _Found("new values", table.present(index), message)
+        text = "not missing, which every training row was"
+        yield _Found("new values", table.present(index), text)
     else:
         yield from _check_range(values, column, span)
         yield from _check_missing(np.isnan(values), float(span["missing"]))
@@ -237,8 +238,8 @@ def _depth_of_caller() -> int:
     return depth
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, UserWarning, stacklevel=_depth_of_caller())
+def _warn(template: str, *values: object) -> None:
+    warnings.warn(message(template, *values), UserWarning, stacklevel=_depth_of_caller())
 
 
 def warn_of_lost_names(schema: Schema) -> None:
@@ -246,8 +247,9 @@ def warn_of_lost_names(schema: Schema) -> None:
     # pandas calls unnamed columns 0, 1 and so on.
     if schema.names and any(name != str(index) for index, name in enumerate(schema.names)):
         _warn(
-            "X has no column names, but the model was fitted with names. Its columns are taken "
-            f"to be in the training order: {_quoted([*schema.names])}."
+            "{X} has no column names, but the model was fitted with names. Its columns are taken "
+            "to be in the training order: {}.",
+            _quoted([*schema.names]),
         )
 
 
@@ -269,8 +271,9 @@ def _warn_of_empty(table: Table) -> None:
                 names.append(schema.name(index))
     if names:
         _warn(
-            "X has nothing but missing values in columns that had values in training: "
-            f"{_quoted(names)}. The predictions are less reliable."
+            "{X} has nothing but missing values in columns that had values in training: "
+            "{}. The predictions are less reliable.",
+            _quoted(names),
         )
 
 
@@ -312,9 +315,9 @@ class DriftMonitor:
             parts[_SHOWN_COLUMNS:] = [f"{len(parts) - _SHOWN_COLUMNS} more columns have others"]
         if parts:
             _warn(
-                f"X holds categories unseen in training: {'; '.join(parts)}. check(X) finds those "
-                "rows, whose predictions are less reliable. This warning comes once for each "
-                "column."
+                "{X} holds categories unseen in training: {}. Predictions for those rows are less "
+                "reliable, and `check` lists them. Each column is reported once.",
+                "; ".join(parts),
             )
             # This comes last, so that a filter which makes the warning an error does so every time.
             self.watched.difference_update(columns)

@@ -109,9 +109,13 @@ def ranked(names: list[str], amounts: Floats) -> dict[str, float]:
 def check_size(shape: tuple[int, ...], what: str) -> None:
     """Refuse a result that would fill the memory."""
     if (n_bytes := 8 * math.prod(shape)) > _MAX_RESULT_BYTES:
-        raise DataError(
-            f"{what} of shape {shape} would take {n_bytes / 2**30:,.0f} GiB; the limit is "
-            f"{_MAX_RESULT_BYTES >> 30} GiB. Pass fewer rows, or used_only=True."
+        raise DataError.of(
+            "{} of shape {} would take {:,.0f} GiB; the limit is {} GiB. Pass fewer rows, or "
+            "used_only=True.",
+            what,
+            shape,
+            n_bytes / 2**30,
+            _MAX_RESULT_BYTES >> 30,
         )
 
 

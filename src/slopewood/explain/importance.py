@@ -83,14 +83,16 @@ def importance(explainer: Explainer, kind: str | None, n_jobs: int | None) -> Fl
     """Each column's importance of one kind."""
     kind = default_kind(explainer) if kind is None else kind
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise ParameterError(f"kind must be 'effect', 'gain', 'cover' or 'count'; got {kind!r}.")
+        raise ParameterError.of(
+            "{kind} must be 'effect', 'gain', 'cover' or 'count'; got {!r}.", kind
+        )
     inputs = explainer.inputs
     totals = np.zeros(explainer.schema.n_columns)
     if kind == "effect":
         if not _has_deciles(explainer.schema):
-            raise ParameterError(
-                "kind='effect' needs the deciles of the training data, which an imported model or "
-                "a fit of a sparse table lacks; use explain(X).importance()."
+            raise ParameterError.of(
+                "{kind:'effect'} needs the deciles of the training data, which an imported model "
+                "or a fit of a sparse table lacks; use explain(X).importance()."
             )
         totals[inputs.sources] = explainer.effects(n_jobs)
         return totals

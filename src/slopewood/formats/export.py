@@ -36,12 +36,14 @@ def choose_format(path: str | os.PathLike[str], format: str | None) -> str:
     if format is None:
         if (suffix := Path(path).suffix.lower()) in SUFFIXES:
             return SUFFIXES[suffix]
-        raise ParameterError(
-            f"the suffix of {os.fspath(path)!r} is none of {', '.join(SUFFIXES)}, so format must "
-            f"be given: one of {listed}."
+        raise ParameterError.of(
+            "the suffix of {!r} is none of {}, so {format} must be given: one of {}.",
+            os.fspath(path),
+            ", ".join(SUFFIXES),
+            listed,
         )
     if format not in FORMATS:
-        raise ParameterError(f"format must be one of {listed}; got {format!r}.")
+        raise ParameterError.of("{format} must be one of {}; got {!r}.", listed, format)
     return format
 
 
@@ -124,13 +126,13 @@ def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
 def verify(exported: Exported, model: Model, table: Table, X: Any, expected: Floats) -> float:
     """The largest error as a share of the scale, given the model's margins (outputs, rows)."""
     if not table.n_rows:
-        raise DataError("verify has no rows.")
+        raise DataError.of("{verify} has no rows.")
     outputs = exported.run(exported.contents, model, table, X)
     expected = expected.T
     found = np.asarray(outputs.margins, np.float64).reshape(expected.shape)
     with np.errstate(invalid="ignore"):  # no exposure is a margin of minus infinity
         errors = np.where(found == expected, 0.0, np.abs(found - expected))
     errors /= _error_scale(model, expected)
-    _refuse_differences(found, expected, errors <= TOLERANCE, "margin", outputs.caveat)
+    _refuse_differences(found, expected, errors <= TOLERANCE, "raw score", outputs.caveat)
     _check_link(model, found, outputs)
     return float(errors.max())

@@ -41,8 +41,10 @@ class Outputs(NamedTuple):
     caveat: str = ""  # a known reason why the other runtime may differ on this table
 
 
-def cannot_hold(where: str, what: str) -> ModelFileError:
-    """The error for a model that has no exact form in a format."""
+def cannot_hold(where: str, what: str, column: str = "") -> ModelFileError:
+    """The error for a model that has no exact form in a format. `what` may be a `column`'s."""
+    if column:
+        return ModelFileError.of("{} cannot hold column {column}, {}.", where, what, column=column)
     return ModelFileError(f"{where} cannot hold {what}.")
 
 
@@ -55,12 +57,10 @@ def cell_type(schema: Schema, index: int) -> CellType:
     if column.kind is ColumnKind.CATEGORIES and column.is_text and all(texts):
         return CellType.TEXT
     if any(texts):
-        raise cannot_hold(
-            "an export", f"column {schema.name(index)!r}, whose categories mix text and numbers"
-        )
+        raise cannot_hold("an export", "whose categories mix text and numbers", schema.name(index))
     integers = [label for label in (column.origin, *column.categories) if type(label) is int]
     if not all(MISSING_INTEGER < integer < 2**63 for integer in integers):
-        raise cannot_hold("an export", f"column {schema.name(index)!r}, which needs over 63 bits")
+        raise cannot_hold("an export", "which needs over 63 bits", schema.name(index))
     is_large = column.origin or max(map(abs, integers)) > MAX_EXACT_INTEGER
     return CellType.INTEGER if is_large else CellType.NUMBER
 

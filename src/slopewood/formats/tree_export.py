@@ -66,7 +66,7 @@ def refuse_extras(model: Model, peer: str) -> None:
         name = schema.name(index)
         if kind is not ColumnKind.CATEGORIES and cell_type(schema, index) is not CellType.NUMBER:
             held = "whole numbers beyond float64" if kind is ColumnKind.NUMBERS else kind
-            raise cannot_hold(peer, f"column {name!r}, which holds {held}")
+            raise cannot_hold(peer, f"which holds {held}", name)
     if model.n_levels > 1:
         raise cannot_hold(peer, "several levels that are sorted so that they never cross")
     if model.link not in _PEER_LINKS:
@@ -114,7 +114,7 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
                 masks_zero = derived.operation is Operation.MASKED and derived.masked == ZEROS
                 misses_zero[node] = has_zero_rule and masks_zero
                 if others or not (misses_zero[node] or derived.operation in LOOKUPS):
-                    raise cannot_hold(peer, f"the derived column {schema.name(index)}")
+                    raise cannot_hold(peer, f"the derived feature {schema.name(index)}")
                 split["column"] = source
             if source in labels:
                 if index not in seen:
@@ -140,9 +140,10 @@ def peer_input(X: Any, table: Table, categorical: Collection[int], peer: str) ->
     if names and schema.names:
         given, wanted = ([name.replace(" ", "_") for name in x] for x in (names, schema.names))
         if given != wanted:
-            raise DataError(
-                f"{peer} takes just the training columns, in their order, and so must verify; "
-                "select X[model.feature_names_in_]."
+            raise DataError.of(
+                "{} takes just the training columns, in their order, and so must {verify}; "
+                "select X[model.feature_names_in_].",
+                peer,
             )
     if nw.dependencies.is_pandas_dataframe(X):
         declared = (

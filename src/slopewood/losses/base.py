@@ -15,7 +15,7 @@ from slopewood._runtime.communicator import LOCAL, Communicator
 from slopewood._runtime.jit import inline_jit, kernel
 from slopewood._runtime.parallel import TaskQueue
 from slopewood._runtime.simd import reinterpret
-from slopewood.errors import DataError
+from slopewood.errors import DataError, parameter_text
 from slopewood.model.model import Link, LinkOps, inverse_link
 
 MIN_HESSIAN = 1e-16
@@ -251,9 +251,12 @@ class Loss:
         """Raise a `DataError` for the first target for which `holds` is false."""
         if not holds.all():
             target, row = np.argwhere(~holds)[0]
-            raise DataError(
-                f"with {self.chosen_by}={self.name!r}, y must be {what}, but row {row} is "
-                f"{labels.y[target, row]}."
+            raise DataError.of(
+                "{y} must be {} with {}, but row {row} is {}.",
+                what,
+                parameter_text(self.chosen_by, repr(self.name)),
+                labels.y[target, row],
+                row=row,
             )
 
 

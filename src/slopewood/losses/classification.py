@@ -129,13 +129,14 @@ class Softmax(Loss):
 
     def check(self, labels: Labels) -> None:
         if self.n_targets == 1:
-            raise DataError("with loss='softmax', y needs a column for each class.")
+            raise DataError.of("with {loss:'softmax'}, {y} needs a column for each class.")
         if len(labels.y) > 1:
             self.require(labels.y >= 0, labels, "zero or more")
             if (is_off := np.abs(labels.y.sum(axis=0) - 1) > 1e-4).any():
-                raise DataError(
-                    "with loss='softmax', each row of y must add up to 1, but row "
-                    f"{is_off.argmax()} does not."
+                raise DataError.of(
+                    "with {loss:'softmax'}, each row of {y} must add up to 1, but row {row} does "
+                    "not.",
+                    row=is_off.argmax(),
                 )
 
     def encoding_targets(

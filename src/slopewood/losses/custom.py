@@ -37,13 +37,17 @@ class CustomLoss:
 
     def __post_init__(self) -> None:
         if not callable(self.function):
-            raise ParameterError(f"function must be callable; got {self.function!r}.")
+            raise ParameterError.of("{function} must be callable; got {!r}.", self.function)
         if not (self.baseline is None or callable(self.baseline)):
-            raise ParameterError(f"baseline must be None or callable; got {self.baseline!r}.")
+            raise ParameterError.of("{baseline} must be None or callable; got {!r}.", self.baseline)
         if self.link not in list(Link):
-            raise ParameterError(f"link must be one of {', '.join(Link)}; got {self.link!r}.")
+            raise ParameterError.of(
+                "{link} must be one of {}; got {!r}.", ", ".join(Link), self.link
+            )
         if not (self.n_outputs is None or (isinstance(self.n_outputs, int) and self.n_outputs > 0)):
-            raise ParameterError(f"n_outputs must be None or at least 1; got {self.n_outputs!r}.")
+            raise ParameterError.of(
+                "{n_outputs} must be None or at least 1; got {!r}.", self.n_outputs
+            )
 
     def __call__(self, y: Floats, margin: Floats) -> tuple[Any, Any]:
         return self.function(y, margin)
@@ -112,9 +116,12 @@ class UserLoss(Loss):
                     f"the loss function's {name} has shape {part.shape}; expected {shape}."
                 )
             if (bad := ~np.isfinite(part) | (part < minimum)).any():
-                raise DataError(
-                    f"the loss function's {name} is {part[bad][0]} in row {np.nonzero(bad)[0][0]};"
-                    " gradients must be finite, and Hessians finite and not negative."
+                raise DataError.of(
+                    "the loss function's {} is {} in row {row}; gradients must be finite, and "
+                    "Hessians finite and not negative.",
+                    name,
+                    part[bad][0],
+                    row=np.nonzero(bad)[0][0],
                 )
         return grad.T.reshape(margin.shape), hess.T.reshape(margin.shape)
 

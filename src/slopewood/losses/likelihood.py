@@ -423,7 +423,9 @@ class _LogLinked(Likelihood):
     def _initial_margins(self, labels: Labels, offset: Floats | None) -> list[float]:
         mean = labels.mean(labels.y[0])
         if not mean:
-            raise DataError(f"with distribution={self.name!r}, y must be above 0 in some row.")
+            raise DataError.of(
+                "with {distribution:{!r}}, {y} must be above 0 in some row.", self.name
+            )
         log_exposure = 0.0 if offset is None else math.log(labels.mean(np.exp(offset)))
         return [math.log(mean) - log_exposure, -log_exposure][: self.n_outputs]
 

@@ -206,8 +206,9 @@ class Ranking(Loss):
 
     def check(self, labels: Labels) -> None:
         if labels.group is None:
-            raise DataError(
-                "a ranker needs group, which gives each row's query; an eval_set needs eval_group."
+            raise DataError.of(
+                "a ranker needs {group}, which gives each row's query; an {eval_set} needs "
+                "{eval_group}."
             )
         if self.kind == "map":
             self.require((labels.y == 0) | (labels.y == 1), labels, "0 or 1")
@@ -217,9 +218,10 @@ class Ranking(Loss):
             heaviest = np.zeros(labels.group.max(initial=0) + 1)
             np.maximum.at(heaviest, labels.group, labels.weight)
             if (differs := (labels.weight > 0) & (labels.weight < heaviest[labels.group])).any():
-                raise DataError(
-                    "a ranker's sample_weight must be the same, or 0, throughout a group, but row "
-                    f"{differs.argmax()} differs."
+                raise DataError.of(
+                    "a ranker's {sample_weight} must be the same, or 0, throughout a group, but "
+                    "row {row} differs.",
+                    row=differs.argmax(),
                 )
 
     def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:

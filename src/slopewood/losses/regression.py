@@ -270,7 +270,7 @@ class Tweedie(Pointwise):
             else labels.mean(rates * exposure) / labels.mean(exposure)
         )
         if not mean.all():
-            raise DataError(f"with loss={self.name!r}, y must be above 0 in some row.")
+            raise DataError.of("with {loss:{!r}}, {y} must be above 0 in some row.", self.name)
         return np.log(mean)
 
 

@@ -129,9 +129,10 @@ class Cox(Survival):
 
     def check(self, labels: Labels) -> None:
         if (is_interval := (labels.y[0] < labels.y[1]) & (labels.y[1] < np.inf)).any():
-            raise DataError(
-                f"loss='cox' takes only events and right-censored times, but row "
-                f"{is_interval.argmax()} of y is an interval. Use loss='aft'."
+            raise DataError.of(
+                "{loss:'cox'} takes only events and right-censored times, but row {row} of {y} is "
+                "an interval. Use {loss:'aft'}.",
+                row=is_interval.argmax(),
             )
 
     def gradient_function(self, queue: TaskQueue, labels: Labels) -> GradientFunction:

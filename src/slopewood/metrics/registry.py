@@ -123,18 +123,20 @@ def _look_up(name: str, loss: Loss) -> tuple[_Entry, float | None]:
     stem, at, suffix = name.partition("@")
     supported = {key: entry for key, entry in _METRICS.items() if entry.supports(loss)}
     if stem not in supported:
-        raise ParameterError(
-            f"with loss={loss.name!r}, metric must be a function or one of {', '.join(supported)}; "
-            f"got {name!r}."
+        raise ParameterError.of(
+            "{metric} must be a function or one of {} with {loss:{!r}}; got {!r}.",
+            ", ".join(supported),
+            loss.name,
+            name,
         )
     entry = supported[stem]
     if not at:
         return entry, None
     if entry.numbers is None:
-        raise ParameterError(f"metric {stem!r} does not take {at + suffix!r}.")
+        raise ParameterError.of("{metric} {!r} does not take {!r}.", stem, at + suffix)
     if (number := _parse_number(suffix)) not in entry.numbers:
-        raise ParameterError(
-            f"metric {stem!r} does not take {at + suffix!r}; the @ is for {entry.numbers}."
+        raise ParameterError.of(
+            "{metric} {!r} does not take {!r}; the @ is for {}.", stem, at + suffix, entry.numbers
         )
     return entry, number
 
@@ -162,7 +164,7 @@ def list_metrics(metric: Any, loss: Loss) -> list[str | Metric]:
     listed = _as_list(metric)
     found: list[str | Metric] = []
     if not listed:
-        raise ParameterError("metric must list at least one metric.")
+        raise ParameterError.of("{metric} must list at least one metric.")
     for item in listed:
         if isinstance(item, str):
             found.append(name := loss.metric if item == "auto" else item)
@@ -170,7 +172,9 @@ def list_metrics(metric: Any, loss: Loss) -> list[str | Metric]:
         elif callable(item):
             found.append(item if isinstance(item, Metric) else Metric(item))
         else:
-            raise ParameterError(f"metric must be a name, a function or a Metric; got {item!r}.")
+            raise ParameterError.of(
+                "{metric} must be a name, a function or a Metric; got {!r}.", item
+            )
     return found
 
 

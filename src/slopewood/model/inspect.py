@@ -15,11 +15,11 @@ from slopewood.model.schema import Column, ColumnKind, Label, Schema
 DATE_KINDS = (ColumnKind.DATES, ColumnKind.ZONED_DATES)
 _MAX_LIST_LETTERS = 30  # a longer list of categories is shortened
 _MARGIN_NAMES = {
-    Link.IDENTITY: "margin",
-    Link.LOG: "margin (log scale)",
-    Link.LOG_1P: "margin (log scale)",
-    Link.LOGIT: "margin (log odds)",
-    Link.SOFTMAX: "margin (log odds)",
+    Link.IDENTITY: "prediction",
+    Link.LOG: "prediction (log scale)",
+    Link.LOG_1P: "prediction (log scale)",
+    Link.LOGIT: "log odds",
+    Link.SOFTMAX: "log odds",
 }
 _MAX_SECONDS = 2.0**62
 _UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
@@ -181,7 +181,7 @@ def node_table(ensemble: Ensemble, schema: Schema) -> dict[str, Any]:
 
 
 def margin_name(link: Link) -> str:
-    """What to call a margin, with its scale."""
+    """What plots and reports call the raw score, as "margin" would suggest profit."""
     return _MARGIN_NAMES[link]
 
 

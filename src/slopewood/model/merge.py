@@ -37,7 +37,9 @@ def _shared_column(schemas: Sequence[Schema], index: int) -> Column:
     columns = [schema.column(index) for schema in schemas]
     known = [column for column in columns if column.kind is not ColumnKind.NOTHING]
     if len({column.kind for column in known}) > 1:
-        raise ParameterError(f"the models differ in the type of column {schemas[0].name(index)!r}.")
+        raise ParameterError.of(
+            "the models differ in the type of column {column}.", column=schemas[0].name(index)
+        )
     labels = dict.fromkeys(label for column in known for label in column.categories)
     return replace(known[0], categories=tuple(labels)) if known else Column(ColumnKind.NOTHING)
 

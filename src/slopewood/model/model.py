@@ -97,10 +97,13 @@ class ConformalScores:
         if rank == len(self.scores):
             needed = math.ceil(level / (1 - level) * (1 - 1e-9))
             highest = math.floor(1e5 * n_rows / (n_rows + 1)) / 1e5
-            raise DataError(
-                f"level={level} needs {needed:,} calibration rows, but the model has "
-                f"{math.floor(n_rows + 1e-6):,}, counted by weight. That allows up to {highest}; "
-                "lower the level, or calibrate on more rows."
+            raise DataError.of(
+                "{level:{}} needs {:,} calibration rows, but the model has {:,}, counted by "
+                "weight. That allows up to {}; lower the level, or calibrate on more rows.",
+                level,
+                needed,
+                math.floor(n_rows + 1e-6),
+                highest,
             )
         return float(self.scores[rank])
 

@@ -193,8 +193,9 @@ class Transform(ABC):
         for index in self.feature.sources:
             before, after = self.schema.column(index), new.column(index)
             if (before.origin, before.categories) != (after.origin, after.categories):
-                raise ParameterError(
-                    f"the models measure column {new.name(index)!r} from different origins."
+                raise ParameterError.of(
+                    "the models measure column {column} from different origins.",
+                    column=new.name(index),
                 )
         return self.feature
 

@@ -224,10 +224,17 @@ def find_column(schema: Schema, reference: Any, parameter: str, is_ordered: bool
         hint = f" Did you mean {close[0]!r}?" if close else ""
         if not names:
             hint = f" Its columns have no names; give a position below {schema.n_columns}."
-        raise ParameterError(f"{parameter} names {reference!r}, which is not a column of X.{hint}")
+        raise ParameterError.of(
+            "{parameter} names {column}, which is not a column of {X}.{}",
+            hint,
+            parameter=parameter,
+            column=reference,
+        )
     if is_ordered and schema.column(position).kind is ColumnKind.CATEGORIES:
-        raise ParameterError(
-            f"{parameter} names {schema.name(position)!r}, which holds categories, not numbers."
+        raise ParameterError.of(
+            "{parameter} names {column}, which holds categories, not numbers.",
+            parameter=parameter,
+            column=schema.name(position),
         )
     return position
 
@@ -241,8 +248,10 @@ def find_columns(
     found = sorted({find_column(schema, item, parameter, is_ordered) for item in listed})
     for position in found:
         if position in schema.offset_columns:
-            raise ParameterError(
-                f"{parameter} names {schema.name(position)!r}, which is the offset or exposure."
+            raise ParameterError.of(
+                "{parameter} names {column}, which is the offset or exposure.",
+                parameter=parameter,
+                column=schema.name(position),
             )
     return found
 
@@ -252,9 +261,11 @@ def by_column(schema: Schema, given: Any, parameter: str) -> dict[int, Any]:
     if isinstance(given, Mapping) or (is_labelled(given) and schema.names):
         return {find_column(schema, key, parameter): value for key, value in given.items()}
     if given is not None and len(given) != schema.n_columns:
-        raise ParameterError(
-            f"{parameter} must be a dict, or list a value for each of the {schema.n_columns} "
-            f"columns; got {len(given)}."
+        raise ParameterError.of(
+            "{parameter} must be a dict, or list a value for each of the {} columns; got {}.",
+            schema.n_columns,
+            len(given),
+            parameter=parameter,
         )
     return dict(enumerate(() if given is None else given))
 

@@ -73,11 +73,13 @@ def _fit_with_shared_rounds(
     """A model for each fold, with the number of rounds that is best on average."""
     config = config_of(estimator)
     if config.booster == "additive":
-        raise ParameterError(
-            "stop_on_mean needs rounds that are trees; an additive model has none."
+        raise ParameterError.of(
+            "{stop_on_mean} needs rounds that are trees; an additive model has none."
         )
     if config.is_automatic:
-        raise ParameterError("stop_on_mean needs an integer n_estimators, as the most rounds.")
+        raise ParameterError.of(
+            "{stop_on_mean} needs an integer {n_estimators}, as the maximum number of rounds."
+        )
     refuse_holdout_settings(config, "stop_on_mean")
     max_rounds = int(config.n_estimators)
     patience = config.early_stopping_rounds or max_rounds
@@ -132,8 +134,9 @@ class CrossValidation:
     def _out_of_fold(self, parts: list[Floats]) -> Floats:
         rows = np.concatenate(self.test_rows)
         if (counts := np.bincount(rows)).max() > 1:
-            raise DataError(
-                f"row {counts.argmax()} is in several test sets, so it has no one prediction."
+            raise DataError.of(
+                "row {row} is in several test sets, so it has no one prediction.",
+                row=counts.argmax(),
             )
         found = np.full((self._n_rows, *parts[0].shape[1:]), np.nan)
         found[rows] = np.concatenate(parts)
@@ -174,8 +177,10 @@ def _default_splits(
     if model.classes is not None and len(train.labels.y) == 1:
         folds = [fold.leaving_every_class(train.labels.y[0]) for fold in folds]
     if len(folds) < (n_folds if splitter.times is None else 2):
-        raise DataError(
-            f"X has too few rows, groups or dates for cv={n_folds}, which tests {splitter.reason}."
+        raise DataError.of(
+            "{X} has too few rows, groups or dates for {cv:{}}, which tests {}.",
+            n_folds,
+            splitter.reason,
         )
     return [(np.delete(numbers, fold.excluded), fold.test) for fold in folds], splitter.reason
 
@@ -186,11 +191,11 @@ def _given_splits(
     """The numbers of each fold's training and test rows, from the user's splitter."""
     strata: Any = None if isinstance(y, Mapping) else y
     if is_classifier(estimator) and len(columns := arguments.target_columns(y)) == 1:
-        strata = arguments.read_labels(columns[0], n_rows, "y")[1]
+        strata = arguments.read_labels(columns[0], n_rows, arguments.Y)[1]
     numbers = np.arange(n_rows)  # so that a mask, or a count from the end, becomes row numbers
     splits = check_cv(cv).split(X, strata, arguments.read_group(group, n_rows))
     if not (found := [(numbers[train], numbers[test]) for train, test in splits]):
-        raise ParameterError("cv gives no folds.")
+        raise ParameterError.of("{cv} gives no folds.")
     return found
 
 
@@ -234,8 +239,8 @@ def cross_validate(
         Also fit `model` to all rows.
     """
     if not isinstance(estimator, BaseBoostEstimator):
-        raise ParameterError(
-            f"estimator must be one of slopewood's; got {type(estimator).__name__}."
+        raise ParameterError.of(
+            "{estimator} must be one of slopewood's; got {}.", type(estimator).__name__
         )
     config = config_of(estimator)
     X = X.tocsr() if sparse.issparse(X) else X
@@ -244,10 +249,12 @@ def cross_validate(
     by_row = {"y": y, "sample_weight": sample_weight, "start_margin": start_margin, "group": group}
     for name, given in by_row.items():
         if given in LIST and len(given) != n_rows:
-            raise DataError(f"{name} has {len(given)} rows, but X has {n_rows}.")
+            raise DataError.of(
+                "{parameter} has {} rows, but {X} has {}.", len(given), n_rows, parameter=name
+            )
     if cv in Interval(whole=True):
         if cv < 2:
-            raise ParameterError(f"cv must be at least 2; got {cv}.")
+            raise ParameterError.of("{cv} must be at least 2; got {}.", cv)
         splits, held_out = _default_splits(config, cv, FitArgs(X, y, sample_weight, None, group))
     else:
         splits = _given_splits(estimator, cv, X, y, group, n_rows)
@@ -269,7 +276,7 @@ def cross_validate(
             model.model_.drift_monitor.silence()  # a fold often meets a new category
             scores.append(model.evaluate(**test, metric=metric))
         except DataError as error:
-            raise DataError(f"in fold {index}, counting its own rows, {error}") from None
+            raise DataError.of("in fold {}, counting its own rows, {}", index, error) from None
         predictions.append(_predict(model, test))
         margins.append(model.predict_margin(test["X"], test["start_margin"]))
     final = clone(models[0] if stop_on_mean else estimator).fit(**whole) if refit else None

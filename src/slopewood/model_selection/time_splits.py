@@ -25,7 +25,7 @@ from slopewood.model.schema import ColumnKind, Schema, find_column
 
 def _seconds(found: readers.ColumnValues, what: str) -> Floats:
     if found.kind is ColumnKind.CATEGORIES:
-        raise DataError(f"{what} must hold numbers or dates, not text.")
+        raise DataError.of("{} must hold numbers or dates, not text.", what)
     seconds = found.data
     if found.ticks_per_second > 1:
         whole, ticks = np.divmod(found.data, found.ticks_per_second)
@@ -42,7 +42,9 @@ def _read_times(X: Any, given: Any, what: str) -> Floats:
         return np.arange(source.n_rows, dtype=np.float64)
     if given in LIST:
         if len(given) != source.n_rows:
-            raise DataError(f"{what} has {len(given)} values, but X has {source.n_rows} rows.")
+            raise DataError.of(
+                "{} has {} values, but {X} has {} rows.", what, len(given), source.n_rows
+            )
         return _seconds(readers.from_array(np.asarray(given), what), what)
     position = find_column(Schema(source.n_columns, source.names), given, what)
     if source.read is None:
@@ -93,8 +95,10 @@ class ForwardFolds:
         for start, test in _blocks(times, np.asarray(starts)):
             n_train = np.searchsorted(ordered, start) - self.gap
             if n_train < 1 or not len(test):
-                raise DataError(
-                    f"X has too few distinct times for n_splits={self.n_splits} and gap={self.gap}."
+                raise DataError.of(
+                    "{X} has too few distinct times for {n_splits:{}} and {gap:{}}.",
+                    self.n_splits,
+                    self.gap,
                 )
             yield np.flatnonzero(times <= ordered[n_train - 1]), test
 
@@ -141,9 +145,11 @@ class PurgedFolds:
         for fold, (start, test) in enumerate(_blocks(times, self._starts(times, known))):
             train = np.flatnonzero(known <= start)
             if len(train) < self.min_train or not len(test):
-                raise ParameterError(
-                    f"starts leave fold {fold} with {len(train)} training and {len(test)} "
-                    "test rows."
+                raise ParameterError.of(
+                    "{starts} leave fold {} with {} training and {} test rows.",
+                    fold,
+                    len(train),
+                    len(test),
                 )
             yield train, test
 
@@ -151,14 +157,16 @@ class PurgedFolds:
         """Each block's first time, given when each row's target may first be trained on."""
         if self.starts is not None:
             if not len(self.starts):
-                raise ParameterError("starts must list at least one time.")
+                raise ParameterError.of("{starts} must list at least one time.")
             return _seconds(readers.from_array(np.asarray(self.starts), "starts"), "starts")
         distinct = np.unique(times)
         tested = distinct[-max(round(self.validation_fraction * len(distinct)), 1) :]
         tested = tested[np.searchsorted(np.sort(known), tested, "right") >= self.min_train]
         if len(tested) < self.n_splits:
-            raise DataError(
-                f"n_splits={self.n_splits} needs as many distinct times to test, but "
-                f"validation_fraction and min_train leave {len(tested)}."
+            raise DataError.of(
+                "{n_splits:{}} needs as many distinct times to test, but {validation_fraction} "
+                "and {min_train} leave {}.",
+                self.n_splits,
+                len(tested),
             )
         return np.array([block[0] for block in np.array_split(tested, self.n_splits)])

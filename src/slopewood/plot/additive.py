@@ -120,7 +120,7 @@ def _choose(found: list[Shape], terms: Sequence[str] | str | None, top: int) -> 
     names = [terms] if isinstance(terms, str) else terms
     for name in names:
         if name not in by_name:
-            raise ParameterError(f"terms names {name!r}, which is not one of model.shapes().")
+            raise ParameterError.of("{terms} names {!r}, which is not one of model.shapes().", name)
     return [by_name[name] for name in names]
 
 

@@ -112,8 +112,8 @@ def set_title(ax: Axes, text: str) -> None:
 def fitted(model: Any) -> FittedModel:
     """An estimator's fitted model. Anything but a fitted estimator is refused."""
     if not isinstance(model, BaseBoostEstimator):
-        raise ParameterError(
-            f"model must be a fitted slopewood estimator; got {type(model).__name__}."
+        raise ParameterError.of(
+            "{model} must be a fitted slopewood estimator; got {}.", type(model).__name__
         )
     return model.model_
 
@@ -121,7 +121,9 @@ def fitted(model: Any) -> FittedModel:
 def check_count(name: str, value: Any) -> None:
     """Refuse anything but a whole number from 1 up."""
     if value not in Interval(whole=True, at_least=1):
-        raise ParameterError(f"{name} must be a whole number of at least 1; got {value!r}.")
+        raise ParameterError.of(
+            "{parameter} must be a whole number of at least 1; got {!r}.", value, parameter=name
+        )
 
 
 def find_output(names: Sequence[str], output: Any) -> int:
@@ -131,7 +133,9 @@ def find_output(names: Sequence[str], output: Any) -> int:
     if isinstance(output, Integral) and 0 <= int(output) < len(names):
         return int(output)
     listed = ", ".join(names[:10]) + ", ..." * (len(names) > 10)
-    raise ParameterError(f"output must be one of {listed}, or its position; got {output!r}.")
+    raise ParameterError.of(
+        "{output} must be one of {}, or its position; got {!r}.", listed, output
+    )
 
 
 def sample(n_rows: int, max_rows: int) -> Ints:

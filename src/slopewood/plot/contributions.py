@@ -50,7 +50,7 @@ def importance(
     canvas.check_count("top", top)
     if isinstance(source, Explanation):
         if kind is not None:
-            raise ParameterError("kind is for a fitted estimator, not for an explanation.")
+            raise ParameterError.of("{kind} is for a fitted estimator, not for an explanation.")
         amounts = source.importance()
         measure = f"mean effect on the {margin_name(source.link)}"
     else:
@@ -77,8 +77,9 @@ def importance(
 def _checked(explanation: Any, top: int) -> tuple[Floats, Floats]:
     """The values and the base, each with an axis of outputs."""
     if not isinstance(explanation, Explanation):
-        raise ParameterError(
-            f"explanation must be the result of model.explain(X); got {type(explanation).__name__}."
+        raise ParameterError.of(
+            "{explanation} must be the result of model.explain(X); got {}.",
+            type(explanation).__name__,
         )
     canvas.check_count("top", top)
     if not len(explanation.values):
@@ -148,14 +149,21 @@ def waterfall(
     """
     values, bases = _checked(explanation, top)
     if not isinstance(row, int | np.integer) or not -len(values) <= row < len(values):
-        raise ParameterError(f"row must be a position below {len(values):,}; got {row!r}.")
+        raise ParameterError.of(
+            "{parameter} must be a position below {:,}; got {!r}.",
+            len(values),
+            row,
+            parameter="row",
+        )
     margins = bases[row] + values[row].sum(axis=0)
     if output is not None:
         chosen = canvas.find_output(explanation.output_names, output)
     else:
         chosen = int(margins.argmax()) if explanation.link is Link.SOFTMAX else 0
     if not np.isfinite(margins[chosen]):
-        raise DataError(f"row {row} has no exposure, so its margin is minus infinity.")
+        raise DataError.of(
+            "row {row} has no exposure, so its raw score is minus infinity.", row=row
+        )
     order = np.argsort(-np.abs(values[row, :, chosen]), kind="stable")
     steps = values[row, order, chosen]
     base = bases[row, chosen]

@@ -30,7 +30,7 @@ def _predict_at(model: Any, X: Any, index: int, start_margin: Any) -> tuple[Floa
     fitted = model.model_
     table = fitted.read(X, model.device)
     if not table.n_rows:
-        raise DataError("X has no rows.")
+        raise DataError.of("{X} has no rows.")
     rows = canvas.sample(table.n_rows, _AVERAGED_ROWS)
     given = fitted.read_start_margin(table, start_margin)
     start = fitted.ensemble.starting_margins(table.n_rows, given, None)[:, rows]
@@ -98,7 +98,7 @@ def _draw_numbers(
     column = schema.column(index)
     data_range = DataRange.of(schema, index, values)
     if np.isnan(data_range.low):
-        raise DataError(f"column {schema.name(index)!r} has no values to draw.")
+        raise DataError.of("column {column} has no values to draw.", column=schema.name(index))
     values = values[np.isfinite(values)]
     room = _BEYOND * (data_range.high - data_range.low or 1.0)
     first = min(data_range.low - room, values.min(initial=np.inf))

@@ -24,13 +24,15 @@ _MAX_INTERVALS = 250
 def _recorded(model: Any, metric: Any) -> tuple[str, dict[str, list[float]]]:
     sets = model.evals_result_
     if not sets:
-        raise ParameterError(
-            "this model has no record of scores. Fit it with eval_set or early_stopping_rounds, "
-            "or pass X and y to score each round now."
+        raise ParameterError.of(
+            "this model has no record of scores. Fit it with {eval_set} or "
+            "{early_stopping_rounds}, or pass {X} and {y} to score each round now."
         )
     name = [*sets[-1]][-1] if metric is None else metric
     if not isinstance(name, str) or name not in sets[-1]:
-        raise ParameterError(f"metric must be one of those recorded, {[*sets[-1]]}; got {name!r}.")
+        raise ParameterError.of(
+            "{metric} must be one of those recorded, {}; got {!r}.", [*sets[-1]], name
+        )
     labels = ["validation rows"] if len(sets) == 1 else [f"eval_set {i}" for i in range(len(sets))]
     return name, {label: scores[name] for label, scores in zip(labels, sets, strict=True)}
 
@@ -72,7 +74,7 @@ def learning_curve(
     """
     n_rounds = canvas.fitted(model).ensemble.n_rounds
     if (X is None) != (y is None):
-        raise ParameterError("give both X and y, or neither.")
+        raise ParameterError.of("give both {X} and {y}, or neither.")
     if X is None:
         name, curves = _recorded(model, metric)
     else:
@@ -156,7 +158,7 @@ def _regression_points(
     loss = getattr(model, "loss", None)
     if loss not in ("quantile", "absolute"):
         if predicted.shape[2] > 1:
-            raise ParameterError(f"calibration has no meaning for several levels of {loss!r}.")
+            raise ParameterError.of("calibration has no meaning for several levels of {!r}.", loss)
         points = _by_group(predicted[:, chosen, 0], labels[chosen], bins, False)
         return points, f"mean prediction{which}", "mean target"
     levels = np.ravel(model.quantile if loss == "quantile" else 0.5).astype(float)
@@ -192,7 +194,7 @@ def calibration(
     fitted = canvas.fitted(model)
     canvas.check_count("bins", bins)
     if not fitted.read(X, model.device).n_rows:
-        raise DataError("X has no rows.")
+        raise DataError.of("{X} has no rows.")
     if hasattr(model, "predict_proba"):
         probabilities, came_true, name = _probabilities(model, X, y, output, start_margin)
         points = _by_group(probabilities, came_true, bins, True)
@@ -201,9 +203,9 @@ def calibration(
     elif is_regressor(model):
         points, x_name, y_name = _regression_points(model, X, y, output, bins, start_margin)
     else:
-        raise ParameterError(
-            f"calibration needs probabilities or a regressor; this {type(model).__name__} has "
-            "neither."
+        raise ParameterError.of(
+            "calibration needs probabilities or a regressor; this {} has neither.",
+            type(model).__name__,
         )
     predicted, observed, limits = points
     ax = canvas.new_axes(ax, 5.0, 4.8)
@@ -245,7 +247,7 @@ def intervals(
         raise ParameterError(f"a {type(model).__name__} has no prediction intervals.")
     bounds = np.array(model.predict_interval(X, level, start_margin))
     if not (n_rows := bounds.shape[1]):
-        raise DataError("X has no rows.")
+        raise DataError.of("{X} has no rows.")
     bounds = bounds.reshape(2, n_rows, -1)
     chosen, which = _pick(bounds[0], output)
     levels = model.predict(X, start_margin).reshape(*bounds.shape[1:], -1)

@@ -165,7 +165,9 @@ def tree(
     schema = fitted.schema
     canvas.check_count("max_leaves", max_leaves)
     if node not in range(len(drawn.nodes)):
-        raise ParameterError(f"node must be a position below {len(drawn.nodes)}; got {node!r}.")
+        raise ParameterError.of(
+            "{node} must be a position below {}; got {!r}.", len(drawn.nodes), node
+        )
     texts = [*(schema.names or ()), *map(schema.name, range(schema.n_columns, schema.n_inputs))]
     subject = _Subject(drawn, schema, canvas.shortener(texts, _NAME_WIDTH))
     ax = _draw(ax, subject, _choose_boxes(subject, node, max_leaves), node)

@@ -19,6 +19,7 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Recor
 from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
 from slopewood._runtime.simd import local_ints
 from slopewood.data import encoding, readers
+from slopewood.errors import column_text
 from slopewood.model.model import Model
 from slopewood.model.preprocessing import (
     DAY,
@@ -276,7 +277,7 @@ def _as_in_table(cell: Any, column: Column, name: str) -> float:
         raise Unusual
     if readers.is_missing(cell):
         return math.nan
-    found = readers.from_objects(_FIRST, [cell], f"column {name!r}")
+    found = readers.from_objects(_FIRST, [cell], column_text(name))
     return float(encoding.encode(found, column, name)[0])
 
 

@@ -161,15 +161,21 @@ def _fit_here(
 def _check_warm_start(config: Config, earlier: FittedModel) -> None:
     n_rounds, schema = earlier.ensemble.n_rounds, earlier.schema
     if "effort" in config.fixed:
-        raise ParameterError("effort needs a new fit; warm_start goes on with plain rounds.")
+        raise ParameterError.of(
+            "{effort} needs a new fit; {warm_start} only adds rounds to the fitted model."
+        )
     if not config.is_automatic and int(config.n_estimators) < n_rounds:
-        raise ParameterError(
-            f"with warm_start, n_estimators must be at least the {n_rounds} rounds already "
-            f"fitted; got {config.n_estimators}."
+        raise ParameterError.of(
+            "with {warm_start}, {n_estimators} must be at least the {} rounds already fitted; got "
+            "{}.",
+            n_rounds,
+            config.n_estimators,
         )
     asked = with_roles(schema, config.offset, config.exposure)
     if (asked.offset, asked.exposure) != (schema.offset, schema.exposure):
-        raise ParameterError("with warm_start, offset and exposure must stay as they were.")
+        raise ParameterError.of(
+            "with {warm_start}, {offset} and {exposure} must stay as they were."
+        )
 
 
 def _boost(

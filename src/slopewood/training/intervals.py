@@ -43,14 +43,15 @@ def fit_with_intervals(
     """Like `fit_model`, but the model is also calibrated."""
     X = sets[0].X
     if kind := lazy_kind(X):
-        raise ParameterError(
-            f"intervals needs a table in memory, not {kind}. Fit without it, and then call "
-            "calibrate with some other rows."
+        raise ParameterError.of(
+            "{intervals} needs a table in memory, not {}. Fit without it, and then call calibrate "
+            "with some other rows.",
+            kind,
         )
     if earlier is not None:
-        raise ParameterError(
-            "intervals needs warm_start=False, as the fitted trees have seen the training "
-            "rows. Go on with intervals=False, and then call calibrate with other rows."
+        raise ParameterError.of(
+            "{intervals} needs {warm_start:False}, as the fitted trees have seen the training "
+            "rows. Continue with {intervals:False}, and then call calibrate with other rows."
         )
     # Coverage counts rows by the user's weights alone, and not by `class_weight`.
     _, loss, train = read_training_set(config, sets[0], is_weighed=False)
@@ -90,11 +91,11 @@ def calibrate(config: Config, model: FittedModel, given: FitArgs) -> FittedModel
 def _check_target(config: Config, loss: Loss, labels: Labels) -> None:
     """Refuse a kind of model that cannot be calibrated."""
     if config.task == "classification" and len(labels.y) > 1:
-        raise ParameterError("intervals needs one class for each row, not several labels.")
+        raise ParameterError.of("{intervals} needs one class for each row, not several labels.")
     is_joint = loss.link is Link.SOFTMAX or loss.n_outputs != len(labels.y) * loss.n_levels
     if config.task == "regression" and is_joint:
-        raise ParameterError(
-            f"intervals needs a prediction for each target alone; loss={loss.name!r} has none."
+        raise ParameterError.of(
+            "{intervals} needs a prediction for each target alone; {loss:{!r}} has none.", loss.name
         )
 
 
@@ -106,9 +107,11 @@ def _calibration_folds(splitter: Splitter, seed: int) -> list[Fold]:
     folds = splitter.folds(n_folds if splitter.times is None else MAX_TIMED_FOLDS, fraction, seed)
     n_held = sum(len(fold.test) for fold in folds)
     if n_held < _MIN_ROWS:
-        raise DataError(
-            f"intervals needs {_MIN_ROWS} rows to calibrate on, but only {n_held} of the "
-            f"{n_rows} can be held out."
+        raise DataError.of(
+            "{intervals} needs {} rows to calibrate on, but only {} of the {} can be held out.",
+            _MIN_ROWS,
+            n_held,
+            n_rows,
         )
     return folds
 
@@ -134,7 +137,7 @@ def _fit_fold_models(
         try:
             models.append((fit_model(config, [given, *sets[1:]]).model, fold))
         except DataError as error:
-            raise DataError(f"without the rows that intervals holds out, {error}") from None
+            raise DataError.of("without the rows that {intervals} holds out, {}", error) from None
     return models
 
 

@@ -23,7 +23,7 @@ from slopewood.data.arguments import FitArgs
 from slopewood.data.copies import Copies, find_copies, may_have_copied_category
 from slopewood.data.readers import refuse_rows
 from slopewood.data.table import Table, TableSource, check_trainable
-from slopewood.errors import DataError, ParameterError
+from slopewood.errors import DataError, ParameterError, message
 from slopewood.fitted import FittedModel
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import Ensemble
@@ -57,9 +57,13 @@ def read_training_set(config: Config, given: FitArgs, is_weighed: bool = True) -
     schema = with_ranks(table, config.monotone_constraints)
     schema = without_group_column(with_roles(schema, config.offset, config.exposure), config, loss)
     if schema.exposure is not None and loss.link is not Link.LOG:
-        raise ParameterError("exposure needs loss='poisson', 'gamma' or 'tweedie', or a log link.")
+        raise ParameterError.of(
+            "{exposure} needs {loss:'poisson'}, 'gamma' or 'tweedie', or a log link."
+        )
     if schema.offset is not None and loss.link is Link.SOFTMAX:
-        raise ParameterError("offset has no meaning with three classes or more; use start_margin.")
+        raise ParameterError.of(
+            "{offset} has no meaning with three classes or more; use {start_margin}."
+        )
     model = FittedModel(
         schema,
         Ensemble.of(np.zeros(loss.n_outputs)),
@@ -105,13 +109,14 @@ def read_dataset(
     labels = Labels(values, weight, arguments.read_group(group, n_rows), source.comm)
     their_loss = task.make_loss(labels, model.classes)
     if their_loss.n_outputs != model.ensemble.n_outputs:
-        raise DataError(
-            f"y and the loss give {their_loss.n_outputs} outputs, but the model has "
-            f"{model.ensemble.n_outputs}."
+        raise DataError.of(
+            "{y} and the loss give {} outputs, but the model has {}.",
+            their_loss.n_outputs,
+            model.ensemble.n_outputs,
         )
     if their_loss.link is not model.link:
-        raise ParameterError(
-            f"loss has the link {their_loss.link!s}, but the fitted model has {model.link!s}."
+        raise ParameterError.of(
+            "{loss} has the link {}, but the fitted model has {}.", their_loss.link, model.link
         )
     loss = loss or their_loss
     return loss, _dataset(model, loss, table, labels, given.start_margin)
@@ -125,7 +130,7 @@ def read_eval_sets(
         try:
             yield task_of(config).weigh(read_dataset(config, model, given, loss)[1], model.classes)
         except DataError as error:
-            raise DataError(f"in eval_set {index}, {error}") from None
+            raise DataError.of("in eval_set {eval_set}, {}", error, eval_set=index) from None
 
 
 def with_splitter(
@@ -169,7 +174,7 @@ def _dataset(
     offset = table.offsets()
     if offset is not None and labels.comm.allreduce_any((is_unexposed := offset == -np.inf).any()):
         is_bad = is_unexposed & labels.y.any(axis=0)
-        refuse_rows(is_bad, labels.y.max(axis=0), "where exposure is 0, y", "0")
+        refuse_rows(is_bad, labels.y.max(axis=0), message("where {exposure} is 0, {y}"), "0")
         exposed = labels.without(is_unexposed).weight
         weight = arguments.read_weight(exposed, len(labels), "exposure", labels.comm)
         labels = replace(labels, weight=weight)

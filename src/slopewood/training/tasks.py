@@ -14,7 +14,7 @@ from slopewood.config.declaration import SHARE, Interval
 from slopewood.config.resolve import Config
 from slopewood.data import arguments
 from slopewood.data.readers import refuse_rows
-from slopewood.errors import DataError, ParameterError
+from slopewood.errors import DataError, ParameterError, message
 from slopewood.fitted import FittedModel
 from slopewood.losses import regression
 from slopewood.losses.base import Labels, Loss
@@ -67,7 +67,7 @@ class Task:
 
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         """Read a target whose classes are known."""
-        return arguments.read_numbers(y, n_rows, "y")[None]
+        return arguments.read_numbers(y, n_rows, arguments.Y)[None]
 
     def make_loss(self, labels: Labels, classes: Array | None) -> Loss:
         """The loss that the configuration asks for."""
@@ -90,7 +90,7 @@ class _RegressionTask(Task):
         if config.loss in ("quantile", "expectile"):
             options["levels"] = levels = tuple(np.ravel(config.quantile).astype(float).tolist())
             if (np.diff(levels) <= 0).any():
-                raise ParameterError(f"quantile must be a rising list; got {list(levels)}.")
+                raise ParameterError.of("{quantile} must be a rising list; got {}.", list(levels))
         if config.loss in ("absolute", "quantile"):
             options["refits_leaves"] = bool(config.leaf_refit)
         elif config.loss == "huber":
@@ -117,8 +117,12 @@ def _by_class(given: Mapping[Any, float], classes: Array, name: str, allowed: In
     """The values of a parameter for each class, with 1 for those that it leaves out."""
     for label, value in given.items():
         if value not in allowed:
-            raise ParameterError(
-                f"{name} must be {allowed} for each class; got {value!r} for {label!r}."
+            raise ParameterError.of(
+                "{parameter} must be {} for each class; got {!r} for {!r}.",
+                allowed,
+                value,
+                label,
+                parameter=name,
             )
     return np.array([given.get(label, 1.0) for label in classes.tolist()], float)
 
@@ -134,9 +138,11 @@ class _ClassificationTask(Task):
     def check_classes(self, classes: Array | None) -> None:
         assert classes is not None
         for name, label in self._unknown_classes(classes.tolist()):
-            raise ParameterError(
-                f"{name} names {label!r}, which is not a class of y. If only these rows lack it, "
-                f"list every class in {name}."
+            raise ParameterError.of(
+                "{parameter} names {!r}, which is not a class of {y}. If only these rows lack it, "
+                "list every class in {parameter}.",
+                label,
+                parameter=name,
             )
 
     def learn_target(
@@ -149,17 +155,22 @@ class _ClassificationTask(Task):
         classes, codes = arguments.read_classes(columns[0], n_rows, weight, comm)
         if any(self._unknown_classes(classes.tolist())):
             # A class that only rows of weight 0 have may still be named.
-            labels = arguments.read_labels(columns[0], n_rows, "y")[0].tolist()
+            labels = arguments.read_labels(columns[0], n_rows, arguments.Y)[0].tolist()
             self.check_classes(np.array(comm.allreduce_sum(labels), object))
         return classes, codes[None]
 
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
         if classes is not None and len(columns := arguments.target_columns(y)) == 1:
-            return arguments.match_classes(columns[0], n_rows, classes, "y")[None]
+            return arguments.match_classes(columns[0], n_rows, classes, arguments.Y)[None]
         labels = arguments.read_targets(y, n_rows)
         allowed = "0 or 1 (BoostRegressor with loss='softmax' takes soft labels)"
         for column in labels:
-            refuse_rows((column != 0) & (column != 1), column, "a y with several columns", allowed)
+            refuse_rows(
+                (column != 0) & (column != 1),
+                column,
+                message("{y} has several columns, so it"),
+                allowed,
+            )
         return labels
 
     def make_loss(self, labels: Labels, classes: Array | None) -> Loss:
@@ -181,7 +192,10 @@ class _ClassificationTask(Task):
         codes = labels.y[0].astype(np.intp)
         if len(labels.y) > 1:
             name = "class_subsample" if class_weight is None else "class_weight"
-            raise ParameterError(f"{name} has no meaning with several labels; use sample_weight.")
+            raise ParameterError.of(
+                "{parameter} has no meaning with several labels; use {sample_weight}.",
+                parameter=name,
+            )
         if class_subsample is not None:
             shares = _by_class(class_subsample, classes, "class_subsample", SHARE)
             dataset = replace(dataset, shares=shares[codes])
@@ -211,7 +225,7 @@ class _SurvivalTask(Task):
     ) -> tuple[Array | None, Floats]:
         times = self.read_target(y, n_rows, None)
         if not Labels(times, weight).mean(times[1] < np.inf):
-            raise DataError("y has no event: every time is censored.")
+            raise DataError.of("{y} has no event: every time is censored.")
         return None, times
 
     def read_target(self, y: Any, n_rows: int, classes: Array | None) -> Floats:
@@ -230,20 +244,23 @@ class _DistributionTask(Task):
         family = FAMILIES[self.config.distribution]
         for name in "offset", "exposure":
             if name in self.config.fixed and family.link is not Link.LOG:
-                raise ParameterError(
-                    f"{name} needs distribution='poisson', 'negative_binomial' or 'gamma'."
+                raise ParameterError.of(
+                    "{parameter} needs {distribution:'poisson'}, 'negative_binomial' or 'gamma'.",
+                    parameter=name,
                 )
         if self.config.monotone_constraints is not None and family.n_outputs > 1:
-            raise ParameterError(
-                "monotone_constraints needs distribution='poisson', as a spread that varies would "
-                "turn some quantiles round. BoostRegressor(intervals=True) has monotone bounds."
+            raise ParameterError.of(
+                "{monotone_constraints} needs {distribution:'poisson'}, as a scale that varies "
+                "would make some quantiles move the other way. "
+                "BoostRegressor(intervals=True) has monotone bounds."
             )
 
     def for_model(self, model: FittedModel) -> Task:
         if self.config.distribution != model.distribution:
-            raise ParameterError(
-                f"distribution is {self.config.distribution!r}, but the model was fitted with "
-                f"{model.distribution!r}."
+            raise ParameterError.of(
+                "{distribution} is {!r}, but the model was fitted with {!r}.",
+                self.config.distribution,
+                model.distribution,
             )
         return self
 

@@ -68,7 +68,7 @@ def choose_scale(
     bits = 31 - min(max(row_bits, 1), CHUNK_BITS)
     max_grad, max_hess, underflows = _measure(pairs, stride, max_abs, 2.0 ** (4 - bits))
     if not math.isfinite(max_grad * 2.0**32 + max_hess * 2.0**32):
-        raise DataError("the gradients overflowed; lower learning_rate or rescale the target.")
+        raise DataError.of("the gradients overflowed; lower {learning_rate} or rescale the target.")
     is_wide = underflows or needs_counts
     if is_wide:
         bits = min(_WIDE_BITS, 53 - row_bits)  # sums over all rows stay exact in float64

@@ -15,7 +15,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.config.declaration import FRACTION
-from slopewood.data.arguments import match_classes
+from slopewood.data.arguments import Y, match_classes
 from slopewood.data.table import Table
 from slopewood.errors import ParameterError
 from slopewood.losses.base import apply_link
@@ -26,16 +26,16 @@ from slopewood.predict.predictor import Predictor
 def check_level(level: float) -> None:
     """Refuse a coverage level that is not between 0 and 1."""
     if level not in FRACTION:
-        raise ParameterError(f"level must be {FRACTION}, such as 0.9; got {level!r}.")
+        raise ParameterError.of("{level} must be {}, such as 0.9; got {!r}.", FRACTION, level)
 
 
 def cutoffs(model: Model, level: float, table: Table) -> Floats:
     """The score that each target stays within with a probability of `level`, as (targets, rows)."""
     check_level(level)
     if (calibration := model.calibration) is None:
-        raise ParameterError(
-            "this model is not calibrated: it was fitted without intervals=True, or its trees "
-            "have changed since. Fit with intervals=True, or call calibrate with unseen rows."
+        raise ParameterError.of(
+            "this model is not calibrated: it was fitted without {intervals:True}, or its trees "
+            "have changed since. Fit with {intervals:True}, or call calibrate with unseen rows."
         )
     found = np.array([[band.cutoff(level)] for band in calibration.bands]).repeat(table.n_rows, 1)
     for column, bands in calibration.new_categories.items():
@@ -58,7 +58,7 @@ def scored_outputs(model: Model, margin: Floats, classes: Array | None) -> Float
         return apply_link(model.link, model.n_levels, margin)
     by_class = np.concatenate([-margin, margin]) if len(margin) == 1 else margin
     outputs = np.full((len(classes), margin.shape[1]), -np.inf)
-    places = match_classes(model.classes, len(by_class), classes, "y")
+    places = match_classes(model.classes, len(by_class), classes, Y)
     outputs[places.astype(np.intp)] = apply_link(model.link, 1, by_class)
     return outputs
 

@@ -81,8 +81,8 @@ class Distribution:
         """The smallest value that the target stays at or below with a probability of `level`."""
         levels = np.asarray(level)
         if levels.ndim > 1 or levels.dtype.kind != "f" or not ((levels > 0) & (levels < 1)).all():
-            raise ParameterError(
-                f"level must be a number above 0 and below 1, or a list of those; got {level!r}."
+            raise ParameterError.of(
+                "{level} must be a number above 0 and below 1, or a list of those; got {!r}.", level
             )
         return self._law.ppf(levels[..., None]).T
 
@@ -91,11 +91,13 @@ class Distribution:
         try:
             values = np.asarray(y, np.float64)
         except (TypeError, ValueError) as error:
-            raise DataError(f"y must hold numbers: {error}.") from None
+            raise DataError.of("{y} must hold numbers: {}.", error) from None
         if values.ndim > 2 or (values.ndim and len(values) not in (1, len(self))):
-            raise DataError(
-                f"y must be one number, or have {len(self)} rows; got shape {values.shape}. For "
-                "several values in every row, pass a list in a list."
+            raise DataError.of(
+                "{y} must be one number, or have {} rows; got shape {}. For several values in "
+                "every row, pass a list in a list.",
+                len(self),
+                values.shape,
             )
         return values.T
 
@@ -115,7 +117,7 @@ class Distribution:
     def sample(self, n_samples: int = 1, random_state: Any = 0) -> Floats:
         """Draws of shape (n_rows, n_samples). `random_state=None` gives new ones each time."""
         if n_samples not in COUNT:
-            raise ParameterError(f"n_samples must be {COUNT}; got {n_samples!r}.")
+            raise ParameterError.of("{n_samples} must be {}; got {!r}.", COUNT, n_samples)
         return self._law.rvs((n_samples, len(self)), np.random.default_rng(random_state)).T
 
 

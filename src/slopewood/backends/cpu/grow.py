@@ -290,10 +290,12 @@ def _count_slots(policy: GrowthPolicy, n_rows: int, min_kept_rows: int, slot_byt
         return min(policy.max_leaves, n_rows // min_kept_rows + 1, affordable, _MAX_SLOTS)
     n_slots = min(policy.max_leaves, 2 ** (policy.max_depth - 1))
     if n_slots * slot_bytes > _MAX_SYMMETRIC_BYTES:
-        raise ParameterError(
-            f"growth='symmetric' with max_depth={policy.max_depth} needs "
-            f"{n_slots * slot_bytes / 2**30:.0f} GiB of histograms for this table; the limit "
-            f"is {_MAX_SYMMETRIC_BYTES // 2**30}. Lower max_depth or max_bins."
+        raise ParameterError.of(
+            "{growth:'symmetric'} with {max_depth:{}} needs {:.0f} GiB of histograms for this "
+            "table; the limit is {}. Lower {max_depth} or {max_bins}.",
+            policy.max_depth,
+            n_slots * slot_bytes / 2**30,
+            _MAX_SYMMETRIC_BYTES // 2**30,
         )
     return n_slots
 

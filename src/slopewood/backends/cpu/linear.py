@@ -12,6 +12,7 @@ from slopewood._runtime.simd import load, splat, store, total, unzip
 from slopewood.data.binning import stack_sparse
 from slopewood.data.readers import refuse_rows
 from slopewood.data.table import Table
+from slopewood.errors import column_text
 from slopewood.model.ensemble import TERM
 from slopewood.predict.reference import read_cell
 from slopewood.tree.coordinate_descent import MAX_CELL, DescentParams, intercept_step, slope_step
@@ -121,8 +122,8 @@ def _standardise_columns(
             if np.count_nonzero(cell_weight) < n_active:
                 zero_weight = max(total_weight - cell_weight.sum(), 1e-300)
         if not is_clamped[j] and np.isinf(values[: len(cell_weight)]).any():
-            raw, what = train.column(column), f"column {train.schema.name(column)!r}"
-            refuse_rows(np.isinf(raw) & (weight > 0), raw, what, "finite for its trend to go on")
+            raw, what = train.column(column), column_text(train.schema.name(column))
+            refuse_rows(np.isinf(raw) & (weight > 0), raw, what, "finite to be extrapolated")
         deviations[j], max_abs[j] = _standardise(
             values, cell_weight, zero_weight, is_clamped[j], terms[j]
         )

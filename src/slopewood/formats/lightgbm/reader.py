@@ -311,7 +311,7 @@ def _check_version(header: Fields, blocks: list[str], objective: ImportedObjecti
         version == 1 and objective.link is Link.LOG
     ):
         raise ModelFileError(
-            "this model's leaves hold predictions in some releases of LightGBM 2 and margins in "
+            "this model's leaves hold predictions in some releases of LightGBM 2 and raw scores in "
             "others, and the file does not name its release. Fit it with LightGBM 2.3 or later."
         )
 

@@ -46,7 +46,7 @@ def _refuse_slopes(model: Model) -> None:
     if len(terms) and model.ensemble.is_line.any():
         raise cannot_hold(_PEER, "a line that fills in missing values")
     for index in terms["column"][terms["column"] >= schema.n_columns][:1]:
-        raise cannot_hold(_PEER, f"the derived column {schema.name(index)}")
+        raise cannot_hold(_PEER, f"the derived feature {schema.name(index)}")
 
 
 def _thresholds(model: Model, splits: Records, is_numeric: Any) -> Floats:
@@ -54,7 +54,7 @@ def _thresholds(model: Model, splits: Records, is_numeric: Any) -> Floats:
     sizes = np.abs(splits["threshold"])
     for index in splits["column"][is_numeric & (sizes > 0) & (sizes < MIN_NONZERO)][:1]:
         name = model.schema.name(index)
-        raise cannot_hold(_PEER, f"column {name!r}, whose values it would take for 0")
+        raise cannot_hold(_PEER, "whose values it would take for 0", name)
     return np.nextafter(np.where(sizes == 0, -MIN_NONZERO, splits["threshold"]), -np.inf)
 
 
@@ -194,7 +194,7 @@ def to_bytes(model: Model) -> bytes:
     names = [re.sub(r'[\s\0-\x1f"\\]', "_", name) for name in schema.names or ()]
     if len({*names} - {""}) < len(names):
         name = next(schema.name(j) for j, x in enumerate(names) if not x or names.count(x) > 1)
-        raise cannot_hold(_PEER, f"column {name!r}, whose name would be empty or another's there")
+        raise cannot_hold(_PEER, "whose name would be empty or another's there", name)
     infos = (
         ":".join(map(str, range(-1, len(labels[j])))) if j in labels else "[-inf:inf]"
         for j in columns

@@ -218,9 +218,11 @@ def _read(schema: Schema, index: int, dialect: Dialect) -> str:
         return f"CAST(NULLIF(CAST({given} AS TEXT), '') AS BIGINT)"
     template = dialect.duration if kind is ColumnKind.DURATIONS else dialect.date
     if template is None:
-        raise ParameterError(
-            f"column {schema.name(index)!r} holds {kind}, which each database reads in its own "
-            "way; give the format 'sqlite', 'duckdb' or 'postgresql'."
+        raise ParameterError.of(
+            "column {column} holds {}, which each database reads in its own way; give {format} "
+            "'sqlite', 'duckdb' or 'postgresql'.",
+            kind,
+            column=schema.name(index),
         )
     return template.format(given)
 

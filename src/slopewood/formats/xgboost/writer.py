@@ -50,10 +50,10 @@ def _refuse_beyond_float32(model: Model) -> None:
         thresholds = np.unique(splits["threshold"][splits["column"] == index])
         if len(np.unique(_round_up_to_float32(thresholds))) < (1 - _MAX_MERGED) * len(thresholds):
             name = schema.name(index)
-            raise cannot_hold(_PEER, f"column {name!r}, whose thresholds float32 would merge")
+            raise cannot_hold(_PEER, "whose thresholds float32 would merge", name)
     largest = np.abs(np.append(nodes["value"], model.ensemble.baseline)).max()
     if largest and not 1e-30 < largest < 1e30:
-        raise cannot_hold(_PEER, "margins beyond the range of float32")
+        raise cannot_hold(_PEER, "raw scores beyond the range of float32")
 
 
 def _is_sparse_fit(schema: Schema) -> bool:
@@ -129,7 +129,7 @@ def _stored_labels(labels: list[Label], name: str) -> dict[str, Any]:
         offsets = np.cumsum([0, *map(len, texts)] if texts else [], dtype=np.int32)
         return {"offsets": offsets, "values": np.frombuffer(b"".join(texts), np.int8)}
     if any(type(label) is not int for label in labels):
-        raise cannot_hold(_PEER, f"column {name!r}, whose categories are not text or whole numbers")
+        raise cannot_hold(_PEER, "whose categories are not text or whole numbers", name)
     return {"type": _INT64, "values": np.array(labels, np.int64)}
 
 
@@ -234,7 +234,7 @@ def to_bytes(model: Model, is_binary: bool) -> bytes:
     refuse_extras(model, _PEER)
     _refuse_beyond_float32(model)
     for name in filter(_BAD_IN_NAMES.search, model.schema.names or ()):
-        raise cannot_hold(_PEER, f"column {name!r}, whose name has [, ], < or a control character")
+        raise cannot_hold(_PEER, "whose name has [, ], < or a control character", name)
     if _is_sparse_fit(model.schema):
         model = _with_absent_as_zero(model)
     document = {"learner": _learner(model), "version": _VERSION}

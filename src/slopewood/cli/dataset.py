@@ -1,4 +1,4 @@
-"""Rows with their targets, read from a file."""
+"""Reading a table with its targets, weights and groups."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from slopewood.cli.files import find_inputs, input_names, open_table
-from slopewood.cli.mistakes import in_rows
+from slopewood.cli.messages import naming_rows
 from slopewood.cli.roles import Inputs, Roles
 from slopewood.data.streaming import Stream
 from slopewood.errors import UsageError
@@ -44,7 +44,7 @@ class RowNumbers:
 
 
 @dataclass(frozen=True)
-class LabelledRows:
+class Dataset:
     """A file's rows, with their numbers in it. With a `stream`, the frame lacks the inputs."""
 
     path: Path
@@ -86,7 +86,7 @@ class LabelledRows:
             "group": columns.get("group"),
         }
 
-    def where(self, chosen: Any) -> "LabelledRows":
+    def where(self, chosen: Any) -> "Dataset":
         """Some of the rows."""
         stream = None if self.stream is None else self.stream.where(chosen)
         return replace(
@@ -97,15 +97,15 @@ class LabelledRows:
         """One of the inputs."""
         return self.frame[name] if self.stream is None else self.stream.column(name)
 
-    def loaded(self) -> "LabelledRows":
+    def loaded(self) -> "Dataset":
         """The same, all in memory."""
         if self.stream is None:
             return self
         return replace(self, frame=self.frame.hstack(self.X.collect()), stream=None)
 
-    def pointing_at_rows(self) -> AbstractContextManager[None]:
+    def naming_rows(self) -> AbstractContextManager[None]:
         """Make the library's errors name the file's rows."""
-        return in_rows(self.path, self.rows, self.roles["target"])
+        return naming_rows(self.path, self.rows, self.roles["target"])
 
 
 def _refuse_two_roles(reader: Reader, positions: list[int]) -> None:
@@ -116,32 +116,33 @@ def _refuse_two_roles(reader: Reader, positions: list[int]) -> None:
 
 def _find_roles(reader: Reader, roles: Names) -> dict[str, list[int]]:
     found = {role: reader.find(names, f"the {role}") for role, names in roles.items()}
-    _refuse_two_roles(reader, [position for own in found.values() for position in own])
+    _refuse_two_roles(reader, [position for positions in found.values() for position in positions])
     return found
 
 
-def _labelled(examples: LabelledRows, may_drop: bool) -> LabelledRows:
-    is_missing = pl.repeat(False, len(examples), eager=True)
-    for target in examples.targets:
-        own = ~present(target)
-        if own.all():
-            raise UsageError(f"{examples.path}: the target {target.name!r} has no values.")
-        if own.any() and not may_drop:
+def _drop_unlabelled(dataset: Dataset, may_drop: bool) -> Dataset:
+    is_missing = pl.repeat(False, len(dataset), eager=True)
+    for target in dataset.targets:
+        is_absent = ~present(target)
+        if is_absent.all():
+            raise UsageError(f"{dataset.path}: the target {target.name!r} has no values.")
+        if is_absent.any() and not may_drop:
             raise UsageError(
-                f"{examples.path}: the target {target.name!r} is missing in {own.sum():,} of "
-                f"{len(own):,} rows, first in row {examples.rows.filter(own)[0]}. Fill it in, or "
+                f"{dataset.path}: the target {target.name!r} is missing in {is_absent.sum():,} of "
+                f"{len(is_absent):,} rows, first in row {dataset.rows.filter(is_absent)[0]}. Fill "
+                f"it in, or "
                 "pass --drop-unlabelled."
             )
-        is_missing |= own
-    for name in examples.roles.get("event", ()):
-        if examples.frame[name].dtype == pl.String:
+        is_missing |= is_absent
+    for name in dataset.roles.get("event", ()):
+        if dataset.frame[name].dtype == pl.String:
             raise UsageError(
-                f"{examples.path}: the event {name!r} must be 0 or 1, or true or false."
+                f"{dataset.path}: the event {name!r} must be 0 or 1, or true or false."
             )
     if not is_missing.any():
-        return examples
+        return dataset
     note = f"Rows left out for lack of a target: {is_missing.sum():,}."
-    return replace(examples.where(~is_missing), notes=[*examples.notes, note])
+    return replace(dataset.where(~is_missing), notes=[*dataset.notes, note])
 
 
 def _usable(reader: Reader, raw: Batch, dropped: list[int]) -> tuple[list[int], list[str]]:
@@ -191,12 +192,12 @@ def _forced_kinds(reader: Reader, inputs: Inputs, groups: list[int]) -> dict[int
     )
 
 
-def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> LabelledRows:
+def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) -> Dataset:
     """Read a table whole, and decide what each column holds."""
     named = [name for names in roles.by_role().values() for name in names]
     reader = Reader(path, [*named, *inputs.drop, *inputs.categories, *inputs.numbers], reading)
     found = _find_roles(reader, roles.by_role())
-    with_roles = {position for own in found.values() for position in own}
+    with_roles = {position for positions in found.values() for position in positions}
     dropped = reader.find(inputs.drop, "given to --drop")
     forced = _forced_kinds(reader, inputs, found.get("group", []))
     _refuse_two_roles(reader, [*{*forced, *with_roles}, *{*dropped}])
@@ -213,24 +214,24 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
         else:
             frame, stream = _learn_stream(reader, forced, positions, with_roles)
     rows = raw.rows if stream is None else RowNumbers(len(stream))
-    by_role = {role: tuple(reader.names[i] for i in own) for role, own in found.items()}
+    by_role = {role: tuple(reader.names[i] for i in positions) for role, positions in found.items()}
     remembered = reader.meanings.conventions().to_json()
-    examples = LabelledRows(
-        path, frame, rows, names, by_role, reader.notes() + notes, stream, remembered
-    )
-    return _labelled(examples, roles.drop_unlabelled)
+    dataset = Dataset(path, frame, rows, names, by_role, reader.notes() + notes, stream, remembered)
+    return _drop_unlabelled(dataset, roles.drop_unlabelled)
 
 
-def read_for(
-    model: Model, path: Path, roles: Names, reading: Reading, may_drop: bool
-) -> LabelledRows:
+def read_for(model: Model, path: Path, roles: Names, reading: Reading, may_drop: bool) -> Dataset:
     """Read a table whole, as a model's training table was read."""
     inputs = input_names(model.schema)
     reader = open_table(path, model, [name for names in roles.values() for name in names], reading)
     found = _find_roles(reader, roles)
-    columns = find_inputs(reader, model.schema, [i for own in found.values() for i in own])
+    columns = find_inputs(
+        reader, model.schema, [i for positions in found.values() for i in positions]
+    )
     kinds = {"group": Column(ColumnKind.CATEGORIES)}
-    if model.classes is not None and any(isinstance(own, str) for own in model.classes.tolist()):
+    if model.classes is not None and any(
+        isinstance(label, str) for label in model.classes.tolist()
+    ):
         kinds["target"] = Column(ColumnKind.CATEGORIES, tuple(model.classes.tolist()))
     for role, names in roles.items():
         for name, position in zip(names, found[role], strict=True):
@@ -238,6 +239,6 @@ def read_for(
                 raise UsageError(f"the target {name!r} is one of the model's inputs.")
             columns.setdefault(name, Trained(position, kinds.get(role, PLAIN)))
     whole = reader.read(columns)
-    return _labelled(
-        LabelledRows(path, whole.frame, whole.rows, inputs, roles, reader.notes()), may_drop
+    return _drop_unlabelled(
+        Dataset(path, whole.frame, whole.rows, inputs, roles, reader.notes()), may_drop
     )

@@ -1,28 +1,32 @@
 """`slopewood check`."""
 
+from typing import Any
+
 from slopewood.cli import terminal
-from slopewood.cli.mistakes import in_rows
-from slopewood.cli.streaming import Job, OpenJob
+from slopewood.cli.files import Job, OpenJob
+from slopewood.cli.messages import naming_rows
 
 
-def run(job: Job, as_json: bool) -> bool:
-    """Compare a table with the training data, and return whether nothing was found."""
+def run(is_strict: bool, as_json: bool, **flags: Any) -> int:
+    """Compare a table with the training data, and return the exit status."""
+    job = Job(**flags)
     opened = OpenJob(job)
     whole = opened.whole()
-    with in_rows(job.table, whole.rows):
+    with naming_rows(job.table, whole.rows):
         result = opened.estimator.check(whole.frame).to_dict()
-    opened.conclude()
+    opened.log_notes()
     for finding in result["findings"]:
         finding["first_rows"] = whole.rows.gather(finding["first_rows"]).to_list()
+    status = int(is_strict and not result["ok"])
     if as_json:
         terminal.show_json(result)
-        return result["ok"]
+        return status
     summary = f"Rows outside the training data: {result['n_flagged']:,} of {result['n_rows']:,}"
     rows = [
-        (own["column"], f"{own['n_rows']:,}", str(own["first_rows"][0]), own["message"])
-        for own in result["findings"]
+        (found["column"], f"{found['n_rows']:,}", str(found["first_rows"][0]), found["message"])
+        for found in result["findings"]
     ]
     if rows:
         terminal.show_table(summary, ["column", "rows", "first row", "finding"], rows, "lrrl")
     terminal.show(*([] if rows else [summary]), *result["notes"])
-    return result["ok"]
+    return status

@@ -7,10 +7,8 @@ import polars as pl
 
 from slopewood._runtime.arrays import Array
 from slopewood.cli import terminal
-from slopewood.cli.files import has_intervals
-from slopewood.cli.settings import speaking_of_flags
-from slopewood.cli.streaming import Job, OpenJob
-from slopewood.cli.writing import choose_writer
+from slopewood.cli.files import Job, OpenJob, has_intervals
+from slopewood.cli.writers import choose_writer
 from slopewood.errors import UsageError
 
 
@@ -31,18 +29,18 @@ def _columns(
 
 
 def _classify(estimator: Any, X: pl.DataFrame) -> dict[str, Any]:
-    chances = estimator.predict_proba(X)
+    proba = estimator.predict_proba(X)
     model = estimator.model_
     labels = model.classes.tolist()
     classes = pl.Series(labels, strict=False)
     if len(labels) == 2 and model.ensemble.n_outputs > 1:
-        guesses = model.classes.take(chances > 0.5)
-        columns = _columns(estimator, "prediction", guesses)
-        return columns | _columns(estimator, "probability", chances)
+        predicted = model.classes.take(proba > 0.5)
+        columns = _columns(estimator, "prediction", predicted)
+        return columns | _columns(estimator, "probability", proba)
     names = [f"probability_{label_text(label)}" for label in labels]
     return {
-        "prediction": classes.gather(chances.argmax(axis=1)),
-        **dict(zip(names, chances.T, strict=True)),
+        "prediction": classes.gather(proba.argmax(axis=1)),
+        **dict(zip(names, proba.T, strict=True)),
     }
 
 
@@ -62,10 +60,11 @@ def _predict(estimator: Any, level: float | None, X: pl.DataFrame) -> dict[str, 
     return columns if level is None else columns | _bounds(estimator, level, X)
 
 
-def run(job: Job, level: float | None, as_json: bool) -> None:
+def run(level: float | None, as_json: bool, **flags: Any) -> None:
     """Write a prediction for each row."""
     if level is not None and not 0 < level < 1:
         raise UsageError(f"--interval must be above 0 and below 1, such as 0.9; got {level}.")
+    job = Job(**flags)
     write = choose_writer(job.output, as_json)
     opened = OpenJob(job)
     if level is not None and not has_intervals(opened.estimator):
@@ -73,8 +72,7 @@ def run(job: Job, level: float | None, as_json: bool) -> None:
             f"--interval needs a model that was fitted with --intervals; {job.model} was not."
         )
     compute = partial(_predict, opened.estimator, level)
-    with speaking_of_flags():
-        write(opened.results(compute, "Predicting", is_printed=not job.output))
-    opened.conclude()
+    write(opened.results(compute, "Predicting", is_printed=not job.output))
+    opened.log_notes()
     if as_json and job.output:
         terminal.show_json({"output": job.output, "rows": opened.n_rows, "columns": opened.columns})

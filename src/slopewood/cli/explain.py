@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from slopewood.cli import terminal
-from slopewood.cli.mistakes import in_rows
-from slopewood.cli.streaming import Job, OpenJob
-from slopewood.cli.writing import Frames, choose_writer
+from slopewood.cli.files import Job, OpenJob
+from slopewood.cli.messages import naming_rows
+from slopewood.cli.writers import Frames, choose_writer
 from slopewood.errors import UsageError
 from slopewood.model.inspect import margin_name
 from slopewood.tables.cells import sampled
@@ -23,15 +23,19 @@ def _write_all(opened: OpenJob, write: Callable[[Frames], None]) -> dict[str, fl
     totals: dict[str, float] = defaultdict(float)
 
     def compute(X: pl.DataFrame) -> dict[str, Any]:
-        why = opened.estimator.explain(X)
-        for name, size in why.importance().items():
+        explanation = opened.estimator.explain(X)
+        for name, size in explanation.importance().items():
             totals[name] += size * len(X)
-        values = np.atleast_3d(why.values)
-        ends = [f":{output}" for output in why.output_names] if why.values.ndim == 3 else [""]
+        values = np.atleast_3d(explanation.values)
+        ends = (
+            [f":{output}" for output in explanation.output_names]
+            if explanation.values.ndim == 3
+            else [""]
+        )
         columns = {}
         for output, end in enumerate(ends):
-            columns[f"base{end}"] = why.base.reshape(len(X), -1)[:, output]
-            for place, name in enumerate(why.feature_names):
+            columns[f"base{end}"] = explanation.base.reshape(len(X), -1)[:, output]
+            for place, name in enumerate(explanation.feature_names):
                 columns[f"shap_{name}{end}"] = values[:, place, output]
         return columns
 
@@ -40,22 +44,22 @@ def _write_all(opened: OpenJob, write: Callable[[Frames], None]) -> dict[str, fl
     return {name: totals[name] / opened.n_rows for name in ranked}
 
 
-def _row_lines(why: Any, cells: pl.DataFrame) -> list[tuple[str, ...]]:
-    """A table from the base to the margin, with the columns that add the most first."""
-    values = np.atleast_3d(why.values)[0]
-    base = np.ravel(why.base)
+def _row_lines(explanation: Any, cells: pl.DataFrame) -> list[tuple[str, ...]]:
+    """A table from the base to the raw score, with the columns that add the most first."""
+    values = np.atleast_3d(explanation.values)[0]
+    base = np.ravel(explanation.base)
     order = np.argsort(-np.abs(values).sum(axis=1), kind="stable")
     shown, rest = np.split(order, [terminal.MAX_RANKED])
     lines = [("base", "", base)]
     for place in shown:
-        name = why.feature_names[place]
+        name = explanation.feature_names[place]
         cell = cells[name][0]
-        text = cell if isinstance(cell, str) else why.cell_text(0, place)
+        text = cell if isinstance(cell, str) else explanation.cell_text(0, place)
         lines.append((name, text, values[place]))
     if len(rest):
         lines.append((f"{len(rest):,} more", "", values[rest].sum(axis=0)))
     lines.append(("total", "", base + values.sum(axis=0)))
-    return [(name, text, *map(terminal.figure, amounts)) for name, text, amounts in lines]
+    return [(name, text, *map(terminal.format_number, amounts)) for name, text, amounts in lines]
 
 
 def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
@@ -66,25 +70,30 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
             f"{job.table} has no data in row {row}; its rows are numbered as a spreadsheet would, "
             f"from {whole.rows[0]} to {whole.rows[-1]}."
         )
-    with in_rows(job.table, chosen.rows):
-        why = opened.estimator.explain(chosen.frame)
-    opened.conclude()
+    with naming_rows(job.table, chosen.rows):
+        explanation = opened.estimator.explain(chosen.frame)
+    opened.log_notes()
     if as_json:
-        by_name = dict(zip(why.feature_names, why.values[0].tolist(), strict=True))
-        result = {"row": row, "outputs": why.output_names, "base": why.base[0].tolist()}
+        by_name = dict(zip(explanation.feature_names, explanation.values[0].tolist(), strict=True))
+        result = {
+            "row": row,
+            "outputs": explanation.output_names,
+            "base": explanation.base[0].tolist(),
+        }
         terminal.show_json(result | {"values": by_name})
         return
-    heads = why.output_names if why.base.size > 1 else ["adds"]
+    heads = explanation.output_names if explanation.base.size > 1 else ["contribution"]
     margin = margin_name(opened.estimator.model_.link)
-    if why.base.size == 1 and hasattr(opened.estimator, "classes_"):
-        margin += f" of {why.output_names[0]}"
-    lines = _row_lines(why, chosen.frame)
+    if explanation.base.size == 1 and hasattr(opened.estimator, "classes_"):
+        margin += f" of {explanation.output_names[0]}"
+    lines = _row_lines(explanation, chosen.frame)
     align = "ll" + "r" * len(heads)
     terminal.show_table(f"The {margin} in row {row}", ["column", "value", *heads], lines, align)
 
 
-def run(job: Job, row: int | None, as_json: bool) -> None:
+def run(row: int | None, as_json: bool, **flags: Any) -> None:
     """Rank the columns by their Shapley values, or give those of one row."""
+    job = Job(**flags)
     if job.output and row is not None:
         raise UsageError("--row prints one row, and -o writes them all; give only one.")
     if job.keep and not job.output:
@@ -102,13 +111,13 @@ def run(job: Job, row: int | None, as_json: bool) -> None:
         n_rows = len(whole.rows)
         sample = whole.where(sampled(n_rows, _SAMPLE_ROWS))
         n_explained = len(sample.rows)
-        with in_rows(job.table, sample.rows):
+        with naming_rows(job.table, sample.rows):
             sizes = opened.estimator.explain(sample.frame).importance()
-    opened.conclude()
+    opened.log_notes()
     if as_json:
         terminal.show_json({"rows": n_rows, "explained_rows": n_explained, "importance": sizes})
         return
     among = f"{n_explained:,} of the " if n_explained < n_rows else ""
     margin = margin_name(opened.estimator.model_.link)
     title = f"How far each column moves the {margin}, in {among}{n_rows:,} rows"
-    terminal.show_ranking(title, "mean |Shapley value|", sizes, terminal.figure)
+    terminal.show_ranking(title, "mean |SHAP value|", sizes, terminal.format_number)

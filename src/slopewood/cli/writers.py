@@ -53,7 +53,7 @@ def _write_delimited(frames: Frames, file: BinaryIO, separator: str = ",") -> No
         for part in lines:
             file.write(part.write_csv(separator=separator, include_header=False).encode())
     if guarded:
-        terminal.tell(
+        terminal.log(
             f"Text such as {guarded[0]!r:.60} is written with an apostrophe in front, so that a "
             "spreadsheet does not run it as a formula. Parquet, xlsx and JSON hold it unchanged."
         )
@@ -85,7 +85,7 @@ def _write_workbook(frames: Frames, file: BinaryIO) -> None:
         sheet = book.add_worksheet()
         n_rows = 0
         # Otherwise "{=...}" would still become an array formula.
-        sheet.add_write_handler(str, lambda own, *cell: own.write_string(*cell))
+        sheet.add_write_handler(str, lambda worksheet, *cell: worksheet.write_string(*cell))
         for frame in frames:
             rows = [
                 *([] if n_rows else [frame.columns]),

@@ -1,27 +1,21 @@
 """`slopewood export`."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from slopewood.cli import terminal
-from slopewood.cli.files import check_outputs, load_model
-from slopewood.cli.mistakes import in_rows
-from slopewood.cli.streaming import Job, OpenJob
-from slopewood.errors import ModelFileError, ParameterError, UsageError
+from slopewood.cli.files import Job, OpenJob, check_outputs, load_model
+from slopewood.cli.messages import naming_rows
+from slopewood.errors import UsageError
 from slopewood.formats.export import choose_format
 from slopewood.tables.options import Conventions, Reading
 
 
 @contextmanager
-def _naming_flags() -> Iterator[None]:
+def _naming_missing_packages() -> Iterator[None]:
     try:
         yield
-    except (ParameterError, ModelFileError) as error:
-        raise UsageError(
-            re.sub(r"\bformat(?= must)|the format(?= ')", "--format", str(error))
-        ) from None
     except ModuleNotFoundError as error:  # each format's library is optional
         package = ".[onnx]" if "onnx" in str(error.name) else error.name
         raise UsageError(f'this export needs {error.name}: pip install "{package}"') from None
@@ -47,8 +41,7 @@ def run(
 ) -> None:
     """Write a model in another format, if it passes any verification."""
     check_outputs([output], [model, verify])
-    with _naming_flags():
-        format = choose_format(output, format)
+    format = choose_format(output, format)
     if (connection is not None) != (format == "postgresql" and verify is not None):
         raise UsageError(
             "--connection is needed to verify --format postgresql, and has no other use."
@@ -58,22 +51,22 @@ def run(
         if reading != Reading():
             raise UsageError("the flags for reading a table need --verify.")
         estimator = load_model(model, None)
-        with _naming_flags():
+        with _naming_missing_packages():
             estimator.export(output, format)
         summary = f"Wrote {output}"
     else:
-        opened = OpenJob(Job(model, verify, None, [], None, reading))
+        opened = OpenJob(Job(model, verify, reading))
         estimator = opened.estimator
         whole = opened.whole()
-        with _naming_flags(), in_rows(verify, whole.rows):
+        with _naming_missing_packages(), naming_rows(verify, whole.rows):
             worst = estimator.export(output, format, whole.frame, connection)
-        opened.conclude()
+        opened.log_notes()
         result |= {"verified_rows": len(whole.rows), "largest_error": worst}
         summary = (
-            f"Wrote {output}. On {len(whole.rows):,} rows, its largest error is {worst:.1e} of the "
-            "margins' spread."
+            f"Wrote {output}. On {len(whole.rows):,} rows, it differs from the model by at most "
+            f"{worst:.1e} of the raw scores' standard deviation."
         )
-    terminal.tell(*_input_notes(Conventions.from_json(estimator.model_.reading)))
+    terminal.log(*_input_notes(Conventions.from_json(estimator.model_.reading)))
     if as_json:
         terminal.show_json(result)
     else:
