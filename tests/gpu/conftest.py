@@ -1,4 +1,4 @@
-"""These tests run on a GPU if there is one, and else on a stand-in for its driver."""
+"""These tests run on a GPU if there is one, and otherwise on a fake driver."""
 
 import pytest
 
@@ -12,29 +12,27 @@ def has_gpu():
     return cuda.is_available()
 
 
-@pytest.fixture
-def stand_in(has_gpu, monkeypatch):
-    """Blocks are tiny, so that a few rows fill several.
-
-    Only host code may read what is changed here, as compiled kernels are cached for real GPUs too.
-    """
+@pytest.fixture(scope="session")
+def installed_driver(has_gpu):
     if has_gpu:
         pytest.skip("a real GPU is in use")
-    from gpu.stand_in import StandIn
+    from gpu.fake_driver import FakeDriver
 
-    from slopewood.backends.cuda import device
+    driver = FakeDriver()
+    driver.install()
+    return driver
 
-    context = StandIn()
-    context.install(monkeypatch)
-    monkeypatch.setattr(device, "THREADS", 4)
-    monkeypatch.setattr(device, "MIN_BLOCK_ROWS", 64)
-    return context
+
+@pytest.fixture
+def fake_driver(installed_driver):
+    installed_driver.reset()
+    return installed_driver
 
 
 @pytest.fixture
 def n_rows(has_gpu, request):
-    """Rows for a test's table. Asking for them provides a GPU, real or not."""
+    """Rows for a test's table, enough for several blocks. Asking for them provides a GPU."""
     if has_gpu:
         return 30_000
-    request.getfixturevalue("stand_in")
-    return 150
+    request.getfixturevalue("fake_driver")
+    return 4500

@@ -1,4 +1,7 @@
-"""What is refused, what goes wrong, and how the kernels are checked."""
+"""What is refused, and what goes wrong."""
+
+import gc
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -67,14 +70,31 @@ def test_a_model_is_the_same_in_every_run_and_loads_for_the_cpu(n_rows, tmp_path
     np.testing.assert_allclose(loaded.predict(rows[0]), model.predict(rows[0]), atol=1e-12)
 
 
-def test_too_little_memory_is_reported(stand_in):
+def test_too_little_memory_is_reported(fake_driver):
     from slopewood.backends.cuda import device
 
-    stand_in.free = 100
+    gc.collect()
+    fake_driver.capacity -= device.free_bytes() - 100
     with pytest.raises(sw.DeviceError, match=r"this fit needs .* MiB of GPU memory"):
         sw.BoostRegressor(**SMALL, device="cuda").fit(X, y)
     with pytest.raises(sw.DeviceError, match="needs 8 MiB of GPU memory, but 0 MiB is free"):
         device.empty((2**20,), np.float64)
+
+
+def test_the_memory_of_dead_arrays_counts_as_free(fake_driver):
+    from slopewood.backends.cuda import device
+
+    gc.collect()
+    before = device.free_bytes()
+    array = device.empty((2**20,), np.float64)
+    assert device.free_bytes() == before - array.nbytes
+    del array
+    assert device.free_bytes() == before
+
+
+def test_numpy_is_left_as_it_was():
+    import_module("slopewood.backends.cuda.device")
+    assert hasattr(np, "row_stack") == (np.lib.NumpyVersion(np.__version__) < "2.5.0")
 
 
 def test_only_the_gpu_needs_numba_cuda_and_a_driver():
@@ -95,35 +115,11 @@ def test_only_the_gpu_needs_numba_cuda_and_a_driver():
         CUDA_VISIBLE_DEVICES="",
     )
     without_package, without_gpu = printed.splitlines()
-    assert "pip install '.[cuda]'" in without_package
+    assert "pip install '.[cuda13]'" in without_package
     assert "needs an NVIDIA GPU and its driver" in without_gpu
 
 
-def test_numbas_own_simulator_gives_the_cpus_models(request):
-    printed = run_python(
-        """
-        import numpy as np, slopewood as sw
-        from gpu import simulator
-        from gpu.parity import SMALL, fit_on_both
-        from samples import mixed
-
-        simulator.install()
-        X, y = mixed(24)
-        X, small = X[["depth", "colour"]], SMALL | dict(max_depth=2, max_bins=3, n_estimators=1)
-        small |= dict(linear_leaves=True, min_child_weight=0.1)
-        for model, target in (sw.BoostRegressor(**small), y), (sw.BoostClassifier(**small), y > 1):
-            both = fit_on_both(model, X, target)
-            np.testing.assert_allclose(*(fit.predict_margin(X) for fit in both))
-            np.testing.assert_allclose(*(fit.explain(X[:2]).values for fit in both), atol=1e-12)
-            print(len(both[0].model_.ensemble.nodes))
-        """,
-        request.path.parents[1],
-        NUMBA_ENABLE_CUDASIM=1,
-    )
-    assert min(map(int, printed.split())) >= 5
-
-
-def test_numbas_simulator_is_refused_without_the_tests_patches():
+def test_numbas_simulator_is_refused():
     printed = run_python(
         """
         import slopewood as sw
@@ -135,57 +131,3 @@ def test_numbas_simulator_is_refused_without_the_tests_patches():
         NUMBA_ENABLE_CUDASIM=1,
     )
     assert "unset NUMBA_ENABLE_CUDASIM" in printed
-
-
-def test_the_stand_in_catches_what_the_simulator_hides(stand_in):
-    from gpu.emulator import run_kernel
-    from gpu.stand_in import as_numpy
-    from numba import cuda
-
-    from slopewood.backends.cuda import device
-
-    def racing(cells):
-        cells[cuda.threadIdx.x] = cells[1 - cuda.threadIdx.x]
-
-    def parting(cells):
-        if cuda.threadIdx.x:
-            cuda.syncthreads()
-
-    cells = device.upload(np.zeros(2))
-    for function, complaint in (racing, "a race"), (parting, "part ways"):
-        with pytest.raises(AssertionError, match=complaint):
-            run_kernel(function, 1, 2, (cells,), as_numpy)
-    with pytest.raises(AssertionError, match="host code"):
-        cells[0]
-
-
-def test_the_simulators_threads_share_an_array_that_they_ask_for_at_once(request):
-    printed = run_python(
-        """
-        import threading
-        import numpy as np
-        from gpu import simulator
-        from numba import cuda
-
-        device = simulator.install()
-
-        def kernel(seen):
-            cells = cuda.shared.array(2, np.int64)
-            cells[cuda.threadIdx.x] = 7 + cuda.threadIdx.x
-            cuda.syncthreads()
-            seen[cuda.threadIdx.x] = cells[1 - cuda.threadIdx.x]
-
-        def empty_in_step(shape, dtype):
-            both.wait()
-            return np.zeros(shape, dtype)
-
-        seen, both, empty = device.empty((2,), np.int64), threading.Barrier(2), np.empty
-        np.empty = empty_in_step
-        cuda.jit(kernel)[1, 2](seen)
-        np.empty = empty
-        print(device.read(seen))
-        """,
-        request.path.parents[1],
-        NUMBA_ENABLE_CUDASIM=1,
-    )
-    assert printed == "[8 7]"

@@ -79,6 +79,12 @@ def test_classifiers_match(n_rows, n_classes, settings):
     fit_on_both(sw.BoostClassifier(**SMALL | {"max_depth": 2} | settings), X, labels)
 
 
+def test_quantiles_of_many_leaves_with_tied_residuals_match(n_rows):
+    X, y = smooth(n_rows, 3, noise=1.0)
+    model = sw.BoostRegressor(**SMALL | {"max_depth": 7, "loss": "absolute"})
+    fit_on_both(model, X, np.where(X[:, 2] > 0, y, y.round()), 1.0 + (X[:, 0] > 0))
+
+
 def test_very_uneven_weights_keep_their_digits(n_rows):
     X, y = smooth(n_rows, 3, noise=0.3)
     weight = np.where(np.arange(n_rows) % 10, 1e-7, 1.0)
@@ -118,20 +124,28 @@ def test_random_thresholds_match_in_each_layout_of_the_cpus_bins(n_rows, layout,
     fit_on_both(sw.BoostRegressor(**SMALL | settings), X, y)
 
 
-def test_blocks_of_full_size_match(n_rows, monkeypatch):
-    from slopewood.backends.cuda import device
-
-    monkeypatch.setattr(device, "THREADS", device.MAX_THREADS)
+@pytest.mark.parametrize("growth", ["depthwise", "leafwise", "symmetric"])
+def test_trees_of_the_usual_size_match(n_rows, growth):
+    size = {"max_depth": None, "max_leaves": 31} if growth == "leafwise" else {"max_depth": 6}
     X, y = table_of(n_rows)
-    model = sw.BoostRegressor(**SMALL | LINEAR | {"n_estimators": 1, "max_depth": 2})
-    fit_on_both(model, X[["size", "shop"]], y)
+    model = sw.BoostRegressor(n_estimators=1, growth=growth, min_samples_leaf=20, **size)
+    fit_on_both(model, X[["size", "depth", "shop"]], y)
 
 
-def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, monkeypatch):
+def test_a_tree_that_takes_several_launches_matches(n_rows):
+    settings = {"n_estimators": 1, "growth": "leafwise", "max_leaves": 140, "max_depth": None}
+    on_gpu, _ = fit_on_both(sw.BoostRegressor(**SMALL | settings), *smooth(n_rows, 3, noise=0.3))
+    assert len(on_gpu.model_.ensemble.nodes) == 279
+
+
+@pytest.mark.parametrize("n_slots", [2, 7])
+@pytest.mark.parametrize("growth", ["depthwise", "leafwise", "symmetric"])
+def test_histograms_that_cannot_be_kept_are_rebuilt(n_rows, growth, n_slots, monkeypatch):
     from slopewood.backends.cuda import grow
 
-    monkeypatch.setattr(grow, "_MAX_KEPT_BYTES", 0)
-    settings = SMALL | {"n_estimators": 1, "max_depth": None, "min_samples_leaf": n_rows // 20}
+    monkeypatch.setattr(grow, "_MAX_SLOTS", n_slots)
+    settings = SMALL | {"n_estimators": 1, "max_depth": 6, "min_samples_leaf": n_rows // 100}
+    settings |= {"growth": growth} | ({"max_leaves": 25} if growth == "leafwise" else {})
     on_gpu, _ = fit_on_both(sw.BoostRegressor(**settings), *smooth(n_rows, 3, noise=0.3))
     assert len(on_gpu.model_.ensemble.nodes) > 20
 
@@ -158,15 +172,3 @@ def test_the_default_ensemble_matches(n_rows):
     settings = {"effort": "fast", "max_depth": 1, "max_bins": 3, "learning_rate": 1.0}
     on_gpu, on_cpu = fit_on_both(sw.BoostRegressor(**settings, early_stopping_rounds=1), X, y)
     assert on_gpu.recipe_["n_trees"] == on_cpu.recipe_["n_trees"] > 0
-
-
-def test_a_level_waits_for_the_gpu_once(stand_in):
-    X, y = smooth(100, 3)
-    waits = []
-    for depth in 1, 3:
-        before = stand_in.n_waits
-        sw.BoostRegressor(**SMALL | {"n_estimators": 1, "max_depth": depth}, device="cuda").fit(
-            X, y
-        )
-        waits.append(stand_in.n_waits - before)
-    assert waits[1] - waits[0] == 2

@@ -57,12 +57,13 @@ def test_a_model_with_a_trend_matches(n_rows):
     )
 
 
+@pytest.mark.parametrize("n_threads", [7, 2**17], ids=["rows take turns", "trees are divided"])
 @pytest.mark.parametrize("has_background", [False, True])
-def test_shapley_values_and_interactions_match(classifier, has_background, monkeypatch):
+def test_shapley_values_and_interactions_match(classifier, has_background, n_threads, monkeypatch):
     from slopewood.backends.cuda import shap
 
     model, X = classifier
-    monkeypatch.setattr(shap, "_SCRATCH_BYTES", 400 * len(X))  # so threads take several rows
+    monkeypatch.setattr(shap, "_WANTED_THREADS", n_threads)
     asked = {"background": X[:2]} if has_background else {"interactions": True}
     found, expected = on_gpu(model).explain(X, **asked), model.explain(X, **asked)
     for name in "values", "base", *(() if has_background else ("interactions",)):
@@ -84,11 +85,3 @@ def test_a_model_with_derived_features_is_explained(classifier, pairs):
     model = with_model(model, replace(model.model_, schema=schema, ensemble=ensemble))
     found, expected = (each.explain(X, X[:2]).values for each in (on_gpu(model), model))
     np.testing.assert_allclose(found, expected, atol=1e-11)
-
-
-def test_prediction_and_explanation_launch_kernels(stand_in):
-    X, y = smooth(20)
-    model = on_gpu(sw.BoostRegressor(**SMALL).fit(X, y))
-    for count, work in enumerate((model.predict, model.explain), 1):
-        work(X[:1])
-        assert stand_in.launches.total() == count

@@ -50,9 +50,9 @@ def open_table(X: Any, device: str) -> TableSource:
     if device == "cpu" or not is_on_gpu(X):
         return open_source(X)
     _require_gpu()
-    from slopewood.backends.cuda.binning import open_resident
+    from slopewood.backends.cuda.binning import open_device_table
 
-    return open_resident(X)
+    return open_device_table(X)
 
 
 def for_training(source: TableSource, device: str) -> TableSource:

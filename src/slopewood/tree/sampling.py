@@ -68,7 +68,7 @@ def _keep_share(sampling: FeatureSampling, share: float, stream: int) -> None:
             priorities[0, column] = priorities[1, n_kept] = priority
             n_kept += 1
     if n_kept:
-        n_wanted = max(1.0, np.floor(share * n_kept + 1e-9))
+        n_wanted = max(1.0, float(int(share * n_kept + 1e-9)))
         last = quickselect(priorities[1, :n_kept], priorities[1, :0], n_wanted)[0]
         for column in range(len(is_kept)):
             is_kept[column] &= priorities[0, column] <= last

@@ -7,22 +7,22 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Matrix, Records
 from slopewood.backends.cuda import device, linear
 from slopewood.backends.cuda.binning import Chunk, DeviceBinned, DeviceTree
-from slopewood.backends.cuda.device import Buffer, DeviceArray, rows_per_block
+from slopewood.backends.cuda.blocks import rows_per_task
+from slopewood.backends.cuda.device import Buffer, DeviceArray, Mirror
 from slopewood.backends.cuda.gradients import Gradients, RowValues
-from slopewood.backends.cuda.grow import Splitter
-from slopewood.backends.cuda.histogram import TreeGradients
-from slopewood.backends.cuda.leaves import LeafSummer, QuantileFinder, add_leaves, take_margins
+from slopewood.backends.cuda.grow import TreeGrower
+from slopewood.backends.cuda.leaves import LeafSummer, add_leaves, take_margins
 from slopewood.backends.cuda.linear import DeviceSpline, MomentSummer
-from slopewood.backends.cuda.partition import DevicePartition, RowDraw
+from slopewood.backends.cuda.partition import RowDraw
+from slopewood.backends.cuda.quantiles import QuantileFinder
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import NODE, TERM, Tree
-from slopewood.tree.growth_policy import Frontier, new_frontier, thresholds_of
+from slopewood.tree.growth_policy import Frontier
 from slopewood.tree.interfaces import TreeParams
 from slopewood.tree.linear_leaves import Moments
 from slopewood.tree.monotone_spline import N_SUMS, MonotoneSpline
 from slopewood.tree.quantization import choose_scale, scale_stride
 from slopewood.tree.sampling import RowSampling
-from slopewood.tree.split_gain import SPLIT
 
 
 class CudaBackend:
@@ -36,16 +36,15 @@ class CudaBackend:
         self._n_rows = len(labels)
         self._margin = device.upload(margin)
         self._gradients = Gradients(loss, labels, self._margin)
-        self._frontier = new_frontier(params.policy, thresholds_of(binned.features, False))
-        self._partition = DevicePartition(binned.bins, len(labels), len(self._frontier.nodes))
-        self._splitter = Splitter(binned, params, self._frontier, self._partition)
+        self._grower = TreeGrower(binned, params, len(labels))
+        self._partition = self._grower.partitioner
         self._leaves = LeafSummer(self._partition)
         # The current sample: the gradients to learn from, and what their scales are chosen by.
         self._pairs = self._gradients.pairs
         self._max_abs = self._scale_sample = np.zeros((len(margin), 0, 2))
         self._root_has_all_rows = False
-        self._nodes, self._splits, self._terms = Buffer(NODE), Buffer(SPLIT), Buffer(TERM)
-        self._inputs, self._outputs = Buffer(np.float64), Buffer(np.float64)
+        self._nodes, self._terms, self._share = Buffer(NODE), Buffer(TERM), Mirror(np.float64)
+        self._splines, self._outputs = Buffer(np.float64), Buffer(np.float64)
         self._copies: dict[int, tuple[Array, DeviceArray]] = {}
         # Kernels are passed these in place of arrays that they will not read.
         self._no_rows = device.empty((1,), np.int64)
@@ -83,7 +82,7 @@ class CudaBackend:
         if not (takes_all and self._root_has_all_rows):
             if sampling.shares is None:
                 share = 1.0 if sampling.by_gradient else sampling.share
-                shares = RowValues(self._inputs.put(np.array([share])), step=0)
+                shares = RowValues(self._share.put(np.array([share])), step=0)
             else:
                 shares = RowValues(self._copy_of(sampling.shares), step=1)
             groups = self._no_rows if sampling.groups is None else self._copy_of(sampling.groups)
@@ -98,12 +97,10 @@ class CudaBackend:
         max_abs = self._max_abs[outputs.start : outputs.stop]
         needs_counts = self._params.split_params.min_count > 0
         scale = choose_scale(sample, 1, self._n_rows, max_abs, needs_counts)
-        self._splitter.grow(TreeGradients(self._pairs, outputs.start, scale), allowed)
-        return self._frontier
+        return self._grower.grow(self._pairs, outputs.start, scale, allowed)
 
     def _upload_tree(self, nodes: Records) -> DeviceTree:
-        splits = self._frontier.splits[: len(nodes)]
-        return DeviceTree(self._nodes.put(nodes), self._splits.put(splits), self._binned.bins)
+        return DeviceTree(self._nodes.put(nodes), self._grower.splits, self._binned.bins)
 
     def leaf_sums(self, nodes: Records, output: int) -> None:
         self._leaves.sum(nodes, self._pairs, output)
@@ -130,17 +127,18 @@ class CudaBackend:
             add_leaves.each(chunk.n_rows, uploaded, terms, chunk, self._margin, output)
 
     def _upload_spline(self, spline: MonotoneSpline, *by_segment: Floats) -> DeviceSpline:
-        values = self._inputs.put(np.stack([spline.knots, *by_segment]))
+        values = self._splines.put(np.stack([spline.knots, *by_segment]))
         return DeviceSpline(spline.column, len(spline.knots), values)
 
     def spline_sums(self, spline: MonotoneSpline, output: int) -> Floats:
-        block_rows = rows_per_block(self._n_rows)
-        n_ranges, n_knots = -(-self._n_rows // block_rows), len(spline.knots)
-        sums = self._outputs.reserve(n_ranges * n_knots * N_SUMS)
+        task_rows = rows_per_task(self._n_rows)
+        n_tasks, n_knots = -(-self._n_rows // task_rows), len(spline.knots)
+        sums = self._outputs.reserve(n_tasks * n_knots * N_SUMS)
         raw, pairs = self._binned.raw[0].cells, self._gradients.pairs
         uploaded = self._upload_spline(spline)
-        linear.sum_segments(n_ranges * n_knots, raw, uploaded, block_rows, pairs, output, sums)
-        return device.read(sums, (n_ranges, n_knots, N_SUMS)).sum(axis=0)
+        n_blocks = n_tasks * n_knots
+        linear.sum_segments.launch(n_blocks, raw, uploaded, task_rows, pairs, output, sums)
+        return device.read(sums, (n_tasks, n_knots, N_SUMS)).sum(axis=0)
 
     def add_spline(
         self, spline: MonotoneSpline, offsets: Floats, increments: Floats, output: int

@@ -14,7 +14,7 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Records, as_matrix
 from slopewood._runtime.jit import inline_jit, unsigned
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.device import Buffer, Kernel, cuda, search_sorted
+from slopewood.backends.cuda.device import THREADS, Buffer, Kernel, cuda
 from slopewood.data import bin_edges
 from slopewood.data.binning import (
     FIRST_CATEGORY_BIN,
@@ -33,7 +33,8 @@ from slopewood.predict.reference import read_cell
 from slopewood.tree.growth_policy import thresholds_of
 from slopewood.tree.split_policy import category_goes_right, number_goes_right
 
-TILE, MAX_BINS = 16, 256
+TILE = 16
+MAX_BINS = THREADS
 _FEATURE = np.dtype(
     [("column", "i8"), ("n_bins", "i8"), ("first_edge", "i8"), ("first_category", "i8")], align=True
 )
@@ -66,6 +67,16 @@ class _KnownValues(NamedTuple):
     columns: Ints
     values: Floats
     starts: Ints
+
+
+@inline_jit
+def _search_sorted(edges: Floats, first: int, size: int, value: float) -> int:
+    """How many of some sorted edges are at most a value; none if it is NaN."""
+    low, high = 0, size
+    while low < high:
+        middle = (low + high) >> 1
+        low, high = (middle + 1, high) if edges[first + middle] <= value else (low, middle)
+    return low
 
 
 @Kernel
@@ -104,22 +115,21 @@ def _find_extremes(
 
 
 @Kernel
-def _find_unknown_values(cells: Matrix, n_rows: int, listed: _KnownValues, found: Ints) -> None:
-    columns, known, starts = listed
-    row, index = divmod(cuda.grid(1), len(columns))
+def _find_unknown_values(cells: Matrix, n_rows: int, known: _KnownValues, found: Ints) -> None:
+    row, index = divmod(cuda.grid(1), len(known.columns))
     if row < n_rows:
-        first = starts[index]
-        size = starts[index + 1] - starts[index]
-        value = read_cell(cells, row, columns[index])
-        n_reached = search_sorted(known, first, size, value)
-        is_known = n_reached > 0 and known[first + n_reached - 1] == value
+        first = known.starts[index]
+        size = known.starts[index + 1] - first
+        value = read_cell(cells, row, known.columns[index])
+        n_reached = _search_sorted(known.values, first, size, value)
+        is_known = n_reached > 0 and known.values[first + n_reached - 1] == value
         # Missing values decide whether a column with one value is a feature.
         if not is_known and (value == value or size < 2):
             cuda.atomic.max(found, index, 1)
 
 
-class Resident:
-    """A table that is on the GPU. It implements `data.table.Remote`."""
+class DeviceTable:
+    """A table that is on the GPU. It implements `data.profiling.DeviceCells`."""
 
     def __init__(self, matrix: Matrix, shape: tuple[int, ...]) -> None:
         self.matrix = matrix
@@ -164,7 +174,7 @@ class Resident:
         return columns[device.read(found) > 0].tolist()
 
 
-def open_resident(table: Any) -> TableSource:
+def open_device_table(table: Any) -> TableSource:
     """Open a table that has `__cuda_array_interface__`."""
     array = device.borrow(table)
     check_dimensions(array)
@@ -173,8 +183,8 @@ def open_resident(table: Any) -> TableSource:
     if any(stride < 0 or stride % array.dtype.itemsize for stride in array.strides):
         raise ColumnTypeError("X on the GPU is reversed or misaligned; pass a contiguous copy.")
     row_step, column_step = (stride // array.dtype.itemsize for stride in array.strides)
-    flat = device.span_of(array) if array.size else device.empty((1,), array.dtype)
-    cells = Resident(Matrix(flat, row_step, column_step), array.shape)
+    flat = device.flat_view(array) if array.size else device.empty((1,), array.dtype)
+    cells = DeviceTable(Matrix(flat, row_step, column_step), array.shape)
     return TableSource(cells.n_rows, cells.n_columns, read=cells.read, remote=cells)
 
 
@@ -186,7 +196,7 @@ def host_copy(given: Any) -> Array:
     if not array.size:
         return np.empty(array.shape, array.dtype)
     return np.ndarray(
-        array.shape, array.dtype, device.read(device.span_of(array)), 0, array.strides
+        array.shape, array.dtype, device.read(device.flat_view(array)), 0, array.strides
     )
 
 
@@ -203,12 +213,12 @@ def with_copy(source: TableSource) -> TableSource:
     array = source.array
     if array is None or array.nbytes > _MAX_COPIED_SHARE * device.free_bytes():
         return source
-    return replace(source, remote=Resident(_uploaded(_contiguous(array)), array.shape))
+    return replace(source, remote=DeviceTable(_uploaded(_contiguous(array)), array.shape))
 
 
 def chunks(table: Table) -> Iterator[Chunk]:
     """A table's rows on the device, a chunk at a time. Each chunk overwrites the one before."""
-    if isinstance(table.remote, Resident):
+    if isinstance(table.remote, DeviceTable):
         yield Chunk(table.remote.matrix, 0, table.n_rows)
         return
     if (array := table.array) is None:
@@ -224,7 +234,7 @@ def chunks(table: Table) -> Iterator[Chunk]:
 
 
 def _all_cells(table: Table) -> Matrix:
-    if isinstance(table.remote, Resident):
+    if isinstance(table.remote, DeviceTable):
         return table.remote.matrix
     matrix = table.raw() if table.array is None else _contiguous(table.array)
     assert isinstance(matrix, Matrix)
@@ -250,17 +260,16 @@ def row_goes_right(bins: Ints, row: int, split: Record) -> bool:
 @inline_jit
 def find_leaf(tree: DeviceTree, row: int) -> int:
     """The index of a row's leaf."""
-    nodes, splits, bins = tree
     index = 0
-    while nodes[index].left:
-        index = nodes[index].left + row_goes_right(bins, row, splits[index])
+    while tree.nodes[index].left:
+        index = tree.nodes[index].left + row_goes_right(tree.bins, row, tree.splits[index])
     return index
 
 
 @inline_jit
 def _bin_of(value: float, feature: Record, edges: Floats) -> int:
     if not is_categorical(feature):
-        return search_sorted(edges, feature.first_edge, feature.n_bins - 1, value)
+        return _search_sorted(edges, feature.first_edge, feature.n_bins - 1, value)
     bin_ = value + (FIRST_CATEGORY_BIN - feature.first_category)
     if FIRST_CATEGORY_BIN <= bin_ < feature.n_bins:
         return int(bin_)
@@ -269,26 +278,25 @@ def _bin_of(value: float, feature: Record, edges: Floats) -> int:
 
 @Kernel
 def _bin_rows(chunk: Chunk, features: Records, edges: Floats, bins: Ints) -> None:
-    raw, first_row, n_rows = chunk
     row, word = divmod(cuda.grid(1), bins.shape[1])
-    if row < n_rows:
+    if row < chunk.n_rows:
         packed = 0
         for index in range(8 * word, min(8 * word + 8, len(features))):
             feature = features[index]
-            bin_ = _bin_of(read_cell(raw, row, feature.column), feature, edges)
+            bin_ = _bin_of(read_cell(chunk.cells, row, feature.column), feature, edges)
             # The last byte holds the word's sign, so it is added as a signed value.
             packed |= (bin_ - 2 * (bin_ & 128) if index & 7 == 7 else bin_) << 8 * (index & 7)
-        bins[first_row + row, word] = packed
+        bins[chunk.first_row + row, word] = packed
 
 
-def _resident_features(
+def _sampled_features(
     table: Table, weight: Floats | None, max_bins: int, seed: int
 ) -> list[Feature]:
     """Find the features from a sample of the rows.
 
     A whole column is copied to the host only if it has few values and the sample missed one.
     """
-    assert isinstance(table.remote, Resident)
+    assert isinstance(table.remote, DeviceTable)
     rows = bin_edges.sample_rows(table.n_rows, weight, max_bins, seed)
     columns = [j for j in range(table.schema.n_columns) if j not in table.schema.unused_columns]
     sample = table.remote.take(np.arange(table.n_rows) if rows is None else rows).T.copy()
@@ -321,7 +329,7 @@ class DeviceBinned:
         if tables[0].remote is None or tables[0].array is not None:
             self.features = find_features(tables, weight, max_bins, seed, n_threads)
         else:
-            self.features = _resident_features(tables[0], weight, max_bins, seed)
+            self.features = _sampled_features(tables[0], weight, max_bins, seed)
         self._starts = np.cumsum([0, *(table.n_rows for table in tables)]).tolist()
         n_rows = self._starts[-1]
         n_tiles = max(-(-len(self.features) // TILE), 1)
@@ -344,8 +352,8 @@ class DeviceBinned:
     def bins_of(self, rows: Ints) -> Floats:
         """A host copy of some rows' bins, as (features, rows)."""
         n_rows, n_words = self.bins.shape
-        as_bytes = Matrix(device.span_of(self.bins).view(np.uint8), 8 * n_words, 1)
-        return Resident(as_bytes, (n_rows, len(self.features))).take(rows).T
+        as_bytes = Matrix(device.flat_view(self.bins).view(np.uint8), 8 * n_words, 1)
+        return DeviceTable(as_bytes, (n_rows, len(self.features))).take(rows).T
 
     @cached_property
     def raw(self) -> list[Chunk]:

@@ -1,46 +1,50 @@
-"""Everything that touches numba-cuda: compiling, launching, allocating and copying.
+"""Compiling, launching, allocating and copying. Only this module uses numba-cuda's internals.
 
-Work goes to the default stream, so it runs in order, and reading an array waits for it. Host code
-never indexes or slices a device array; kernels take offsets instead.
-
-The module also has what most kernels need: dividing rows among blocks, and block-wide sums.
+Work goes to the default stream, so it runs in order, and a copy in either direction waits for it.
+Host code never indexes or slices a device array; kernels take offsets instead.
 """
 
 import contextlib
 import math
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any, NamedTuple, cast
+from types import FunctionType, ModuleType
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numpy.typing import DTypeLike
 
-from slopewood._runtime.arrays import Array, Floats, Ints, Records
-from slopewood._runtime.jit import Function, inline_jit, stamp
+from slopewood._runtime.arrays import Array
+from slopewood._runtime.jit import Function, stamp
 from slopewood.errors import DeviceError
-from slopewood.tree.quantization import CHUNK_BITS
+
+_INSTALL = "pip install '.[cuda13]', or '.[cuda12]' for a driver older than 580"
 
 try:
     import_module("numba_cuda")  # without it, numba.cuda is Numba's own deprecated target
     cuda: Any = import_module("numba.cuda")
 except ImportError as error:
-    raise DeviceError(f"device='cuda' needs numba-cuda: pip install '.[cuda]' ({error}).") from None
+    raise DeviceError(f"device='cuda' needs numba-cuda: {_INSTALL} ({error}).") from None
 if cuda.config.ENABLE_CUDASIM:
     raise DeviceError(
         "device='cuda' does not run on Numba's simulator; unset NUMBA_ENABLE_CUDASIM."
     )
 _driver: Any = import_module("numba.cuda.cudadrv.driver")
+if not hasattr(np, "row_stack"):
+    # NumPy 2.5 removed this alias, and numba-cuda looks it up while importing one module.
+    vars(np)["row_stack"] = lambda arrays: np.vstack(arrays)
+    try:
+        import_module("numba.cuda.np.arrayobj")
+    finally:
+        del vars(np)["row_stack"]
 
 DeviceArray = Any
-# A power of two. Blocks of this size can be launched however many registers a kernel takes.
-MAX_THREADS = 256
-THREADS = MAX_THREADS
-MAX_BLOCK_ROWS = 2**CHUNK_BITS
-MIN_BLOCK_ROWS = 2048  # fewer would not repay clearing and flushing a histogram in shared memory
-WORD_BITS = 32
-RANGE_FIELDS = [("start", "i8"), ("size", "i8"), ("first_block", "i8")]
-_WANTED_BLOCKS = 1024  # about eight for each multiprocessor of a large GPU
+# Threads in a block: a power of two, with a thread for each bin of a feature.
+THREADS = 256
+# A cooperative kernel has only as many blocks as can run at once. Asking for this many on each
+# multiprocessor limits a thread to 64 registers.
+_COOPERATIVE_BLOCKS = 4
 _OUT_OF_MEMORY = 2  # the driver's error code
 _MIN_CAPABILITY = (7, 5)
 
@@ -59,7 +63,7 @@ def require_gpu() -> None:
             f"device='cuda' needs compute capability {_MIN_CAPABILITY}; the GPU has {capability}."
         )
     if not cuda.is_available():
-        raise DeviceError("device='cuda' needs CUDA's compiler: pip install '.[cuda]'.")
+        raise DeviceError(f"device='cuda' needs CUDA's compiler: {_INSTALL}.")
 
 
 def current_gpu() -> contextlib.AbstractContextManager[None]:
@@ -70,7 +74,8 @@ def current_gpu() -> contextlib.AbstractContextManager[None]:
 def free_bytes() -> float:
     """The device memory that is left, or infinity if that is not known."""
     context = cuda.current_context()
-    context.deallocations.clear()  # numba-cuda frees arrays in batches
+    with contextlib.suppress(AttributeError):  # another library's allocator may have no such queue
+        context.memory_manager.deallocations.clear()  # dead arrays wait here to be freed in batches
     with contextlib.suppress(NotImplementedError):  # a pool allocator cannot tell
         return float(context.get_memory_info().free)
     return math.inf
@@ -151,20 +156,37 @@ class Buffer:
         return write(self.reserve(array.size), array)
 
 
-def _kind(value: Any) -> Any:
+class Mirror:
+    """A device copy of a small flat array that seldom changes."""
+
+    def __init__(self, dtype: DTypeLike) -> None:
+        self._buffer = Buffer(dtype)
+        self._contents: bytes | None = None
+
+    def put(self, array: Array) -> DeviceArray:
+        """Like `Buffer.put`, but nothing is copied if the device has these values already."""
+        if (contents := array.tobytes()) != self._contents:
+            self._buffer.put(array)
+            self._contents = contents
+        return self._buffer.reserve(array.size)
+
+
+def _type_key(value: Any) -> Any:
     """A quick key for an argument's type. numba-cuda's type lookup takes longer than a launch."""
     if isinstance(value, tuple):
-        return type(value), *map(_kind, value)
+        return type(value), *map(_type_key, value)
     return getattr(value, "_numba_type_", None) or type(value)
 
 
 class Kernel:
-    """A GPU kernel. Call it with the number of blocks, and then the function's arguments."""
+    """A GPU kernel, compiled when it is first launched with each set of argument types."""
+
+    _launch_bounds: tuple[int, ...] = (THREADS,)
 
     def __init__(self, function: Callable[..., None]) -> None:
         stamp(function)
         self.function = function
-        self._by_kind: dict[Any, Any] = {}
+        self._by_type_key: dict[Any, Any] = {}
         self._by_signature: dict[Any, Any] = {}
 
     def _compile(self, args: tuple[Any, ...]) -> Any:
@@ -175,25 +197,49 @@ class Kernel:
                 can_cache = True
             except RuntimeError:  # no folder is writable
                 can_cache = False
-            self._by_signature[signature] = cuda.jit(signature, cache=can_cache)(self.function)
+            # Nothing is linked that could be optimised, so link-time optimisation only adds a wait.
+            jit = cuda.jit(signature, cache=can_cache, lto=False, launch_bounds=self._launch_bounds)
+            self._by_signature[signature] = jit(self.function)
         return self._by_signature[signature]
 
-    def __call__(self, n_blocks: int, *args: Any) -> None:
-        if n_blocks <= 0:
-            return
-        if (compiled := self._by_kind.get(kind := _kind(args))) is None:
-            compiled = self._by_kind[kind] = self._compile(args)
-        # Some launches are small on purpose, and users can do nothing about that warning.
-        warns, cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS, 0
-        try:
-            launch = compiled[int(n_blocks), THREADS]
-        finally:
-            cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = warns
-        launch(*args)
+    def _dispatcher(self, args: tuple[Any, ...]) -> Any:
+        if (compiled := self._by_type_key.get(key := _type_key(args))) is None:
+            compiled = self._by_type_key[key] = self._compile(args)
+        return compiled
+
+    def launch(self, n_blocks: int, *args: Any) -> None:
+        """Launch some blocks of `THREADS` threads."""
+        if n_blocks > 0:
+            _launch(self._dispatcher(args), n_blocks, args)
 
     def each(self, n_items: int, *args: Any) -> None:
         """Launch a thread for each item, and maybe a few more."""
-        self(-(-n_items // THREADS), *args)
+        self.launch(-(-n_items // THREADS), *args)
+
+
+class CooperativeKernel(Kernel):
+    """A kernel whose blocks all run at once, so that they can wait for each other.
+
+    Its result must not depend on the number of blocks, which differs between GPUs.
+    """
+
+    _launch_bounds = THREADS, _COOPERATIVE_BLOCKS
+
+    def __call__(self, *args: Any) -> None:
+        """Launch as many blocks as the GPU can hold."""
+        dispatcher = self._dispatcher(args)
+        (compiled,) = dispatcher.overloads.values()
+        _launch(dispatcher, compiled.max_cooperative_grid_blocks(THREADS), args)
+
+
+def _launch(dispatcher: Any, n_blocks: int, args: tuple[Any, ...]) -> None:
+    # Some launches are small on purpose, and users can do nothing about that warning.
+    warns, cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS, 0
+    try:
+        configured = dispatcher[int(n_blocks), THREADS]
+    finally:
+        cuda.config.CUDA_LOW_OCCUPANCY_WARNINGS = warns
+    configured(*args)
 
 
 def device_function(function: Function) -> Function:
@@ -201,123 +247,40 @@ def device_function(function: Function) -> Function:
     return cast("Function", cuda.jit(device=True, forceinline=True)(function))
 
 
-def borrow(foreign: Any) -> DeviceArray:
+def device_copy(module: ModuleType, **replacements: Any) -> Any:
+    """A copy of a module of CPU kernels, with its functions compiled for the GPU.
+
+    In the copy, `replacements` take the place of the globals with those names.
+    """
+    copy = ModuleType(module.__name__)
+    names = vars(copy)
+    names.update(vars(module) | replacements)
+    for name, value in vars(module).items():
+        function = getattr(value, "py_func", value)
+        if isinstance(function, FunctionType) and function.__globals__ is vars(module):
+            names[name] = device_function(FunctionType(function.__code__, names, name))
+    return copy
+
+
+def borrow(array: Any) -> DeviceArray:
     """View another library's array, once all work on it is done."""
-    described = foreign.__cuda_array_interface__
-    if described.get("mask") is not None:
+    interface = array.__cuda_array_interface__
+    if interface.get("mask") is not None:
         raise DeviceError("a masked array on the GPU cannot be read; put NaN in its gaps.")
-    if address := described["data"][0]:
+    if address := interface["data"][0]:
         wanted = _driver.binding.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        home = int(_driver.driver.cuPointerGetAttribute(wanted, address))
-        if home != (current := int(cuda.current_context().device.id)):
+        device_id = int(_driver.driver.cuPointerGetAttribute(wanted, address))
+        if device_id != (current := int(cuda.current_context().device.id)):
             raise DeviceError(
-                f"an array is on GPU {home}, but the current one is {current}; choose one GPU "
+                f"an array is on GPU {device_id}, but the current one is {current}; choose one GPU "
                 "with CUDA_VISIBLE_DEVICES."
             )
     cuda.synchronize()  # PyTorch names no stream, and other streams do not wait for the default one
-    return cuda.from_cuda_array_interface(described | {"stream": None}, foreign)
+    return cuda.from_cuda_array_interface(interface | {"stream": None}, array)
 
 
-def span_of(array: DeviceArray) -> DeviceArray:
+def flat_view(array: DeviceArray) -> DeviceArray:
     """A flat view from an array's first element to its last. No stride may be negative."""
     last = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
     flat = {"shape": (last // array.dtype.itemsize + 1,), "strides": None}
     return cuda.from_cuda_array_interface(array.__cuda_array_interface__ | flat, array)
-
-
-class RowRanges(NamedTuple):
-    """Ranges of rows on the device, each of which is divided among one or more blocks."""
-
-    records: Records  # with `RANGE_FIELDS`, and any others
-    n_ranges: int
-    block_rows: int
-
-
-def rows_per_block(n_rows: int) -> int:
-    """A multiple of `WORD_BITS`. It is the same on every GPU, so float sums are too."""
-    even = n_rows // (_WANTED_BLOCKS * WORD_BITS) * WORD_BITS
-    return int(min(max(even, MIN_BLOCK_ROWS), MAX_BLOCK_ROWS))
-
-
-def assign_blocks(records: Records, buffer: Buffer, n_passes: int = 1) -> tuple[int, RowRanges]:
-    """Set each range's `first_block` and upload the ranges. Also returns the number of blocks."""
-    block_rows = rows_per_block(int(records["size"].sum()) * n_passes)
-    counts = np.maximum(-(-records["size"] // block_rows), 1)
-    records["first_block"] = counts.cumsum() - counts
-    return int(counts.sum()), RowRanges(buffer.put(records), len(records), block_rows)
-
-
-@inline_jit
-def find_range(ranges: RowRanges, block: int) -> int:
-    """The index of the range that a block works on."""
-    low, high = 0, ranges.n_ranges - 1
-    while low < high:
-        middle = (low + high + 1) >> 1
-        has_begun = ranges.records[middle].first_block <= block
-        low, high = (middle, high) if has_begun else (low, middle - 1)
-    return low
-
-
-@inline_jit
-def block_bounds(start: int, size: int, rank: int, block_rows: int) -> tuple[int, int]:
-    """Where the rows of one of a range's blocks start and stop."""
-    return start + rank * block_rows, start + min((rank + 1) * block_rows, size)
-
-
-@inline_jit
-def find_rows(ranges: RowRanges, block: int) -> tuple[int, int, int]:
-    """The index of a block's range, and where the block's rows start and stop."""
-    index = find_range(ranges, block)
-    record = ranges.records[index]
-    rank = block - record.first_block
-    start, stop = block_bounds(record.start, record.size, rank, ranges.block_rows)
-    return index, start, stop
-
-
-@inline_jit
-def search_sorted(edges: Floats, first: int, size: int, value: float) -> int:
-    """How many of some sorted edges are at most a value; none if it is NaN."""
-    low, high = 0, size
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if edges[first + middle] <= value else (low, middle)
-    return low
-
-
-@device_function
-def block_reduce(value: float, is_max: bool, scratch: Floats) -> float:
-    """The sum or the maximum of the threads' values, taken in a fixed order.
-
-    Every thread of the block must call this, as it has barriers, and every thread gets the result.
-    """
-    thread = cuda.threadIdx.x
-    half = cuda.blockDim.x >> 1
-    scratch[thread] = value
-    cuda.syncthreads()
-    while half:
-        if thread < half:
-            left, right = scratch[thread], scratch[thread + half]
-            scratch[thread] = max(left, right) if is_max else left + right
-        cuda.syncthreads()
-        half >>= 1
-    result = scratch[0]
-    cuda.syncthreads()
-    return result
-
-
-@device_function
-def block_cumsum(sums: Floats | Ints | Array, n_lines: int, size: int) -> int:
-    """Take running sums along the last axis of `sums[0]`, and return which half then holds them.
-
-    Every thread of the block must call this, as it has barriers.
-    """
-    side, gap = 0, 1
-    cuda.syncthreads()
-    while gap < size:
-        for i in range(cuda.threadIdx.x, size, cuda.blockDim.x):
-            for line in range(n_lines):
-                earlier = sums[side, line, i - gap] if i >= gap else 0
-                sums[1 - side, line, i] = sums[side, line, i] + earlier
-        cuda.syncthreads()
-        side, gap = 1 - side, 2 * gap
-    return side

@@ -10,16 +10,8 @@ import numpy as np
 from slopewood._runtime.arrays import Floats
 from slopewood._runtime.jit import inline_jit, specialise
 from slopewood.backends.cuda import device
-from slopewood.backends.cuda.device import (
-    MAX_THREADS,
-    Buffer,
-    DeviceArray,
-    Kernel,
-    block_bounds,
-    block_reduce,
-    cuda,
-    rows_per_block,
-)
+from slopewood.backends.cuda.blocks import block_reduce, rows_per_task, task_bounds
+from slopewood.backends.cuda.device import THREADS, Buffer, DeviceArray, Kernel, cuda
 from slopewood.losses.base import Labels, Loss, Pointwise, exp
 from slopewood.losses.classification import softmax_derivatives
 from slopewood.tree.sampling import RowSampling, mvs_scales, mvs_stride, mvs_weight
@@ -39,7 +31,7 @@ class RowValues(NamedTuple):
 
 
 @inline_jit
-def of_row(by_row: RowValues, row: int) -> float:
+def row_value(by_row: RowValues, row: int) -> float:
     """One row's value."""
     return by_row.values[row * by_row.step]
 
@@ -66,7 +58,7 @@ def _pointwise(
         y = _target(targets, margins, output, row)
         margin = margins[output, row]
         grad, hess = _derivatives(y, margin, settings[output, 0], settings[output, 1])
-        _store(pairs, output, row, grad, hess, of_row(weight, row))
+        _store(pairs, output, row, grad, hess, row_value(weight, row))
 
 
 @cache
@@ -90,7 +82,7 @@ def _multiclass(targets: Floats, margins: Floats, weight: RowValues, pairs: Floa
         for k in range(n_classes):
             target = targets[k, row] if len(targets) > 1 else 1.0 if targets[0, row] == k else 0.0
             grad, hess = softmax_derivatives(target, pairs[k, row, 0] / total, n_classes)
-            _store(pairs, k, row, grad, hess, of_row(weight, row))
+            _store(pairs, k, row, grad, hess, row_value(weight, row))
 
 
 @Kernel
@@ -101,34 +93,34 @@ def _take_residuals(targets: Floats, margins: Floats, residuals: Floats) -> None
 
 
 @Kernel
-def _sum_roots(residuals: Floats, weight: RowValues, block_rows: int, sums: Floats) -> None:
-    """Take weighted sums of the square roots of the absolute residuals, by block and output."""
-    scratch = cuda.shared.array(MAX_THREADS, np.float64)
-    block, output = divmod(cuda.blockIdx.x, len(residuals))
-    start, stop = block_bounds(0, residuals.shape[1], block, block_rows)
+def _sum_roots(residuals: Floats, weight: RowValues, task_rows: int, sums: Floats) -> None:
+    """Take weighted sums of the square roots of the absolute residuals, by task and output."""
+    scratch = cuda.shared.array(THREADS, np.float64)
+    task, output = divmod(cuda.blockIdx.x, len(residuals))
+    start, stop = task_bounds(residuals.shape[1], task, task_rows)
     total = 0.0
-    for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
-        total += math.sqrt(abs(residuals[output, row])) * of_row(weight, row)
+    for row in range(start + cuda.threadIdx.x, stop, THREADS):
+        total += math.sqrt(abs(residuals[output, row])) * row_value(weight, row)
     total = block_reduce(total, False, scratch)
     if cuda.threadIdx.x == 0:
         sums[cuda.blockIdx.x] = total
 
 
 @Kernel
-def _summarise(pairs: Floats, block_rows: int, stride: int, width: int, found: Floats) -> None:
-    """Fill (outputs, width, 2) with each block's largest values, and then evenly spaced rows."""
-    scratch = cuda.shared.array(MAX_THREADS, np.float64)
-    block, output = divmod(cuda.blockIdx.x, len(pairs))
-    start, stop = block_bounds(0, pairs.shape[1], block, block_rows)
-    thread, n_threads = cuda.threadIdx.x, cuda.blockDim.x
+def _summarise(pairs: Floats, task_rows: int, stride: int, width: int, found: Floats) -> None:
+    """Fill (outputs, width, 2) with each task's largest values, and then evenly spaced rows."""
+    scratch = cuda.shared.array(THREADS, np.float64)
+    task, output = divmod(cuda.blockIdx.x, len(pairs))
+    start, stop = task_bounds(pairs.shape[1], task, task_rows)
+    thread = cuda.threadIdx.x
     grad = hess = 0.0
-    for row in range(start + thread, stop, n_threads):
+    for row in range(start + thread, stop, THREADS):
         grad, hess = max(grad, abs(pairs[output, row, 0])), max(hess, abs(pairs[output, row, 1]))
     grad, hess = block_reduce(grad, True, scratch), block_reduce(hess, True, scratch)
     if thread == 0:
-        at = 2 * (output * width + block)
+        at = 2 * (output * width + task)
         found[at], found[at + 1] = grad, hess
-    for index in range(-(-start // stride) + thread, -(-stop // stride), n_threads):
+    for index in range(-(-start // stride) + thread, -(-stop // stride), THREADS):
         at = 2 * (output * width + cuda.gridDim.x // len(pairs) + index)
         for part in range(2):
             found[at + part] = pairs[output, index * stride, part]
@@ -136,9 +128,8 @@ def _summarise(pairs: Floats, block_rows: int, stride: int, width: int, found: F
 
 @Kernel
 def _draw_by_gradient(
-    pairs: Floats, scales: tuple[float, float], key: int, weights: Floats, drawn: Floats
+    pairs: Floats, grad_scale: float, hess_scale: float, key: int, weights: Floats, drawn: Floats
 ) -> None:
-    grad_scale, hess_scale = scales
     row = cuda.grid(1)
     if row < pairs.shape[1]:
         squared_norm = 0.0
@@ -158,8 +149,8 @@ class Gradients:
         self._margin = margin
         self._n_rows = len(labels)
         self.total_weight = len(labels) if labels.weight is None else labels.weight.sum()
-        self._block_rows = rows_per_block(len(labels))
-        self._n_blocks = -(-len(labels) // self._block_rows)
+        self._task_rows = rows_per_task(len(labels))
+        self._n_tasks = -(-len(labels) // self._task_rows)
         self._found = Buffer(np.float64)
         self.weight = RowValues.of(labels.weight, 1.0)
         self.pairs = device.empty((loss.n_outputs, len(labels), 2), np.float64)
@@ -185,23 +176,24 @@ class Gradients:
         if loss.is_smoothed or loss.refit_levels is not None:
             _take_residuals.each(n_rows, targets, margin, self.residuals)
         if loss.is_smoothed:
-            shape = self._n_blocks, loss.n_outputs
-            sums = self._found.reserve(math.prod(shape))
-            _sum_roots(math.prod(shape), self.residuals, self.weight, self._block_rows, sums)
+            shape = self._n_tasks, loss.n_outputs
+            n_sums = math.prod(shape)
+            sums = self._found.reserve(n_sums)
+            _sum_roots.launch(n_sums, self.residuals, self.weight, self._task_rows, sums)
             self._settings[:, 1] = (device.read(sums, shape).sum(axis=0) / self.total_weight) ** 2
             device.write(self._uploaded_settings, self._settings)
         run = _pointwise_kernel(type(loss).derivatives)
         run.each(n_rows, targets, margin, self._uploaded_settings, self.weight, self.pairs)
 
     def summarise(self, pairs: DeviceArray, stride: int) -> tuple[Floats, Floats]:
-        """The largest absolute values as (outputs, blocks, 2), and every `stride`-th row."""
-        n_blocks = self._n_blocks
+        """The largest absolute values as (outputs, tasks, 2), and every `stride`-th row."""
+        n_tasks = self._n_tasks
         n_outputs = self._loss.n_outputs
-        width = n_blocks + -(-self._n_rows // stride)
+        width = n_tasks + -(-self._n_rows // stride)
         found = self._found.reserve(2 * n_outputs * width)
-        _summarise(n_blocks * n_outputs, pairs, self._block_rows, stride, width, found)
+        _summarise.launch(n_tasks * n_outputs, pairs, self._task_rows, stride, width, found)
         both = device.read(found, (n_outputs, width, 2))
-        return both[:, :n_blocks].copy(), both[:, n_blocks:].copy()
+        return both[:, :n_tasks].copy(), both[:, n_tasks:].copy()
 
     @cached_property
     def _drawn(self) -> tuple[DeviceArray, DeviceArray]:
@@ -210,7 +202,11 @@ class Gradients:
     def draw_by_gradient(self, sampling: RowSampling) -> tuple[RowValues, DeviceArray]:
         """Weights that are positive in the drawn rows, and the pairs multiplied by them."""
         max_abs, sample = self.summarise(self.pairs, mvs_stride(self._n_rows))
-        scales = mvs_scales(max_abs.max(axis=(0, 1)), np.moveaxis(sample, 2, 0), sampling.share)
+        grad_scale, hess_scale = mvs_scales(
+            max_abs.max(axis=(0, 1)), np.moveaxis(sample, 2, 0), sampling.share
+        )
         weights, drawn = self._drawn
-        _draw_by_gradient.each(self._n_rows, self.pairs, scales, sampling.key, weights, drawn)
+        _draw_by_gradient.each(
+            self._n_rows, self.pairs, grad_scale, hess_scale, sampling.key, weights, drawn
+        )
         return RowValues(weights, step=1), drawn

@@ -14,20 +14,16 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Recor
 from slopewood._runtime.jit import inline_jit, kernel
 from slopewood.backends.cuda import device
 from slopewood.backends.cuda.binning import Chunk
-from slopewood.backends.cuda.device import (
-    MAX_THREADS,
+from slopewood.backends.cuda.blocks import (
     RANGE_FIELDS,
-    Buffer,
-    DeviceArray,
-    Kernel,
     RowRanges,
-    assign_blocks,
-    block_bounds,
     block_reduce,
-    cuda,
     find_rows,
+    task_bounds,
+    upload_ranges,
 )
-from slopewood.backends.cuda.partition import DevicePartition
+from slopewood.backends.cuda.device import THREADS, Buffer, DeviceArray, Kernel, cuda
+from slopewood.backends.cuda.partition import Partitioner
 from slopewood.errors import ParameterError
 from slopewood.model.ensemble import TERM
 from slopewood.predict.reference import read_cell
@@ -64,40 +60,48 @@ class _RowData(NamedTuple):
     output: int
 
 
+class _Entry(NamedTuple):
+    """How an entry combines the rows, and the three staged cells that it multiplies in each."""
+
+    reduction: int
+    weight: int
+    first: int
+    second: int
+
+
 @inline_jit
-def _stage(
-    raw: Matrix, row: int, leaf: Record, terms: Records, grad: float, hess: float, staged: Floats
-) -> None:
+def _stage(data: _RowData, row: int, leaf: Record, terms: Records, staged: Floats) -> None:
     """Copy a row's count, Hessian, gradient and terms. All are 0 unless every term is finite."""
     is_finite = True
     for j in range(leaf.n_terms):
         term = terms[leaf.first_term + j]
-        value = read_cell(raw, row, term.column)
+        value = read_cell(data.raw, row, term.column)
         staged[VECTORS + j] = value - term.centre
         is_finite = is_finite and abs(value) < np.inf
-    staged[COUNT], staged[HESS], staged[GRAD] = 1.0, hess, grad
+    pair = data.pairs[data.output, row]
+    staged[COUNT], staged[GRAD], staged[HESS] = 1.0, pair[0], pair[1]
     for at in range(0 if is_finite else VECTORS + leaf.n_terms):
         staged[at] = 0.0
 
 
 @inline_jit
-def _entry_factors(entry: int, n_terms: int, is_second_pass: bool) -> tuple[int, int, int, int]:
-    """How an entry combines the rows, and the three staged cells that it multiplies in each."""
+def _describe_entry(entry: int, n_terms: int, is_second_pass: bool) -> _Entry:
+    reduction, weight, first, second = _SUM, entry, COUNT, COUNT
     if is_second_pass:  # the vector and matrix of `Moments`, and then sums of hess * d
         j, k = divmod(entry, n_terms)
-        second = VECTORS + j - 1 if 0 < j <= n_terms else COUNT
-        return _SUM, HESS if j else GRAD, second, VECTORS + k
-    if entry < VECTORS:
-        return _SUM, entry, COUNT, COUNT
-    j, kind = divmod(entry - VECTORS, 3)
-    return kind, HESS if kind == _SUM else COUNT, COUNT, VECTORS + j
+        weight, second = HESS if j else GRAD, VECTORS + k
+        first = VECTORS + j - 1 if 0 < j <= n_terms else COUNT
+    elif entry >= VECTORS:
+        j, reduction = divmod(entry - VECTORS, 3)
+        weight, second = HESS if reduction == _SUM else COUNT, VECTORS + j
+    return _Entry(reduction, weight, first, second)
 
 
 @inline_jit
-def _combine(kind: int, total: float, value: float) -> float:
-    if kind == _SUM:
+def _combine(reduction: int, total: float, value: float) -> float:
+    if reduction == _SUM:
         return total + value
-    return min(total, value) if kind == _LOW else max(total, value)
+    return min(total, value) if reduction == _LOW else max(total, value)
 
 
 @Kernel
@@ -110,40 +114,37 @@ def _sum_entries(
     sums: Floats,
 ) -> None:
     staged = cuda.shared.array(_STAGED_CELLS, np.float64)
-    totals = cuda.shared.array(MAX_THREADS, np.float64)
-    thread, n_threads, block = cuda.threadIdx.x, cuda.blockDim.x, cuda.blockIdx.x
-    rows, raw, pairs, output = data
-    index, start, stop = find_rows(leaves, block)
+    totals = cuda.shared.array(THREADS, np.float64)
+    thread, task = cuda.threadIdx.x, cuda.blockIdx.x
+    index, start, stop = find_rows(leaves, task)
     leaf = leaves.records[index]
     n_terms = leaf.n_terms
     width = VECTORS + leaf.n_terms
     n_entries = n_terms * (n_terms + 2) if is_second_pass else VECTORS + 3 * n_terms
-    n_concurrent, n_staged = min(n_entries, n_threads), min(_STAGED_CELLS // width, MAX_THREADS)
-    n_lanes = n_threads // n_concurrent
+    n_concurrent, n_staged = min(n_entries, THREADS), min(_STAGED_CELLS // width, THREADS)
+    n_lanes = THREADS // n_concurrent
     lane, entry = divmod(thread, n_concurrent)
     for first_entry in range(0, n_entries, n_concurrent):
         is_busy = lane < n_lanes and first_entry + entry < n_entries
-        kind, a, b, c = _entry_factors(first_entry + entry, n_terms, is_second_pass)
-        total = 0.0 if kind == _SUM else np.inf if kind == _LOW else -np.inf
+        factors = _describe_entry(first_entry + entry, n_terms, is_second_pass)
+        reduction = factors.reduction
+        total = 0.0 if reduction == _SUM else np.inf if reduction == _LOW else -np.inf
         for first in range(start, stop, n_staged):
             size = min(n_staged, stop - first)
-            for i in range(thread, size, n_threads):
-                row = rows[first + i]
-                grad, hess = pairs[output, row, 0], pairs[output, row, 1]
-                _stage(raw, row, leaf, terms, grad, hess, staged[i * width :])
+            for i in range(thread, size, THREADS):
+                _stage(data, data.rows[first + i], leaf, terms, staged[i * width :])
             cuda.syncthreads()
             for at in range(lane * width, size * width if is_busy else 0, n_lanes * width):
-                if kind == _SUM or staged[at + COUNT]:
-                    total = _combine(
-                        kind, total, staged[at + a] * (staged[at + b] * staged[at + c])
-                    )
+                if reduction == _SUM or staged[at + COUNT]:
+                    product = staged[at + factors.first] * staged[at + factors.second]
+                    total = _combine(reduction, total, staged[at + factors.weight] * product)
             cuda.syncthreads()
         totals[thread] = total
         cuda.syncthreads()
         if is_busy and lane == 0:
             for other in range(1, n_lanes):
-                total = _combine(kind, total, totals[other * n_concurrent + entry])
-            sums[block * max_entries + first_entry + entry] = total
+                total = _combine(reduction, total, totals[other * n_concurrent + entry])
+            sums[task * max_entries + first_entry + entry] = total
         cuda.syncthreads()
 
 
@@ -165,7 +166,7 @@ def _store_moments(
 class MomentSummer:
     """Sums the moments for linear leaves, and keeps its buffers from tree to tree."""
 
-    def __init__(self, partition: DevicePartition, raw: Matrix) -> None:
+    def __init__(self, partition: Partitioner, raw: Matrix) -> None:
         self._partition = partition
         self._raw = raw
         self._leaves = Buffer(_LEAF)
@@ -188,47 +189,50 @@ class MomentSummer:
         sizes = nodes["size"][indices]
         leaves["first_term"] = nodes["first"][indices]
         leaves["n_terms"] = sizes
-        n_blocks, ranges = assign_blocks(leaves, self._leaves)
-        firsts = leaves["first_block"]
+        n_tasks, ranges = upload_ranges(leaves, self._leaves)
+        firsts = leaves["first_task"]
         data = _RowData(self._partition.rows, self._raw, pairs, output)
 
-        def by_block(is_second_pass: bool, width: int) -> Floats:
-            sums = self._sums.reserve(n_blocks * width)
-            _sum_entries(
-                n_blocks, ranges, data, self._terms.put(terms), is_second_pass, width, sums
+        def by_task(is_second_pass: bool, width: int) -> Floats:
+            sums = self._sums.reserve(n_tasks * width)
+            _sum_entries.launch(
+                n_tasks, ranges, data, self._terms.put(terms), is_second_pass, width, sums
             )
-            return device.read(sums, (n_blocks, width))
+            return device.read(sums, (n_tasks, width))
 
         starts = moments.starts[indices]
         is_term = np.arange(max_terms) < sizes[:, None]
         with np.errstate(all="ignore"):  # the entries after a leaf's last term are undefined
-            found = by_block(False, VECTORS + 3 * max_terms)
+            found = by_task(False, VECTORS + 3 * max_terms)
             totals = np.add.reduceat(found, firsts)
             moments.sums[starts[:, None] + np.arange(VECTORS)] = totals[:, :VECTORS]
             is_filled = (totals[:, COUNT] > 0).repeat(sizes)
-            for name, kind, operation in ("low", _LOW, np.minimum), ("high", _HIGH, np.maximum):
-                ends = operation.reduceat(found[:, VECTORS + kind :: 3], firsts)[is_term]
+            for name, reduction, ufunc in (
+                ("low", _LOW, np.minimum),
+                ("high", _HIGH, np.maximum),
+            ):
+                ends = ufunc.reduceat(found[:, VECTORS + reduction :: 3], firsts)[is_term]
                 terms[name] = np.where(is_filled, ends, 0.0)
             means = (totals[:, VECTORS + _SUM :: 3] / totals[:, HESS, None])[is_term]
             terms["centre"] = np.fmin(np.fmax(means, terms["low"]), terms["high"])
-            totals = np.add.reduceat(by_block(True, max_terms * (max_terms + 2)), firsts)
+            totals = np.add.reduceat(by_task(True, max_terms * (max_terms + 2)), firsts)
         _store_moments(leaves, totals, terms, starts, moments.sums)
         return moments
 
 
 @Kernel
 def sum_segments(
-    raw: Matrix, spline: DeviceSpline, block_rows: int, pairs: Floats, output: int, sums: Floats
+    raw: Matrix, spline: DeviceSpline, task_rows: int, pairs: Floats, output: int, sums: Floats
 ) -> None:
-    """Fill (ranges of rows, segments, sums), with a block for each range and segment."""
-    scratch = cuda.shared.array(MAX_THREADS, np.float64)
+    """Fill (tasks, segments, sums), with a block for each task and segment."""
+    scratch = cuda.shared.array(THREADS, np.float64)
     thread_sums = cuda.local.array(N_SUMS, np.float64)
-    rank, wanted = divmod(cuda.blockIdx.x, spline.n_knots)
-    start, stop = block_bounds(0, pairs.shape[1], rank, block_rows)
+    task, wanted = divmod(cuda.blockIdx.x, spline.n_knots)
+    start, stop = task_bounds(pairs.shape[1], task, task_rows)
     knots = spline.values[: spline.n_knots]
     for i in range(N_SUMS):
         thread_sums[i] = 0.0
-    for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
+    for row in range(start + cuda.threadIdx.x, stop, THREADS):
         segment, t = find_segment(read_cell(raw, row, spline.column), knots)
         if segment == wanted:
             add_to_segment(thread_sums, pairs[output, row, 0], pairs[output, row, 1], t)
@@ -241,9 +245,9 @@ def sum_segments(
 @Kernel
 def add_spline(chunk: Chunk, spline: DeviceSpline, margin: Floats, output: int) -> None:
     """Add a spline to the margins of a chunk's rows."""
-    column, n_knots, values = spline
+    n_knots, values = spline.n_knots, spline.values
     row = cuda.grid(1)
     if row < chunk.n_rows:
-        segment, t = find_segment(read_cell(chunk.cells, row, column), values[:n_knots])
+        segment, t = find_segment(read_cell(chunk.cells, row, spline.column), values[:n_knots])
         offset, increment = values[n_knots + segment], values[2 * n_knots + segment]
         margin[output, chunk.first_row + row] += offset + t * increment

@@ -1,45 +1,55 @@
 """Partitioning: which sampled rows are in which node.
 
 Row numbers fill three regions of one array. The root's rows stay in the first. A node's children go
-to whichever of the other two the node is not in. One kernel marks the rows that go left, and a
-second moves them. Rows keep their order, so reads stay local and float sums are reproducible.
+to whichever of the other two the node is not in. One pass marks the rows that go left, and a second
+moves them. Rows keep their order, so reads stay local and float sums are reproducible.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Ints, Records
-from slopewood._runtime.jit import signed
+from slopewood._runtime.arrays import Ints, Record, Records
+from slopewood._runtime.jit import inline_jit, signed
 from slopewood._runtime.rng import uniform
 from slopewood.backends.cuda import device
 from slopewood.backends.cuda.binning import row_goes_right
-from slopewood.backends.cuda.device import (
-    MAX_BLOCK_ROWS,
+from slopewood.backends.cuda.blocks import (
+    MAX_TASK_ROWS,
+    MIN_TASK_ROWS,
     RANGE_FIELDS,
-    WORD_BITS,
+    RowRanges,
+    SharedMemory,
+    block_cumsum,
+    block_reduce,
+    count_tasks,
+    find_rows,
+    shared_memory,
+    upload_ranges,
+)
+from slopewood.backends.cuda.device import (
+    THREADS,
     Buffer,
     DeviceArray,
     Kernel,
-    RowRanges,
-    assign_blocks,
-    block_bounds,
-    block_cumsum,
     cuda,
     device_function,
-    find_range,
-    find_rows,
 )
-from slopewood.backends.cuda.gradients import RowValues, of_row
-from slopewood.tree.growth_policy import Frontier
-from slopewood.tree.split_gain import SPLIT
+from slopewood.backends.cuda.gradients import RowValues, row_value
 
-START, SIZE = range(2)  # of a span
-_MOVE = np.dtype(
-    [*RANGE_FIELDS, ("target", "i8"), ("left", "i8"), ("first_mask", "i8"), ("split", SPLIT)],
-    align=True,
-)
-_MAX_MASKS = MAX_BLOCK_ROWS // WORD_BITS
+# The rows of `parent` go to its children `left` and `left + 1`, from position `target` on.
+MOVE = np.dtype([*RANGE_FIELDS, ("target", "i8"), ("parent", "i8"), ("left", "i8")], align=True)
+_SPAN = np.dtype([("start", "i8"), ("size", "i8")], align=True)
+_MASK_BITS = MAX_TASK_ROWS // THREADS
+
+
+class Partition(NamedTuple):
+    """The rows of each node, and scratch space for moving them."""
+
+    rows: Ints
+    spans: Records  # by node: where its rows are
+    masks: Ints  # (tasks, THREADS): a bit for each row, which is set if it goes left
+    left_counts: Ints  # by task
 
 
 class RowDraw(NamedTuple):
@@ -52,139 +62,123 @@ class RowDraw(NamedTuple):
     key: int
 
 
-class _Marks(NamedTuple):
-    """Which rows go left."""
-
-    masks: Ints  # a bit for each row
-    counts: Ints  # by block
+@inline_jit
+def plan_move(move: Record, partition: Partition, parent: int, left: int) -> None:
+    """Fill in the record that sends a node's rows to its children."""
+    n_rows, span = len(partition.rows) // 3, partition.spans[parent]
+    region, offset = divmod(span.start, n_rows)
+    move.start, move.size = span.start, span.size
+    move.target = offset + n_rows * (2 if region == 1 else 1)
+    move.parent, move.left = parent, left
 
 
 @device_function
-def _store_marks(goes_left: Array, size: int, first_mask: int, marks: _Marks) -> None:
-    """Pack a block's flags into masks, and count those that are set."""
-    masks, counts = marks
-    count = cuda.shared.array(1, np.int32)
-    if cuda.threadIdx.x == 0:
-        count[0] = 0
+def _store_marks(partition: Partition, task: int, n_rows: int, shared: SharedMemory) -> None:
+    """Pack a task's flags from `shared.ints` into masks, and count those that are set."""
+    thread = cuda.threadIdx.x
+    mask = 0
     cuda.syncthreads()
-    for word in range(cuda.threadIdx.x, -(-size // WORD_BITS), cuda.blockDim.x):
-        mask = 0
-        for bit in range(min(WORD_BITS, size - word * WORD_BITS)):
-            mask |= signed(goes_left[word * WORD_BITS + bit]) << bit
-        masks[first_mask + word] = mask
-        cuda.atomic.add(count, 0, cuda.popc(mask))
-    cuda.syncthreads()
-    if cuda.threadIdx.x == 0:
-        counts[cuda.blockIdx.x] = count[0]
-
-
-@Kernel
-def _mark_sampled(draw: RowDraw, block_rows: int, rows: Array, marks: _Marks) -> None:
-    """Mark the drawn rows, and list all rows in the second region, to be moved from there."""
-    goes_left = cuda.shared.array(MAX_BLOCK_ROWS, np.uint8)
-    n_rows = len(rows) // 3
-    start, stop = block_bounds(0, n_rows, cuda.blockIdx.x, block_rows)
-    for row in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
-        rows[n_rows + row] = row
-        number = draw.groups[row] if draw.has_groups else row
-        is_drawn = uniform(draw.key, number) < of_row(draw.shares, row)
-        goes_left[row - start] = is_drawn and of_row(draw.weight, row) > 0
-    _store_marks(goes_left, stop - start, start // WORD_BITS, marks)
-
-
-@Kernel
-def _mark_left(moves: RowRanges, bins: Ints, rows: Array, marks: _Marks) -> None:
-    goes_left = cuda.shared.array(MAX_BLOCK_ROWS, np.uint8)
-    index, start, stop = find_rows(moves, cuda.blockIdx.x)
-    move = moves.records[index]
-    for i in range(start + cuda.threadIdx.x, stop, cuda.blockDim.x):
-        goes_left[i - start] = not row_goes_right(bins, rows[i], move.split)
-    first_mask = move.first_mask + (start - move.start) // WORD_BITS
-    _store_marks(goes_left, stop - start, first_mask, marks)
-
-
-@Kernel
-def _move(moves: RowRanges, rows: Array, marks: _Marks, spans: Ints) -> None:
-    (masks, counts), block_rows = marks, moves.block_rows
-    ranks = cuda.shared.array((2, 1, _MAX_MASKS), np.int32)
-    totals = cuda.shared.array(2, np.int32)
-    thread, n_threads, block = cuda.threadIdx.x, cuda.blockDim.x, cuda.blockIdx.x
-    move = moves.records[find_range(moves, block)]
-    first, size, target, first_block = move.start, move.size, move.target, move.first_block
-    start, stop = block_bounds(0, size, block - first_block, block_rows)
+    for step in range(_MASK_BITS):
+        bit = (thread + step) % _MASK_BITS  # each thread of a warp reads another bank
+        if thread * _MASK_BITS + bit < n_rows:
+            mask |= signed(shared.ints[thread * _MASK_BITS + bit]) << bit
+    partition.masks[task, thread] = mask
+    n_left = block_reduce(float(cuda.popc(mask)), False, shared.scratch)
     if thread == 0:
-        totals[0] = totals[1] = 0
-    cuda.syncthreads()
-    n_before = n_left = 0
-    for other in range(first_block + thread, first_block + -(-size // block_rows), n_threads):
-        n_left += counts[other]
-        n_before += counts[other] if other < block else 0
-    if n_left:
-        cuda.atomic.add(totals, 0, n_before)
-        cuda.atomic.add(totals, 1, n_left)
-    first_mask = move.first_mask + start // WORD_BITS
-    n_masks = -(-(stop - start) // WORD_BITS)
-    for word in range(thread, n_masks, n_threads):
-        ranks[0, 0, word] = cuda.popc(masks[first_mask + word])
-    side = block_cumsum(ranks, 1, n_masks)
-    n_before, n_left = signed(totals[0]), signed(totals[1])
-    for i in range(thread, stop - start, n_threads):
-        from_here = masks[first_mask + i // WORD_BITS] >> i % WORD_BITS
-        rank = n_before + ranks[side, 0, i // WORD_BITS] - cuda.popc(from_here)
-        position = rank if from_here & 1 else n_left + start + i - rank
-        rows[target + position] = rows[first + start + i]
-    if thread == 0 and block == first_block:
-        spans[move.left, START], spans[move.left, SIZE] = target, n_left
-        spans[move.left + 1, START], spans[move.left + 1, SIZE] = target + n_left, size - n_left
+        partition.left_counts[task] = int(n_left)
 
 
-class DevicePartition:
-    """`spans` says where each node's rows are in `rows`, and `host_spans` is its latest copy."""
+@device_function
+def mark_rows(
+    partition: Partition, moves: RowRanges, splits: Records, bins: Ints, shared: SharedMemory
+) -> None:
+    """Mark the rows that their nodes' splits send left."""
+    for task in range(signed(cuda.blockIdx.x), count_tasks(moves), cuda.gridDim.x):
+        index, start, stop = find_rows(moves, task)
+        split = splits[moves.records[index].parent]
+        for i in range(start + cuda.threadIdx.x, stop, THREADS):
+            shared.ints[i - start] = not row_goes_right(bins, partition.rows[i], split)
+        _store_marks(partition, task, stop - start, shared)
 
-    def __init__(self, bins: DeviceArray, n_rows: int, n_nodes: int) -> None:
-        self._bins = bins
-        self.n_rows = n_rows
-        self.rows = device.empty((3 * n_rows,), np.int32)
-        self.spans = device.empty((n_nodes + 1, 2), np.int64)
-        self.host_spans: Ints = np.empty((0, 2), np.int64)
-        self._moves = Buffer(_MOVE)
-        self._masks = Buffer(np.int64)
-        self._counts = Buffer(np.int64)
 
-    def _prepare(self, moves: Records) -> tuple[int, RowRanges, _Marks]:
-        n_masks = -(-moves["size"] // WORD_BITS)
-        moves["first_mask"] = n_masks.cumsum() - n_masks
-        n_blocks, ranges = assign_blocks(moves, self._moves)
-        marks = _Marks(self._masks.reserve(int(n_masks.sum())), self._counts.reserve(n_blocks))
-        return n_blocks, ranges, marks
+@device_function
+def move_rows(partition: Partition, moves: RowRanges, shared: SharedMemory) -> None:
+    """Move the marked rows to the left children and the others to the right, and set the spans."""
+    thread, ranks = cuda.threadIdx.x, shared.ints
+    for task in range(signed(cuda.blockIdx.x), count_tasks(moves), cuda.gridDim.x):
+        index, start, stop = find_rows(moves, task)
+        move = moves.records[index]
+        in_earlier_tasks = in_all_tasks = 0
+        for other in range(move.first_task + thread, move.first_task + move.n_tasks, THREADS):
+            in_all_tasks += partition.left_counts[other]
+            in_earlier_tasks += partition.left_counts[other] if other < task else 0
+        n_before = int(block_reduce(float(in_earlier_tasks), False, shared.scratch))
+        n_left = int(block_reduce(float(in_all_tasks), False, shared.scratch))
+        n_marked = float(cuda.popc(partition.masks[task, thread]))
+        ranks[thread] = int(block_cumsum(n_marked, signed(THREADS), shared.scratch))
+        cuda.syncthreads()
+        for i in range(thread, stop - start, THREADS):
+            from_here = partition.masks[task, i // _MASK_BITS] >> i % _MASK_BITS
+            rank = n_before + ranks[i // _MASK_BITS] - cuda.popc(from_here)
+            position = rank if from_here & 1 else n_left + start - move.start + i - rank
+            partition.rows[move.target + position] = partition.rows[start + i]
+        if thread == 0 and task == move.first_task:
+            left, right = partition.spans[move.left], partition.spans[move.left + 1]
+            left.start, left.size = move.target, n_left
+            right.start, right.size = move.target + n_left, move.size - n_left
+
+
+@Kernel
+def _mark_drawn(partition: Partition, moves: RowRanges, draw: RowDraw) -> None:
+    """Mark the drawn rows, and list all rows in the second region, to be moved from there."""
+    shared, task = shared_memory(), signed(cuda.blockIdx.x)
+    _, start, stop = find_rows(moves, task)
+    for i in range(start + cuda.threadIdx.x, stop, THREADS):
+        row = partition.rows[i] = i - moves.records[0].start
+        number = draw.groups[row] if draw.has_groups else row
+        is_drawn = uniform(draw.key, number) < row_value(draw.shares, row)
+        shared.ints[i - start] = is_drawn and row_value(draw.weight, row) > 0
+    _store_marks(partition, task, stop - start, shared)
+
+
+@Kernel
+def _move_drawn(partition: Partition, moves: RowRanges) -> None:
+    move_rows(partition, moves, shared_memory())
+
+
+class Partitioner:
+    """Owns a `Partition`, in which up to `max_moves` nodes are split at once."""
+
+    def __init__(self, n_rows: int, n_nodes: int, max_moves: int) -> None:
+        max_tasks = n_rows // MIN_TASK_ROWS + max_moves
+        self.arrays = Partition(
+            rows=device.empty((3 * n_rows,), np.int32),
+            spans=device.empty((n_nodes + 1,), _SPAN),  # rows that are not drawn go to node 1
+            masks=device.empty((max_tasks, THREADS), np.int64),
+            left_counts=device.empty((max_tasks,), np.int64),
+        )
+        root_move = np.zeros(1, MOVE)
+        root_move["start"] = root_move["size"] = n_rows
+        self._n_root_tasks, self._root_move = upload_ranges(root_move, Buffer(MOVE))
+        self._host_spans = np.empty(0, _SPAN)
+
+    @property
+    def rows(self) -> DeviceArray:
+        """The row numbers that `ranges` point into."""
+        return self.arrays.rows
 
     def fill_root(self, draw: RowDraw) -> None:
         """Put the drawn rows in the root."""
-        moves = np.zeros(1, _MOVE)
-        moves["start"] = moves["size"] = self.n_rows
-        n_blocks, ranges, marks = self._prepare(moves)
-        _mark_sampled(n_blocks, draw, ranges.block_rows, self.rows, marks)
-        _move(n_blocks, ranges, self.rows, marks, self.spans)
+        _mark_drawn.launch(self._n_root_tasks, self.arrays, self._root_move, draw)
+        _move_drawn.launch(self._n_root_tasks, self.arrays, self._root_move)
 
-    def split(self, frontier: Frontier, parents: Array) -> None:
-        """Send some nodes' rows to their children."""
-        moves = np.zeros(len(parents), _MOVE)
-        moves["start"], moves["size"] = self.host_spans[parents].T
-        region, offset = np.divmod(moves["start"], self.n_rows)
-        moves["target"] = offset + self.n_rows * (1 + (region == 1))
-        moves["left"] = frontier.nodes["left"][parents]
-        moves["split"] = frontier.splits[parents]
-        n_blocks, ranges, marks = self._prepare(moves)
-        _mark_left(n_blocks, ranges, self._bins, self.rows, marks)
-        _move(n_blocks, ranges, self.rows, marks, self.spans)
-
-    def fetch(self, n_nodes: int) -> Ints:
-        """Bring `host_spans` up to date, and return each node's number of rows."""
-        self.host_spans = device.read(self.spans, (n_nodes, 2))
-        return self.host_spans[:, SIZE]
+    def read_spans(self, n_nodes: int) -> None:
+        """Copy a finished tree's spans to the host."""
+        self._host_spans = device.read(self.arrays.spans, (n_nodes,))
 
     def ranges(self, nodes: Ints, dtype: np.dtype) -> Records:
-        """Records with `RANGE_FIELDS`, for some nodes' rows."""
+        """Records with `RANGE_FIELDS`, for the rows of some of the finished tree's nodes."""
         ranges = np.zeros(len(nodes), dtype)
-        ranges["start"], ranges["size"] = self.host_spans[nodes].T
+        for name in "start", "size":
+            ranges[name] = self._host_spans[name][nodes]
         return ranges

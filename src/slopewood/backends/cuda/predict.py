@@ -1,17 +1,17 @@
 """Prediction on the GPU: each thread walks one row down every tree of one output."""
 
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood.backends.cuda import binning, device
-from slopewood.backends.cuda.device import Buffer, Kernel, cuda, device_function
+from slopewood.backends.cuda.device import Buffer, Kernel, cuda, device_copy
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
-from slopewood.predict.reference import walk_tree, with_merged_lines
+from slopewood.predict import reference
 
-_walk_tree = device_function(cast("Any", walk_tree).py_func)
+_walk_tree = device_copy(reference).walk_tree
 
 
 class _Trees(NamedTuple):
@@ -26,19 +26,20 @@ class _Trees(NamedTuple):
 
 @Kernel
 def _walk_rows(trees: _Trees, chunk: binning.Chunk, margin: Floats) -> None:
-    nodes, categories, terms, starts, n_outputs = trees
     index = cuda.grid(1)
     output, row = divmod(index, chunk.n_rows)
-    if output < n_outputs:
+    if output < trees.n_outputs:
         total = margin[index]
-        for tree in range(output, len(starts) - 1, n_outputs):
-            total += _walk_tree(nodes, categories, terms, starts, tree, chunk.cells, row)
+        for tree in range(output, len(trees.starts) - 1, trees.n_outputs):
+            total += _walk_tree(
+                trees.nodes, trees.categories, trees.terms, trees.starts, tree, chunk.cells, row
+            )
         margin[index] = total
 
 
 def add_trees(ensemble: Ensemble, margin: Floats, table: Table) -> None:
     """Add the trees' outputs for a table to `margin`, which is (outputs, rows)."""
-    ensemble = with_merged_lines(ensemble)
+    ensemble = reference.with_merged_lines(ensemble)
     buffer = Buffer(np.float64)
     trees = _Trees(
         nodes=device.upload(ensemble.nodes),

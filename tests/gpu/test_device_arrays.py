@@ -44,12 +44,12 @@ def test_a_table_is_read_in_place(n_rows, order, dtype):
 
 
 def test_only_a_sample_and_columns_with_rare_values_come_to_the_host(n_rows, monkeypatch):
-    from slopewood.backends.cuda.binning import Resident
+    from slopewood.backends.cuda.binning import DeviceTable
     from slopewood.data import bin_edges
 
-    sample, fetched, read = np.arange(0, n_rows, 3), [], Resident.read
+    sample, fetched, read = np.arange(0, n_rows, 3), [], DeviceTable.read
     monkeypatch.setattr(bin_edges, "sample_rows", lambda *_, **__: sample)
-    monkeypatch.setattr(Resident, "read", lambda self, j: fetched.append(j) or read(self, j))
+    monkeypatch.setattr(DeviceTable, "read", lambda self, j: fetched.append(j) or read(self, j))
     X, y = smooth(n_rows, 5)
     X[:, 1], X[:, 2:] = X[:, 1] > 0, 0.0
     X[1, 2], X[2, 3], y[1:3] = 1.0, np.nan, (50, -50)
@@ -85,9 +85,9 @@ def test_bad_tables_are_refused(n_rows):
         model.set_params(device="cpu").fit(Foreign(X), y)
 
 
-def test_a_table_on_another_gpu_is_refused(stand_in):
+def test_a_table_on_another_gpu_is_refused(fake_driver):
     X, y = smooth(8)
-    stand_in.home = 1
+    fake_driver.device_of_pointers = 1
     with pytest.raises(sw.DeviceError, match="on GPU 1, but the current one is 0"):
         sw.BoostRegressor(**SMALL, device="cuda").fit(Foreign(X), y)
 
