@@ -86,7 +86,5 @@ def test_the_test_extra_installs_what_the_tests_import():
         assert imported(ast.walk(tree)) - local <= declared("test"), name
 
 
-def test_only_the_cuda_extra_holds_numpy_back():
-    for extra in USER_EXTRAS:
-        is_capped = any(re.match("numpy.*<", line) for line in requirements(extra))
-        assert is_capped == (extra == "cuda")
+def test_no_extra_holds_numpy_back():
+    assert not [line for line in requirements(*EXTRAS) if re.match("numpy.*<", line)]

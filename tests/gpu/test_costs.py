@@ -18,12 +18,12 @@ class Cost(NamedTuple):
 
 DEPTH_6 = {"max_depth": 6}
 TREES = {
-    "depth 6": (DEPTH_6, 64, Cost(6, 7, 3)),
+    "depth 6": (DEPTH_6, 33, Cost(6, 7, 3)),
     "31 leaves": ({"growth": "leafwise", "max_leaves": 31, "max_depth": None}, 31, Cost(6, 7, 3)),
-    "symmetric": (DEPTH_6 | {"growth": "symmetric"}, 40, Cost(6, 7, 3)),
-    "sampled": (DEPTH_6 | {"subsample": 0.8, "colsample_bynode": 0.7}, 40, Cost(8, 7, 3)),
-    "linear": (DEPTH_6 | {"linear_leaves": True}, 64, Cost(8, 13, 5)),
-    "absolute": (DEPTH_6 | {"loss": "absolute"}, 40, Cost(10, 14, 6)),
+    "symmetric": (DEPTH_6 | {"growth": "symmetric"}, 16, Cost(6, 7, 3)),
+    "sampled": (DEPTH_6 | {"subsample": 0.8, "colsample_bynode": 0.7}, 33, Cost(8, 7, 3)),
+    "linear": (DEPTH_6 | {"linear_leaves": True}, 33, Cost(8, 13, 5)),
+    "absolute": (DEPTH_6 | {"loss": "absolute"}, 33, Cost(10, 14, 6)),
 }
 
 

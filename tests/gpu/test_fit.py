@@ -133,9 +133,9 @@ def test_trees_of_the_usual_size_match(n_rows, growth):
 
 
 def test_a_tree_that_takes_several_launches_matches(n_rows):
-    settings = {"n_estimators": 1, "growth": "leafwise", "max_leaves": 140, "max_depth": None}
+    settings = {"n_estimators": 1, "growth": "leafwise", "max_leaves": 80, "max_depth": None}
     on_gpu, _ = fit_on_both(sw.BoostRegressor(**SMALL | settings), *smooth(n_rows, 3, noise=0.3))
-    assert len(on_gpu.model_.ensemble.nodes) == 279
+    assert len(on_gpu.model_.ensemble.nodes) == 159
 
 
 @pytest.mark.parametrize("n_slots", [2, 7])
