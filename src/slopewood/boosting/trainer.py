@@ -94,8 +94,8 @@ class Trainer:
             from slopewood.backends.cuda.binning import DeviceBinned
 
             thread_pool.dismiss()  # idle threads would take the GIL from the one that launches
-            sizes = self._loss.n_outputs, int(config.max_bins)
-            return DeviceBinned(tables, labels.weight, *sizes, seed, thread_pool.size)
+            n_outputs, n_bins = self._loss.n_outputs, int(config.max_bins)
+            return DeviceBinned(tables, labels.weight, n_outputs, n_bins, seed, thread_pool.size)
         if config.booster != "linear":
             max_bins = None if config.splits == "exact" else int(config.max_bins)
             features = find_features(tables, labels.weight, max_bins, seed, thread_pool.size)
