@@ -8,25 +8,25 @@ from samples import smooth, with_gaps
 import slopewood as sw
 
 
-class Foreign:
+class ForeignArray:
     """All that another library's array has in common with ours, here a view of some columns."""
 
     def __init__(self, array, n_columns=None, **changes):
         from slopewood.backends.cuda import device
 
         self._owner = device.upload(array.ravel("K"))
-        self._described = self._owner.__cuda_array_interface__ | changes
+        self._interface = self._owner.__cuda_array_interface__ | changes
         shape = array.shape if n_columns is None else (len(array), n_columns)
-        self._described |= {"shape": shape, "strides": array.strides} | changes
+        self._interface |= {"shape": shape, "strides": array.strides} | changes
 
     @property
     def __cuda_array_interface__(self):
-        return self._described
+        return self._interface
 
 
 def assert_same_fit(model, X, given, y, weight=None):
     expected = model.fit(X, y, weight).model_
-    found = model.set_params(device="cuda").fit(given, Foreign(y), weight).model_
+    found = model.set_params(device="cuda").fit(given, ForeignArray(y), weight).model_
     assert_same_trees(found.ensemble, expected.ensemble)
     np.testing.assert_array_equal(found.schema.profile.deciles, expected.schema.profile.deciles)
     assert found.schema.profile.spans.tolist() == expected.schema.profile.spans.tolist()
@@ -37,9 +37,9 @@ def test_a_table_is_read_in_place(n_rows, order, dtype):
     X, y = smooth(n_rows, 4, noise=0.1)
     X = np.asarray(with_gaps(X), dtype, order)
     model, weight = sw.BoostRegressor(**SMALL, linear_leaves=True), np.arange(n_rows) % 3
-    assert_same_fit(model, X[:, :3], Foreign(X, 3), y, weight)
-    np.testing.assert_array_equal(model.predict(Foreign(X, 3)), model.predict(X[:, :3]))
-    values = [model.explain(rows).values for rows in (Foreign(X[:5].copy(), 3), X[:5, :3])]
+    assert_same_fit(model, X[:, :3], ForeignArray(X, 3), y, weight)
+    np.testing.assert_array_equal(model.predict(ForeignArray(X, 3)), model.predict(X[:, :3]))
+    values = [model.explain(rows).values for rows in (ForeignArray(X[:5].copy(), 3), X[:5, :3])]
     np.testing.assert_array_equal(*values)
 
 
@@ -53,7 +53,7 @@ def test_only_a_sample_and_columns_with_rare_values_come_to_the_host(n_rows, mon
     X, y = smooth(n_rows, 5)
     X[:, 1], X[:, 2:] = X[:, 1] > 0, 0.0
     X[1, 2], X[2, 3], y[1:3] = 1.0, np.nan, (50, -50)
-    assert_same_fit(sw.BoostRegressor(**SMALL), X, Foreign(X), y)
+    assert_same_fit(sw.BoostRegressor(**SMALL), X, ForeignArray(X), y)
     assert fetched == [2, 3]
 
 
@@ -74,22 +74,22 @@ def test_bad_tables_are_refused(n_rows):
     X, y = smooth(8)
     model = sw.BoostRegressor(**SMALL, device="cuda")
     with pytest.raises(sw.ColumnTypeError, match="float32 or float64; got int32"):
-        model.fit(Foreign(X.astype(np.int32)), y)
+        model.fit(ForeignArray(X.astype(np.int32)), y)
     with pytest.raises(sw.ColumnTypeError, match="contiguous copy"):
-        model.fit(Foreign(X, strides=(-32, 8)), y)
+        model.fit(ForeignArray(X, strides=(-32, 8)), y)
     with pytest.raises(sw.DataError, match="rows and columns"):
-        model.fit(Foreign(y), y)
+        model.fit(ForeignArray(y), y)
     with pytest.raises(sw.DataError, match="empty"):
-        model.fit(Foreign(X[:0]), y[:0])
+        model.fit(ForeignArray(X[:0]), y[:0])
     with pytest.raises(sw.ColumnTypeError, match="device='cuda'"):
-        model.set_params(device="cpu").fit(Foreign(X), y)
+        model.set_params(device="cpu").fit(ForeignArray(X), y)
 
 
 def test_a_table_on_another_gpu_is_refused(fake_driver):
     X, y = smooth(8)
     fake_driver.device_of_pointers = 1
     with pytest.raises(sw.DeviceError, match="on GPU 1, but the current one is 0"):
-        sw.BoostRegressor(**SMALL, device="cuda").fit(Foreign(X), y)
+        sw.BoostRegressor(**SMALL, device="cuda").fit(ForeignArray(X), y)
 
 
 @pytest.mark.parametrize("library", ["cupy", "torch"])

@@ -37,8 +37,8 @@ class CudaBackend:
         self._margin = device.upload(margin)
         self._gradients = Gradients(loss, labels, self._margin)
         self._grower = TreeGrower(binned, params, len(labels))
-        self._partition = self._grower.partitioner
-        self._leaves = LeafSummer(self._partition)
+        self._partitioner = self._grower.partitioner
+        self._leaves = LeafSummer(self._partitioner)
         # The current sample: the gradients to learn from, and what their scales are chosen by.
         self._pairs = self._gradients.pairs
         self._max_abs = self._scale_sample = np.zeros((len(margin), 0, 2))
@@ -87,7 +87,7 @@ class CudaBackend:
                 shares = RowValues(self._copy_of(sampling.shares), step=1)
             groups = self._no_rows if sampling.groups is None else self._copy_of(sampling.groups)
             has_groups = sampling.groups is not None
-            self._partition.fill_root(RowDraw(weight, shares, groups, has_groups, sampling.key))
+            self._partitioner.fill_root(RowDraw(weight, shares, groups, has_groups, sampling.key))
         self._root_has_all_rows = takes_all
         stride = scale_stride(self._n_rows)
         self._max_abs, self._scale_sample = gradients.summarise(self._pairs, stride)
@@ -115,7 +115,7 @@ class CudaBackend:
 
     @cached_property
     def _moments(self) -> MomentSummer:
-        return MomentSummer(self._partition, self._binned.raw[0].cells)
+        return MomentSummer(self._partitioner, self._binned.raw[0].cells)
 
     def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
         return self._moments.sum(nodes, terms, self._pairs, output)
@@ -126,8 +126,8 @@ class CudaBackend:
         for chunk in self._binned.raw if len(tree.terms) else [all_rows]:
             add_leaves.each(chunk.n_rows, uploaded, terms, chunk, self._margin, output)
 
-    def _upload_spline(self, spline: MonotoneSpline, *by_segment: Floats) -> DeviceSpline:
-        values = self._splines.put(np.stack([spline.knots, *by_segment]))
+    def _upload_spline(self, spline: MonotoneSpline, by_segment: list[Floats]) -> DeviceSpline:
+        values = self._splines.put(np.stack(by_segment))
         return DeviceSpline(spline.column, len(spline.knots), values)
 
     def spline_sums(self, spline: MonotoneSpline, output: int) -> Floats:
@@ -135,7 +135,7 @@ class CudaBackend:
         n_tasks, n_knots = -(-self._n_rows // task_rows), len(spline.knots)
         sums = self._outputs.reserve(n_tasks * n_knots * N_SUMS)
         raw, pairs = self._binned.raw[0].cells, self._gradients.pairs
-        uploaded = self._upload_spline(spline)
+        uploaded = self._upload_spline(spline, [spline.knots])
         n_blocks = n_tasks * n_knots
         linear.sum_segments.launch(n_blocks, raw, uploaded, task_rows, pairs, output, sums)
         return device.read(sums, (n_tasks, n_knots, N_SUMS)).sum(axis=0)
@@ -143,6 +143,6 @@ class CudaBackend:
     def add_spline(
         self, spline: MonotoneSpline, offsets: Floats, increments: Floats, output: int
     ) -> None:
-        uploaded = self._upload_spline(spline, offsets, increments)
+        uploaded = self._upload_spline(spline, [spline.knots, offsets, increments])
         for chunk in self._binned.raw:
             linear.add_spline.each(chunk.n_rows, chunk, uploaded, self._margin, output)

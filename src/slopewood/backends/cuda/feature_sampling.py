@@ -36,7 +36,7 @@ class FeatureDraw(NamedTuple):
 
 
 def new_feature_draw(params: TreeParams, max_groups: int) -> FeatureDraw:
-    """Upload what all trees have in common. Each tree replaces the key and its own features."""
+    """Upload what all trees have in common. Each tree replaces the key and the features."""
     on_host = params.feature_sampling
     n_groups, n_columns = max_groups * on_host.differs_by_node, len(on_host.is_kept)
     return FeatureDraw(

@@ -110,18 +110,23 @@ def _cpu_packer(binned: DeviceBinned, params: TreeParams) -> FeaturePacker | Non
 
 def _device_frontier(frontier: Frontier) -> Frontier:
     """Device arrays like those of a new frontier."""
-    arrays = {
-        name: device.empty(array.shape, array.dtype)
-        for name, array in frontier._asdict().items()
-        if isinstance(array, np.ndarray)
-    }
-    thresholds = frontier.thresholds._replace(
-        edges=device.upload(frontier.thresholds.edges),
-        first_edge=device.upload(frontier.thresholds.first_edge),
+
+    def empty_like(array: Array) -> DeviceArray:
+        return device.empty(array.shape, array.dtype)
+
+    return frontier._replace(
+        nodes=device.upload(frontier.nodes),  # the policy sets only some fields; the rest stay 0
+        splits=empty_like(frontier.splits),
+        depth=empty_like(frontier.depth),
+        parents=empty_like(frontier.parents),
+        open=empty_like(frontier.open),
+        batch=empty_like(frontier.batch),
+        sizes=empty_like(frontier.sizes),
+        thresholds=frontier.thresholds._replace(
+            edges=device.upload(frontier.thresholds.edges),
+            first_edge=device.upload(frontier.thresholds.first_edge),
+        ),
     )
-    # The policy leaves some of a node's fields alone, so those must start as zeros.
-    arrays["nodes"] = device.write(arrays["nodes"], frontier.nodes)
-    return frontier._replace(thresholds=thresholds, **arrays)
 
 
 class TreeGrower:

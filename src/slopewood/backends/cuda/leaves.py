@@ -36,18 +36,18 @@ def _sum_tasks(leaves: RowRanges, rows: Array, pairs: Floats, output: int, sums:
 class LeafSummer:
     """Sums each task's rows on the device, and then the tasks in order on the host."""
 
-    def __init__(self, partition: Partitioner) -> None:
-        self._partition = partition
+    def __init__(self, partitioner: Partitioner) -> None:
+        self._partitioner = partitioner
         self._leaves = Buffer(_LEAF)
         self._sums = Buffer(np.float64)
 
     def sum(self, nodes: Records, pairs: DeviceArray, output: int) -> None:
         """Set each leaf's sums."""
         indices = np.flatnonzero(nodes["left"] == 0)
-        leaves = self._partition.ranges(indices, _LEAF)
+        leaves = self._partitioner.ranges(indices, _LEAF)
         n_tasks, ranges = upload_ranges(leaves, self._leaves)
         sums = self._sums.reserve(2 * n_tasks)
-        _sum_tasks.launch(n_tasks, ranges, self._partition.rows, pairs, output, sums)
+        _sum_tasks.launch(n_tasks, ranges, self._partitioner.rows, pairs, output, sums)
         totals = np.add.reduceat(device.read(sums, (n_tasks, 2)), leaves["first_task"])
         nodes["grad_sum"][indices], nodes["hess_sum"][indices] = totals.T
 

@@ -166,8 +166,8 @@ def _store_moments(
 class MomentSummer:
     """Sums the moments for linear leaves, and keeps its buffers from tree to tree."""
 
-    def __init__(self, partition: Partitioner, raw: Matrix) -> None:
-        self._partition = partition
+    def __init__(self, partitioner: Partitioner, raw: Matrix) -> None:
+        self._partitioner = partitioner
         self._raw = raw
         self._leaves = Buffer(_LEAF)
         self._terms = Buffer(TERM)
@@ -185,13 +185,13 @@ class MomentSummer:
             )
         if not len(indices):
             return moments
-        leaves = self._partition.ranges(indices, _LEAF)
+        leaves = self._partitioner.ranges(indices, _LEAF)
         sizes = nodes["size"][indices]
         leaves["first_term"] = nodes["first"][indices]
         leaves["n_terms"] = sizes
         n_tasks, ranges = upload_ranges(leaves, self._leaves)
         firsts = leaves["first_task"]
-        data = _RowData(self._partition.rows, self._raw, pairs, output)
+        data = _RowData(self._partitioner.rows, self._raw, pairs, output)
 
         def by_task(is_second_pass: bool, width: int) -> Floats:
             sums = self._sums.reserve(n_tasks * width)
