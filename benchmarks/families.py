@@ -1,6 +1,6 @@
 """Errors and times on real tables, beside chimeraboost, NGBoost and InterpretML.
 
-    python benchmarks/families.py JOB [TABLE ...] [--rows N] [--peer]
+    python benchmarks/families.py JOB [TABLE ...] [--rows N] [--seed N] [--peer]
 
 A job is defaults, intervals, distribution or additive. A table is a Parquet file with a column
 named "target", which holds classes if it is text or has up to five values. Without a table, the
@@ -111,8 +111,8 @@ def additive(X, y, new_X, new_y, is_peer):
     return scored(model, X, y, new_X, new_y)
 
 
-def split(table, max_rows):
-    order = np.random.default_rng(0).permutation(len(table))
+def split(table, max_rows, seed=0):
+    order = np.random.default_rng(seed).permutation(len(table))
     train, test = np.split(order, [len(table) * 3 // 4])
     X, y = table.drop(columns="target"), table["target"].to_numpy()
     return X.iloc[train[:max_rows]], y[train[:max_rows]], X.iloc[test], y[test]
@@ -124,6 +124,7 @@ def main():
     parser.add_argument("job", choices=jobs)
     parser.add_argument("tables", nargs="*", type=Path)
     parser.add_argument("--rows", type=int, help="the maximum number of training rows")
+    parser.add_argument("--seed", type=int, default=0, help="the seed of the split")
     parser.add_argument("--peer", action="store_true", help="run the other library too")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "X holds categories unseen")
@@ -131,7 +132,7 @@ def main():
     tables = tables or {"generated": generated((args.rows or 3000) * 4 // 3 + 1)}
     jobs[args.job](*split(generated(400), None), False)  # loads the compiled code
     for name, table in tables.items():
-        parts = split(table, args.rows)
+        parts = split(table, args.rows, args.seed)
         for is_peer in (False, True) if args.peer else (False,):
             seconds, result = jobs[args.job](*parts, is_peer)
             library = "peer" if is_peer else "slopewood"
