@@ -13,9 +13,9 @@ import pytest
 import slopewood as sw
 
 ROOT, PACKAGE = Path(__file__).parent.parent, Path(sw.__file__).parent
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path.name: path for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
-UNRUN_EXAMPLE = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)  # needs a GPU or cluster
+UNRUN_EXAMPLE = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)  # these cannot run here
 PYTHON_FENCE = re.compile(r"(```|~~~) *py", re.IGNORECASE)
 ESTIMATORS = [kind for name in sw.__all__ if hasattr(kind := getattr(sw, name), "fit")]
 
