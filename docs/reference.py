@@ -34,9 +34,11 @@ def table(declared: Iterable[Field[Any]]) -> Iterator[str]:
 
 
 def parameter_lines() -> Iterator[str]:
-    yield "# Parameters\n\n`python docs/reference.py` writes this page from the declarations."
-    yield "A column is given by its name or its position. Methods are in the"
-    yield "[reference](reference.md).\n\n## Shared"
+    yield "# Parameters\n\nThese are the hyperparameters of the estimators. The shared ones come"
+    yield "first, and then those that each estimator adds or changes. If you know a parameter from"
+    yield "XGBoost or LightGBM, [look up its name](#names-in-xgboost-and-lightgbm).\n"
+    yield "Give a column by its name or its position. Methods are in the [reference](reference.md)."
+    yield "`python docs/reference.py` generates this page from the declarations.\n\n## Shared"
     shared = fields(EnsembleParams)
     yield from table(shared)
     for name, kind in KINDS.items():
@@ -51,8 +53,9 @@ def parameter_lines() -> Iterator[str]:
         elif lacked:
             yield f"\nIt does not take {quoted(lacked)}."
     yield "\n## Names in XGBoost and LightGBM\n"
-    yield "Passing one of these raises an error that names ours. Shared names are not listed.\n"
-    yield "| Theirs | Ours |\n|---|---|"
+    yield "If you pass one of these names, the error tells you what to use in its place. Names that"
+    yield "are the same in slopewood are not listed.\n"
+    yield "| In XGBoost, LightGBM or scikit-learn | In slopewood |\n|---|---|"
     for ours, theirs in (*((f"`{a}`", b) for a, b in RENAMED.items()), *REPLACED.items()):
         yield f"| {quoted(theirs.split())} | {ours} |"
 
@@ -114,9 +117,9 @@ def estimator_lines() -> Iterator[str]:
         name: member for name, member in first.items() if all(name in rest for rest in others)
     }
     yield "\n## Every estimator\n"
-    yield "They also have scikit-learn's `get_params`, `score` and metadata routing. After `fit`,"
-    yield "`evals_result_` holds each round's scores for each set of rows, and `recipe_` what a"
-    yield "default fit chose."
+    yield "All estimators have these methods and attributes, as well as scikit-learn's `get_params`,"
+    yield "`score` and metadata routing. After `fit`, `evals_result_` holds the scores of each"
+    yield "validation set in each round, and `recipe_` records what the default ensemble chose."
     yield from member_lines("model", shared)
     for name, kind in KINDS.items():
         yield f"\n## {name}"
@@ -147,7 +150,9 @@ def reference_lines() -> Iterator[str]:
     functions = {name: member for name, member in public.items() if inspect.isfunction(member)}
     classes = [member for member in public.values() if inspect.isclass(member)]
     errors = [member for member in classes if issubclass(member, Exception)]
-    yield "# Reference\n\n`python docs/reference.py` writes this page from the docstrings."
+    yield "# Reference\n\nThis page lists every public class, method and function, and"
+    yield "[Parameters](parameters.md) lists the hyperparameters. `python docs/reference.py`"
+    yield "generates it from the docstrings."
     yield from estimator_lines()
     yield "\n## Functions"
     yield from member_lines("sw", functions)
