@@ -141,7 +141,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         return np.array(names, dtype=object)
 
     def summary(self) -> Summary:
-        """What was fitted and chosen. It prints as text, and shows as a table in a notebook."""
+        """Describe the model and what the fit chose. In a notebook, this shows as a table."""
         model, recipe = self.model_, getattr(self, "recipe_", {})
         return summarise(type(self).__name__, model, params_of(self), recipe, self.evals_result_)
 
@@ -154,7 +154,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
 
     @by_batches
     def predict(self, X: Any, start_margin: Any = None) -> Array:
-        """Predictions of shape (n_rows,), with a further axis for several targets or levels.
+        """Predictions of shape (n_rows,), with a further axis for several targets or quantiles.
 
         A classifier gives each row's most probable class.
         """
@@ -203,7 +203,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         group: Any = None,
         metric: Any = None,
     ) -> dict[str, float]:
-        """Score some rows by `metric`, or by the estimator's metric. The result is by name.
+        """Score some rows by `metric`, or the estimator's. Returns a dict of scores by metric.
 
         Rows are weighted by `sample_weight` alone, as `class_weight` applies only to fitting.
         """
@@ -213,7 +213,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         return model.scores(dataset, loss, metric, self.device, self.n_jobs)
 
     def check(self, X: Any) -> drift.Report:
-        """Check for data drift: values out of the training range, new categories and new gaps.
+        """Check for data drift: out-of-range values, new categories and new missing values.
 
         Examples
         --------
@@ -315,7 +315,10 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
 
     @by_batches
     def apply(self, X: Any) -> NDArray[np.int32]:
-        """The leaf (n_rows, n_trees) that each row reaches, as its `node` in `tree_table`."""
+        """The leaf that each row reaches in each tree, of shape (n_rows, n_trees).
+
+        A leaf is identified by its `node` in `tree_table`.
+        """
         return self.model_.leaves(X, self.device, self.n_jobs)
 
     def tree(self, index: int) -> inspect.Node:

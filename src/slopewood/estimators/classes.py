@@ -94,7 +94,10 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, ConformalMixin, BaseBoo
 
     @property
     def classes_(self) -> Array:
-        """The classes, in the order of `predict_proba`'s columns; if multilabel, the positions."""
+        """The classes, in the order of `predict_proba`'s columns.
+
+        For a multilabel target, they are the positions of its columns.
+        """
         model = self.model_
         assert model.classes is not None
         is_multilabel = len(model.classes) == 2 and model.ensemble.n_outputs > 1
@@ -236,7 +239,10 @@ class BoostDistribution(RegressorMixin, ConformalMixin, BaseBoostEstimator):  # 
     def predict_interval(
         self, X: Any, level: float = 0.9, start_margin: Any = None
     ) -> tuple[Floats, Floats]:
-        """Each row's central interval; once calibrated, one that holds `level` of new targets."""
+        """The lower and upper bounds of the central `level` of each row's distribution.
+
+        After `intervals=True` or `calibrate`, they are adjusted to hold `level` of new targets.
+        """
         conformal.check_level(level)
         model = self.model_
         tail: Floats | float = (1 - level) / 2

@@ -61,7 +61,7 @@ class Report:
         return list(dict.fromkeys(finding.column for finding in self.findings))
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain data, for JSON."""
+        """The report as dicts and lists, which can be written as JSON."""
         return {
             "ok": self.ok,
             "n_rows": len(self.flagged),

@@ -105,7 +105,11 @@ def _fit_with_shared_rounds(
 
 @dataclass(frozen=True)
 class CrossValidation:
-    """Each fold's scores, model and test rows; and with `refit`, a model of all rows."""
+    """The result of `cross_validate`.
+
+    It has each fold's `scores`, `models` and `test_rows`. With `refit`, `model` is fitted to all
+    rows. `held_out` says how the folds were chosen.
+    """
 
     scores: dict[str, Floats]
     models: list[Any]

@@ -62,7 +62,7 @@ def learning_curve(
     group: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The score after each round: as `fit` recorded it, or else on the rows given.
+    """A learning curve: the score after each round, as `fit` recorded it or on the given rows.
 
     Parameters
     ----------
@@ -230,7 +230,7 @@ def intervals(
     start_margin: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Rows' prediction intervals in the order of their predictions, and how many hold `y`.
+    """Prediction intervals, sorted by prediction, and the share of `y` that they cover.
 
     Parameters
     ----------
