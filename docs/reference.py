@@ -117,9 +117,9 @@ def estimator_lines() -> Iterator[str]:
         name: member for name, member in first.items() if all(name in rest for rest in others)
     }
     yield "\n## Every estimator\n"
-    yield "All estimators have these methods and attributes, as well as scikit-learn's `get_params`,"
-    yield "`score` and metadata routing. After `fit`, `evals_result_` holds the scores of each"
-    yield "validation set in each round, and `recipe_` records what the default ensemble chose."
+    yield "All estimators have these methods and attributes, as well as scikit-learn's"
+    yield "`get_params`, `score` and metadata routing. After `fit`, `evals_result_` holds each"
+    yield "validation set's scores by round, and `recipe_` records what the default ensemble chose."
     yield from member_lines("model", shared)
     for name, kind in KINDS.items():
         yield f"\n## {name}"
