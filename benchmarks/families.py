@@ -5,7 +5,7 @@
 A job is defaults, intervals, distribution or additive. A table is a Parquet file with a column
 named "target", which holds classes if it is text or has up to five values. Without a table, the
 data is generated.
-Each is split 75/25, every setting is the default, and the time is `fit`'s on one thread.
+Each is split 75/25, every setting is the default, and the time is `fit`'s CPU time on one thread.
 """
 
 import argparse
@@ -41,9 +41,9 @@ def as_objects(X):
 
 
 def timed_fit(model, X, y, **fit_args):
-    start = time.perf_counter()
+    start = time.process_time()
     model.fit(X, y, **fit_args)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def intervals(X, y, new_X, new_y, is_peer):
