@@ -29,7 +29,7 @@ def imports_of(path):
 
 @pytest.mark.parametrize("path", MODULES.values(), ids=MODULES)
 def test_a_module_imports_only_from_below(path):
-    own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    package = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
     used = {name[1] for name in imports_of(path) if name[0] == "slopewood" and len(name) > 1}
-    allowed = set(LAYERS[: LAYERS.index(own)]) - (APART if own in APART else set())
-    assert used & set(LAYERS) <= ({"errors"} if own == "playground" else allowed) | {own}
+    allowed = set(LAYERS[: LAYERS.index(package)]) - (APART if package in APART else set())
+    assert used & set(LAYERS) <= ({"errors"} if package == "playground" else allowed) | {package}

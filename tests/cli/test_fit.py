@@ -26,7 +26,9 @@ def write(**columns):
 
 def test_every_parameter_that_text_can_hold_has_a_flag(shell):
     listed = set(re.findall(r"--([a-z-]+)", shell("fit --help").replace("-\n", "")))
-    declared = {own.name.replace("_", "-") for kind in ESTIMATORS.values() for own in fields(kind)}
+    declared = {
+        item.name.replace("_", "-") for kind in ESTIMATORS.values() for item in fields(kind)
+    }
     assert declared - listed == {"callbacks", "warm-start"}
 
 

@@ -79,7 +79,7 @@ def test_check_names_the_files_rows(shell, prices):
     with open("t.csv", "a") as file:
         file.write("\n[red]Bergen\x1b[2J,2024-01-01,00501,1e9,1,true,40000,1\n")
     result = shell.json(f"check {prices} t.csv")
-    found = {(own["column"], own["kind"], *own["first_rows"]) for own in result["findings"]}
+    found = {(item["column"], item["kind"], *item["first_rows"]) for item in result["findings"]}
     assert found == {("city", "new categories", 84), ("area", "above range", 84)}
     assert r"[red]Bergen\x1b[2J" in shell(f"check {prices} t.csv")
     assert main(["check", str(prices), "t.csv", "--strict"]) == 1

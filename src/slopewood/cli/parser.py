@@ -132,7 +132,9 @@ def _fit(parser: _Parser) -> None:
     meaning = "Fit on this Dask cluster, with no trial fit unless --holdout is given."
     parser.flag("--scheduler", "ADDRESS", meaning)
     _add_shared(parser, "table", "report", "json", "roles", "inputs", "reading")
-    section = parser.add_argument_group("model parameters (a [VALUE] that is left out is true)")
+    section = parser.add_argument_group(
+        "model parameters (--NAME alone is true, and --no-NAME is false)"
+    )
     for name, setting in settings.SETTINGS.items():
         flag = flag_of(name)
         options: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS}

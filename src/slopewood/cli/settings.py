@@ -11,7 +11,6 @@ from slopewood.cli.messages import flag_text
 from slopewood.config import parameters
 from slopewood.config.declaration import (
     COLUMN,
-    COUNT,
     DICT,
     FLAG,
     FUNCTION,
@@ -73,11 +72,7 @@ class Setting:
 
     def choices(self) -> str:
         """The allowed values, as they are typed."""
-        words = (
-            describe_allowed(self.allowed)
-            .replace("'", "")
-            .replace(f" and at most {COUNT.at_most}", "")
-        )
+        words = describe_allowed(self.allowed).replace("'", "")
         return words.replace("a dict", "name=value,...").replace("a list", "a comma-separated list")
 
 

@@ -185,9 +185,10 @@ def non_default(params: Any) -> dict[str, Any]:
     }
 
 
-def describe_allowed(options: list[Any]) -> str:
-    """The values that a parameter may take, in words."""
-    return " or ".join(", ".join(map(str, options)).rsplit(", ", 1))
+def describe_allowed(options: list[Any], is_exact: bool = False) -> str:
+    """The values that a parameter may take, in words. Only errors need the limit on a count."""
+    words = " or ".join(", ".join(map(str, options)).rsplit(", ", 1))
+    return words if is_exact else words.replace(f" and at most {COUNT.at_most}", "")
 
 
 def documented(cls: Class, params_class: type | None = None) -> Class:
@@ -225,7 +226,7 @@ def is_allowed(declared: Field[Any], value: Any) -> bool:
 def check_value(declared: Field[Any], value: Any) -> None:
     """Refuse a value that a parameter does not allow."""
     if not is_allowed(declared, value):
-        allowed = describe_allowed(declared.metadata["allowed"])
+        allowed = describe_allowed(declared.metadata["allowed"], is_exact=True)
         raise ParameterError.of(
             "{parameter} must be {}; got {!r}.", allowed, value, parameter=declared.name
         )

@@ -19,7 +19,7 @@ from slopewood.model.model import Link
 from slopewood.uncertainty import conformal
 from slopewood.uncertainty.distributional import Distribution, Uncertainty, virtual_ensemble
 
-_N_THREADS = Interval(whole=True, at_least=2)
+_N_MEMBERS = Interval(whole=True, at_least=2)
 
 
 class BoostRegressor(MultiOutputMixin, RegressorMixin, ConformalMixin, BaseBoostEstimator):  # type: ignore[misc]
@@ -257,8 +257,8 @@ class BoostDistribution(RegressorMixin, ConformalMixin, BaseBoostEstimator):  # 
         """Model and data uncertainty, from `n_members` stages in the second half of the fit."""
         require_cpu(self.device, "predict_uncertainty")
         model, n_rounds = self.model_, self.n_estimators_
-        if n_members not in _N_THREADS:
-            raise ParameterError.of("{n_members} must be {}; got {!r}.", _N_THREADS, n_members)
+        if n_members not in _N_MEMBERS:
+            raise ParameterError.of("{n_members} must be {}; got {!r}.", _N_MEMBERS, n_members)
         if n_rounds < 2 * n_members:
             raise ParameterError.of(
                 "{n_members:{}} needs {} rounds, but the model has {}.",

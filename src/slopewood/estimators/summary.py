@@ -14,6 +14,8 @@ from slopewood.model.model import Model
 from slopewood.model.schema import ColumnKind
 
 _MAX_LISTED = 8
+# The keys of `recipe_` are public, so those that need a plainer word get it here.
+_LABELS = {"members": "Candidate", "scale": "Tree scale factor"}
 
 
 class Summary(str):
@@ -87,9 +89,12 @@ def summarise(
     )
     if recipe.get("n_trees") == ensemble.n_trees:  # else the model has been edited since
         for key, value in recipe.items():
-            label = key.replace("_", " ").capitalize()
+            label = _LABELS.get(key) or key.replace("_", " ").capitalize()
             if isinstance(value, list):
-                facts |= {f"{label[:-1]} {i}": _shown(item) for i, item in enumerate(value, 1)}
+                facts |= {
+                    f"{label.removesuffix('s')} {i}": _shown(item)
+                    for i, item in enumerate(value, 1)
+                }
             elif key != "n_trees":
                 facts[label] = _shown(value)
     if scores and "Held-out score" not in facts and "Terms" not in facts:

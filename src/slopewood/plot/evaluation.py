@@ -93,7 +93,7 @@ def learning_curve(
     ax.grid(axis="y", color=canvas.SHADE)
     ax.set(xlabel="round", ylabel=canvas.label(name))
     ax.legend(frameon=False)
-    canvas.set_title(ax, "Learning curve" + " of the main member's trial" * is_trial)
+    canvas.set_title(ax, "Learning curve" + " of the blend's main model" * is_trial)
     return ax
 
 
