@@ -1,1 +1,1 @@
-"""Reading and writing tables as people save them: CSV, Excel and Parquet."""
+"""Reading tables as people save them: CSV, Excel and Parquet."""

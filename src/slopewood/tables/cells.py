@@ -1,4 +1,4 @@
-"""Cells as a file holds them, with what is needed to point at one."""
+"""A file's cells with their row numbers, and the spellings of a missing value."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,14 +9,15 @@ import polars as pl
 
 from slopewood.data.streaming import Stream
 from slopewood.errors import UsageError
-from slopewood.tables.options import Reading
+from slopewood.tables.options import AmbiguityError, Choice, Reading
 
 MISSING = ("", "?", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "nat", "null", "\\n")
-# These can be categories in their own right, but never numbers or dates.
+# These are missing in a column of numbers or dates. In a column of text they may be categories.
 MISSING_UNLESS_TEXT = ("none", "nil", "missing", "(null)", "-nan", ".", "-", "--", "–", "—")
 # Excel's errors in any language, such as #DIV/0! and #WERT!, and its other names for #N/A.
 _ERROR = r"^#(?:[¡¿]?[\p{Lu}/_]+0?[!?]|N/[BD]|NV|I/T|YOK|HIÁNYZIK|NENÍ_K_DISPOZICI|Н/Д|Δ/Υ)$"
-_FEW_STRAYS = 3
+# With more distinct bad values than this, skipping them one by one is not worth suggesting.
+_MAX_SKIPPABLE_VALUES = 3
 
 
 @dataclass(frozen=True)
@@ -32,24 +33,33 @@ class Cells:
         return Cells(self.name, self.values.filter(chosen), self.rows.filter(chosen))
 
     def holding(self, values: pl.Series) -> "Cells":
-        """The same places with other contents."""
+        """The same rows with other values."""
         return replace(self, values=values)
 
-    def mistake(self, problem: str) -> UsageError:
-        """An error about the first cell."""
-        return UsageError(
-            f"row {self.rows[0]}, column {self.name!r}: {self.values[0]!r:.60} {problem}"
-        )
+    def _describe(self, problem: str) -> str:
+        return f"row {self.rows[0]}, column {self.name!r}: {self.values[0]!r:.60} {problem}"
 
-    def stray(self, expected: str, remedies: Sequence[str] = ()) -> UsageError:
-        """The error for cells that are not what their column holds."""
+    def error(self, problem: str) -> UsageError:
+        """An error about the first cell, which only a change to the file can mend."""
+        return UsageError(self._describe(problem))
+
+    def ambiguity(self, problem: str, advice: str, choices: Sequence[Choice] = ()) -> UsageError:
+        """An error about the first cell, which an option can resolve."""
+        return AmbiguityError(self._describe(problem), advice, choices)
+
+    def wrong_kind(
+        self, expected: str, flags: Sequence[str] = (), units: Sequence[str] = ()
+    ) -> UsageError:
+        """The error for cells that are not what their column holds. `flags` would accept them."""
         others = f", nor are {len(self.rows) - 1:,} more" if len(self.rows) > 1 else ""
-        flags = [*remedies]
-        if self.values.n_unique() <= _FEW_STRAYS:
+        flags = [*(f"--unit {quote(unit)}" for unit in units), *flags]
+        choices = [ignore_unit(unit) for unit in units]
+        if self.values.n_unique() <= _MAX_SKIPPABLE_VALUES:
             word = str(self.values[0]).strip()
-            flags = [f"--missing {quote(word[:60])}", f"--skip-row {self.rows[0]}", *remedies]
+            flags = [f"--missing {quote(word[:60])}", f"--skip-row {self.rows[0]}", *flags]
+            choices += [take_as_missing(word), skip_rows([self.rows[0]])]
         passing = f", or pass {' or '.join(flags)}" if flags else ""
-        return self.mistake(f"is not {expected}{others}. Correct it{passing}.")
+        return self.ambiguity(f"is not {expected}{others}", f". Correct it{passing}.", choices)
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,7 @@ class Batch:
 
     @classmethod
     def starting_at(cls, row: int, frame: pl.DataFrame) -> "Batch":
-        """Rows that follow each other."""
+        """Consecutive rows, the first of which has the number `row`."""
         return cls(frame, pl.int_range(row, row + frame.height, eager=True))
 
     def where(self, chosen: pl.Series) -> "Batch":
@@ -81,9 +91,25 @@ class Sheet:
     notes: list[str] = field(default_factory=list)  # which may grow as the batches are read
 
 
-def sampled(n_rows: int, most: int) -> pl.Series:
+def skip_rows(rows: list[int]) -> Choice:
+    """The choice to leave some rows out."""
+    label = f"Leave out row{'s' * (len(rows) > 1)} {', '.join(map(str, rows))}"
+    return Choice(label, "skip_row", tuple(rows))
+
+
+def take_as_missing(word: str) -> Choice:
+    """The choice to read a word as a missing value."""
+    return Choice(f"Read “{word:.60}” as missing", "missing", (word,))
+
+
+def ignore_unit(unit: str) -> Choice:
+    """The choice to remove a unit from numbers."""
+    return Choice(f"Ignore the unit “{unit}”", "unit", (unit,))
+
+
+def sampled(n_rows: int, max_rows: int) -> pl.Series:
     """Which rows are in a fixed random sample."""
-    return pl.Series(np.random.default_rng(0).permutation(n_rows) < most)
+    return pl.Series(np.random.default_rng(0).permutation(n_rows) < max_rows)
 
 
 def present(values: pl.Series) -> pl.Series:

@@ -1,6 +1,6 @@
-"""What a column means: decided from its cells in training, and by the model afterwards.
+"""Decide whether a column holds numbers, dates or categories, and read its categories.
 
-Categories as people write them.
+In training, the cells decide. Afterwards the model does.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,21 +12,35 @@ import polars as pl
 
 from slopewood.model.schema import Column, ColumnKind
 from slopewood.tables.cells import MISSING, MISSING_UNLESS_TEXT, Batch, Cells, Sheet, is_error, tidy
-from slopewood.tables.dates import DATE, DURATION, Dates, read_durations, tidy_dates, usual_order
+from slopewood.tables.dates import (
+    DATE,
+    DURATION,
+    DateParser,
+    read_durations,
+    tidy_dates,
+    usual_order,
+)
 from slopewood.tables.numbers import (
     QUANTITY,
-    Marks,
-    Numbers,
+    DecimalMarks,
+    NumberParser,
     NumberSymbol,
     is_number,
     tidy_numbers,
     without_sentinels,
 )
-from slopewood.tables.options import Conventions, Reading
+from slopewood.tables.options import Assumption, Conventions, Reading
+
+Convert = Callable[[Cells], pl.Series]
+_SAMPLE_CELLS = 10_000
+# A column with so few distinct quantities, such as "36 months" or "2nd", is read as categories.
+_MAX_CATEGORICAL_QUANTITIES = 10
+# When this share of the cells begins with a zero, the column holds codes rather than numbers.
+_MIN_CODE_SHARE = 0.2
 
 
 def _plain(text: pl.Series) -> pl.Series:
-    """Without differences that cannot be seen."""
+    """Text without invisible differences, such as repeated spaces or separate accents."""
     return text.str.normalize("NFC").str.replace_all(r"[\s\x00]+", " ").str.strip_chars()
 
 
@@ -41,7 +55,7 @@ def _respell(text: pl.Series, old: pl.Series, new: pl.Series) -> pl.Series:
     return text.replace(old.filter(is_changed), new.filter(is_changed))
 
 
-def learn_labels(text: pl.Series, reading: Reading) -> pl.Series:
+def _learn_categories(text: pl.Series, reading: Reading) -> pl.Series:
     """A training column's categories."""
     spellings = text.drop_nulls().unique()
     plain = _plain(spellings)
@@ -92,43 +106,42 @@ class CategoryParser:
         return _respell(text, odd, found.fill_null(odd).set(is_missing, None))
 
 
-Convert = Callable[[Cells], pl.Series]
-_SAMPLE_CELLS = 10_000
-_FEW_QUANTITIES = 10  # so few, as in "36 months" or "2nd", serve as well as categories
-_MIN_CODE_SHARE = 0.2
-
-
 def _sample(values: pl.Series) -> pl.Series:
     return values.gather_every(len(values) // _SAMPLE_CELLS + 1)
 
 
-def _is_mostly(sample: pl.Series, test: Callable[[pl.Series], pl.Series]) -> bool:
-    """By rows, or by distinct values, as one word may stand for "unknown" in most rows."""
+def _is_mostly(sample: pl.Series, matches: Callable[[pl.Series], pl.Series]) -> bool:
+    """Whether most rows match, or most distinct values: a placeholder may fill most rows."""
     distinct = sample.unique()
-    return 2 * test(sample).sum() >= len(sample) or 2 * test(distinct).sum() > len(distinct)
+    return 2 * matches(sample).sum() >= len(sample) or 2 * matches(distinct).sum() > len(distinct)
 
 
 def _holds_numbers(text: pl.Series, plain: pl.Series) -> bool:
-    """Judge a sample of cells, which are `plain` once they are tidied as numbers."""
-    is_varied = plain.n_unique() > _FEW_QUANTITIES or text.str.contains(r"\d[.,]\d|[$€£¥]").any()
+    """Whether a sample of cells holds numbers. `plain` is the same sample after `tidy_numbers`."""
+    is_varied = (
+        plain.n_unique() > _MAX_CATEGORICAL_QUANTITIES
+        or text.str.contains(r"\d[.,]\d|[$€£¥]").any()
+    )
     if not is_varied and text.str.contains("%").any():
         return is_number(plain).all()  # "0%" may be one of a few bands, beside "1 - 10%"
     if _is_mostly(plain, is_number):
         return True
-    return is_varied and _is_mostly(plain, lambda own: is_number(own) | own.str.contains(QUANTITY))
+    return is_varied and _is_mostly(
+        plain, lambda cells: is_number(cells) | cells.str.contains(QUANTITY)
+    )
 
 
-class Meanings:
+class ColumnParsers:
     """Reads the columns of one file, whose first rows show its decimal mark and date order."""
 
     def __init__(self, sheet: Sheet, first: Batch, reading: Reading) -> None:
         if sheet.separator != reading.trained.separator:
-            # Another kind of file may come from a program with other habits.
+            # A file with another separator may also have another decimal mark or date order.
             reading = replace(reading, trained=replace(reading.trained, decimal=None, dates=None))
         self._reading = reading
         self._separator = sheet.separator
         self._scales: dict[str, NumberSymbol] = {}
-        self._dates: list[Dates] = []
+        self._dates: list[DateParser] = []
         self._is_typed = sheet.is_typed
         self.notes: list[str] = []
         text = first.frame.select(pl.selectors.string())
@@ -137,9 +150,9 @@ class Meanings:
             head.unpivot() if head.width else pl.DataFrame(schema={"variable": str, "value": str})
         )
         plain = tidy_numbers(cells["value"], reading)
-        judged = cells.with_columns(plain=plain, is_number=is_number(plain))
-        numbers = judged.filter(pl.col("is_number").mean().over("variable") > 0.9)["plain"]
-        self._marks = Marks.of(numbers, sheet, reading)
+        tidied = cells.with_columns(plain=plain, is_number=is_number(plain))
+        numbers = tidied.filter(pl.col("is_number").mean().over("variable") > 0.9)["plain"]
+        self._marks = DecimalMarks.of(numbers, sheet, reading)
         self._order = usual_order(tidy_dates(cells["value"], reading), reading.dates)
 
     def conventions(self) -> Conventions:
@@ -167,18 +180,18 @@ class Meanings:
         if stored not in (pl.String, pl.Categorical, pl.Enum):
             return self._as_stored
         if column.kind in (ColumnKind.DATES, ColumnKind.ZONED_DATES):
-            return Dates(self._reading, self._order, self.notes)
+            return DateParser(self._reading, self._order, self.notes)
         if column.kind is ColumnKind.DURATIONS:
             return partial(read_durations, reading=self._reading)
         reading = self._reading
         if (symbol := reading.trained.symbols.get(name)) == "%":
             # The model knows these as fractions, whatever --unit says for other columns.
             reading = replace(reading, unit=[unit for unit in reading.unit if unit != "%"])
-        return Numbers(reading, self._marks, NumberSymbol(symbol, size), self.notes)
+        return NumberParser(reading, self._marks, NumberSymbol(symbol, size), self.notes)
 
-    def _learn_numbers(self, cells: Cells, remedies: Sequence[str] = ()) -> pl.Series:
+    def _learn_numbers(self, cells: Cells, flags: Sequence[str] = ()) -> pl.Series:
         scale = self._scales[cells.name] = NumberSymbol()
-        return Numbers(self._reading, self._marks, scale, self.notes, remedies)(cells)
+        return NumberParser(self._reading, self._marks, scale, self.notes, flags)(cells)
 
     def _as_stored(self, cells: Cells) -> pl.Series:
         values = cells.values
@@ -188,45 +201,45 @@ class Meanings:
 
     def learn(self, cells: Cells, forced: ColumnKind | None = None) -> pl.Series:
         """A whole training column."""
-        remedies = [f"--categories {quote(cells.name)}"]
+        flags = [f"--categories {quote(cells.name)}"]
         if forced is ColumnKind.CATEGORIES:
-            return learn_labels(cells.values.cast(pl.String), self._reading)
+            return _learn_categories(cells.values.cast(pl.String), self._reading)
         if forced is ColumnKind.NUMBERS:
             return self._learn_numbers(cells.holding(cells.values.cast(pl.String)))
         if cells.values.dtype in (pl.Categorical, pl.Enum):
-            return self._as_labels(cells.holding(cells.values.cast(pl.String)))
+            return self._as_categories(cells.holding(cells.values.cast(pl.String)))
         if cells.values.dtype != pl.String:
             return self._as_stored(cells)
         sample = _sample(cells.values.drop_nulls())
         # Most columns are plain numbers, which are quick to recognise.
         if len(sample) and not sample.cast(pl.Float64, strict=False).fill_nan(None).has_nulls():
-            if not self._holds_codes(cells, sample, remedies[0]):
-                return self._learn_numbers(cells, remedies)
-            return self._as_labels(cells)
-        return self._learn_text(cells, remedies)
+            if not self._holds_codes(cells, sample, flags[0]):
+                return self._learn_numbers(cells, flags)
+            return self._as_categories(cells)
+        return self._learn_text(cells, flags)
 
-    def _learn_text(self, cells: Cells, remedies: list[str]) -> pl.Series:
+    def _learn_text(self, cells: Cells, flags: list[str]) -> pl.Series:
         plain = self._present(cells.values)
         if plain.is_empty():
             return pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
-        if self._is_flag(plain) and self._is_flag(cells.values.unique()):
-            return self._learn_numbers(cells, remedies).cast(pl.Boolean)
-        if _is_mostly(tidy_dates(plain, self._reading), lambda own: own.str.contains(DATE)):
-            self._dates.append(Dates(self._reading, self._order, self.notes, remedies))
+        if self._is_boolean(plain) and self._is_boolean(cells.values.unique()):
+            return self._learn_numbers(cells, flags).cast(pl.Boolean)
+        if _is_mostly(tidy_dates(plain, self._reading), lambda cells: cells.str.contains(DATE)):
+            self._dates.append(DateParser(self._reading, self._order, self.notes, flags))
             return self._dates[-1](cells)
-        if _is_mostly(plain, lambda own: own.str.contains(DURATION)):
-            return read_durations(cells, self._reading, remedies)
+        if _is_mostly(plain, lambda cells: cells.str.contains(DURATION)):
+            return read_durations(cells, self._reading, flags)
         numbers = tidy_numbers(plain, self._reading).fill_null("")
-        if _holds_numbers(plain, numbers) and not self._holds_codes(cells, numbers, remedies[0]):
-            return self._learn_numbers(cells, remedies)
-        return self._as_labels(cells)
+        if _holds_numbers(plain, numbers) and not self._holds_codes(cells, numbers, flags[0]):
+            return self._learn_numbers(cells, flags)
+        return self._as_categories(cells)
 
-    def _as_labels(self, cells: Cells) -> pl.Series:
-        # Python will be given the same Parquet text, and must find the same categories.
+    def _as_categories(self, cells: Cells) -> pl.Series:
+        # `predict` in Python gets a Parquet file's text unchanged, and must know its categories.
         is_exact = self._is_typed and not self._reading.missing
-        return cells.values if is_exact else learn_labels(cells.values, self._reading)
+        return cells.values if is_exact else _learn_categories(cells.values, self._reading)
 
-    def _is_flag(self, text: pl.Series) -> bool:
+    def _is_boolean(self, text: pl.Series) -> bool:
         return tidy(text, self._reading).str.contains("^(?i:true|false)$").all()
 
     def _present(self, text: pl.Series) -> pl.Series:
@@ -237,23 +250,28 @@ class Meanings:
             plain = _sample(tidy(text, self._reading).drop_nulls())
         return plain
 
-    def _holds_codes(self, cells: Cells, plain: pl.Series, remedy: str) -> bool:
-        """Whether digits name things. The sample `plain` is mostly numbers."""
+    def _holds_codes(self, cells: Cells, plain: pl.Series, as_categories: str) -> bool:
+        """Whether a column of digits holds codes, such as postcodes. `plain` is a sample of it."""
         if plain.str.contains(r"[0-9][.,][0-9]").any():
             return False
-        instead = f"--numbers {quote(cells.name)}"
+        as_numbers = f"--numbers {quote(cells.name)}"
         is_padded = cells.values.str.contains(r"^\s*0[0-9]+\s*$")
         if is_padded.any():
             padded = cells.where(is_padded)
             is_usual = is_padded.sum() >= _MIN_CODE_SHARE * is_padded.count()
             if not is_usual and plain.str.len_chars().n_unique() > 1:
-                raise padded.mistake(f"could be a code or a number. Pass {remedy} or {instead}.")
+                raise padded.ambiguity(
+                    "could be a code or a number", f". Pass {as_categories} or {as_numbers}."
+                )
             reason = f"has codes such as {padded.values[0].strip()}"
         elif self._is_typed and is_number(self._present(cells.values)).any():
             reason = "is stored as text"
         else:
             return False
         self.notes.append(
-            f"Column {cells.name!r} {reason}, so it is read as categories; or pass {instead}."
+            Assumption(
+                f"Column {cells.name!r} {reason}, so it is read as categories",
+                f"; or pass {as_numbers}.",
+            )
         )
         return True

@@ -1,4 +1,4 @@
-"""Dates and times as people write them."""
+"""Parse dates, times and durations in the spellings that people use."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import polars as pl
 
 from slopewood.errors import UsageError
 from slopewood.tables.cells import Cells, tidy
-from slopewood.tables.options import Reading
+from slopewood.tables.options import Assumption, Choice, Reading
 
 _MONTH = (
     r"(?i:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
@@ -16,6 +16,7 @@ _MONTH = (
 _YEAR = r"[12]\d{3}"
 _DAY = r"[0-3]?\d"
 _ORDERS = {"dmy": "%d %m %Y", "mdy": "%m %d %Y", "ymd": "%y %m %d"}
+_ORDER_NAMES = {"dmy": "Day, month, year", "mdy": "Month, day, year", "ymd": "Year, month, day"}
 _ANY_ORDER = rf"(?:{_DAY}[-/.]{_DAY}[-/.]{_YEAR}|\d\d?[-/]\d\d?[-/]\d\d|\d\d\.\d\d\.\d\d)"
 # The directives for each spelling's parts, in their order.
 _SPELLINGS = {
@@ -53,7 +54,7 @@ def _format_of(example: str, order: str) -> str | None:
         spelled = "%Y%m%d"
     else:
         known = (_SPELLINGS | {_ANY_ORDER: _ORDERS[order]}).items()
-        parts = next((own.split() for shape, own in known if re.fullmatch(shape, date)), None)
+        parts = next((codes.split() for shape, codes in known if re.fullmatch(shape, date)), None)
         if parts is None:
             return None
         spelled = re.sub(r"\d+|[A-Za-z]+", lambda _: parts.pop(0), date)
@@ -69,7 +70,7 @@ def _format_of(example: str, order: str) -> str | None:
     return spelled + gap + clock
 
 
-def possible_orders(plain: pl.Series) -> list[str]:
+def _possible_orders(plain: pl.Series) -> list[str]:
     """The orders of day, month and year that the most cells such as 01/02/03 allow."""
     dates = plain.str.extract(rf"^({_ANY_ORDER})(?:$|[T, ])").drop_nulls().unique()
     parts = dates.str.extract_groups(r"(\d+)\D(\d+)\D(\d+)").struct.unnest().cast(pl.Int32)
@@ -87,20 +88,20 @@ def usual_order(sample: pl.Series, given: str | None) -> str | None:
     """The order for a column that does not show its own: the flag's, or the other columns'."""
     if given is not None and given not in _ORDERS:
         raise UsageError(f"--dates must be dmy, mdy or ymd; got {given!r}.")
-    orders = possible_orders(sample)
+    orders = _possible_orders(sample)
     return given or (orders[0] if len(orders) == 1 else None)
 
 
-class Dates:
+class DateParser:
     """Reads one column's batches, which may mix spellings but not orders of day and month."""
 
     def __init__(
-        self, reading: Reading, usual: str | None, notes: list[str], remedies: Sequence[str] = ()
+        self, reading: Reading, usual: str | None, notes: list[str], flags: Sequence[str] = ()
     ) -> None:
         self._reading = reading
         self._usual = usual
         self._notes = notes
-        self._remedies = remedies
+        self._flags = flags
         self.order = reading.dates
         self._formats: list[str] = []
         self._is_zoned = False
@@ -111,8 +112,10 @@ class Dates:
         if self._formats:
             times = self._parse(cells, self._formats[0])
         if times.null_count() > text.null_count():
-            is_odd = times.is_null() & text.is_not_null()
-            times = times.scatter(is_odd.arg_true(), self._parse_odd(cells.where(is_odd)))
+            is_unparsed = times.is_null() & text.is_not_null()
+            times = times.scatter(
+                is_unparsed.arg_true(), self._parse_other_spellings(cells.where(is_unparsed))
+            )
         return times.dt.replace_time_zone("UTC") if self._is_zoned else times
 
     def _parse(self, cells: Cells, spelling: str) -> pl.Series:
@@ -120,10 +123,10 @@ class Dates:
         times = times.dt.replace_time_zone(None)
         years = times.dt.year()
         if "%y" in spelling and (is_unsure := years.is_between(*_UNSURE_YEARS)).any():
-            raise cells.where(is_unsure).mistake("could be in either century; write four digits.")
+            raise cells.where(is_unsure).error("could be in either century; write four digits.")
         return times.set((years < _FIRST_YEAR).fill_null(False), None)
 
-    def _parse_odd(self, cells: Cells) -> pl.Series:
+    def _parse_other_spellings(self, cells: Cells) -> pl.Series:
         plain = cells.holding(tidy_dates(cells.values, self._reading))
         times = pl.repeat(None, len(cells.rows), dtype=pl.Datetime("us"), eager=True)
         while (is_left := times.is_null() & plain.values.is_not_null()).any():
@@ -133,45 +136,50 @@ class Dates:
             spelling = _format_of(left.values[0], self.order or "dmy")
             found = None if spelling is None else self._parse(left, spelling)
             if spelling is None or found is None or found[0] is None:
-                raise self._stray(cells.where(is_left), left.values)
+                raise self._not_a_date(cells.where(is_left), left.values)
             if self._formats and self._is_zoned != spelling.endswith("z"):
-                raise left.mistake("differs from the dates above in whether it has a time zone.")
+                raise left.error("differs from the dates above in whether it has a time zone.")
             self._is_zoned = spelling.endswith("z")
             if spelling not in self._formats:
                 self._formats.append(spelling)
             times = times.scatter(is_left.arg_true(), found)
         return times
 
-    def _stray(self, cells: Cells, plain: pl.Series) -> UsageError:
+    def _not_a_date(self, cells: Cells, plain: pl.Series) -> UsageError:
         if re.fullmatch(r"\d{5}(\.\d+)?", plain[0]):
-            return cells.mistake("is a number. If it is a spreadsheet's date, format it as a date.")
+            return cells.error("is a number. If it is a spreadsheet's date, format it as a date.")
         if re.match(DATE, plain[0]):
             order = f" in the order {self.order}" if self.order else ""
-            return cells.where(plain == plain[0]).stray(f"a real date{order}", self._remedies)
-        return cells.where(~plain.str.contains(DATE)).stray("a date", self._remedies)
+            return cells.where(plain == plain[0]).wrong_kind(f"a real date{order}", self._flags)
+        return cells.where(~plain.str.contains(DATE)).wrong_kind("a date", self._flags)
 
     def _settle_order(self, cells: Cells) -> str:
-        orders = possible_orders(cells.values)
+        orders = _possible_orders(cells.values)
         if len(orders) == 1:
             return orders[0]
         if self._usual in orders:
             return self._usual
+        choices = [Choice(_ORDER_NAMES[order], "dates", order) for order in orders]
         if (trained := self._reading.trained.dates) in orders:
             self._notes.append(
-                f"Dates such as {cells.values[0]} in column {cells.name!r} are read as {trained}, "
-                "as in training; --dates chooses another order."
+                Assumption(
+                    f"Dates such as {cells.values[0]} in column {cells.name!r} are read as "
+                    f"{trained}, as in training",
+                    "; --dates chooses another order.",
+                    choices,
+                )
             )
             return trained
         flags = " or ".join(f"--dates {order}" for order in orders)
-        raise cells.mistake(f"could be more than one date. Pass {flags}.")
+        raise cells.ambiguity("could be more than one date", f". Pass {flags}.", choices)
 
 
-def read_durations(cells: Cells, reading: Reading, remedies: Sequence[str] = ()) -> pl.Series:
+def read_durations(cells: Cells, reading: Reading, flags: Sequence[str] = ()) -> pl.Series:
     """Hours, minutes and perhaps seconds: a time of day, or a length of time."""
     plain = tidy(cells.values, reading)
     days, hours, minutes, seconds, half = plain.str.extract_groups(DURATION).struct.unnest()
-    if (is_stray := hours.is_null() & plain.is_not_null()).any():
-        raise cells.where(is_stray).stray("a time such as 13:05 or 13:05:30", remedies)
+    if (is_bad := hours.is_null() & plain.is_not_null()).any():
+        raise cells.where(is_bad).wrong_kind("a time such as 13:05 or 13:05:30", flags)
     hours = hours.cast(pl.Float64)
     by_halves = hours % 12 + (half.str.to_lowercase() == "p").cast(pl.Float64) * 12
     hours = hours.zip_with(half.is_null(), by_halves) + 24 * days.cast(pl.Float64).fill_null(0)

@@ -1,7 +1,4 @@
-"""CSV and TSV files, a block of lines at a time.
-
-A text file as UTF-8, whichever of Excel's encodings it was saved in.
-"""
+"""Read CSV and TSV files in blocks of lines, in any of the encodings that Excel saves."""
 
 import codecs
 import csv
@@ -21,13 +18,39 @@ import polars as pl
 from charset_normalizer import from_bytes
 
 from slopewood.errors import UsageError
-from slopewood.tables.cells import Batch, Sheet
+from slopewood.tables.cells import Batch, Sheet, skip_rows
 from slopewood.tables.headers import Rows, count_names, find_header, head_of
-from slopewood.tables.options import Reading, is_encoding, is_separator
+from slopewood.tables.options import (
+    AmbiguityError,
+    Assumption,
+    Choice,
+    Reading,
+    is_encoding,
+    is_separator,
+)
 
+BLOCK_BYTES = 3 * 2**20
+MAX_ROW_BYTES = 2**24
+_PEEK_BYTES = 2**16
+_COLUMNS_PER_BLOCK = 100
+_MAX_JOINED_BLOCKS = 4
+_SEPARATORS = "\t;,|"  # a tie goes to the first, as commas are also found in numbers and names
 _CHUNK_BYTES = 2**20
 # A byte-order mark or an accented letter of UTF-8, as Windows-1252 would garble them.
 _UTF8_TRACE = re.compile(rb"^\xef\xbb\xbf|\xc3[\x80-\xbf]")
+_OTHER_ENCODINGS = {
+    "cp1250": "Central European",
+    "cp1251": "Cyrillic",
+    "cp1253": "Greek",
+    "cp1254": "Turkish",
+    "cp932": "Japanese",
+    "gb18030": "Chinese",
+    "mac-roman": "Western, from a Mac",
+    "utf-16-le": "UTF-16",
+}
+_ENCODING_CHOICES = [
+    Choice(f"The text is {label}", "encoding", name) for name, label in _OTHER_ENCODINGS.items()
+]
 
 
 def _detect(chunk: bytes, trained: str | None) -> str:
@@ -45,8 +68,8 @@ def _detect(chunk: bytes, trained: str | None) -> str:
     return encoding
 
 
-class Utf8File(io.RawIOBase):
-    """Reads the file once, so it may be a pipe. The first bytes beyond ASCII show the encoding."""
+class _Utf8File(io.RawIOBase):
+    """A text file recoded as UTF-8. The first bytes beyond ASCII decide its encoding."""
 
     def __init__(self, file: io.BufferedIOBase, reading: Reading, notes: list[str]) -> None:
         self._file = file
@@ -77,7 +100,7 @@ class Utf8File(io.RawIOBase):
         return size
 
     def _complete(self, chunk: bytes) -> bytes:
-        """Read on to a pair of ASCII bytes, after which no encoding is within a character."""
+        """Extend a chunk to a pair of ASCII bytes, so that it does not end inside a character."""
         parts = [chunk[:-2], chunk[-2:]]
         while not parts[-1].isascii():
             parts.append(self._file.read(2))
@@ -90,21 +113,17 @@ class Utf8File(io.RawIOBase):
         if encoding not in ("utf_8", "utf_16"):
             word = re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", chunk.decode(encoding))
             self._notes.append(
-                f"The file is read as {encoding}, which gives text such as {word and word[0]!r}. "
-                "If that is garbled, pass --encoding."
+                Assumption(
+                    f"The file is read as {encoding}, which gives text such as "
+                    f"{word and word[0]!r}",
+                    ". If that is garbled, pass --encoding.",
+                    _ENCODING_CHOICES,
+                )
             )
 
 
-BLOCK_BYTES = 3 * 2**20
-MAX_ROW_BYTES = 2**24
-_PEEK_BYTES = 2**16
-_COLUMNS_PER_BLOCK = 100
-_MAX_JOINED_BLOCKS = 4
-_SEPARATORS = "\t;,|"  # a tie goes to the first, as commas are also found in numbers and names
-
-
 def _count(block: bytes, character: str) -> int:
-    """Several times as fast as `bytes.count`."""
+    """Count a character. This is several times as fast as `bytes.count`."""
     return int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord(character)))
 
 
@@ -116,13 +135,13 @@ def _blocks(path: Path, reading: Reading, notes: list[str]) -> Iterator[bytes]:
     """Whole rows, in UTF-8."""
     file: Any
     with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-        file = io.BufferedReader(Utf8File(file, reading, notes), _PEEK_BYTES)
+        file = io.BufferedReader(_Utf8File(file, reading, notes), _PEEK_BYTES)
         start = file.peek(1)
         if b"\r" in start and b"\n" not in start:
             file = io.TextIOWrapper(file, "utf-8")
-        while most := _as_bytes(file.read(BLOCK_BYTES)):
-            parts = [most]
-            n_quotes = _count(most, '"')
+        while start := _as_bytes(file.read(BLOCK_BYTES)):
+            parts = [start]
+            n_quotes = _count(start, '"')
             room = MAX_ROW_BYTES
             # An odd number of quotes means that a quoted cell goes on in the next line.
             while (len(parts) == 1 or n_quotes % 2) and room > 0:
@@ -153,17 +172,18 @@ def _choose_separator(block: bytes, wanted: Collection[str], reading: Reading) -
             raise UsageError(f"--separator must be one character, or tab; got {given!r}.")
         return separator
 
-    def merit(separator: str) -> tuple[int, int]:
+    def score(separator: str) -> tuple[int, int]:
         rows = _head(block, separator)
         widths = Counter(len(row) for row in rows if len(row) > 1)
         return max(count_names(rows, wanted), default=0), max(widths.values(), default=0)
 
-    merits = {mark: merit(mark) for mark in _SEPARATORS if mark.encode() in block}
-    best = max(merits, key=merits.__getitem__, default=",")
-    n_names, n_rows = merits.get(best) or merit(best)
-    # R's default is a space, which is also found in text, so it must do better on both counts.
+    scores = {mark: score(mark) for mark in _SEPARATORS if mark.encode() in block}
+    best = max(scores, key=scores.__getitem__, default=",")
+    n_names, n_rows = scores.get(best) or score(best)
+    # R's default is a space, which is also found in text, so it must find both more names
+    # and more rows of one length.
     for mark in filter(None, (reading.trained.separator, " ") if n_names < len(wanted) else ()):
-        n_found, n_alike = merit(mark)
+        n_found, n_alike = score(mark)
         if n_found > n_names and n_alike > max(n_rows, 1):
             return mark
     return best
@@ -206,7 +226,10 @@ class _Parser:
         )
 
     def _parse_regular(self, block: bytes) -> pl.DataFrame | None:
-        """polars is fast, but it pads short rows and cannot say which row is wrong."""
+        """Parse with polars, or return None if the block needs checking row by row.
+
+        polars is fast, but it pads short rows and cannot say which row is wrong.
+        """
         separator = self._separator
         has_quotes = b'"' in block
         if has_quotes and f'{separator} "'.encode() in block:
@@ -247,15 +270,18 @@ class _Parser:
 
     def _check_length(self, cells: list[str], row: int) -> None:
         if any(cell.strip() for cell in cells[self._n_named :]):
-            raise UsageError(
+            raise AmbiguityError(
                 f"row {row} has {len(cells)} cells, but the header has {self._n_named}. Put quotes "
-                f"around any cell that holds {self._separator!r}, or pass --skip-row {row}."
+                f"around any cell that holds {self._separator!r}",
+                f", or pass --skip-row {row}.",
+                [skip_rows([row])],
             )
         is_short = len(cells) < self._n_named and any(cell.strip() for cell in cells)
         if is_short and not self._reading.pad_rows:
-            raise UsageError(
-                f"row {row} has {len(cells)} of the header's {self._n_named} cells. Correct it, or "
-                f"pass --pad-rows or --skip-row {row}."
+            raise AmbiguityError(
+                f"row {row} has {len(cells)} of the header's {self._n_named} cells",
+                f". Correct it, or pass --pad-rows or --skip-row {row}.",
+                [skip_rows([row]), Choice("Read absent cells as missing", "pad_rows", True)],
             )
 
 
@@ -288,10 +314,11 @@ def _read(path: Path, wanted: Collection[str], reading: Reading, notes: list[str
             yield (batch := parser.parse(b"".join(joined), row))
             row += len(batch.rows)
     except UnicodeError:
-        raise UsageError(
+        raise AmbiguityError(
             f"the file is not {reading.encoding or 'UTF-8, UTF-16 or Windows-1252'} text "
-            "throughout. Save it as UTF-8, or pass --encoding with its name, such as cp1250 or "
-            "utf-16-le."
+            "throughout. Save it as UTF-8",
+            ", or pass --encoding with its name, such as cp1250 or utf-16-le.",
+            _ENCODING_CHOICES,
         ) from None
     except (csv.Error, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise UsageError(f"the file is damaged ({error}).") from None

@@ -1,4 +1,4 @@
-"""Which row holds the names, and which name is which column."""
+"""Find a table's header row, and match the names that a user gives to its columns."""
 
 import difflib
 import re
@@ -8,6 +8,7 @@ from itertools import islice
 
 from slopewood.errors import UsageError
 from slopewood.tables.cells import MISSING, MISSING_UNLESS_TEXT
+from slopewood.tables.options import AmbiguityError, Choice
 
 _HEAD_ROWS = 100
 _HEAD_CELLS = 20_000
@@ -58,25 +59,30 @@ def find_header(rows: Rows, wanted: Collection[str], given: int | None) -> tuple
             i for i, n_cells in enumerate(filled) if n_cells >= max(filled) - 1 and n_cells
         )
         _refuse_data(rows, index, is_named=False)
-        # A title may be as full as the names, which then stand between it and the numbers.
+        # A title can fill as many cells as the header. The header is then the last row of words.
         while filled[index + 1 : index + 2] >= [filled[index]] and _heads_numbers(rows, index + 1):
             index += 1
         return index + 1, list(rows[index])
     index = max(range(len(rows)), key=lambda i: (counts[i] > max(counts) / 2, filled[i] > 1, -i))
     # A line of export details, such as "Target, price", may have a wanted name too.
-    rivals = [i for i in range(index, len(rows)) if counts[i] >= counts[index]]
-    fullest = max(rivals, key=filled.__getitem__)
+    matching = [i for i in range(index, len(rows)) if counts[i] >= counts[index]]
+    fullest = max(matching, key=filled.__getitem__)
     if filled[fullest] > filled[index] + 1:
         index = fullest
     if counts[index] == 1:
         _refuse_data(rows, index, is_named=True)
-    is_rivalled = counts[index] == 1 < filled[index] <= max(filled[:index], default=0)
-    if is_rivalled and not _heads_numbers(rows, index):
-        raise UsageError(
-            f"row {index + 1} seems to hold the column names, but a row above it is as full. Pass "
-            f"--header {index + 1} if it does, or else check the name of the column."
+    is_doubtful = counts[index] == 1 < filled[index] <= max(filled[:index], default=0)
+    if is_doubtful and not _heads_numbers(rows, index):
+        raise AmbiguityError(
+            f"row {index + 1} seems to hold the column names, but a row above it is as full",
+            f". Pass --header {index + 1} if it does, or else check the name of the column.",
+            [_header_in(index + 1)],
         )
     return index + 1, list(rows[index])
+
+
+def _header_in(row: int) -> Choice:
+    return Choice(f"Row {row} holds the names", "header", row)
 
 
 def _columns_below(rows: Rows, index: int) -> Iterator[tuple[str, list[str]]]:
@@ -93,7 +99,7 @@ def _are_numbers(cells: Sequence[str]) -> bool:
 
 
 def _heads_numbers(rows: Rows, index: int) -> bool:
-    """Whether a row has only words, which do not recur, and some of them above numbers."""
+    """Whether a row looks like a header: words that do not recur below, some above numbers."""
     columns = [*_columns_below(rows, index)]
     names = {name for name, below in columns if not (_NUMBER.fullmatch(name) or name in below)}
     has_numbers = any(_are_numbers(below) for _, below in columns)
@@ -115,14 +121,16 @@ def _refuse_data(rows: Rows, index: int, is_named: bool) -> None:
     # Years can be names too, but then the words beside them do not recur.
     recurs = any(cell in below for cell, below in words)
     if recurs or not (is_named or (words and all(map(str.isdecimal, numbers)))):
-        raise UsageError(
+        raise AmbiguityError(
             f"row {index + 1} holds data, such as {numbers[0]!r:.30}, so the table has no column "
-            "names. Add a row of names, or pass --header 0 to call the columns x0, x1 and so on."
+            "names. Add a row of names",
+            ", or pass --header 0 to call the columns x0, x1 and so on.",
+            [Choice("Call the columns x0, x1 and so on", "header", 0), _header_in(index + 1)],
         )
 
 
 def find_columns(names: Sequence[str], wanted: Sequence[str], role: str) -> list[int]:
-    """Each wanted name's position. Spaces, case and punctuation matter only if they must."""
+    """Each name's position. Without an exact match, spaces, case and punctuation are ignored."""
     exact: dict[str, list[int]] = {}
     loose: dict[str, list[int]] = {}
     taken = set(wanted)

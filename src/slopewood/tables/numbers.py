@@ -1,7 +1,4 @@
-"""Numbers as people write them.
-
-Currency and percent signs, as a spreadsheet saves them with its numbers.
-"""
+"""Parse numbers with either decimal mark, separators, units, currency or percent signs."""
 
 import math
 import re
@@ -12,23 +9,37 @@ from shlex import quote
 import polars as pl
 
 from slopewood.errors import UsageError
-from slopewood.tables.cells import Cells, Sheet, normalised, tidy
-from slopewood.tables.options import Reading
+from slopewood.tables.cells import Cells, Sheet, ignore_unit, normalised, tidy
+from slopewood.tables.options import Assumption, Choice, Reading
 
-CURRENCY = (
+_CURRENCY = (
     r"[A-Z]{0,2}\$|[€£¥₹₩₽₺₪฿₫₱₦₴]|USD|EUR|GBP|CHF|JPY|CNY|INR|CAD|AUD|SEK|NOK|DKK|PLN"
     r"|kr\.?|Rs\.?|zł|Kč|Ft"
 )
 # A symbol may be on either side of the number, and of its minus sign or brackets.
 _AMOUNT = r"[\d.,'’ ]*\d[\d.,'’ ]*"
-_LEADING = rf"^([-+(]?) *({CURRENCY}) *([-(]?{_AMOUNT}[-)]?|-)$"
-_TRAILING = rf"^([-+(]?{_AMOUNT}[-)]?|-) *({CURRENCY}|%)(\)?)$"
-_MIDWAY = 10  # on a logarithmic scale, between a fraction and its percentage
+_LEADING = rf"^([-+(]?) *({_CURRENCY}) *([-(]?{_AMOUNT}[-)]?|-)$"
+_TRAILING = rf"^([-+(]?{_AMOUNT}[-)]?|-) *({_CURRENCY}|%)(\)?)$"
+# A percentage is 100 times its fraction, and this factor lies halfway on a logarithmic scale.
+_MIDWAY = 10
+_OTHER_MARK = {".": ",", ",": "."}
+_MARK_NAMES = {"point": ".", "comma": ",", ".": ".", ",": ","}
+_BOOLEANS = {"true": "1", "false": "0"}
+_SEMICOLONS = "as is usual between semicolons"
+_SAMPLE_CELLS = 1000  # this many cells usually show a column's decimal mark
+_EXACT_INTEGERS = 2**53
+_SIGNS = rf"(?:{_CURRENCY}) ?"
+_UNITS = r" ?([$€£¥₹%‰]|°[CF]?|[a-zμ][A-Za-zμ/]{0,7}[23]?)| ([A-Z][A-Za-z/]{0,7})"
+QUANTITY = rf"^[-(]?(?:({_SIGNS}) ?-?\d[\d., ]*\)?|\d(?:[\d., ]*\d)?(?:{_UNITS}))$"
+_DECIMAL_CHOICES = {
+    ".": Choice("The decimal mark is a point: 1,234.5", "decimal", "point"),
+    ",": Choice("The decimal mark is a comma: 1.234,5", "decimal", "comma"),
+}
 
 
-def split_symbols(plain: pl.Series) -> tuple[pl.Series, pl.Series]:
+def _split_symbols(plain: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Each cell without its symbol, and the symbol or null."""
-    if not plain.str.contains(f"{CURRENCY}|%").any():
+    if not plain.str.contains(f"{_CURRENCY}|%").any():
         return plain, plain.clear(len(plain))
     symbols = plain.str.extract(_LEADING, 2).fill_null(plain.str.extract(_TRAILING, 2))
     bare = plain.str.replace(_LEADING, "${1}${3}").str.replace(_TRAILING, "${1}${3}")
@@ -45,19 +56,23 @@ class NumberSymbol:
     trained_size: float | None = None  # the largest in training, or 0 if that is not known
 
     def check_symbols(self, cells: Cells, symbols: pl.Series, numbers: pl.Series) -> None:
-        """Take in some cells that have symbols. `numbers` are what they were read as."""
+        """Refuse a symbol other than the column's. `numbers` are what the cells were read as."""
         if self.symbol is None:
             self.symbol = symbols[0]
             size = self.trained_size or 0
             if self.symbol == "%" and size > 1 and (_MIDWAY * numbers.abs() < size).all():
-                raise cells.mistake(
-                    f"is a percentage, but training had plain numbers up to {size:g}. Pass "
-                    "--unit % to take its number as it is, or save the column as plain numbers."
+                raise cells.ambiguity(
+                    f"is a percentage, but training had plain numbers up to {size:g}",
+                    ". Pass --unit % to take its number as it is, or save the column as plain "
+                    "numbers.",
+                    [ignore_unit("%")],
                 )
         if (is_other := symbols != self.symbol).any():
-            raise cells.where(is_other).mistake(
-                f"is not in the column's {self.symbol}. Convert it, or pass --unit "
-                f"{quote(symbols.filter(is_other)[0])} to take its number as it is."
+            other = symbols.filter(is_other)[0]
+            raise cells.where(is_other).ambiguity(
+                f"is not in the column's {self.symbol}",
+                f". Convert it, or pass --unit {quote(other)} to take its number as it is.",
+                [ignore_unit(other)],
             )
 
     def check_fractions(self, cells: Cells, numbers: pl.Series) -> None:
@@ -67,20 +82,9 @@ class NumberSymbol:
         size = self.trained_size
         limit = 1 if size is None else max(1, _MIDWAY * size or math.inf)
         if (is_bare := (numbers.abs() > limit) & ~cells.values.str.contains("[%％]")).any():
-            raise cells.where(is_bare).mistake(
+            raise cells.where(is_bare).error(
                 "has no % sign, in a column of percentages. Add the sign, or write 0.12 for 12%."
             )
-
-
-_OTHER_MARK = {".": ",", ",": "."}
-_MARK_NAMES = {"point": ".", "comma": ",", ".": ".", ",": ","}
-_TRUTH = {"true": "1", "false": "0"}
-_SEMICOLONS = "as is usual between semicolons"
-_GLANCE = 1000  # cells that usually show a column's decimal mark
-_EXACT_INTEGERS = 2**53
-_SIGNS = rf"(?:{CURRENCY}) ?"
-_UNITS = r" ?([$€£¥₹%‰]|°[CF]?|[a-zμ][A-Za-zμ/]{0,7}[23]?)| ([A-Z][A-Za-z/]{0,7})"
-QUANTITY = rf"^[-(]?(?:({_SIGNS}) ?-?\d[\d., ]*\)?|\d(?:[\d., ]*\d)?(?:{_UNITS}))$"
 
 
 def _pattern(mark: str) -> str:
@@ -98,7 +102,7 @@ def _tidy_apart(text: pl.Series, reading: Reading) -> tuple[pl.Series, pl.Series
     plain = plain.str.replace(r"^[−–]", "-")
     symbols = plain.clear(len(plain))
     if not reading.trained.is_version_1:
-        plain, symbols = split_symbols(plain)
+        plain, symbols = _split_symbols(plain)
     return plain.str.replace(r"^\(([\d.,'’ ]+)\)$|^([\d.,'’ ]+)-$", "-${1}${2}"), symbols
 
 
@@ -126,7 +130,7 @@ def _evidence(plain: pl.Series) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Marks:
+class DecimalMarks:
     """The decimal mark to assume for 1.234, and for 1,234, where a column does not show its own."""
 
     with_point: str | None
@@ -134,7 +138,7 @@ class Marks:
     reason: str = ""  # why it is assumed, where the file's cells do not show it
 
     @classmethod
-    def of(cls, sample: pl.Series, sheet: Sheet, reading: Reading) -> "Marks":
+    def of(cls, sample: pl.Series, sheet: Sheet, reading: Reading) -> "DecimalMarks":
         """From the flag, or else from tidied cells of the file's numeric columns."""
         if (given := reading.decimal) is not None:
             if given not in _MARK_NAMES:
@@ -160,22 +164,22 @@ class Marks:
         return None if self.reason else self.with_comma
 
 
-class Numbers:
+class NumberParser:
     """Reads one column's batches. True and false are 1 and 0, and 12% is 0.12."""
 
     def __init__(
         self,
         reading: Reading,
-        marks: Marks,
+        marks: DecimalMarks,
         scale: NumberSymbol,
         notes: list[str],
-        remedies: Sequence[str] = (),
+        flags: Sequence[str] = (),
     ) -> None:
         self._reading = reading
         self._marks = marks
         self._scale = scale
         self._notes = notes
-        self._remedies = remedies
+        self._flags = flags
         self._mark: str | None = None
 
     def __call__(self, cells: Cells) -> pl.Series:
@@ -198,45 +202,47 @@ class Numbers:
 
     def _parse(self, cells: Cells) -> pl.Series:
         text = cells.values
-        # Most cells need no more than this. After a decimal comma, "1.234" must not pass.
+        # A plain cast reads most cells. With a decimal comma, it must not accept "1.234".
         direct = text
         if self._mark == ",":
             direct = text.str.replace(".", "_", literal=True).str.replace(",", ".", literal=True)
         numbers = direct.cast(pl.Float64, strict=False)
         if numbers.null_count() == text.null_count():
             return numbers
-        is_odd = numbers.is_null() & text.is_not_null()
-        odd = cells.where(is_odd)
-        spellings = odd.values.unique()
+        is_unparsed = numbers.is_null() & text.is_not_null()
+        unparsed = cells.where(is_unparsed)
+        spellings = unparsed.values.unique()
         plain, symbols = _tidy_apart(spellings, self._reading)
         if self._mark is None and plain.str.contains("[.,]").any():
             self._settle_mark(cells)
             if self._mark == ",":
                 return self._parse(cells)
         found = self._parse_tidied(plain, symbols)
-        if (is_stray := found.is_null() & plain.is_not_null()).any():
-            raise self._stray(odd.where(odd.values.is_in(spellings.filter(is_stray).implode())))
-        found = odd.values.replace_strict(spellings, found)
+        if (is_bad := found.is_null() & plain.is_not_null()).any():
+            raise self._not_a_number(
+                unparsed.where(unparsed.values.is_in(spellings.filter(is_bad).implode()))
+            )
+        found = unparsed.values.replace_strict(spellings, found)
         if symbols.count():
-            symbols = odd.values.replace_strict(spellings, symbols)
+            symbols = unparsed.values.replace_strict(spellings, symbols)
             has_symbol = symbols.is_not_null()
             self._scale.check_symbols(
-                odd.where(has_symbol), symbols.drop_nulls(), found.filter(has_symbol)
+                unparsed.where(has_symbol), symbols.drop_nulls(), found.filter(has_symbol)
             )
-        return numbers.scatter(is_odd.arg_true(), found)
+        return numbers.scatter(is_unparsed.arg_true(), found)
 
     def _parse_tidied(self, plain: pl.Series, symbols: pl.Series) -> pl.Series:
         mark = self._mark or "."
         bare = plain.str.replace_all(f"[{_OTHER_MARK[mark]} '’]", "").str.replace(",", ".")
-        # An exponent gives exactly the fraction's own number, which a division may not.
+        # With an exponent, 14.3% parses to exactly 0.143. Dividing by 100 could differ in a bit.
         bare = (bare + "e-2").zip_with(symbols.eq_missing("%"), bare)
-        words = plain.str.to_lowercase().replace(_TRUTH).str.replace("[.,]", "_")
+        words = plain.str.to_lowercase().replace(_BOOLEANS).str.replace("[.,]", "_")
         chosen = bare.zip_with(plain.str.contains(_pattern(mark)).fill_null(False), words)
         return chosen.cast(pl.Float64, strict=False)
 
     def _settle_mark(self, cells: Cells) -> None:
         marked = cells.where(cells.values.str.contains_any([".", ",", "．", "，"]))
-        for part in (marked.values.head(_GLANCE), marked.values):
+        for part in (marked.values.head(_SAMPLE_CELLS), marked.values):
             plain, symbols = _tidy_apart(part, self._reading)
             if any((counts := _evidence(plain)).values()):
                 self._mark = max(counts, key=counts.__getitem__)
@@ -252,24 +258,27 @@ class Numbers:
         if is_money and assumed is None:
             assumed, reason = _OTHER_MARK[sign], "as money seldom has three decimals"
         if assumed is None or (is_money and reason == _SEMICOLONS):
-            raise unclear.mistake(
-                "could have a decimal mark or a thousands separator. Pass --decimal point or "
-                "--decimal comma."
+            raise unclear.ambiguity(
+                "could have a decimal mark or a thousands separator",
+                ". Pass --decimal point or --decimal comma.",
+                [*_DECIMAL_CHOICES.values()],
             )
         if reason:
             self._notes.append(
-                f"Numbers such as {unclear.values[0].strip()} in column {unclear.name!r} are read "
-                f"with a decimal {'comma' if assumed == ',' else 'point'}, {reason}; "
-                "--decimal chooses the other."
+                Assumption(
+                    f"Numbers such as {unclear.values[0].strip()} in column {unclear.name!r} are "
+                    f"read with a decimal {'comma' if assumed == ',' else 'point'}, {reason}",
+                    "; --decimal chooses the other.",
+                    [_DECIMAL_CHOICES[_OTHER_MARK[assumed]]],
+                )
             )
         return assumed
 
-    def _stray(self, strays: Cells) -> UsageError:
-        first = tidy_numbers(strays.values.head(1), self._reading)
+    def _not_a_number(self, cells: Cells) -> UsageError:
+        first = tidy_numbers(cells.values.head(1), self._reading)
         if is_number(first).all():
             name = "comma" if self._mark == "," else "point"
-            return strays.stray(f"a number with a decimal {name}, like the others", self._remedies)
+            return cells.wrong_kind(f"a number with a decimal {name}, like the others", self._flags)
         quantity = re.match(QUANTITY, first[0])
-        units = filter(None, quantity.groups() if quantity else ())
-        flags = [f"--unit {quote(unit.strip())}" for unit in units]
-        return strays.stray("a number", [*flags, *self._remedies])
+        units = [unit.strip() for unit in (quantity.groups() if quantity else ()) if unit]
+        return cells.wrong_kind("a number", self._flags, units)

@@ -1,8 +1,8 @@
-"""The flags that settle how a file is read, and what a model remembers of them."""
+"""The options for reading a file, the questions that they answer, and what a model remembers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from slopewood.errors import UsageError
 
@@ -47,21 +47,60 @@ def option(metavar: str, meaning: str, default: Any = None) -> Any:
     return field(default=default, metadata={"metavar": metavar, "meaning": meaning})
 
 
+class Choice(NamedTuple):
+    """One answer to a `Question`: it sets the field `option` of `Reading` to `value`."""
+
+    label: str
+    option: str
+    value: Any
+
+
+class Question(NamedTuple):
+    """What is unclear about a file, in words that name no flag, and the possible answers."""
+
+    text: str
+    choices: Sequence[Choice]
+
+
+class AmbiguityError(UsageError):
+    """A file cannot be read until a question is answered.
+
+    The message is `text` followed by `advice`, which names the command line's flags.
+    """
+
+    def __init__(self, text: str, advice: str, choices: Sequence[Choice] = ()) -> None:
+        super().__init__(text + advice)
+        self.question = Question(text + ".", choices)
+
+
+class Assumption(str):
+    """A note that the reader answered a question itself. It is built like `AmbiguityError`."""
+
+    question: Question
+
+    def __new__(cls, text: str, advice: str = "", choices: Sequence[Choice] = ()) -> Self:
+        note = super().__new__(cls, text + advice)
+        note.question = Question(text + ".", choices)
+        return note
+
+
 @dataclass(frozen=True)
 class Conventions:
     """How a model's training table was written. `Model.reading` holds it as JSON."""
 
-    # These describe the data, so they hold for every later file.
+    # These describe the data, so they apply to every later file.
     missing: Sequence[str] = ()
     unit: Sequence[str] = ()
     keep_totals: bool = False
     symbols: Mapping[str, str] = field(default_factory=dict)  # currency or percent, by column
-    # These describe the program that wrote the file, so they settle only what is ambiguous.
+    # These describe the program that wrote the file, so they apply only where a later file is
+    # ambiguous.
     separator: str | None = None
     decimal: str | None = None
     dates: str | None = None
     encoding: str | None = None
-    # A version 1 model knows no currency, percent or error cells, and matches --missing as text.
+    # Version 1 models were trained without currency, percent or error cells, and with `missing`
+    # matched as text only. They keep reading files that way.
     is_version_1: bool = False
 
     @classmethod
@@ -84,7 +123,7 @@ class Conventions:
 
 @dataclass(frozen=True)
 class Reading:
-    """Each flag is needed only where a file is ambiguous, and a message then names it."""
+    """Options for reading a file. Each is needed only where the file is ambiguous."""
 
     separator: str | None = option("CHAR", "What stands between cells, such as ';' or tab.")
     decimal: str | None = option("point|comma", "The decimal mark, for numbers such as 1,234.")
@@ -100,7 +139,7 @@ class Reading:
     trained: Conventions = field(default_factory=Conventions)
 
     def following(self, trained: Conventions) -> "Reading":
-        """These flags together with what a model remembers."""
+        """These options, together with the conventions of a model's training table."""
         return replace(
             self,
             missing=[*dict.fromkeys([*trained.missing, *self.missing])],
@@ -108,3 +147,12 @@ class Reading:
             keep_totals=self.keep_totals or trained.keep_totals,
             trained=trained,
         )
+
+    def answering(self, choices: Iterable[Choice]) -> "Reading":
+        """These options with some choices applied. A choice that is a tuple adds to its option."""
+        reading = self
+        for _, name, value in choices:
+            if isinstance(value, tuple):
+                value = [*getattr(reading, name), *value]
+            reading = replace(reading, **{name: value})
+        return reading

@@ -1,7 +1,4 @@
-"""A file's rows: whole for training, or in batches for a fitted model.
-
-Parquet files and folders, some rows at a time.
-"""
+"""Read a table in any format: whole for training, or in batches for a fitted model."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,13 +11,14 @@ from slopewood.data import streaming
 from slopewood.data.streaming import PARQUET_SUFFIXES
 from slopewood.errors import UsageError
 from slopewood.model.schema import Column, ColumnKind
-from slopewood.tables import totals as units
 from slopewood.tables.cells import Batch, Cells, Sheet
-from slopewood.tables.columns import CategoryParser, Convert, Meanings
+from slopewood.tables.columns import CategoryParser, ColumnParsers, Convert
 from slopewood.tables.delimited import open_delimited
 from slopewood.tables.headers import find_columns
 from slopewood.tables.options import Reading, flag_of
-from slopewood.tables.totals import Totals
+from slopewood.tables.totals import TotalsCheck, check_units_row
+
+_LAYOUT_FLAGS = {"separator", "encoding", "pad_rows", "header", "sheet"}
 
 
 def _batches(stream: streaming.Stream) -> Iterator[Batch]:
@@ -30,8 +28,7 @@ def _batches(stream: streaming.Stream) -> Iterator[Batch]:
         row += frame.height
 
 
-def open_parquet(path: Path) -> Sheet:
-    """Read the names."""
+def _open_parquet(path: Path) -> Sheet:
     stream = streaming.open_parquet(path)
     is_streamed = path.is_dir() or stream.is_large
     return Sheet(
@@ -39,12 +36,9 @@ def open_parquet(path: Path) -> Sheet:
     )
 
 
-_LAYOUT_FLAGS = {"separator", "encoding", "pad_rows", "header", "sheet"}
-
-
-def _refuse_flags(reading: Reading, idle: Collection[str], form: str) -> None:
+def _refuse_flags(reading: Reading, unused: Collection[str], form: str) -> None:
     for field in fields(reading):
-        if field.name in idle and getattr(reading, field.name) is not field.default:
+        if field.name in unused and getattr(reading, field.name) is not field.default:
             raise UsageError(f"{flag_of(field.name)} has no meaning for {form}.")
 
 
@@ -52,7 +46,7 @@ def _open(path: Path, wanted: Collection[str], reading: Reading) -> Sheet:
     suffix = path.suffix.lower()
     if suffix in PARQUET_SUFFIXES or path.is_dir():
         _refuse_flags(reading, _LAYOUT_FLAGS, "Parquet")
-        return open_parquet(path)
+        return _open_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
         from slopewood.tables.workbook import open_workbook
 
@@ -104,19 +98,20 @@ class Reader:
             self._batches = self._filled_batches()
             if (head := next(self._batches, None)) is None:
                 raise UsageError("the table has column names, but no rows.")
-            self.meanings = Meanings(self._sheet, head, reading)
+            self.meanings = ColumnParsers(self._sheet, head, reading)
         self.head = head
         self.is_typed = self._sheet.is_typed
-        self.lazy = self._sheet.stream
+        self.lazy = self._sheet.stream  # None unless the table is too large to hold, or a folder
         self.names = [name if self.is_typed else name.strip() for name in self._sheet.names]
 
     @contextmanager
     def naming_file(self) -> Iterator[None]:
-        """Say which file a mistake is in."""
+        """Put the file's name in front of an error's message."""
         try:
             yield
-        except UsageError as mistake:
-            raise UsageError(f"{self._path}: {mistake}") from None
+        except UsageError as error:
+            error.args = (f"{self._path}: {error}",)
+            raise
 
     def find(self, wanted: Sequence[str], role: str) -> list[int]:
         """The positions of some columns; `role` says why they are needed."""
@@ -130,11 +125,11 @@ class Reader:
         return self._sheet.notes + notes + self.meanings.notes
 
     def _filled_batches(self) -> Iterator[Batch]:
-        unmet = set(self._reading.skip_row)
+        unseen = set(self._reading.skip_row)
         for batch in self._sheet.batches:
-            if unmet:
-                is_skipped = batch.rows.is_in([*unmet])
-                unmet -= set(batch.rows.filter(is_skipped))
+            if unseen:
+                is_skipped = batch.rows.is_in([*unseen])
+                unseen -= set(batch.rows.filter(is_skipped))
                 batch = batch.where(~is_skipped)
             if not self._sheet.is_typed:
                 is_empty = pl.all().str.strip_chars().fill_null("") == ""
@@ -144,8 +139,8 @@ class Reader:
                     batch = batch.where(is_filled)
             if len(batch.rows):
                 yield batch
-        if unmet:
-            raise UsageError(f"--skip-row {min(unmet)} is not one of the rows of data.")
+        if unseen:
+            raise UsageError(f"--skip-row {min(unseen)} is not one of the rows of data.")
 
     def _marking_last(self) -> Iterator[tuple[Batch, bool]]:
         batch: Batch | None = self.head
@@ -174,31 +169,46 @@ class Reader:
             frame = pl.concat(batch.frame for batch in batches)
             whole = Batch(frame, pl.concat([batch.rows for batch in batches], rechunk=True))
             if not self.is_typed:
-                Totals(self._reading).check_last_label(whole)
+                TotalsCheck(self._reading).check_last_label(whole)
         return whole
 
     def learn(
         self, raw: Batch, positions: Sequence[int], forced: Mapping[int, ColumnKind]
     ) -> pl.DataFrame:
         """Some columns of `read_raw`, as the `forced` kinds or those that their cells suggest."""
+        learned = self._learn(raw, positions, forced)
+        return pl.DataFrame({values.name: values for values in learned})
+
+    def learn_as(
+        self, raw: Batch, numbers: Sequence[int], categories: Sequence[int]
+    ) -> list[pl.Series]:
+        """Some columns of `read_raw` as numbers, followed by some as categories."""
+        kinds = dict.fromkeys(numbers, ColumnKind.NUMBERS)
+        kinds |= dict.fromkeys(categories, ColumnKind.CATEGORIES)
+        return self._learn(raw, [*kinds], kinds)
+
+    def _learn(
+        self, raw: Batch, positions: Sequence[int], forced: Mapping[int, ColumnKind]
+    ) -> list[pl.Series]:
         learned = {i: self.meanings.learn(self.cells(raw, i), forced.get(i)) for i in positions}
-        frame = pl.DataFrame({self.names[i]: values for i, values in learned.items()})
+        columns = [values.alias(self.names[i]) for i, values in learned.items()]
         if not self.is_typed:
+            frame = pl.DataFrame({values.name: values for values in columns})
             text = _text_beside(raw, learned)
-            Totals(self._reading).check(text, Batch(frame, raw.rows), is_last=True)
-        return frame
+            TotalsCheck(self._reading).check(text, Batch(frame, raw.rows), is_last=True)
+        return columns
 
     def stream(self, columns: Mapping[str, Trained]) -> Iterator[Converted]:
         """Batches in which each name's column is read as it was in training."""
         used = [trained.position for trained in columns.values()]
         known = {label for trained in columns.values() for label in trained.column.categories}
-        totals = Totals(self._reading, known)
+        totals = TotalsCheck(self._reading, known)
         self._unfilled = [
             name for name in columns if columns[name].column.kind is not ColumnKind.NOTHING
         ]
         with self.naming_file():
             if not self.is_typed:
-                units.check_first_row(self.head, self.names, used, self._reading)
+                check_units_row(self.head, self.names, used, self._reading)
             for batch, is_last in self._marking_last():
                 if is_last and not self.is_typed:
                     totals.check_last_label(batch)

@@ -1,7 +1,4 @@
-"""Rows that sum up other rows, and are no examples.
-
-A first row that gives the columns' units, and is no example.
-"""
+"""Refuse rows that are not data: totals, subtotals and a first row of units."""
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
@@ -12,11 +9,11 @@ import polars as pl
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.errors import UsageError
-from slopewood.tables.cells import Batch, Cells
+from slopewood.tables.cells import Batch, Cells, skip_rows, take_as_missing
 from slopewood.tables.numbers import is_number, tidy_numbers
-from slopewood.tables.options import Reading
+from slopewood.tables.options import AmbiguityError, Choice, Reading
 
-# "Total" may be a brand or part of a title, so only its place or its numbers give it away.
+# "Total" may be a brand or part of a title, so its position or its numbers must confirm it.
 _TOTAL = "totals?|totaal|totale|totalt|sum|suma|summa|summe|gesamt|ergebnis|合計|合计|итого?"
 _SUBTOTAL = (
     "(?:sub|grand|sous)[- ]?total[se]?|subtotaal|eindtotaal|total g[ée]n[ée]ral|zwischensumme"
@@ -39,9 +36,10 @@ _LABELLED_TOLERANCE = 1e-3  # a spreadsheet saves its numbers rounded, as it sho
 def _refuse(reasons: dict[int, str]) -> UsageError:
     rows = sorted(reasons)[:_MAX_ROWS]
     flags = " ".join(f"--skip-row {row}" for row in rows)
-    return UsageError(
-        f"row {rows[0]} looks like totals: {reasons[rows[0]]}. Delete such rows or pass {flags}; "
-        "if they are data, pass --keep-totals."
+    return AmbiguityError(
+        f"row {rows[0]} looks like totals: {reasons[rows[0]]}",
+        f". Delete such rows or pass {flags}; if they are data, pass --keep-totals.",
+        [skip_rows(rows), Choice("Keep such rows as data", "keep_totals", True)],
     )
 
 
@@ -85,9 +83,10 @@ def _first_sum(numbers: Floats) -> int | None:
     for index in np.flatnonzero(is_sum.sum(axis=0) >= needed)[:_MAX_ROWS]:
         above, row = numbers[:, :index], numbers[:, index]
         summed = is_sum[:, index] & (np.count_nonzero(above, axis=1) >= _MIN_TERMS)
-        # Small whole numbers of both signs often equal their sum so far, but set no record.
-        is_record = (np.abs(row) > np.abs(above).max(axis=1, initial=0))[summed].any()
-        if is_record and summed.sum() >= needed[index]:
+        # Small integers of both signs often equal the sum above by chance. A real total is also
+        # larger than every number above it.
+        is_largest = (np.abs(row) > np.abs(above).max(axis=1, initial=0))[summed].any()
+        if is_largest and summed.sum() >= needed[index]:
             return int(index)
     return None
 
@@ -100,7 +99,7 @@ def _unlabelled_sums(numbers: Floats, starts: list[int]) -> Iterator[int]:
             start += index + 1
 
 
-class Totals:
+class TotalsCheck:
     """Refuses the totals in one file's batches. A model's `categories` are never labels."""
 
     def __init__(self, reading: Reading, categories: Collection[object] = ()) -> None:
@@ -126,7 +125,7 @@ class Totals:
             *islice((column for column in read.frame if column.dtype.is_float()), _MAX_COLUMNS)
         ]
         reasons: dict[int, str] = {}
-        # A version 1 model reads its cells as it did, and only its last row was checked.
+        # Version 1 models only had the last row checked, and must keep accepting their files.
         if not self._reading.trained.is_version_1:
             with np.errstate(all="ignore"):
                 reasons = self._find_subtotals(text, columns, read.rows)
@@ -182,7 +181,7 @@ class Totals:
         return summed[0] if 2 * len(summed) > len(filled) else None
 
 
-def check_first_row(
+def check_units_row(
     first: Batch, names: Sequence[str], used: Collection[int], reading: Reading
 ) -> None:
     """Refuse a row that is blank in the `used` columns, and has a word above others' numbers.
@@ -196,7 +195,9 @@ def check_first_row(
         column = first.frame.to_series(position).alias("")
         below = tidy_numbers(column[1:], reading).drop_nulls()
         if len(below) and is_number(below).all():
-            raise Cells(names[position], column, first.rows).mistake(
-                f"looks like a unit, in a row with no inputs. Pass --skip-row {first.rows[0]}, or "
-                f"--missing {quote(column[0].strip())} if the row is data."
+            row, word = first.rows[0], column[0].strip()
+            raise Cells(names[position], column, first.rows).ambiguity(
+                "looks like a unit, in a row with no inputs",
+                f". Pass --skip-row {row}, or --missing {quote(word)} if the row is data.",
+                [skip_rows([row]), take_as_missing(word)],
             )

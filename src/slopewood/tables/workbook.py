@@ -15,10 +15,10 @@ from xlsxwriter.utility import xl_cell_to_rowcol
 from slopewood.errors import UsageError
 from slopewood.tables.cells import Batch, Sheet
 from slopewood.tables.headers import Rows, count_names, find_header, head_of
-from slopewood.tables.options import Reading
+from slopewood.tables.options import AmbiguityError, Choice, Reading
 
-MAX_UNPACKED_BYTES = 2**30
-MAX_CELLS = 2**26
+_MAX_UNPACKED_BYTES = 2**30
+_MAX_CELLS = 2**26
 # zipfile raises RuntimeError for a password, and for an unknown compression.
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, fastexcel.FastExcelError)
 
@@ -45,14 +45,16 @@ def _choose_sheet(
     counts = {name: max(count_names(_head(text), wanted)) for name, text in sheets.items()}
     best = [name for name in sheets if counts[name] == max(counts.values())]
     if len(best) > 1 and (counts[best[0]] or not wanted):
-        raise UsageError(
-            f"sheets {best[0]!r} and {best[1]!r} could both be the table; pass --sheet."
+        raise AmbiguityError(
+            f"sheets {best[0]!r} and {best[1]!r} could both be the table",
+            "; pass --sheet.",
+            [Choice(f"Use the sheet “{name}”", "sheet", name) for name in best],
         )
     return best[0], sheets[best[0]]
 
 
 def _spell_out(text: pl.Series, numbers: pl.Series, is_not_text: pl.Series) -> pl.Series:
-    """fastexcel's own text for a number has only nine decimals."""
+    """A column as text. Numbers are written here, because fastexcel keeps only nine decimals."""
     exact = numbers.cast(pl.String).str.strip_suffix(".0")
     # A fourth decimal shows that the point does not separate thousands.
     exact = exact.str.replace(r"^-?[1-9]\d{0,2}\.\d{3}$", "${0}0")
@@ -64,19 +66,19 @@ def _spell_out(text: pl.Series, numbers: pl.Series, is_not_text: pl.Series) -> p
 
 
 def _check_size(path: Path) -> None:
-    """fastexcel holds every cell up to the farthest, and aborts the process if it cannot."""
+    """Refuse a huge sheet, because fastexcel aborts the process when it runs out of memory."""
     with zipfile.ZipFile(path) as archive:
-        if sum(part.file_size for part in archive.infolist()) > MAX_UNPACKED_BYTES:
+        if sum(part.file_size for part in archive.infolist()) > _MAX_UNPACKED_BYTES:
             raise UsageError(
-                f"the workbook unpacks to over the limit of {MAX_UNPACKED_BYTES >> 30} GiB; save "
+                f"the workbook unpacks to over the limit of {_MAX_UNPACKED_BYTES >> 30} GiB; save "
                 "the table as CSV."
             )
         for name in filter(re.compile(r"xl/worksheets/[^/]+$").match, archive.namelist()):
             with archive.open(name) as sheet:
                 span = re.search(rb'dimension ref="\w+:([A-Z]{1,3}\d{1,7})"', sheet.read(4096))
-            if span and math.prod(i + 1 for i in xl_cell_to_rowcol(span[1].decode())) > MAX_CELLS:
+            if span and math.prod(i + 1 for i in xl_cell_to_rowcol(span[1].decode())) > _MAX_CELLS:
                 raise UsageError(
-                    f"a sheet reaches to {span[1].decode()}, over the limit of {MAX_CELLS:,} "
+                    f"a sheet reaches to {span[1].decode()}, over the limit of {_MAX_CELLS:,} "
                     "cells. Delete the cells outside the table, or save it as CSV."
                 )
 
