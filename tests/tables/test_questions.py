@@ -22,8 +22,8 @@ def answer(question, label):
 @pytest.mark.parametrize(
     ("content", "label", "first_column"),
     [
-        (b"x;y\n1.234;a\n12;b\n", "is a comma", ["1234.0", "12.0"]),
-        (b"x;y\n1.234;a\n12;b\n", "is a point", ["1.234", "12.0"]),
+        (b"x;y\n1.234;a\n12;b\n", "decimal comma", ["1234.0", "12.0"]),
+        (b"x;y\n1.234;a\n12;b\n", "decimal point", ["1.234", "12.0"]),
         (b"x,y\n01/02/2024,a\n", "Month, day", ["2024-01-02 00:00:00.000000"]),
         (b"1.5,2\n3.5,4\n", "x0, x1", ["1.5", "3.5"]),
         (b"1.5,2\n3.5,4\n", "Row 1 holds the names", ["3.5"]),
@@ -48,7 +48,7 @@ def test_a_choice_settles_its_question(tmp_path, content, label, first_column):
 @pytest.mark.parametrize(
     ("content", "assumed", "label", "chosen"),
     [
-        (b"x;y\n1,735;a\n", "1.735", "is a point", "1735.0"),
+        (b"x;y\n1,735;a\n", "1.735", "decimal point", "1735.0"),
         ("x,y\nЯ,1\n".encode("cp1251"), "ß", "Cyrillic", "Я"),
     ],
 )

@@ -45,11 +45,11 @@ _OTHER_ENCODINGS = {
     "cp1254": "Turkish",
     "cp932": "Japanese",
     "gb18030": "Chinese",
-    "mac-roman": "Western, from a Mac",
+    "mac-roman": "Mac Western",
     "utf-16-le": "UTF-16",
 }
 _ENCODING_CHOICES = [
-    Choice(f"The text is {label}", "encoding", name) for name, label in _OTHER_ENCODINGS.items()
+    Choice(f"Read it as {label}", "encoding", name) for name, label in _OTHER_ENCODINGS.items()
 ]
 
 

@@ -32,8 +32,8 @@ _SIGNS = rf"(?:{_CURRENCY}) ?"
 _UNITS = r" ?([$€£¥₹%‰]|°[CF]?|[a-zμ][A-Za-zμ/]{0,7}[23]?)| ([A-Z][A-Za-z/]{0,7})"
 QUANTITY = rf"^[-(]?(?:({_SIGNS}) ?-?\d[\d., ]*\)?|\d(?:[\d., ]*\d)?(?:{_UNITS}))$"
 _DECIMAL_CHOICES = {
-    ".": Choice("The decimal mark is a point: 1,234.5", "decimal", "point"),
-    ",": Choice("The decimal mark is a comma: 1.234,5", "decimal", "comma"),
+    ".": Choice("Use a decimal point, as in 1,234.5", "decimal", "point"),
+    ",": Choice("Use a decimal comma, as in 1.234,5", "decimal", "comma"),
 }
 
 
