@@ -23,7 +23,7 @@ EXTRA_OF = {
     "formats/onnx/": "onnx",
     "playground/": "playground",
     "plot/": "plot",
-    "tables/": "cli",
+    "tables/": "tables",
 }
 
 
