@@ -1,6 +1,7 @@
 """Imports run one way."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -32,4 +33,15 @@ def test_a_module_imports_only_from_below(path):
     package = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
     used = {name[1] for name in imports_of(path) if name[0] == "slopewood" and len(name) > 1}
     allowed = set(LAYERS[: LAYERS.index(package)]) - (APART if package in APART else set())
-    assert used & set(LAYERS) <= ({"errors"} if package == "playground" else allowed) | {package}
+    if package == "playground":
+        allowed = {"errors", "tables"}
+    assert used & set(LAYERS) <= allowed | {package}
+
+
+@pytest.mark.parametrize("package", ["playground", "tables"])
+def test_a_packages_modules_import_each_other_in_no_cycle(package):
+    graph = {
+        path.stem: {name[2] for name in imports_of(path) if name[:2] == ["slopewood", package]}
+        for path in (PACKAGE / package).glob("*.py")
+    }
+    TopologicalSorter(graph).prepare()

@@ -1,1 +1,1 @@
-"""An interactive lecture on boosting. `launch` serves it; `widgets` puts its views in Jupyter."""
+"""An interactive lecture on boosting. `launch` serves it, and `widgets` puts it in Jupyter."""

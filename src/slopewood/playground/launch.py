@@ -1,6 +1,7 @@
-"""Serve the lecture on this machine."""
+"""Start the lecture's server, or the editor on a copy of the lecture."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,9 +11,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 HOST = "127.0.0.1"
-SHUTDOWN_SECONDS = 5
 NOTEBOOK = Path(__file__).with_name("notebook.py")
-STUDENT_COPY = Path("slopewood_playground.py")
+EDITED_COPY = Path("slopewood_playground.py")
+_SHUTDOWN_SECONDS = 5
+# marimo's editor saves no file in these folders.
+_TEMPORARY = re.compile(r"^/tmp/|^/var/folders|AppData\\Local\\Temp")
+_EXTRA = ("marimo", "anywidget", "polars", "fastexcel", "xlsxwriter", "charset_normalizer")
 
 
 def launch(port: int, open_browser: bool, edit: bool) -> int:
@@ -27,8 +31,8 @@ def launch(port: int, open_browser: bool, edit: bool) -> int:
     edit : bool
         Open an editable copy of the notebook, kept in the working directory.
     """
-    if not (find_spec("marimo") and find_spec("anywidget")):
-        return _refuse('The playground needs marimo and anywidget: pip install ".[playground]"')
+    if not all(map(find_spec, _EXTRA)):
+        return _refuse('The playground needs more packages: pip install ".[playground]"')
     if not 1 <= port <= 65535:
         return _refuse(f"The port must be from 1 to 65535; got {port}.")
     try:
@@ -38,41 +42,41 @@ def launch(port: int, open_browser: bool, edit: bool) -> int:
         return _refuse(f"Cannot listen on port {port} ({reason}). Choose another with --port.")
 
     if edit:
-        try:
-            command = ["edit", str(_student_copy()), "--skip-update-check"]
-        except OSError as error:
-            return _refuse(f"Cannot write {STUDENT_COPY} in this folder ({error.strerror}).")
-        command += ["--config", "runtime.auto_instantiate=true"]
-    else:
-        command = ["run", str(NOTEBOOK), "--no-check"]
-    command += ["--host", HOST, "--port", str(port), "--no-sandbox"]
-    command += ["--config", "display.theme=system"]
+        return _edit(port, open_browser)
+    from slopewood.playground.server import serve
+
+    serve(HOST, port, open_browser)
+
+
+def _edit(port: int, open_browser: bool) -> int:
+    """Run marimo's editor, which asks for a token. An earlier copy is never replaced."""
+    try:
+        if not EDITED_COPY.exists():
+            EDITED_COPY.write_bytes(NOTEBOOK.read_bytes())
+    except OSError as error:
+        return _refuse(f"Cannot write {EDITED_COPY} in this folder ({error.strerror}).")
+    print(f"Editing {EDITED_COPY.resolve()}. Delete it to start afresh.", flush=True)
+    if _TEMPORARY.search(str(EDITED_COPY.resolve())):
+        print(
+            "Edits are not saved in a temporary folder. To keep them, start in another.", flush=True
+        )
+    command = [sys.executable, "-m", "marimo", "--yes", "edit", str(EDITED_COPY)]
+    command += ["--host", HOST, "--port", str(port), "--no-sandbox", "--skip-update-check"]
+    command += ["--config", "runtime.auto_instantiate=true", "--config", "display.theme=system"]
     if not open_browser:
         command.append("--headless")
-    return _serve(command)
-
-
-def _student_copy() -> Path:
-    """Edits go to a copy, and a copy from an earlier day is never replaced."""
-    if not STUDENT_COPY.exists():
-        STUDENT_COPY.write_bytes(NOTEBOOK.read_bytes())
-    print(f"Editing {STUDENT_COPY.resolve()}. Delete it to start afresh.", flush=True)
-    return STUDENT_COPY
-
-
-def _serve(command: list[str]) -> int:
-    with subprocess.Popen([sys.executable, "-m", "marimo", "--yes", *command]) as server:
+    with subprocess.Popen(command) as editor:
         previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            return server.wait()
+            return editor.wait()
         except KeyboardInterrupt:
             # Only an interrupt lets marimo close its kernels cleanly. Windows cannot send one.
-            server.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
+            editor.send_signal(signal.SIGINT if os.name == "posix" else signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):
-                server.wait(SHUTDOWN_SECONDS)
+                editor.wait(_SHUTDOWN_SECONDS)
             return 0
         finally:
-            server.kill()
+            editor.kill()
             signal.signal(signal.SIGTERM, previous)
 
 

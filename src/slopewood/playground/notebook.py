@@ -12,6 +12,8 @@ with app.setup:
 
     import slopewood as sw
     from slopewood.playground.layout import CREDITS, prose, section, title
+    from slopewood.playground.lesson import LineLesson, PlaneLesson
+    from slopewood.playground.page import LinePage, PageWidget, PlanePage
 
 
 @app.cell(hide_code=True)
@@ -19,21 +21,18 @@ def _() -> None:
     title(r"""
     # Gradient boosting, one tree at a time
 
-    Small trees, each aimed at the mistakes of those before it, add up to almost any shape. Pick a
-    data set and press **Play**, or [start on a line](#boosting-on-a-line).
+    Each small tree corrects the ones before it. Press **Play**, or
+    [start on a line](#boosting-on-a-line).
     """)
     return
 
 
 @app.cell(hide_code=True, expand_output=True)
 def _() -> None:
-    from slopewood.playground.lesson import PlaneLesson
-    from slopewood.playground.widgets import Playground
-
     _lesson = PlaneLesson(
         sigmoid, log_loss, derivatives, true_class, make_points, rotate, boost, outputs
     )
-    mo.output.replace(Playground(lesson=_lesson, use_url=True))
+    mo.output.replace(PageWidget(PlanePage(_lesson), use_url=True))
     return
 
 
@@ -43,9 +42,9 @@ def _() -> None:
         r"""
         ## 1. Margin, probability and loss
 
-        The model gives each point one number, its **margin** $F$: the sum of what the trees say
-        about it. Positive means orange, negative means blue, and the size is the confidence. The
-        sigmoid turns a margin into the probability of orange, which is the colour of the map:
+        The model gives each point one number, its raw score or **margin** $F$: the sum of the
+        trees' outputs. Positive means orange, negative means blue, and the size is the confidence.
+        The sigmoid turns a margin into the probability of orange, which is the colour of the map:
 
         $$p = \frac{1}{1 + e^{-F}}$$
 
@@ -56,7 +55,7 @@ def _() -> None:
 
         A confident right answer is nearly free, and a confident wrong one costs without limit.
         Scrub to stage 0: with no trees every margin is 0, every $p$ is one half, and both losses
-        are $\log 2 \approx 0.693$. A model above that line is worse than a shrug.
+        are $\log 2 \approx 0.693$. A model above that line is worse than tossing a coin.
         """,
         sigmoid,
         log_loss,
@@ -93,8 +92,9 @@ def _() -> None:
         $$w = -\frac{G}{H + \lambda}$$
 
         and there it has fallen by half the leaf's **score**, $G^2 / (H + \lambda)$. A tree tries
-        every cut and keeps the one with the largest **gain**: the scores of the two halves, less
-        the score of the whole. The diagram above does this sum for any split you choose.
+        every split and keeps the one with the largest **gain**: the scores of the two halves, less
+        the score of the whole. The diagram above does this sum for any split you choose. A leaf
+        needs $H \ge 1$ (`min_child_weight`), because dividing by a tiny $H$ gives a huge step.
 
         That is a **Newton** step. Switch it off and every $h$ is 1, so $H$ counts points and the
         leaf holds their average of $y - p$: a plain **gradient** step. The true $h$ is at most
@@ -121,7 +121,7 @@ def _() -> None:
 
         Points fall evenly on a square and a rule colours them. Some labels are then flipped, and
         last of all the square is turned. A tree can only ask whether $x_1$ (across) or $x_2$ (up)
-        is below a threshold, so it cuts the plane into upright boxes. Most of these rules make
+        is below a threshold, so it divides the plane into upright boxes. Most of these rules make
         that awkward.
 
         The trees learn from 400 **training** points, the ones you see. Another 1,500
@@ -129,8 +129,10 @@ def _() -> None:
         for the score and for nothing else, so the validation loss tells you how the model does on
         points it has never met.
 
-        The flips cannot be predicted. With 5% of them, even a model that knew the rule would lose
-        about 0.20 on average. A training loss below that means that flips have been memorised.
+        The flips cannot be predicted, so even a model that knew the rule and the noise level would
+        have a loss. The chart gives that loss as **true rule**, computed from the points in use. It
+        changes with the seed, because some samples get more flips than others. A training loss
+        well below it means that the trees are fitting the noise in this sample: **overfitting**.
         """,
         true_class,
         make_points,
@@ -260,18 +262,15 @@ def _() -> None:
 
     With one input and squared error you can see the whole algorithm. The model starts as the mean
     of $y$. What it still gets wrong at each point is the **residual**; the **next tree** is fitted
-    to the residuals; and the model is the **running sum** of the trees so far. Step forward and
-    watch the lower curve get added to the upper one.
+    to the residuals; and the model is the **running sum** of the trees so far. Go to stage 0, step
+    forward, and watch the lower curve get added to the upper one.
     """)
     return
 
 
 @app.cell(hide_code=True, expand_output=True)
 def _() -> None:
-    from slopewood.playground.lesson import LineLesson
-    from slopewood.playground.widgets import LinePlayground
-
-    mo.output.replace(LinePlayground(lesson=LineLesson(make_line, boost_line), use_url=True))
+    mo.output.replace(PageWidget(LinePage(LineLesson(make_line, boost_line)), use_url=True))
     return
 
 
@@ -285,9 +284,9 @@ def _() -> None:
         formula of section 2 gives the average residual. It is the same algorithm.
 
         Constant leaves build a staircase. Linear leaves follow a slope with far fewer trees, but a
-        slope is a promise about places where nobody has looked. Switch the guard off, scrub to the
-        end and drag the outlier. A leaf with a few close points can get a very steep line, and in
-        the shaded zone there is no residual to pull it back.
+        slope also applies where there are no data. Switch the guard off and drag the outlier. A
+        leaf with a few close points can get a very steep line, and in the shaded zone there is no
+        residual to pull it back.
 
         The **guard** does two things. It shrinks a slope that rests on few points, and it holds a
         leaf's output level beyond the first and last point that the leaf saw. The fit keeps its

@@ -4,12 +4,12 @@ import { MIDDLE_LEVEL } from "./theme.js";
 
 export function traceBoundary(path, levels, side, size) {
   const cell = size / (side - 1);
-  const cut = MIDDLE_LEVEL + 0.5;
+  const half = MIDDLE_LEVEL + 0.5;
   const crossings = [];
 
   function cross(from, to, x, y, dx, dy) {
-    if (from > cut === to > cut) return;
-    const share = (cut - from) / (to - from);
+    if (from > half === to > half) return;
+    const share = (half - from) / (to - from);
     crossings.push((x + share * dx) * cell, (y + share * dy) * cell);
   }
 
@@ -17,10 +17,10 @@ export function traceBoundary(path, levels, side, size) {
     for (let x = 0; x < side - 1; x++) {
       const i = y * side + x;
       const nAbove =
-        (levels[i] > cut) +
-        (levels[i + 1] > cut) +
-        (levels[i + side] > cut) +
-        (levels[i + side + 1] > cut);
+        (levels[i] > half) +
+        (levels[i + 1] > half) +
+        (levels[i + side] > half) +
+        (levels[i + side + 1] > half);
       if (nAbove === 0 || nAbove === 4) continue;
       crossings.length = 0;
       cross(levels[i], levels[i + 1], x, y, 1, 0);

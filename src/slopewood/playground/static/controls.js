@@ -1,6 +1,6 @@
 // Form controls, built from the declarations in settings.py.
 
-import { el, radios, setText } from "./dom.js";
+import { el, radios, setText, uniqueName } from "./dom.js";
 
 function sliderControl({ label, values, unit }, change) {
   const shown = el("span", { class: "value", "aria-hidden": "true" });
@@ -19,14 +19,18 @@ function sliderControl({ label, values, unit }, change) {
   return { node: el("label", { class: "slider" }, el("span", {}, label), shown, input), show };
 }
 
-function numberControl({ label, low, high, allowed }, change, session) {
+function numberControl({ label, low, high, allowed }, change, store) {
   const input = el("input", { type: "number", min: low, max: high, required: true });
+  let inUse;
   input.addEventListener("change", () => {
-    session.report(...(input.validity.valid ? [] : [`${label} must be ${allowed}.`]));
-    if (input.validity.valid) change(String(input.valueAsNumber));
+    if (input.validity.valid) {
+      if (store.state !== "failed") store.report();
+      change(String(input.valueAsNumber));
+    } else store.report([`${label} must be ${allowed}. It is still ${inUse}.`]);
+    input.value = inUse;
   });
   const node = el("label", { class: "number" }, el("span", {}, label), input);
-  return { node, show: (text) => (input.value = text) };
+  return { node, show: (text) => (input.value = inUse = text) };
 }
 
 function switchControl({ label }, change) {
@@ -46,22 +50,27 @@ const BUILDERS = {
   choice: ({ label, options }, change) => radios(label, options, change),
 };
 
-// `applies` lets a view switch off a control that means nothing at the moment.
-export function control(session, name, applies = () => true) {
-  const form = session.spec.controls[name];
-  const { node, show } = BUILDERS[form.kind](
-    form,
-    (text) => session.set({ [name]: text }),
-    session,
-  );
-  const inputs = node.querySelectorAll("input");
-  node.dataset.setting = name;
-  node.title = form.hint;
+// Disable a setting's inputs while it cannot be changed. The returned note says why.
+export function lockNote(store, name, inputs, isReady = () => true) {
+  const note = el("p", { class: "note reason", id: uniqueName() });
+  function update() {
+    setText(note, store.whyFixed(name));
+    const disabled = !store.canChange(name) || !isReady();
+    inputs.forEach((input) => input.toggleAttribute("disabled", disabled));
+  }
+  inputs.forEach((input) => input.setAttribute("aria-describedby", note.id));
+  store.on("settings", update);
+  store.on("run", update);
+  return note;
+}
+
+export function control(store, name, change = (text) => store.set({ [name]: text })) {
+  const form = store.spec.controls[name];
+  const { node, show } = BUILDERS[form.kind](form, change, store);
   let shown;
-  session.on("settings", () => {
-    if (shown !== session.settings[name]) show((shown = session.settings[name]));
-    const disabled = !session.canChange(name) || !applies();
-    inputs.forEach((input) => (input.disabled = disabled));
+  store.on("settings", () => {
+    if (shown !== store.settings[name]) show((shown = store.settings[name]));
   });
-  return node;
+  const note = lockNote(store, name, node.querySelectorAll("input"));
+  return el("div", { "data-setting": name, title: form.hint }, node, note);
 }

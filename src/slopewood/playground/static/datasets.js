@@ -1,11 +1,12 @@
-// Choosing the points: pictures of the built-in rules, and the student's own CSV file.
+// Choosing the points: pictures of the built-in rules, and the student's file.
 
 import { control } from "./controls.js";
-import { el, fill } from "./dom.js";
+import { buttons, el, fill } from "./dom.js";
+import { FILE_DATASET } from "./store.js";
 import { CLASS_COLOURS } from "./theme.js";
 
-export const OWN_DATASET = "csv";
 const COLUMN_ROLES = ["x₁", "x₂", "Class"];
+const FILE_TYPES = ".csv,.tsv,.txt,.xlsx,.xlsm,.parquet";
 
 function thumbnail(digits) {
   const side = Math.sqrt(digits.length);
@@ -18,43 +19,38 @@ function thumbnail(digits) {
   return canvas;
 }
 
-export function datasetView(session) {
-  const choice = control(session, "dataset");
+export function datasetView(store) {
+  const choice = control(store, "dataset", (dataset) => store.useDataset(dataset));
   const option = (value) => choice.querySelector(`[data-value="${value}"]`);
-  for (const [name, digits] of Object.entries(session.spec.thumbnails)) {
+  for (const [name, digits] of Object.entries(store.spec.thumbnails)) {
     option(name).lastChild.prepend(thumbnail(digits));
   }
-  // Points added to one pattern would be wrong labels on the next.
-  choice.addEventListener(
-    "change",
-    ({ target }) => session.set({ dataset: target.value, ...withoutAdded(session) }),
-    { capture: true },
-  );
-  session.on("settings", () => {
-    option(OWN_DATASET).hidden = !session.columns && session.settings.dataset !== OWN_DATASET;
+  store.on("settings", () => (option(FILE_DATASET).hidden = !store.file && !store.usesFile));
+  return el("div", { class: "datasets" }, choice, !store.isSavedPage && uploadView(store));
+}
+
+function readAsBase64(blob) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result.split(",")[1] ?? "");
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(blob);
   });
-  return el("div", { class: "datasets" }, choice, !session.offline && uploadView(session));
 }
 
-function withoutAdded(session) {
-  return session.canChange("added") ? { added: "" } : {};
-}
+function uploadView(store) {
+  const pickers = el("fieldset", { class: "columns", "aria-label": "Columns of your file" });
+  const input = el("input", { type: "file", accept: FILE_TYPES, onchange: load });
+  let shownNames;
 
-function uploadView(session) {
-  const pickers = el("div", { class: "columns" });
-  const input = el("input", { type: "file", accept: ".csv,.tsv,.txt", onchange: load });
-
-  function useColumns(columns) {
-    session.columns = columns;
-    session.report();
-    if (session.settings.dataset === OWN_DATASET) session.refit();
-    session.set({ dataset: OWN_DATASET, ...withoutAdded(session) });
-  }
-
-  function picker(role, names, chosen) {
-    const options = names.map((name, i) => el("option", { selected: i === chosen }, name));
-    const onchange = () =>
-      useColumns([...pickers.querySelectorAll("select")].map((each) => each.selectedIndex));
+  function picker(role, chosen) {
+    function onchange() {
+      const columns = [...pickers.querySelectorAll("select")].map((each) => each.selectedIndex);
+      store.useFile({ ...store.file, columns, isChosen: true });
+    }
+    const options = store.file.names.map((name, i) =>
+      el("option", { selected: i === chosen }, name),
+    );
     const select = el("select", { "aria-label": `${role} column`, onchange }, options);
     return el("label", {}, el("span", {}, role), select);
   }
@@ -64,28 +60,28 @@ function uploadView(session) {
     if (!file) return;
     try {
       // One byte over the limit is enough for Python to refuse the file.
-      const content = await file.slice(0, session.spec.mostBytes + 1).arrayBuffer();
-      const { names, columns } = await session.ask("table", {}, [content]);
-      fill(
-        pickers,
-        COLUMN_ROLES.map((role, i) => picker(role, names, columns[i])),
-      );
-      useColumns(columns);
+      const content = await readAsBase64(file.slice(0, store.spec.maxBytes + 1));
+      store.loadFile({ name: file.name, content, answers: [] });
     } catch (error) {
-      session.report(`${file.name} cannot be used.`, error.message);
+      store.report([`${file.name} cannot be opened.`, error.message]);
     }
     input.value = ""; // Lets the same file be loaded again after a repair.
   }
 
-  session.on("settings", () => {
-    input.disabled = !session.canChange("dataset");
-    pickers.hidden = session.settings.dataset !== OWN_DATASET;
+  store.on("settings", () => {
+    const { file } = store;
+    input.disabled = pickers.disabled = !store.canChange("dataset");
+    pickers.hidden = !store.usesFile;
+    if (!file || file.names === shownNames) return;
+    shownNames = file.names;
+    const forget = ["Undo these choices", () => store.loadFile({ ...store.file, answers: [] })];
+    const answers = file.answers.map(([label]) =>
+      el("p", { class: "note" }, `You chose: ${label}`),
+    );
+    const selects = COLUMN_ROLES.map((role, i) => picker(role, file.columns[i]));
+    fill(pickers, selects, answers, answers.length > 0 && buttons([forget]));
   });
-  const title = "A header line, two columns of numbers and a column with two classes.";
-  return el(
-    "div",
-    {},
-    el("label", { class: "upload", title }, "Load your own CSV…", input),
-    pickers,
-  );
+  const title = "A header row, two columns of numbers and a column with two classes.";
+  const upload = el("label", { class: "upload", title }, "Load CSV or Excel…", input);
+  return el("div", {}, upload, pickers);
 }

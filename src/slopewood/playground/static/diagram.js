@@ -1,14 +1,14 @@
 // The selected tree as a diagram. Choosing a node shows its region and its arithmetic.
 
-import { explainNode, question } from "./arithmetic.js";
-import { button, el, fill, setText, signed } from "./dom.js";
+import { condition, explainNode } from "./arithmetic.js";
+import { button, el, refill, setText, signed } from "./dom.js";
 import { paintTree, selectedTree } from "./panels.js";
 import { HAIRLINE, Surface } from "./surface.js";
 import { rampColour } from "./theme.js";
 
 const FAR = 3; // Past the map's corners at any rotation.
 
-// Nodes level by level, each with its box in the tree's own axes and its place across the page.
+// Nodes level by level, each with its box in the tree's axes and its place across the page.
 function layOut(root) {
   const places = [];
   let nLeaves = 0;
@@ -41,7 +41,7 @@ function paintNode(surface, { run, tree, layout, chosen }, i) {
   const { node, column, level } = layout.places[i];
   const [x, y] = [surface.x(column), surface.y(-level)];
   const room = (roomFor(layout, i) * surface.box.width) / layout.nLeaves - 2;
-  const text = node.left ? question(tree, node, 2) : signed(node.intercept ?? node.value, 2);
+  const text = node.left ? condition(tree, node, 2) : signed(node.intercept ?? node.value, 2);
   const needed = (0.5 * text.length + 0.9) * em;
   const width = needed <= room ? needed : Math.max(2, Math.min(room, 0.9 * em));
   const height = (needed <= room ? 1.6 : 0.9) * em;
@@ -91,16 +91,16 @@ function paintRegion(surface, { run, model, index, tree, layout, chosen }) {
   context.globalAlpha = 1;
   surface.line(corners, theme.accent, 2);
   if (!node.left) return;
-  const cut = [low, high].map((end) => unturn(end.with(node.axis, node.threshold)));
-  surface.line(cut, theme.ink, 2.5, [7, 4]);
+  const split = [low, high].map((end) => unturn(end.with(node.axis, node.threshold)));
+  surface.line(split, theme.ink, 2.5, [7, 4]);
 }
 
-export function diagramView(session) {
+export function diagramView(store) {
   let view = null;
   const picture = (label, paint) =>
-    new Surface(session, { "aria-label": label }, (surface) => paint(surface, view));
+    new Surface(store, { "aria-label": label }, (surface) => paint(surface, view));
   const diagram = picture("Diagram of the selected tree", paintDiagram);
-  const region = picture("The chosen node's region and cut", paintRegion);
+  const region = picture("The chosen node's region and split", paintRegion);
   const title = el("h3", {}, "Inside a tree");
   const position = el("span", { class: "note" });
   const sums = el("div", { class: "sums" });
@@ -109,7 +109,7 @@ export function diagramView(session) {
     const { places } = view.layout;
     view.chosen = (chosen + places.length) % places.length;
     setText(position, `Yes goes left. Node ${view.chosen + 1} of ${places.length}`);
-    fill(sums, explainNode(view.tree, places[view.chosen].node));
+    refill(sums, explainNode(view.tree, places[view.chosen].node));
     diagram.draw();
     region.draw();
   }
@@ -121,9 +121,9 @@ export function diagramView(session) {
     );
     choose(distances.indexOf(Math.min(...distances)));
   });
-  session.on("stage", () => {
-    const { run } = session;
-    const [model, index] = [run.models.at(-1), selectedTree(session)];
+  store.on("stage", () => {
+    const { run } = store;
+    const [model, index] = [run.models.at(-1), selectedTree(store)];
     const tree = model.trees[index];
     view = { run, model, index, tree, layout: layOut(tree.root) };
     const kind = model.leaves === "linear" ? ", with linear leaves" : "";
@@ -136,14 +136,14 @@ export function diagramView(session) {
   const node = el(
     "section",
     { class: "card inside", "aria-label": "Inside the selected tree" },
-    el("header", {}, title, position, buttons),
+    el("div", { class: "heading" }, title, position, buttons),
     el("div", { class: "diagram" }, diagram.node),
     el("div", { class: "node" }, region.node, sums),
   );
   // Sized by the depth allowed, not the depth reached, so that scrubbing moves nothing.
-  session.on("run", () => {
-    node.style.setProperty("--depth", session.settings.depth);
-    node.classList.toggle("deep", session.settings.depth > 2);
+  store.on("run", () => {
+    node.style.setProperty("--depth", store.run.settings.depth);
+    node.classList.toggle("deep", store.run.settings.depth > 2);
   });
   return node;
 }

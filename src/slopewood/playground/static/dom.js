@@ -19,6 +19,11 @@ export function button(label, onclick, attributes = {}) {
   return el("button", { type: "button", onclick, ...attributes }, label);
 }
 
+// One button for each pair of a label and a function.
+export function buttons(actions) {
+  return actions.map(([label, onclick]) => button(label, onclick));
+}
+
 export function card(name, title, ...children) {
   const attributes = { class: `card ${name}`, "aria-label": title };
   return el("section", attributes, el("h3", {}, title), ...children);
@@ -26,7 +31,26 @@ export function card(name, title, ...children) {
 
 // Rewriting equal text would still cost a layout, and make screen readers repeat it.
 export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
+  if (node.textContent === text) return;
+  if (text && node.firstChild) node.firstChild.data = text;
+  else node.textContent = text;
+}
+
+// Like `fill`, but elements that differ only in their text are kept, which is far quicker to lay out.
+export function refill(node, children) {
+  const isAlike = (old, fresh) =>
+    old.nodeName === fresh.nodeName &&
+    old.className === fresh.className &&
+    old.childNodes.length === fresh.childNodes.length &&
+    [...old.childNodes].every((child, i) => isAlike(child, fresh.childNodes[i]));
+  function copyText(old, fresh) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    old.childNodes.forEach((child, i) => copyText(child, fresh.childNodes[i]));
+  }
+  const fresh = node.cloneNode();
+  fill(fresh, children);
+  if (isAlike(node, fresh)) copyText(node, fresh);
+  else fill(node, [...fresh.childNodes]);
 }
 
 export function decimal(value, digits = 3) {

@@ -1,27 +1,27 @@
 // The two ways in: as a widget that talks to Python, and as a saved page that does not.
 
+import { connect, unpack } from "./connection.js";
 import { el } from "./dom.js";
 import { lineView } from "./line.js";
 import { planeView } from "./plane.js";
-import { Session, connect } from "./session.js";
-import { statusView } from "./status.js";
+import { Store } from "./store.js";
 import { readTheme, watchTheme } from "./theme.js";
-import { unpack } from "./unpack.js";
+import { transportView } from "./transport.js";
 
 const VIEWS = { plane: planeView, line: lineView };
 
-function mount(parent, session) {
-  const root = el("div", { class: "slopewood", "data-view": session.spec.view });
+function mount(parent, store) {
+  const root = el("div", { class: "slopewood", "data-view": store.spec.view });
   // Notebooks would take the arrow keys and Enter to move between cells.
   root.addEventListener("keydown", (event) => {
     if (!event.ctrlKey && !event.metaKey) event.stopPropagation();
   });
-  root.append(statusView(session, root), VIEWS[session.spec.view](session));
+  root.append(transportView(store, root), VIEWS[store.spec.view](store));
   parent.append(root);
 
   function applyTheme() {
-    session.theme = readTheme(root);
-    if (session.run) session.show(session.run);
+    store.theme = readTheme(root);
+    if (store.run) store.show(store.run);
   }
   // Jupyter attaches the element later, and only then does it inherit the page's colours.
   const attached = new ResizeObserver(() => {
@@ -31,28 +31,24 @@ function mount(parent, session) {
   });
   attached.observe(root);
   applyTheme();
-  watchTheme(applyTheme, session.signal);
-  session.emit("settings");
+  watchTheme(applyTheme, store.signal);
+  store.emit("settings");
 }
 
 export async function showSaved(parent, base64) {
   const { spec, run } = await unpack(Uint8Array.from(atob(base64), (byte) => byte.charCodeAt(0)));
-  const session = new Session(spec, null, new AbortController().signal);
-  session.state = "ready";
-  mount(parent, session);
-  session.show(run);
+  const store = new Store(spec, null, new AbortController().signal);
+  store.state = "ready";
+  mount(parent, store);
+  store.show(run);
 }
 
 export default {
   render({ model, el: parent }) {
     const lifetime = new AbortController();
-    const session = new Session(
-      model.get("spec"),
-      connect(model, lifetime.signal),
-      lifetime.signal,
-    );
-    mount(parent, session);
-    session.open();
+    const store = new Store(model.get("spec"), connect(model, lifetime.signal), lifetime.signal);
+    mount(parent, store);
+    store.open();
     return () => lifetime.abort();
   },
 };

@@ -3,12 +3,13 @@
 import { control } from "./controls.js";
 import { clamp, decimal, el, setText } from "./dom.js";
 import { LEAF_NAMES } from "./map.js";
+import { linkOpensOnLine } from "./memory.js";
 import { shareView } from "./share.js";
 import { HAIRLINE, Surface, ticks } from "./surface.js";
 import { CLASS_COLOURS } from "./theme.js";
-import { transportView } from "./transport.js";
 
 const LINE_SETTINGS = ["depth", "learning_rate", "guard", "outlier_x", "outlier_y"];
+const CONSTANT_START = "Without the guard, the first tree has no slopes. Step forward to see some.";
 const [SUM_COLOUR, NEXT_COLOUR] = CLASS_COLOURS;
 
 // The axes, with shading wherever there are no data. Later drawing stays inside them.
@@ -53,12 +54,12 @@ function outlierAt({ settings }) {
   return [Number(settings.outlier_x), Number(settings.outlier_y)];
 }
 
-function paintSum(surface, session, model) {
-  const { run, stage, theme } = session;
+function paintSum(surface, store, model) {
+  const { run, stage, theme } = store;
   paintBackdrop(surface, run, run.yRange);
   paintStalks(surface, run, run.y, model.residuals[stage]);
   paintCurve(surface, run, model.curves[stage], SUM_COLOUR, 3);
-  const [x, y] = outlierAt(session);
+  const [x, y] = outlierAt(store);
   surface.dot(surface.x(x), surface.y(y), 0.3 * surface.em, theme.accent);
   surface.ring(surface.x(x), surface.y(y), 0.7 * surface.em, theme.accent);
 }
@@ -76,12 +77,12 @@ function paintResiduals(surface, { run, stage, theme }, model) {
   if (stage < run.stages) paintCurve(surface, run, model.nextTrees[stage], NEXT_COLOUR, 3);
 }
 
-function letOutlierBeDragged(session, surface) {
+function letOutlierBeDragged(store, surface) {
   const { canvas } = surface;
   const names = ["outlier_x", "outlier_y"];
   function isOver(event) {
-    if (!surface.dataAt || !names.every((name) => session.canChange(name))) return false;
-    const [x, y] = outlierAt(session);
+    if (!surface.dataAt || !names.every((name) => store.canChange(name))) return false;
+    const [x, y] = outlierAt(store);
     return (
       Math.hypot(surface.x(x) - event.offsetX, surface.y(y) - event.offsetY) < 1.5 * surface.em
     );
@@ -98,35 +99,38 @@ function letOutlierBeDragged(session, surface) {
   canvas.addEventListener("pointermove", (event) => {
     canvas.style.cursor = isOver(event) ? "grab" : "";
     if (!canvas.hasPointerCapture(event.pointerId)) return;
-    const ranges = [session.run.xRange, session.run.yRange];
+    const ranges = [store.run.xRange, store.run.yRange];
     const texts = surface.dataAt(event).map((at, i) => String(+clamp(at, ...ranges[i]).toFixed(1)));
-    session.set({ outlier_x: texts[0], outlier_y: texts[1] });
+    store.set({ outlier_x: texts[0], outlier_y: texts[1] });
   });
-  session.on("settings", () => surface.draw());
+  store.on("settings", () => surface.draw());
 }
 
-function lineCard(session, leaves, index) {
-  const model = () => session.run.models[index];
+function lineCard(store, leaves, index) {
+  const model = () => store.run.models[index];
   const picture = (label, paint) =>
-    new Surface(session, { "aria-label": `${LEAF_NAMES[leaves]}: ${label}` }, (surface) =>
-      paint(surface, session, model()),
+    new Surface(store, { "aria-label": `${LEAF_NAMES[leaves]}: ${label}` }, (surface) =>
+      paint(surface, store, model()),
     );
   const sum = picture("the points and the running sum", paintSum);
   const residuals = picture("the residuals and the next tree", paintResiduals);
-  letOutlierBeDragged(session, sum);
+  letOutlierBeDragged(store, sum);
   const [sumCaption, nextCaption] = [el("span"), el("span")];
   const error = el("strong", { "data-loss": `${leaves} training` });
   const edge = el("strong", { "data-edge": leaves });
   const edgeCaption = el("span");
+  const note = el("p", { class: "note" });
 
-  session.on("stage", () => {
-    const { run, stage } = session;
+  store.on("stage", () => {
+    const { run, stage } = store;
     setText(sumCaption, `Running sum: the mean + ${stage} ${stage === 1 ? "tree" : "trees"}`);
     const next = stage < run.stages ? ", and the next tree's step" : " after the last tree";
     setText(nextCaption, `Residuals${next}`);
     setText(error, decimal(model().errors[stage], 4));
     setText(edgeCaption, `prediction at x = ${run.xRange[1]}`);
     setText(edge, decimal(model().curves[stage].at(-1), 2));
+    const isUnguarded = leaves === "linear" && run.settings.guard === "off";
+    setText(note, isUnguarded && stage <= 1 ? CONSTANT_START : "");
     sum.draw();
     residuals.draw();
   });
@@ -139,7 +143,7 @@ function lineCard(session, leaves, index) {
     );
   return el(
     "section",
-    { class: "card", "aria-label": LEAF_NAMES[leaves] },
+    { class: `card ${leaves}`, "aria-label": LEAF_NAMES[leaves] },
     el("h3", {}, LEAF_NAMES[leaves]),
     el(
       "div",
@@ -148,18 +152,22 @@ function lineCard(session, leaves, index) {
       el("div", {}, edgeCaption, edge),
     ),
     figure("sum", sumCaption, sum),
+    note,
     figure("next", nextCaption, residuals),
   );
 }
 
-export function lineView(session) {
-  const controls = LINE_SETTINGS.map((name) => control(session, name));
-  const settings = el("section", { class: "card model", "aria-label": "Model" }, controls);
-  const cards = Object.keys(LEAF_NAMES).map((leaves, index) => lineCard(session, leaves, index));
-  return el(
-    "div",
-    { class: "line" },
-    el("div", { class: "sidebar" }, settings, shareView(session)),
-    el("div", { class: "pictures" }, transportView(session), cards),
-  );
+export function lineView(store) {
+  const controls = LINE_SETTINGS.map((name) => control(store, name));
+  const settings = el("section", { class: "card model", "aria-label": "Line model" }, controls);
+  const cards = Object.keys(LEAF_NAMES).map((leaves, index) => lineCard(store, leaves, index));
+  const sidebar = el("div", { class: "sidebar" }, settings, shareView(store));
+  const node = el("div", { class: "line" }, cards[0], sidebar, cards[1]);
+  // The browser cannot follow the link's anchor itself, because marimo adds the headings later.
+  let mustScroll = store.spec.useUrl && linkOpensOnLine();
+  store.on("run", () => {
+    if (mustScroll) node.parentNode.scrollIntoView();
+    mustScroll = false;
+  });
+  return node;
 }

@@ -1,8 +1,8 @@
 // The probability map with the training points: hover to read one, click to add one.
 
 import { traceBoundary } from "./boundary.js";
-import { control } from "./controls.js";
-import { button, clamp, decimal, el, fill, radios, setText, signed } from "./dom.js";
+import { control, lockNote } from "./controls.js";
+import { button, buttons, clamp, decimal, el, fill, radios, setText, signed } from "./dom.js";
 import { HAIRLINE, Surface } from "./surface.js";
 import { CLASS_COLOURS } from "./theme.js";
 
@@ -14,8 +14,8 @@ const MAP_HELP =
 
 export const LEAF_NAMES = { constant: "Constant leaves", linear: "Linear leaves" };
 
-function className(run, label) {
-  return run?.own?.classes[label] ?? `class ${label}`;
+function className({ file }, label) {
+  return file ? `${file.names[2]} = ${file.classes[label]}` : `class ${label}`;
 }
 
 function nearestPoint(run, [x, y]) {
@@ -54,14 +54,14 @@ function paintPoints(surface, run, probabilities, sized) {
     // Area, not radius, grows with the error.
     const area = sized ? 4 + 52 * error(row) : 11;
     const [x, y, radius] = [surface.x(run.x[row]), surface.y(run.y[row]), unit * Math.sqrt(area)];
-    surface.dot(x, y, radius, CLASS_COLOURS[label], "#fff", Math.max(1, unit));
+    surface.stamp(x, y, radius, CLASS_COLOURS[label], Math.max(1, surface.width / 480));
     if (row >= run.x.length - run.nAdded) surface.ring(x, y, radius + 3, surface.theme.ink, 1.5);
   });
 }
 
 function pointFacts(run, model, stage, row) {
   const facts = {
-    "Label y": `${run.labels[row]}${run.own ? ` (${className(run, run.labels[row])})` : ""}`,
+    "Label y": `${run.labels[row]}${run.file ? ` (${run.file.classes[run.labels[row]]})` : ""}`,
     "Margin F": signed(model.margins[stage][row]),
     "Probability p": decimal(model.probabilities[stage][row]),
     "Gradient g": signed(model.grads[stage][row]),
@@ -74,18 +74,18 @@ function pointFacts(run, model, stage, row) {
   return el("dl", {}, terms.flat());
 }
 
-function mapFigure(session, index, addPoint) {
+function mapFigure(store, index, addPoint) {
   let cursor = null;
   let byKeyboard = false;
   const caption = el("h3");
   const tip = el("div", { class: "tip", role: "status", hidden: true });
   const attributes = { role: "application", tabindex: 0, "aria-label": MAP_HELP };
-  const surface = new Surface(session, attributes, paint);
+  const surface = new Surface(store, attributes, paint);
   const node = el("figure", { hidden: index > 0 }, caption, surface.node);
   surface.node.append(tip);
 
   function paint() {
-    const { run, stage, theme } = session;
+    const { run, stage, theme } = store;
     const model = run.models[index];
     if (!model) return;
     surface.frame([-run.reach, run.reach], [-run.reach, run.reach]);
@@ -93,7 +93,7 @@ function mapFigure(session, index, addPoint) {
     const trace = (path) => traceBoundary(path, model.maps[stage], run.side, surface.width);
     surface.stroke(trace, theme.ink, HAIRLINE);
     paintAxes(surface);
-    paintPoints(surface, run, model.probabilities[stage], session.settings.sized === "on");
+    paintPoints(surface, run, model.probabilities[stage], store.settings.sized === "on");
     if (cursor && byKeyboard) surface.dot(surface.x(cursor[0]), surface.y(cursor[1]), 3, theme.ink);
     const row = cursor && nearestPoint(run, cursor);
     tip.toggleAttribute("hidden", row === null);
@@ -109,7 +109,7 @@ function mapFigure(session, index, addPoint) {
   }
 
   function onKey(event) {
-    const { reach } = session.run;
+    const { reach } = store.run;
     const from = cursor ?? [0, 0];
     if (event.key in ARROWS) {
       const moved = from.map((at, i) => at + CURSOR_STEP * ARROWS[event.key][i]);
@@ -132,61 +132,77 @@ function mapFigure(session, index, addPoint) {
     const at = surface.dataAt(event);
     moveCursor(at);
     // A finger cannot hover, so a tap on a point reads it.
-    if (event.pointerType !== "touch" || nearestPoint(session.run, at) === null) addPoint(at);
+    if (event.pointerType !== "touch" || nearestPoint(store.run, at) === null) addPoint(at);
   });
 
-  session.on("run", () => {
-    const model = session.run.models[index];
+  store.on("run", () => {
+    const model = store.run.models[index];
     node.hidden = !model;
-    const alone = session.run.models.length === 1 && model?.leaves === "constant";
+    const alone = store.run.models.length === 1 && model?.leaves === "constant";
     setText(caption, alone ? "Probability of orange" : (LEAF_NAMES[model?.leaves] ?? ""));
   });
-  session.on("stage", () => node.hidden || surface.draw());
+  store.on("stage", () => node.hidden || surface.draw());
   return node;
 }
 
-function pointAdder(session) {
+function pointAdder(store) {
   let label = "1";
-  const { most } = session.spec.controls.added;
-  const added = () => session.settings.added.split(",").filter(Boolean);
+  const { max } = store.spec.controls.added;
+  const added = () => store.settings.added.split(",").filter(Boolean);
   const picker = radios("Click to add", { 0: "Blue", 1: "Orange" }, (value) => (label = value));
   picker.show(label);
-  const clear = button("Remove added", () => session.set({ added: "" }));
-  const node = el("div", { class: "adder", hidden: session.offline }, picker.node, clear);
+  const clear = button("Remove added", () => store.set({ added: "" }));
+  const note = lockNote(store, "added", [picker.node]);
+  const node = el("div", { class: "adder", hidden: store.isSavedPage }, picker.node, clear, note);
 
+  // Points are kept in the coordinates of the unrotated data, so that they turn with the rest.
   function add(at) {
-    if (!session.canChange("added")) return;
-    if (added().length >= most) return session.report(`At most ${most} points can be added.`);
-    const { reach } = session.run;
-    const point = [...at.map((value) => Number(clamp(value, -reach, reach).toFixed(3))), label];
-    session.set({ added: [...added(), point.join("_")].join(",") });
+    if (!store.canChange("added")) return;
+    if (added().length >= max) return store.report([`At most ${max} points can be added.`]);
+    const { reach, settings } = store.run;
+    const [x, y] = at.map((value) => clamp(value, -reach, reach));
+    const angle = (settings.rotation * Math.PI) / 180;
+    const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
+    const point = [cos * x + sin * y, cos * y - sin * x].map((value) => Number(value.toFixed(3)));
+    store.set({ added: [...added(), [...point, label].join("_")].join(",") });
   }
 
-  session.on("settings", () => {
-    picker.node.disabled = !session.canChange("added");
-    clear.disabled = picker.node.disabled || !session.settings.added;
+  store.on("settings", () => {
+    clear.toggleAttribute("disabled", picker.node.disabled || !store.settings.added);
   });
   return { node, add };
 }
 
-function describeOwn({ own, x, nAdded, nValid }) {
+// The file's columns, and the reader's notes with a button for each other way to read it.
+function describeFile(store) {
+  const { file, x, nAdded, nValid } = store.run;
   const spans = ["x₁", "x₂"].map(
-    (way, i) => `${way} is ${own.names[i]}, from ${own.ranges[i].join(" to ")}.`,
+    (axis, i) => `${axis} is ${file.names[i]}, from ${file.ranges[i].join(" to ")}.`,
   );
   const rows = `${x.length - nAdded} rows train and ${nValid} validate.`;
-  return [...spans, "Both are scaled to ±1.", `Class: ${own.names[2]}.`, rows, ...own.notes].join(
-    " ",
-  );
+  const summary = [...spans, "Both are scaled to ±1.", `Class: ${file.names[2]}.`, rows].join(" ");
+  const canAnswer = store.canChange("dataset");
+  const notes = file.notes.map(([text, choices]) => {
+    const actions = canAnswer ? buttons(store.answers(store.file, { choices })) : [];
+    return el("div", { class: "actions" }, el("p", {}, text), actions);
+  });
+  return [el("p", {}, summary), ...notes];
 }
 
-export function mapsView(session) {
-  const adder = pointAdder(session);
+function describeHidden({ x, y, reach }) {
+  const hidden = x.filter((_, row) => Math.max(Math.abs(x[row]), Math.abs(y[row])) > reach + 0.01);
+  const text = `Added points beyond the map's edge, which still train: ${hidden.length}.`;
+  return hidden.length > 0 && el("p", {}, text);
+}
+
+export function mapsView(store) {
+  const adder = pointAdder(store);
   const ends = [el("span"), el("span")];
-  const note = el("p", { class: "note own" });
-  session.on("run", () => {
-    const { run } = session;
+  const note = el("div", { class: "note about-data" });
+  store.on("run", () => {
+    const { run } = store;
     ends.forEach((end, label) => setText(end, `${className(run, label)}, p = ${label}`));
-    setText(note, run.own ? describeOwn(run) : "");
+    fill(note, run.file && describeFile(store), describeHidden(run));
   });
   return el(
     "section",
@@ -194,10 +210,10 @@ export function mapsView(session) {
     el(
       "div",
       { class: "figures" },
-      [0, 1].map((index) => mapFigure(session, index, adder.add)),
+      [0, 1].map((index) => mapFigure(store, index, adder.add)),
     ),
     el("div", { class: "scale" }, ends[0], el("span", { class: "ramp" }), ends[1]),
     note,
-    el("div", { class: "map-tools" }, adder.node, control(session, "sized")),
+    el("div", { class: "map-tools" }, adder.node, control(store, "sized")),
   );
 }

@@ -1,7 +1,7 @@
 // The classification lesson, put together.
 
 import { control } from "./controls.js";
-import { OWN_DATASET, datasetView } from "./datasets.js";
+import { datasetView } from "./datasets.js";
 import { diagramView } from "./diagram.js";
 import { el } from "./dom.js";
 import { exerciseView } from "./exercises.js";
@@ -9,7 +9,6 @@ import { lossView } from "./losses.js";
 import { mapsView } from "./map.js";
 import { panelsView } from "./panels.js";
 import { shareView } from "./share.js";
-import { transportView } from "./transport.js";
 
 const MODEL_SETTINGS = [
   "depth",
@@ -21,40 +20,35 @@ const MODEL_SETTINGS = [
   "leaves",
 ];
 
-export function planeView(session) {
+export function planeView(store) {
   const data = el(
     "section",
     { class: "card data", "aria-label": "Data" },
-    datasetView(session),
-    control(session, "noise", () => session.settings.dataset !== OWN_DATASET),
-    control(session, "rotation"),
-    control(session, "seed"),
+    datasetView(store),
+    control(store, "noise"),
+    control(store, "rotation"),
+    control(store, "seed"),
   );
   const model = el(
     "section",
     { class: "card model", "aria-label": "Model" },
-    MODEL_SETTINGS.map((name) => control(session, name)),
+    MODEL_SETTINGS.map((name) => control(store, name)),
   );
   const side = el(
     "div",
     { class: "side" },
-    lossView(session),
-    !session.offline && exerciseView(session),
+    lossView(store),
+    !store.isSavedPage && exerciseView(store),
   );
   const node = el(
     "div",
     { class: "plane" },
-    el("div", { class: "sidebar" }, data, model, shareView(session)),
-    el(
-      "div",
-      { class: "pictures" },
-      transportView(session),
-      mapsView(session),
-      side,
-      panelsView(session),
-      diagramView(session),
-    ),
+    mapsView(store),
+    el("div", { class: "sidebar" }, data, model, shareView(store)),
+    side,
+    panelsView(store),
+    diagramView(store),
   );
-  session.on("run", () => node.classList.toggle("paired", session.run.models.length > 1));
+  store.on("run", () => node.classList.toggle("paired", store.run.models.length > 1));
   return node;
 }

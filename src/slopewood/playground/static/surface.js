@@ -3,30 +3,53 @@
 import { el } from "./dom.js";
 
 export const HAIRLINE = 0.95; // Lines under one pixel wide are drawn much faster.
+const STAMP_STEPS = 8; // Sizes of dot per pixel of radius.
+
+function drawStamp(inner, outer, colour) {
+  const half = Math.ceil(outer);
+  const canvas = new OffscreenCanvas(2 * half, 2 * half);
+  const context = canvas.getContext("2d");
+  for (const [radius, fill] of [
+    [outer, "#fff"],
+    [inner, colour],
+  ]) {
+    context.beginPath();
+    context.arc(half, half, radius, 0, 2 * Math.PI);
+    context.fillStyle = fill;
+    context.fill();
+  }
+  return { picture: canvas.transferToImageBitmap(), half };
+}
 
 export class Surface {
   // `paint` draws in CSS pixels. It runs on `draw()` and whenever the size changes.
-  constructor(session, attributes, paint) {
-    this.session = session;
+  constructor(store, attributes, paint) {
+    this.store = store;
     this.paint = paint;
     this.canvas = el("canvas", { role: "img", ...attributes });
     this.node = el("div", { class: "surface" }, this.canvas);
-    this.context = this.canvas.getContext("2d");
-    const observer = new ResizeObserver(([{ contentRect }]) => this.resize(contentRect));
+    // An opaque canvas spares the browser from drawing what lies behind it.
+    this.context = this.canvas.getContext("2d", { alpha: false });
+    const observer = new ResizeObserver(([entry]) => this.resize(entry));
     observer.observe(this.node);
-    session.signal.addEventListener("abort", () => observer.disconnect());
+    store.signal.addEventListener("abort", () => observer.disconnect());
   }
 
-  resize({ width, height }) {
-    Object.assign(this, { width, height });
+  resize({ contentRect: { width, height }, devicePixelContentBoxSize }) {
+    this.scale = devicePixelRatio;
+    this.stamps = {};
     this.em = parseFloat(getComputedStyle(this.node).fontSize) || 0;
-    this.canvas.width = Math.round(width * devicePixelRatio);
-    this.canvas.height = Math.round(height * devicePixelRatio);
+    // A canvas that is even one pixel off is resampled in every frame. Safari lacks the exact size.
+    const [exact] = devicePixelContentBoxSize ?? [];
+    this.canvas.width = exact?.inlineSize ?? Math.round(width * this.scale);
+    this.canvas.height = exact?.blockSize ?? Math.round(height * this.scale);
+    this.width = this.canvas.width / this.scale;
+    this.height = this.canvas.height / this.scale;
     this.draw();
   }
 
   get theme() {
-    return this.session.theme;
+    return this.store.theme;
   }
 
   // Drawing text forces a layout. Waiting for the other views' changes makes that one layout.
@@ -37,12 +60,14 @@ export class Surface {
 
   drawNow() {
     this.pending = false;
-    if (!this.width || !this.session.run) return;
+    if (!this.width) return;
     this.context.reset();
     this.weight = null;
-    this.context.scale(this.canvas.width / this.width, this.canvas.height / this.height);
+    this.context.scale(this.scale, this.scale);
     this.context.lineJoin = "round";
-    this.paint(this);
+    this.context.fillStyle = this.theme.paper;
+    this.context.fillRect(0, 0, this.width, this.height);
+    if (this.store.run) this.paint(this);
   }
 
   // Map data coordinates onto the canvas, less a margin in ems for the axes' labels.
@@ -95,9 +120,22 @@ export class Surface {
   }
 
   // Two discs, because filling is much cheaper than stroking without a graphics card.
-  dot(x, y, radius, colour, rim = this.theme.paper, rimWidth = 1.25) {
-    this.disc(x, y, radius + rimWidth, rim);
+  dot(x, y, radius, colour) {
+    this.disc(x, y, radius + 1.25, this.theme.paper);
     this.disc(x, y, radius, colour);
+  }
+
+  // A dot with a white rim, copied from a small picture of it. For hundreds of dots this is much
+  // cheaper than filling circles. The copy goes to whole pixels, so that it is not resampled.
+  stamp(x, y, radius, colour, rimWidth) {
+    const { scale } = this;
+    const steps = Math.round(radius * STAMP_STEPS);
+    const inner = (scale * steps) / STAMP_STEPS;
+    const sizes = (this.stamps[colour] ??= []);
+    const { picture, half } = (sizes[steps] ??= drawStamp(inner, inner + scale * rimWidth, colour));
+    const left = Math.round(x * scale - half) / scale;
+    const top = Math.round(y * scale - half) / scale;
+    this.context.drawImage(picture, left, top, (2 * half) / scale, (2 * half) / scale);
   }
 
   ring(x, y, radius, colour, width = 2) {

@@ -28,7 +28,7 @@ export function rampColour(theme, signedShare) {
   return `rgb(${red} ${green} ${blue})`;
 }
 
-// marimo, Jupyter and the system each announce dark mode in their own way. All make text light.
+// marimo, Jupyter and the system announce dark mode differently, but all make the text light.
 export function readTheme(root) {
   const [red, green, blue] = channels(getComputedStyle(root.parentNode).color);
   root.dataset.theme = red + green + blue > 384 ? "dark" : "light";
