@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "playground"))
-from driver import View, chromium, serving
+from driver import View, launched, serving
 
 SCRUB_TARGET_MS = 16
 N_SCRUB_STEPS = 300
@@ -90,7 +90,7 @@ def run_case(page, case, target):
 
 def main():
     met = []
-    with serving() as port, chromium() as browser:
+    with serving() as port, launched("chromium") as browser:
         print(f"Chromium {browser.version}, headless, 1440 × 2200, times in ms\n")
         print("| Settings | Action | Median | 95th percentile | Slowest | Target | Met |")
         print("|---|---|---|---|---|---|---|")

@@ -7,14 +7,17 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from http.client import HTTPConnection
 
 from playwright.sync_api import expect, sync_playwright
 
 from slopewood.playground.settings import LineSettings, PlaneSettings
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+BROWSERS = {
+    "chromium": shutil.which("chromium") or shutil.which("chromium-browser"),
+    "firefox": shutil.which("firefox-esr") or shutil.which("firefox"),
+}
 # Only a test that fails waits this long, so it allows for compiling on a slow and busy machine.
 PATIENCE_MS = 180_000
 expect.set_options(timeout=PATIENCE_MS)
@@ -35,12 +38,12 @@ def reserved_port():
 
 
 @contextmanager
-def serving(*flags, folder=None):
+def serving(*flags, folder=None, port=None):
     """Run `slopewood playground`, and yield its port. It prints to output.txt in any `folder`."""
     command = [sys.executable, "-m", "slopewood", "playground", "--no-browser", *flags]
     variables = {**os.environ, "PYTHONUNBUFFERED": "1"}
     with (
-        reserved_port() as port,
+        nullcontext(port) if port else reserved_port() as port,
         open(folder / "output.txt" if folder else os.devnull, "w") as output,
         subprocess.Popen(
             [*command, f"--port={port}"], cwd=folder, env=variables, stdout=output
@@ -74,11 +77,31 @@ def is_listening(host, port):
 
 
 @contextmanager
-def chromium():
-    if not CHROMIUM:
-        raise RuntimeError("Chromium is not on PATH.")
+def launched(name, **options):
+    """One of `BROWSERS`. Playwright drives a stock Firefox through WebDriver BiDi."""
+    if not BROWSERS[name]:
+        raise RuntimeError(f"{name} is not on PATH.")
+    channel = "moz-firefox" if name == "firefox" else None
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+        browser = playwright[name].launch(
+            executable_path=BROWSERS[name], channel=channel, **options
+        )
+        with closing(browser):
+            yield browser
+
+
+def until(page, condition):
+    """Wait until a function returns something true, and return that."""
+    deadline = time.monotonic() + PATIENCE_MS / 1000
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "The condition was never met."
+        page.wait_for_timeout(50)
+    return result
+
+
+def loaded(page, name="plane"):
+    """A widget, once both have drawn. One that is still loading could move the other."""
+    return {view: View(page, view).wait() for view in ("plane", "line")}[name]
 
 
 class View:
@@ -86,9 +109,11 @@ class View:
 
     def __init__(self, page, name="plane"):
         self.page = page
+        self.name = name
         self.root = page.locator(f".slopewood[data-view={name}]")
         self.controls = {"plane": PlaneSettings, "line": LineSettings}[name].controls()
         self.alert = self.root.get_by_role("alert")
+        self.about_data = self.root.locator(".about-data")
         self.stage = self.root.get_by_role("slider", name="Stage")
 
     def wait(self, state="ready"):
@@ -99,8 +124,11 @@ class View:
         self.page.evaluate(PAINTED)
         return self
 
+    def control(self, name):
+        return self.root.locator(f"[data-setting={name}]")
+
     def input(self, name):
-        return self.root.locator(f"[data-setting={name}] input")
+        return self.control(name).locator("input")
 
     def set(self, **values):
         """Work each control, and wait for the pictures."""
@@ -115,9 +143,14 @@ class View:
             elif form["kind"] == "choice":
                 self.root.get_by_role("radio", name=form["options"][text], exact=True).check()
             else:
-                self.input(name).fill(text)
-                self.input(name).press("Enter")
+                self.type(name, text)
             self.wait()
+
+    def type(self, name, text):
+        """With real keys, because in Firefox `fill` does not count as a change."""
+        self.input(name).select_text()
+        for key in ["Backspace", *text, "Enter"]:
+            self.page.keyboard.press(key)
 
     def press(self, label):
         self.root.get_by_role("button", name=label, exact=True).click()
@@ -127,7 +160,20 @@ class View:
         return [float(text) for text in self.root.locator("[data-loss]").all_text_contents()]
 
     def pixels(self, selector):
-        return self.root.locator(selector).first.evaluate("canvas => canvas.toDataURL()")
+        """A hash of a canvas. Firefox's `toDataURL` differs from one tab to the next."""
+        return self.root.locator(selector).first.evaluate("""canvas => canvas.getContext("2d")
+            .getImageData(0, 0, canvas.width, canvas.height).data
+            .reduce((hash, byte) => (Math.imul(hash, 31) + byte) | 0, 0)""")
+
+    def colour_at(self, x1, x2):
+        read = """(canvas, [across, down]) => [...canvas.getContext("2d")
+            .getImageData(across * canvas.width, down * canvas.height, 1, 1).data].slice(0, 3)"""
+        return self.map.evaluate(read, [(1.45 + x1) / 2.9, (1.45 - x2) / 2.9])
+
+    def is_dimmed(self):
+        return self.root.locator(".surface").first.evaluate(
+            "s => getComputedStyle(s).opacity < 0.5"
+        )
 
     def position(self, x1, x2):
         """Where a point of the plane lies on the map."""
@@ -138,15 +184,15 @@ class View:
     def map(self):
         return self.root.get_by_role("application").first
 
-    def upload(self, content):
-        file = {"name": "mine.csv", "mimeType": "text/csv", "buffer": content}
-        self.root.get_by_label("Load your own CSV").set_input_files(file)
+    def upload(self, content, name="mine.csv"):
+        file = {"name": name, "mimeType": "text/csv", "buffer": content}
+        self.root.get_by_label("Load CSV or Excel").set_input_files(file)
 
     def copied_python(self):
         return self._copied("Copy as Python", "Copied. The script")
 
-    def copied_link(self):
-        return self._copied("Copy link", "Copied. The link")
+    def copied_link(self, confirmation="Copied. The link"):
+        return self._copied("Copy link", confirmation)
 
     def _copied(self, button, confirmation):
         self.press(button)

@@ -1,4 +1,4 @@
-"""What the playground should show, worked out apart from its own loop."""
+"""What the playground should show, worked out without its loop."""
 
 import contextlib
 import io
@@ -8,11 +8,11 @@ from scipy.special import expit
 from sklearn.metrics import log_loss
 
 import slopewood as sw
-from slopewood.playground.lesson import PlaneLesson
-from slopewood.playground.plane import PlaneRun
+from slopewood.playground import notebook, upload
+from slopewood.playground.lesson import PlaneLesson, PlaneRun
 from slopewood.playground.settings import PlaneSettings
 
-LESSON = PlaneLesson.installed()
+LESSON = PlaneLesson.of(notebook)
 
 
 def lecture_model(settings, **overrides):
@@ -39,7 +39,7 @@ def lecture_model(settings, **overrides):
 
 
 def library_margins(settings, X, y, at):
-    """Margins at the settings' stage. Trees with draws of their own are fitted one by one."""
+    """Margins at the settings' stage. Trees with random draws are fitted one by one."""
     if settings.stage == 0:
         return np.zeros(len(at))
     if settings.subsample == 1 and not settings.rotate_trees:
@@ -57,10 +57,10 @@ def library_margins(settings, X, y, at):
     return margins[len(X) :]
 
 
-def library_losses(own=None, **values):
+def library_losses(selection=None, **values):
     """Training and validation loss, by scikit-learn's formula."""
     settings = PlaneSettings(**values)
-    train, valid = PlaneRun(LESSON, settings, own).points()
+    train, valid = PlaneRun(LESSON, settings, selection).points()
     return [log_loss(y, expit(library_margins(settings, *train, X))) for X, y in (train, valid)]
 
 
@@ -76,6 +76,32 @@ def flowers(names=("length", "width", "kind"), classes=("daisy", "rose"), n_rows
     rng = np.random.default_rng(0)
     X = rng.uniform([1, -20], [9, 20], size=(n_rows, 2)).round(2)
     return [list(names), *([str(a), str(b), classes[int(4 * a + b > 20)]] for a, b in X)]
+
+
+def customers(n_rows):
+    """Columns as in a table of telephone customers, sorted by class. Two of them predict it."""
+    rng = np.random.default_rng(0)
+    tenure, charges = rng.integers(1, 73, n_rows), rng.uniform(20, 120, n_rows).round(2)
+    churn = rng.random(n_rows) < expit(charges / 20 - tenure / 10)
+    columns = {
+        "female": rng.integers(2, size=n_rows),
+        "senior": (churn ^ (rng.random(n_rows) < 0.2)).astype(int),
+        "distance": rng.normal(50, 9, n_rows).round(1),
+        "tenure": tenure,
+        "plan": rng.choice(["One year", "Monthly", "Two year"], n_rows),
+        "charges": charges,
+        "churn": np.where(churn, "Yes", "No"),
+        "paperless": rng.integers(2, size=n_rows),
+    }
+    order = np.argsort(churn, kind="stable")
+    numbers = {"customer": 1000 + 7 * np.arange(n_rows)}
+    return numbers | {name: values[order] for name, values in columns.items()}
+
+
+def selected(content, columns=None, name="mine.csv"):
+    """Three columns of a file: by default, those that the page would start with."""
+    file = upload.File(name, content)
+    return upload.select(file, *(columns or upload.suggest_columns(file)[1]))
 
 
 def as_csv(rows, separator=","):

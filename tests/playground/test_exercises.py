@@ -1,4 +1,4 @@
-"""Each exercise's moral is true, and its goals can be met but not by accident."""
+"""Each exercise's explanation is true, and its goals can be met but not by accident."""
 
 from dataclasses import replace
 from functools import cache
@@ -8,7 +8,7 @@ import pytest
 from playground.oracle import LESSON
 
 from slopewood.playground.exercises import EXERCISES
-from slopewood.playground.plane import PlaneRun
+from slopewood.playground.lesson import PlaneRun
 
 STUMPS, STRIPES, NOISE, NEWTON, SPIRAL = range(5)
 
@@ -22,7 +22,13 @@ def curve(name, exercise, **changes):
     return np.array(attempt(exercise, **changes)["models"][0]["losses"][name])
 
 
-def test_stumps_never_beat_a_shrug_on_xor_and_a_second_level_does():
+def met_stages(exercise, goal, **changes):
+    grade = attempt(exercise, **changes)["grades"][exercise]["goals"][goal]
+    assert len(grade["refusals"]) == changes.get("trees", 150) + 1
+    return [] if grade["wrong"] else [i for i, reason in enumerate(grade["refusals"]) if not reason]
+
+
+def test_stumps_never_beat_a_coin_on_xor_and_a_second_level_does():
     run = attempt(STUMPS)
     model = run["models"][0]
     pictures = model["outputs"].reshape(-1, run["side"], run["side"])
@@ -75,12 +81,14 @@ def test_on_the_spiral_rotations_do_the_work_and_half_the_points_are_enough():
 @pytest.mark.parametrize(
     ("exercise", "goal", "answer", "near_miss"),
     [
-        (STUMPS, 0, {}, {"trees": 140}),
+        (STUMPS, 0, {}, {"trees": 40}),
         (STUMPS, 1, {"depth": 2}, {"learning_rate": 1.0}),
+        (STUMPS, 1, {"rotate_trees": True}, {"leaves": "linear"}),
         (STRIPES, 0, {}, {"noise": 0.0}),
         (STRIPES, 1, {"rotation": 45}, {"rotation": 30}),
         (STRIPES, 2, {"rotation": 45, "rotate_trees": True}, {"rotation": 45, "subsample": 0.5}),
         (NOISE, 0, {}, {"depth": 5}),
+        (NOISE, 0, {"trees": 10}, {"seed": 1}),
         (NOISE, 1, {"depth": 2, "learning_rate": 0.03}, {"depth": 2}),
         (NEWTON, 0, {}, {"newton": False}),
         (NEWTON, 1, {"newton": False}, {"newton": False, "learning_rate": 1.0}),
@@ -89,8 +97,31 @@ def test_on_the_spiral_rotations_do_the_work_and_half_the_points_are_enough():
     ],
 )
 def test_a_goal_accepts_its_answer_and_refuses_a_near_miss(exercise, goal, answer, near_miss):
-    met = attempt(exercise, **answer)["grades"][exercise]["met"][goal]
+    met = met_stages(exercise, goal, **answer)
 
     assert met
     assert 0 not in met
-    assert attempt(exercise, **near_miss)["grades"][exercise]["met"][goal] == []
+    assert met_stages(exercise, goal, **near_miss) == []
+
+
+@pytest.mark.parametrize("exercise", range(5))
+def test_playing_an_exercise_to_its_end_meets_no_goal(exercise):
+    for goal in range(len(EXERCISES[exercise].goals)):
+        assert not {0, 150} & {*met_stages(exercise, goal)}
+
+
+@pytest.mark.parametrize(
+    ("exercise", "changes", "said", "not_said"),
+    [
+        (STUMPS, {"depth": 2}, "deeper", "rotated"),
+        (STUMPS, {"rotate_trees": True}, "rotated each tree", "deeper"),
+        (NOISE, {"depth": 2, "learning_rate": 0.03}, "shallower", "Newton"),
+        (NOISE, {"subsample": 0.2, "learning_rate": 0.03}, "subsampled", "shallower"),
+    ],
+)
+def test_the_explanation_is_about_what_the_student_changed(exercise, changes, said, not_said):
+    explanation = attempt(exercise, **changes)["grades"][exercise]["explanation"]
+
+    assert met_stages(exercise, -1, **changes)
+    assert said in explanation
+    assert not_said not in explanation

@@ -1,18 +1,49 @@
+"""The command, its server's connections, and the editor."""
+
 import re
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import closing, suppress
+from http.client import HTTPConnection
+from pathlib import Path
 
 import psutil
 import pytest
-from playground.driver import View, is_listening, serving
-from playground.oracle import library_losses, printed_numbers
+from playground.driver import PATIENCE_MS, is_listening, loaded, reserved_port, serving, until
+from playground.oracle import as_csv, flowers, library_losses, printed_numbers, selected
 from playwright.sync_api import expect
 
-from slopewood.playground.launch import NOTEBOOK, STUDENT_COPY, launch
+from slopewood.playground.launch import EDITED_COPY, NOTEBOOK, launch
 
-PLAIN_GRADIENT = "def derivatives(y, margin, newton): return sigmoid(margin) - y, np.ones_like(y)"
+PLAIN_GRADIENT = """def derivatives(y, margin, newton):
+    return sigmoid(margin) - y, np.full(len(y), HESSIANS["plain"])"""
+TEACHERS_SETUP = b"""    import numpy as np
+    import os.path
+    from dataclasses import dataclass
+    from math import isqrt as root
+
+    @dataclass
+    class Extra:
+        depth: int = root(len(os.path.curdir))
+
+    EXTRA = Extra()
+    HESSIANS = {}
+    HESSIANS["plain"] = np.ones(3).mean()
+"""
+UPGRADE = {
+    "Connection": "Upgrade",
+    "Upgrade": "websocket",
+    "Sec-WebSocket-Key": "A" * 22 + "==",
+    "Sec-WebSocket-Version": "13",
+}
+
+
+def status_of(port, method, path, headers):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request(method, path, headers=headers)
+        return connection.getresponse().status
 
 
 def test_a_missing_extra_gives_one_line_that_names_it():
@@ -26,6 +57,14 @@ def test_a_missing_extra_gives_one_line_that_names_it():
     assert result.returncode == 1
     assert result.stderr.count("\n") == 1
     assert 'pip install ".[playground]"' in result.stderr
+
+
+def test_the_playground_needs_nothing_from_the_cli_extra():
+    program = (
+        "import sys; sys.modules.update(dict.fromkeys(['typer', 'rich', 'matplotlib']))\n"
+        "import slopewood.cli, slopewood.playground.server, slopewood.tables.workbook"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_busy_or_impossible_port_is_named(capsys):
@@ -51,27 +90,132 @@ def test_the_server_listens_on_loopback_only_and_stops_with_the_command():
     assert not is_listening("127.0.0.1", port)
 
 
-def test_edit_runs_the_students_own_copy_and_their_changes_reach_the_page(open_page, tmp_path):
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"},
+        {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "image"},
+        {"Host": "localhost.invalid", "Origin": "http://localhost.invalid"},
+    ],
+    ids=str,
+)
+def test_other_origins_are_refused_on_every_route(port, headers):
+    for method, path in [
+        ("GET", "/"),
+        ("GET", "/sse?session_id=s_abcdef"),
+        ("POST", "/api/lesson"),
+    ]:
+        assert status_of(port, method, path, headers) == 403
+    assert status_of(port, "GET", "/ws?session_id=s_abcdef", headers | UPGRADE) == 403
+
+
+def test_another_site_can_link_to_the_lecture_but_cannot_open_a_session(browser, port):
+    # To a browser, localhost and 127.0.0.1 are two sites.
+    other_site = browser.new_page()
+    other_site.set_default_timeout(PATIENCE_MS)
+    other_site.goto(f"http://localhost:{port}/health")
+    home = f"http://127.0.0.1:{port}"
+    opens = """url => new Promise((resolve) => {
+        const events = new EventSource(url);
+        events.onopen = events.onerror = ({ type }) => (events.close(), resolve(type));
+    })"""
+    assert other_site.evaluate(opens, f"{home}/sse?session_id=s_abcdef") == "error"
+
+    other_site.evaluate(
+        "url => document.body.innerHTML = `<a href=${url}>Go</a>`", f"{home}/?depth=3"
+    )
+    other_site.get_by_role("link").click()
+    assert loaded(other_site).losses() == pytest.approx(library_losses(depth=3), abs=1e-4)
+    other_site.close()
+
+
+def test_the_page_recovers_from_a_lost_network_and_from_a_restart(open_page):
+    def map_box():
+        view.page.locator("#App").evaluate("app => app.scrollTo(0, 0)")
+        return view.map.bounding_box()
+
+    def expect_disconnected():
+        expect(view.root).to_contain_text("cannot reach its server")
+        assert view.is_dimmed()
+        assert map_box() == box
+
+    def expect_recovered(**values):
+        assert view.wait().losses() == pytest.approx(library_losses(**values), abs=1e-4)
+        expect(view.root).not_to_contain_text("cannot reach")
+        assert not view.is_dimmed()
+        assert map_box() == box
+
+    content = as_csv(flowers())
+    with reserved_port() as port:
+        with serving(port=port):
+            view = loaded(open_page(f"http://127.0.0.1:{port}/"))
+            box = map_box()
+            view.page.context.set_offline(True)
+            view.root.get_by_role("radio", name="Rings").check()
+            expect_disconnected()
+            view.page.context.set_offline(False)
+            expect_recovered(dataset="rings")
+            view.upload(content)
+            expect(view.about_data).to_contain_text("rows train")
+            view.wait()
+        view.input("newton").uncheck()
+        expect_disconnected()
+        view.input("rotate_trees").check()
+        with serving(port=port):
+            expect_recovered(selection=selected(content), newton=False, rotate_trees=True)
+
+
+@pytest.fixture
+def folder():
+    """A folder outside /tmp, where marimo would not save."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        yield Path(name)
+
+
+def test_edits_reach_the_page_and_the_script_keep_the_file_and_survive_a_restart(open_page, folder):
+    def open_editor(port):
+        token = re.search(r"access_token=\S+", (folder / "output.txt").read_text())[0]
+        return loaded(open_page(f"http://127.0.0.1:{port}/?{token}"))
+
     installed = NOTEBOOK.read_bytes()
-    with serving("--edit", folder=tmp_path):
-        assert (tmp_path / STUDENT_COPY).read_bytes() == installed
-    edited = installed.replace(b"max_depth=depth,", b"max_depth=depth + 1,")
-    (tmp_path / STUDENT_COPY).write_bytes(edited)
+    copy = folder / EDITED_COPY
+    edited = installed.replace(b"    import numpy as np\n", TEACHERS_SETUP)
+    copy.write_bytes(edited.replace(b"max_depth=depth,", b"max_depth=depth + EXTRA.depth,"))
+    content = as_csv(flowers())
 
-    with serving("--edit", folder=tmp_path) as port:
-        token = re.search(r"access_token=\S+", (tmp_path / "output.txt").read_text())[0]
-        view = View(open_page(f"http://127.0.0.1:{port}/?{token}")).wait()
-
-        expect(view.alert).to_be_empty()
+    with serving("--edit", folder=folder) as port:
+        view = open_editor(port)
         assert view.losses() == pytest.approx(library_losses(depth=3), abs=1e-4)
-        assert printed_numbers(view.copied_python()) == view.losses()
+        view.upload(content)
+        expect(view.about_data).to_contain_text("rows train")
+        until(view.page, lambda: view.page.evaluate("location.search.includes('dataset=csv')"))
 
         # marimo builds a cell's editor only once the cell is near the window.
         cell = view.page.locator(".marimo-cell", has_text="def derivatives")
         cell.scroll_into_view_if_needed()
         cell.locator(".cm-content").fill(PLAIN_GRADIENT)
         view.page.keyboard.press("ControlOrMeta+Enter")
-        expected = [f"{loss:.4f}" for loss in library_losses(depth=3, newton=False)]
-        expect(view.root.locator("[data-loss]")).to_have_text(expected)
+        expected = library_losses(selection=selected(content), depth=3, newton=False)
+        expect(view.root.locator("[data-loss]")).to_have_text([f"{loss:.4f}" for loss in expected])
+        script = view.wait().copied_python()
+        expect(view.stage).to_be_in_viewport()
+        assert "marimo" not in script
+        assert printed_numbers(script) == view.losses()
+        until(view.page, lambda: "np.full(len(y)" in copy.read_text("utf-8"))
         view.page.close()  # or it would try to reach a server that is stopping
+
+    with serving("--edit", folder=folder) as port:
+        view = open_editor(port)
+        assert view.losses() == pytest.approx(library_losses(depth=3, newton=False), abs=1e-4)
+        view.page.close()
     assert NOTEBOOK.read_bytes() == installed
+
+
+def test_edit_starts_from_a_copy_and_asks_for_its_token(tmp_path):
+    with serving("--edit", folder=tmp_path) as port:
+        assert (tmp_path / EDITED_COPY).read_bytes() == NOTEBOOK.read_bytes()
+        assert status_of(port, "GET", "/", {}) == 303
+    said = (tmp_path / "output.txt").read_text()
+    assert ("not saved" in said) == tmp_path.resolve().is_relative_to("/tmp")

@@ -1,4 +1,4 @@
-"""The lesson's own code, and what its text says about it."""
+"""The lesson's code, and what its text says about it."""
 
 import math
 
@@ -8,9 +8,7 @@ from playground.oracle import LESSON, library_margins, printed_numbers
 from scipy.special import expit
 
 from slopewood.playground import notebook
-from slopewood.playground.lesson import LineLesson
-from slopewood.playground.line import LineRun
-from slopewood.playground.plane import PlaneRun
+from slopewood.playground.lesson import LineLesson, LineRun, PlaneRun
 from slopewood.playground.settings import LineSettings, PlaneSettings
 from slopewood.playground.source import script
 
@@ -33,7 +31,7 @@ def document(**values):
 
 
 def line_models(**values):
-    return LineRun(LineLesson.installed(), LineSettings(**values)).document()["models"]
+    return LineRun(LineLesson.of(notebook), LineSettings(**values)).document()["models"]
 
 
 @pytest.mark.parametrize("dataset", RULES)
@@ -64,6 +62,11 @@ def test_points_are_turned_after_they_are_labelled():
     for (X, y), (X_turned, y_turned) in zip(points(), points(rotation=90), strict=True):
         np.testing.assert_allclose(X_turned, np.column_stack([-X[:, 1], X[:, 0]]), atol=1e-12)
         np.testing.assert_array_equal(y_turned, y)
+
+
+def test_added_points_turn_with_the_others():
+    (X, y), _ = points(rotation=90, added=((0.5, 0.25, 1),))
+    np.testing.assert_allclose([*X[-1], y[-1]], [-0.25, 0.5, 1], atol=1e-12)
 
 
 def test_sigmoid_and_log_loss_never_overflow():
@@ -110,7 +113,7 @@ def test_the_map_and_the_panels_hold_the_librarys_predictions(values):
     np.testing.assert_allclose(panel, (after - before) / run["outputLimit"], atol=0.004)
 
 
-def test_each_tree_has_its_own_angle_from_the_whole_circle():
+def test_each_tree_has_another_angle_from_the_whole_circle():
     angles = [
         tree["angle"] for tree in document(rotate_trees=True, trees=150)["models"][0]["trees"]
     ]

@@ -1,16 +1,16 @@
 """The classification lesson in a browser: its controls and its pictures."""
 
 import re
-import time
+from decimal import Decimal
 
 import numpy as np
 import pytest
-from playground.driver import PATIENCE_MS, View
 from playground.oracle import LESSON, lecture_model, library_losses, library_margins
 from playwright.sync_api import expect
 from scipy.special import expit
+from sklearn.metrics import log_loss
 
-from slopewood.playground.plane import PlaneRun
+from slopewood.playground.lesson import PlaneRun
 from slopewood.playground.settings import DATASETS, PlaneSettings
 
 TRAIN, _ = PlaneRun(LESSON, PlaneSettings()).points()
@@ -21,20 +21,27 @@ def assert_shows(view, **values):
     assert view.losses() == pytest.approx(library_losses(**values), abs=1e-4), values
 
 
+def assert_shows_the_true_rule(view, **values):
+    settings = PlaneSettings(**values)
+    expected = [
+        log_loss(y, np.where(X[:, 0] * X[:, 1] > 0, 1 - settings.noise, settings.noise))
+        for X, y in PlaneRun(LESSON, settings).points()
+    ]
+    assert numbers(view.root.locator(".true-rule")) == pytest.approx(expected, abs=5e-4)
+
+
 def numbers(locator):
     text = " ".join(locator.all_inner_texts()).replace("−", "-")
     return [float(number) for number in re.findall(r"-?\d+\.?\d*", text)]
 
 
-def colour_at(view, x1, x2):
-    read = """(canvas, [across, down]) => [...canvas.getContext("2d")
-        .getImageData(across * canvas.width, down * canvas.height, 1, 1).data].slice(0, 3)"""
-    return view.map.evaluate(read, [(1.45 + x1) / 2.9, (1.45 - x2) / 2.9])
-
-
 def test_every_control_gives_the_librarys_losses(visit):
     view = visit()
     assert_shows(view)
+    assert_shows_the_true_rule(view)
+    view.set(seed=7, noise=0.2)
+    assert_shows_the_true_rule(view, seed=7, noise=0.2)
+    view.set(seed=42, noise=0.05)
     values = {}
     for name, value in [
         *(("dataset", dataset) for dataset in reversed(DATASETS)),
@@ -63,9 +70,11 @@ def test_every_control_gives_the_librarys_losses(visit):
     assert view.losses() == pytest.approx(np.ravel(both), abs=1e-4)
     expect(view.root.get_by_role("application")).to_have_count(2)
 
-    view.input("seed").fill("0")
-    view.input("seed").press("Enter")
-    expect(view.alert).to_have_text("Seed must be a whole number from 1 to 10,000.")
+    for typed in ["0", "2.5", "", "10001"]:
+        view.type("seed", typed)
+        expect(view.alert).to_contain_text("whole number from 1 to 10,000. It is still 10000.")
+        expect(view.input("seed")).to_have_value("10000")
+        view.press("Dismiss")
 
 
 def test_the_stage_drives_every_picture_without_calling_python(visit):
@@ -84,9 +93,9 @@ def test_the_stage_drives_every_picture_without_calling_python(visit):
     assert view.losses() == [0.6931, 0.6931]
     assert view.pixels(".selected canvas") == view.pixels("[aria-label='Output of tree 1']")
 
-    view.press("Step forward")
-    view.press("Step forward")
-    view.press("Step back")
+    view.press("+1: Step forward")
+    view.press("+1: Step forward")
+    view.press("−1: Step back")
     assert_shows(view, stage=1)
 
     view.set(stage=36)
@@ -110,8 +119,8 @@ def test_the_stage_drives_every_picture_without_calling_python(visit):
 def test_sure_regions_have_the_class_colours_the_right_way_up(visit):
     view = visit("dataset=wave&noise=0&learning_rate=1&stage=40")
 
-    assert colour_at(view, 0.4, 1.2) == pytest.approx([0xED, 0x8B, 0x23], abs=4)
-    assert colour_at(view, 0.4, -1.2) == pytest.approx([0x26, 0x76, 0xB8], abs=4)
+    assert view.colour_at(0.4, 1.2) == pytest.approx([0xED, 0x8B, 0x23], abs=4)
+    assert view.colour_at(0.4, -1.2) == pytest.approx([0x26, 0x76, 0xB8], abs=4)
 
 
 def test_hovering_reads_a_point_and_clicking_adds_one(visit):
@@ -134,6 +143,18 @@ def test_hovering_reads_a_point_and_clicking_adds_one(visit):
     np.testing.assert_allclose(added, [(-1.2, 1.2, 1), (0.5, 0.25, 0)], atol=0.015)
     assert_shows(view, added=added)
 
+    # The points turn with the data, and a new one still lands under the pointer.
+    view.set(rotation=90)
+    assert view.colour_at(-added[1][1], added[1][0]) == [0x26, 0x76, 0xB8]
+    view.map.click(position=view.position(1.25, 0.5))
+    view.wait().map.hover(position=view.position(1.25, 0.5))
+    assert numbers(view.root.locator(".tip dd"))[0] == 0
+    view.set(rotation=0)
+    assert view.colour_at(0.5, -1.25) == [0x26, 0x76, 0xB8]
+    view.set(rotation=45)
+    expect(view.about_data).to_contain_text("beyond the map's edge, which still train: 1")
+
+    view.set(rotation=0)
     view.press("Remove added")
     assert_shows(view.wait())
 
@@ -146,10 +167,8 @@ def test_the_diagram_works_out_the_librarys_gain_and_leaf_value(visit):
     for node in (root, root.left, root.right):
         parts = (node.left, node.right, node)
         table = [[n.n_rows, n.grad_sum, n.hess_sum, n.grad_sum**2 / n.hess_sum] for n in parts]
-        assert numbers(sums) == pytest.approx(np.ravel(table), abs=0.006)
-        left, right, whole, gain = numbers(formula)
-        assert gain == pytest.approx(node.gain, abs=0.001)
-        assert gain == pytest.approx(left + right - whole, abs=0.002)
+        assert numbers(sums) == pytest.approx(np.ravel(table), abs=0.001)
+        assert numbers(formula)[-1] == pytest.approx(node.gain, abs=0.002)
         view.press("Next node")
     assert numbers(formula)[-1] == pytest.approx(root.left.left.value, abs=0.001)
 
@@ -159,91 +178,66 @@ def test_the_diagram_works_out_the_librarys_gain_and_leaf_value(visit):
     assert numbers(formula)[-1] == pytest.approx(root.right.right.value, abs=0.001)
 
 
-def test_an_exercise_ticks_its_goals_and_then_gives_its_moral(visit):
-    view = visit()
-    card = view.root.get_by_role("region", name="Exercises")
-    ticks = card.get_by_role("img", name="Done")
-    card.get_by_role("radio", name="4").check()
-    expect(card).to_contain_text("Not as the exercise needs: data set.")
-    view.press("Set it up")
-    view.wait()
-
-    def answer(newton):
-        losses = (library_losses(dataset="circle", newton=newton, stage=n) for n in range(40))
-        return next(stage for stage, (training, _) in enumerate(losses) if training < 0.4)
-
-    view.set(stage=answer(True) + 1)
-    view.page.wait_for_timeout(700)
-    expect(ticks).to_have_count(0)
-    view.press("Step back")
-    expect(ticks).to_have_count(1)
-    expect(card).not_to_contain_text("four times")
-    view.set(newton=False, stage=answer(False))
-    expect(ticks).to_have_count(2)
-    expect(card).to_contain_text("four times")
-
-
-def test_the_keyboard_reaches_everything_and_everything_has_a_name(visit):
-    view = visit()
-    for widget in view.page.locator(".slopewood").all():
-        roles = "slider|switch|radio|button|spinbutton|combobox|img|application"
-        assert re.findall(rf'- (?:{roles})(?! ").*', widget.aria_snapshot()) == []
-
-    view.root.get_by_role("radio", name="XOR").focus()
-    reached = set()
-    for _ in range(26):
-        reached.update(view.root.locator(":focus").evaluate_all("n => n.map(e => e.ariaLabel)"))
-        view.page.keyboard.press("Tab")
-    assert {"Label noise", "Tree depth", "Subsample", "Step forward", "Stage"} <= reached
-
-    # JupyterLab takes the keys that reach the document, like this.
-    view.page.evaluate("document.addEventListener('keydown', event => event.preventDefault())")
-    view.root.get_by_role("radio", name="XOR").press("ArrowRight")
-    view.root.get_by_role("slider", name="Tree depth").press("ArrowRight")
-    view.root.get_by_role("switch", name="Newton updates").press("Space")
-    view.wait().stage.press("End")
-    for key in ["ArrowUp", "ArrowUp", "ArrowLeft", "Enter"]:
-        view.map.press(key)
-    added = ((-0.05, 0.1, 1),)
-    assert_shows(view.wait(), dataset="circle", depth=3, newton=False, stage=40, added=added)
-    expect(view.root.locator(".tip").first).to_contain_text("Hessian")
+def test_the_arithmetic_of_every_node_can_be_checked_to_the_last_digit(visit):
+    view = visit("learning_rate=1&subsample=0.2&trees=150")
+    texts = view.root.evaluate("""root => {
+        const [slider, next] = [".transport input", ".heading button + button"]
+            .map(selector => root.querySelector(selector));
+        const texts = [];
+        for (let stage = 1; stage <= 150; stage++) {
+            slider.value = stage;
+            slider.dispatchEvent(new Event("input"));
+            for (let node = 0; node < 4; node++, next.click()) {
+                texts.push([...root.querySelectorAll(".sums :is(td, p)")].map(n => n.textContent));
+            }
+        }
+        return texts;
+    }""")
+    kinds = set()
+    for _, *cells in texts:
+        text = " ".join(cells).replace("−", "-")
+        figures = [Decimal(number) for number in re.findall(r"-?\d+\.?\d*", text)]
+        penalty = figures[-1]
+        table = np.reshape(figures[: 12 if "gain" in text else 4], (-1, 4))
+        for _, G, H, score in table:
+            assert (G * G / (H + penalty)).quantize(score) == score, text
+        if "gain" in text:
+            kinds.add("split")
+            left, right, whole, gain = figures[12:16]
+            assert [left, right, whole] == [*table[:, 3]]
+            assert left + right - whole == gain > 0, text
+            assert (table[0, :3] + table[1, :3] == table[2, :3]).all(), text
+        elif table[0, 2] < 1 and "output = 0" in text:
+            kinds.add("too light")
+            assert "adds nothing. Its H is below 1" in text
+        else:
+            kinds.add("leaf")
+            rate, G, H, value = figures[4:8]
+            assert (rate * G / (H + penalty)).quantize(value) == value, text
+            assert "change this" not in text
+    assert kinds == {"split", "leaf", "too light"}
 
 
-def test_the_page_follows_dark_mode_and_fits_a_phone(visit):
-    view = visit("stage=0&leaves=both", width=400, color_scheme="dark")
-    assert max(colour_at(view, 0.5, 1.25)) < 80
-
-    edges = view.page.locator(".slopewood :is(.card, canvas, button, label, td)").evaluate_all(
-        "nodes => nodes.map(node => node.getBoundingClientRect().right)"
-    )
-    assert max(edges) <= 400
-    assert view.map.bounding_box()["width"] > 280
-
-    view.page.emulate_media(color_scheme="light")
-    expect(view.root).to_have_attribute("data-theme", "light")
-    assert min(colour_at(view, 0.5, 1.25)) > 220
-
-
-def test_the_page_says_that_kernels_are_compiling_until_the_first_run_arrives(open_page, port):
-    held = []
-
-    def hold_runs(route):
-        held.append(route) if '"run"' in route.request.post_data else route.continue_()
-
-    page = open_page(
-        f"http://127.0.0.1:{port}/",
-        before=lambda page: page.route("**/set_model_value", hold_runs),
-    )
-    view = View(page)
-    expect(view.root).to_have_attribute("data-state", "busy")
-    expect(view.root).to_contain_text("compiles its kernels")
-
-    deadline = time.monotonic() + PATIENCE_MS / 1000
-    while len(held) < 2:
-        assert time.monotonic() < deadline, "A widget never asked for its run."
-        page.wait_for_timeout(50)
-    for route in held:
-        route.continue_()
-    expect(view.wait().root).not_to_contain_text("compiles its kernels")
-    expect(page.get_by_role("link", name="JLBoost.jl")).to_be_attached()
-    expect(page.get_by_text("Rogozhnikov")).to_be_attached()
+def test_play_stops_when_the_student_takes_over(visit):
+    view = visit("trees=150")
+    for selector, event in [
+        (".exercises button", "click"),
+        (".losses canvas", "pointerdown"),
+        (".panels figure", "click"),
+        ("[data-setting=newton] input", "click"),
+    ]:
+        # Within one script Play cannot reach the end, however slow the machine.
+        captions = view.wait().root.evaluate(
+            """(root, [selector, type]) => {
+                const play = root.querySelector(".play");
+                play.click();
+                const before = play.textContent;
+                root.querySelector(selector).dispatchEvent(new PointerEvent(type, { buttons: 1 }));
+                return [before, play.textContent];
+            }""",
+            [selector, event],
+        )
+        assert captions == ["Pause", "Play"], selector
+        stage = view.stage.input_value()
+        view.page.wait_for_timeout(200)  # Several steps, if Play were still running.
+        assert view.stage.input_value() == stage

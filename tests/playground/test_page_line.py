@@ -10,6 +10,11 @@ from slopewood.playground.notebook import make_line
 from slopewood.playground.settings import LineSettings
 
 
+def edge_predictions(view):
+    texts = view.root.locator("[data-edge]").all_text_contents()
+    return [float(text.replace("−", "-")) for text in texts]
+
+
 def assert_shows(view, **values):
     settings = LineSettings(**values)
     x, y = make_line(settings.outlier_x, settings.outlier_y)
@@ -27,14 +32,20 @@ def assert_shows(view, **values):
         ).fit(x[:, None], y)
         errors.append(np.sqrt(np.mean((model.predict(x[:, None]) - y) ** 2)))
         at_edge.append(model.predict(np.array([[10.0]]))[0])
-    shown = view.root.locator("[data-edge]").all_text_contents()
 
     assert view.losses() == pytest.approx(errors, abs=1e-4), values
-    assert [float(text.replace("−", "-")) for text in shown] == pytest.approx(at_edge, abs=0.01)
+    assert edge_predictions(view) == pytest.approx(at_edge, abs=0.01)
 
 
 def test_every_control_gives_the_librarys_numbers(visit):
     view = visit(view="line")
+    # At the opening stage, the guard alone makes the difference.
+    guarded = edge_predictions(view)
+    view.set(guard=False)
+    assert abs(edge_predictions(view)[1]) > 4 * abs(guarded[1])
+    view.set(stage=1)
+    expect(view.root).to_contain_text("the first tree has no slopes")
+    view.set(guard=True)
     values = {}
     for name, value in [
         ("stage", 8),
@@ -44,12 +55,12 @@ def test_every_control_gives_the_librarys_numbers(visit):
         ("outlier_x", 8.5),
         ("outlier_y", -1.0),
     ]:
-        pictures = [view.pixels(f".card:last-child .{name} canvas") for name in ("sum", "next")]
+        pictures = [view.pixels(f".linear .{name} canvas") for name in ("sum", "next")]
         view.set(**{name: value})
         values[name] = value
         assert_shows(view, **values)
-        assert view.pixels(".card:last-child .sum canvas") != pictures[0]
-        assert view.pixels(".card:last-child .next canvas") != pictures[1]
+        assert view.pixels(".linear .sum canvas") != pictures[0]
+        assert view.pixels(".linear .next canvas") != pictures[1]
     assert printed_numbers(view.copied_python()) == view.losses()
 
 

@@ -1,26 +1,14 @@
-"""What comes into the page and goes out of it: links, CSV files, scripts and saved runs."""
-
-import re
+"""What goes out of the page: links and their locks, scripts and saved runs."""
 
 import pytest
 from playground.driver import View
-from playground.oracle import as_csv, flowers, library_losses, printed_numbers
+from playground.oracle import library_losses, printed_numbers
 from playwright.sync_api import expect
 
-from slopewood.playground.table import read_table
-
 MAP = "[role=application]"
-AWKWARD_NAMES = ["<img src=x onerror=alert(1)>", "</script><b>'''", "größe\\n$x$"]
 
 
-def save(view, path):
-    with view.page.expect_download() as download:
-        view.press("Save as HTML")
-    download.value.save_as(path)
-    return path.as_uri()
-
-
-def test_a_link_restores_the_same_picture(visit):
+def test_a_link_restores_the_same_picture_and_opens_on_its_lesson(visit):
     view = visit("line.depth=3")
     view.set(dataset="spiral", subsample=0.5, rotate_trees=True, sized=False, stage=25)
     link = view.copied_link()
@@ -31,14 +19,33 @@ def test_a_link_restores_the_same_picture(visit):
     assert again.losses() == view.losses()
     assert again.pixels(MAP) == view.pixels(MAP)
     expect(View(again.page, "line").input("depth")).to_have_attribute("aria-valuetext", "3")
+    expect(again.map).to_be_in_viewport()
+
+    line = View(again.page, "line")
+    line.set(guard=False)
+    on_line = visit(line.copied_link().partition("?")[2], view="line", size=(1024, 700))
+    expect(on_line.root.locator(".sum canvas").last).to_be_in_viewport(ratio=0.9)
+    assert on_line.losses() == line.losses()
+    assert "#" not in View(on_line.page).copied_link()
 
 
-def test_a_link_locks_controls_and_its_mistakes_are_reported(visit):
-    view = visit("depth=3&lock=depth,added&trees=<b>7</b>&colour=red&dataset=csv&line.guard=2")
+def test_a_teacher_sets_locks_and_a_student_is_told_of_them_and_of_a_links_mistakes(visit):
+    teacher = visit("depth=3")
+    teacher.root.get_by_text("Lock controls for a class").click()
+    for label in ["Tree depth", "Trees", "Added points", "Stage"]:
+        teacher.root.get_by_label(f"Lock {label}").check()
+    teacher.root.get_by_label("Lock Trees").uncheck()
+    query = teacher.copied_link().partition("?")[2]
+    assert query == "lock=depth,added,stage&depth=3"
 
-    expect(view.input("depth")).to_be_disabled()
+    view = visit(f"{query}&trees=<b>7</b>&colour=red&dataset=csv&line.guard=2")
+    for locked in [view.input("depth"), view.stage, view.root.locator(".adder fieldset")]:
+        expect(locked).to_have_attribute("disabled", "")
+        expect(locked).to_have_accessible_description("Locked for this lesson.")
+    expect(view.control("depth").get_by_text("Locked for this lesson.")).to_be_visible()
+    expect(view.root.get_by_label("Lock Tree depth")).to_be_disabled()
     expect(view.input("trees")).to_be_enabled()
-    for message in ["got “<b>7</b>”", "no setting “colour”", "cannot carry a CSV"]:
+    for message in ["got “<b>7</b>”", "no setting “colour”", "cannot carry one"]:
         expect(view.alert).to_contain_text(message)
     expect(View(view.page, "line").alert).to_contain_text("guard must be on or off")
     view.map.click()
@@ -57,57 +64,22 @@ def test_copied_python_prints_the_numbers_on_the_page(visit):
         assert printed_numbers(script) == view.losses()
 
 
-def test_a_saved_run_scrubs_with_no_server(visit, open_page, tmp_path):
-    live = visit("dataset=wave&depth=3&stage=17")
-    saved = View(open_page(save(live, tmp_path / "run.html"), offline=True)).wait()
+def test_a_saved_run_scrubs_with_no_server(visit, save):
+    live = visit("dataset=wave&depth=3&stage=17&lock=stage,sized")
+    saved = save(live)
 
     assert saved.losses() == live.losses()
     picture = saved.pixels(MAP)
-    saved.set(stage=31)
+    saved.set(stage=31, sized=False)
     assert saved.pixels(MAP) != picture
     expected = library_losses(dataset="wave", depth=3, stage=31)
     assert saved.losses() == pytest.approx(expected, abs=1e-4)
     expect(saved.input("depth")).to_be_disabled()
 
     line = View(live.page, "line")
-    saved_line = View(open_page(save(line, tmp_path / "line.html"), offline=True), "line").wait()
+    live.page.bring_to_front()
+    saved_line = save(line)
     for each in (line, saved_line):
+        each.page.bring_to_front()
         each.set(stage=12)
     assert saved_line.losses() == line.losses()
-
-
-def test_a_students_csv_is_fitted_and_its_names_stay_text(visit, open_page, tmp_path):
-    content = as_csv(flowers(AWKWARD_NAMES, classes=["<i>a</i>", "b&amp;"]))
-    view = visit()
-    view.upload(content)
-    expect(view.root.locator(".own")).to_contain_text("60 rows train and 30 validate")
-
-    view.root.get_by_label("x₁ column").select_option(index=1)
-    expect(view.wait("failed").alert).to_have_text("Choose three different columns.")
-    view.root.get_by_label("x₂ column").select_option(index=0)
-    expected = library_losses(own=read_table(content).select(1, 0, 2))
-    assert view.wait().losses() == pytest.approx(expected, abs=1e-4)
-    assert printed_numbers(view.copied_python()) == view.losses()
-    expect(view.input("noise")).to_be_disabled()
-
-    saved = View(open_page(save(view, tmp_path / "run.html"))).wait()
-    for each in (view, saved):
-        for text in [*AWKWARD_NAMES, "<i>a</i>", "b&amp;"]:
-            expect(each.root.locator(".maps")).to_contain_text(text)
-        expect(each.root.locator("img, b, i, script")).to_have_count(0)
-
-
-def test_an_unusable_csv_gets_a_message_and_the_page_carries_on(visit):
-    view = visit()
-    for content, message in [
-        (b"", "needs at least three columns"),
-        (b"\x89PNG\r\n", "not UTF-8"),
-        (b"1,2,3\n" * 2_000_000, "limit of 2 MB"),
-        (as_csv([*flowers(), ["<b>tall</b>", "1", "rose"]]), "Line 92, .* “<b>tall</b>” is not"),
-    ]:
-        view.upload(content)
-        expect(view.alert).to_contain_text(re.compile(message))
-
-    view.set(dataset="circle")
-    expect(view.alert).to_be_empty()
-    assert view.losses() == pytest.approx(library_losses(dataset="circle"), abs=1e-4)

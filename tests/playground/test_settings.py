@@ -45,7 +45,7 @@ def test_settings_survive_being_written_as_text(settings):
         ("seed", "9" * 5000, "seed must be a whole number"),
         ("newton", "yes", "newton must be on or off; got “yes”."),
         ("dataset", "moons", "dataset must be one of xor, circle"),
-        ("added", "2_0_1", "added must be at most 200 points within ±1.45"),
+        ("added", "3_0_1", "added must be at most 200 points within ±2.1"),
         ("added", "0_nan_1", "added must be"),
         ("added", "0_0_2", "added must be"),
         ("added", ",".join(["0_0_1"] * 201), "added must be"),
