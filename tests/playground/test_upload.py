@@ -96,6 +96,14 @@ def test_columns_that_matter_only_together_beat_noise_and_every_kind_of_identifi
     assert selected(table.write_csv().encode()).names == ["c", "e", "side"]
 
 
+def test_a_column_whose_outliers_would_flatten_the_map_is_passed_over():
+    columns = customers(400)
+    columns["debt"] = np.where(columns["churn"] == "Yes", 9.5, 0.5) + columns["distance"] / 100
+    columns["debt"][:3] = 50_000
+    content = pl.DataFrame(columns).write_csv().encode()
+    assert selected(content).names == ["tenure", "charges", "churn"]
+
+
 def test_a_column_that_is_not_chosen_cannot_stop_a_file():
     extra = [
         ["note", "day", "note"],
@@ -107,6 +115,9 @@ def test_a_column_that_is_not_chosen_cannot_stop_a_file():
 
 UNUSABLE = {
     "needs three columns.*only “length” and “width”": as_csv([row[:2] for row in ROWS]),
+    "two columns of numbers. This table has only “width”": as_csv(
+        [r[::-1][:2] + r[2:] for r in ROWS]
+    ),
     "^The file is not UTF-8": b"\x89PNG\r\n\x81",
     "^Row 1 holds data": as_csv(ROWS[1:]),
     "^Row 4 has 4 cells, but the header has 3": with_cell("1,5"),

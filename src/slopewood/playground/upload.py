@@ -25,15 +25,17 @@ MAX_BYTES = 2_000_000  # The browser's storage must hold the file across a reloa
 _MIN_ROWS, _MAX_ROWS = 12, 3_000
 _MAX_COLUMNS = 200
 _VALIDATION_SHARE = 1 / 3
-# A column with fewer distinct values puts its points on a few lines of the map.
+# A column puts its points on a few lines of the map if it has few distinct values, or if outliers
+# leave its middle 90% only a small share of the axis.
 _MIN_VARIED_VALUES = 8
+_MIN_SPREAD = 0.1
 _N_BINS = 4
 _CLASS_NAME = re.compile(r"(?i)^y$|target|label|outcome|churn|surviv|^class$")
 _IDENTIFIER_NAME = re.compile(r"(?i:(^|[\W_])(id|no|nr|index|zip|code)\.?$|^id[\W_])|[a-z]I[Dd]$")
 _NUMBER_WITH_TEXT = r"^\W*\d[\d.,'’\s]*\D*\d?$"
 
 # How well a column suits an axis, from best to worst.
-_VARIED, _UNCLEAR, _FEW_VALUES, _IDENTIFIER, _CONSTANT, _TEXT = range(6)
+_VARIED, _UNCLEAR, _BUNCHED, _IDENTIFIER, _CONSTANT, _TEXT = range(6)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Selection:
 def suggest_columns(file: File) -> tuple[list[str], list[int]]:
     """The columns' names, and the positions of the two axes and the class to start with.
 
-    If no choice can work, the closest is returned, so that `select` can say what is wrong with it.
+    If no choice of numbers can work, the closest is returned, and `select` says what is wrong.
     """
     with _opened(file) as (reader, raw):
         names = reader.names
@@ -96,7 +98,12 @@ def suggest_columns(file: File) -> tuple[list[str], list[int]]:
             return n_values == 2, n_values > 0, bool(_CLASS_NAME.search(names[position])), position
 
         label = max(labels, key=class_rank)
-        axes = {i: _rate_axis(reader, raw, i) for i in range(len(names)) if i != label}
+        axes = {i: _rate_axis(reader, raw, i) for i in range(len(names))}
+    numeric = [quote(names[i]) for i, (grade, _) in axes.items() if grade != _TEXT]
+    if len(numeric) < 2:
+        found = f"only {numeric[0]}" if numeric else "none"
+        raise InputError(f"The playground needs two columns of numbers. This table has {found}.")
+    del axes[label]
     y = (labels[label] == labels[label].drop_nulls().first()).cast(pl.Float64).to_numpy()
     grades = sorted(grade for grade, _ in axes.values())[:2]
     pairs = [
@@ -218,7 +225,10 @@ def _rate_axis(reader: Reader, raw: Batch, position: int) -> tuple[int, np.ndarr
     bins[is_known] = np.searchsorted(np.quantile(known, np.arange(1, _N_BINS) / _N_BINS), known)
     if _is_identifier(column.name, known):
         return _IDENTIFIER, bins
-    return _VARIED if n_distinct >= _MIN_VARIED_VALUES else _FEW_VALUES, bins
+    # Halved, so that the widest finite ranges do not overflow.
+    middle, whole = (np.ptp(np.quantile(known / 2, [tail, 1 - tail])) for tail in (0.05, 0))
+    is_varied = n_distinct >= _MIN_VARIED_VALUES and middle >= _MIN_SPREAD * whole
+    return _VARIED if is_varied else _BUNCHED, bins
 
 
 def _is_identifier(name: str, values: np.ndarray) -> bool:
