@@ -4,10 +4,8 @@ import re
 import socket
 import subprocess
 import sys
-import tempfile
 from contextlib import closing, suppress
 from http.client import HTTPConnection
-from pathlib import Path
 
 import psutil
 import pytest
@@ -167,25 +165,20 @@ def test_the_page_recovers_from_a_lost_network_and_from_a_restart(open_page):
             expect_recovered(selection=selected(content), newton=False, rotate_trees=True)
 
 
-@pytest.fixture
-def folder():
-    """A folder outside /tmp, where marimo would not save."""
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
-        yield Path(name)
-
-
-def test_edits_reach_the_page_and_the_script_keep_the_file_and_survive_a_restart(open_page, folder):
+def test_edits_reach_the_page_and_the_script_keep_the_file_and_survive_a_restart(
+    open_page, tmp_path
+):
     def open_editor(port):
-        token = re.search(r"access_token=\S+", (folder / "output.txt").read_text())[0]
+        token = re.search(r"access_token=\S+", (tmp_path / "output.txt").read_text())[0]
         return loaded(open_page(f"http://127.0.0.1:{port}/?{token}"))
 
     installed = NOTEBOOK.read_bytes()
-    copy = folder / EDITED_COPY
+    copy = tmp_path / EDITED_COPY
     edited = installed.replace(b"    import numpy as np\n", TEACHERS_SETUP)
     copy.write_bytes(edited.replace(b"max_depth=depth,", b"max_depth=depth + EXTRA.depth,"))
     content = as_csv(flowers())
 
-    with serving("--edit", folder=folder) as port:
+    with serving("--edit", folder=tmp_path) as port:
         view = open_editor(port)
         assert view.losses() == pytest.approx(library_losses(depth=3), abs=1e-4)
         view.upload(content)
@@ -206,7 +199,7 @@ def test_edits_reach_the_page_and_the_script_keep_the_file_and_survive_a_restart
         until(view.page, lambda: "np.full(len(y)" in copy.read_text("utf-8"))
         view.page.close()  # or it would try to reach a server that is stopping
 
-    with serving("--edit", folder=folder) as port:
+    with serving("--edit", folder=tmp_path) as port:
         view = open_editor(port)
         assert view.losses() == pytest.approx(library_losses(depth=3, newton=False), abs=1e-4)
         view.page.close()
@@ -217,5 +210,3 @@ def test_edit_starts_from_a_copy_and_asks_for_its_token(tmp_path):
     with serving("--edit", folder=tmp_path) as port:
         assert (tmp_path / EDITED_COPY).read_bytes() == NOTEBOOK.read_bytes()
         assert status_of(port, "GET", "/", {}) == 303
-    said = (tmp_path / "output.txt").read_text()
-    assert ("not saved" in said) == tmp_path.resolve().is_relative_to("/tmp")

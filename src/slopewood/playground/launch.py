@@ -14,8 +14,6 @@ HOST = "127.0.0.1"
 NOTEBOOK = Path(__file__).with_name("notebook.py")
 EDITED_COPY = Path("slopewood_playground.py")
 _SHUTDOWN_SECONDS = 5
-# marimo's editor saves no file in these folders.
-_TEMPORARY = re.compile(r"^/tmp/|^/var/folders|AppData\\Local\\Temp")
 _EXTRA = ("marimo", "anywidget", "polars", "fastexcel", "xlsxwriter", "charset_normalizer")
 
 
@@ -56,11 +54,9 @@ def _edit(port: int, open_browser: bool) -> int:
     except OSError as error:
         return _refuse(f"Cannot write {EDITED_COPY} in this folder ({error.strerror}).")
     print(f"Editing {EDITED_COPY.resolve()}. Delete it to start afresh.", flush=True)
-    if _TEMPORARY.search(str(EDITED_COPY.resolve())):
-        print(
-            "Edits are not saved in a temporary folder. To keep them, start in another.", flush=True
-        )
-    command = [sys.executable, "-m", "marimo", "--yes", "edit", str(EDITED_COPY)]
+    # marimo's editor never saves a path that begins with /tmp/. Two slashes name the same folder.
+    path = re.sub("^/tmp/", "//tmp/", str(EDITED_COPY.resolve()))
+    command = [sys.executable, "-m", "marimo", "--yes", "edit", path]
     command += ["--host", HOST, "--port", str(port), "--no-sandbox", "--skip-update-check"]
     command += ["--config", "runtime.auto_instantiate=true", "--config", "display.theme=system"]
     if not open_browser:
