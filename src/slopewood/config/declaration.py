@@ -225,7 +225,7 @@ def is_allowed(declared: Field[Any], value: Any) -> bool:
 
 def check_value(declared: Field[Any], value: Any) -> None:
     """Refuse a value that a parameter does not allow."""
-    if not is_allowed(declared, value):
+    if value is not declared.default and not is_allowed(declared, value):
         allowed = describe_allowed(declared.metadata["allowed"], is_exact=True)
         raise ParameterError.of(
             "{parameter} must be {}; got {!r}.", allowed, value, parameter=declared.name
