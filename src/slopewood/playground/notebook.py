@@ -168,6 +168,8 @@ def make_points(
 
 @app.function
 def rotate(X: np.ndarray, angle: float) -> np.ndarray:
+    if angle == 0:
+        return X
     cos, sin = np.cos(angle), np.sin(angle)
     return X @ np.array([[cos, sin], [-sin, cos]])
 

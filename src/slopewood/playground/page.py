@@ -89,11 +89,13 @@ def _pack(document: Document, compression: int = 1) -> bytes:
     def set_aside(array: np.ndarray) -> Document:
         is_bytes = array.dtype == np.uint8
         start = sum(map(len, arrays))
-        if is_bytes and array.ndim == 2:
+        is_delta = is_bytes and array.ndim == 2 and compression > 0
+        if is_delta:
             # A map differs little from the one before it, so the differences compress better.
             array = np.diff(array, axis=0, prepend=np.uint8(0))
         arrays.append(array.astype("u1" if is_bytes else "<f4", copy=False).tobytes())
-        return {"$array": "uint8" if is_bytes else "float32", "start": start, "shape": array.shape}
+        kind = "uint8" if is_bytes else "float32"
+        return {"$array": kind, "start": start, "shape": array.shape, "isDelta": is_delta}
 
     text = json.dumps(document, default=set_aside, allow_nan=False, separators=(",", ":")).encode()
     return zlib.compress(b"".join([struct.pack("<I", len(text)), text, *arrays]), compression)

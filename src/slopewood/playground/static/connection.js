@@ -54,13 +54,13 @@ export async function unpack(bytes) {
   return restore(JSON.parse(header));
 }
 
-function readArray(buffer, start, { $array, shape }) {
+function readArray(buffer, start, { $array, shape, isDelta }) {
   const Type = { uint8: Uint8Array, float32: Float32Array }[$array];
   const length = shape.reduce((product, size) => product * size);
   const flat = new Type(buffer.slice(start, start + length * Type.BYTES_PER_ELEMENT));
   if (shape.length === 1) return flat;
-  // Each row of bytes comes as its difference from the row before, modulo 256.
-  if (Type === Uint8Array) for (let i = shape[1]; i < length; i++) flat[i] += flat[i - shape[1]];
+  // A row of bytes can come as its difference from the row before, modulo 256.
+  if (isDelta) for (let i = shape[1]; i < length; i++) flat[i] += flat[i - shape[1]];
   return Array.from({ length: shape[0] }, (_, i) =>
     flat.subarray(i * shape[1], (i + 1) * shape[1]),
   );
