@@ -1,4 +1,5 @@
 import os
+import re
 
 import pytest
 from playground import driver
@@ -50,7 +51,8 @@ def open_page(browser):
     yield open_page
     for context in contexts:
         context.close()
-    assert errors == []
+    # Firefox also reports the connections that fail while a test has the server stopped.
+    assert [e for e in errors if not re.search(r"connection to .*ws://", e.message)] == []
     local = ("http://127.0.0.1:", "ws://127.0.0.1:", "http://localhost:", "file:", "blob:", "data:")
     assert [url for url in requests if not url.startswith(local)] == []
 

@@ -15,6 +15,11 @@ from slopewood.playground.settings import DATASETS, PlaneSettings
 
 TRAIN, _ = PlaneRun(LESSON, PlaneSettings()).points()
 MAP = "[role=application]"
+SAMPLES = """canvases => canvases.map(canvas => {
+    const context = new OffscreenCanvas(20, 20).getContext("2d");
+    context.drawImage(canvas, 0, 0, 20, 20);
+    return [...context.getImageData(0, 0, 20, 20).data];
+})"""
 
 
 def assert_shows(view, **values):
@@ -33,6 +38,13 @@ def assert_shows_the_true_rule(view, **values):
 def numbers(locator):
     text = " ".join(locator.all_inner_texts()).replace("−", "-")
     return [float(number) for number in re.findall(r"-?\d+\.?\d*", text)]
+
+
+def tree_in_selected_panel(view):
+    """The panel that the selected one looks like. Their sizes can differ by a pixel."""
+    *first, selected = np.array(view.root.locator(".panels canvas:visible").evaluate_all(SAMPLES))
+    (matching,) = np.flatnonzero(np.abs(first - selected).mean(axis=1) < 1)
+    return matching + 1
 
 
 def test_every_control_gives_the_librarys_losses(visit):
@@ -87,11 +99,11 @@ def test_the_stage_drives_every_picture_without_calling_python(visit):
     view.set(stage=3)
     assert_shows(view, stage=3)
     assert all(view.pixels(each) != old for each, old in zip(driven, before, strict=True))
-    assert view.pixels(".selected canvas") == view.pixels("[aria-label='Output of tree 3']")
+    assert tree_in_selected_panel(view) == 3
 
     view.set(stage=0)
     assert view.losses() == [0.6931, 0.6931]
-    assert view.pixels(".selected canvas") == view.pixels("[aria-label='Output of tree 1']")
+    assert tree_in_selected_panel(view) == 1
 
     view.press("+1: Step forward")
     view.press("+1: Step forward")
