@@ -8,11 +8,19 @@ import pytest
 from samples import smooth
 
 import slopewood as sw
+from slopewood.config.declaration import is_allowed
 from slopewood.config.resolve import Config
 from slopewood.estimators.base import config_of
 from slopewood.estimators.classes import KINDS
 
 DECIDED_LATER = {"n_estimators", "metric", "huber_delta", "aft_scale", "pairs", "verbose"}
+
+
+@pytest.mark.parametrize("kind", KINDS.values())
+def test_every_default_is_allowed_as_fit_does_not_check_it(kind):
+    assert [
+        one.name for one in fields(kind._params_class) if not is_allowed(one, one.default)
+    ] == []
 
 
 @pytest.mark.parametrize("kind", KINDS.values())
