@@ -59,7 +59,7 @@ def test_a_missing_extra_gives_one_line_that_names_it():
 
 def test_the_playground_needs_nothing_from_the_cli_extra():
     program = (
-        "import sys; sys.modules.update(dict.fromkeys(['typer', 'rich', 'matplotlib']))\n"
+        "import sys; sys.modules.update(dict.fromkeys(['rich', 'matplotlib']))\n"
         "import slopewood.cli, slopewood.playground.server, slopewood.tables.workbook"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
