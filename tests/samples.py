@@ -1,5 +1,6 @@
 """Seeded data, and ways to look inside a fitted model."""
 
+import datetime as dt
 import os
 import subprocess
 import sys
@@ -108,3 +109,52 @@ def customers(n_customers, n_rows_each, draw_effects):
             (known.repeat(n_rows_each), np.resize(known, 2000), n_customers + np.arange(2000)),
         )
     ]
+
+
+DATE_SPELLINGS = [
+    "%Y-%m-%d",
+    "%Y/%m/%d %H:%M",
+    "%Y-%m-%dT%H:%M:%S.%f",
+    "%Y-%m-%dT%H:%M:%S%z",
+    "%Y-%m-%d %H:%M:%S.%f %z",
+    "%Y年%m月%d日",
+    "%d.%m.%Y %H:%M:%S",
+    "%d/%m/%y",
+    "%m/%d/%Y %I:%M %p",
+    "%d-%b-%y",
+    "%d%b%Y",
+    "%B %d, %Y %I:%M:%S %p",
+    "%a, %d %b %Y %H:%M:%S %z",
+    "%Y-%m",
+    "%m/%Y",
+    "%b %Y",
+]
+
+
+def moments(n_rows, is_zoned):
+    """Random times from 1969 to 2048, perhaps each in a random zone."""
+    rng = np.random.default_rng(0)
+    found = []
+    for microseconds in rng.integers(-(10**13), 25 * 10**14, n_rows).tolist():
+        zone = dt.timezone(dt.timedelta(minutes=15 * int(rng.integers(-48, 48))))
+        start = dt.datetime(1970, 1, 1, tzinfo=zone if is_zoned else None)
+        found.append(start + dt.timedelta(microseconds=microseconds))
+    return found
+
+
+GOOD, BAD = ["great", "Lovely", "ОТЛИЧНО", "très bon"], ["awful", "Broken", "плохо", "décevant"]
+
+
+def reviews(n_rows, seed=0):
+    """A table whose target is the balance of good and bad words in `review`, plus `price`."""
+    rng = np.random.default_rng(seed)
+    fillers = ["".join(word) for word in np.random.default_rng(9).choice([*"aeiklmnot"], (80, 5))]
+    counts = rng.integers(3, size=(n_rows, 2))
+    texts = []
+    for n_good, n_bad in counts:
+        words = [*rng.choice(GOOD, n_good, False), *rng.choice(BAD, n_bad, False)]
+        words += [*rng.choice(fillers, rng.integers(2, 7))]
+        texts.append("".join(w + rng.choice([" ", ", ", "!\r\n"]) for w in rng.permutation(words)))
+    table = pd.DataFrame({"review": texts, "price": rng.normal(size=n_rows)})
+    signal = counts[:, 0] - counts[:, 1] + 0.5 * table["price"].to_numpy()
+    return table, signal + 0.2 * rng.normal(size=n_rows)

@@ -50,6 +50,7 @@ class _SingleRow:
         schema = model.schema
         self._reader = RecordReader(schema, model.drift_monitor.watched)
         self._predictor = RowPredictor(model)
+        self._has_text = bool(schema.text_features)
         is_plain = not schema.encoded and schema.offset is None and schema.exposure is None
         self.array_margins = self._predictor.margins if is_plain else self._raw_array_margins
 
@@ -60,8 +61,11 @@ class _SingleRow:
         return self._margins(X[0].tolist())
 
     def _margins(self, cells: list[Any]) -> Floats:
+        text = self._reader.text_features(cells) if self._has_text else None
         cells = self._reader.encode(cells)
-        return self._predictor.margins(np.array([cells], np.float64), self._reader.offset(cells))
+        return self._predictor.margins(
+            np.array([cells], np.float64), self._reader.offset(cells), text
+        )
 
 
 def _as_table(record: Mapping[str, Any], schema: Schema) -> Array:

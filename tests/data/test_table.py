@@ -263,3 +263,25 @@ def test_very_uneven_weights_still_let_light_rows_split():
     weight = np.where(np.arange(len(y)) == 0, 1e7, 1.0)
     model = quick(reg_lambda=0, min_child_weight=0).fit(X, y, weight)
     assert relative_error(model.predict(X), y) < 0.05
+
+
+@pytest.mark.parametrize("declared", [[1], 1, [False, True]])
+def test_declared_codes_give_the_model_of_a_categorical_type(declared):
+    rng = np.random.default_rng(0)
+    codes = np.where(rng.random(300) < 0.1, np.nan, rng.integers(-1, 12, 300))
+    X, y = np.column_stack([rng.normal(size=300), codes]), np.nan_to_num(np.sin(7 * codes))
+    typed = pd.DataFrame(X).astype({1: "category"})
+    expected = sw.BoostRegressor(n_estimators=5, max_depth=1).fit(typed, y).predict(typed)
+    model = sw.BoostRegressor(n_estimators=5, max_depth=1, categorical_features=declared).fit(X, y)
+    np.testing.assert_array_equal(model.predict(X), expected)
+    np.testing.assert_array_equal([model.predict(row[None])[0] for row in X], expected)
+
+
+def test_only_dense_numbers_and_strings_can_be_declared_categorical():
+    model, dates = (
+        sw.BoostRegressor(categorical_features=[0]),
+        pd.date_range("2024-01-01", periods=9),
+    )
+    for X, problem in (sparse.eye_array(9), "dense"), (pd.DataFrame({"a": dates}), "holds dates"):
+        with pytest.raises(sw.ParameterError, match=f"categorical_features .*{problem}"):
+            model.fit(X, np.arange(9))

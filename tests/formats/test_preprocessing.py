@@ -16,7 +16,15 @@ from slopewood.fitted import FittedModel
 from slopewood.model import preprocessing
 from slopewood.model.ensemble import NO_CATEGORIES, NODE, TERM, Ensemble, Tree
 from slopewood.model.preprocessing import Transform
-from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation, Schema
+from slopewood.model.schema import (
+    TEXT_OPERATIONS,
+    Column,
+    ColumnKind,
+    DerivedFeature,
+    Operation,
+    Schema,
+)
+from slopewood.model.text import Substrings
 from slopewood.predict import single_row
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
@@ -40,6 +48,9 @@ SCHEMA = Schema(
 A, B, WHEN = FRAME["a"], FRAME["b"], FRAME["when"].dt
 LOOKUP = {"sources": (2,), "keys": np.arange(3), "values": np.array([5.0, 6, 7]), "default": 8.0}
 LOOKED_UP = FRAME["kind"].map({"x": 6, "y": 7, "new": 8}).fillna(5)
+TEXT = {"sources": (2,), "deciles": np.zeros(9)}
+SCORE = TEXT | {"substrings": Substrings([" x ", "e", "ew "]), "values": np.array([2.0, 3, -7])}
+SCORED = FRAME["kind"].map({"x": 2 / 11**0.5, "y": 0.0, "new": -4 / 13**0.5}).fillna(0)
 # For each operation: the feature's settings, and its values. A new operation needs an entry.
 CASES = {
     Operation.MEAN: (LOOKUP, LOOKED_UP),
@@ -57,6 +68,9 @@ CASES = {
     Operation.DAY: ({"sources": (3,)}, WHEN.day),
     Operation.DAY_OF_YEAR: ({"sources": (3,)}, WHEN.day_of_year),
     Operation.MASKED: ({"sources": (0,), "masked": (-3.0, 0.25)}, A.mask(A.between(-3, 0.25))),
+    Operation.TEXT_LENGTH: (TEXT, FRAME["kind"].str.len() + 2),
+    Operation.TEXT_SCORE: (SCORE, SCORED),
+    Operation.TEXT_TOPIC: (SCORE, SCORED),
 }
 LIMIT, IF_MISSING = 1000.0, -2000.0
 
@@ -90,7 +104,7 @@ def test_every_operation_runs_on_every_target(operation, target, verify):
     assert_computes(probe(DerivedFeature(operation, **settings)), values, target, verify)
 
 
-@pytest.mark.parametrize("operation", Operation)
+@pytest.mark.parametrize("operation", [op for op in Operation if op not in TEXT_OPERATIONS])
 def test_every_operations_partials_match_finite_differences(operation):
     feature = DerivedFeature(operation, **CASES[operation][0])
     transform = Transform.of(feature, SCHEMA)

@@ -19,6 +19,7 @@ class RandomStream(IntEnum):
     LOSS = 4
     DROPOUT = 5
     TARGET_ENCODING = 6
+    TEXT = 7
 
 
 def generator(seed: int, stream: RandomStream, *keys: int) -> np.random.Generator:

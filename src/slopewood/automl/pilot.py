@@ -42,7 +42,8 @@ def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
         return None if values is None else gather(values)
 
     if table.sparse is None:
-        columns = {j: gather(table.exact_column(j)) for j in range(table.schema.n_columns)}
+        stored = [*range(table.schema.n_columns), *table.schema.text_features]
+        columns = {j: gather(table.exact_column(j)) for j in stored}
         table = Table.of_columns(table.schema, columns, len(order))
     else:
         table = Table(open_source(table.sparse[rows]), table.schema, range(table.schema.n_columns))

@@ -1,6 +1,6 @@
 """Reading a table with its targets, weights and groups."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -55,6 +55,7 @@ class Dataset:
     notes: list[str]
     stream: Stream | None = None
     reading: Mapping[str, Any] = field(default_factory=dict)  # for `Model.reading`
+    categorical: Sequence[str] = ()  # the inputs that are given to --categories
 
     def __len__(self) -> int:
         return self.frame.height
@@ -215,8 +216,13 @@ def read_training(path: Path, roles: Roles, inputs: Inputs, reading: Reading) ->
             frame, stream = _learn_stream(reader, forced, positions, with_roles)
     rows = raw.rows if stream is None else RowNumbers(len(stream))
     by_role = {role: tuple(reader.names[i] for i in positions) for role, positions in found.items()}
+    categorical = [
+        name for name in names if forced.get(reader.names.index(name)) is ColumnKind.CATEGORIES
+    ]
     remembered = reader.meanings.conventions().to_json()
-    dataset = Dataset(path, frame, rows, names, by_role, reader.notes() + notes, stream, remembered)
+    dataset = Dataset(
+        path, frame, rows, names, by_role, reader.notes() + notes, stream, remembered, categorical
+    )
     return _drop_unlabelled(dataset, roles.drop_unlabelled)
 
 

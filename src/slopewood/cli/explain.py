@@ -73,6 +73,8 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
     with naming_rows(job.table, chosen.rows):
         explanation = opened.estimator.explain(chosen.frame)
     opened.log_notes()
+    output = int(np.ravel(explanation.base + explanation.values.sum(axis=1)).argmax())
+    words = explanation.words(0, output=output) if explanation.texts.size else {}
     if as_json:
         by_name = dict(zip(explanation.feature_names, explanation.values[0].tolist(), strict=True))
         result = {
@@ -80,7 +82,7 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
             "outputs": explanation.output_names,
             "base": explanation.base[0].tolist(),
         }
-        terminal.show_json(result | {"values": by_name})
+        terminal.show_json(result | {"values": by_name} | ({"words": words} if words else {}))
         return
     heads = explanation.output_names if explanation.base.size > 1 else ["contribution"]
     margin = margin_name(opened.estimator.model_.link)
@@ -89,6 +91,10 @@ def _show_row(opened: OpenJob, job: Job, row: int, as_json: bool) -> None:
     lines = _row_lines(explanation, chosen.frame)
     align = "ll" + "r" * len(heads)
     terminal.show_table(f"The {margin} in row {row}", ["column", "value", *heads], lines, align)
+    if words:
+        shown = [(word, terminal.format_number(effect)) for word, effect in words.items()]
+        title = "The words that move its text score" + f" for {heads[output]}" * (len(heads) > 1)
+        terminal.show_table(title, ["word", "adds"], shown[: terminal.MAX_RANKED], "lr")
 
 
 def run(row: int | None, as_json: bool, **flags: Any) -> None:

@@ -181,7 +181,7 @@ def _fit(estimator: Any, dataset: Dataset, client: Any, time_share: float, is_tr
 def _describe_columns(schema: Schema) -> Iterator[str]:
     kinds = [schema.column(index).kind for index in range(schema.n_columns)]
     for kind, count in Counter(kinds).items():
-        names = [schema.name(index) for index, found in enumerate(kinds) if found is kind]
+        names = [schema.name(index) for index, found in enumerate(kinds) if found == kind]
         more = f" and {count - _NAMES_SHOWN:,} more" if count > _NAMES_SHOWN else ""
         yield f"  {kind}: {', '.join(names[:_NAMES_SHOWN])}{more}"
 
@@ -239,6 +239,8 @@ def _fit_and_score(
     fitted = _fit(estimator, dataset, client, time_share, is_trial=False)
     fitted.save(output)
     n_trees = fitted.model_.ensemble.n_trees
+    if text := [*map(schema.name, fitted.model_.schema.text_columns)]:
+        terminal.log(f"Read as text, as their words help: {', '.join(text)}")
     terminal.log(f"Saved {output}: {n_trees:,} trees, in {time.perf_counter() - start:.1f} s")
     # Held-out rows may have categories that the trial, but not the saved model, has not seen.
     with warnings.catch_warnings(action="ignore") if trial else nullcontext():
@@ -271,6 +273,9 @@ def run(as_json: bool, **flags: Any) -> None:
         "task": task.name,
         "target": dataset.roles["target"],
         "rows": len(dataset),
-        "columns": {name: schema.column(i).kind for i, name in enumerate(dataset.inputs)},
+        "columns": {
+            name: "text" if i in schema.text_columns else schema.column(i).kind
+            for i, name in enumerate(dataset.inputs)
+        },
     }
     _show(fitted, scores, facts, as_json)

@@ -4,6 +4,7 @@ import base64
 import io
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 from importlib import resources
@@ -29,7 +30,7 @@ from slopewood.config.declaration import non_default
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import params_of
 from slopewood.formats import files
-from slopewood.model.inspect import margin_name, number_text
+from slopewood.model.inspect import margin_name, number_text, read_as
 from slopewood.model.schema import ColumnKind
 from slopewood.plot import canvas
 from slopewood.tables.cells import present, sampled
@@ -42,6 +43,7 @@ _NOT_XML = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _EXPLAINED_ROWS = 400
 _DRAWN_ROWS = 1500
 _N_EFFECTS = 6
+_N_WORDS = 10
 _MAX_CLASSES = 12
 _MAX_COLUMNS = 300
 
@@ -165,6 +167,26 @@ def _scores(scores: evaluate.Scores, estimator: Any) -> Iterator[str]:
         yield section("Predicted and actual values", ["On the same rows."], parts)
 
 
+def _words(explanation: Any, column: int) -> str:
+    """The words of a text column with the largest total effect. Each is in several rows."""
+    names, name = explanation.output_names, explanation.schema.name(column)
+    rows = []
+    for output, label in enumerate(names[:_MAX_CLASSES]):
+        effects = defaultdict(list)
+        for row in range(len(explanation.values)):
+            for word, effect in explanation.words(
+                row, name if explanation.schema.names else column, output
+            ).items():
+                effects[word].append(effect)
+        totals = {word: sum(found) for word, found in effects.items() if len(found) > 2}
+        ranked = sorted(totals, key=totals.__getitem__)
+        raising = [word for word in reversed(ranked[-_N_WORDS:]) if totals[word] > 0]
+        lowering = [word for word in ranked[:_N_WORDS] if totals[word] < 0]
+        if totals:
+            rows.append([label if len(names) > 1 else "", ", ".join(raising), ", ".join(lowering)])
+    return table([name, "raise it", "lower it"], rows, "lll")
+
+
 def _drivers(estimator: Any, dataset: Dataset) -> Iterator[str]:
     X = dataset.where(sampled(len(dataset), _EXPLAINED_ROWS)).loaded().X
     explanation = estimator.explain(X)
@@ -175,7 +197,13 @@ def _drivers(estimator: Any, dataset: Dataset) -> Iterator[str]:
         _drawn("Each row's SHAP values", plot.beeswarm, explanation),
     ]
     yield section("Which columns matter", [remark], parts)
-    top = [name for name, size in explanation.importance().items() if size > 0][:_N_EFFECTS]
+    schema = estimator.model_.schema
+    if tables := [_words(explanation, index) for index in schema.text_columns]:
+        remark = "The words that most often raise or lower a text's score in these rows."
+        yield section("Which words matter", [remark], tables)
+    free_text = {schema.name(j) for j in schema.text_columns if not schema.column(j).categories}
+    used = [name for name, size in explanation.importance().items() if size > 0]
+    top = [name for name in used if name not in free_text][:_N_EFFECTS]
     columns = top if estimator.model_.schema.names else map(explanation.feature_names.index, top)
     output = 0 if len(explanation.output_names) > len(canvas.COLOURS) else None
     parts = [
@@ -189,10 +217,12 @@ def _drivers(estimator: Any, dataset: Dataset) -> Iterator[str]:
         yield section("How each column affects the prediction", [remark], parts)
 
 
-def _describe(column: pl.Series, kind: ColumnKind) -> list[str]:
+def _describe(column: pl.Series, kind: str) -> list[str]:
     filled = column.filter(present(column)).alias("value")
     values = ""
-    if len(filled) and kind is ColumnKind.CATEGORIES:
+    if len(filled) and kind not in ColumnKind.__members__.values():
+        values = f"{filled.n_unique():,} different"  # single rows' strings are not for sharing
+    elif len(filled) and kind == ColumnKind.CATEGORIES:
         counts = filled.value_counts(name="n").sort("n", "value", descending=[True, False])
         commonest = ", ".join(str(label)[:40] for label in counts["value"][:4])
         values = f"{counts.height:,}: {commonest}{', …' if counts.height > 4 else ''}"
@@ -206,7 +236,7 @@ def _describe(column: pl.Series, kind: ColumnKind) -> list[str]:
 def _columns(estimator: Any, dataset: Dataset) -> str:
     schema = estimator.model_.schema
     shares = evaluate.importance_shares(estimator)
-    kinds = {name: schema.column(index).kind for index, name in enumerate(dataset.inputs)}
+    kinds = {name: read_as(schema, index) for index, name in enumerate(dataset.inputs)}
     rows = [
         [*_describe(dataset.column(name), kinds[name]), f"{share:.1%}"]
         for name, share in [*shares.items()][:_MAX_COLUMNS]

@@ -160,4 +160,7 @@ def make_estimator(task: Task, dataset: Dataset, settings: Mapping[str, Any]) ->
                 key.lower(): label for key, label in classes.items() if isinstance(label, bool)
             }
             matched[name] = {classes.get(key, key): item for key, item in value.items()}
+    if dataset.categorical:  # or their strings might still be read as dates or text
+        given = matched.get("categorical_features") or []
+        matched["categorical_features"] = [*dataset.categorical, *np.array(given, object).flat]
     return getattr(sw, task.estimator)(**matched)

@@ -42,6 +42,7 @@ RENAMED = {
     "drop_rate": "rate_drop",
     "vector_leaves": "multi_strategy",
     "linear_leaves": "linear_tree",
+    "categorical_features": "categorical_feature cat_features",
     "monotone_constraints": "monotone_constraint monotonic_cst",
     "quantile": "quantile_alpha expectile_alpha",
     "huber_delta": "huber_slope",
@@ -61,7 +62,7 @@ RENAMED = {
 REPLACED = {
     "fit(start_margin=...) or offset": "base_score base_margin init_score boost_from_average",
     "refresh()": "process_type refresh_leaf",
-    "nothing: text and categories are recognised": "enable_categorical categorical_feature",
+    "nothing: strings and categorical types are recognised": "enable_categorical",
     "nothing: the classes are read from y": "num_class",
     "nothing: NaN is missing": "missing use_missing zero_as_missing",
     "nothing: results never depend on the threads": "deterministic force_col_wise force_row_wise",

@@ -112,6 +112,12 @@ class CommonParams:
         "Interaction constraints: lists of columns that may interact. Each path through a tree "
         "uses the columns of one list, or a single column.",
     )
+    categorical_features: Any = param(
+        None,
+        [COLUMN, LIST, None],
+        "Columns to read as categories, such as integer codes, or strings that would otherwise be "
+        "read as dates or text.",
+    )
     offset: str | int | None = param(
         None,
         [COLUMN, None],
@@ -297,6 +303,13 @@ class BoosterParams(CommonParams):
         [COLUMN, LIST, None],
         "Linear extrapolation: the columns, such as a date, whose trend continues beyond the range "
         "of the training data.",
+    )
+    text_features: Any = param(
+        "auto",
+        ["auto", COLUMN, LIST],
+        "Columns of strings to read as text: trees also see the score of a linear model on their "
+        'words and parts of words. "auto" chooses the columns in which that helps, and none in a '
+        "plain fit.",
     )
     target_statistics: Any = param(
         "auto",

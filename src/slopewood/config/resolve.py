@@ -45,7 +45,7 @@ class Config(
     """The parameters of all estimators, with each "auto" replaced by what it stands for.
 
     "auto" remains only where the data or the terminal decide: in `n_estimators`, `metric`,
-    `huber_delta`, `aft_scale`, `pairs` and `verbose`. Explainable boosting has
+    `huber_delta`, `aft_scale`, `text_features`, `pairs` and `verbose`. Explainable boosting has
     `booster="additive"`.
 
     Examples
@@ -103,6 +103,11 @@ class Config(
         """Whether the fit may target-encode a categorical column."""
         is_open = self.is_automatic and "target_statistics" not in self.fixed
         return is_open or self.target_statistics is not False
+
+    @property
+    def named_text_features(self) -> Any:
+        """The columns that `text_features` names, or None if it is "auto"."""
+        return self.fixed.get("text_features")
 
     def uses_group(self, has_eval_set: bool) -> bool:
         """Whether the fit has a use for the argument `group`."""

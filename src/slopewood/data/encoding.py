@@ -1,12 +1,13 @@
 """Learning each column's kind and categories, and encoding columns as NumPy arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.communicator import Communicator
+from slopewood.data.dates import read_dates
 from slopewood.data.readers import ColumnValues
 from slopewood.errors import ColumnTypeError
 from slopewood.model.preprocessing import MAX_EXACT_INTEGER, FromTicks, encode_column
@@ -128,14 +129,33 @@ def _with_gaps(numbers: Array, values: ColumnValues) -> Array:
     return numbers if values.missing is None else np.where(values.missing, np.nan, numbers)
 
 
+def as_categories(values: ColumnValues) -> ColumnValues:
+    """Numbers or strings, as if their type were categorical."""
+    if values.kind is ColumnKind.CATEGORIES:
+        return replace(values, is_declared=True)
+    numbers, codes = np.unique(values.data, return_inverse=True)
+    # A column of codes turns into floats as soon as one is missing.
+    labels = tuple(int(x) if type(x) is float and x.is_integer() else x for x in numbers.tolist())
+    codes = np.where(values.present(), codes, -1)
+    return ColumnValues(ColumnKind.CATEGORIES, codes, labels=labels, is_declared=True)
+
+
+def as_text(values: ColumnValues, name: str) -> ColumnValues:
+    """The values of a column that training read as text."""
+    if not values.present().any():
+        return ColumnValues(ColumnKind.CATEGORIES, np.full(len(values.data), -1))
+    if values.kind is not ColumnKind.CATEGORIES:
+        raise _retyped(name, "text", values.kind)
+    return values
+
+
 def _reinterpret(values: ColumnValues, column: Column, name: str) -> ColumnValues:
     """Numbers mean the same whether or not their column is declared categorical."""
     present = values.present()
     if (column.kind, values.kind) == (ColumnKind.CATEGORIES, ColumnKind.NUMBERS):
-        labels, codes = np.unique(values.data, return_inverse=True)
-        return ColumnValues(
-            column.kind, np.where(present, codes, -1), labels=tuple(labels.tolist())
-        )
+        return as_categories(values)
+    if column.date_order and values.kind is ColumnKind.CATEGORIES:
+        return read_dates(values, column, name)
     is_text = any(isinstance(label, str) for label in values.labels)
     if (column.kind, values.kind) == (ColumnKind.NUMBERS, ColumnKind.CATEGORIES) and not is_text:
         return ColumnValues(column.kind, np.array(values.labels)[values.data], ~present)

@@ -9,7 +9,7 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from importlib.util import find_spec
 from numbers import Integral, Real
@@ -37,6 +37,7 @@ class ColumnValues:
     ticks_per_second: int = 1
     labels: tuple[Label, ...] = ()
     order: tuple[Label, ...] = ()  # every category that an ordered type declares, lowest first
+    is_declared: bool = False  # whether the type is categorical, so never read as dates or text
 
     def present(self) -> Array:
         """Which rows have a value."""
@@ -294,7 +295,7 @@ def read_series(native: Any, what: str) -> ColumnValues:
         return _from_times(times, ColumnKind.DURATIONS)
     codes, items = _factorize_series(series, what)
     if isinstance(dtype, nw.Categorical | nw.Enum):
-        return _from_categories(codes, items, _declared_order(series))
+        return replace(_from_categories(codes, items, _declared_order(series)), is_declared=True)
     return from_objects(codes, items, what)
 
 

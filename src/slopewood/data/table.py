@@ -4,7 +4,7 @@
 columns and derived features as numbers when they are asked for.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -25,13 +25,13 @@ from slopewood._runtime.arrays import (
     read_only,
 )
 from slopewood._runtime.communicator import LOCAL, Communicator
-from slopewood.data import encoding, readers
+from slopewood.data import dates, encoding, readers
 from slopewood.data.profiling import DeviceCells, Profiler, profile_sparse
 from slopewood.data.readers import ColumnValues, refuse_rows
-from slopewood.data.transforms import derive
-from slopewood.errors import ColumnTypeError, DataError, column_text, message
+from slopewood.data.transforms import derive, derive_from_text
+from slopewood.errors import ColumnTypeError, DataError, ParameterError, column_text, message
 from slopewood.model.preprocessing import offset_term
-from slopewood.model.schema import PLAIN, ColumnKind, Label, Schema, merge_profiles
+from slopewood.model.schema import PLAIN, TEXT_OPERATIONS, ColumnKind, Label, Schema, merge_profiles
 
 _MAX_ROWS = 2**31 - 1
 _CHUNK_CELLS = 2**22
@@ -125,6 +125,16 @@ def _open_sparse(table: Any) -> TableSource:
     return TableSource(rows.shape[0], rows.shape[1], sparse=rows)
 
 
+def _declared_categorical(values: ColumnValues, source: TableSource, index: int) -> ColumnValues:
+    if values.kind not in (ColumnKind.NUMBERS, ColumnKind.CATEGORIES):
+        raise ParameterError.of(
+            "{categorical_features} names {column}, which holds {}, not numbers or strings.",
+            values.kind,
+            column=Schema(source.n_columns, source.names).name(index),
+        )
+    return encoding.as_categories(values)
+
+
 class Table:
     """A source whose columns are matched to a schema and read as numbers on demand."""
 
@@ -142,7 +152,7 @@ class Table:
         self.sparse = None if schema.derived else source.sparse
         self._source = source
         self._positions = positions
-        self._categories = categories or {}  # kept, because hashing text again is slow
+        self._categories = categories or {}  # kept, because reading strings again is slow
         self._overrides: dict[int, Floats] = {}
         self._kept: dict[int, Array] = {}
         self._rounding: Mapping[int, Floats] = {}
@@ -176,8 +186,14 @@ class Table:
         keeps_rare: bool = False,
         n_threads: int = 1,
         n_copies: Ints | None = None,
+        categorical: Collection[int] = (),
+        never_dates: Collection[int] = (),
     ) -> "Table":
-        """Read a training table and learn its schema. On a cluster, this is a collective."""
+        """Read a training table and learn its schema. On a cluster, this is a collective.
+
+        The `categorical` columns are read as categories. Other columns of strings are read as
+        dates if that is what they hold, unless they are `never_dates`.
+        """
         if source.sparse is not None:
             schema = Schema(source.n_columns, profile=profile_sparse(source.sparse, weight))
             return cls(source, schema, range(source.n_columns))
@@ -185,16 +201,22 @@ class Table:
         profiler = Profiler(source.n_rows, source.n_columns, weight)
         if source.remote is not None:
             profiler.add_device_cells(source.remote)
-        elif source.array is not None:
+        elif source.array is not None and not categorical:
             profiler.add_array(source.array, n_threads)
         else:
             assert source.read is not None
             for index in range(source.n_columns):
-                values = source.read(index)
+                values, date_order = source.read(index), ""
+                if index in categorical:
+                    values = _declared_categorical(values, source, index)
+                elif values.kind is ColumnKind.CATEGORIES and index not in never_dates:
+                    values, date_order = dates.recognise(values, source.comm) or (values, "")
                 column = encoding.describe(values, weight, keeps_rare, source.comm, n_copies)
+                if date_order and column.kind is values.kind:
+                    column = replace(column, date_order=date_order)
                 if column != PLAIN:
                     encoded[index] = column
-                if values.kind is ColumnKind.CATEGORIES:
+                if values.kind is ColumnKind.CATEGORIES or date_order:
                     categories[index] = values
                 profiler.add_column(index, values, column)
         profile = profiler.profile(source.comm)
@@ -214,7 +236,10 @@ class Table:
         """The same table, with the categories of some columns learned from its rows."""
         encoded = dict(self.schema.encoded)
         for index in columns:
-            column = encoding.describe(self.values(index), weight, keeps_rare, self.comm, n_copies)
+            values = self.values(index)
+            if values.kind is ColumnKind.NUMBERS and not encoded[index].is_text:
+                values = encoding.as_categories(values)
+            column = encoding.describe(values, weight, keeps_rare, self.comm, n_copies)
             if column.kind is ColumnKind.CATEGORIES:
                 encoded[index] = column
         return self.with_schema(replace(self.schema, encoded=encoded))
@@ -293,6 +318,11 @@ class Table:
             return self._overrides[index]
         if index >= self.schema.n_columns:
             derived = self.schema.derived[index - self.schema.n_columns]
+            if derived.operation in TEXT_OPERATIONS:
+                if index not in self._kept:
+                    source = derived.sources[0]
+                    self._kept |= derive_from_text(self.schema, source, self.text(source))
+                return self._kept[index]
             read = (
                 self.exact_column if self._rounding.keys() & derived.sources else self.kept_column
             )
@@ -308,6 +338,12 @@ class Table:
         """One of a dense table's columns as it was read, before encoding."""
         assert self._source.read is not None
         return self._categories.get(index) or self._source.read(self._positions[index])
+
+    def text(self, index: int) -> ColumnValues:
+        """The strings of a text column."""
+        if index not in self._categories:
+            self._categories[index] = self.values(index)
+        return encoding.as_text(self._categories[index], self.schema.name(index))
 
     def present(self, index: int) -> Array:
         """Which rows have a value in a column, whatever its type."""

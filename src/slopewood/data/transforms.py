@@ -7,8 +7,12 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood.data.bin_edges import search_edges
+from slopewood.data.readers import ColumnValues
 from slopewood.model.preprocessing import MAX_EXACT_INTEGER, Transform
 from slopewood.model.schema import KEY_BITS, DerivedFeature, Schema
+from slopewood.model.text import Substrings, normalised
+
+_BATCH_TEXTS = 4096
 
 
 def lookup_keys(columns: Sequence[Array]) -> Ints:
@@ -32,6 +36,13 @@ def values_at(feature: DerivedFeature, keys: Ints) -> Floats:
 @dataclass(frozen=True)
 class _ArrayOps:
     schema: Schema
+    texts: Sequence[str] = ()  # for a text feature: its source's strings, normalised
+
+    def text_length(self, column: int) -> Floats:
+        return np.fromiter(map(len, self.texts), np.float64)
+
+    def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Floats:
+        return substrings.sums(self.texts, weights)
 
     def look_up(self, feature: DerivedFeature, codes: Sequence[Array]) -> Floats:
         keys = lookup_keys(codes)
@@ -49,3 +60,16 @@ def derive(feature: DerivedFeature, schema: Schema, columns: Sequence[Array]) ->
         columns = [column.astype(np.float64, copy=False) for column in columns]
     with np.errstate(all="ignore"):
         return transform.compute(_ArrayOps(schema), columns)
+
+
+def derive_from_text(schema: Schema, column: int, text: ColumnValues) -> dict[int, Floats]:
+    """All of a column's text features, by their indices, from its strings."""
+    features = schema.features_of_text(column)
+    transforms = [Transform.of(feature, schema) for feature in features.values()]
+    labels = *text.labels, ""  # the last is for the code -1, which means missing
+    by_label = np.empty((len(features), len(labels)))
+    for start in range(0, len(labels), _BATCH_TEXTS):
+        texts = [normalised(str(label)) for label in labels[start : start + _BATCH_TEXTS]]
+        for values, transform in zip(by_label, transforms, strict=True):
+            values[start : start + len(texts)] = transform.compute(_ArrayOps(schema, texts), [])
+    return dict(zip(features, by_label.take(text.data, axis=1), strict=True))

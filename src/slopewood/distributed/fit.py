@@ -128,6 +128,8 @@ def _unsupported(config: Config, sets: Sequence[FitArgs]) -> Iterator[str]:
         yield parameter_text("splits", repr(config.splits))
     if config.booster == "linear":
         yield message("{booster:'linear'}")
+    if np.size(config.fixed.get("text_features", [])):
+        yield parameter_text("text_features")
     if config.extrapolate is not None:
         yield parameter_text("extrapolate")
     if config.validation_group is not None and sets[0].group is not None:

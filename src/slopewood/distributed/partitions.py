@@ -195,7 +195,11 @@ def _join_categories(parts: Sequence[ColumnValues]) -> ColumnValues:
         else:
             recoded.append(np.full(len(part.data), -1, np.int32))
     return ColumnValues(
-        ColumnKind.CATEGORIES, np.concatenate(recoded), labels=tuple(codes), order=parts[0].order
+        ColumnKind.CATEGORIES,
+        np.concatenate(recoded),
+        labels=tuple(codes),
+        order=parts[0].order,
+        is_declared=any(part.is_declared for part in parts),
     )
 
 

@@ -1,6 +1,6 @@
 """The text of `summary()`: what was fitted and chosen."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.config.declaration import non_default
 from slopewood.config.parameters import CommonParams
+from slopewood.model.inspect import read_as
 from slopewood.model.model import Model
 from slopewood.model.schema import ColumnKind
 
@@ -57,9 +58,18 @@ def _shown(value: Any) -> str:
 def _columns(model: Model) -> Iterator[tuple[str, str]]:
     schema = model.schema
     nodes = model.ensemble.nodes
-    kinds = Counter(column.kind for column in schema.encoded.values())
-    kinds[ColumnKind.NUMBERS] += schema.n_columns - len(schema.encoded)
-    yield "Columns", ", ".join(f"{count} of {kind}" for kind, count in kinds.most_common() if count)
+    names = defaultdict(list)
+    for index in schema.encoded:
+        names[read_as(schema, index)].append(schema.name(index))
+    counts = Counter({reading: len(listed) for reading, listed in names.items()})
+    counts[ColumnKind.NUMBERS] += schema.n_columns - len(schema.encoded)
+    yield (
+        "Columns",
+        ", ".join(f"{count} of {kind}" for kind, count in counts.most_common() if count),
+    )
+    for reading, listed in names.items():
+        if reading != ColumnKind.NUMBERS:
+            yield f"Read as {reading}", _listed(listed)
     if schema.derived:
         splits = nodes[nodes["left"] > 0]
         gain = np.bincount(splits["column"], splits["gain"], schema.n_inputs)[schema.n_columns :]

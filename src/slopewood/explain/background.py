@@ -12,7 +12,7 @@ from slopewood._runtime.parallel import SERIAL_QUEUE
 from slopewood._runtime.rng import uniform
 from slopewood.data.table import Table, open_source
 from slopewood.explain.leaf_paths import TASK_ROWS, Inputs, find_leaves, tree_outputs
-from slopewood.model.schema import N_DECILES, ColumnKind, Schema
+from slopewood.model.schema import N_DECILES, ColumnKind, Operation, Schema
 from slopewood.predict.predictor import Predictor
 
 N_ROWS = 256
@@ -100,17 +100,26 @@ def _raked_weights(inputs: Inputs, cells: Floats) -> Floats:
 
 
 def as_table(schema: Schema, inputs: Inputs, rows: Floats) -> Table:
-    """A table of rows that are given as (rows, sources)."""
-    columns = dict(zip(inputs.sources.tolist(), rows.T, strict=True))
+    """A table of rows that are given by `Inputs.stored`."""
+    columns = dict(zip(inputs.stored.tolist(), rows.T, strict=True))
     return Table.of_columns(schema, columns, len(rows))
 
 
 def synthetic_rows(schema: Schema, inputs: Inputs) -> Floats:
-    """Background rows shaped (rows, sources), sorted by margin. They are the same each time."""
-    candidates = np.empty((_N_CANDIDATES, len(inputs.sources)), order="F")
+    """Background rows of `Inputs.stored`, sorted by margin. They are the same each time."""
+    candidates = np.empty((_N_CANDIDATES, len(inputs.stored)), order="F")
     for source in range(len(inputs.sources)):
         levels = (shuffled(_N_CANDIDATES, source + 1) + 0.5) / _N_CANDIDATES
         candidates[:, source] = _draw_column(schema, inputs, source, levels)
+    for place, index in enumerate(inputs.stored[len(inputs.sources) :], len(inputs.sources)):
+        feature = schema.derived[index - schema.n_columns]
+        levels = (shuffled(_N_CANDIDATES, place + 1) + 0.5) / _N_CANDIDATES
+        # Only deciles are kept, so each tail is taken to be twice as long as the decile beside it.
+        low, high = 3 * feature.deciles[[0, -1]] - 2 * feature.deciles[[1, -2]]
+        values = _draw_numbers(np.array([low, *feature.deciles, high]), levels)
+        source = np.searchsorted(inputs.sources, feature.sources[0])
+        if_missing = np.nan if feature.operation is Operation.TEXT_LENGTH else 0.0
+        candidates[:, place] = np.where(np.isnan(candidates[:, source]), if_missing, values)
     cells = inputs.cells(as_table(schema, inputs, candidates))
     weights = _raked_weights(inputs, cells)
     margins = np.zeros((inputs.ensemble.n_outputs, _N_CANDIDATES))

@@ -22,7 +22,7 @@ from slopewood._runtime.parallel import LINE, ThreadPool, parallel
 from slopewood._runtime.simd import Vector, lane_bits, load, splat, store, total, vector, where
 from slopewood.data.transforms import derive
 from slopewood.explain.leaf_paths import Inputs
-from slopewood.model.schema import Schema
+from slopewood.model.schema import TEXT_OPERATIONS, Schema
 from slopewood.predict.lockstep import tree_depths
 from slopewood.predict.reference import flat_nodes, goes_right
 
@@ -281,7 +281,7 @@ def _walk_coalitions(
 
 
 class Coalitions:
-    """Computes Shapley values by source column, for encoded rows shaped (rows, sources)."""
+    """Computes Shapley values by source column, for rows that hold `Inputs.stored`."""
 
     def __init__(self, schema: Schema, inputs: Inputs) -> None:
         self._schema, self._inputs = schema, inputs
@@ -307,11 +307,15 @@ class Coalitions:
             derived = schema.derived[inputs.used[index] - schema.n_columns]
             source_indices = inputs.source_indices[index]
             lanes: Ints = np.arange(2 ** len(source_indices))[:, None, None]
-            columns = {
-                inputs.sources[j]: np.where(lanes >> k & 1, rows[:, j], background[:, j, None])
-                for k, j in enumerate(source_indices)
-            }
-            found = derive(derived, schema, [columns[j].ravel() for j in derived.sources])
+            if derived.operation in TEXT_OPERATIONS:
+                j = int(np.searchsorted(inputs.stored, inputs.used[index]))
+                found = np.where(lanes, rows[:, j], background[:, j, None])
+            else:
+                columns = {
+                    inputs.sources[j]: np.where(lanes >> k & 1, rows[:, j], background[:, j, None])
+                    for k, j in enumerate(source_indices)
+                }
+                found = derive(derived, schema, [columns[j].ravel() for j in derived.sources])
             found = found.reshape(len(lanes), len(background), len(rows))
             for lane in range(_N_LANES):
                 mixed[:, :, index, lane] = found[lane % len(lanes)]
@@ -330,7 +334,8 @@ class Coalitions:
 
         `shares` (background rows, trees) weights each background row in each tree's mean.
         """
-        n_columns = rows.shape[1] + 1  # with the spare column
+        sources = self._inputs.sources
+        n_columns = len(sources) + 1  # with the spare column
         lanes = aligned_zeros((*values.shape[:2], n_columns, _N_LANES), np.float64)
         pair_sums = np.zeros((*values.shape[:2], *[n_columns if pairs.size else 0] * 2))
         # The spare rows keep the threads' stacks on different cache lines.
@@ -342,7 +347,11 @@ class Coalitions:
             batch = background[start : start + size]
             # A column with the same bits in both rows changes nothing, and so gets exactly 0.
             states = np.full((len(batch), len(rows), n_columns), _FROM_BACKGROUND, np.uint8)
-            states[:, :, :-1][rows.view(np.int64) != batch.view(np.int64)[:, None]] = _UNDECIDED
+            differs = rows.view(np.int64) != batch.view(np.int64)[:, None]
+            for j, index in enumerate(self._inputs.stored[len(sources) :], len(sources)):
+                source = np.searchsorted(sources, self._schema.sources(index)[0])
+                differs[:, :, source] |= differs[:, :, j]
+            states[:, :, :-1][differs[:, :, : len(sources)]] = _UNDECIDED
             batch_shares = np.array(shares[start : start + size], order="C")
             mixed = self.mixed_inputs(rows, batch)
             _walk_coalitions(

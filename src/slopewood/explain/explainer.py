@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slopewood._runtime.arrays import Floats, Ints, as_matrix
+from slopewood._runtime.arrays import Array, Floats, Ints, as_matrix
 from slopewood._runtime.parallel import TaskQueue, ThreadPool, count_threads
 from slopewood.data.table import Table
 from slopewood.explain import background as synthetic
@@ -95,7 +95,7 @@ class Explainer:
 
     @cached_property
     def synthetic_rows(self) -> Floats:
-        """Rows (rows, sources) that stand in for the training data."""
+        """Rows of `Inputs.stored` that stand in for the training data."""
         return synthetic.synthetic_rows(self.schema, self.inputs)
 
     @cached_property
@@ -163,17 +163,17 @@ class Explainer:
         self, stack: ExitStack, table: Table, background: Table | None, n_jobs: int | None
     ) -> tuple[Sweep, Chunks]:
         """Enumerate the coalitions of combined columns, on the CPU whatever the device."""
-        sources = self.inputs.sources
+        stored = self.inputs.stored
         if background is None:
             references, shares, _ = self._default_background
         else:
-            references = background.cells(sources)
+            references = background.cells(stored)
             shares = np.broadcast_to(
                 1 / len(references), (len(references), self.inputs.ensemble.n_trees)
             )
         n_tasks = -(-table.n_rows // derived_shap.TASK_ROWS)
         thread_pool = stack.enter_context(ThreadPool(max(1, min(n_tasks, count_threads(n_jobs)))))
-        cells = table.cells(sources)
+        cells = table.cells(stored)
         size = _TASKS_PER_THREAD * derived_shap.TASK_ROWS * thread_pool.size
         chunks = (slice(start, start + size) for start in range(0, table.n_rows, size))
         sweep = partial(self.coalitions.fill, thread_pool, references, shares)
@@ -238,6 +238,14 @@ def _finite_mean(values: Floats) -> float:
     return float(counted.mean()) if len(counted) else 0.0
 
 
+def _texts(table: Table) -> Array:
+    texts = np.empty((table.n_rows, len(table.schema.text_columns)), object)
+    for position, index in enumerate(table.schema.text_columns):
+        values = table.text(index)
+        texts[:, position] = np.array([*map(str, values.labels), None], object)[values.data]
+    return texts
+
+
 def explain(
     model: Model,
     explainer: Explainer,
@@ -283,6 +291,7 @@ def explain(
         output_names,
         columns,
         table.cells(columns),
+        _texts(table),
         model.schema,
         model.link,
     )

@@ -1,20 +1,24 @@
 """The result of `explain`, and the limit on its size."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from slopewood._runtime.arrays import Floats, Ints
-from slopewood.errors import DataError
+from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood.errors import DataError, ParameterError
 from slopewood.model.inspect import number_text, plain_value, value_text
 from slopewood.model.model import Link
-from slopewood.model.schema import ColumnKind, Schema
+from slopewood.model.preprocessing import text_norm
+from slopewood.model.schema import ColumnKind, DerivedFeature, Operation, Schema, find_column
+from slopewood.model.text import normalised
 
-ROW_FIELDS = ("values", "base", "interactions", "data")  # those with an entry for each row
+ROW_FIELDS = ("values", "base", "interactions", "data", "texts")  # those with an entry for each row
 _SHOWN_COLUMNS = 10
+_SHOWN_CHARACTERS = 40
 _MAX_RESULT_BYTES = 2**33
 
 
@@ -40,6 +44,8 @@ class Explanation:
         Each column's position in the training table.
     data : array of shape (n_rows, n_columns)
         The encoded rows: categories as codes, and dates as seconds from an origin.
+    texts : array of shape (n_rows, n_text_columns)
+        The cells of the columns that the model reads as text.
     """
 
     values: Floats
@@ -48,6 +54,7 @@ class Explanation:
     output_names: list[str]
     columns: Ints
     data: Floats
+    texts: Array
     schema: Schema
     link: Link
 
@@ -58,8 +65,50 @@ class Explanation:
 
     def cell_text(self, row: int, column: int, digits: int = 6) -> str:
         """One of the explained cells, formatted for reading."""
-        described = self.schema.column(int(self.columns[column]))
-        return value_text(described, self.data[row, column], digits)
+        index = int(self.columns[column])
+        if index in self.schema.text_columns:
+            text = self.texts[row, self.schema.text_columns.index(index)]
+            if text is not None:
+                return text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+        return value_text(self.schema.column(index), self.data[row, column], digits)
+
+    def words(
+        self, row: int, column: str | int | None = None, output: str | int = 0
+    ) -> dict[str, float]:
+        """What each word of a row adds to its text score, largest in size first.
+
+        A text score is a linear estimate of the target, or of a class's probability, from the text
+        alone. The trees turn it into the column's SHAP value.
+
+        Parameters
+        ----------
+        row : int
+            The position of an explained row.
+        column : str or int, optional
+            One of the text columns. By default, the words of all are listed together.
+        output : str or int, default=0
+            With several classes or targets, one of `output_names` or its position.
+        """
+        schema, names = self.schema, self.output_names
+        index = None if column is None else find_column(schema, column, "column")
+        if not schema.text_columns or index not in (None, *schema.text_columns):
+            listed = ", ".join(repr(schema.name(j)) for j in schema.text_columns) or "none"
+            raise ParameterError(
+                f"words needs a column that is read as text; the model has {listed}."
+            )
+        if output not in (*names, *range(len(names))):
+            raise ParameterError.of(
+                "{output} must be one of {}, or its position; got {!r}.", names, output
+            )
+        statistic = names.index(output) if isinstance(output, str) else output
+        totals: dict[str, float] = defaultdict(float)
+        for feature in schema.derived:
+            is_wanted = feature.statistic == statistic and index in (None, feature.sources[0])
+            if feature.operation is Operation.TEXT_SCORE and is_wanted:
+                text = self.texts[row, schema.text_columns.index(feature.sources[0])]
+                for word, amount in _word_contributions(feature, text or "").items():
+                    totals[word] += amount
+        return dict(sorted(totals.items(), key=lambda item: -abs(item[1])))
 
     def importance(self) -> dict[str, float]:
         """Each column's mean absolute SHAP value, summed over outputs, largest first."""
@@ -98,6 +147,19 @@ class Explanation:
         lines = [f"  {name:<{width}}  {number_text(size, 4)}" for name, size in shown]
         title = f"Explanation with values of shape {self.values.shape}. Largest mean sizes:"
         return "\n".join([title, *lines])
+
+
+def _word_contributions(feature: DerivedFeature, text: str) -> dict[str, float]:
+    """A text score's terms by word. A pair of words shares its weight equally."""
+    text = normalised(text)
+    totals: dict[str, float] = defaultdict(float)
+    for position in next(feature.substrings.find_in([text]))[0].tolist():
+        substring = feature.substrings[position]
+        at = text.index(substring)
+        start, stop = text.rindex(" ", 0, at + 1), text.index(" ", at + len(substring) - 1)
+        for word in (words := text[start + 1 : stop].split(" ")):
+            totals[word] += float(feature.values[position] / len(words) / text_norm(len(text)))
+    return totals
 
 
 def ranked(names: list[str], amounts: Floats) -> dict[str, float]:

@@ -34,6 +34,7 @@ class Inputs:
     sources: Ints  # the table's columns that the margins depend on, offset and exposure included
     direct: Ints  # for each input that is not derived, its index in `sources`
     source_indices: list[list[int]]  # for each input, the indices in `sources` of its columns
+    stored: Ints  # what the inputs are computed from: `sources`, and then any text features
 
     @classmethod
     def of(cls, model: Model) -> "Inputs":
@@ -46,7 +47,8 @@ class Inputs:
         sources = np.array(sorted(offsets.union(*by_input)), np.int64)
         direct = np.searchsorted(sources, used[used < schema.n_columns])
         source_indices = [np.searchsorted(sources, listed).tolist() for listed in by_input]
-        return cls(used, narrowed(ensemble, used.tolist()), sources, direct, source_indices)
+        stored = np.append(sources, used[np.isin(used, schema.text_features)])
+        return cls(used, narrowed(ensemble, used.tolist()), sources, direct, source_indices, stored)
 
     @cached_property
     def combines_columns(self) -> bool:

@@ -66,8 +66,8 @@ def find_slopes(
 ) -> Floats:
     """Derivatives (rows, outputs, sources), or slopes across a window where one is given."""
     sources = explainer.inputs.sources
-    cells = table.cells(sources)
-    columns = dict(zip(sources.tolist(), cells.T, strict=True))
+    cells = table.cells(explainer.inputs.stored)
+    columns = dict(zip(explainer.inputs.stored.tolist(), cells.T, strict=True))
     result = _derivatives(explainer, table, cells, n_jobs)
     for place, index in enumerate(sources.tolist()):
         if width := widths.get(index):

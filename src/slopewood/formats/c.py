@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from slopewood._runtime.arrays import Floats
 from slopewood.data.table import Table
 from slopewood.errors import ModelFileError
 from slopewood.formats.inputs import (
@@ -20,15 +21,20 @@ from slopewood.formats.inputs import (
     Outputs,
     cell_type,
     class_labels,
+    encode_input,
     raw_columns,
     refuse_zero_bytes,
+    replacements_of,
+    string_columns,
     used_columns,
     used_derived,
 )
+from slopewood.model.date_strings import MARKS, N_RUNS, DigitRun
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, LinkOps, Model, inverse_link
-from slopewood.model.preprocessing import FromTicks, Symbol, Value, encode_column, total_offset
+from slopewood.model.preprocessing import FromTicks, Symbol, Value, total_offset
 from slopewood.model.schema import KEY_BITS, Column, DerivedFeature, Label, Schema
+from slopewood.model.text import CODE_POINT_BITS, Substrings
 from slopewood.predict.reference import flat_nodes, narrowed
 
 # The member of the C union that holds each type of cell.
@@ -47,10 +53,12 @@ _PRIMITIVES = {
     "divide": "({0} / {1})",
     "negative": "(- {0})",
     "floor": "floor({0})",
+    "sqrt": "sqrt({0})",
     "absolute": "fabs({0})",
     "log": "log({0})",
     "exp": "exp({0})",
     "expm1": "expm1({0})",
+    "equal": "({0} == {1})",
     "less": "({0} < {1})",
     "greater": "({0} > {1})",
     "bitwise_or": "({0} || {1})",
@@ -99,7 +107,9 @@ class _COps(LinkOps):
     def __init__(self, schema: Schema) -> None:
         self._schema = schema
         self.tables: list[str] = []  # the constant arrays that expressions refer to
+        self.statements: list[str] = []  # these declare the variables that expressions refer to
         self.link_statements: list[str] = []
+        self.max_nodes = 1  # in any trie
 
     def _table(self, kind: str, items: Iterable[object]) -> str:
         name = f"table{len(self.tables)}"
@@ -143,6 +153,38 @@ class _COps(LinkOps):
             key = f"add_code({key}, {code.handle})"
         default = _number(feature.default)
         return Symbol(self, f"look_up({key}, {keys}, {values}, {len(feature.keys)}, {default})")
+
+    def text_length(self, column: int) -> Symbol:
+        return Symbol(self, f"text_length(row[{column}].text)")
+
+    def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Symbol:
+        edges, ends, _ = substrings.trie
+        order = np.argsort(edges)
+        tables = (
+            self._table("int64_t", edges[order]),
+            self._table("double", order + 1),
+            self._table("double", map(_number, np.append(weights, 0.0)[ends])),
+        )
+        self.max_nodes = max(self.max_nodes, len(ends))
+        return Symbol(self, f"substring_sum(row[{column}].text, {', '.join(tables)}, {len(edges)})")
+
+    def digit_runs(self, column: int) -> list[DigitRun]:
+        name = f"runs{column}"
+        self.statements += [
+            f"double {name}[{N_RUNS}][3];",
+            f"digit_runs(row[{column}].text, {name});",
+        ]
+        return [
+            DigitRun(*(Symbol(self, f"{name}[{run}][{field}]") for field in range(3)))
+            for run in range(N_RUNS)
+        ]
+
+    def stored(self, *values: Value) -> list[Value]:
+        name = f"parts{len(self.statements)}"
+        self.statements.append(
+            f"const double {name}[] = {{{', '.join(map(_expression, values))}}};"
+        )
+        return [Symbol(self, f"{name}[{position}]") for position in range(len(values))]
 
     def store_outputs(self, outputs: Symbol) -> None:
         if outputs.handle != _OUTPUT:
@@ -188,7 +230,7 @@ def _tree_tables(ensemble: Ensemble) -> dict[str, str]:
 
 def _template(model: Model, has_predictions: bool) -> Template:
     """The parts of model.c.in that a model needs."""
-    wanted = ["margins"]
+    wanted = ["helpers", *(["strings"] if string_columns(model) else []), "margins"]
     if has_predictions and model.classes is None:
         wanted += ["link", "regressor"]
     elif has_predictions:
@@ -213,11 +255,12 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
     columns, derived = used_columns(model), used_derived(model)
     used = [*columns, *derived]
     stored = {index: Symbol(ops, f"x[{position}]") for position, index in enumerate(used)}
-    values = {index: encode_column(ops, index, schema.column(index)) for index in columns}
+    values = {index: encode_input(ops, schema, index) for index in columns}
     for index, transform in derived.items():
         values[index] = transform.compute(ops, [stored[j] for j in transform.feature.sources])
     ops.store_outputs(inverse_link(ops, model.link, model.n_levels, Symbol(ops, _OUTPUT)))
     labels = [] if model.classes is None else class_labels(model)
+    replacements = replacements_of(schema)
     filled = _template(model, has_predictions).substitute(
         _tree_tables(narrowed(ensemble, used)),
         columns="".join(_column_comments(schema)),
@@ -229,7 +272,16 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
         key_bits=KEY_BITS,
         classes=_items(_text(str(label)) for label in labels),
         tables="\n".join(ops.tables),
-        encode="\n    ".join(f"{stored[j].handle} = {values[j].handle};" for j in used),
+        replaced=_items(map(ord, replacements)),
+        replacements=_items(map(ord, replacements.values())),
+        n_replaced=len(replacements),
+        code_point_bits=CODE_POINT_BITS,
+        max_nodes=ops.max_nodes,
+        n_runs=N_RUNS,
+        marks=MARKS,
+        encode="\n    ".join(
+            [*ops.statements, *(f"{stored[j].handle} = {values[j].handle};" for j in used)]
+        ),
         offset=_expression(total_offset(schema, stored)),
         link="\n    ".join(ops.link_statements),
     )

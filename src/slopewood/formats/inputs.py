@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,11 @@ from slopewood._runtime.arrays import Array
 from slopewood.data.readers import ColumnValues
 from slopewood.data.table import Table
 from slopewood.errors import ModelFileError
+from slopewood.model.date_strings import HALVES, MONTHS, encode_date_strings
 from slopewood.model.model import Model
-from slopewood.model.preprocessing import MAX_EXACT_INTEGER, Transform
+from slopewood.model.preprocessing import MAX_EXACT_INTEGER, Transform, Value, encode_column
 from slopewood.model.schema import ColumnKind, Label, Schema
+from slopewood.model.text import replacements
 
 MISSING_INTEGER = -(2**63)  # also a missing time; it is NumPy's NaT
 _TIMES = (ColumnKind.DATES, ColumnKind.ZONED_DATES, ColumnKind.DURATIONS)
@@ -52,7 +54,7 @@ def cell_type(schema: Schema, index: int) -> CellType:
     """The type in which an export takes one of the table's columns."""
     column = schema.column(index)
     if column.kind in _TIMES:
-        return CellType.TIME
+        return CellType.TEXT if column.date_order else CellType.TIME
     texts = [isinstance(label, str) for label in column.categories]
     if column.kind is ColumnKind.CATEGORIES and column.is_text and all(texts):
         return CellType.TEXT
@@ -63,6 +65,26 @@ def cell_type(schema: Schema, index: int) -> CellType:
         raise cannot_hold("an export", "which needs over 63 bits", schema.name(index))
     is_large = column.origin or max(map(abs, integers)) > MAX_EXACT_INTEGER
     return CellType.INTEGER if is_large else CellType.NUMBER
+
+
+def encode_input(ops: Any, schema: Schema, index: int) -> Value:
+    """An export's raw column as numbers. It takes dates as strings if training had them so."""
+    column = schema.column(index)
+    return (encode_date_strings if column.date_order else encode_column)(ops, index, column)
+
+
+def string_columns(model: Model) -> list[int]:
+    """The columns whose strings an export must look into: text and dates."""
+    schema = model.schema
+    return [
+        j for j in used_columns(model) if j in schema.text_columns or schema.column(j).date_order
+    ]
+
+
+def replacements_of(schema: Schema) -> dict[str, str]:
+    """The characters that an export must replace to normalise its strings."""
+    substrings = (substring for feature in schema.derived for substring in feature.substrings)
+    return replacements([*MONTHS, *HALVES, *substrings])
 
 
 def refuse_zero_bytes(where: str, texts: list[Label]) -> None:
@@ -106,7 +128,15 @@ def raw_columns(table: Table, indices: list[int]) -> Iterator[Array]:
         column = table.schema.column(index)
         if cell is CellType.NUMBER and column.kind is not ColumnKind.CATEGORIES:
             yield table.column(index).astype(np.float64)
-        elif column.kind is ColumnKind.CATEGORIES and not column.categories:
+        elif column.date_order and table.values(index).kind in _TIMES:
+            zone: Any = "UTC" if column.kind is ColumnKind.ZONED_DATES else "naive"
+            times = _raw_column(table.values(index), CellType.TIME).astype("M8[us]")
+            yield np.datetime_as_string(times, timezone=zone).astype(object)
+        elif (
+            column.kind is ColumnKind.CATEGORIES
+            and not column.categories
+            and index not in table.schema.text_columns
+        ):
             # Such a column takes values of any type, and only their presence counts.
             unseen, missing = ("unseen", None) if cell is CellType.TEXT else (0.0, np.nan)
             yield np.array([missing, unseen])[table.present(index).astype(int)]

@@ -17,6 +17,7 @@ from slopewood._runtime.arrays import Array
 from slopewood.errors import ModelFileError
 from slopewood.formats.files import MAX_HEADER_BYTES
 from slopewood.model.ensemble import NODE, TERM, Ensemble
+from slopewood.model.inspect import DATE_KINDS
 from slopewood.model.model import (
     Calibration,
     ConformalScores,
@@ -26,8 +27,10 @@ from slopewood.model.model import (
     require,
 )
 from slopewood.model.schema import (
+    DATE_ORDERS,
     N_DECILES,
     SPAN,
+    UNKNOWN_ORDER,
     ZEROS,
     Column,
     ColumnKind,
@@ -36,6 +39,7 @@ from slopewood.model.schema import (
     Profile,
     Schema,
 )
+from slopewood.model.text import Substrings
 
 _LABEL_TYPES = (str, int, float, bool)
 TREE_ARRAYS: dict[str, Any] = {
@@ -151,6 +155,7 @@ def _write_columns(model: Model) -> Json:
             origin=_unless(column.origin, 0),
             categories=column.categories,
             has_numeric_labels=not column.categories and not column.is_text,
+            date_order=column.date_order,
         )
         for index, column in schema.encoded.items()
     ]
@@ -177,6 +182,7 @@ def _read_columns(model: Model, entries: Entries) -> Model:
             _read_labels(column, "categories", *_LABEL_TYPES),
             column.value("origin", int, 0),
             not column.value("has_numeric_labels", bool, False),
+            column.value("date_order", str, ""),
         )
         for column in entries.children("encoded")
     }
@@ -193,6 +199,9 @@ def _read_columns(model: Model, entries: Entries) -> Model:
     listed = *encoded, *schema.unused_columns, *schema.offset_columns
     require([0 <= index < n_columns for index in listed], "a bad column")
     require([abs(column.origin) <= 2**64 for column in encoded.values()], "a bad column")
+    for column in encoded.values():
+        is_known = column.date_order in (*DATE_ORDERS, UNKNOWN_ORDER) and column.kind in DATE_KINDS
+        require(is_known or not column.date_order, "a bad column")
     return replace(model, schema=schema)
 
 
@@ -208,6 +217,8 @@ def _write_derived(model: Model) -> Json:
             min_divisor=_unless(feature.min_divisor, -np.inf),
             abs_divisor=feature.abs_divisor,
             masked=_unless(feature.masked, ZEROS),
+            substrings=feature.substrings,
+            deciles=feature.deciles,
         )
         for feature in model.schema.derived
     ]
@@ -228,6 +239,8 @@ def _read_feature(entries: Entries) -> DerivedFeature:
         entries.value("min_divisor", float, -np.inf),
         entries.value("abs_divisor", bool, False),
         (low, high),
+        Substrings(_read_labels(entries, "substrings", str)),
+        entries.array("deciles", "f8"),
     )
 
 

@@ -22,6 +22,7 @@ _MARGIN_NAMES = {
     Link.SOFTMAX: "log odds",
 }
 _MAX_SECONDS = 2.0**62
+_MIN_IDENTIFIER_SHARE = 0.9  # not 1, as the share of missing values comes from a sample
 _UNITS = ((86400, "days"), (3600, "h"), (60, "min"))
 
 
@@ -33,6 +34,18 @@ def number_text(number: float, digits: int = 6) -> str:
 def time_unit(seconds: float) -> tuple[int, str]:
     """The size and name of the unit that suits a duration."""
     return next((unit for unit in _UNITS if abs(seconds) >= unit[0]), (1, "s"))
+
+
+def read_as(schema: Schema, index: int) -> str:
+    """How a column was read: its kind, unless it is text or strings that never repeat."""
+    column, profile = schema.column(index), schema.profile
+    if index in schema.text_columns:
+        return "text"
+    if column.kind is ColumnKind.CATEGORIES and profile and (at := profile.find(index)) is not None:
+        missing, rare = profile.spans[["missing", "rare"]][at].item()
+        if not column.categories and missing + rare > _MIN_IDENTIFIER_SHARE:
+            return "identifiers (left out)"
+    return str(column.kind)
 
 
 def plain_value(column: Column, number: float) -> Label | None:

@@ -36,7 +36,7 @@ def _description(model: Model) -> dict[str, object]:
 def _shared_column(schemas: Sequence[Schema], index: int) -> Column:
     columns = [schema.column(index) for schema in schemas]
     known = [column for column in columns if column.kind is not ColumnKind.NOTHING]
-    if len({column.kind for column in known}) > 1:
+    if len({(column.kind, column.date_order) for column in known}) > 1:
         raise ParameterError.of(
             "the models differ in the type of column {column}.", column=schemas[0].name(index)
         )

@@ -22,16 +22,19 @@ from slopewood.model.schema import (
     KEY_BITS,
     LOOKUPS,
     MAX_LOOKUP_SOURCES,
+    N_DECILES,
     Column,
     ColumnKind,
     DerivedFeature,
     Operation,
     Schema,
 )
+from slopewood.model.text import MAX_SUBSTRING_LENGTH, Substrings, normalised
 
 HOUR = 3600  # seconds
 DAY = 24 * HOUR
 MAX_EXACT_INTEGER = 2**53  # float64 holds every whole number up to this one
+_LENGTH_OFFSET = 8  # keeps the scores of very short texts from being extreme
 _HALF = 2**32  # splits a 64-bit integer into two halves that float64 holds exactly
 
 Value = Any  # a NumPy array, a Python number or a Symbol
@@ -100,6 +103,12 @@ class ColumnOps(Protocol):
 
 class FeatureOps(Protocol):
     """What a target supplies for derived features, besides NumPy's functions."""
+
+    def text_length(self, column: int) -> Value:
+        """The number of characters in each normalised text; NaN if it is missing."""
+
+    def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Value:
+        """The total weight of the substrings that each normalised text has."""
 
     def look_up(self, feature: DerivedFeature, codes: Sequence[Value]) -> Value:
         """The feature's value for each combination of its sources' category codes."""
@@ -306,6 +315,52 @@ class _Masked(Transform, operations=[Operation.MASKED]):
 
     def is_valid(self) -> bool:
         return super().is_valid() and self.feature.masked[0] <= self.feature.masked[1]
+
+
+def text_norm(length: Value) -> Value:
+    """What a text's sum of weights is divided by, so that long texts do not score extremely.
+
+    On seven real columns this did as well as TF-IDF's Euclidean norm, and it needs no more weights.
+    """
+    return np.sqrt(length + _LENGTH_OFFSET)
+
+
+class _TextLength(Transform, operations=[Operation.TEXT_LENGTH]):
+    def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
+        length = ops.text_length(self.feature.sources[0])
+        return np.where(length > 1, length, np.nan)  # a text without words counts as missing
+
+    def partials(self, sources: Sequence[Floats]) -> Sequence[float]:
+        return [0.0]
+
+    def recoded(self, new: Schema) -> DerivedFeature:
+        return self.feature
+
+    def is_valid(self) -> bool:
+        feature = self.feature
+        return (
+            super().is_valid()
+            and self.schema.column(feature.sources[0]).kind is ColumnKind.CATEGORIES
+            and len(feature.deciles) == N_DECILES
+            and len(feature.values) == len(feature.substrings)
+            and bool(np.isfinite([*feature.deciles, *feature.values]).all())
+            and all(
+                0 < len(substring) <= MAX_SUBSTRING_LENGTH and substring in normalised(substring)
+                for substring in feature.substrings
+            )
+        )
+
+
+class _TextScore(_TextLength, operations=[Operation.TEXT_SCORE, Operation.TEXT_TOPIC]):
+    def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
+        feature = self.feature
+        total = ops.substring_sum(feature.sources[0], feature.substrings, feature.values)
+        length = ops.text_length(feature.sources[0])
+        # A missing text scores 0, which linear leaves can use. Its length still shows the gap.
+        return np.where(length > 1, total / text_norm(length), 0.0)
+
+    def is_valid(self) -> bool:
+        return super().is_valid() and len(self.feature.substrings) > 0
 
 
 def _remainder(number: Value, divisor: int) -> Value:

@@ -6,7 +6,7 @@ import numpy as np
 
 from slopewood.model.ensemble import Ensemble, copy_records
 from slopewood.model.model import Model
-from slopewood.model.schema import Schema
+from slopewood.model.schema import TEXT_OPERATIONS, Schema
 
 
 def without_unused_features(schema: Schema, ensemble: Ensemble) -> tuple[Schema, Ensemble]:
@@ -28,7 +28,8 @@ def without_unused_categories(model: Model) -> Model:
     if not any(column.categories for column in schema.encoded.values()):
         return model
     scales = [band.width.trees for band in model.calibration.bands] if model.calibration else []
-    used = {source for derived in schema.derived for source in derived.sources}
+    coded = (derived for derived in schema.derived if derived.operation not in TEXT_OPERATIONS)
+    used = {source for derived in coded for source in derived.sources}
     used.update(*(ensemble.used_features() for ensemble in (model.ensemble, *scales)))
     encoded = {
         j: column if j in used else replace(column, categories=())

@@ -16,6 +16,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Floats, Ints, Records
 from slopewood.errors import ParameterError
+from slopewood.model.text import Substrings
 
 Label = str | int | float | bool
 
@@ -24,6 +25,8 @@ MAX_LOOKUP_SOURCES = 63 // KEY_BITS
 MIN_NONZERO = float(np.float32(1e-35))  # LightGBM counts magnitudes up to this as zero
 ZEROS = (-MIN_NONZERO, MIN_NONZERO)
 N_DECILES = 9
+DATE_ORDERS = ("dmy", "mdy", "ymd")
+UNKNOWN_ORDER = "unknown"
 SPAN = np.dtype(
     [
         ("column", "i8"),
@@ -60,6 +63,9 @@ class Column:
     origin: int = 0
     # Whether the categories are text. It is remembered even if the categories are removed.
     is_text: bool = field(default=True, compare=False)
+    # For dates that training had as strings: how to read 01/02/03. It is one of `DATE_ORDERS`, or
+    # `UNKNOWN_ORDER` if no training date was written like that.
+    date_order: str = ""
 
     def __post_init__(self) -> None:
         if self.categories:
@@ -89,10 +95,14 @@ class Operation(StrEnum):
     DAY = "day"
     DAY_OF_YEAR = "day of year"
     MASKED = "masked"
+    TEXT_SCORE = "text score"
+    TEXT_TOPIC = "text topic"
+    TEXT_LENGTH = "text length"
 
 
 LEARNED_LOOKUPS = (Operation.MEAN, Operation.COUNT)  # the lookups that are learned from rows
 LOOKUPS = (*LEARNED_LOOKUPS, Operation.RANK)
+TEXT_OPERATIONS = (Operation.TEXT_SCORE, Operation.TEXT_TOPIC, Operation.TEXT_LENGTH)
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +113,9 @@ class DerivedFeature:
     has `KEY_BITS` for each source, the first source highest, which hold the category's code plus
     1, or 0 if it is missing. Arithmetic takes two numeric columns, and a calendar part takes a
     column of dates. A masked feature is a copy of a numeric column, with NaN for the values that
-    XGBoost or LightGBM would treat as missing.
+    XGBoost or LightGBM would treat as missing. A text feature reads the strings of a categorical
+    column, not their codes; a text score or topic has one of `values` for each of its
+    `substrings`.
     """
 
     operation: Operation
@@ -111,10 +123,12 @@ class DerivedFeature:
     keys: Ints = field(default_factory=lambda: np.empty(0, np.int64))  # sorted
     values: Floats = field(default_factory=lambda: np.empty(0))
     default: float = 0.0  # for a key that is not listed
-    statistic: int = 0  # the class or target that a mean is of
+    statistic: int = 0  # the class or target that a mean or a text score is of; a topic's number
     min_divisor: float = -np.inf  # a ratio's divisor is raised to this, so it never reaches 0
     abs_divisor: bool = False  # whether a ratio divides by the absolute value
     masked: tuple[float, float] = ZEROS  # the lowest and the highest value that become NaN
+    substrings: Substrings = field(default_factory=Substrings)
+    deciles: Floats = field(default_factory=lambda: np.empty(0))  # a text feature's, in training
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +204,22 @@ class Schema:
     def offset_columns(self) -> tuple[int, ...]:
         """The offset column and the exposure column, where the model has them."""
         return tuple(index for index in (self.offset, self.exposure) if index is not None)
+
+    @cached_property
+    def text_features(self) -> list[int]:
+        """The features that are computed from raw strings, and so not from encoded columns."""
+        listed = enumerate(self.derived, self.n_columns)
+        return [index for index, feature in listed if feature.operation in TEXT_OPERATIONS]
+
+    @cached_property
+    def text_columns(self) -> list[int]:
+        """The columns that those features read."""
+        return sorted({self.sources(index)[0] for index in self.text_features})
+
+    def features_of_text(self, column: int) -> dict[int, DerivedFeature]:
+        """One column's text features, by their indices."""
+        features = {index: self.derived[index - self.n_columns] for index in self.text_features}
+        return {index: found for index, found in features.items() if found.sources == (column,)}
 
     def column(self, index: int) -> Column:
         """The description of a column."""

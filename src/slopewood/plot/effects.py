@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from slopewood._runtime.arrays import Floats
+from slopewood.data.readers import ColumnValues
+from slopewood.data.transforms import derive_from_text
 from slopewood.errors import DataError, ParameterError
 from slopewood.explain.slopes import tree_sums
 from slopewood.model.inspect import value_text
@@ -34,15 +36,25 @@ def _predict_at(model: Any, X: Any, index: int, start_margin: Any) -> tuple[Floa
     rows = canvas.sample(table.n_rows, _AVERAGED_ROWS)
     given = fitted.read_start_margin(table, start_margin)
     start = fitted.ensemble.starting_margins(table.n_rows, given, None)[:, rows]
-    sources = fitted.explainer.inputs.sources
-    cells = table.cells(sources, rows)
+    stored = fitted.explainer.inputs.stored
+    cells = table.cells(stored, rows)
+    if index in fitted.schema.text_columns and not fitted.schema.column(index).categories:
+        raise DataError.of(
+            "column {column} holds free text, which has no axis to draw along.",
+            column=fitted.schema.name(index),
+        )
 
     def predict(values: Floats) -> Floats:
         parts = []
         n_parts = min(len(values), cells.size * len(values) // _CELLS_PER_CALL + 1)
         for part in np.array_split(values, n_parts):
-            columns = dict(zip(sources.tolist(), np.tile(cells.T, len(part)), strict=True))
+            columns = dict(zip(stored.tolist(), np.tile(cells.T, len(part)), strict=True))
             columns[index] = part.repeat(len(rows))
+            if index in fitted.schema.text_columns:  # an unlisted category has no text
+                labels = fitted.schema.column(index).categories
+                codes = np.where(columns[index] < len(labels), columns[index], -1).astype(int)
+                text = ColumnValues(ColumnKind.CATEGORIES, codes, labels=labels)
+                columns |= derive_from_text(fitted.schema, index, text)
             n_rows = len(part) * len(rows)
             sums = tree_sums(fitted.predictor, fitted.schema, columns, n_rows, model.n_jobs)
             predictions = fitted.inverse_link(sums + np.tile(start, len(part)))

@@ -7,10 +7,12 @@ features are recorded as a list of instructions, which that call interprets.
 
 import datetime as dt
 import math
-from collections.abc import Callable, Container, Sequence
+import re
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import numba
 import numpy as np
@@ -19,6 +21,8 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Recor
 from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
 from slopewood._runtime.simd import local_ints
 from slopewood.data import encoding, readers
+from slopewood.data.readers import ColumnValues
+from slopewood.data.transforms import derive_from_text
 from slopewood.errors import column_text
 from slopewood.model.model import Model
 from slopewood.model.preprocessing import (
@@ -39,6 +43,7 @@ from slopewood.model.schema import (
     DerivedFeature,
     Schema,
 )
+from slopewood.model.text import Substrings
 from slopewood.predict.lockstep import WALKERS, LockstepTrees, compile_steps, descend, output_at
 from slopewood.predict.reference import with_merged_lines
 
@@ -49,6 +54,7 @@ _NUMBER_TYPES = frozenset(
 _EPOCH = dt.datetime(1970, 1, 1)
 _EPOCHS = {ColumnKind.DATES: _EPOCH, ColumnKind.ZONED_DATES: _EPOCH.replace(tzinfo=dt.UTC)}
 _FIRST = np.zeros(1, np.int64)
+_is_iso_date = re.compile(r"[12]\d{3}-\d\d-\d\d([T ][\d:.]{5,15}(Z|[-+]\d\d:\d\d)?)?").fullmatch
 
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _FLOOR, _ABS = range(6)
 _LESS, _GREATER, _OR, _WHERE, _COPY, _LOOK_UP = range(6, 12)
@@ -105,7 +111,7 @@ class _Assembler:
         self._keys: list[Ints] = []
         self._values: list[Floats] = []
         self._n_keys = 0
-        for index in features:
+        for index in sorted({*features} - {*schema.text_features}):
             feature = schema.derived[index - schema.n_columns]
             sources = [Symbol(self, source) for source in feature.sources]
             self._add(_COPY, index, [Transform.of(feature, schema).compute(self, sources)])
@@ -131,6 +137,12 @@ class _Assembler:
         self._n_keys = stop + 1
         padding = [math.nan] * (_N_OPERANDS - len(codes))  # leading missing codes add 0 to a key
         return self._add(_LOOK_UP, self._new_register(), [*padding, *codes], first, stop)
+
+    def text_length(self, column: int) -> NoReturn:
+        raise NotImplementedError("text features are computed before the program runs.")
+
+    def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> NoReturn:
+        self.text_length(column)
 
     def program(self) -> _FeatureProgram:
         return _FeatureProgram(
@@ -262,10 +274,14 @@ class RowPredictor:
         found = cast("Any", _add_trees).compile((trees, program, given, *rest))
         return self._compiled.setdefault(dtype, found)
 
-    def margins(self, cells: Array, offset: float = 0.0) -> Floats:
-        """Raw scores (outputs, 1), from encoded cells (1, columns) of float32 or float64."""
+    def margins(
+        self, cells: Array, offset: float = 0.0, text: Mapping[int, float] | None = None
+    ) -> Floats:
+        """Raw scores (outputs, 1), from encoded cells (1, columns) and any `text` features."""
         margin = self._baseline + offset if offset else self._baseline.copy()
         registers = self._program and self._registers.copy()
+        if text and registers is not None:
+            registers[[*text]] = [*text.values()]
         add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype, registers)
         add_trees(self._trees, self._program, cells, registers, margin)
         return margin
@@ -322,6 +338,10 @@ class _RecordOps:
 
         def encode(cell: Any) -> float:
             kind = type(cell)
+            if kind is str and column.date_order and _is_iso_date(cell):
+                with suppress(ValueError):
+                    if ((moment := dt.datetime.fromisoformat(cell)).tzinfo is None) == is_naive:
+                        kind, cell = dt.datetime, moment
             if kind is int and takes_integers and abs(cell) < 2**63:
                 return convert(cell, 1)
             if kind.__name__ == "Timestamp" and epoch and (cell.tzinfo is None) == is_naive:
@@ -369,6 +389,19 @@ class RecordReader:
             return [*self._pick(record)][:-1]
         except KeyError:
             raise Unusual from None
+
+    def text_features(self, cells: list[Any]) -> dict[int, float]:
+        """The values of the text features, from raw cells."""
+        found: dict[int, Floats] = {}
+        for column in self._schema.text_columns:
+            if isinstance(cell := cells[column], str):
+                text = ColumnValues(ColumnKind.CATEGORIES, _FIRST, labels=(cell,))
+            elif cell is None or (type(cell) is float and math.isnan(cell)):
+                text = ColumnValues(ColumnKind.CATEGORIES, _FIRST - 1)
+            else:
+                raise Unusual
+            found |= derive_from_text(self._schema, column, text)
+        return {index: values[0] for index, values in found.items()}
 
     def encode(self, cells: list[Any]) -> list[Any]:
         """Turn raw cells into numbers, or None for missing, in place."""

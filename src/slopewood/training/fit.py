@@ -36,6 +36,7 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.pruning import without_unused_features
 from slopewood.training.reading import read_eval_sets, read_further_training_set, read_training_set
 from slopewood.training.tasks import task_of
+from slopewood.training.text import with_out_of_fold_scores, with_text_features
 from slopewood.uncertainty.distributional import fit_distribution
 
 
@@ -111,9 +112,13 @@ def train(
     devices.check_fit(config, loss, [dataset.table for dataset in sets])
     with refit.open_context(sets[0], loss, config, store) as context:
         fit = partial(_boost, config, context, earlier)
-        if config.is_automatic and earlier is None:
-            return fit_with_safeguards(fit, context, sets, config)
-        return fit(sets)
+        if earlier is not None:
+            return fit([with_out_of_fold_scores(context, sets[0]), *sets[1:]])
+        sets, note = with_text_features(context, sets, config)
+        fitted = (
+            fit_with_safeguards(fit, context, sets, config) if config.is_automatic else fit(sets)
+        )
+        return replace(fitted, recipe=fitted.recipe | note)
 
 
 def refresh(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
@@ -123,6 +128,7 @@ def refresh(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
     require_cpu(config.device, "refresh")
     _, loss, dataset = read_further_training_set(config, model, given)
     with refit.open_context(dataset, loss, config) as context:
+        dataset = with_out_of_fold_scores(context, dataset)
         fitted = refit.refresh(context, [dataset], config, model.ensemble)
     return replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
 

@@ -17,6 +17,7 @@ from slopewood.boosting.constraints import (
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.devices import for_training, on_host, open_table
 from slopewood.boosting.holdout import make_splitter
+from slopewood.config.declaration import FLAG, LIST
 from slopewood.config.resolve import Config
 from slopewood.data import arguments
 from slopewood.data.arguments import FitArgs
@@ -28,6 +29,7 @@ from slopewood.fitted import FittedModel
 from slopewood.losses.base import Labels, Loss
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
+from slopewood.model.schema import Schema, find_columns
 from slopewood.training.tasks import task_of
 
 FindCopies = Callable[[], Copies | None]  # it hashes every row, so it is called only if needed
@@ -155,14 +157,43 @@ def _copy_finder(table: Table, labels: Labels) -> FindCopies:
     return cache(partial(find_copies, table, labels.y, labels.weight))
 
 
+def _declared_columns(config: Config, source: TableSource) -> tuple[list[int], list[int]]:
+    """The columns that are declared categorical, and those that other settings take for strings."""
+    names = Schema(source.n_columns, source.names)
+    declared = config.categorical_features
+    if declared in LIST and len(declared) == source.n_columns and all(x in FLAG for x in declared):
+        declared = np.flatnonzero(declared)  # a mask, as scikit-learn takes
+    categorical = find_columns(names, declared, "categorical_features")
+    if categorical and source.read is None:
+        raise ParameterError.of("{categorical_features} needs a dense table in the host's memory.")
+    text = find_columns(names, config.named_text_features, "text_features")
+    for column in set(categorical) & set(text):
+        raise ParameterError.of(
+            "{categorical_features} and {text_features} both name {column}.",
+            column=names.name(column),
+        )
+    encoded = None if config.target_statistics in FLAG else config.target_statistics
+    return categorical, text + find_columns(names, encoded, "target_statistics")
+
+
 def _learn_table(config: Config, source: TableSource, labels: Labels) -> tuple[Table, FindCopies]:
     """Describe a training table's columns. Duplicate rows count once toward a category."""
     # Target encoding has a use for rare categories too.
     keeps_rare, n_threads = config.may_encode_targets, count_threads(config.n_jobs)
-    table = Table.learn(source, labels.weight, keeps_rare, n_threads)
+    categorical, never_dates = _declared_columns(config, source)
+    learn = partial(
+        Table.learn,
+        source,
+        labels.weight,
+        keeps_rare,
+        n_threads,
+        categorical=categorical,
+        never_dates=never_dates,
+    )
+    table = learn()
     copies = _copy_finder(table, labels)
     if may_have_copied_category(table, labels.y, labels.weight) and (found := copies()):
-        return Table.learn(source, labels.weight, keeps_rare, n_threads, found.counts), copies
+        return learn(found.counts), copies
     return table, copies
 
 

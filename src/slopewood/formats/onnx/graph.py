@@ -12,7 +12,7 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.preprocessing import Symbol
 from slopewood.predict.reference import flat_nodes, linear_intercepts, padded_terms, tree_of_nodes
 
-ML = "ai.onnx.ml"
+ML, RUNTIME = "ai.onnx.ml", "com.microsoft"
 DOUBLE, INT64, STRING = TensorProto.DOUBLE, TensorProto.INT64, TensorProto.STRING
 # Category codes are shifted by a half. With whole numbers, onnxruntime compares the subtrees of
 # each pair of neighbouring equality splits, which takes time exponential in the trees' depth.
@@ -25,10 +25,12 @@ _PRIMITIVES: dict[str, str | Callable[..., Any]] = {
     "multiply": "Mul",
     "divide": "Div",
     "floor": "Floor",
+    "sqrt": "Sqrt",
     "absolute": "Abs",
     "log": "Log",
     "exp": "Exp",
     "expm1": lambda powers: np.exp(powers) - 1,
+    "equal": "Equal",
     "less": "Less",
     "greater": "Greater",
     "bitwise_or": "Or",
@@ -109,6 +111,19 @@ class Graph:
     def finish(self, name: str) -> GraphProto:
         """The graph in ONNX's own form."""
         return helper.make_graph(self._nodes, name, self._inputs, self._outputs, self._constants)
+
+
+def look_up(given: Tensor, keys: Array, values: Any, default: float) -> Tensor:
+    """The value of each element's key, in the type of `default`."""
+    dtype = np.asarray(default).dtype
+    return given.target.add(
+        "LabelEncoder",
+        given,
+        domain=ML,
+        keys_tensor=keys,
+        values_tensor=np.array(values, dtype),
+        default_tensor=np.array([default], dtype),
+    )
 
 
 def _tree_node(

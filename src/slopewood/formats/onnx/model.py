@@ -9,7 +9,7 @@ import narwhals as nw
 import numpy as np
 from onnx import helper
 
-from slopewood._runtime.arrays import Array
+from slopewood._runtime.arrays import Floats
 from slopewood.data.table import Table, open_source
 from slopewood.formats.inputs import (
     MISSING_INTEGER,
@@ -18,7 +18,10 @@ from slopewood.formats.inputs import (
     cannot_hold,
     cell_type,
     class_labels,
+    encode_input,
     raw_columns,
+    replacements_of,
+    string_columns,
     used_columns,
     used_derived,
 )
@@ -27,15 +30,20 @@ from slopewood.formats.onnx.graph import (
     DOUBLE,
     INT64,
     ML,
+    RUNTIME,
     STRING,
     Graph,
     Tensor,
     add_trees,
+    look_up,
 )
+from slopewood.formats.onnx.strings import OnnxStrings
+from slopewood.model.date_strings import DigitRun
 from slopewood.model.ensemble import copy_records
 from slopewood.model.model import Link, LinkOps, Model, inverse_link
-from slopewood.model.preprocessing import FromTicks, encode_column, total_offset
+from slopewood.model.preprocessing import FromTicks, Value, total_offset
 from slopewood.model.schema import KEY_BITS, Column, ColumnKind, DerivedFeature, Schema
+from slopewood.model.text import Substrings
 from slopewood.predict.reference import narrowed
 
 _OPSETS = {"": 20, ML: 4}
@@ -81,17 +89,6 @@ def _declare_inputs(graph: Graph, schema: Schema, used: list[int]) -> dict[int, 
     return inputs
 
 
-def _look_up(given: Tensor, keys: Array, values: Any, default: float) -> Tensor:
-    return given.target.add(
-        "LabelEncoder",
-        given,
-        domain=ML,
-        keys_tensor=keys,
-        values_tensor=np.array(values, np.float64),
-        default_tensor=np.array([default], np.float64),
-    )
-
-
 class _OnnxOps(LinkOps):
     """Adds the preprocessing steps and the link to a graph, and declares its inputs."""
 
@@ -100,6 +97,8 @@ class _OnnxOps(LinkOps):
         self.inputs = _declare_inputs(graph, model.schema, used_columns(model) or [0])
         self._schema = model.schema
         self._n_outputs = model.ensemble.n_outputs
+        replacements = replacements_of(model.schema)
+        self.strings = {j: OnnxStrings(self.inputs[j], replacements) for j in string_columns(model)}
 
     def all_missing(self, raw: int) -> Tensor:
         return self.inputs[raw] * np.nan
@@ -112,12 +111,12 @@ class _OnnxOps(LinkOps):
         n_known = len(column.categories)
         if cell is CellType.NUMBER:
             keys = np.array(column.categories or [0], np.float64)  # a table may not be empty
-            codes = _look_up(given, keys, range(len(keys)), n_known)
+            codes = look_up(given, keys, range(len(keys)), float(n_known))
             return self.graph.add("Where", self.graph.add("IsNaN", given), np.nan, codes)
         is_text = cell is CellType.TEXT
         missing = _missing_texts(column) if is_text else [MISSING_INTEGER]
         keys = np.array([*column.categories, *missing], object if is_text else np.int64)
-        return _look_up(given, keys, [*range(n_known)] + [np.nan] * len(missing), n_known)
+        return look_up(given, keys, [*range(n_known)] + [np.nan] * len(missing), float(n_known))
 
     def integers(self, raw: int, column: Column, convert: FromTicks) -> Tensor:
         values = convert(self.inputs[raw], cell_type(self._schema, raw).ticks_per_unit)
@@ -135,7 +134,21 @@ class _OnnxOps(LinkOps):
         key, *others = ((code + 1).filled(0.0).cast(INT64) for code in codes)
         for other in others:
             key = self.graph.add("Add", self.graph.add("Mul", key, 2**KEY_BITS), other)
-        return _look_up(key, feature.keys, feature.values, feature.default)
+        return look_up(key, feature.keys, feature.values, float(feature.default))
+
+    def text_length(self, column: int) -> Tensor:
+        missing = _missing_texts(self._schema.column(column))
+        gaps = look_up(self.inputs[column], np.array(missing, object), [np.nan] * len(missing), 0.0)
+        return self.strings[column].length + gaps
+
+    def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Tensor:
+        return self.strings[column].substring_sum(substrings, weights)
+
+    def digit_runs(self, column: int) -> list[DigitRun]:
+        return self.strings[column].digit_runs()
+
+    def stored(self, *values: Value) -> list[Value]:
+        return [*values]
 
     def sort_levels(self, margins: Tensor, n_levels: int) -> Tensor:
         levels = margins.reshaped(-1, n_levels)
@@ -151,7 +164,7 @@ class _OnnxOps(LinkOps):
 
 def _margins(ops: _OnnxOps, model: Model) -> Tensor:
     graph, schema, used = ops.graph, model.schema, model.ensemble.used_features()
-    features = {j: encode_column(ops, j, schema.column(j)) for j in used_columns(model)}
+    features = {j: encode_input(ops, schema, j) for j in used_columns(model)}
     for index, transform in used_derived(model).items():
         features[index] = transform.compute(ops, [features[j] for j in transform.feature.sources])
     n_rows = graph.add("Shape", next(iter(ops.inputs.values())))
@@ -207,11 +220,12 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
     if has_predictions:
         _predictions(ops, margins, model)
     _output("margin", margins, DOUBLE, model.ensemble.n_outputs)
+    opsets = _OPSETS | ({RUNTIME: 1} if ops.strings else {})
     proto = helper.make_model(
         graph.finish("slopewood"),
         producer_name="slopewood",
         ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid(*opset) for opset in _OPSETS.items()],
+        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
     )
     if proto.ByteSize() > _MAX_BYTES:
         raise cannot_hold("ONNX", "a model of over 2 GiB")
@@ -250,7 +264,7 @@ def run(contents: bytes, model: Model, table: Table, X: Any) -> Outputs:
             column[[cell is None for cell in column]] = _missing_texts(schema.column(index))[0]
         feed[schema.name(index)] = column
     for index in used_columns(model):
-        if cell_type(schema, index) is CellType.TEXT:
+        if cell_type(schema, index) is CellType.TEXT and not schema.column(index).date_order:
             _warn_of_gaps(X, table, index)
     if _takes_matrix(schema):
         feed = {"X": np.column_stack([*feed.values()])}

@@ -49,6 +49,7 @@ class Dialect:
     # Parts of a UNION. DuckDB is slow to plan large parts, and PostgreSQL many. SQLite allows 500.
     max_parts: int = 48
     brackets: str | None = None  # around the text of an array
+    carriage_return: str | None = None  # a raw one is lost if the file is read as lines of text
 
     def literal(self, label: Label) -> str:
         """A category or class."""
@@ -61,6 +62,8 @@ class Dialect:
     def _quoted(self, text: str) -> str:
         if text == "%":  # some drivers turn two into one, and the others leave both
             return "substr('%%', 1, 1)"
+        if text == "\r" and self.carriage_return:
+            return self.carriage_return
         quoted = "'" + text.replace("'", "''") + "'"
         return "E" + quoted.replace("\\", "\\\\") if self.has_escapes and "\\" in text else quoted
 
@@ -92,6 +95,7 @@ DIALECTS = {
         date="strftime('%s', substr({0}, 1, 19) || ltrim(substr({0}, 20), '.0123456789')) "
         "* 1000000 + CAST(round(CAST('0' || substr({0}, 20) AS REAL) * 1e6) AS INTEGER)",
         duration="CAST(round({0} * 1e6) AS INTEGER)",
+        carriage_return="char(13)",
         preamble="",
         max_name_bytes=None,
     ),
@@ -106,6 +110,7 @@ DIALECTS = {
         max_name_bytes=None,
         max_parts=200,
         brackets="[]",
+        carriage_return="chr(13)",
     ),
     "postgresql": Dialect(
         "PostgreSQL 14 or later",
@@ -122,6 +127,7 @@ DIALECTS = {
         has_escapes=True,
         max_parts=8,
         brackets="{}",
+        carriage_return="chr(13)",
     ),
 }
 
@@ -189,17 +195,20 @@ class CommonTables:
             listed = ",\n".join(f"{value} AS {column}" for column, value in values.items())
             self.add(name, "\n".join([f"SELECT {listed}\nFROM {self.last} t", *joins]), values)
 
+    def constants(self, columns: Sequence[str], rows: Sequence[str]) -> str:
+        """Add a constant table, and return its name."""
+        table = f"sw_table{len(self.steps)}"
+        values = "),(".join(rows)
+        self.steps.append(f"{table}({', '.join(columns)}) AS MATERIALIZED (VALUES\n({values}))")
+        return table
+
     def join(self, name: str, tables: Sequence[Join]) -> None:
         """Steps that look each row up in some constant tables."""
         for start in range(0, len(tables), _MAX_JOINS):
             joins = []
             values: dict[str, str] = {}
             for key, rows, taken in tables[start : start + _MAX_JOINS]:
-                table = f"sw_table{len(self.steps)}"
-                names = ", ".join(["k", *(f"v{i}" for i in range(len(taken)))])
-                self.steps.append(
-                    f"{table}({names}) AS MATERIALIZED (VALUES\n({'),('.join(rows)}))"
-                )
+                table = self.constants(["k", *(f"v{i}" for i in range(len(taken)))], rows)
                 joins.append(f"LEFT JOIN {table} ON {table}.k = {key}")
                 for i, (column, value) in enumerate(taken.items()):
                     values[column] = value.format(f"{table}.v{i}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from slopewood._runtime.arrays import Ints
+from slopewood._runtime.arrays import Floats, Ints
 from slopewood.data.transforms import values_at
 from slopewood.errors import ParameterError
 from slopewood.formats.inputs import (
@@ -14,6 +14,9 @@ from slopewood.formats.inputs import (
     cannot_hold,
     cell_type,
     class_labels,
+    encode_input,
+    replacements_of,
+    string_columns,
     used_columns,
     used_derived,
 )
@@ -30,6 +33,7 @@ from slopewood.formats.sql.dialects import (
     exact,
     number,
 )
+from slopewood.formats.sql.strings import SqlStrings
 from slopewood.formats.sql.trees import (
     NOTHING,
     Operand,
@@ -39,10 +43,12 @@ from slopewood.formats.sql.trees import (
     suits_arrays,
     tree_expression,
 )
+from slopewood.model.date_strings import DigitRun
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, LinkOps, Model, inverse_link
-from slopewood.model.preprocessing import FromTicks, Symbol, Value, encode_column, total_offset
+from slopewood.model.preprocessing import FromTicks, Symbol, Value, total_offset
 from slopewood.model.schema import KEY_BITS, Column, ColumnKind, DerivedFeature, Schema
+from slopewood.model.text import Substrings
 
 PREFIX = "sw_"
 _PART_SIZE = 1000  # nodes and terms; DuckDB planned both 300 and 20,000 more slowly
@@ -57,10 +63,12 @@ _PRIMITIVES = {
     "divide": f"CASE WHEN {{1}} = 0 THEN {{0}} * {INFINITY} ELSE {_QUOTIENT} END",
     "negative": "(- {0})",
     "floor": "floor({0})",
+    "sqrt": "sqrt({0})",
     "absolute": "abs({0})",
     "log": f"CASE WHEN {{0}} > 0 THEN ln({{0}}) WHEN {{0}} = 0 THEN -{INFINITY} END",
     # PostgreSQL raises an error where the result would round to 0 or to infinity.
     "exp": "CASE WHEN {0} < -700 THEN 0 WHEN {0} > 700 THEN exp(700e0) ELSE exp({0}) END",
+    "equal": "({0} = {1})",
     "less": "({0} < {1})",
     "greater": "({0} > {1})",
     "bitwise_or": "({0} OR {1})",
@@ -92,6 +100,7 @@ class _SqlOps(LinkOps):
 
     def __init__(self, model: Model, dialect: Dialect) -> None:
         self.query = CommonTables()
+        self.strings = SqlStrings(self.query, dialect)
         self._dialect = dialect
         self._schema = model.schema
         self._outputs = range(model.ensemble.n_outputs)
@@ -160,6 +169,22 @@ class _SqlOps(LinkOps):
         name = f"lookup{sum(map(len, self._lookups.values()))}"
         self._lookups[key][name] = feature
         return Symbol(self, name)
+
+    def text_length(self, column: int) -> Symbol:
+        return Symbol(self, self.strings.length(column))
+
+    def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Symbol:
+        return Symbol(self, self.strings.substring_sum(column, substrings, weights))
+
+    def digit_runs(self, column: int) -> list[DigitRun]:
+        runs = self.strings.digit_runs(column)
+        return [DigitRun(*(Symbol(self, field) for field in run)) for run in runs]
+
+    def stored(self, *values: Value) -> list[Value]:
+        names = [f"part{len(self.query.steps)}_{position}" for position in range(len(values))]
+        cast = (f"CAST({_expression(value)} AS {DOUBLE})" for value in values)
+        self.query.assign("parts", dict(zip(names, cast, strict=True)))
+        return [Symbol(self, name) for name in names]
 
     def by_output(self, value: Symbol) -> list[str]:
         """Each output's expression."""
@@ -242,13 +267,21 @@ def _refuse_similar_names(schema: Schema, dialect: Dialect) -> None:
 def _add_features(ops: _SqlOps, model: Model, dialect: Dialect) -> None:
     schema, columns = model.schema, used_columns(model)
     ops.query.assign("read", {f"x{j}": _read(schema, j, dialect) for j in columns})
-    ops.assign("encoded", {j: encode_column(ops, j, schema.column(j)) for j in columns})
+    ops.strings.normalise(string_columns(model), replacements_of(schema))
+    dates = [j for j in columns if schema.column(j).date_order]
+    for index in dates:  # one at a time, as each needs many temporary columns
+        kept = {*ops.query.columns}
+        seconds = encode_input(ops, schema, index).handle
+        ops.query.assign("date", {f"x{index}": seconds}, dropped={*ops.query.columns} - kept)
+    ops.assign("encoded", {j: encode_input(ops, schema, j) for j in columns if j not in dates})
     derived = {}
     for index, transform in used_derived(model).items():
         value = transform.compute(ops, [*map(ops.feature, transform.feature.sources)])
         # Arithmetic on infinities gives NULL in SQLite, but NaN in the other two.
         without_nan = ops.emit(f"NULLIF({{0}}, {INFINITY} - {INFINITY})", value)
-        derived[index] = value if transform.takes_codes else without_nan
+        derived[index] = (
+            value if transform.takes_codes or index in schema.text_features else without_nan
+        )
     ops.assign("derived", derived, **{NOTHING: f"CAST(NULL AS {DOUBLE})"})
 
 
