@@ -5,10 +5,13 @@ from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
 
+import numpy as np
 import polars as pl
 import pytest
 from cli.shell import houses
+from samples import reviews
 
+import slopewood as sw
 from slopewood.cli import report
 
 HOSTILE = '<script>alert("$x^$")</script><!-- =1+1 &amp;\x01'
@@ -57,3 +60,19 @@ def test_evaluate_reports_on_its_own_table(shell, prices):
     assert "On the 40 rows of new.csv." in page.text
     assert f"{result['scores']['rmse']:,.0f}" in page.text
     assert len(page.pictures) == 5
+
+
+def test_text_is_learned_explained_and_reported(shell):
+    (X, y), (new, _) = reviews(400), reviews(20, 1)
+    X.assign(stars=y).to_csv("t.csv", index=False)
+    new.to_csv("new.csv", index=False)
+    fit = "fit t.csv --target stars --effort fast -o m.slope"
+    assert shell.json(f"{fit} --report r.html")["columns"]["review"] == "text"
+    words = Path("r.html").read_text("utf-8").partition("Which words matter")[2].split("<td")
+    assert "great" in words[2]
+    assert "awful" in words[3]
+    expected = sw.BoostRegressor(effort="fast").fit(X, y).predict(new)
+    np.testing.assert_allclose(shell.table("predict m.slope new.csv")["prediction"], expected)
+    explained = sw.load("m.slope").explain(new)
+    assert shell.json("explain m.slope new.csv --row 2")["words"] == explained.words(0)
+    assert shell.json(f"{fit} --categories review")["columns"]["review"] == "categories"

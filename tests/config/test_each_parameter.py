@@ -90,7 +90,7 @@ CASES = {
     "early_stopping_rounds": Case(1, {"n_estimators": 200}),
     "validation_fraction": Case(0.8, STOPPING),
     "categorical_features": Case("size"),
-    "text_features": Case("shop"),
+    "text_features": Case("shop", {"max_depth": 8}),
     "validation_time": Case("size", STOPPING),
     "validation_group": Case("shop", STOPPING),
     "callbacks": Case(lambda round_: round_.index == 1),

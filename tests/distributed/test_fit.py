@@ -11,7 +11,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from samples import mixed, relative_error, smooth
+from samples import mixed, relative_error, reviews, smooth
 
 import slopewood as sw
 from slopewood.cli import main
@@ -360,3 +360,24 @@ def test_copies_dates_outliers_and_new_categories_are_handled_as_in_one_process(
         on_cluster, alone = fit_both_ways(sw.BoostRegressor, settings, target, (100, 500), X)
         assert on_cluster.recipe_["held_out"] == alone.recipe_["held_out"] != "random rows"
         assert_same(on_cluster, alone, X.assign(shop=X["shop"].mask(X.index < 50, "new")))
+
+
+def test_codes_and_dates_in_strings_are_read_as_in_one_process(client):
+    # Only the last partition shows that the day comes first.
+    days = np.where(np.arange(len(Y)) < 1400, RNG.integers(1, 13, len(Y)), 25)
+    table = TABLE.assign(date=[f"{day:02}/03/2024" for day in days], code=QUERY % 5)
+    y = Y + days / 3 + np.sin(QUERY % 5 * 9)
+    on_cluster, alone = fit_both_ways(
+        sw.BoostRegressor, {"categorical_features": "code"}, y, table=table
+    )
+    assert on_cluster.summary().facts["Read as dates"] == "date"
+    assert_same(on_cluster, alone, table)
+
+
+def test_text_stays_categories_and_the_summary_says_so(client):
+    table, y = reviews(400)
+    frame = partitioned(table.assign(y=y), [200])
+    facts = sw.BoostRegressor(effort="fast").fit(frame, "y").summary().facts
+    assert facts["Text"].startswith("review: left as categories")
+    with pytest.raises(sw.ParameterError, match="text_features needs a table on one machine"):
+        sw.BoostRegressor(text_features="review").fit(frame, "y")

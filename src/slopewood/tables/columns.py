@@ -10,14 +10,13 @@ from shlex import quote
 
 import polars as pl
 
-from slopewood.model.schema import Column, ColumnKind
+from slopewood.model.date_strings import DATE
+from slopewood.model.schema import DATE_ORDERS, Column, ColumnKind
 from slopewood.tables.cells import MISSING, MISSING_UNLESS_TEXT, Batch, Cells, Sheet, is_error, tidy
 from slopewood.tables.dates import (
-    DATE,
     DURATION,
     DateParser,
     read_durations,
-    tidy_dates,
     usual_order,
 )
 from slopewood.tables.numbers import (
@@ -103,7 +102,7 @@ class CategoryParser:
         is_gap = _is_among(plain, [*MISSING, *MISSING_UNLESS_TEXT]) | is_error(plain, self._reading)
         is_missing = found.is_null() & is_gap
         is_missing |= _is_among(plain, self._reading.missing)
-        return _respell(text, odd, found.fill_null(odd).set(is_missing, None))
+        return _respell(text, odd, found.fill_null(plain).set(is_missing, None))
 
 
 def _sample(values: pl.Series) -> pl.Series:
@@ -153,7 +152,7 @@ class ColumnParsers:
         tidied = cells.with_columns(plain=plain, is_number=is_number(plain))
         numbers = tidied.filter(pl.col("is_number").mean().over("variable") > 0.9)["plain"]
         self._marks = DecimalMarks.of(numbers, sheet, reading)
-        self._order = usual_order(tidy_dates(cells["value"], reading), reading.dates)
+        self._order = usual_order(tidy(cells["value"], reading), reading.dates)
 
     def conventions(self) -> Conventions:
         """What a model should remember, once its columns have been learned."""
@@ -180,7 +179,8 @@ class ColumnParsers:
         if stored not in (pl.String, pl.Categorical, pl.Enum):
             return self._as_stored
         if column.kind in (ColumnKind.DATES, ColumnKind.ZONED_DATES):
-            return DateParser(self._reading, self._order, self.notes)
+            order = column.date_order if column.date_order in DATE_ORDERS else None
+            return DateParser(self._reading, self._order or order, self.notes)
         if column.kind is ColumnKind.DURATIONS:
             return partial(read_durations, reading=self._reading)
         reading = self._reading
@@ -224,7 +224,7 @@ class ColumnParsers:
             return pl.repeat(None, len(cells.rows), dtype=pl.Float64, eager=True)
         if self._is_boolean(plain) and self._is_boolean(cells.values.unique()):
             return self._learn_numbers(cells, flags).cast(pl.Boolean)
-        if _is_mostly(tidy_dates(plain, self._reading), lambda cells: cells.str.contains(DATE)):
+        if _is_mostly(tidy(plain, self._reading), lambda cells: cells.str.contains(DATE)):
             self._dates.append(DateParser(self._reading, self._order, self.notes, flags))
             return self._dates[-1](cells)
         if _is_mostly(plain, lambda cells: cells.str.contains(DURATION)):
