@@ -243,13 +243,17 @@ class _Lookup(Transform, operations=LOOKUPS):
         return replace(self.feature, keys=np.sort(keys), values=values[np.argsort(keys)])
 
     def is_valid(self) -> bool:
-        keys, sources = self.feature.keys, self.feature.sources
+        sources = self.feature.sources
         return (
             1 <= len(sources) <= MAX_LOOKUP_SOURCES
             and all(self.schema.column(j).kind is ColumnKind.CATEGORIES for j in sources)
-            and len(keys) == len(self.feature.values) > 0
-            and bool((keys[1:] > keys[:-1]).all())
+            and _has_sorted_keys(self.feature)
         )
+
+
+def _has_sorted_keys(feature: DerivedFeature) -> bool:
+    keys = feature.keys
+    return len(keys) == len(feature.values) > 0 and bool((keys[1:] > keys[:-1]).all())
 
 
 class _Difference(Transform, operations=[Operation.DIFFERENCE]):
@@ -377,6 +381,16 @@ def _days_into_year(days: Value) -> Value:
     return np.floor(_remainder(into_century * 4 + 3, 1461) / 4)
 
 
+def days_since_march(days: Value) -> Value:
+    """Days since 1 March, from days since 1970. A date has the same number in every year."""
+    return _days_into_year(days + 719468)  # from 1 March of year 0
+
+
+def weekday(days: Value) -> Value:
+    """The weekday, with Monday as 0, from days since 1970, which began on a Thursday."""
+    return _remainder(days + 3, 7)
+
+
 class _CalendarPart(Transform):
     """A part of a date. The origin is added in days and seconds, which keeps the fraction exact."""
 
@@ -409,7 +423,7 @@ class _Hour(_CalendarPart, operations=[Operation.HOUR]):
 
 class _Weekday(_CalendarPart, operations=[Operation.WEEKDAY]):
     def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
-        return _remainder(self._days(sources[0]) + 3, 7)  # 0 is Monday; 1970 began on a Thursday
+        return weekday(self._days(sources[0]))
 
 
 class _DayOfYear(_CalendarPart, operations=[Operation.DAY_OF_YEAR]):
@@ -419,6 +433,17 @@ class _DayOfYear(_CalendarPart, operations=[Operation.DAY_OF_YEAR]):
 
 class _DayOfMonth(_CalendarPart, operations=[Operation.DAY]):
     def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
-        # Counted from 1 March of year 0, the months' lengths repeat: every five have 153 days.
-        since_march = _days_into_year(self._days(sources[0]) + 719468)
+        # Counted from March, the months' lengths repeat: every five have 153 days.
+        since_march = days_since_march(self._days(sources[0]))
         return np.floor(_remainder(since_march * 5 + 2, 153) / 5) + 1
+
+
+class _Holiday(_CalendarPart, operations=[Operation.HOLIDAY]):
+    """A lookup whose two codes are the days since 1 March and the weekday."""
+
+    def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
+        days = self._days(sources[0])
+        return ops.look_up(self.feature, [days_since_march(days), weekday(days)])
+
+    def is_valid(self) -> bool:
+        return super().is_valid() and _has_sorted_keys(self.feature)

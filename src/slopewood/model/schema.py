@@ -94,6 +94,7 @@ class Operation(StrEnum):
     WEEKDAY = "weekday"
     DAY = "day"
     DAY_OF_YEAR = "day of year"
+    HOLIDAY = "holiday"
     MASKED = "masked"
     TEXT_SCORE = "text score"
     TEXT_TOPIC = "text topic"
