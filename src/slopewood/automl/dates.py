@@ -11,13 +11,17 @@ from dataclasses import replace
 import numpy as np
 
 from slopewood._runtime.arrays import Floats
+from slopewood.automl.candidates import MAX_ENCODINGS
 from slopewood.automl.features import extended, is_free
+from slopewood.automl.holidays import holiday_features
 from slopewood.automl.pilot import loss_of, pilot_margins, take_sample
+from slopewood.automl.structural import Timeline, forecast
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.holdout import Fold
 from slopewood.boosting.trainer import FitContext
 from slopewood.data.date_order import date_columns
+from slopewood.losses.base import Loss
 from slopewood.model.schema import ColumnKind, DerivedFeature, Operation
 
 _DAY = 86400
@@ -38,6 +42,7 @@ _N_BLOCKS, _BLOCK_STRIDE, _N_FOLDS = 40, 5, 3
 # calendar part, whose errors average out over its cycle.
 _MIN_Z_SCORE, _MIN_DATE_Z_SCORE = 1.0, 2.0
 _CLEAR_GAIN = 0.05  # a gain this large wins even if few blocks have it, as after a recent change
+_MIN_SEASON_PROBABILITY = 0.3  # it is 0.5 before any evidence
 
 
 def calendar_parts(train: Dataset, constraints: FeatureConstraints) -> list[DerivedFeature]:
@@ -82,14 +87,14 @@ def _periods(values: Floats) -> Floats:
     )
 
 
-def _is_better(losses: Floats, simpler: Floats, min_z_score: float = _MIN_Z_SCORE) -> bool:
+def is_better(losses: Floats, simpler: Floats, min_z_score: float = _MIN_Z_SCORE) -> bool:
     """Whether a choice beats a simpler one, block by block, by more than noise explains."""
     gains = (simpler - losses) / (abs(simpler.mean()) or 1.0)
     error = gains.std(ddof=1) / np.sqrt(len(gains))
     return bool(gains.mean() > min(min_z_score * error, _CLEAR_GAIN))
 
 
-def _has_later_rows(sets: Sequence[Dataset]) -> bool:
+def has_later_rows(sets: Sequence[Dataset]) -> bool:
     """Whether the model is meant for later rows. Not so if `eval_set` is of the same period."""
     splitter, comm = sets[0].splitter, sets[0].labels.comm
     if splitter.times is None or len(sets) == 1:
@@ -97,6 +102,38 @@ def _has_later_rows(sets: Sequence[Dataset]) -> bool:
     assert splitter.time_column is not None
     last = comm.allreduce_max(np.fmax.reduce(splitter.times[splitter.rows]))
     return bool(sets[-1].labels.mean(sets[-1].table.column(splitter.time_column) >= last) > 0.5)
+
+
+def ordering_date(train: Dataset) -> int | None:
+    """The column of dates by which the latest rows are held out, if there is one."""
+    dates = date_columns(train.table.schema)
+    return train.splitter.time_column if dates and train.splitter.time_column in dates else None
+
+
+def _has_season(sample: Dataset, loss: Loss) -> bool:
+    """Whether the target may have a yearly season, as opposed to changes that do not recur."""
+    timeline, labels = Timeline.of(sample), sample.labels
+    weight = (np.ones(len(labels)) if labels.weight is None else labels.weight)[timeline.rows]
+    weights = timeline.sums(sample, weight)
+    targets = loss.encoding_targets(labels, sample.offset)[0][:MAX_ENCODINGS, timeline.rows]
+    means = (timeline.sums(sample, weight * y) / weights for y in targets)
+    return any(
+        forecast(timeline, by_period, weights).season_probability[0] > _MIN_SEASON_PROBABILITY
+        for by_period in means
+    )
+
+
+def _recurring(sample: Dataset, loss: Loss, parts: list[DerivedFeature]) -> list[DerivedFeature]:
+    """Leave out the parts that could only tell dates apart, as the weekday of monthly rows does."""
+    column = ordering_date(sample)
+    if column is None or not any(column in part.sources for part in parts):
+        return parts
+    dates = np.unique(sample.table.column(column))
+    step = np.quantile(np.diff(dates[np.isfinite(dates)], append=np.inf), 0.25, method="lower")
+    operations = {operation for operation, cycle in _CYCLES.items() if step < 0.9 * cycle}
+    if any(p.operation is Operation.DAY_OF_YEAR for p in parts) and not _has_season(sample, loss):
+        operations.discard(Operation.DAY_OF_YEAR)
+    return [part for part in parts if part.operation in operations or column not in part.sources]
 
 
 def with_date_features(
@@ -109,7 +146,7 @@ def with_date_features(
     train = sets[0]
     schema = train.table.schema
     unchanged = replace(train, table=train.table.with_schema(extended(schema, parts))), None
-    if not _has_later_rows(sets):
+    if not has_later_rows(sets):
         return unchanged
     sample = take_sample(train, context.seed)
     blocks = sample.splitter.partition(_N_BLOCKS, context.seed)
@@ -123,6 +160,9 @@ def with_date_features(
     scored = [np.flatnonzero(blocks == block) for block in np.unique(blocks[turns < _N_FOLDS])]
     if not timed or turns.max() < _N_FOLDS:
         return unchanged
+    has_calendar = any(ordering_date(train) in part.sources for part in parts)
+    parts = _recurring(sample, context.loss, parts)
+    parts += holiday_features(train, context.loss) if has_calendar else []
     periods = {column: _periods(sample.table.column(column)) for column in timed}
     uses = {
         "not used": (replace(schema, unused_columns=schema.unused_columns | set(timed)), {}),
@@ -150,13 +190,16 @@ def with_date_features(
         fewer = [p for p in parts if p.operation is not operation or p.sources[0] not in timed]
         if len(fewer) < len(parts):
             without = losses("used in periods", fewer)
-            if not _is_better(found["used in periods"], without):
+            if not is_better(found["used in periods"], without):
                 found["used in periods"], parts = without, fewer
     found |= {use: losses(use, parts) for use in ("not used", "used")}
     use = "not used"
     for finer in "used in periods", "used":
         min_z_score = _MIN_DATE_Z_SCORE if use == "not used" else _MIN_Z_SCORE
-        if _is_better(found[finer], found[use], min_z_score):
+        if is_better(found[finer], found[use], min_z_score):
             use = finer
     names = ", ".join(map(schema.name, timed))
-    return prepared(train, use, parts), f"{names}: {use}"
+    kept = ", ".join(dict.fromkeys(part.operation for part in parts if part.sources[0] in timed))
+    return prepared(train, use, parts), f"{names}: {use}" + (
+        kept and f"; calendar features: {kept}"
+    )

@@ -86,6 +86,8 @@ def holiday_features(train: Dataset, loss: Loss) -> list[DerivedFeature]:
             if len(cells := np.flatnonzero(effects)):
                 keys = lookup_keys(np.divmod(cells, 7))
                 found.append(
-                    DerivedFeature(Operation.HOLIDAY, (column,), keys, effects[cells], 0.0, statistic)
+                    DerivedFeature(
+                        Operation.HOLIDAY, (column,), keys, effects[cells], 0.0, statistic
+                    )
                 )
     return found

@@ -29,7 +29,7 @@ _MIN_IMPROVEMENT = 0.01
 _DEPTH = 4
 _MAX_LOG_STEP = 4.0  # from confident, wrong margins, a Newton step overshoots
 _SAMPLE_ROWS = 5000
-_NO_COVER = 1e-9  # explanations weigh a branch by its training rows, and these branches have none
+NO_COVER = 1e-9  # explanations weigh a branch by its training rows, and these branches have none
 
 
 def important_columns(schema: Schema, ensemble: Ensemble) -> list[int]:
@@ -159,7 +159,7 @@ def _gated(tree: Tree, feature: int, known_codes: Array) -> Tree:
     nodes["first"][is_split] += len(known_codes)
     nodes["gain"], nodes["n_rows"][is_below] = 0.0, 0
     for name in "grad_sum", "hess_sum":
-        nodes[name][is_below] *= _NO_COVER
+        nodes[name][is_below] *= NO_COVER
     return tree._replace(nodes=nodes, categories=np.append(known_codes, tree.categories))
 
 

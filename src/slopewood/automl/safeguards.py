@@ -1,12 +1,13 @@
-"""The steps around every fit with `n_estimators="auto"`: outliers, dates and new categories."""
+"""The steps around every fit with `n_estimators="auto"`: outliers, time and new categories."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from slopewood.automl import dates, outliers
+from slopewood.automl import dates, outliers, trend
 from slopewood.automl.new_categories import with_new_category_trees
+from slopewood.automl.recency import with_recency_weights
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset, exposure_weights
 from slopewood.boosting.devices import add_trees
@@ -39,9 +40,15 @@ def fit_with_safeguards(
         parts = dates.calendar_parts(train, constraints) if config.uses_auto_ensemble else []
         train, note = dates.with_date_features(context, [train, *sets[1:]], constraints, parts)
         notes |= {"time": note} if note else {}
-    fitted = fit([train, *sets[1:]])
+    is_forecast = config.uses_auto_ensemble and trend.can_forecast([train, *sets[1:]], loss)
+    weighted = train
+    if is_forecast:
+        weighted, notes["recent_rows"] = with_recency_weights(context, train)
+    fitted = fit([weighted, *sets[1:]])
     if has_trees and config.booster != "additive":  # shapes are already 0 for a new category
         fitted = with_new_category_trees(context, train, config, fitted)
+    if is_forecast:
+        fitted, notes["trend"] = trend.with_trend(context, [train, *sets[1:]], config, fitted)
     if tail:
         notes["heavy_tail"] = "winsorised for fitting and held-out scores; the mean is restored"
         fitted = replace(fitted, ensemble=tail.restored(fitted.ensemble))
