@@ -30,9 +30,9 @@ class Series:
     by_row: Ints  # a row whose ID is missing or rare has the number after the last series
 
     @classmethod
-    def none(cls, train: Dataset) -> "Series":
+    def none(cls, n_rows: int) -> "Series":
         """For a table without IDs."""
-        return cls((), np.empty((0, 0)), np.zeros(len(train.labels), np.int64))
+        return cls((), np.empty((0, 0)), np.zeros(n_rows, np.int64))
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -120,7 +120,7 @@ def find_series(
             series = _series_of(train, columns, min_rows, max_series)
             if len(series) > 1:
                 return series
-    return Series.none(train)
+    return Series.none(len(train.labels))
 
 
 def series_tree(

@@ -202,7 +202,7 @@ def with_trend(
         return are_free and constraints.may_interact([column, *columns])
 
     series = find_series(train, schema, ensemble, is_allowed, context.seed)
-    series = series if _fits_limits(config, series) else Series.none(train)
+    series = series if _fits_limits(config, series) else Series.none(len(train.labels))
     timeline = Timeline.of(train, N_PERIODS // (1 + (len(series) > _MANY_SERIES)))
     if len(timeline.times) < MIN_PERIODS:
         return fitted, "not forecast, because there are too few dates"

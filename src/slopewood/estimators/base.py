@@ -35,7 +35,7 @@ from slopewood.losses.custom import by_row
 from slopewood.model import inspect
 from slopewood.model.pruning import without_unused_categories
 from slopewood.training.fit import check_fit, fit_model, refresh
-from slopewood.training.intervals import calibrate, fit_with_intervals
+from slopewood.training.intervals import calibrate, fit_with_intervals, update_intervals
 from slopewood.training.reading import read_dataset
 
 Estimator = TypeVar("Estimator", bound="BaseBoostEstimator")
@@ -426,6 +426,31 @@ class ConformalMixin(BaseBoostEstimator):
         """
         model, given = self.model_, FitArgs(X, y, sample_weight, start_margin)
         return with_model(self, calibrate(config_of(self), model, given))
+
+
+class IntervalMixin(ConformalMixin):
+    """For the estimators that have the method `predict_interval`."""
+
+    def update_intervals(self, X: Any, y: Any, start_margin: Any = None) -> Self:
+        """Adapt the intervals to rows whose labels have arrived, and return the estimator.
+
+        Misses widen later intervals and hits narrow them, so that in the long run each level's
+        coverage holds even if the data drifts. Give each row once, in order of time. The
+        predictions do not change. This needs `intervals=True`, or `calibrate`.
+
+        Examples
+        --------
+        >>> import numpy as np, slopewood as sw
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.uniform(size=(1000, 1))
+        >>> model = sw.BoostRegressor(n_estimators=5, intervals=True).fit(X, rng.normal(size=1000))
+        >>> lower, upper = model.update_intervals(X, rng.normal(0, 3, 1000)).predict_interval(X)
+        >>> bool(np.mean(upper - lower) > 8)
+        True
+        """
+        given = FitArgs(X, y, None, start_margin)
+        self.model_ = update_intervals(config_of(self), self.model_, given)
+        return self
 
 
 def params_of(estimator: BaseBoostEstimator) -> CommonParams:

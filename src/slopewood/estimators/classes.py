@@ -13,7 +13,7 @@ from slopewood.config.declaration import Interval, signature_of
 from slopewood.config.resolve import require_cpu
 from slopewood.ebm.terms import Shape, intercept, list_shapes
 from slopewood.errors import ParameterError
-from slopewood.estimators.base import BaseBoostEstimator, ConformalMixin
+from slopewood.estimators.base import BaseBoostEstimator, ConformalMixin, IntervalMixin
 from slopewood.estimators.batches import by_batches
 from slopewood.model.model import Link
 from slopewood.uncertainty import conformal
@@ -22,7 +22,7 @@ from slopewood.uncertainty.distributional import Distribution, Uncertainty, virt
 _N_MEMBERS = Interval(whole=True, at_least=2)
 
 
-class BoostRegressor(MultiOutputMixin, RegressorMixin, ConformalMixin, BaseBoostEstimator):  # type: ignore[misc]
+class BoostRegressor(MultiOutputMixin, RegressorMixin, IntervalMixin, BaseBoostEstimator):  # type: ignore[misc]
     """Gradient-boosted trees for one numeric target or several.
 
     Examples
@@ -199,7 +199,7 @@ class BoostSurvival(BaseBoostEstimator):
         return self.evaluate(X, y, sample_weight, metric="concordance")["concordance"]
 
 
-class BoostDistribution(RegressorMixin, ConformalMixin, BaseBoostEstimator):  # type: ignore[misc]
+class BoostDistribution(RegressorMixin, IntervalMixin, BaseBoostEstimator):  # type: ignore[misc]
     """Distributional regression: boosted trees for each parameter of the target's distribution.
 
     `predict` gives the mean of each row's distribution.

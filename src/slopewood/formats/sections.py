@@ -329,7 +329,9 @@ def _read_reading(model: Model, entries: Entries) -> Model:
 def _write_band(band: ConformalScores) -> Json:
     scale = {name: getattr(band.width, name) for name in _SCALE_ARRAYS}
     trees = _write_ensemble(band.width.trees)
-    return {"scores": band.scores, "mass": band.mass, **scale, "trees": trees}
+    return {"scores": band.scores, "mass": band.mass, **scale, "trees": trees} | present(
+        adapted=band.adapted
+    )
 
 
 def _read_bands(entries: Entries) -> tuple[ConformalScores, ...]:
@@ -337,7 +339,8 @@ def _read_bands(entries: Entries) -> tuple[ConformalScores, ...]:
     for band in entries.children("bands"):
         arrays = {name: band.array(name, "f8") for name in _SCALE_ARRAYS}
         scale = IntervalScale(trees=_read_ensemble(band.child("trees")), **arrays)
-        bands.append(ConformalScores(band.array("scores", "f8"), band.array("mass", "f8"), scale))
+        scores, mass, adapted = (band.array(name, "f8") for name in ("scores", "mass", "adapted"))
+        bands.append(ConformalScores(scores, mass, scale, adapted))
     return tuple(bands)
 
 
@@ -347,6 +350,7 @@ def _write_calibration(model: Model) -> Json:
     return present(
         bands=[*map(_write_band, calibration.bands)],
         is_monotone=calibration.is_monotone,
+        time_column=calibration.time_column,
         new_categories=[
             {"column": column, "bands": [*map(_write_band, bands)]}
             for column, bands in calibration.new_categories.items()
@@ -361,6 +365,7 @@ def _read_calibration(model: Model, entries: Entries) -> Model:
         _read_bands(entries),
         entries.value("is_monotone", bool, False),
         {column.value("column", int): _read_bands(column) for column in by_column},
+        entries.value("time_column", int, None),
     )
     return replace(model, calibration=calibration)
 

@@ -16,6 +16,8 @@ from slopewood.model.preprocessing import Transform, Value
 from slopewood.model.schema import LOOKUPS, ColumnKind, DerivedFeature, Schema
 
 _ROUNDING = 1e-12  # 0.9 * 20 must not count as above 18
+# The levels whose cutoffs `update_intervals` adapts. Those between are interpolated.
+ADAPTED_LEVELS = np.array([0.01, *np.arange(1, 10) / 10, 0.95, 0.98, 0.99, 0.999])
 
 
 class Link(StrEnum):
@@ -79,6 +81,7 @@ class ConformalScores:
     scores: Floats  # sorted
     mass: Floats  # their cumulative weight, in units of a new row's expected weight
     width: IntervalScale
+    adapted: Floats = field(default_factory=lambda: np.empty(0))  # by ADAPTED_LEVELS, once updated
 
     @classmethod
     def of(
@@ -90,10 +93,16 @@ class ConformalScores:
         mass = np.cumsum(weight[order]) * (weight.sum() / (weight * weight).sum())
         return cls(scores[order], mass, width or IntervalScale())
 
+    def _ranks(self, levels: Floats | float) -> Any:
+        return np.searchsorted(self.mass, levels * (self.mass[-1] + 1) * (1 - _ROUNDING))
+
+    def quantiles(self, levels: Floats) -> Floats:
+        """The cutoffs before any update. A level that needs more rows gets the highest score."""
+        return self.scores.take(self._ranks(levels), mode="clip")
+
     def cutoff(self, level: float) -> float:
         """The score that a new row stays within with a probability of at least `level`."""
-        n_rows = self.mass[-1]
-        rank = np.searchsorted(self.mass, level * (n_rows + 1) * (1 - _ROUNDING))
+        n_rows, rank = self.mass[-1], self._ranks(level)
         if rank == len(self.scores):
             needed = math.ceil(level / (1 - level) * (1 - 1e-9))
             highest = math.floor(1e5 * n_rows / (n_rows + 1)) / 1e5
@@ -105,6 +114,8 @@ class ConformalScores:
                 math.floor(n_rows + 1e-6),
                 highest,
             )
+        if len(self.adapted):
+            return float(np.interp(level, ADAPTED_LEVELS, self.adapted))
         return float(self.scores[rank])
 
 
@@ -117,6 +128,7 @@ class Calibration:
     is_monotone: bool = False  # whether bounds must rise with the prediction
     # By column, the bands for rows whose category in it is new. They share the widths of `bands`.
     new_categories: Mapping[int, tuple[ConformalScores, ...]] = field(default_factory=dict)
+    time_column: int | None = None  # the column by which the calibration rows were held out
 
 
 @dataclass(frozen=True)
@@ -194,12 +206,14 @@ def _check_calibration(model: Model) -> None:
         [model.schema.column(j).kind is ColumnKind.CATEGORIES for j in new_categories],
         "a bad calibration",
     )
+    require(0 <= (model.calibration.time_column or 0) < model.schema.n_columns, "a bad calibration")
     for band in chain(*band_sets):
+        require(len(band.adapted) in (0, len(ADAPTED_LEVELS)), "a bad calibration")
         width = band.width
         require(len(band.scores) == len(band.mass) > 0, "a bad calibration")
         require(len(width.knots) == len(width.below) == len(width.above) > 0, "a bad calibration")
         require(len(width.limits) == 2 and width.trees.n_outputs == 1, "a bad calibration")
-        for rising in band.scores, band.mass, width.knots, width.limits:
+        for rising in band.scores, band.mass, band.adapted, width.knots, width.limits:
             require(rising[:-1] <= rising[1:], "a bad calibration")
         for positive in band.mass, width.below, width.above:
             require((positive > 0) & (positive < np.inf), "a bad calibration")

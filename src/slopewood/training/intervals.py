@@ -7,10 +7,13 @@ settings and are each fitted without one fold.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from slopewood._runtime.arrays import Array, active_rows
+from slopewood.automl.dates import ordering_date
 from slopewood.automl.new_categories import has_attributes, important_columns, with_new_category
 from slopewood.automl.outliers import clip_outliers
 from slopewood.boosting.dataset import Dataset
@@ -22,16 +25,25 @@ from slopewood.data.table import Table
 from slopewood.errors import DataError, ParameterError
 from slopewood.fitted import FittedModel
 from slopewood.losses.base import Labels, Loss
-from slopewood.model.model import Link
+from slopewood.model.model import ConformalScores, Link
 from slopewood.training.fit import Outcome, fit_model
 from slopewood.training.reading import read_dataset, read_training_set, with_splitter
-from slopewood.uncertainty.calibration import OutOfFold, learn_calibration, rescore
-from slopewood.uncertainty.conformal import scored_outputs
+from slopewood.uncertainty import online
+from slopewood.uncertainty.calibration import (
+    OutOfFold,
+    conformity_scores,
+    has_varying_widths,
+    learn_calibration,
+    rescore,
+)
+from slopewood.uncertainty.conformal import calibration_of, has_new_category, scored_outputs
+from slopewood.uncertainty.forecast_widths import date_range
 
 _MIN_ROWS = 10
 _WANTED_ROWS = 2000  # the coverage of a 90% interval is then known to 0.7%
 _MAX_FOLDS, _FOLD_FRACTION, _MAX_FOLD_ROWS = 4, 0.2, 20_000
 _N_GROUPED_FOLDS, _GROUPED_FRACTION = 3, 1 / 3
+_N_ORIGINS = 4
 _MAX_SEEN_ROWS = 80_000
 
 FoldModels = Sequence[tuple[FittedModel, Fold]]  # each model has not seen its fold
@@ -54,10 +66,11 @@ def fit_with_intervals(
             "rows. Continue with {intervals:False}, and then call calibrate with other rows."
         )
     # Coverage counts rows by the user's weights alone, and not by `class_weight`.
-    _, loss, train = read_training_set(config, sets[0], is_weighed=False)
+    blank, loss, train = read_training_set(config, sets[0], is_weighed=False)
     _check_target(config, loss, train.labels)
     seed = config.draw_seed()
-    folds = _calibration_folds(train.splitter, seed)
+    is_forecast = _forecast_date(config, blank, train) is not None
+    folds = _calibration_folds(train.splitter, is_forecast, seed)
     if config.time_limit is not None:
         config = config.with_settings(time_limit=config.time_limit / (1 + len(folds)))
     model, scores, recipe = fit_model(config, sets)
@@ -88,6 +101,33 @@ def calibrate(config: Config, model: FittedModel, given: FitArgs) -> FittedModel
     return _calibrated(config, model, loss, dataset, given.X, models, by_column)
 
 
+def update_intervals(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
+    """A calibrated model whose cutoffs are adapted to some newly labelled rows."""
+    require_cpu(config.device, "update_intervals")
+    calibration = calibration_of(model)
+    dataset = read_dataset(config, model, given)[1]
+    table, rows = dataset.table, active_rows(len(dataset.labels), dataset.labels.weight)
+    margin = dataset.starting_margins(model.ensemble)
+    model.predictor.add_to(margin, table, config.n_jobs)
+    outputs = scored_outputs(model, margin.take(rows, axis=1), None)
+    arrived = OutOfFold(dataset, rows, outputs, rows[:0], outputs[:, :0])
+    scores = [*conformity_scores(model, arrived, config.n_jobs)]
+    column, is_tail = calibration.time_column, model.distribution is not None
+    times = np.arange(len(rows), dtype=float) if column is None else table.column(column)[rows]
+
+    def updated(bands: tuple[ConformalScores, ...], chosen: Array) -> tuple[ConformalScores, ...]:
+        return tuple(
+            online.adapted(band, by_row[chosen], times[chosen], is_tail)
+            for band, by_row in zip(bands, scores, strict=True)
+        )
+
+    is_new = {j: has_new_category(table, j)[rows] for j in calibration.new_categories}
+    is_known = ~np.any([np.zeros(len(rows), bool), *is_new.values()], axis=0)
+    by_column = {j: updated(bands, is_new[j]) for j, bands in calibration.new_categories.items()}
+    bands = updated(calibration.bands, is_known)
+    return replace(model, calibration=replace(calibration, bands=bands, new_categories=by_column))
+
+
 def _check_target(config: Config, loss: Loss, labels: Labels) -> None:
     """Refuse a kind of model that cannot be calibrated."""
     if config.task == "classification" and len(labels.y) > 1:
@@ -99,13 +139,38 @@ def _check_target(config: Config, loss: Loss, labels: Labels) -> None:
         )
 
 
-def _calibration_folds(splitter: Splitter, seed: int) -> list[Fold]:
+def _forecast_date(config: Config, model: FittedModel, dataset: Dataset) -> int | None:
+    """The date column, if the intervals are to widen with the distance beyond the last date."""
+    column = ordering_date(dataset) if has_varying_widths(config, model) else None
+    return column if column is not None and date_range(model.schema, column) else None
+
+
+def _rolling_folds(splitter: Splitter, seed: int) -> list[Fold]:
+    """Folds by time from several origins. Each tests the next two blocks, so they overlap."""
+    blocks = splitter.folds(_N_ORIGINS, _FOLD_FRACTION / 2, seed)
+    folds = blocks[:1] + [
+        Fold(np.append(block.test, following.test), following.later)
+        for following, block in pairwise(blocks)
+    ]
+    # A large table is thinned out evenly, as its folds must still reach far ahead.
+    tested = [fold.test[:: len(fold.test) // _MAX_FOLD_ROWS + 1] for fold in folds]
+    return [
+        Fold(rows, np.setdiff1d(fold.excluded, rows))
+        for fold, rows in zip(folds, tested, strict=True)
+    ]
+
+
+def _calibration_folds(splitter: Splitter, is_forecast: bool, seed: int) -> list[Fold]:
     n_rows = len(splitter.rows)
     fraction = min(_FOLD_FRACTION, _MAX_FOLD_ROWS / n_rows)
     n_folds = min(math.ceil(_WANTED_ROWS / (fraction * n_rows)), _MAX_FOLDS)
     # A forecast's errors go together, so one origin tells little however many rows follow it.
-    folds = splitter.folds(n_folds if splitter.times is None else MAX_TIMED_FOLDS, fraction, seed)
-    n_held = sum(len(fold.test) for fold in folds)
+    if is_forecast:
+        folds = _rolling_folds(splitter, seed)
+    else:
+        n_folds = n_folds if splitter.times is None else MAX_TIMED_FOLDS
+        folds = splitter.folds(n_folds, fraction, seed)
+    n_held = len(np.unique(np.concatenate([np.empty(0, int), *(fold.test for fold in folds)])))
     if n_held < _MIN_ROWS:
         raise DataError.of(
             "{intervals} needs {} rows to calibrate on, but only {} of the {} can be held out.",
@@ -151,6 +216,7 @@ def _calibrated(
     by_column: Mapping[int, FoldModels],
 ) -> FittedModel:
     """The model with a calibration, which has further scores for some columns' new categories."""
+    date = _forecast_date(config, model, dataset)
 
     def predict_folds(models: FoldModels, new_column: int | None) -> OutOfFold:
         """Predict each fold by its model, perhaps as if one column's categories were all new."""
@@ -158,23 +224,32 @@ def _calibrated(
         def disguised(table: Table) -> Table:
             return table if new_column is None else with_new_category(table, new_column)
 
-        outputs = []
+        outputs, distances = [], []
         for fold_model, fold in models:
+            if date is not None:
+                seen_range = date_range(fold_model.schema, date) or date_range(model.schema, date)
+                assert seen_range
+                shift = model.schema.column(date).origin - fold_model.schema.column(date).origin
+                dates = dataset.table.column(date)[fold.test] + shift
+                distances.append(np.fmax(dates - seen_range[1], 0.0))
             margin = dataset.starting_margins(fold_model.ensemble)
             fold_model.predictor.add_to(margin, disguised(fold_model.read(X)), config.n_jobs)
             held_out = margin.take(fold.test, axis=1)
             outputs.append(scored_outputs(fold_model, held_out, model.classes))
         rows = np.concatenate([fold.test for _, fold in models])
         # Every model has seen the rows that are in no fold, so the last one serves for those.
-        seen = np.setdiff1d(dataset.splitter.rows, rows, assume_unique=True)
+        unseen = np.concatenate([fold.excluded for _, fold in models])
+        seen = np.setdiff1d(dataset.splitter.rows, unseen)
         seen = seen[:: len(seen) // _MAX_SEEN_ROWS + 1]
         seen_outputs = scored_outputs(fold_model, margin.take(seen, axis=1), model.classes)
         scored = replace(dataset, table=disguised(dataset.table))
-        return OutOfFold(scored, rows, np.hstack(outputs), seen, seen_outputs)
+        beyond = np.concatenate(distances) if distances else None
+        return OutOfFold(scored, rows, np.hstack(outputs), seen, seen_outputs, beyond)
 
     calibration = learn_calibration(model, loss, predict_folds(models, None), config)
+    calibrated = replace(model, calibration=calibration)
     new_categories = {
-        column: rescore(model, calibration, predict_folds(its_models, column), config.n_jobs)
+        column: rescore(calibrated, predict_folds(its_models, column), config.n_jobs)
         for column, its_models in by_column.items()
     }
     return replace(model, calibration=replace(calibration, new_categories=new_categories))

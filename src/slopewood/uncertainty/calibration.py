@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood.automl.dates import time_columns
+from slopewood.automl.series import find_series
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.holdout import Splitter
@@ -21,10 +22,18 @@ from slopewood.data.table import Table, open_source
 from slopewood.losses.base import Labels, Loss
 from slopewood.losses.likelihood import FAMILIES
 from slopewood.losses.regression import Gamma, quantile_of
+from slopewood.model.ensemble import Tree
 from slopewood.model.model import Calibration, ConformalScores, IntervalScale, Link, Model
 from slopewood.model.schema import find_column
 from slopewood.predict.predictor import Predictor
-from slopewood.uncertainty.conformal import class_scores, interval_scores, row_factors, tail_scores
+from slopewood.uncertainty.conformal import (
+    calibration_of,
+    class_scores,
+    interval_scores,
+    row_factors,
+    tail_scores,
+)
+from slopewood.uncertainty.forecast_widths import ForecastWidths, date_range
 
 _TARGET_LIMITS = {Link.LOG_1P: (-1.0, np.inf), Link.LOGIT: (0.0, 1.0)}
 _N_FOLDS = 4
@@ -49,6 +58,22 @@ class OutOfFold:
     # The same for some further rows, which such a model was fitted to.
     seen_rows: Array
     seen_outputs: Floats
+    # For forecasts: how far each of `rows` lies beyond the last date that its model has seen.
+    distances: Floats | None = None
+
+    def width_table(self, rows: Array, hidden: set[int]) -> Table:
+        """Some rows, starting with `rows`, as the trees for the width see them.
+
+        A forecast's date is moved to the same distance beyond the calibrated model's last date.
+        """
+        table = _noise_table(self.dataset.table, rows, hidden)
+        if self.distances is None:
+            return table
+        column = self.dataset.splitter.time_column
+        assert column is not None
+        dates = table.column(column).astype(np.float64)
+        dates[: len(self.rows)] = (date_range(table.schema, column) or (0, 0))[1] + self.distances
+        return table.with_schema(table.schema, {column: dates})
 
     def by_target(self) -> Iterator[tuple[Labels, Floats]]:
         """Each target's labels, and its predictions (levels, rows)."""
@@ -57,52 +82,57 @@ class OutOfFold:
             yield replace(labels, y=y[None]), predicted
 
 
+def has_varying_widths(config: Config, model: Model) -> bool:
+    """Whether a model's intervals get a width that is learned from its residuals."""
+    is_regressor = model.classes is None and model.distribution is None
+    return is_regressor and config.intervals != "split" and model.n_levels == 1
+
+
 def learn_calibration(model: Model, loss: Loss, unseen: OutOfFold, config: Config) -> Calibration:
     """The conformity scores of out-of-fold rows and, for a regressor, the widths they are of."""
+    time_column = unseen.dataset.splitter.time_column
     if model.classes is not None or model.distribution is not None:
-        return Calibration(model.ensemble, (_scores_without_scale(model, unseen),))
-    signs = FeatureConstraints.of(config, model.schema, loss).signs[: model.schema.n_columns]
+        bands = rescore(model, unseen, config.n_jobs)
+        return Calibration(model.ensemble, bands, time_column=time_column)
+    constraints = FeatureConstraints.of(config, model.schema, loss)
+    is_monotone = bool(constraints.signs[: model.schema.n_columns].any())
     found: Iterator[ConformalScores]
-    if config.intervals == "split" or model.n_levels > 1:
+    if not has_varying_widths(config, model):
         found = (_constant_width(predicted, labels) for labels, predicted in unseen.by_target())
     else:
-        found = _varying_widths(unseen, set(np.flatnonzero(signs).tolist()), config)
-    labels, bands = unseen.dataset.labels, []
+        found = _varying_widths(model, unseen, constraints, config)
+    labels, limited = unseen.dataset.labels, []
     for y, band in zip(labels.y, found, strict=True):
         limits = np.array(_TARGET_LIMITS.get(model.link, (-np.inf, np.inf)))
         if not labels.mean(y < 0):
             limits[0] = 0.0
-        bands.append(replace(band, width=replace(band.width, limits=limits)))
-    return Calibration(model.ensemble, tuple(bands), bool(signs.any()))
+        limited.append(replace(band, width=replace(band.width, limits=limits)))
+    return Calibration(model.ensemble, tuple(limited), is_monotone, time_column=time_column)
 
 
-def rescore(
-    model: Model, calibration: Calibration, unseen: OutOfFold, n_jobs: int | None
-) -> tuple[ConformalScores, ...]:
-    """The conformity scores of other predictions, under the widths of a calibration."""
-    if model.classes is not None or model.distribution is not None:
-        return (_scores_without_scale(model, unseen),)
-    bands = []
-    for (labels, predicted), band in zip(unseen.by_target(), calibration.bands, strict=True):
-        factor = row_factors(Predictor(band.width.trees), unseen.dataset.table, n_jobs)[unseen.rows]
-        scores = interval_scores(
-            band.width, factor, predicted, labels.y[0], calibration.is_monotone
-        )
-        bands.append(ConformalScores.of(scores, labels.weight))
-    return tuple(bands)
-
-
-def _scores_without_scale(model: Model, unseen: OutOfFold) -> ConformalScores:
-    """A classifier's or a distribution's scores, which are probabilities and so need no width."""
+def conformity_scores(model: Model, unseen: OutOfFold, n_jobs: int | None) -> Iterator[Floats]:
+    """Each target's scores, under the widths of a model's calibration."""
     labels = unseen.dataset.labels.take(unseen.rows)
-    if model.distribution is None:
-        scores = np.take_along_axis(class_scores(unseen.outputs), labels.y.astype(np.intp), 0)[0]
-    else:
+    if model.classes is not None:
+        yield np.take_along_axis(class_scores(unseen.outputs), labels.y.astype(np.intp), 0)[0]
+    elif model.distribution is not None:
         family = FAMILIES[model.distribution]
-        scores = tail_scores(
+        yield tail_scores(
             family.scipy_distribution(unseen.outputs), labels.y[0], family.is_discrete
         )
-    return ConformalScores.of(scores, labels.weight)
+    else:
+        calibration, table = calibration_of(model), unseen.width_table(unseen.rows, set())
+        for (labels, predicted), band in zip(unseen.by_target(), calibration.bands, strict=True):
+            factor = row_factors(Predictor(band.width.trees), table, n_jobs)
+            yield interval_scores(
+                band.width, factor, predicted, labels.y[0], calibration.is_monotone
+            )
+
+
+def rescore(model: Model, unseen: OutOfFold, n_jobs: int | None) -> tuple[ConformalScores, ...]:
+    """Bands for other predictions. A classifier's and a distribution's need no width."""
+    weight = unseen.dataset.labels.take(unseen.rows).weight
+    return tuple(ConformalScores.of(s, weight) for s in conformity_scores(model, unseen, n_jobs))
 
 
 def _constant_width(predicted: Floats, labels: Labels) -> ConformalScores:
@@ -112,17 +142,23 @@ def _constant_width(predicted: Floats, labels: Labels) -> ConformalScores:
 
 
 def _varying_widths(
-    unseen: OutOfFold, monotone_columns: set[int], config: Config
+    model: Model, unseen: OutOfFold, constraints: FeatureConstraints, config: Config
 ) -> Iterator[ConformalScores]:
     """Each target's scores, under a width that is learned from its residuals."""
     dataset, seed = unseen.dataset, config.draw_seed()
     rows = np.append(unseen.rows, unseen.seen_rows)
     labels = dataset.labels.take(rows)
+    monotone_columns = set(np.flatnonzero(constraints.signs[: model.schema.n_columns]).tolist())
     # The residuals of one time or group go together, but say nothing about those of the next.
     hidden = monotone_columns | {*time_columns(dataset)}
     if config.validation_group is not None:
         hidden.add(find_column(dataset.table.schema, config.validation_group, "validation_group"))
-    table = _noise_table(dataset.table, rows, hidden)
+    forecast, column = None, dataset.splitter.time_column
+    if unseen.distances is not None and column is not None and column not in monotone_columns:
+        series = find_series(dataset, model.schema, model.ensemble, hidden.isdisjoint, seed)
+        forecast = ForecastWidths(model.schema, column, series, rows, unseen.distances)
+        hidden |= {*series.columns}
+    table = unseen.width_table(rows, hidden)
     outputs = np.hstack([unseen.outputs, unseen.seen_outputs])
     splitter = replace(dataset.splitter, rows=unseen.rows)
     for y, predicted in zip(labels.y, outputs, strict=True):
@@ -130,7 +166,7 @@ def _varying_widths(
         residuals = _Residuals(
             table, target, predicted[None], len(unseen.rows), bool(monotone_columns)
         )
-        yield residuals.cross_fitted_scores(splitter, seed, config.n_jobs)
+        yield residuals.cross_fitted_scores(splitter, forecast, seed, config.n_jobs)
 
 
 def _noise_table(table: Table, rows: Array, hidden: set[int]) -> Table:
@@ -143,9 +179,9 @@ def _noise_table(table: Table, rows: Array, hidden: set[int]) -> Table:
     return Table.of_columns(schema, columns, len(rows))
 
 
-def _fit_curves(predicted: Floats, labels: Labels) -> IntervalScale:
+def _fit_curves(predicted: Floats, labels: Labels, factor: Floats) -> IntervalScale:
     """For each side, a curve of the residuals' size by prediction, scaled to their 95% quantile."""
-    residuals = labels.y[0] - predicted
+    residuals = (labels.y[0] - predicted) / factor
     unit = float(labels.mean(np.abs(residuals))) or 1.0
     n_knots = min(max(len(residuals) // _ROWS_PER_KNOT, 1), _MAX_KNOTS)
     places = np.searchsorted(np.quantile(predicted, np.arange(1, n_knots) / n_knots), predicted)
@@ -173,8 +209,10 @@ class _Residuals:
     predicted: Floats  # (1, rows)
     n_unseen: int
     is_monotone: bool
+    known_factor: Floats | float = 1.0  # by row: what the curves and trees need not learn
 
     def _scores(self, width: IntervalScale, factor: Floats) -> Floats:
+        factor = factor * self.known_factor
         return interval_scores(width, factor, self.predicted, self.labels.y[0], self.is_monotone)
 
     def _sizes(self, width: IntervalScale) -> Labels:
@@ -196,20 +234,35 @@ class _Residuals:
         rows = np.arange(self.n_unseen)
         if run.held_out is not None:
             rows = np.delete(rows, run.held_out)
-        width = _fit_curves(self.predicted[0, rows], self.labels.take(rows))
+        factor = np.broadcast_to(self.known_factor, len(self.labels))[rows]
+        width = _fit_curves(self.predicted[0, rows], self.labels.take(rows), factor)
         train = Dataset(self.table, self._sizes(width))
         with open_context(train, Gamma(), config) as context:
             trees = Trainer(context, [train], config).fit(config, run).ensemble
         return replace(width, trees=replace(trees, baseline=np.zeros(1)))
 
     def cross_fitted_scores(
-        self, splitter: Splitter, seed: int, n_jobs: int | None
+        self, splitter: Splitter, forecast: ForecastWidths | None, seed: int, n_jobs: int | None
     ) -> ConformalScores:
         """A width from all rows, with each unseen row's score under a width learned without it."""
-        unseen = self.labels.take(np.arange(self.n_unseen))
+        labels, unseen = self.labels, slice(self.n_unseen)
         folds = splitter.partition(_N_FOLDS, seed + 1)
+        residuals, known_trees = self, list[Tree]()
+        if forecast:
+            weight = np.ones(len(labels)) if labels.weight is None else labels.weight
+            factor, known_trees = forecast.fit(np.abs(labels.y - self.predicted)[0], weight, folds)
+            residuals = replace(self, known_factor=factor)
         if np.bincount(folds, minlength=_N_FOLDS).min() < _MIN_FOLD_ROWS:
-            return _constant_width(self.predicted[:, : self.n_unseen], unseen)
+            width = IntervalScale()
+            scores = residuals._scores(width, np.ones(len(labels)))[unseen]
+        else:
+            scores, width = residuals._cross_fit(folds, seed, n_jobs)
+        width = replace(width, trees=width.trees.with_last_round_extended(known_trees))
+        return ConformalScores.of(scores, labels.take(np.arange(self.n_unseen)).weight, width)
+
+    def _cross_fit(
+        self, folds: Ints, seed: int, n_jobs: int | None
+    ) -> tuple[Floats, IntervalScale]:
         config = Config.of(n_jobs=n_jobs, random_state=seed, verbose=False, **_SCALE_SETTINGS)
         scores = np.empty(self.n_unseen)
         n_rounds = 0
@@ -219,5 +272,4 @@ class _Residuals:
             factor = row_factors(Predictor(width.trees), self.table, n_jobs)
             scores[held_out] = self._scores(width, factor)[held_out]
             n_rounds += width.trees.n_rounds
-        width = self._fit_width(config, RunSpec(n_rounds // _N_FOLDS))
-        return ConformalScores.of(scores, unseen.weight, width)
+        return scores, self._fit_width(config, RunSpec(n_rounds // _N_FOLDS))

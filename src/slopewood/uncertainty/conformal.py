@@ -19,7 +19,7 @@ from slopewood.data.arguments import Y, match_classes
 from slopewood.data.table import Table
 from slopewood.errors import ParameterError
 from slopewood.losses.base import apply_link
-from slopewood.model.model import IntervalScale, Model
+from slopewood.model.model import Calibration, IntervalScale, Model
 from slopewood.predict.predictor import Predictor
 
 
@@ -29,18 +29,28 @@ def check_level(level: float) -> None:
         raise ParameterError.of("{level} must be {}, such as 0.9; got {!r}.", FRACTION, level)
 
 
-def cutoffs(model: Model, level: float, table: Table) -> Floats:
-    """The score that each target stays within with a probability of `level`, as (targets, rows)."""
-    check_level(level)
-    if (calibration := model.calibration) is None:
+def calibration_of(model: Model) -> Calibration:
+    """A model's calibration, which it must have."""
+    if model.calibration is None:
         raise ParameterError.of(
             "this model is not calibrated: it was fitted without {intervals:True}, or its trees "
             "have changed since. Fit with {intervals:True}, or call calibrate with unseen rows."
         )
+    return model.calibration
+
+
+def has_new_category(table: Table, column: int) -> Array:
+    """Which rows have a category in a column that the model does not list."""
+    return table.kept_column(column) == len(table.schema.column(column).categories)
+
+
+def cutoffs(model: Model, level: float, table: Table) -> Floats:
+    """The score that each target stays within with a probability of `level`, as (targets, rows)."""
+    check_level(level)
+    calibration = calibration_of(model)
     found = np.array([[band.cutoff(level)] for band in calibration.bands]).repeat(table.n_rows, 1)
     for column, bands in calibration.new_categories.items():
-        is_new = table.kept_column(column) == len(table.schema.column(column).categories)
-        if is_new.any():
+        if (is_new := has_new_category(table, column)).any():
             wider = np.array([[band.cutoff(level)] for band in bands])
             found[:, is_new] = np.maximum(found[:, is_new], wider)
     return found
