@@ -158,3 +158,14 @@ def reviews(n_rows, seed=0):
     table = pd.DataFrame({"review": texts, "price": rng.normal(size=n_rows)})
     signal = counts[:, 0] - counts[:, 1] + 0.5 * table["price"].to_numpy()
     return table, signal + 0.2 * rng.normal(size=n_rows)
+
+
+def panel(n_shops=20, n_weeks=150):
+    """Weekly rows of shops that each have a trend. Gives the table, target, mean and the past."""
+    rng = np.random.default_rng(0)
+    week, shop = np.divmod(np.arange(n_shops * n_weeks), n_shops)
+    dates = pd.date_range("2020", periods=n_weeks, freq="7D")[week]
+    table = pd.DataFrame({"date": dates, "shop": shop.astype(str), "x": rng.normal(size=len(week))})
+    level, slope = rng.normal(0, [[2], [5]], (2, n_shops))
+    mean = level[shop] + slope[shop] * week / n_weeks + table["x"].to_numpy()
+    return table, mean + rng.normal(0, 0.3, len(week)), mean, week < 0.82 * n_weeks

@@ -17,6 +17,7 @@ from slopewood.model import preprocessing
 from slopewood.model.ensemble import NO_CATEGORIES, NODE, TERM, Ensemble, Tree
 from slopewood.model.preprocessing import Transform
 from slopewood.model.schema import (
+    KEY_BITS,
     TEXT_OPERATIONS,
     Column,
     ColumnKind,
@@ -67,6 +68,11 @@ CASES = {
     Operation.WEEKDAY: ({"sources": (3,)}, WHEN.day_of_week),
     Operation.DAY: ({"sources": (3,)}, WHEN.day),
     Operation.DAY_OF_YEAR: ({"sources": (3,)}, WHEN.day_of_year),
+    Operation.HOLIDAY: (
+        # The Mondays of March.
+        {"sources": (3,), "keys": np.arange(1, 32) << KEY_BITS | 1, "values": np.arange(1.0, 32)},
+        WHEN.day.where((WHEN.month == 3) & (WHEN.day_of_week == 0), 0),
+    ),
     Operation.MASKED: ({"sources": (0,), "masked": (-3.0, 0.25)}, A.mask(A.between(-3, 0.25))),
     Operation.TEXT_LENGTH: (TEXT, FRAME["kind"].str.len() + 2),
     Operation.TEXT_SCORE: (SCORE, SCORED),

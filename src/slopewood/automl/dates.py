@@ -87,11 +87,16 @@ def _periods(values: Floats) -> Floats:
     )
 
 
-def is_better(losses: Floats, simpler: Floats, min_z_score: float = _MIN_Z_SCORE) -> bool:
+def is_better(
+    losses: Floats,
+    simpler: Floats,
+    min_z_score: float = _MIN_Z_SCORE,
+    clear_gain: float = _CLEAR_GAIN,
+) -> bool:
     """Whether a choice beats a simpler one, block by block, by more than noise explains."""
     gains = (simpler - losses) / (abs(simpler.mean()) or 1.0)
     error = gains.std(ddof=1) / np.sqrt(len(gains))
-    return bool(gains.mean() > min(min_z_score * error, _CLEAR_GAIN))
+    return bool(gains.mean() > min(min_z_score * error, clear_gain))
 
 
 def has_later_rows(sets: Sequence[Dataset]) -> bool:

@@ -41,7 +41,7 @@ def _rules() -> Ints:
 
 
 def _effects(days: Ints, anomalies: Floats) -> Floats:
-    """The mean anomaly of each cell's holiday, or 0. The clearest holidays take their days first."""
+    """The mean anomaly of each cell's holiday, or 0. The clearest holidays are taken first."""
     effects, rules = np.zeros(_N_DATES * 7), _rules()
     cells = (days_since_march(days) * 7 + weekday(days)).astype(np.intp)
     noise = _MAD_TO_STD * np.median(np.abs(anomalies)) or anomalies.std()

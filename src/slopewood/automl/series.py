@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
 import numpy as np
@@ -28,6 +28,7 @@ class Series:
     columns: tuple[int, ...]
     keys: Floats  # (series, columns), sorted
     by_row: Ints  # a row whose ID is missing or rare has the number after the last series
+    is_panel: bool = False  # whether a series has one row for a date
 
     @classmethod
     def none(cls, n_rows: int) -> "Series":
@@ -104,6 +105,11 @@ def _series_of(train: Dataset, columns: list[int], min_rows: int, max_series: in
     return Series(tuple(columns), np.array(keys), by_row)
 
 
+def panel_series(sample: Dataset, seed: int) -> Series:
+    """The series of a sample, if it is a panel."""
+    return find_series(sample, sample.table.schema, Ensemble.of(np.zeros(1)), bool, seed)
+
+
 def find_series(
     train: Dataset,
     schema: Schema,
@@ -119,7 +125,7 @@ def find_series(
         if columns and allowed(columns):
             series = _series_of(train, columns, min_rows, max_series)
             if len(series) > 1:
-                return series
+                return replace(series, is_panel=columns is panel)
     return Series.none(len(train.labels))
 
 

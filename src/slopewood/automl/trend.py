@@ -34,7 +34,8 @@ from slopewood.model.schema import DerivedFeature, Operation, Schema
 from slopewood.predict.predictor import Predictor
 
 _MANY_SERIES = 100  # more get half the periods, which takes an eighth of the time
-_MAX_LOG_CHANGE = 4.0
+_RECENT_PERIODS = 16  # a series is forecast by itself if it has rows in half of these
+_MAX_LOG_CHANGE, _NEWTON_STEPS = 4.0, 3
 _MIN_VARIANCE = 1e-4  # of a class, so that a confident mistake has a finite residual
 _CLIPPED_SHARE = 0.01
 _MIN_EFFECT = 0.03  # in standard deviations of the residuals; less is left out
@@ -59,7 +60,21 @@ def working_residuals(loss: Loss, dataset: Dataset, margin: Floats) -> tuple[Flo
         weight *= means ** (2 - loss.power)
         return labels.y / means - 1, weight
     variances = np.maximum(means * (1 - means), _MIN_VARIANCE)
+    if isinstance(loss, Softmax):  # all classes move at once, so each takes a shorter step
+        variances *= loss.n_outputs / (loss.n_outputs - 1)
     return (loss.encoding_targets(labels, None)[0] - means) / variances, weight * variances
+
+
+def _with_period_shifts(loss: Loss, train: Dataset, timeline: Timeline, margin: Floats) -> Floats:
+    """Margins that fit each period's mean, as working residuals hold only for a small error."""
+    margin, rows = margin.copy(), timeline.rows
+    for _ in range(0 if isinstance(loss, Squared) else _NEWTON_STEPS):
+        for by_row, residuals, weight in zip(
+            margin, *working_residuals(loss, train, margin), strict=True
+        ):
+            sums, totals = (timeline.sums(train, w[rows])[0] for w in (weight * residuals, weight))
+            by_row[rows] += _ratio(sums, totals).clip(-1, 1)[timeline.periods]
+    return margin
 
 
 def _margins(
@@ -102,7 +117,10 @@ def _forecast(
     # A series takes part in the shared movement in proportion to its scale.
     scales = np.sqrt(_ratio(squares, totals))
     loadings = _ratio(scales, np.average(scales, weights=totals))
-    is_known = np.append((weights[:-1] > 0).sum(axis=1) >= MIN_PERIODS, False)
+    n_recent = np.count_nonzero(weights[:-1, -_RECENT_PERIODS:], axis=1)
+    is_known = np.append(
+        n_recent >= max(MIN_PERIODS, min(len(timeline.times), _RECENT_PERIODS) / 2), False
+    )
     loadings[~is_known], means[~is_known] = 1.0, np.average(means, weights=totals)
     levels, seasons = means + loadings * shared.levels, loadings * shared.seasons
     if is_known.any():
@@ -110,6 +128,12 @@ def _forecast(
         found = structural.forecast(timeline, rest[is_known], weights[is_known])
         levels[is_known] += found.levels
         seasons[is_known] += found.seasons
+    if series.columns and not series.is_panel:
+        # A category's rows are too mixed to tell its level better than the trees do, so it adds
+        # only its change to the forecast for the whole table.
+        level, season = _forecast(train, timeline, Series.none(len(train.labels)), values, weight)
+        changes = levels - levels[-1]
+        return level + changes - changes[:, :1], season.repeat(len(levels), axis=0)
     return levels, seasons
 
 
@@ -210,6 +234,7 @@ def with_trend(
     timed = [j for j in time_columns(sample) if not constraints.is_required(j)]
     latest = _latest_values(sample, timed) | {column: np.array([timeline.last])}
     margin = _margins(context, config, ensemble, train, train.table)
+    margin = _with_period_shifts(loss, train, timeline, margin)
     history = margin - _margins(context, config, ensemble, train, train.table.rounded(latest))
     by_output = zip(history, *working_residuals(loss, train, margin), strict=True)
     forecasts, has_effect = [], False

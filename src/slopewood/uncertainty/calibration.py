@@ -250,7 +250,7 @@ class _Residuals:
         residuals, known_trees = self, list[Tree]()
         if forecast:
             weight = np.ones(len(labels)) if labels.weight is None else labels.weight
-            factor, known_trees = forecast.fit(np.abs(labels.y - self.predicted)[0], weight, folds)
+            factor, known_trees = forecast.fit((labels.y - self.predicted)[0], weight, folds)
             residuals = replace(self, known_factor=factor)
         if np.bincount(folds, minlength=_N_FOLDS).min() < _MIN_FOLD_ROWS:
             width = IntervalScale()

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.config.declaration import FRACTION
@@ -19,7 +20,7 @@ from slopewood.data.arguments import Y, match_classes
 from slopewood.data.table import Table
 from slopewood.errors import ParameterError
 from slopewood.losses.base import apply_link
-from slopewood.model.model import Calibration, IntervalScale, Model
+from slopewood.model.model import Calibration, ConformalScores, IntervalScale, Model
 from slopewood.predict.predictor import Predictor
 
 
@@ -48,10 +49,15 @@ def cutoffs(model: Model, level: float, table: Table) -> Floats:
     """The score that each target stays within with a probability of `level`, as (targets, rows)."""
     check_level(level)
     calibration = calibration_of(model)
-    found = np.array([[band.cutoff(level)] for band in calibration.bands]).repeat(table.n_rows, 1)
+
+    def cutoff(band: ConformalScores) -> list[float]:
+        is_normal_score = model.distribution is not None and len(band.adapted)
+        return [-ndtr(-band.cutoff(level)) if is_normal_score else band.cutoff(level)]
+
+    found = np.array([*map(cutoff, calibration.bands)]).repeat(table.n_rows, 1)
     for column, bands in calibration.new_categories.items():
         if (is_new := has_new_category(table, column)).any():
-            wider = np.array([[band.cutoff(level)] for band in bands])
+            wider = np.array([*map(cutoff, bands)])
             found[:, is_new] = np.maximum(found[:, is_new], wider)
     return found
 

@@ -13,13 +13,14 @@ from slopewood.model.schema import Schema
 # Distances are in units of the time that the training rows span.
 _KNOTS = np.append(0, np.geomspace(1e-3, 30, 19))
 # At such a distance the errors' variance has doubled. None is infinite, so intervals always widen.
-_DOUBLING_DISTANCES = np.geomspace(0.01, 1, 15)
+_DOUBLING_DISTANCES = np.geomspace(0.03, 1, 12)
 _POWERS = 1, 2  # the variance grows so for a random walk, and for a wrong slope
 _PRIOR_ROWS = 5.0
 _MIN_SCALE = 1e-4  # of the mean scale
-# Forecasts from a few origins miss the rarer changes. On 33 real tables and cut dates, 90% intervals
-# covered PLAIN on average without this factor, and WITH with it.
-_MARGIN = 1.0
+# An error that whole periods share is seen only a few times, so its size is uncertain and its rarer
+# changes are missed. Intervals widen by this times the share of the variance that such errors have.
+# On 32 real tables and cut dates, 90% intervals covered 86% with 0, 92% with 1 and 95% with 2.
+_SHARED_MARGIN = 1.0
 
 
 def date_range(schema: Schema, column: int) -> tuple[float, float] | None:
@@ -32,6 +33,14 @@ def date_range(schema: Schema, column: int) -> tuple[float, float] | None:
 
 def _log_growth(distances: Floats, doubling: float, power: float) -> Floats:
     return np.log1p((distances / doubling) ** power) / 2
+
+
+def _shared_variance(residuals: Floats, weight: Floats, cells: Ints) -> float:
+    """The share of the residuals' mean square that the means of some cells explain."""
+    limit = np.quantile(np.abs(residuals), 0.9)
+    residuals, cells = residuals.clip(-limit, limit), np.unique(cells, return_inverse=True)[1]
+    between = (np.bincount(cells, weight * residuals) ** 2 / np.bincount(cells, weight)).sum()
+    return float(between / ((weight * residuals**2).sum() or 1.0))
 
 
 @dataclass(frozen=True)
@@ -58,18 +67,20 @@ class ForecastWidths:
         )
         mean = sums[0].sum() / totals[0].sum() or 1.0
         logs = np.log(np.maximum(sums / np.where(counts > 0, totals, 1) / mean, _MIN_SCALE))
-        if (has_both := counts.all(axis=0)).any():
-            logs[1] += np.median((logs[0] - logs[1])[has_both])
+        reliability = 1.0
+        if (both := logs[:, counts.all(axis=0)]).size:
+            logs[1] += np.median(both[0] - both[1])
+            # Differences between series count as far as both kinds of residual show them.
+            both -= both.mean(axis=1, keepdims=True)
+            reliability = max(both.prod(axis=0).sum() / ((both.mean(axis=0) ** 2).sum() or 1), 0)
         says = counts / (counts + _PRIOR_ROWS)
         centre = np.average(logs, weights=says)
-        found = centre + (says * (logs - centre)).sum(axis=0) / np.maximum(says.sum(axis=0), 1)
-        return np.where(counts.any(axis=0), found, 0.0)
+        found = (says * (logs - centre)).sum(axis=0) / np.maximum(says.sum(axis=0), 1)
+        return np.where(counts.any(axis=0), centre + reliability * found, 0.0)
 
-    def fit(self, sizes: Floats, weight: Floats, folds: Ints) -> tuple[Floats, list[Tree]]:
-        """Each row's factor, learned without its fold, and trees for the logarithm of a new row's.
-
-        `sizes` are the absolute residuals.
-        """
+    def fit(self, residuals: Floats, weight: Floats, folds: Ints) -> tuple[Floats, list[Tree]]:
+        """Each row's factor, learned without its fold, and trees for the logarithm of a new row's."""
+        sizes = np.abs(residuals)
         n_unseen, by_row = len(self.distances), self.series.by_row[self.rows]
         first, last = date_range(self.schema, self.column) or (0.0, 1.0)
         distances = np.append(self.distances / (last - first), np.zeros(len(sizes) - n_unseen))
@@ -90,10 +101,12 @@ class ForecastWidths:
             held_out = np.flatnonzero(folds == fold)
             others = np.where(np.isin(np.arange(len(weight)), held_out), 0.0, weight)
             logs[held_out] += self._series_logs(sizes, others)[by_row[held_out]]
+        cells = 2 * folds + (self.distances > np.median(self.distances))
+        shared = _shared_variance((residuals * np.exp(-logs))[:n_unseen], weight[:n_unseen], cells)
         growth = _log_growth(_KNOTS, *shape)[None]
         terms = spline_terms(self.column, last + _KNOTS * (last - first), growth)
         trees = [
-            series_tree(Series.none(0), self.schema, np.log([_MARGIN]), terms),
+            series_tree(Series.none(0), self.schema, np.log1p([_SHARED_MARGIN * shared]), terms),
             series_tree(self.series, self.schema, by_series, np.zeros((len(by_series), 0), TERM)),
         ]
         return np.exp(logs), trees

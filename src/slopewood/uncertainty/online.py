@@ -8,6 +8,7 @@ the inverse hyperbolic sine of the cutoff, so that they are relative to a large 
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import ndtri
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.model.model import ADAPTED_LEVELS, ConformalScores
@@ -26,21 +27,23 @@ def _batches(dates: Floats) -> list[Array]:
     return np.split(order, starts[starts > 0])
 
 
+def _normal_scores(scores: Floats) -> Floats:
+    """The distances from the mean at which a normal distribution has such tail scores."""
+    return -ndtri((-scores).clip(1e-300, 1 - 1e-9))
+
+
 def adapted(band: ConformalScores, scores: Floats, dates: Floats, is_tail: bool) -> ConformalScores:
     """A band whose cutoffs have seen some further scores.
 
     All rows of a batch are compared with the same cutoffs, as their intervals were issued together.
-    `is_tail` says that the scores are a distribution's, and so minus a probability.
+    `is_tail` says that the scores are a distribution's, whose cutoffs are then kept as normal scores.
     """
     if not len(scores):
         return band
-    cutoffs = band.adapted if len(band.adapted) else band.quantiles(ADAPTED_LEVELS)
-    reference = band.quantiles(np.array([0.1, 0.9]))
+    cutoffs, reference = band.quantiles(ADAPTED_LEVELS), band.quantiles(np.array([0.1, 0.9]))
     if is_tail:
-        cutoffs, reference, scores = (
-            -np.log(np.maximum(-part, np.finfo(float).tiny))
-            for part in (cutoffs, reference, scores)
-        )
+        cutoffs, reference, scores = map(_normal_scores, (cutoffs, reference, scores))
+    cutoffs = band.adapted if len(band.adapted) else cutoffs
     unit = np.ptp(reference) / 4 or np.abs(scores).mean() or 1.0
     places, scores = np.arcsinh(cutoffs / unit), np.arcsinh(scores / unit)
     for rows in _batches(dates):
@@ -48,5 +51,4 @@ def adapted(band: ConformalScores, scores: Floats, dates: Floats, is_tail: bool)
         step = min(_STEP * len(rows), _MAX_BATCH_STEP)
         # Sorting keeps the intervals of different levels nested.
         places = np.sort(places + step * (misses - (1 - ADAPTED_LEVELS)))
-    cutoffs = unit * np.sinh(places)
-    return replace(band, adapted=-np.exp(-cutoffs) if is_tail else cutoffs)
+    return replace(band, adapted=unit * np.sinh(places))
