@@ -6,7 +6,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from samples import mixed, saved_bytes
+from samples import mixed, panel, rmse, saved_bytes
 
 import slopewood as sw
 from slopewood.cli import main
@@ -108,3 +108,12 @@ def test_the_command_line_reads_a_folder_as_it_reads_one_file(folder, capsys, mo
         assert not main(f"predict m.slope {table} -o out.csv".split())
         results.append((json.loads(capsys.readouterr().out), pl.read_csv("out.csv").rows()))
     assert results[0] == results[1]
+
+
+def test_a_spilled_table_gets_each_series_trend(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "MAX_HELD_CELLS", 0)
+    table, y, mean, past = panel(8)
+    pl.from_pandas(table.assign(y=y)[past]).write_parquet(tmp_path / "rows.parquet")
+    model = sw.BoostRegressor(effort="fast").fit(tmp_path, "y")
+    assert "for each 'shop'" in model.summary().facts["Trend"]
+    assert rmse(model.predict(table[~past]), mean[~past]) < 0.35

@@ -11,7 +11,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
-from samples import mixed, relative_error, reviews, smooth
+from samples import mixed, panel, relative_error, reviews, smooth
 
 import slopewood as sw
 from slopewood.cli import main
@@ -381,3 +381,14 @@ def test_text_stays_categories_and_the_summary_says_so(client):
     assert facts["Text"].startswith("review: left as categories")
     with pytest.raises(sw.ParameterError, match="text_features needs a table on one machine"):
         sw.BoostRegressor(text_features="review").fit(frame, "y")
+
+
+def test_trends_and_holidays_are_forecast_as_in_one_process(client):
+    table, y, _, _ = panel(4, 200)
+    y = y + 9 * table["date"].dt.day_of_year.between(355, 361).to_numpy()
+    settings = {"n_estimators": "auto", "effort": "fast", "max_depth": 4}
+    on_cluster, alone = fit_both_ways(sw.BoostRegressor, settings, y, (100, 500), table)
+    assert "holiday" in on_cluster.recipe_["time"]
+    assert "for each 'shop'" in on_cluster.recipe_["trend"]
+    later = table.assign(date=table["date"] + pd.Timedelta(days=700))
+    np.testing.assert_allclose(on_cluster.predict(later), alone.predict(later), atol=1e-5)

@@ -206,7 +206,7 @@ def _description(
         text += (
             f"; for each {series.names(schema)}, by {changes.min():+.3g} to {changes.max():+.3g}"
         )
-    return text + "; a yearly season is added" * bool(np.ptp(seasons, axis=-1).any())
+    return text + "; the yearly season is adjusted" * bool(np.ptp(seasons, axis=-1).any())
 
 
 def with_trend(

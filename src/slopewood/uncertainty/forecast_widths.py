@@ -79,7 +79,7 @@ class ForecastWidths:
         return np.where(counts.any(axis=0), centre + reliability * found, 0.0)
 
     def fit(self, residuals: Floats, weight: Floats, folds: Ints) -> tuple[Floats, list[Tree]]:
-        """Each row's factor, learned without its fold, and trees for the logarithm of a new row's."""
+        """Each row's factor, learned without its fold, and trees for a new row's log factor."""
         sizes = np.abs(residuals)
         n_unseen, by_row = len(self.distances), self.series.by_row[self.rows]
         first, last = date_range(self.schema, self.column) or (0.0, 1.0)

@@ -36,7 +36,7 @@ def adapted(band: ConformalScores, scores: Floats, dates: Floats, is_tail: bool)
     """A band whose cutoffs have seen some further scores.
 
     All rows of a batch are compared with the same cutoffs, as their intervals were issued together.
-    `is_tail` says that the scores are a distribution's, whose cutoffs are then kept as normal scores.
+    `is_tail` says that the scores are a distribution's, whose cutoffs are kept as normal scores.
     """
     if not len(scores):
         return band
