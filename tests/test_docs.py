@@ -5,6 +5,7 @@ import importlib
 import re
 import runpy
 import warnings
+from importlib.util import find_spec
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -42,6 +43,14 @@ def test_a_pages_examples_run(name, tmp_path, monkeypatch):
         for example in examples:
             exec(compile(example, name, "exec"), namespace)
             plt.close("all")
+
+
+@pytest.mark.skipif(not find_spec("mlforecast"), reason="it needs pandas 2; .ci/run adds it last")
+def test_the_example_with_mlforecast_runs():
+    text, namespace = read(PAGES["forecasting.md"]), {}
+    for example in EXAMPLE.findall(text)[:1] + UNRUN_EXAMPLE.findall(text):
+        exec(example, namespace)
+    assert len(namespace["next_week"]) == 5 * 7
 
 
 @pytest.mark.parametrize(

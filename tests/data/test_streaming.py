@@ -116,4 +116,6 @@ def test_a_spilled_table_gets_each_series_trend(tmp_path, monkeypatch):
     pl.from_pandas(table.assign(y=y)[past]).write_parquet(tmp_path / "rows.parquet")
     model = sw.BoostRegressor(effort="fast").fit(tmp_path, "y")
     assert "for each 'shop'" in model.summary().facts["Trend"]
-    assert rmse(model.predict(table[~past]), mean[~past]) < 0.35
+    flat = sw.BoostRegressor(effort="fast", linear_leaves=False).fit(tmp_path, "y")
+    with_trend, without = (rmse(m.predict(table[~past]), mean[~past]) for m in (model, flat))
+    assert with_trend < 0.8 * without
