@@ -18,7 +18,7 @@ import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
-from slopewood.model.model import Calibration, Link, Model
+from slopewood.model.model import ADAPTED_LEVELS, Calibration, Link, Model
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation
 
 X, Y = smooth(600, noise=0.3)
@@ -104,6 +104,7 @@ def full_model():
         model.ensemble, baseline=np.array([1.0, 2, 3]), round_starts=np.array([0, 3])
     )
     (band,) = model.calibration.bands
+    band = replace(band, adapted=ADAPTED_LEVELS)
     bands = (replace(band, width=replace(band.width, limits=np.array([0.0, 9]))),)
     return Model(
         schema=schema,
@@ -113,7 +114,7 @@ def full_model():
         link=Link.SOFTMAX,
         n_levels=3,
         distribution="normal",
-        calibration=Calibration(ensemble, bands, True, {4: bands}),
+        calibration=Calibration(ensemble, bands, True, {4: bands}, time_column=0),
         roles={"target": ("y",)},
         reading={"decimal": ","},
     )

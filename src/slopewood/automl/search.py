@@ -20,7 +20,7 @@ from slopewood.automl import features
 from slopewood.automl.blend import ValidationScorer, choose_scale, choose_weights
 from slopewood.automl.candidates import PILOT, CandidateSpec, SearchBudget, adapted, budget_for
 from slopewood.automl.dates import ordering_date
-from slopewood.automl.pilot import PILOT_PATIENCE, PILOT_RATE, PILOT_ROUNDS, PILOT_RUN, take_sample
+from slopewood.automl.pilot import PILOT_PATIENCE, PILOT_RATE, PILOT_ROUNDS, PILOT_RUN
 from slopewood.automl.series import panel_series
 from slopewood.boosting.constraints import FeatureConstraints, with_target_encoding
 from slopewood.boosting.dataset import Dataset
@@ -219,8 +219,7 @@ class _AutoEnsemble:
         schema = with_target_encoding(self._sets[0].table.schema, config, self._loss.n_encodings)
         if ordering_date(train := self._sets[0]) is not None and self._budget.encodes_targets:
             # An encoding blurs series with similar means, whose trends and seasons may differ.
-            sample = take_sample(train, self._context.seed)
-            ids = {*panel_series(sample, self._context.seed).columns}
+            ids = {*panel_series(train, self._context.seed).columns}
             unused = train.table.schema.unused_columns | (schema.unused_columns - ids)
             schema = replace(schema, unused_columns=unused)
         return features.extended(schema, features.counts(schema))

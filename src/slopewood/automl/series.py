@@ -44,6 +44,7 @@ class Series:
 
 
 def _n_pairs(hashes: Array) -> int:
+    """The number of pairs of rows with the same hash."""
     counts = np.unique(hashes, return_counts=True)[1]
     return int((counts * (counts - 1)).sum()) // 2
 
@@ -61,7 +62,7 @@ def _ids(train: Dataset, column: int) -> Floats:
 
 def _panel_columns(sample: Dataset, allowed: Callable[[int], bool], max_series: int) -> list[int]:
     """The fewest columns that rows of one date share far less often than chance would have it."""
-    schema, times, hashes = sample.table.schema, sample.splitter.times, dict[int, Array]()
+    schema, times, candidates = sample.table.schema, sample.splitter.times, dict[int, Floats]()
     assert times is not None
     dates, n_rows = hash_values(times), len(times)
     for column in sorted(range(schema.n_columns), key=lambda j: j not in schema.encoded):
@@ -70,14 +71,17 @@ def _panel_columns(sample: Dataset, allowed: Callable[[int], bool], max_series: 
             ids = _ids(sample, column)
             is_whole = (ids == np.floor(ids)).mean() > 0.9
             if is_whole and 1 < len(np.unique(ids)) <= max_series:
-                hashes[column] = np.where(np.isnan(ids), -1.0 - np.arange(n_rows), ids)
+                # Each missing ID gets a value that no other row has.
+                candidates[column] = np.where(np.isnan(ids), 0.5 + np.arange(n_rows), ids)
+    if not candidates:
+        return []
     share_of_date = _n_pairs(dates) / (n_rows * (n_rows - 1) / 2)
     for size in range(1, _MAX_ID_COLUMNS + 1):
         found = []
-        for columns in combinations([*hashes][: None if size == 1 else _MAX_CANDIDATES], size):
+        for columns in combinations([*candidates][: None if size == 1 else _MAX_CANDIDATES], size):
             keys = np.zeros(n_rows, np.uint64)
             for column in columns:
-                keys = add_to_hash(keys, hashes[column])
+                keys = add_to_hash(keys, candidates[column])
             expected = share_of_date * _n_pairs(keys)
             if (
                 expected >= _MIN_EXPECTED_PAIRS
@@ -89,7 +93,7 @@ def _panel_columns(sample: Dataset, allowed: Callable[[int], bool], max_series: 
     return []
 
 
-def _series_of(train: Dataset, columns: list[int], min_rows: int, max_series: int) -> Series:
+def _series_of(train: Dataset, columns: list[int], min_rows: int) -> Series:
     """The series that some columns give, if they have enough rows and are not too many."""
     comm, rows = train.labels.comm, train.splitter.rows
     ids = np.column_stack([_ids(train, column) for column in columns])
@@ -98,16 +102,23 @@ def _series_of(train: Dataset, columns: list[int], min_rows: int, max_series: in
     local_keys = [*map(tuple, local.tolist())]
     listed, (totals,) = comm.allreduce_tally(local_keys, counts[None].astype(np.float64))
     keys = sorted(key for key, total in zip(listed, totals, strict=True) if total >= min_rows)
-    keys = keys if len(keys) <= max_series else []
+    if not 1 < len(keys) <= _MAX_SERIES:
+        return Series.none(len(ids))
     numbers = {key: number for number, key in enumerate(keys)}
     by_row = np.full(len(ids), len(keys))
     by_row[rows] = np.array([numbers.get(key, len(keys)) for key in local_keys], np.int64)[places]
     return Series(tuple(columns), np.array(keys), by_row)
 
 
-def panel_series(sample: Dataset, seed: int) -> Series:
-    """The series of a sample, if it is a panel."""
-    return find_series(sample, sample.table.schema, Ensemble.of(np.zeros(1)), bool, seed)
+def panel_series(
+    train: Dataset, seed: int, allowed: Callable[[Sequence[int]], bool] = lambda columns: True
+) -> Series:
+    """The series of a panel, which has one row for each ID and date. Other tables have none."""
+    max_series = min(train.labels.n_counted // _MIN_PANEL_ROWS, _MAX_SERIES)
+    columns = _panel_columns(take_sample(train, seed), lambda j: allowed([j]), max_series)
+    if not (columns and allowed(columns)):
+        return Series.none(len(train.labels))
+    return replace(_series_of(train, columns, _MIN_PANEL_ROWS), is_panel=True)
 
 
 def find_series(
@@ -118,15 +129,11 @@ def find_series(
     seed: int,
 ) -> Series:
     """The series of a panel or else, as in a log of sales, those of the most important category."""
-    max_series = min(train.labels.n_counted // _MIN_PANEL_ROWS, _MAX_SERIES)
-    panel = _panel_columns(take_sample(train, seed), lambda column: allowed([column]), max_series)
-    categories = [([column], _MIN_CATEGORY_ROWS) for column in important_columns(schema, ensemble)]
-    for columns, min_rows in (panel, _MIN_PANEL_ROWS), *categories:
-        if columns and allowed(columns):
-            series = _series_of(train, columns, min_rows, max_series)
-            if len(series) > 1:
-                return replace(series, is_panel=columns is panel)
-    return Series.none(len(train.labels))
+    series = panel_series(train, seed, allowed)
+    for column in important_columns(schema, ensemble):
+        if not series.columns and allowed([column]):
+            series = _series_of(train, [column], _MIN_CATEGORY_ROWS)
+    return series
 
 
 def series_tree(

@@ -29,7 +29,8 @@ _PERIOD_POWER = 1.5  # makes the latest periods the shortest
 _MIN_SEASON_YEARS = 0.8
 _SLOPE_MEMORIES, _DEVIATION_MEMORIES = (0.05, 0.2, 1.0), (0.02, 0.1)
 # Real trends break more often than their past suggests, so a drifting slope fades over this
-# distance. On 36 real tables and cut dates, 0.08 to 0.15 did equally well, and no fading 1% worse.
+# distance. On 36 real tables and cut dates, 0.08 and 0.15 did equally well, and 1% better than
+# no fading.
 _DAMPING = 0.15
 # Residuals are not independent, so the likelihood overstates the evidence.
 _LIKELIHOOD_POWER = 0.75

@@ -90,8 +90,8 @@ def _latest_values(sample: Dataset, columns: list[int]) -> dict[int, Floats]:
     times, found = sample.splitter.times, {}
     assert times is not None
     for column in columns:
-        values = sample.table.column(column)
-        known = values[np.argsort(times)][np.isfinite(values[np.argsort(times)])]
+        values = sample.table.column(column)[np.argsort(times)]
+        known = values[np.isfinite(values)]
         rises = np.median(known[len(known) // 2 :]) >= np.median(known[: len(known) // 2])
         found[column] = np.array([known.max() if rises else known.min()], np.float64)
     return found
@@ -147,6 +147,33 @@ def _centred(train: Dataset, timeline: Timeline, series: Series, residuals: Floa
         for part in (clipped, np.ones(len(clipped)))
     )
     return clipped - _ratio(sums, counts)[by_row]
+
+
+def _forecast_outputs(
+    loss: Loss, train: Dataset, timeline: Timeline, series: Series, margin: Floats, frozen: Floats
+) -> tuple[Floats, Floats]:
+    """The levels and seasons (outputs, series, knots) to add to `frozen`, or 0 where negligible.
+
+    `margin` has the rows' fitted margins, and `frozen` those with the date held at its last value.
+    """
+    margin, forecasts = _with_period_shifts(loss, train, timeline, margin), []
+    by_output = zip(margin - frozen, *working_residuals(loss, train, margin), strict=True)
+    max_change = np.inf if loss.link is Link.IDENTITY else _MAX_LOG_CHANGE
+    for effect, residuals, weight in (np.array(parts)[:, timeline.rows] for parts in by_output):
+        if isinstance(loss, Quantile | Huber):
+            residuals = _centred(train, timeline, series, residuals)
+        squares, total = train.labels.comm.allreduce_sums(
+            (weight * residuals**2).sum(), weight.sum()
+        )
+        min_effect = _MIN_EFFECT * np.sqrt(squares / total)
+        forecasts.append(
+            [
+                part.clip(-max_change, max_change) * (np.abs(part).max() > min_effect)
+                for part in _forecast(train, timeline, series, effect + residuals, weight)
+            ]
+        )
+    levels, seasons = map(np.array, zip(*forecasts, strict=True))
+    return levels, seasons
 
 
 def _with_day_of_year(schema: Schema, column: int) -> tuple[Schema, int]:
@@ -234,27 +261,10 @@ def with_trend(
     timed = [j for j in time_columns(sample) if not constraints.is_required(j)]
     latest = _latest_values(sample, timed) | {column: np.array([timeline.last])}
     margin = _margins(context, config, ensemble, train, train.table)
-    margin = _with_period_shifts(loss, train, timeline, margin)
-    history = margin - _margins(context, config, ensemble, train, train.table.rounded(latest))
-    by_output = zip(history, *working_residuals(loss, train, margin), strict=True)
-    forecasts, has_effect = [], False
-    for effect, residuals, weight in (np.array(parts)[:, timeline.rows] for parts in by_output):
-        if isinstance(loss, Quantile | Huber):
-            residuals = _centred(train, timeline, series, residuals)
-        level, season = _forecast(train, timeline, series, effect + residuals, weight)
-        squares, total = train.labels.comm.allreduce_sums(
-            (weight * residuals**2).sum(), weight.sum()
-        )
-        min_effect = _MIN_EFFECT * np.sqrt(squares / total)
-        if loss.link is not Link.IDENTITY:
-            level, season = (
-                part.clip(-_MAX_LOG_CHANGE, _MAX_LOG_CHANGE) for part in (level, season)
-            )
-        forecasts.append((level, season * (np.abs(season).max() > min_effect)))
-        has_effect |= max(np.abs(level).max(), np.abs(season).max()) > min_effect
-    if not has_effect:
+    frozen = _margins(context, config, ensemble, train, train.table.rounded(latest))
+    levels, seasons = _forecast_outputs(loss, train, timeline, series, margin, frozen)
+    if not (levels.any() or seasons.any()):
         return fitted, "none"
-    levels, seasons = map(np.array, zip(*forecasts, strict=True))
     schema, trees = _trees(schema, column, timeline, series, levels, seasons)
     extended_ensemble = ensemble.with_last_round_extended(trees)
     if len(sets) > 1:
