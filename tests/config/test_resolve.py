@@ -14,6 +14,7 @@ from slopewood.estimators.base import config_of
 from slopewood.estimators.classes import KINDS
 
 DECIDED_LATER = {"n_estimators", "metric", "huber_delta", "aft_scale", "pairs", "verbose"}
+DECIDED_LATER |= {"text_features"}
 
 
 @pytest.mark.parametrize("kind", KINDS.values())

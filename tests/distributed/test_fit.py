@@ -381,6 +381,9 @@ def test_text_stays_categories_and_the_summary_says_so(client):
     assert facts["Text"].startswith("review: left as categories")
     with pytest.raises(sw.ParameterError, match="text_features needs a table on one machine"):
         sw.BoostRegressor(text_features="review").fit(frame, "y")
+    model = sw.BoostRegressor(n_estimators=5, text_features="review").fit(table, y)
+    lazy = model.explain(partitioned(table, [200])).compute()
+    assert lazy.words(300) == model.explain(table).words(300)
 
 
 def test_trends_and_holidays_are_forecast_as_in_one_process(client):

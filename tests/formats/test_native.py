@@ -20,6 +20,7 @@ from slopewood.fitted import FittedModel
 from slopewood.formats import native
 from slopewood.model.model import ADAPTED_LEVELS, Calibration, Link, Model
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation
+from slopewood.model.text import Substrings
 
 X, Y = smooth(600, noise=0.3)
 FRAME = pd.DataFrame(with_gaps(X), columns=list("abcd")).assign(
@@ -87,12 +88,23 @@ def full_model():
         DerivedFeature(Operation.MEAN, (4,), np.array([1, 3]), np.array([0.5, 2]), 0.25, 1),
         DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True),
         DerivedFeature(Operation.MASKED, (0,), masked=(np.inf, np.inf)),
+        DerivedFeature(
+            Operation.TEXT_SCORE,
+            (6,),
+            values=np.ones(2),
+            substrings=Substrings([" a", "bc"]),
+            deciles=np.arange(9.0),
+        ),
     )
     schema = replace(
         model.schema,
-        n_columns=7,
-        names=(*FRAME, "id"),
-        encoded={**model.schema.encoded, 6: Column(ColumnKind.CATEGORIES, is_text=False)},
+        n_columns=8,
+        names=(*FRAME, "id", "written"),
+        encoded={
+            **model.schema.encoded,
+            6: Column(ColumnKind.CATEGORIES, is_text=False),
+            7: Column(ColumnKind.DATES, date_order="dmy"),
+        },
         derived=derived,
         unused_columns=frozenset([0]),
         offset=0,

@@ -383,7 +383,7 @@ GROUP = np.arange(len(Y)) // 10
         (sw.BoostRanker(), Y > 0, {"group": np.where(GROUP, GROUP, np.nan)}, "group .* row 0"),
         (sw.BoostRanker(), Y, {"group": GROUP}, "from 0 to 31"),
         (sw.BoostRanker(), Y > 0, {"group": GROUP, "sample_weight": abs(Y)}, "throughout a group"),
-        (sw.BoostSurvival(), {"time": Y, "event": Y > 0}, {}, "time must be zero or more"),
+        (sw.BoostSurvival(), {"time": Y, "event": Y > 0}, {}, "time in y must be zero or more"),
         (sw.BoostSurvival(), {"time": abs(Y), "event": 0 * Y}, {}, "no event"),
         (sw.BoostSurvival(), {"lower": abs(Y), "upper": 2 * abs(Y)}, {}, "Use loss='aft'"),
     ],

@@ -18,12 +18,13 @@ from slopewood.explain.explanation import ROW_FIELDS, Explanation
 
 @dataclass(frozen=True, eq=False)
 class LazyExplanation:
-    """An `Explanation` whose `values`, `base`, `interactions` and `data` are Dask arrays."""
+    """An `Explanation` whose fields with an entry for each row are Dask arrays."""
 
     values: Any
     base: Any
     interactions: Any
     data: Any
+    texts: Any
     _empty: Explanation
 
     @property
