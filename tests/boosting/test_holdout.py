@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 
 
 def splitter_of(X, y, **settings):
-    return read_training_set(Config.of(**settings), FitArgs(X, y)).dataset.splitter
+    return read_training_set(Config.of(**settings), FitArgs(X, y)).dataset.collective_splitter()
 
 
 def coverage(model, X, y):

@@ -86,5 +86,7 @@ def test_the_baseline_is_the_weighted_maximum_likelihood(family):
     y, _ = draws(family, MARGINS[0], 500)
     labels = Labels(y[None], np.random.default_rng(1).uniform(0.5, 1.5, len(y)))
     found = family.baseline(labels, None)
-    best = optimize.minimize(lambda m: -labels.mean(family.log_density(y, m[:, None])), found + 0.2)
+    best = optimize.minimize(
+        lambda m: -labels.allreduce_mean(family.log_density(y, m[:, None])), found + 0.2
+    )
     np.testing.assert_allclose(found, best.x, atol=5e-3)

@@ -1,12 +1,16 @@
 """Collectives over several workers, with NumPy on all the rows as the oracle."""
 
+import ast
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import slopewood
 from slopewood._runtime.communicator import Communicator
 
 
@@ -57,3 +61,16 @@ def test_a_tag_tells_call_sites_apart_even_through_a_shared_wrapper():
     wrapper()
     assert tags[0] == tags[1] != tags[2]
     assert "wrapper" in tags[0]
+
+
+def test_no_collective_hides_in_a_property_or_in_len():
+    """Reading one looks harmless, so sooner or later only some of the workers would do it."""
+    hidden = []
+    for path in Path(slopewood.__file__).parent.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.FunctionDef):
+                decorators = " ".join(map(ast.unparse, node.decorator_list))
+                is_implicit = "property" in decorators or node.name in ("__len__", "__bool__")
+                if is_implicit and re.search("allreduce|allgather|collective_", ast.unparse(node)):
+                    hidden.append(f"{path.name}: {node.name}")
+    assert hidden == []

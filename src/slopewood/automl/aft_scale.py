@@ -80,9 +80,9 @@ def learn_scale(
     """The loss with the scale that suits rows which a model has not seen."""
     loss = _without_features(FailureTime(distribution), train)
     context, config = replace(context, loss=loss), _pilot_config(train, config)
-    fraction = config.holdout_fraction(_MAX_SCORED_ROWS / train.labels.n_counted)
+    fraction = config.holdout_fraction(_MAX_SCORED_ROWS / train.labels.allreduce_n_active())
     schema = with_target_encoding(train.table.schema, config, loss.n_encodings)
-    folds = train.splitter.folds(_MAX_PILOTS, fraction, context.seed)
+    folds = train.collective_splitter().folds(_MAX_PILOTS, fraction, context.seed)
     fitter = FoldFitter([train], config, schema, folds)
     context.clock.share = _TIME_SHARE
     holdouts, margins, n_events = [], [], 0

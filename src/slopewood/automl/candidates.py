@@ -263,11 +263,15 @@ def _speedup(n_outputs: int) -> float:
 
 def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -> SearchBudget:
     """The budget for a training set."""
-    effort, n_rows, cells = EFFORTS[config.effort], train.labels.n_counted, train.table.sparse
+    effort, n_rows, cells = (
+        EFFORTS[config.effort],
+        train.labels.allreduce_n_active(),
+        train.table.sparse,
+    )
     # Linear leaves and pairs need the raw values, which a streamed table has only on disk.
     is_on_disk = train.table.is_on_disk
     fraction = config.holdout_fraction(_MAX_HELD_OUT / n_rows)
-    is_timed = not has_eval_set and train.splitter.times is not None
+    is_timed = not has_eval_set and train.collective_splitter().times is not None
     rate = float(np.interp(math.log10(n_rows), _LOG_ROWS, _RATES))
     rate *= effort.rate_factor * _speedup(loss.n_outputs)
     specs = for_table(loss, n_rows, effort.n_candidates == 1)[: effort.n_candidates]

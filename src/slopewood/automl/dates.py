@@ -47,7 +47,7 @@ _MIN_SEASON_PROBABILITY = 0.3  # it is 0.5 before any evidence
 
 def calendar_parts(train: Dataset, constraints: FeatureConstraints) -> list[DerivedFeature]:
     """The parts of each date column that vary and recur."""
-    schema, comm, rows = train.table.schema, train.labels.comm, train.splitter.rows
+    schema, comm, rows = train.table.schema, train.labels.comm, train.collective_splitter().rows
     found = []
     for column in date_columns(schema):
         if is_free(schema, constraints, column):
@@ -66,10 +66,15 @@ def calendar_parts(train: Dataset, constraints: FeatureConstraints) -> list[Deri
 
 def time_columns(sample: Dataset) -> list[int]:
     """The columns that rise or fall with time, such as the date, the year or a row number."""
-    schema, times = sample.table.schema, sample.splitter.times
+    schema, times = sample.table.schema, sample.collective_splitter().times
     if times is None or sample.table.sparse is not None:
         return []
-    found, rows = [], sample.splitter.rows[:: len(sample.splitter.rows) // _RANKED_ROWS + 1]
+    found, rows = (
+        [],
+        sample.collective_splitter().rows[
+            :: len(sample.collective_splitter().rows) // _RANKED_ROWS + 1
+        ],
+    )
     for column in range(schema.n_columns):
         if schema.column(column).kind is not ColumnKind.CATEGORIES:
             pair = np.stack([sample.table.column(column)[rows], times[rows]])
@@ -101,18 +106,24 @@ def is_better(
 
 def has_later_rows(sets: Sequence[Dataset]) -> bool:
     """Whether the model is meant for later rows. Not so if `eval_set` is of the same period."""
-    splitter, comm = sets[0].splitter, sets[0].labels.comm
+    splitter, comm = sets[0].collective_splitter(), sets[0].labels.comm
     if splitter.times is None or len(sets) == 1:
         return splitter.times is not None
     assert splitter.time_column is not None
     last = comm.allreduce_max(np.fmax.reduce(splitter.times[splitter.rows]))
-    return bool(sets[-1].labels.mean(sets[-1].table.column(splitter.time_column) >= last) > 0.5)
+    return bool(
+        sets[-1].labels.allreduce_mean(sets[-1].table.column(splitter.time_column) >= last) > 0.5
+    )
 
 
 def ordering_date(train: Dataset) -> int | None:
     """The column of dates by which the latest rows are held out, if there is one."""
     dates = date_columns(train.table.schema)
-    return train.splitter.time_column if dates and train.splitter.time_column in dates else None
+    return (
+        train.collective_splitter().time_column
+        if dates and train.collective_splitter().time_column in dates
+        else None
+    )
 
 
 def _has_season(sample: Dataset, loss: Loss) -> bool:
@@ -154,7 +165,7 @@ def with_date_features(
     if not has_later_rows(sets):
         return unchanged
     sample = take_sample(train, context.seed)
-    blocks = sample.splitter.partition(_N_BLOCKS, context.seed)
+    blocks = sample.collective_splitter().partition(_N_BLOCKS, context.seed)
     turns = np.unique(-blocks, return_inverse=True)[1] % _BLOCK_STRIDE
     folds = [Fold(np.flatnonzero(turns == turn)) for turn in range(_N_FOLDS)]
     timed = [

@@ -95,7 +95,10 @@ def _divisor_floor(train: Dataset, column: int) -> tuple[float, bool]:
     A plain ratio jumps from +∞ to −∞ as its divisor passes 0. With a floor, a value below the
     training range acts as the lowest one in it. A column with both signs divides by its size.
     """
-    values, comm = train.table.exact_column(column)[train.splitter.rows], train.labels.comm
+    values, comm = (
+        train.table.exact_column(column)[train.collective_splitter().rows],
+        train.labels.comm,
+    )
     is_signed, sizes = comm.allreduce_any((values < 0).any()), np.abs(values[np.isfinite(values)])
     if not comm.allreduce_any(sizes.any()):
         return 1.0, is_signed

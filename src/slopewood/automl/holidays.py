@@ -64,7 +64,11 @@ def _effects(days: Ints, anomalies: Floats) -> Floats:
 
 def holiday_features(train: Dataset, loss: Loss) -> list[DerivedFeature]:
     """For each class or target that has holidays, their effects by the date of the time column."""
-    column, labels, rows = train.splitter.time_column, train.labels, train.splitter.rows
+    column, labels, rows = (
+        train.collective_splitter().time_column,
+        train.labels,
+        train.collective_splitter().rows,
+    )
     assert column is not None
     if loss.n_encodings > MAX_ENCODINGS:
         return []

@@ -44,7 +44,7 @@ def important_columns(schema: Schema, ensemble: Ensemble) -> list[int]:
 
 def has_attributes(train: Dataset, column: int) -> bool:
     """Whether another column identifies this one's categories, as age may identify customers."""
-    table, rows = train.table, train.splitter.rows
+    table, rows = train.table, train.collective_splitter().rows
     n_categories = len(table.schema.column(column).categories)
     if n_categories <= MANY_CATEGORIES:
         return False
@@ -68,7 +68,7 @@ def with_new_category(table: Table, column: int) -> Table:
 
 
 def _n_rare(train: Dataset, column: int) -> int:
-    codes = train.table.column(column)[train.splitter.rows]
+    codes = train.table.column(column)[train.collective_splitter().rows]
     n_listed = len(train.table.schema.column(column).categories)
     return train.labels.comm.allreduce_sum(int(np.count_nonzero(codes == n_listed)))
 
@@ -113,7 +113,7 @@ def _boost_without(
     """Trees that correct the margins when a column's category is new, if any are needed."""
     labels = sample.labels
     n_categories = len(schema.column(column).categories)
-    splitter = sample.splitter
+    splitter = sample.collective_splitter()
     if n_categories > MANY_CATEGORIES and labels.group is None:
         splitter = splitter.by_groups(sample.table.distinct(column), "")
     if not (folds := splitter.folds(1, 0.3, context.seed)):

@@ -10,7 +10,7 @@ from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.trainer import FitContext
 from slopewood.losses.base import Labels, Loss
 from slopewood.losses.likelihood import Likelihood
-from slopewood.losses.regression import Squared, Tweedie, quantile_of
+from slopewood.losses.regression import Squared, Tweedie, allreduce_quantile
 from slopewood.model.ensemble import Ensemble
 
 _MAX_OUTLIERS = 3  # on each side; more extreme rows than this are part of the distribution
@@ -31,8 +31,12 @@ def _outlier_limit(values: Floats, train: Dataset) -> float:
     Hill's estimator measures how fast the upper tail thins out, from its highest values. A gap is
     improbable if even a power law that thins out as slowly would almost never leave it.
     """
-    labels, rows, n_copies = train.labels, train.splitter.rows, train.splitter.n_copies
-    median, comm = quantile_of(values, labels, 0.5), labels.comm
+    labels, rows, n_copies = (
+        train.labels,
+        train.collective_splitter().rows,
+        train.collective_splitter().n_copies,
+    )
+    median, comm = allreduce_quantile(values, labels, 0.5), labels.comm
     repeats = 1 if n_copies is None else int(comm.allreduce_max(n_copies[rows].max(initial=1)))
     n_wanted = (_MAX_OUTLIERS + _TAIL_ROWS) * repeats
     above = rows[values[rows] > median]
@@ -61,10 +65,12 @@ def clip_outliers(train: Dataset, loss: Loss) -> tuple[Dataset, int]:
             if (limit := _outlier_limit(sign * target, train)) < np.inf:
                 is_outlier = sign * target > limit
                 if train.offset is not None:  # a large exposure explains a large target
-                    is_outlier &= sign * rates > quantile_of(sign * rates, train.labels, 0.99)
+                    is_outlier &= sign * rates > allreduce_quantile(
+                        sign * rates, train.labels, 0.99
+                    )
                 target[is_outlier] = sign * limit
     n_clipped = train.labels.comm.allreduce_sum(
-        int((y != train.labels.y).any(axis=0)[train.splitter.rows].sum())
+        int((y != train.labels.y).any(axis=0)[train.collective_splitter().rows].sum())
     )
     return replace(train, labels=replace(train.labels, y=y)) if n_clipped else train, n_clipped
 
@@ -84,17 +90,19 @@ class HeavyTail:
 
 def _tail_limits(values: Floats, labels: Labels) -> tuple[float, float] | None:
     """The range to clip to, if the few rows beyond one end of it hold most of the variance."""
-    deviations = (values - labels.mean(values)) * (
+    deviations = (values - labels.allreduce_mean(values)) * (
         True if labels.weight is None else labels.weight > 0
     )
     squares = (
         deviations / (labels.comm.allreduce_max(np.abs(deviations).max(initial=0)) or 1.0)
     ) ** 2
     for sign in 1, -1:
-        is_extreme = sign * values > quantile_of(sign * values, labels, 1 - _EXTREME_SHARE)
-        is_heavy = labels.mean(squares * is_extreme) > labels.mean(squares) / 2
-        limit = quantile_of(sign * values, labels, 1 - _CLIPPED_SHARE)
-        if is_heavy and labels.mean(sign * values < limit):  # or the rest would be a constant
+        is_extreme = sign * values > allreduce_quantile(sign * values, labels, 1 - _EXTREME_SHARE)
+        is_heavy = labels.allreduce_mean(squares * is_extreme) > labels.allreduce_mean(squares) / 2
+        limit = allreduce_quantile(sign * values, labels, 1 - _CLIPPED_SHARE)
+        if is_heavy and labels.allreduce_mean(
+            sign * values < limit
+        ):  # or the rest would be a constant
             return (-np.inf, limit) if sign > 0 else (-limit, np.inf)
     return None
 
@@ -120,7 +128,7 @@ def find_heavy_tail(context: FitContext, train: Dataset) -> HeavyTail | None:
     ):
         return None
     sample, excess = _winsorised(take_sample(train, context.seed), limits)
-    if not (excess.any() and (folds := sample.splitter.folds(5, 0.2, context.seed))):
+    if not (excess.any() and (folds := sample.collective_splitter().folds(5, 0.2, context.seed))):
         return None
     rows = np.concatenate([fold.test for fold in folds])
     offset = 0.0 if sample.offset is None else sample.offset
@@ -139,5 +147,5 @@ def find_heavy_tail(context: FitContext, train: Dataset) -> HeavyTail | None:
     lift, n_effective = np.average(predicted, weights=tamed), tamed.sum() ** 2 / (tamed**2).sum()
     is_evident = lift > _MIN_Z_SCORE * np.sqrt(variance / n_effective)
     winsorised, excess = _winsorised(train, limits)
-    shift = float(train.labels.mean(excess))
+    shift = float(train.labels.allreduce_mean(excess))
     return HeavyTail(winsorised, shift, 1 + shift / reach * lift / variance if is_evident else 1.0)

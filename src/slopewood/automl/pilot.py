@@ -27,9 +27,14 @@ _MAX_CELLS = 2_000_000
 
 def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
     """Sample rows of positive weight, in whole groups. All workers of a cluster get the same."""
-    table, labels, splitter, comm = train.table, train.labels, train.splitter, train.labels.comm
+    table, labels, splitter, comm = (
+        train.table,
+        train.labels,
+        train.collective_splitter(),
+        train.labels.comm,
+    )
     n_columns = table.schema.n_columns if table.sparse is None else table.sparse.nnz / len(labels)
-    fraction = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.n_counted
+    fraction = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.allreduce_n_active()
     rows = splitter.rows
     keys = comm.ids_of(rows) if labels.group is None else splitter.units[rows]
     rows = rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < fraction]

@@ -25,20 +25,22 @@ _MIN_Z_SCORE, _MIN_GAIN = 2.5, 0.02
 
 def _decayed(dataset: Dataset, last: float, half_life: float) -> Dataset:
     """The same rows, with weights that fall with their age. The total weight stays."""
-    labels, times = dataset.labels, dataset.splitter.times
+    labels, times = dataset.labels, dataset.collective_splitter().times
     assert times is not None
     ages = np.fmax(last - times, 0)  # a row without a date counts as new
     factors = np.maximum(0.5 ** (ages / half_life), _MIN_WEIGHT)
-    weight = factors / labels.mean(factors) * (1.0 if labels.weight is None else labels.weight)
+    weight = (
+        factors / labels.allreduce_mean(factors) * (1.0 if labels.weight is None else labels.weight)
+    )
     return replace(dataset, labels=replace(labels, weight=weight))
 
 
 def with_recency_weights(context: FitContext, train: Dataset) -> tuple[Dataset, str]:
     """The training set, with less weight on old rows if that clearly helps, and a note of it."""
     loss, sample, timeline = context.loss, take_sample(train, context.seed), Timeline.of(train)
-    times, span = sample.splitter.times, timeline.last - timeline.first
+    times, span = sample.collective_splitter().times, timeline.last - timeline.first
     assert times is not None
-    folds = sample.splitter.folds(_N_FOLDS, _FOLD_FRACTION, context.seed)
+    folds = sample.collective_splitter().folds(_N_FOLDS, _FOLD_FRACTION, context.seed)
     series = panel_series(sample, context.seed)
     blocks = [
         rows

@@ -69,13 +69,17 @@ def _with_training_total(fitted: FitResult, train: Dataset, loss: Loss, config: 
     factors = exposure_weights(train, loss)
     unweighting = 1.0 if factors is None else 1 / factors  # leaves only the user's weights
     shifts = np.zeros(ensemble.n_outputs)
-    actual = labels.mean(labels.y * unweighting)
-    predicted = labels.mean(loss.predictions(margin) * unweighting)
+    actual = labels.allreduce_mean(labels.y * unweighting)
+    predicted = labels.allreduce_mean(loss.predictions(margin) * unweighting)
     shifts[: len(actual)] = np.log(actual / predicted)
     if train.start_margin is None:
         return replace(ensemble, baseline=ensemble.baseline + shifts)
     leaves = np.zeros((len(shifts), 1), NODE)
-    leaves["value"][:, 0], leaves["hess_sum"], leaves["n_rows"] = shifts, 1.0, labels.n_counted
+    leaves["value"][:, 0], leaves["hess_sum"], leaves["n_rows"] = (
+        shifts,
+        1.0,
+        labels.allreduce_n_active(),
+    )
     return ensemble.with_last_round_extended(
         [Tree(leaf, NO_CATEGORIES, NO_TERMS) for leaf in leaves]
     )

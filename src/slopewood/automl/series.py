@@ -62,7 +62,11 @@ def _ids(train: Dataset, column: int) -> Floats:
 
 def _panel_columns(sample: Dataset, allowed: Callable[[int], bool], max_series: int) -> list[int]:
     """The fewest columns that rows of one date share far less often than chance would have it."""
-    schema, times, candidates = sample.table.schema, sample.splitter.times, dict[int, Floats]()
+    schema, times, candidates = (
+        sample.table.schema,
+        sample.collective_splitter().times,
+        dict[int, Floats](),
+    )
     assert times is not None
     dates, n_rows = hash_values(times), len(times)
     for column in sorted(range(schema.n_columns), key=lambda j: j not in schema.encoded):
@@ -95,7 +99,7 @@ def _panel_columns(sample: Dataset, allowed: Callable[[int], bool], max_series: 
 
 def _series_of(train: Dataset, columns: list[int], min_rows: int) -> Series:
     """The series that some columns give, if they have enough rows and are not too many."""
-    comm, rows = train.labels.comm, train.splitter.rows
+    comm, rows = train.labels.comm, train.collective_splitter().rows
     ids = np.column_stack([_ids(train, column) for column in columns])
     rows = rows[np.isfinite(ids[rows]).all(axis=1)]
     local, places, counts = np.unique(ids[rows], axis=0, return_inverse=True, return_counts=True)
@@ -114,7 +118,7 @@ def panel_series(
     train: Dataset, seed: int, allowed: Callable[[Sequence[int]], bool] = lambda columns: True
 ) -> Series:
     """The series of a panel, which has one row for each ID and date. Other tables have none."""
-    max_series = min(train.labels.n_counted // _MIN_PANEL_ROWS, _MAX_SERIES)
+    max_series = min(train.labels.allreduce_n_active() // _MIN_PANEL_ROWS, _MAX_SERIES)
     columns = _panel_columns(take_sample(train, seed), lambda j: allowed([j]), max_series)
     if not (columns and allowed(columns)):
         return Series.none(len(train.labels))

@@ -53,10 +53,12 @@ class Timeline:
     @classmethod
     def of(cls, train: Dataset, n_periods: int = N_PERIODS) -> "Timeline":
         """Divide the rows by the splitter's date column."""
-        column, comm = train.splitter.time_column, train.labels.comm
+        column, comm = train.collective_splitter().time_column, train.labels.comm
         assert column is not None
         dates = train.table.exact_column(column)
-        rows = train.splitter.rows[np.isfinite(dates[train.splitter.rows])]
+        rows = train.collective_splitter().rows[
+            np.isfinite(dates[train.collective_splitter().rows])
+        ]
         dates = dates[rows].astype(np.float64)
         last, first = comm.allreduce_max(
             np.array([dates.max(initial=-np.inf), -dates.min(initial=np.inf)])

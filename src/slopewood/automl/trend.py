@@ -87,7 +87,7 @@ def _margins(
 
 def _latest_values(sample: Dataset, columns: list[int]) -> dict[int, Floats]:
     """The extreme toward which each column moves with time."""
-    times, found = sample.splitter.times, {}
+    times, found = sample.collective_splitter().times, {}
     assert times is not None
     for column in columns:
         values = sample.table.column(column)[np.argsort(times)]

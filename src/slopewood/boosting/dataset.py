@@ -27,8 +27,7 @@ class Dataset:
     # Only a training set has a splitter. It is made on first use, as a plain fit needs none.
     find_splitter: Callable[[], Splitter] | None = None
 
-    @property
-    def splitter(self) -> Splitter:
+    def collective_splitter(self) -> Splitter:
         """How these rows are held out."""
         assert self.find_splitter
         return self.find_splitter()
@@ -76,7 +75,7 @@ def with_schema(
         labels = train.labels if held_out is None else train.labels.without(held_out)
         values, mass = loss.encoding_targets(labels, train.offset)
         weight = np.ones(len(labels)) if labels.weight is None else labels.weight
-        units = train.splitter.units, train.splitter.n_copies
+        units = train.collective_splitter().units, train.collective_splitter().n_copies
         encoder = TargetEncoder(train.table, values, weight, mass, seed, *units)
         for index in lookups:
             lookup = derived[index]

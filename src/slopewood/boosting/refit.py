@@ -176,7 +176,7 @@ def choose_folds(
     """The folds to validate on: the last `eval_set`, or holdouts. Too few rows give no folds."""
     if len(sets) > 1:
         return [None]
-    folds = sets[0].splitter.folds(n_folds, fraction, seed)
+    folds = sets[0].collective_splitter().folds(n_folds, fraction, seed)
     n_held = sets[0].labels.comm.allreduce_sum(sum(len(fold.test) for fold in folds))
     return folds if n_held >= MIN_HELD_OUT else []
 

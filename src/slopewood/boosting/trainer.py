@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,6 +74,8 @@ class FitResult:
 class Trainer:
     """Bins a training set and its validation sets once, for any number of fits."""
 
+    _cached_binned: "Binned | DeviceBinned | None" = None
+
     def __init__(self, context: FitContext, sets: Sequence[Dataset], config: Config) -> None:
         self._context = context
         self._sets = sets
@@ -82,8 +83,13 @@ class Trainer:
         self._binning_config = config
         self._schema = sets[0].table.schema
 
-    @cached_property
-    def _binned(self) -> "Binned | DeviceBinned":
+    def _collective_binned(self) -> "Binned | DeviceBinned":
+        """The first call makes collective calls, and later ones return the same object."""
+        if self._cached_binned is None:
+            self._cached_binned = self._make_binned()
+        return self._cached_binned
+
+    def _make_binned(self) -> "Binned | DeviceBinned":
         config = self._binning_config
         labels = self._sets[0].labels
         thread_pool, seed = self._context.thread_pool, self._context.seed
@@ -111,7 +117,9 @@ class Trainer:
         """A trainer with the same bins, for another thread."""
         trainer = copy(self)
         trainer._context = context
-        self._binned = trainer._binned  # this bins the tables now, and once for all copies
+        self._cached_binned = (
+            trainer._collective_binned()
+        )  # this bins the tables now, and once for all copies
         return trainer
 
     def fit(self, config: Config, run: RunSpec) -> FitResult:
@@ -155,11 +163,13 @@ class Trainer:
         leaves = builder.leaves(backend, self._context.thread_pool.queue, growth)
         if refreshed:
             return [*lines, Refresher(cpu_only(backend), refreshed, leaves)]
-        grower = builder.grower(self._binned.features, growth, leaves, self._context.seed)
+        grower = builder.grower(
+            self._collective_binned().features, growth, leaves, self._context.seed
+        )
         return [*lines, grower]
 
     def _backend(self, labels: Labels, margin: Floats, growth: TreeParams) -> Backend:
-        context, binned = self._context, self._binned
+        context, binned = self._context, self._collective_binned()
         if isinstance(binned, Binned):
             kind = CpuBackend if labels.comm.is_local else DistributedBackend
             return kind(
@@ -240,7 +250,9 @@ class Trainer:
             constraints=LeafConstraints(
                 constraints.signs, float(config.max_delta_step or np.inf), float(config.path_smooth)
             ),
-            feature_sampling=constraints.choices(config, self._schema, self._binned.features),
+            feature_sampling=constraints.choices(
+                config, self._schema, self._collective_binned().features
+            ),
             has_random_thresholds=bool(config.extra_trees),
             is_exact=config.splits == "exact",
             n_outputs=self._loss.n_outputs if config.vector_leaves and not refreshed else 1,

@@ -118,7 +118,7 @@ def _coverage(estimator: Any, X: Any, labels: Labels) -> float | None:
             is_covered = (lower <= labels.y) & (labels.y <= upper)
     except DataError:  # too few rows calibrated it for this level
         return None
-    return float(labels.mean(is_covered).mean())
+    return float(labels.allreduce_mean(is_covered).mean())
 
 
 def _best_constant(name: str, labels: Labels, constant: Floats, is_scaled: bool) -> Floats:

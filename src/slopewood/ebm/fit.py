@@ -198,7 +198,7 @@ def _choose_bags(context: FitContext, train: Dataset, config: Config, weight: Fl
     """
     n_sets = -(-config.n_bags // LANES)
     is_used = np.zeros((n_sets, len(weight), LANES), bool)
-    splitter = train.splitter
+    splitter = train.collective_splitter()
     for index, bags in enumerate(np.array_split(np.arange(config.n_bags), n_sets)):
         is_used[index, splitter.rows, : len(bags)] = True
         if config.n_bags > 1:

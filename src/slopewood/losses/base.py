@@ -141,7 +141,7 @@ class Labels:
         group = None if self.group is None else self.group[rows]
         return Labels(np.ascontiguousarray(self.y[:, rows]), weight, group, self.comm.take(rows))
 
-    def gathered(self) -> "Labels":
+    def allgather(self) -> "Labels":
         """The labels of all workers' rows, in the order of `Communicator.allgather_arrays`."""
         if (comm := self.comm).is_local:
             return self
@@ -151,8 +151,7 @@ class Labels:
             group = comm.allgather_arrays(comm.group_ids(self.group))
         return Labels(comm.allgather_arrays(self.y), weight, group)
 
-    @property
-    def n_counted(self) -> int:
+    def allreduce_n_active(self) -> int:
         """The number of rows of positive weight, on all workers."""
         return self.comm.allreduce_sum(
             len(self) if self.weight is None else int(np.count_nonzero(self.weight))
@@ -164,7 +163,7 @@ class Labels:
         weight[rows] = 0.0
         return replace(self, weight=weight)
 
-    def mean(self, values: Array) -> Floats:
+    def allreduce_mean(self, values: Array) -> Floats:
         """The weighted mean over the last axis, on all workers."""
         total_weight = values.shape[-1]
         if self.weight is not None:

@@ -73,14 +73,16 @@ class Logistic(Pointwise):
         self.require((labels.y >= 0) & (labels.y <= 1), labels, "from 0 to 1")
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        shares = np.maximum([labels.mean(labels.y), labels.mean(1 - labels.y)], _MIN_CLASS_SHARE)
+        shares = np.maximum(
+            [labels.allreduce_mean(labels.y), labels.allreduce_mean(1 - labels.y)], _MIN_CLASS_SHARE
+        )
         baseline = np.log(shares[0]) - np.log(shares[1])
         if offset is not None:
-            baseline -= labels.mean(offset)
+            baseline -= labels.allreduce_mean(offset)
             for _ in range(_NEWTON_STEPS):
                 probability = self.predictions(baseline[:, None] + offset)
-                hess = labels.mean(probability * (1 - probability)) + MIN_HESSIAN
-                step = np.clip((shares[0] - labels.mean(probability)) / hess, -1, 1)
+                hess = labels.allreduce_mean(probability * (1 - probability)) + MIN_HESSIAN
+                step = np.clip((shares[0] - labels.allreduce_mean(probability)) / hess, -1, 1)
                 baseline += step
                 if np.abs(step).max() < 1e-9:
                     break
@@ -107,7 +109,7 @@ class Hinge(Pointwise):
         return self.targets(labels), None
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
-        return 2 * labels.mean(self.targets(labels)) - 1
+        return 2 * labels.allreduce_mean(self.targets(labels)) - 1
 
 
 @dataclass(frozen=True)
@@ -146,7 +148,7 @@ class Softmax(Loss):
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         if len(labels.y) > 1:
-            class_weights: Array = labels.mean(labels.y)
+            class_weights: Array = labels.allreduce_mean(labels.y)
         else:
             class_weights = np.bincount(labels.y[0].astype(np.intp), labels.weight, self.n_outputs)
             class_weights = labels.comm.allreduce_sum(class_weights)

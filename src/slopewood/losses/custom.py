@@ -93,7 +93,7 @@ class UserLoss(Loss):
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         if self.custom.baseline is None:
             return np.zeros(self.n_outputs)
-        labels = labels.gathered()
+        labels = labels.allgather()
         found = np.ravel(self.custom.baseline(by_row(labels.y).copy(), labels.weight)).astype(float)
         if len(found) not in (1, self.n_outputs) or not np.isfinite(found).all():
             raise DataError(

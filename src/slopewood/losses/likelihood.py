@@ -24,7 +24,7 @@ from slopewood._runtime.jit import inline_jit, specialise
 from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, parallel
 from slopewood.errors import DataError
 from slopewood.losses.base import MIN_HESSIAN, GradientFunction, Labels, Loss, exp
-from slopewood.losses.regression import Squared, quantile_of, typical_deviations
+from slopewood.losses.regression import Squared, allreduce_median_deviations, allreduce_quantile
 from slopewood.model.model import Link
 
 _Pair = tuple[float, float]
@@ -196,9 +196,11 @@ def _safe_exp(margin: Floats, max_log: float = 700.0) -> Floats:
 
 def _allreduce_std(values: Floats, labels: Labels) -> float:
     """The standard deviation, or a constant's absolute value. Scaling first avoids overflow."""
-    size = float(labels.mean(np.abs(values))) or 1.0
+    size = float(labels.allreduce_mean(np.abs(values))) or 1.0
     ratios = values / size
-    return size * (math.sqrt(labels.mean((ratios - labels.mean(ratios)) ** 2)) or 1.0)
+    return size * (
+        math.sqrt(labels.allreduce_mean((ratios - labels.allreduce_mean(ratios)) ** 2)) or 1.0
+    )
 
 
 @dataclass(frozen=True)
@@ -372,8 +374,12 @@ class StudentT(Likelihood):
     n_parameters = 3
 
     def _initial_margins(self, labels: Labels, offset: Floats | None) -> list[float]:
-        median = quantile_of(labels.y[0], labels, 0.5)
-        return [median, math.log(1.5 * typical_deviations(labels)[0]), math.log(_INITIAL_DF - 1)]
+        median = allreduce_quantile(labels.y[0], labels, 0.5)
+        return [
+            median,
+            math.log(1.5 * allreduce_median_deviations(labels)[0]),
+            math.log(_INITIAL_DF - 1),
+        ]
 
     def parameters(self, margin: Floats) -> dict[str, Floats]:
         df = 1 + np.exp(margin[2].clip(-_MAX_LOG_COUNT, _MAX_LOG_COUNT))
@@ -421,12 +427,12 @@ class _LogLinked(Likelihood):
         return (labels.y, None) if offset is None else (labels.y * np.exp(-offset), np.exp(offset))
 
     def _initial_margins(self, labels: Labels, offset: Floats | None) -> list[float]:
-        mean = labels.mean(labels.y[0])
+        mean = labels.allreduce_mean(labels.y[0])
         if not mean:
             raise DataError.of(
                 "with {distribution:{!r}}, {y} must be above 0 in some row.", self.name
             )
-        log_exposure = 0.0 if offset is None else math.log(labels.mean(np.exp(offset)))
+        log_exposure = 0.0 if offset is None else math.log(labels.allreduce_mean(np.exp(offset)))
         return [math.log(mean) - log_exposure, -log_exposure][: self.n_outputs]
 
 

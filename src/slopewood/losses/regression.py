@@ -68,19 +68,21 @@ def _tweedie_derivatives(
     return scale * (expected - observed), max(hess, MIN_HESSIAN)
 
 
-def quantile_of(values: Floats, labels: Labels, level: float) -> float:
+def allreduce_quantile(values: Floats, labels: Labels, level: float) -> float:
     """The weighted quantile of the values on all workers."""
     return float(labels.comm.allreduce_quantile(values, labels.weight, level))
 
 
-def typical_deviations(labels: Labels) -> tuple[float, ...]:
+def allreduce_median_deviations(labels: Labels) -> tuple[float, ...]:
     """Each target's median absolute deviation, leaving out the rows that equal the median."""
     deviations = []
     for y in labels.y:
-        distance = np.abs(y - quantile_of(y, labels, 0.5))
+        distance = np.abs(y - allreduce_quantile(y, labels, 0.5))
         deviating = np.flatnonzero(distance * (1.0 if labels.weight is None else labels.weight > 0))
         varies = labels.comm.allreduce_any(len(deviating))
-        deviation = quantile_of(distance[deviating], labels.take(deviating), 0.5) if varies else 1.0
+        deviation = (
+            allreduce_quantile(distance[deviating], labels.take(deviating), 0.5) if varies else 1.0
+        )
         deviations.append(deviation)
     return tuple(deviations)
 
@@ -112,7 +114,7 @@ class Squared(Pointwise):
         first = 0 if labels.weight is None else np.argmax(labels.weight > 0)
         has_anchor = labels.weight is None or labels.weight[first] > 0
         anchor = labels.comm.allreduce_sum([y[:, first]] * int(has_anchor))[0]
-        return anchor + labels.mean(y - anchor[:, None])
+        return anchor + labels.allreduce_mean(y - anchor[:, None])
 
 
 @dataclass(frozen=True)
@@ -163,7 +165,9 @@ class Quantile(Squared):
 
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         targets = self.encoding_targets(labels, offset)[0]
-        return np.array([quantile_of(y, labels, level) for y in targets for level in self.levels])
+        return np.array(
+            [allreduce_quantile(y, labels, level) for y in targets for level in self.levels]
+        )
 
 
 @dataclass(frozen=True)
@@ -209,11 +213,11 @@ class Expectile(Quantile):
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         y = self.encoding_targets(labels, offset)[0].repeat(self.n_levels, axis=0)
         levels = self.settings(labels)[:, :1]
-        expectiles = labels.mean(y)
+        expectiles = labels.allreduce_mean(y)
         for _ in range(_NEWTON_STEPS):
             weight = np.where(y > expectiles[:, None], levels, 1 - levels)
             previous = expectiles
-            expectiles = labels.mean(weight * y) / labels.mean(weight)
+            expectiles = labels.allreduce_mean(weight * y) / labels.allreduce_mean(weight)
             if (expectiles == previous).all():
                 break
         return expectiles
@@ -251,8 +255,8 @@ class Tweedie(Pointwise):
         """
         if self.power == 1:
             return np.ones((self.n_targets, 2))
-        means = np.maximum(labels.mean(labels.y), _TINY)
-        dispersions = np.maximum(labels.mean((labels.y / means[:, None] - 1) ** 2), 1.0)
+        means = np.maximum(labels.allreduce_mean(labels.y), _TINY)
+        dispersions = np.maximum(labels.allreduce_mean((labels.y / means[:, None] - 1) ** 2), 1.0)
         return np.column_stack([[self.power] * len(means), means ** (self.power - 2) / dispersions])
 
     def encoding_targets(
@@ -265,9 +269,9 @@ class Tweedie(Pointwise):
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         rates, exposure = self.encoding_targets(labels, offset)
         mean = (
-            labels.mean(rates)
+            labels.allreduce_mean(rates)
             if exposure is None
-            else labels.mean(rates * exposure) / labels.mean(exposure)
+            else labels.allreduce_mean(rates * exposure) / labels.allreduce_mean(exposure)
         )
         if not mean.all():
             raise DataError.of("with {loss:{!r}}, {y} must be above 0 in some row.", self.name)

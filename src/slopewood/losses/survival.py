@@ -49,7 +49,7 @@ class Survival(Loss):
         """Event rates, weighted by the time at risk."""
         has_event = labels.y[1] < np.inf
         time = np.where(has_event, labels.y[0] / 2 + labels.y[1] / 2, labels.y[0])
-        time = np.maximum(time, 1e-6 * labels.mean(time) or 1.0)
+        time = np.maximum(time, 1e-6 * labels.allreduce_mean(time) or 1.0)
         return has_event[None] / time, time
 
 
@@ -244,15 +244,15 @@ class FailureTime(Survival):
     def baseline(self, labels: Labels, offset: Floats | None) -> Floats:
         log_times = self._log_bounds(labels) - (0.0 if offset is None else offset)
         known = np.isfinite(log_times)
-        baseline = labels.mean(np.where(known, log_times, 0.0)).sum() / (
-            labels.mean(known).sum() or 1.0
+        baseline = labels.allreduce_mean(np.where(known, log_times, 0.0)).sum() / (
+            labels.allreduce_mean(known).sum() or 1.0
         )
         pairs = np.empty((len(labels), 2))
         for _ in range(_NEWTON_STEPS):
             self._run(
                 SERIAL_QUEUE, log_times, np.full(len(labels), baseline), pairs.ravel(), np.empty(0)
             )
-            grad, hess = labels.mean(pairs.T)
+            grad, hess = labels.allreduce_mean(pairs.T)
             baseline -= (step := grad / hess)
             if abs(step) < 1e-2 * self.scale:
                 break
@@ -268,4 +268,4 @@ class FailureTime(Survival):
         """The negative log likelihood of an average row."""
         losses = np.empty(len(labels))
         self._run(SERIAL_QUEUE, self._log_bounds(labels), margin[0], np.empty(0), losses)
-        return float(labels.mean(losses))
+        return float(labels.allreduce_mean(losses))

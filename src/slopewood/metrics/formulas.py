@@ -41,7 +41,7 @@ def on_all_rows(bind: Callable[..., Score]) -> Callable[..., Score]:
     """Wrap a metric that is not a mean, so that each worker scores the rows of all workers."""
 
     def bind_all(labels: Labels, *others: Any) -> Score:
-        score = bind(labels.gathered(), *others)
+        score = bind(labels.allgather(), *others)
         return lambda margin: score(labels.comm.allgather_arrays(margin))
 
     return bind_all
@@ -57,7 +57,9 @@ def _targets_by_output(labels: Labels, loss: Loss) -> Floats:
 def _mean_of(formula: _Formula) -> Bind:
     def bind(labels: Labels, loss: Loss, number: float | None) -> Score:
         y = _targets_by_output(labels, loss)
-        return lambda m: float(labels.mean(formula(y, loss.predictions(m), loss, number)).mean())
+        return lambda m: float(
+            labels.allreduce_mean(formula(y, loss.predictions(m), loss, number)).mean()
+        )
 
     return bind
 
@@ -74,7 +76,7 @@ def _root_mean_square(transform: Callable[[Floats], Floats]) -> Bind:
 
         def score(margin: Floats) -> float:
             errors = (transform(loss.predictions(margin)) - y) / unit
-            return unit * math.sqrt(labels.mean(errors * errors).mean())
+            return unit * math.sqrt(labels.allreduce_mean(errors * errors).mean())
 
         return score
 
@@ -151,9 +153,13 @@ def error(y: Floats, predicted: Floats, loss: Loss, threshold: float | None) -> 
 def multiclass_log_loss(labels: Labels, loss: Loss, _: object) -> Score:
     """The cross-entropy with soft labels or with class indices."""
     if len(labels.y) > 1:
-        return lambda m: -float(labels.mean(labels.y * _clipped_log(loss.predictions(m))).sum())
+        return lambda m: (
+            -float(labels.allreduce_mean(labels.y * _clipped_log(loss.predictions(m))).sum())
+        )
     true_class = labels.y[0].astype(np.intp), np.arange(len(labels))
-    return lambda margin: -float(labels.mean(_clipped_log(loss.predictions(margin)[true_class])))
+    return lambda margin: (
+        -float(labels.allreduce_mean(_clipped_log(loss.predictions(margin)[true_class])))
+    )
 
 
 def _cumulative_counts(y: Floats, score: Floats, weight: Floats | None) -> tuple[Floats, Floats]:
@@ -192,7 +198,7 @@ def auc(binary_auc: Callable[[Floats, Floats, Floats | None], float]) -> Bind:
 
     def bind(labels: Labels, loss: Loss, _: object) -> Score:
         y = _targets_by_output(labels, loss)
-        shares = labels.mean(y) if is_multiclass(loss) else np.ones(len(y))
+        shares = labels.allreduce_mean(y) if is_multiclass(loss) else np.ones(len(y))
 
         def score(margin: Floats) -> float:
             outputs = zip(y, loss.predictions(margin), strict=True)
@@ -230,7 +236,7 @@ def _bind_ranking(labels: Labels, kind: str, cutoff: int) -> Callable[[Floats], 
             best = np.minimum(sizes, cutoff)
         # A group with nothing relevant scores 1, because any order is the best.
         scores = np.divide(np.add.reduceat(gains, starts), best, np.ones(len(best)), where=best > 0)
-        return float(Labels(scores[None], weight, comm=labels.comm).mean(scores))
+        return float(Labels(scores[None], weight, comm=labels.comm).allreduce_mean(scores))
 
     return score
 
@@ -323,7 +329,7 @@ def aft_log_loss(labels: Labels, loss: FailureTime, _: object) -> Score:
 def interval_accuracy(labels: Labels, loss: Loss, _: object) -> Score:
     """The share of predicted times that lie within their row's interval."""
     return lambda m: float(
-        labels.mean((labels.y[0] <= np.exp(m[0])) & (np.exp(m[0]) <= labels.y[1]))
+        labels.allreduce_mean((labels.y[0] <= np.exp(m[0])) & (np.exp(m[0]) <= labels.y[1]))
     )
 
 
@@ -337,7 +343,7 @@ def concordance(labels: Labels, loss: Loss, _: object) -> Score:
 
 def density_log_loss(labels: Labels, loss: Likelihood, _: object) -> Score:
     """The negative log likelihood."""
-    return lambda margin: -float(labels.mean(loss.log_density(labels.y[0], margin)))
+    return lambda margin: -float(labels.allreduce_mean(loss.log_density(labels.y[0], margin)))
 
 
 def rescaled_log_loss(labels: Labels, loss: Likelihood, _: object) -> Score:
@@ -349,7 +355,7 @@ def rescaled_log_loss(labels: Labels, loss: Likelihood, _: object) -> Score:
 
 def crps(labels: Labels, loss: Likelihood, _: object) -> Score:
     """The continuous ranked probability score."""
-    return lambda margin: float(labels.mean(loss.crps(labels.y[0], margin)))
+    return lambda margin: float(labels.allreduce_mean(loss.crps(labels.y[0], margin)))
 
 
 def loss_change(labels: Labels, loss: UserLoss, _: object) -> Score:
@@ -364,7 +370,9 @@ def loss_change(labels: Labels, loss: UserLoss, _: object) -> Score:
         nonlocal previous, change
         grad = loss.evaluate(labels, margin)[0]
         if previous is not None:
-            change += float(labels.mean(0.5 * (grad + previous[1]) * (margin - previous[0])).sum())
+            change += float(
+                labels.allreduce_mean(0.5 * (grad + previous[1]) * (margin - previous[0])).sum()
+            )
         previous = margin.copy(), grad
         return change
 

@@ -169,7 +169,7 @@ def _default_splits(
 ) -> tuple[list[tuple[Ints, Ints]], str]:
     """Folds from the splitter that the estimator's holdouts use, and its reason."""
     model, _, train = read_training_set(config, given)
-    splitter = train.splitter
+    splitter = train.collective_splitter()
     numbers, seed = np.arange(len(splitter.units)), config.draw_seed()
     if splitter.times is None:
         # Rows without weight cannot matter to a fit, so they are only dealt out to be predicted.

@@ -71,11 +71,11 @@ def plan_holdout(config: Config, given: FitArgs, fraction: float) -> Holdout:
     is_held_out = np.zeros(len(dataset.labels), bool)
     if not fraction:
         return Holdout(model, is_held_out, "")
-    for fold in dataset.splitter.folds(1, fraction, config.draw_seed()):
+    for fold in dataset.collective_splitter().folds(1, fraction, config.draw_seed()):
         if model.classes is not None and len(dataset.labels.y) == 1:
             fold = fold.leaving_every_class(dataset.labels.y[0])
         is_held_out[fold.test] = True
-    return Holdout(model, is_held_out, dataset.splitter.reason)
+    return Holdout(model, is_held_out, dataset.collective_splitter().reason)
 
 
 def fit_model(
@@ -157,7 +157,7 @@ def _fit_here(
     schema, ensemble = without_unused_features(fitted.schema, fitted.ensemble)
     recipe = fitted.recipe
     if config.stops_early and len(sets) == 1:
-        recipe = {"held_out": dataset.splitter.reason} | recipe
+        recipe = {"held_out": dataset.collective_splitter().reason} | recipe
     recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
     model = replace(model, schema=schema, ensemble=ensemble)
     model = FittedModel.of(model, config.owner, config.quantile, recipe)

@@ -70,7 +70,7 @@ def fit_with_intervals(
     _check_target(config, loss, train.labels)
     seed = config.draw_seed()
     is_forecast = _forecast_date(config, blank, train) is not None
-    folds = _calibration_folds(train.splitter, is_forecast, seed)
+    folds = _calibration_folds(train.collective_splitter(), is_forecast, seed)
     if config.time_limit is not None:
         config = config.with_settings(time_limit=config.time_limit / (1 + len(folds)))
     model, scores, recipe = fit_model(config, sets)
@@ -81,12 +81,12 @@ def fit_with_intervals(
         # The fold models would recognise such a column's categories by the other column, so whole
         # categories must be held out to make them new.
         if has_attributes(dataset, column):
-            splitter = train.splitter.by_groups(dataset.table.distinct(column), "")
+            splitter = train.collective_splitter().by_groups(dataset.table.distinct(column), "")
             grouped = splitter.folds(_N_GROUPED_FOLDS, _GROUPED_FRACTION, seed)
             by_column[column] = _fit_fold_models(config, sets, model, train.labels, grouped)
             break
     model = _calibrated(config, model, loss, dataset, X, models, by_column)
-    held_out = {"held_out": train.splitter.reason, "n_trees": model.ensemble.n_trees}
+    held_out = {"held_out": train.collective_splitter().reason, "n_trees": model.ensemble.n_trees}
     return Outcome(model, scores, held_out | recipe)
 
 
@@ -96,7 +96,7 @@ def calibrate(config: Config, model: FittedModel, given: FitArgs) -> FittedModel
     loss, dataset = read_dataset(config, model, given)
     _check_target(config, loss, dataset.labels)
     dataset = with_splitter(config, dataset, loss)
-    models = [(model, Fold(dataset.splitter.rows))]
+    models = [(model, Fold(dataset.collective_splitter().rows))]
     by_column = dict.fromkeys(important_columns(model.schema, model.ensemble), models)
     return _calibrated(config, model, loss, dataset, given.X, models, by_column)
 
@@ -239,7 +239,7 @@ def _calibrated(
         rows = np.concatenate([fold.test for _, fold in models])
         # Every model has seen the rows that are in no fold, so the last one serves for those.
         unseen = np.concatenate([fold.excluded for _, fold in models])
-        seen = np.setdiff1d(dataset.splitter.rows, unseen)
+        seen = np.setdiff1d(dataset.collective_splitter().rows, unseen)
         seen = seen[:: len(seen) // _MAX_SEEN_ROWS + 1]
         seen_outputs = scored_outputs(fold_model, margin.take(seen, axis=1), model.classes)
         scored = replace(dataset, table=disguised(dataset.table))

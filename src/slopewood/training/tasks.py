@@ -95,7 +95,7 @@ class _RegressionTask(Task):
             options["refits_leaves"] = bool(config.leaf_refit)
         elif config.loss == "huber":
             if config.huber_delta == "auto":
-                options["deltas"] = regression.typical_deviations(labels)
+                options["deltas"] = regression.allreduce_median_deviations(labels)
             else:
                 options["deltas"] = (float(config.huber_delta),) * n_targets
         elif config.loss == "tweedie":
@@ -224,7 +224,7 @@ class _SurvivalTask(Task):
         self, y: Any, n_rows: int, weight: Floats | None, comm: Communicator
     ) -> tuple[Array | None, Floats]:
         times = self.read_target(y, n_rows, None)
-        if not Labels(times, weight).mean(times[1] < np.inf):
+        if not Labels(times, weight).allreduce_mean(times[1] < np.inf):
             raise DataError.of("{y} has no event: every time is censored.")
         return None, times
 

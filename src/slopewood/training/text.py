@@ -38,7 +38,7 @@ class _TextColumn:
     def __init__(self, context: FitContext, train: Dataset, index: int) -> None:
         self._context, self._train, self._index = context, train, index
         self._values = train.table.text(index)
-        rows = train.splitter.rows
+        rows = train.collective_splitter().rows
         self._is_present = self._values.data[rows] >= 0
         # Strings are shuffled from their order of appearance, which is the same in every library.
         codes, firsts = np.unique(self._values.data[rows[self._is_present]], return_index=True)
@@ -61,7 +61,7 @@ class _TextColumn:
                 position_of[code] = positions.setdefault(text, len(positions))
             if (max_characters := max_characters - len(text)) < 0:
                 break
-        rows = self._train.splitter.rows
+        rows = self._train.collective_splitter().rows
         texts = position_of[self._values.data[rows]]
         sampled = np.flatnonzero((texts >= 0) & (self._weight[rows] > 0))
         return [*positions], sampled, texts[sampled]
@@ -76,7 +76,7 @@ class _TextColumn:
         texts, sampled, positions = self._sample(_SCREENED_TEXTS, _SCREENED_CHARACTERS)
         if len(texts) < N_FOLDS:
             return False
-        rows, every = self._train.splitter.rows[sampled], np.arange(len(texts))
+        rows, every = self._train.collective_splitter().rows[sampled], np.arange(len(texts))
         weight = self._weight[rows]
         masses = np.bincount(positions, weight, len(texts)) + np.finfo(float).tiny
         targets = self._targets[:, rows]
@@ -96,7 +96,11 @@ class _TextColumn:
         texts, sampled, positions = self._sample(len(self._codes), _MAX_CHARACTERS)
         if not len(sampled):
             return
-        splitter, seed, matrix = self._train.splitter, self._context.seed, TextMatrix(texts)
+        splitter, seed, matrix = (
+            self._train.collective_splitter(),
+            self._context.seed,
+            TextMatrix(texts),
+        )
         rows, folds = splitter.rows[sampled], splitter.partition(N_FOLDS, seed)[sampled]
         weight = self._weight[rows]
         max_substrings = min(_MAX_SUBSTRINGS, _MAX_TOTAL_SUBSTRINGS // len(self._targets))
@@ -124,7 +128,7 @@ class _TextColumn:
         by_feature = derive_from_text(schema, self._index, self._values).values()
         for (feature, rows, out_of_fold), values in zip(learned, by_feature, strict=True):
             values[rows] = out_of_fold
-            known = values[self._train.splitter.rows[self._is_present]]
+            known = values[self._train.collective_splitter().rows[self._is_present]]
             known = known[~np.isnan(known)]
             deciles = np.quantile(known if len(known) else 0.0, _DECILE_LEVELS)
             yield replace(feature, deciles=deciles), values

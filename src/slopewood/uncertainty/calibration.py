@@ -21,7 +21,7 @@ from slopewood.config.resolve import Config
 from slopewood.data.table import Table, open_source
 from slopewood.losses.base import Labels, Loss
 from slopewood.losses.likelihood import FAMILIES
-from slopewood.losses.regression import Gamma, quantile_of
+from slopewood.losses.regression import Gamma, allreduce_quantile
 from slopewood.model.ensemble import Tree
 from slopewood.model.model import Calibration, ConformalScores, IntervalScale, Link, Model
 from slopewood.model.schema import find_column
@@ -69,7 +69,7 @@ class OutOfFold:
         table = _noise_table(self.dataset.table, rows, hidden)
         if self.distances is None:
             return table
-        column = self.dataset.splitter.time_column
+        column = self.dataset.collective_splitter().time_column
         assert column is not None
         dates = table.column(column).astype(np.float64)
         dates[: len(self.rows)] = (date_range(table.schema, column) or (0, 0))[1] + self.distances
@@ -90,7 +90,7 @@ def has_varying_widths(config: Config, model: Model) -> bool:
 
 def learn_calibration(model: Model, loss: Loss, unseen: OutOfFold, config: Config) -> Calibration:
     """The conformity scores of out-of-fold rows and, for a regressor, the widths they are of."""
-    time_column = unseen.dataset.splitter.time_column
+    time_column = unseen.dataset.collective_splitter().time_column
     if model.classes is not None or model.distribution is not None:
         bands = rescore(model, unseen, config.n_jobs)
         return Calibration(model.ensemble, bands, time_column=time_column)
@@ -104,7 +104,7 @@ def learn_calibration(model: Model, loss: Loss, unseen: OutOfFold, config: Confi
     labels, limited = unseen.dataset.labels, []
     for y, band in zip(labels.y, found, strict=True):
         limits = np.array(_TARGET_LIMITS.get(model.link, (-np.inf, np.inf)))
-        if not labels.mean(y < 0):
+        if not labels.allreduce_mean(y < 0):
             limits[0] = 0.0
         limited.append(replace(band, width=replace(band.width, limits=limits)))
     return Calibration(model.ensemble, tuple(limited), is_monotone, time_column=time_column)
@@ -153,14 +153,14 @@ def _varying_widths(
     hidden = monotone_columns | {*time_columns(dataset)}
     if config.validation_group is not None:
         hidden.add(find_column(dataset.table.schema, config.validation_group, "validation_group"))
-    forecast, column = None, dataset.splitter.time_column
+    forecast, column = None, dataset.collective_splitter().time_column
     if unseen.distances is not None and column is not None and column not in monotone_columns:
         series = find_series(dataset, model.schema, model.ensemble, hidden.isdisjoint, seed)
         forecast = ForecastWidths(model.schema, column, series, rows, unseen.distances)
         hidden |= {*series.columns}
     table = unseen.width_table(rows, hidden)
     outputs = np.hstack([unseen.outputs, unseen.seen_outputs])
-    splitter = replace(dataset.splitter, rows=unseen.rows)
+    splitter = replace(dataset.collective_splitter(), rows=unseen.rows)
     for y, predicted in zip(labels.y, outputs, strict=True):
         target = replace(labels, y=y[None])
         residuals = _Residuals(
@@ -182,7 +182,7 @@ def _noise_table(table: Table, rows: Array, hidden: set[int]) -> Table:
 def _fit_curves(predicted: Floats, labels: Labels, factor: Floats) -> IntervalScale:
     """For each side, a curve of the residuals' size by prediction, scaled to their 95% quantile."""
     residuals = (labels.y[0] - predicted) / factor
-    unit = float(labels.mean(np.abs(residuals))) or 1.0
+    unit = float(labels.allreduce_mean(np.abs(residuals))) or 1.0
     n_knots = min(max(len(residuals) // _ROWS_PER_KNOT, 1), _MAX_KNOTS)
     places = np.searchsorted(np.quantile(predicted, np.arange(1, n_knots) / n_knots), predicted)
     groups = [np.flatnonzero(places == place) for place in np.unique(places)]
@@ -190,9 +190,11 @@ def _fit_curves(predicted: Floats, labels: Labels, factor: Floats) -> IntervalSc
     curves = []
     for outward in -residuals / unit, residuals / unit:
         sizes = np.maximum(1.5 * outward, -0.5 * outward)  # the other side's residuals steady it
-        curve = np.array([labels.take(rows).mean(sizes[rows]) for rows in groups]).clip(1e-3)
+        curve = np.array([labels.take(rows).allreduce_mean(sizes[rows]) for rows in groups]).clip(
+            1e-3
+        )
         curve **= _DAMPING
-        tail = quantile_of(outward / np.interp(predicted, knots, curve), labels, 1 - _TAIL)
+        tail = allreduce_quantile(outward / np.interp(predicted, knots, curve), labels, 1 - _TAIL)
         curves.append(unit * curve * max(tail, 0.1))
     return IntervalScale(knots, curves[0], curves[1])
 

@@ -74,6 +74,8 @@ class Binned:
 class CpuBackend:
     """The state of one fit on the CPU. `margin` covers all tables, and is updated in place."""
 
+    _cached_row_sampler: RowSampler | None = None
+
     def __init__(
         self,
         thread_pool: ThreadPool,
@@ -159,15 +161,20 @@ class CpuBackend:
             margin = self.margin[:, : y.shape[1]].reshape(by_target)
             np.subtract(y[:, None], margin, out=self._residuals.reshape(by_target))
 
-    @cached_property
-    def _row_sampler(self) -> RowSampler:
-        return RowSampler(self._queue, self._gradients, self._labels.comm)
+    def _collective_row_sampler(self) -> RowSampler:
+        """The first call makes collective calls, and later ones return the same object."""
+        if self._cached_row_sampler is None:
+            self._cached_row_sampler = RowSampler(self._queue, self._gradients, self._labels.comm)
+        return self._cached_row_sampler
 
     def sample(self, sampling: RowSampling) -> None:
         if sampling.shares is None and sampling.groups is None and not sampling.by_gradient:
             self._sampled, self._uniform_draw = self._gradients, sampling
         else:
-            self._sampled, self._uniform_draw = self._row_sampler.draw(sampling), _ALL_ROWS
+            self._sampled, self._uniform_draw = (
+                self._collective_row_sampler().draw(sampling),
+                _ALL_ROWS,
+            )
 
     def grow(self, outputs: range, allowed: Array) -> Frontier:
         if self._binned.rebinner and self._needs_rebinning:
