@@ -126,7 +126,7 @@ def test_shuffled_targets_give_a_constant_despite_many_categories(seed):
     model = sw.BoostRegressor().fit(table, y)
     assert model.predict(table).std() < 0.1 * y.std()
     model = sw.BoostClassifier().fit(table, labels)
-    flat = log_loss(labels, np.full(len(y), labels.allreduce_mean()))
+    flat = log_loss(labels, np.full(len(y), labels.mean()))
     assert log_loss(labels, model.predict_proba(table)) > 0.97 * flat
 
 

@@ -382,7 +382,7 @@ def test_text_stays_categories_and_the_summary_says_so(client):
     with pytest.raises(sw.ParameterError, match="text_features needs a table on one machine"):
         sw.BoostRegressor(text_features="review").fit(frame, "y")
     model = sw.BoostRegressor(n_estimators=5, text_features="review").fit(table, y)
-    lazy = model.explain(partitioned(table, [200])).compute()
+    lazy = model.explain(dd.from_pandas(table, 2)).compute()
     assert lazy.words(300) == model.explain(table).words(300)
 
 

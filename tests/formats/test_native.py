@@ -323,7 +323,7 @@ def test_any_entry_of_any_section_may_be_absent_or_odd(full_model):
     full_model = replace(full_model, needs_start_margin=False)
     contents = native.to_bytes(full_model, {})
     header, body = opened(contents)
-    rows = FRAME.dropna().assign(b=2.0, id=1)[:3]
+    rows = FRAME.dropna().assign(b=2.0, id="a bc", written="31.01.2024")[:3]
     n_refused = n_tried = 0
     for place in range(len([*places(json.loads(header))])):
         for value in MISSING, *ODDITIES:
