@@ -103,3 +103,11 @@ def test_a_later_string_that_is_no_such_date_is_refused(spelling, cell, problem)
 def test_a_column_that_is_named_as_categories_stays_so(name):
     model = sw.BoostRegressor(n_estimators=2, **{name: ["when"]}).fit(WRITTEN, Y)
     assert model.model_.schema.column(0).kind is ColumnKind.CATEGORIES
+
+
+def test_forward_folds_read_them_too():
+    folds = sw.ForwardFolds(time="when")
+    found, expected = (
+        [test.tolist() for _, test in folds.split(X)] for X in (WRITTEN, DAYS.to_frame("when"))
+    )
+    assert found == expected

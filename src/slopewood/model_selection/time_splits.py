@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.communicator import LOCAL
 from slopewood.config.declaration import (
     COLUMN,
     COUNT,
@@ -17,7 +18,7 @@ from slopewood.config.declaration import (
     documented,
     param,
 )
-from slopewood.data import readers
+from slopewood.data import dates, readers
 from slopewood.data.table import open_source
 from slopewood.errors import DataError, ParameterError
 from slopewood.model.schema import ColumnKind, Schema, find_column
@@ -25,7 +26,9 @@ from slopewood.model.schema import ColumnKind, Schema, find_column
 
 def _seconds(found: readers.ColumnValues, what: str) -> Floats:
     if found.kind is ColumnKind.CATEGORIES:
-        raise DataError.of("{} must hold numbers or dates, not text.", what)
+        if (recognised := dates.recognise(found, LOCAL)) is None:
+            raise DataError.of("{} must hold numbers or unambiguous dates, not text.", what)
+        found = recognised[0]
     seconds = found.data
     if found.ticks_per_second > 1:
         whole, ticks = np.divmod(found.data, found.ticks_per_second)
