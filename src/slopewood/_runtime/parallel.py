@@ -25,7 +25,8 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numpy.typing import NDArray
 
-from slopewood._runtime.jit import CHECKS_BOUNDS, internal_jit, kernel, signed, specialise
+from slopewood._runtime.jit import internal_jit, kernel, signed, specialise
+from slopewood._runtime.numba_hooks import CHECKS_BOUNDS, emit_call
 from slopewood._runtime.simd import address, primitive
 
 TaskQueue = NDArray[np.int64]
@@ -140,13 +141,10 @@ def _compiled(function: Any, argument_types: tuple[Any, ...]) -> Any:
     return function.overloads[argument_types]
 
 
-def _emit_call(context: Any, builder: Any, compiled: Any, args: list[Any]) -> None:
-    context.add_linking_libs([compiled.library])
-    status, _ = context.call_internal_no_propagate(
-        builder, compiled.fndesc, compiled.signature, args
-    )
+def _emit_task_call(context: Any, builder: Any, compiled: Any, args: list[Any]) -> None:
+    has_raised = emit_call(context, builder, compiled, args)
     if CHECKS_BOUNDS:  # a task has no caller to raise an error to, so it ends the process
-        with builder.if_then(status.is_error):
+        with builder.if_then(has_raised):
             cgutils.printf(builder, f"index out of bounds in {compiled.fndesc.qualname}\n")
             builder.call(builder.module.declare_intrinsic("llvm.trap", (), _VOID_FUNCTION), [])
 
@@ -172,10 +170,10 @@ def parallel_for(task: Callable[..., None]) -> Callable[..., None]:
             inner = ir.IRBuilder(entry.append_basic_block())
             values = inner.load(inner.inttoptr(entry.args[0], packed.type))
             unpacked = cgutils.unpack_tuple(inner, values, len(plain))
-            _emit_call(context, inner, body, [*entry.args[1:], *unpacked])
+            _emit_task_call(context, inner, body, [*entry.args[1:], *unpacked])
             inner.ret_void()
             pointers = [builder.ptrtoint(pointer, _INT64) for pointer in (entry, packed)]
-            _emit_call(context, builder, runner, [args[0], args[1], *pointers])
+            _emit_task_call(context, builder, runner, [args[0], args[1], *pointers])
 
         return types.void(queue, types.int64, arguments), emit
 

@@ -14,7 +14,6 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils, types
-from numba.core.registry import cpu_target
 from numba.extending import (
     intrinsic,
     lower_builtin,
@@ -24,11 +23,13 @@ from numba.extending import (
     type_callable,
 )
 
-from slopewood._runtime.jit import CHECKS_BOUNDS, INLINE_OPTIONS, inline_jit
+from slopewood._runtime.jit import INLINE_OPTIONS, inline_jit
+from slopewood._runtime.kernel_cache import TARGET
+from slopewood._runtime.numba_hooks import CHECKS_BOUNDS
 
 Vector: TypeAlias = Any
-# Compiled code is cached separately for each kind of processor, so it may depend on this.
-HAS_WIDE_VECTORS = "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2]
+# Compiled code is kept separately for each value of this, so it may depend on it.
+HAS_WIDE_VECTORS = TARGET.has_wide_vectors
 _INT32 = ir.IntType(32)
 # For each mask of eight bits, the permutation that puts its clear lanes first.
 _CLEAR_LANES_FIRST = bytes(

@@ -1,6 +1,5 @@
 """Callbacks besides early stopping: the time limit, the user's functions and progress."""
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood._runtime.kernel_cache import is_interactive
 from slopewood.boosting.early_stopping import EarlyStopping
 
 _LONG_FIT_SECONDS = 2.0  # with verbose="auto", the progress bar appears after this long
@@ -87,7 +87,7 @@ class Progress:
 
     def __init__(self, verbose: object) -> None:
         is_auto = verbose == "auto"
-        self.is_shown = _is_interactive() if is_auto else bool(verbose)
+        self.is_shown = is_interactive() if is_auto else bool(verbose)
         self.is_held = False  # if set, later fits add to the current count, under the same label
         self._delay = _LONG_FIT_SECONDS if is_auto else 0.0
         self._shown_at: float | None = None
@@ -142,8 +142,3 @@ class Progress:
         """Finish the bar's line."""
         if self._bar is not None:
             self._bar.close()
-
-
-def _is_interactive() -> bool:
-    in_notebook = "ipykernel" in sys.modules or "marimo" in sys.modules
-    return in_notebook or bool(sys.stderr and sys.stderr.isatty())
