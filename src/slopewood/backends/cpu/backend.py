@@ -117,9 +117,7 @@ class CpuBackend:
             self._packer = FeaturePacker(self._state.search.n_bins)
         self._rows_per_call = _CELLS_PER_CALL // ((len(features) + TILE) * params.n_outputs)
 
-        self._level_scratch = None
-        if params.policy.is_symmetric or params.is_general:
-            self._level_scratch = np.zeros((2, len(self._state.schedule.owners)), np.int64)
+        self._level_scratch = np.zeros((2, len(self._state.schedule.owners)), np.int64)
         # A sparse feature is made dense one block at a time, to be partitioned like a dense one.
         if isinstance(bins, SparseBins):
             self._sparse_scratch: Array = np.zeros(partition.spare.shape, bins.bins.dtype)

@@ -252,13 +252,13 @@ def grow_tree(
     frontier: Frontier,
     state: GrowState,
     extras: Extras | None,
-    level: Ints | None,
+    level: Ints,
     sparse_scratch: Array,
     max_rows: int,
 ) -> bool:
     """Grow the tree until it is finished, or until about `max_rows` rows have been processed.
 
-    Returns whether it is finished. `level` may be None unless the tree is symmetric.
+    Returns whether it is finished. `level` is scratch space for a symmetric tree.
     """
     partition = state.partition
     while advance(frontier):
@@ -266,9 +266,8 @@ def grow_tree(
             n_blocks = len(partition.spans)
             split_batch(queue, n_blocks, (partition, state.bins, frontier, sparse_scratch))
         _find_splits(queue, frontier, state, extras)
-        if level is not None:  # noqa: SIM102 (Numba removes a branch only for a bare check for None)
-            if frontier.policy.is_symmetric:
-                _find_level_split(queue, frontier, state, extras, level)
+        if frontier.policy.is_symmetric:
+            _find_level_split(queue, frontier, state, extras, level)
         for i in range(max(frontier.sizes[N_BATCH], 1)):
             node = frontier.batch[i] if frontier.sizes[N_BATCH] else 0
             max_rows -= frontier.nodes[node].n_rows + SEARCH_ROWS
