@@ -85,6 +85,11 @@ class Ensemble:
     rates: Floats  # by tree
     round_starts: Ints  # each round's first tree, and then the number of trees
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Dask and joblib can unpickle read-only arrays, for which Numba would compile again.
+        for name, array in state.items():
+            vars(self)[name] = array if array.flags.writeable else np.array(array)
+
     @classmethod
     def of(cls, baseline: Floats, rounds: Sequence[Sequence[Tree]] = ()) -> "Ensemble":
         """An ensemble from each round's trees."""
