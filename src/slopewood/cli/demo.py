@@ -18,7 +18,7 @@ def run(output: Path) -> None:
         data.data, data.target_names[data.target], stratify=data.target, random_state=0
     )
     print(f"Wisconsin breast cancer: {len(X)} training rows, {X.shape[1]} columns")
-    print("Fitting. The first run also compiles the kernels, which takes about 15 s.", flush=True)
+    print("Fitting.", flush=True)
     start = time.perf_counter()
     model = sw.BoostClassifier().fit(X, y)
     print(f"Fitted {model.n_estimators_} trees in {time.perf_counter() - start:.1f} s")

@@ -210,7 +210,7 @@ def _playground(parser: _Parser) -> None:
 
 
 def _warmup(parser: _Parser) -> None:
-    """Compile the usual kernels now, as when building an image."""
+    """Compile every kernel now, as when building an image."""
 
 
 _NEED_EXTRA = (_fit, _predict, _evaluate, _explain, _check, _export)
