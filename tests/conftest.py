@@ -1,4 +1,6 @@
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +9,24 @@ from samples import smooth
 import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.model.schema import DerivedFeature, Operation, Schema
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--forbid-compiling",
+        action="store_true",
+        help="fail if a kernel is compiled; set NUMBA_CACHE_DIR to an empty folder",
+    )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def count_compilations(request):
+    """Each compilation, in this process or any that it starts, leaves a file that names it."""
+    yield
+    if request.config.getoption("--forbid-compiling"):
+        files = Path(os.environ["NUMBA_CACHE_DIR"]).glob("slopewood-*/*/*-*")
+        compiled = [path.read_bytes().partition(b"\n")[0].decode() for path in files]
+        assert not compiled, "\n".join(["slopewood/warmup.py must call these:", *compiled])
 
 
 @pytest.fixture(scope="session")
