@@ -16,7 +16,7 @@ tests=(
     tests/{runtime,tree,predict,losses,boosting,ebm,test_fitted.py}
     tests/{explain/test_shapley,formats/test_native,automl/test_search,data/test_bin_edges}.py
 )
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 # Each platform has two functions: one sets it up in $work, and the other runs its Python.
 
