@@ -68,8 +68,9 @@ def _default_fit(dtype: type) -> None:
 def _text_and_explanations() -> None:
     X = _table()
     mixed = X.astype(object)
-    mixed[:, 3] = np.random.default_rng(0).integers(30, size=len(X)).astype(str)
-    model = sw.BoostRegressor(n_estimators=5, target_statistics=True).fit(mixed, _target(X))
+    mixed[:, 2] = np.round(4 * X[:, 2]).astype(str)
+    sw.BoostRegressor(n_estimators=2, target_statistics=True).fit(mixed, X[:, 2])
+    model = sw.BoostRegressor(n_estimators=2).fit(mixed, X[:, 2])
     model.explain(mixed[:8])
     model.apply(mixed[:8])
     model.slopes(mixed[:8])
