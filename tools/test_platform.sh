@@ -43,7 +43,9 @@ python_aarch64() { PYTHONPATH=$work/wheel:$work/site "$work/root/usr/bin/python"
 
 set_up_windows() {
     micromamba create -qy -p "$work/root" --platform win-64 -c conda-forge python=3.12
-    rm "$work/root/DLLs/_wmi.pyd" # Wine's WMI hangs, and Python does without it
+    # Wine 8 lacks WMI and CopyFile2, and Python does without them.
+    rm "$work/root/DLLs/_wmi.pyd"
+    echo "import _winapi; del _winapi.CopyFile2" >"$work/root/Lib/site-packages/wine.pth"
     install_packages --python-version 3.12 --python-platform windows
 }
 python_windows() {
