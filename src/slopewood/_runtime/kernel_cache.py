@@ -104,7 +104,8 @@ class KernelFiles:
                 found_key, checksum, code = (folder / name).read_bytes().split(b"\n", 2)
                 if (found_key, checksum) == (key, _checksum(code)):
                     return code
-        _announce_compiling()
+        if is_interactive():
+            _announce_compiling()
         return None
 
     def write(self, signature: str, code: bytes) -> None:
@@ -138,14 +139,13 @@ def _replace_file(path: Path, content: bytes) -> None:
 
 def is_interactive() -> bool:
     """Whether a person is watching, in a terminal or a notebook."""
-    in_notebook = "ipykernel" in sys.modules or "marimo" in sys.modules
+    marimo = sys.modules.get("marimo")
+    in_notebook = "ipykernel" in sys.modules or bool(marimo and marimo.running_in_notebook())
     return in_notebook or bool(sys.stderr and sys.stderr.isatty())
 
 
 @functools.cache
 def _announce_compiling() -> None:
-    if not is_interactive():
-        return
     installed = sorted(path.name for path in _PRECOMPILED.glob("*"))
     reason = "`slopewood warmup` compiles them all ahead of time."
     if installed and not _LOADED_TIER:
