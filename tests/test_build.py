@@ -142,6 +142,22 @@ def test_a_failure_to_compile_stops_only_a_build_that_asked_for_kernels(project,
         install(project, tmp_path, "some")
 
 
+def test_warmup_caches_what_was_not_precompiled_and_needs_no_cli_extra(site, tmp_path):
+    script = """
+        import sys
+        sys.modules["typer"] = None
+        from slopewood import cli, warmup
+        from slopewood.data.bin_edges import _bisect
+        status = cli.main(["warmup"])
+        warmup.bisect()
+        print(status, len(_bisect.stats.cache_misses))
+    """
+    (tmp_path / "file").touch()
+    for cache, expected in ("cache", "0 0"), ("file/unwritable", "2 1"):
+        printed = run_python(script, site, NUMBA_CACHE_DIR=tmp_path / cache, NUMBA_OPT=1)
+        assert printed.splitlines()[-1] == expected
+
+
 def test_a_build_without_kernels_does_not_need_numba(project, tmp_path):
     assert "numba" in call_backend(project, "get_requires_for_build_wheel()")
     assert "numba" not in call_backend(project, "get_requires_for_build_editable()")

@@ -37,25 +37,3 @@ SCRIPT = """
 
 def test_the_common_jobs_cover_plain_and_default_fits_with_predictions_and_explanations():
     assert run_python(SCRIPT).splitlines()[-1] == "not warmed: []"
-
-
-def test_the_command_caches_kernels_or_fails_and_needs_no_cli_extra(tmp_path):
-    (tmp_path / "jobs.py").write_text(
-        "from slopewood._runtime.parallel import ThreadPool\n"
-        "def start_a_thread():\n"
-        "    with ThreadPool(2): pass"
-    )
-    script = """
-        import sys, jobs
-        from slopewood import cli, warmup
-        from slopewood._runtime.parallel import _worker_loop
-        sys.modules["typer"] = None
-        warmup.ALL_JOBS[:] = [jobs.start_a_thread]
-        status = cli.main(["warmup"])
-        jobs.start_a_thread()
-        print(status, len(_worker_loop.stats.cache_hits))
-    """
-    # No kernel is precompiled with these settings, so the command has to compile.
-    for cache, expected in ("cache", "0 1"), ("jobs.py/unwritable", "2 0"):
-        printed = run_python(script, tmp_path, NUMBA_CACHE_DIR=tmp_path / cache, NUMBA_OPT=1)
-        assert printed.splitlines()[-1] == expected

@@ -5,15 +5,13 @@
     python -m slopewood.warmup common|all|release FOLDER
 """
 
-import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,11 +23,12 @@ from scipy import sparse
 import slopewood as sw
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.kernel_cache import TIERS, unsaved
-from slopewood._runtime.parallel import ThreadPool, count_threads
+from slopewood._runtime.parallel import ThreadPool, count_threads, map_threads
 
 Job = Callable[[], None]
 
 _N_ROWS = 2000  # enough for prediction in blocks, also of sparse rows
+_MAX_PROCESSES = 8  # each needs 0.6 GB, and more would mostly compile the same kernels
 _FLOATS = np.float64, np.float32
 
 
@@ -204,25 +203,34 @@ ALL_JOBS: list[Job] = [
 ]
 
 
-def _run_job(job: Job) -> None:
-    sys.stderr = open(os.devnull, "w")  # noqa: SIM115 (no notices or bars; an error still returns)
-    with warnings.catch_warnings(action="ignore"):
+def run_unclaimed_jobs(scope: str, claims: str) -> None:
+    """Run the jobs that no other process has claimed, by creating a folder of the job's number."""
+    for index, job in enumerate(COMMON_JOBS if scope == "common" else ALL_JOBS):
+        try:
+            Path(claims, str(index)).mkdir()
+        except FileExistsError:
+            continue
         job()
-    if unsaved:
-        raise OSError("the kernels cannot be cached. Set NUMBA_CACHE_DIR to a writable folder.")
+        if unsaved:
+            raise SystemExit("no cache folder is writable. Set NUMBA_CACHE_DIR to one that is.")
 
 
-def _run(jobs: Sequence[Job]) -> None:
+def _run(scope: str, **environment: str) -> None:
     """Numba compiles one function at a time, so each core gets a process."""
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(count_threads(None), len(jobs)), context) as pool:
-        list(pool.map(_run_job, jobs))
+    script = "import sys, slopewood.warmup as warmup; warmup.run_unclaimed_jobs(*sys.argv[1:])"
+    n_processes = min(count_threads(None), _MAX_PROCESSES)
+    run = partial(subprocess.run, env=os.environ | environment, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as claims:
+        commands = [[sys.executable, "-c", script, scope, claims]] * n_processes
+        for process in map_threads(run, commands, n_processes):
+            if process.returncode:
+                raise OSError(process.stderr.strip() or "a compiling process was killed.")
 
 
 def warm_up() -> int:
     """Cache every kernel that was not installed with the package."""
     start = time.perf_counter()
-    _run(ALL_JOBS)
+    _run("all")
     print(f"The kernels are compiled and cached, after {time.perf_counter() - start:.0f} s.")
     return 0
 
@@ -236,11 +244,8 @@ def precompile(scope: str, folder: Path) -> None:
         raise SystemExit(f"The build runs the kernels, so a release needs {TIERS[0].cpu}.")
     for tier in supported if scope == "release" else supported[:1]:
         with tempfile.TemporaryDirectory() as cache:
-            # Numba reads these when it is imported, so they apply to the new processes.
-            os.environ.update(
-                NUMBA_CPU_NAME=tier.cpu, NUMBA_CPU_FEATURES=tier.features, NUMBA_CACHE_DIR=cache
-            )
-            _run(COMMON_JOBS if scope == "common" else ALL_JOBS)
+            target = {"NUMBA_CPU_NAME": tier.cpu, "NUMBA_CPU_FEATURES": tier.features}
+            _run(scope, NUMBA_CACHE_DIR=cache, **target)
             (compiled,) = Path(cache).glob(f"*/{tier.folder_name}")
             shutil.copytree(compiled, folder / compiled.name)
 
