@@ -145,7 +145,7 @@ def test_a_failure_to_compile_stops_only_a_build_that_asked_for_kernels(project,
 def test_warmup_caches_what_was_not_precompiled_and_needs_no_cli_extra(site, tmp_path):
     script = """
         import sys
-        sys.modules["typer"] = None
+        sys.modules["rich"] = None
         from slopewood import cli, warmup
         from slopewood.data.bin_edges import _bisect
         status = cli.main(["warmup"])

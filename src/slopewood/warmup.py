@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -215,8 +214,8 @@ def run_unclaimed_jobs(scope: str, claims: str) -> None:
             raise SystemExit("no cache folder is writable. Set NUMBA_CACHE_DIR to one that is.")
 
 
-def _run(scope: str, **environment: str) -> None:
-    """Numba compiles one function at a time, so each core gets a process."""
+def warm_up(scope: str, **environment: str) -> None:
+    """Cache the "common" or "all" kernels, in a process for each core, as Numba is serial."""
     script = "import sys, slopewood.warmup as warmup; warmup.run_unclaimed_jobs(*sys.argv[1:])"
     n_processes = min(count_threads(None), _MAX_PROCESSES)
     run = partial(subprocess.run, env=os.environ | environment, capture_output=True, text=True)
@@ -225,14 +224,6 @@ def _run(scope: str, **environment: str) -> None:
         for process in map_threads(run, commands, n_processes):
             if process.returncode:
                 raise OSError(process.stderr.strip() or "a compiling process was killed.")
-
-
-def warm_up() -> int:
-    """Cache every kernel that was not installed with the package."""
-    start = time.perf_counter()
-    _run("all")
-    print(f"The kernels are compiled and cached, after {time.perf_counter() - start:.0f} s.")
-    return 0
 
 
 def precompile(scope: str, folder: Path) -> None:
@@ -245,7 +236,7 @@ def precompile(scope: str, folder: Path) -> None:
     for tier in supported if scope == "release" else supported[:1]:
         with tempfile.TemporaryDirectory() as cache:
             target = {"NUMBA_CPU_NAME": tier.cpu, "NUMBA_CPU_FEATURES": tier.features}
-            _run(scope, NUMBA_CACHE_DIR=cache, **target)
+            warm_up(scope, NUMBA_CACHE_DIR=cache, **target)
             (compiled,) = Path(cache).glob(f"*/{tier.folder_name}")
             shutil.copytree(compiled, folder / compiled.name)
 
