@@ -1,5 +1,7 @@
 """Each family against SciPy, finite differences and quadrature."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from scipy import integrate, optimize
@@ -75,9 +77,10 @@ def test_crps_is_the_integral_of_the_squared_cdf_error(family, margin, y):
         expected = 0.5 * ((frozen.cdf(grid) - (grid >= y)) ** 2).sum()
     else:
         ends = np.sort([-np.inf, 0.0, frozen.median(), y + 1e-12, np.inf])
-        expected = integrate.tanhsinh(
-            lambda x: (frozen.cdf(x) - (x >= y)) ** 2, ends[:-1], ends[1:], rtol=1e-8
-        ).integral.sum()
+        expected = sum(
+            integrate.quad(lambda x: (frozen.cdf(x) - (x >= y)) ** 2, start, stop, epsrel=1e-7)[0]
+            for start, stop in pairwise(ends)
+        )
     assert sw.Distribution(family, margin).crps(y)[0] == pytest.approx(expected, rel=1e-5)
 
 
