@@ -63,7 +63,7 @@ def _default_fit(dtype: type) -> None:
     model.explain(X[:8])
 
 
-def _text_and_explanations() -> None:
+def _categories_and_explanations() -> None:
     X = _table()
     mixed = X.astype(object)
     mixed[:, 2] = np.round(4 * X[:, 2]).astype(str)
@@ -72,6 +72,15 @@ def _text_and_explanations() -> None:
     model.explain(mixed[:8])
     model.apply(mixed[:8])
     model.slopes(mixed[:8])
+
+
+def _free_text_and_dates() -> None:
+    """A fit would need real sentences to call these, so they are called directly."""
+    from slopewood.data.dates import _Batch
+    from slopewood.model.text import Substrings
+
+    Substrings([" a "]).sums([" a "], np.ones(1))
+    _Batch(["2020-01-31"])
 
 
 def _linear_leaves(dtype: type) -> None:
@@ -179,12 +188,13 @@ def _growers(layout: Callable[[Array], Any], bins: dict[str, Any]) -> None:
 COMMON_JOBS: list[Job] = [
     partial(_default_fit, np.float64),
     partial(_plain_fits, np.float64),
-    _text_and_explanations,
+    _categories_and_explanations,
     partial(_linear_leaves, np.float64),
     partial(_plain_fits, np.float32),
     partial(_linear_leaves, np.float32),
     partial(_default_fit, np.float32),
     _common_options,
+    _free_text_and_dates,
     *(partial(_wide_tables, dtype) for dtype in _FLOATS),
 ]
 ALL_JOBS: list[Job] = [
