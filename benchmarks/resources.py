@@ -1,28 +1,14 @@
-"""Start-up time, memory, growth with the rows, and the delay of Ctrl-C. Linux only.
+"""Memory, growth with the rows, and the delay of Ctrl-C. Linux only.
 
 python benchmarks/resources.py
 """
 
-import os
 import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
-FIRST_PREDICTION = """
-    import numpy as np, slopewood as sw
-    X = np.random.default_rng(0).normal(size=(2000, 10))
-    sw.BoostClassifier(n_estimators=20).fit(X, X[:, 0] > 0).predict(X)
-"""
-BARE = """
-    import numba, sklearn.base
-    @numba.njit(cache=True)
-    def double(x):
-        return 2 * x
-    double(1)
-"""
 TABLE = """
     import re, signal, threading, time
     from pathlib import Path
@@ -56,28 +42,19 @@ INTERRUPT = """
 """
 
 
-def run(folder: Path, name: str, code: str) -> tuple[float, list[float]]:
-    """A script's wall time, and the numbers it printed."""
+def run(folder: Path, name: str, code: str) -> list[float]:
+    """The numbers that a script prints."""
     script = folder / f"{name}.py"
     script.write_text(textwrap.dedent(code))
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(folder / "cache")}
-    start = time.perf_counter()
-    printed = subprocess.check_output([sys.executable, script], env=environment)
-    return time.perf_counter() - start, [float(word) for word in printed.split()]
+    printed = subprocess.check_output([sys.executable, script])
+    return [float(word) for word in printed.split()]
 
 
 def main(folder: Path) -> None:
-    print(f"first fit ever, to its prediction: {run(folder, 'ours', FIRST_PREDICTION)[0]:.1f} s")
-    (folder / "auto").mkdir()
-    default = run(folder / "auto", "ours", FIRST_PREDICTION.replace("n_estimators=20", ""))[0]
-    print(f"the same with the default ensemble: {default:.1f} s")
-    ours = min(run(folder, "ours", FIRST_PREDICTION)[0] for _ in range(5))
-    bare = min(run(folder, "bare", BARE)[0] for _ in range(5))
-    print(f"later processes: {ours:.2f} s; scikit-learn and one cached function: {bare:.2f} s")
     for n_rows, n_columns in (400_000, 28), (4_000_000, 28), (4_000_000, 4), (200_000, 500):
         table = TABLE.format(n_rows=n_rows, n_columns=n_columns)
-        seconds, added = run(folder, "fit", table + FIT)[1]
-        (delay,) = run(folder, "interrupt", table + INTERRUPT)[1]
+        seconds, added = run(folder, "fit", table + FIT)
+        (delay,) = run(folder, "interrupt", table + INTERRUPT)
         print(
             f"{n_rows:>9,} x {n_columns:<3}  30 trees {seconds:.3f} s  adds {added / 1e6:.0f} MB "
             f"(bound {n_rows * (2.5 * n_columns + 64) / 1e6:.0f})  Ctrl-C {delay:.2f} s"
