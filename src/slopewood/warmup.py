@@ -75,12 +75,15 @@ def _categories_and_explanations() -> None:
 
 
 def _free_text_and_dates() -> None:
-    """A fit would need real sentences to call these, so they are called directly."""
+    """A fit would need real sentences and seasons to call these, so they are called directly."""
+    from slopewood.automl.structural import _solve
     from slopewood.data.dates import _Batch
     from slopewood.model.text import Substrings
 
     Substrings([" a "]).sums([" a "], np.ones(1))
     _Batch(["2020-01-31"])
+    matrix, vector = np.zeros((0, 0)), np.zeros(0)
+    _solve(matrix, np.zeros((0, 0, 0)), vector, vector, matrix, matrix)
 
 
 def _linear_leaves(dtype: type) -> None:
@@ -110,6 +113,7 @@ def _common_options() -> None:
         {"max_delta_step": 1.0, "colsample": 0.5},
     ):
         sw.BoostRegressor(n_estimators=2, **settings).fit(X, np.abs(y))
+    sw.BoostRegressor(n_estimators=2, loss="log").fit(X, y > 0).predict(X)
 
 
 def _other_losses() -> None:
@@ -118,7 +122,6 @@ def _other_losses() -> None:
     for loss in "expectile", lambda y, margin: (margin - y, np.ones_like(y)):
         sw.BoostRegressor(n_estimators=2, loss=loss).fit(X, y)
     sw.BoostRegressor(n_estimators=2, subsample=0.5, sampling="group").fit(X, y, group=group)
-    sw.BoostRegressor(n_estimators=2, loss="log").fit(X, y / y.max()).predict(X)
     sw.BoostClassifier(n_estimators=2, loss="hinge").fit(X, y > 1)
     for name in "ndcg", "xe_ndcg":
         sw.BoostRanker(n_estimators=2, loss=name).fit(X, y > 1, group=group)
