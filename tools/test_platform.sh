@@ -84,4 +84,5 @@ fi
 ls "$work/wheel/slopewood/_compiled"
 
 [ $# -gt 0 ] || set -- "${tests[@]}"
+[ "$platform" != windows ] || set -- -k "not polars" "$@" # polars does not load under Wine
 "python_$platform" -m pytest -q -p no:cacheprovider "$@"
