@@ -77,6 +77,7 @@ def _categories_and_explanations() -> None:
 def _free_text_and_dates() -> None:
     """A fit would need real sentences and seasons to call these, so they are called directly."""
     from slopewood.automl.structural import _solve
+    from slopewood.data.bin_edges import _bisect
     from slopewood.data.dates import _Batch
     from slopewood.model.text import Substrings
 
@@ -84,6 +85,7 @@ def _free_text_and_dates() -> None:
     _Batch(["2020-01-31"])
     matrix, vector = np.zeros((0, 0)), np.zeros(0)
     _solve(matrix, np.zeros((0, 0, 0)), vector, vector, matrix, matrix)
+    _bisect(vector, vector, np.zeros(0, np.int64))
 
 
 def _linear_leaves(dtype: type) -> None:
