@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
 LOAD = """
 from sklearn.datasets import load_diabetes
-table, y = load_diabetes(return_X_y=True, as_frame=True)
+table, y = load_diabetes(return_X_y=True)
 """
 PLAIN = f"""{LOAD}
 import slopewood as sw
@@ -53,7 +53,7 @@ def main(folder: Path, wheel: Path | None) -> None:
     python = folder / "venv" / ("Scripts" if os.name == "nt" else "bin") / "python"
     install = python, "-m", "pip", "install", "-qq"
     without_kernels = "--config-settings", "kernels=none", ROOT
-    timed(*install, *without_kernels, "pandas", "lightgbm")
+    timed(*install, *without_kernels, "lightgbm")
     again = *install, "--force-reinstall", "--no-deps"
     if not wheel:
         show("install without kernels, s", *timed(*again, *without_kernels))

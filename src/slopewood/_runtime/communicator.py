@@ -117,8 +117,8 @@ class Communicator:
         found, group_index = np.zeros(len(remaining), np.uint64), np.arange(len(remaining))
         for shift in np.arange(56, -1, -8, dtype=np.int64).astype(np.uint64):
             digits = (keys >> shift).astype(np.uint8)
-            counts = np.bincount(groups * _RADIX + digits, weight, len(remaining) * _RADIX)
-            counts = self.allreduce_sum(counts).reshape(-1, _RADIX)
+            local = np.bincount(groups * _RADIX + digits, weight, len(remaining) * _RADIX)
+            counts = self.allreduce_sum(local).reshape(-1, _RADIX)
             cumulative = counts.cumsum(axis=1)
             remaining = np.minimum(remaining, cumulative[:, -1])
             chosen = ((cumulative >= remaining[:, None]) & (counts > 0)).argmax(axis=1)

@@ -59,7 +59,7 @@ def _describe_categories(
 ) -> Column:
     codes = values.data[counted]
     labels: Sequence[Label] = values.labels
-    n_rows = np.bincount(codes, minlength=len(labels))
+    n_rows: Array = np.bincount(codes, minlength=len(labels))
     mass = n_rows if weight is None else np.bincount(codes, weight[counted], len(labels))
     if n_copies is not None:
         n_rows = np.bincount(codes, 1 / n_copies[counted], len(labels))

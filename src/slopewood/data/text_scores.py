@@ -139,8 +139,8 @@ class TextMatrix:
         def without_each_fold(amounts: Floats) -> Array:
             """Sums by text: without each fold, and then of all rows."""
             size = self._matrix.shape[0] * (N_FOLDS + 1)
-            by_fold = np.bincount(texts * (N_FOLDS + 1) + folds, amounts, size)
-            by_fold = by_fold.reshape(-1, N_FOLDS + 1)
+            sums = np.bincount(texts * (N_FOLDS + 1) + folds, amounts, size)
+            by_fold = sums.reshape(-1, N_FOLDS + 1)
             return (by_fold.sum(axis=1, keepdims=True) - by_fold).astype(np.float32)
 
         masses = without_each_fold(weight)

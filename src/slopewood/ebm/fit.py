@@ -87,7 +87,7 @@ class _Cycler:
                 reg_lambda=rules.reg_lambda + _CATEGORY_PENALTY, min_sum_hessian=0.0
             ),
         )
-        self._work = bags.workspace(sizes.max())
+        self._work = bags.workspace(int(sizes.max()))
         self._kept = self._terms.tables
 
     def run_round(self, round_: int, rate: float) -> None:

@@ -119,8 +119,8 @@ def _check_link(model: Model, margins: Floats, outputs: Outputs) -> None:
     if outputs.labels is not None:
         labels = np.array(class_labels(model), object)
         positions = margins.argmax(axis=1, keepdims=True) if len(labels) > 2 else 1 * (margins > 0)
-        found = outputs.labels.reshape(positions.shape)
-        _refuse_differences(found, labels[positions], found == labels[positions], "class")
+        given = outputs.labels.reshape(positions.shape)
+        _refuse_differences(given, labels[positions], given == labels[positions], "class")
 
 
 def verify(exported: Exported, model: Model, table: Table, X: Any, expected: Floats) -> float:

@@ -63,5 +63,6 @@ def parse_json(text: bytes) -> Any:
     """Parse JSON of limited depth, which may hold NaN and Infinity."""
     brackets = np.frombuffer(_STRING.sub(b"", text).translate(None, _NOT_BRACKETS), np.int8)
     steps = (brackets & 2) - 1  # that bit is set in the opening ones
-    check_limit(steps.cumsum(dtype=np.int32).max(initial=0), MAX_NESTING, "levels of nesting")
+    depth = int(steps.cumsum(dtype=np.int32).max(initial=0))
+    check_limit(depth, MAX_NESTING, "levels of nesting")
     return json.loads(text.decode("utf-8-sig"))

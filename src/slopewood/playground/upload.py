@@ -247,8 +247,8 @@ def _information(across: np.ndarray, up: np.ndarray, y: np.ndarray) -> float:
     Each filled cell of the grid costs 1, as in Akaike's criterion.
     """
     cells = (across * _N_BINS + up) * 2 + y
-    counts = np.bincount(cells[~np.isnan(cells)].astype(int), minlength=2 * _N_BINS**2)
-    counts = counts.reshape(-1, 2)
-    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(counts.sum(), 1)
+    flat = np.bincount(cells[~np.isnan(cells)].astype(int), minlength=2 * _N_BINS**2)
+    counts = flat.reshape(-1, 2)
+    expected = np.outer(counts.sum(axis=1), counts.sum(axis=0)) / max(int(counts.sum()), 1)
     gain = (xlogy(counts, counts) - xlogy(counts, expected)).sum()
     return float(gain - counts.any(axis=1).sum())

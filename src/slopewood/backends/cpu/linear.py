@@ -84,7 +84,7 @@ def _standardise(
     max_abs = max(high - centre, centre - low) / deviation
     if not is_clamped:
         far = _MAX_DEVIATIONS * min(deviation, 2 * MAX_CELL / _MAX_DEVIATIONS)
-        low, high = max(centre - far, -MAX_CELL), min(centre + far, MAX_CELL)
+        low, high = np.clip([centre - far, centre + far], -MAX_CELL, MAX_CELL)
     term["low"], term["high"] = low, high
     np.clip(values, term["low"], term["high"], out=values)
     values -= centre
