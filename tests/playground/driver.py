@@ -161,7 +161,15 @@ class View:
 
     def pixels(self, selector):
         """A hash of a canvas. Firefox's `toDataURL` differs from one tab to the next."""
-        return self.root.locator(selector).first.evaluate("""canvas => canvas.getContext("2d")
+        canvas = self.root.locator(selector).first
+        # A fractional size is rounded up or down, depending on where the canvas lies on the page.
+        canvas.evaluate("""({ parentElement: box }) => {
+            const { width, height } = box.getBoundingClientRect();
+            box.style.width = `${Math.floor(width)}px`;
+            box.style.height = `${Math.floor(height)}px`;
+        }""")
+        self.page.evaluate(PAINTED)
+        return canvas.evaluate("""canvas => canvas.getContext("2d")
             .getImageData(0, 0, canvas.width, canvas.height).data
             .reduce((hash, byte) => (Math.imul(hash, 31) + byte) | 0, 0)""")
 
