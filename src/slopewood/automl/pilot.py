@@ -21,7 +21,7 @@ from slopewood.data.table import Table, open_source
 from slopewood.losses.base import Labels, Loss
 
 PILOT_RATE, PILOT_ROUNDS, PILOT_PATIENCE = 0.3, 40, 8
-PILOT_RUN = RunSpec(PILOT_ROUNDS, patience=PILOT_PATIENCE, is_general=True)
+PILOT_RUN = RunSpec(PILOT_ROUNDS, patience=PILOT_PATIENCE, is_general=True, is_trial=True)
 _MAX_CELLS = 2_000_000
 
 

@@ -131,6 +131,7 @@ class _Candidate:
     patience: int
     round_cost: float  # over all folds
     futures: list[Future[FoldResult]] = field(default_factory=list)
+    index: int | None = None  # among those that were started
 
     @cached_property
     def trials(self) -> list[FoldResult]:
@@ -287,10 +288,11 @@ class _AutoEnsemble:
             run = RunSpec(
                 int(n_rounds), patience=candidate.patience, tolerance=tolerance, is_general=True
             )
+            run = replace(run, is_trial=True, candidate=len(started))
             trial = partial(candidate.fitter.fit_and_predict, config=candidate.config, run=run)
             for index in range(len(self._folds)):
                 candidate.futures.append(executor.submit(partial(trial, index=index)))
-            started.append(candidate)
+            started.append(replace(candidate, index=len(started)))
         return started
 
     def _candidate(self, spec: CandidateSpec, fitter: FoldFitter) -> _Candidate:
@@ -334,6 +336,7 @@ class _AutoEnsemble:
         wanted = candidate.n_best_rounds / (1 - budget.fold_fraction)
         n_rounds = round(wanted * (_RMSE_ROUNDS_FACTOR if is_long else 1)) if is_useful else 0
         run = RunSpec(n_rounds, is_general=True) if budget.refits or not n_rounds else None
+        run = run and replace(run, candidate=candidate.index)
         ensembles = [trial.ensemble for trial in candidate.trials]
         return candidate.fitter.refit(context, candidate.config, run, ensembles)
 

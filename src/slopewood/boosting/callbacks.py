@@ -26,12 +26,20 @@ class Round:
         The latest score of each metric, for each evaluation set and then for the holdout, if there
         is one.
     is_trial : bool
-        Whether this fit only serves to choose settings, such as the number of rounds.
+        Whether this fit serves to choose settings, such as the number of rounds or the weights of
+        the default ensemble's candidates.
+    candidate : int or None
+        Which of the default ensemble's candidates is being fitted, as its position in
+        `recipe_["members"]`. It is None in a plain fit, and in the pilot fits that come first.
+    fold : int or None
+        Which fold of the training rows is held out, counted from 0, or None if none is.
     """
 
     index: int
     scores: list[dict[str, float]]
     is_trial: bool
+    candidate: int | None = None
+    fold: int | None = None
 
 
 _UserFunctions = Callable[[Round], object] | Sequence[Callable[[Round], object]]
@@ -71,13 +79,16 @@ class UserCallbacks:
     monitors: Sequence[EarlyStopping]
     is_trial: bool
     clock: Clock
+    candidate: int | None = None
+    fold: int | None = None
 
     def after_round(self, round_: int) -> bool:
         latest = [
             {name: scores[-1] for name, scores in monitor.scores.items()}
             for monitor in self.monitors
         ]
-        stops = asks_to_stop(self.functions, Round(round_, latest, self.is_trial))
+        seen = Round(round_, latest, self.is_trial, self.candidate, self.fold)
+        stops = asks_to_stop(self.functions, seen)
         self.clock.is_stopped |= stops
         return stops
 

@@ -126,7 +126,8 @@ class FoldFitter:
         with self._lock:
             trainer = self._prepare(context, index)[0].on(context)
         fold = None if index is None else self.folds[index]
-        return trainer.fit(config, replace(run, held_out=fold and fold.test))
+        run = replace(run, held_out=fold and fold.test, fold=index if fold else None)
+        return trainer.fit(config, run)
 
     def _scored_table(self, context: FitContext, index: int) -> Table:
         with self._lock:

@@ -59,6 +59,10 @@ class RunSpec:
     refreshed: Ensemble | None = None  # an ensemble whose splits are used instead of new ones
     tolerance: float = 0.0  # a smaller relative gain does not count for early stopping
     is_general: bool = False  # use kernels that suit any settings, so that fewer are compiled
+    # These only tell the user's callbacks which fit they are seeing.
+    is_trial: bool = False  # held-out rows make a fit a trial too
+    candidate: int | None = None
+    fold: int | None = None
 
 
 @dataclass(frozen=True)
@@ -220,8 +224,10 @@ class Trainer:
         bar.begin(label, None if run.patience else n_rounds, monitors[-1] if monitors else None)
         callbacks: list[Callback] = [*monitors, bar, clock]
         if config.callbacks is not None:
-            is_trial = run.held_out is not None
-            callbacks.append(UserCallbacks(config.callbacks, monitors, is_trial, clock))
+            is_trial = run.is_trial or run.held_out is not None
+            callbacks.append(
+                UserCallbacks(config.callbacks, monitors, is_trial, clock, run.candidate, run.fold)
+            )
         return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:
