@@ -14,6 +14,7 @@ import pytest
 from numba.core.compiler_lock import global_compiler_lock
 from samples import saved_bytes, smooth, with_gaps
 from scipy import sparse
+from threadpoolctl import threadpool_limits
 
 import slopewood as sw
 from slopewood._runtime import parallel
@@ -25,6 +26,8 @@ X, Y = smooth(40_000, 36, noise=1)
 @pytest.fixture(autouse=True)
 def many_cores(monkeypatch):
     monkeypatch.setattr(parallel, "_usable_cores", lambda: 8)
+    with threadpool_limits(8, user_api="openmp"):
+        yield
 
 
 def count_run(task, thread, runs, job, yield_address):
@@ -133,6 +136,28 @@ def test_ctrl_c_ends_an_endless_fit_and_leaves_the_old_model_and_no_thread():
 def test_n_jobs_follows_scikit_learn_and_a_workers_share(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     assert [parallel.count_threads(n) for n in (None, 2, 99, -1, -2)] == [3, 2, 8, 8, 7]
+
+
+@pytest.mark.parametrize(
+    ("user_api", "is_limited"), [(None, True), ("openmp", True), ("blas", False)]
+)
+def test_a_fit_keeps_to_threadpoolctls_limit_unless_n_jobs_is_set(
+    monkeypatch, user_api, is_limited
+):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+    def starts_threads(n_jobs):
+        before, seen = threading.active_count(), []
+        model = sw.BoostRegressor(
+            n_estimators=1, n_jobs=n_jobs, callbacks=lambda _: seen.append(threading.active_count())
+        )
+        model.fit(*smooth(40_000))
+        return seen[0] > before
+
+    with threadpool_limits(1, user_api=user_api):
+        assert starts_threads(None) != is_limited
+        assert starts_threads(2)
+    assert starts_threads(None)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")

@@ -24,6 +24,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController
 
 from slopewood._runtime.jit import internal_jit, kernel, signed, specialise
 from slopewood._runtime.numba_hooks import CHECKS_BOUNDS, emit_call
@@ -199,10 +200,18 @@ def _usable_cores() -> int:
     return int(joblib.cpu_count())
 
 
+@cache
+def _openmp() -> Any:
+    """The loaded OpenMP runtimes, such as scikit-learn's, on which threadpoolctl sets its limit."""
+    return ThreadpoolController().select(user_api="openmp")
+
+
 def count_threads(n_jobs: int | None) -> int:
     """The number of threads for `n_jobs`. A negative value counts back, as in scikit-learn."""
     cores = _usable_cores()
     if n_jobs is None:
+        # threadpoolctl limits every runtime, whereas another library may limit only its own.
+        cores = min(cores, max((lib["num_threads"] for lib in _openmp().info()), default=cores))
         # joblib's and Dask's workers state their share of the machine in this variable.
         share = os.environ.get("OMP_NUM_THREADS", "")
         return min(cores, int(share) or cores) if share.isdecimal() else cores
