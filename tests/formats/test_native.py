@@ -18,7 +18,7 @@ import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
-from slopewood.model.model import ADAPTED_LEVELS, Calibration, Link, Model
+from slopewood.model.model import ADAPTED_LEVELS, BaselineHazard, Calibration, Link, Model
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation
 from slopewood.model.text import Substrings
 
@@ -127,6 +127,7 @@ def full_model():
         n_levels=3,
         distribution="normal",
         calibration=Calibration(ensemble, bands, True, {4: bands}, time_column=0),
+        baseline_hazard=BaselineHazard(ensemble, np.array([1.0, 2]), np.array([-1.0, 0])),
         roles={"target": ("y",)},
         reading={"decimal": ","},
     )

@@ -16,7 +16,7 @@ from slopewood.errors import ParameterError
 from slopewood.estimators.base import BaseBoostEstimator, ConformalMixin, IntervalMixin
 from slopewood.estimators.batches import by_batches
 from slopewood.model.model import Link
-from slopewood.uncertainty import conformal
+from slopewood.uncertainty import conformal, survival
 from slopewood.uncertainty.distributional import Distribution, Uncertainty, virtual_ensemble
 
 _N_MEMBERS = Interval(whole=True, at_least=2)
@@ -193,6 +193,35 @@ class BoostSurvival(BaseBoostEstimator):
         if scale not in Interval(above=0):
             raise AttributeError("only a model that was fitted with loss='aft' has a scale.")
         return float(scale)
+
+    @by_batches
+    def predict_survival(self, X: Any, times: Any, start_margin: Any = None) -> Floats:
+        """Survival curves: the probability of no event by each time, of shape (n_rows, n_times).
+
+        Cox uses Breslow's baseline hazard, which stays level after the last event in training.
+        AFT uses the distribution of its noise.
+
+        Examples
+        --------
+        >>> import numpy as np, slopewood as sw
+        >>> X = np.tile([[1], [4]], (2000, 1))
+        >>> y = {"time": np.random.default_rng(0).exponential(X[:, 0]), "event": np.ones(4000)}
+        >>> sw.BoostSurvival(n_estimators=50).fit(X, y).predict_survival(X[:2], [0, 1]).round(1)
+        array([[1. , 0.4],
+               [1. , 0.8]])
+        """
+        model, times = self.model_, survival.read_times(times)
+        margin = model.margins(X, start_margin, self.device, self.n_jobs)[0]
+        if model.baseline_hazard:
+            return survival.cox_survival(model.baseline_hazard, margin, times)
+        if self.loss == "cox":
+            raise ParameterError(
+                "predict_survival needs a baseline hazard, which a Cox model lacks if it was "
+                "edited, combined, imported or saved in format version 1. Call fit or refresh."
+            )
+        if not hasattr(self, "aft_scale_"):
+            raise ParameterError.of("predict_survival needs the {aft_scale} of the model's fit.")
+        return survival.aft_survival(self.aft_distribution, self.aft_scale_, margin, times)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Harrell's concordance index."""

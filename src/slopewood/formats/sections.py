@@ -19,6 +19,7 @@ from slopewood.formats.files import MAX_HEADER_BYTES
 from slopewood.model.ensemble import NODE, TERM, Ensemble
 from slopewood.model.inspect import DATE_KINDS
 from slopewood.model.model import (
+    BaselineHazard,
     Calibration,
     ConformalScores,
     IntervalScale,
@@ -370,6 +371,16 @@ def _read_calibration(model: Model, entries: Entries) -> Model:
     return replace(model, calibration=calibration)
 
 
+def _write_baseline_hazard(model: Model) -> Json:
+    hazard = model.baseline_hazard
+    return {"times": hazard.times, "log_hazard": hazard.log_hazard} if hazard else {}
+
+
+def _read_baseline_hazard(model: Model, entries: Entries) -> Model:
+    times, log_hazard = entries.array("times", "f8"), entries.array("log_hazard", "f8")
+    return replace(model, baseline_hazard=BaselineHazard(model.ensemble, times, log_hazard))
+
+
 def _write_profile(model: Model) -> Json:
     profile = model.schema.profile
     return present(spans=profile.spans, deciles=profile.deciles) if profile else {}
@@ -405,6 +416,7 @@ _SECTIONS = {
     "outputs": _Section(_write_outputs, _read_outputs, "required"),
     "reading": _Section(_write_reading, _read_reading, "required"),
     "calibration": _Section(_write_calibration, _read_calibration, "optional"),
+    "baseline_hazard": _Section(_write_baseline_hazard, _read_baseline_hazard, "optional"),
     "profile": _Section(_write_profile, _read_profile, "optional"),
     "roles": _Section(_write_roles, _read_roles, "optional"),
 }

@@ -131,6 +131,15 @@ class Calibration:
     time_column: int | None = None  # the column by which the calibration rows were held out
 
 
+@dataclass(frozen=True, eq=False)
+class BaselineHazard:
+    """A Cox model's cumulative hazard at a margin of 0. It is valid for this ensemble only."""
+
+    ensemble: Ensemble
+    times: Floats  # at which the hazard steps up, in order
+    log_hazard: Floats  # from each time on
+
+
 @dataclass(frozen=True)
 class Model:
     """Everything that prediction needs: the columns, the trees, the link and the classes."""
@@ -143,6 +152,7 @@ class Model:
     n_levels: int = 1  # outputs for each target, such as quantiles
     distribution: str | None = None  # the family whose parameters the outputs are
     calibration: Calibration | None = None
+    baseline_hazard: BaselineHazard | None = None
     # The names of the columns that held the "target", "weight" and "group".
     roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # How the command line read the training file, as JSON holds it. None in a version 1 model.
@@ -152,6 +162,8 @@ class Model:
         # A calibration measures the errors of one ensemble, so new trees make it void.
         if self.calibration and self.calibration.ensemble is not self.ensemble:
             object.__setattr__(self, "calibration", None)
+        if self.baseline_hazard and self.baseline_hazard.ensemble is not self.ensemble:
+            object.__setattr__(self, "baseline_hazard", None)
 
 
 def require(holds: object, what: str) -> None:
@@ -192,6 +204,10 @@ def check_model(model: Model) -> None:
     require(is_line == is_line[:, :1], "a line for only some outputs")
     require(~ensemble.nodes["fills_missing"] | (sizes[tree, 0] == 1), "a line with splits")
     _check_calibration(model)
+    if hazard := model.baseline_hazard:
+        require(len(hazard.times) == len(hazard.log_hazard) > 0, "a bad baseline hazard")
+        for rising in hazard.times, hazard.log_hazard:
+            require(np.isfinite(rising).all() and np.diff(rising) >= 0, "a bad baseline hazard")
 
 
 def _check_calibration(model: Model) -> None:

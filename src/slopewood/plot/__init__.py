@@ -12,6 +12,7 @@ from slopewood.plot.additive import shapes
 from slopewood.plot.contributions import beeswarm, importance, waterfall
 from slopewood.plot.effects import effect
 from slopewood.plot.evaluation import calibration, intervals, learning_curve
+from slopewood.plot.survival_curves import survival
 from slopewood.plot.tree_diagram import tree
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "intervals",
     "learning_curve",
     "shapes",
+    "survival",
     "tree",
     "waterfall",
 ]

@@ -30,7 +30,7 @@ from slopewood.errors import ParameterError
 from slopewood.fitted import FittedModel
 from slopewood.losses.base import Loss
 from slopewood.losses.likelihood import Likelihood
-from slopewood.losses.survival import FailureTime
+from slopewood.losses.survival import Cox, FailureTime
 from slopewood.metrics.registry import list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.pruning import without_unused_features
@@ -38,6 +38,7 @@ from slopewood.training.reading import read_eval_sets, read_further_training_set
 from slopewood.training.tasks import task_of
 from slopewood.training.text import with_out_of_fold_scores, with_text_features
 from slopewood.uncertainty.distributional import fit_distribution
+from slopewood.uncertainty.survival import breslow
 
 
 class Outcome(NamedTuple):
@@ -128,9 +129,24 @@ def refresh(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
     require_cpu(config.device, "refresh")
     _, loss, dataset = read_further_training_set(config, model, given)
     with refit.open_context(dataset, loss, config) as context:
-        dataset = with_out_of_fold_scores(context, dataset)
-        fitted = refit.refresh(context, [dataset], config, model.ensemble)
-    return replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
+        scored = with_out_of_fold_scores(context, dataset)
+        fitted = refit.refresh(context, [scored], config, model.ensemble)
+    model = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
+    return _with_baseline_hazard(config, model, loss, dataset)
+
+
+def _with_baseline_hazard(
+    config: Config, model: FittedModel, loss: Loss, dataset: Dataset
+) -> FittedModel:
+    """Give a Cox model what its survival curves need, from the rows that it was fitted to."""
+    if not isinstance(loss, Cox):
+        return model
+    margin, table = (
+        dataset.starting_margins(model.ensemble),
+        dataset.table.with_schema(model.schema),
+    )
+    devices.add_trees(model.predictor, margin, table, config.device, config.n_jobs)
+    return replace(model, baseline_hazard=breslow(model.ensemble, dataset.labels, margin[0]))
 
 
 def _opened(given: FitArgs, stack: ExitStack) -> FitArgs:
@@ -161,7 +177,7 @@ def _fit_here(
     recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
     model = replace(model, schema=schema, ensemble=ensemble)
     model = FittedModel.of(model, config.owner, config.quantile, recipe)
-    return Outcome(model, fitted.scores, recipe)
+    return Outcome(_with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
 
 
 def _check_warm_start(config: Config, earlier: FittedModel) -> None:
