@@ -2,9 +2,11 @@
 
 import datetime as dt
 import os
+import struct
 import subprocess
 import sys
 import textwrap
+import zlib
 
 import numpy as np
 import pandas as pd
@@ -63,6 +65,20 @@ def trees_of(model):
 def saved_bytes(model, folder):
     model.save(folder / "model.slope")
     return (folder / "model.slope").read_bytes()
+
+
+def opened(contents):
+    """A model file's header and body, decompressed."""
+    stop = 32 + struct.unpack_from("<Q", contents, 16)[0]
+    parts = contents[32:stop], contents[stop:]
+    return [zlib.decompress(part, -15) if contents[8] > 1 else part for part in parts]
+
+
+def sealed(contents, *parts):
+    """The file with another header and body, and a checksum that suits them."""
+    header, body = (zlib.compress(part, 1, -15) if contents[8] > 1 else part for part in parts)
+    sizes = struct.pack("<IQQ", zlib.crc32(header + body), len(header), len(body))
+    return contents[:12] + sizes + header + body
 
 
 def run_python(code, cwd=None, **environment):

@@ -1,23 +1,22 @@
 """Load damaged model files under a cap on memory and time.
 
-python tests/formats/fuzzing.py ROUNDS SEED FILE...
+cd tests && python -m formats.fuzzing ROUNDS SEED FILE...
 """
 
 import json
 import re
 import resource
 import signal
-import struct
 import sys
 import tempfile
 import warnings
-import zlib
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import psutil
+from samples import opened, sealed
 
 import slopewood as sw
 
@@ -72,14 +71,12 @@ def damaged(contents, suffix, rng):
     if suffix == ".txt":
         return change(contents, flip_bytes, cut_or_repeat, swap_number, swap_number)
     # The checksum is renewed, or it would refuse every file.
-    stop = 32 + struct.unpack_from("<Q", contents, 16)[0]
-    header, body = contents[32:stop], contents[stop:]
+    header, body = opened(contents)
     if rng.random() < 0.5:
         header = change(header, flip_bytes, swap_number, swap_value, swap_value)
     else:
         body = flip_bytes(body, rng)
-    sizes = struct.pack("<IQQ", zlib.crc32(header + body), len(header), len(body))
-    return contents[:12] + sizes + header + body
+    return sealed(contents, header, body)
 
 
 def outcome(path, rows):

@@ -46,9 +46,17 @@ def load_bytes(contents, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="the caps are Linux's")
 def test_fuzzed_files_are_refused_or_safe(folder):
     names = "native.slope", "intervals.slope", "xgboost.json", "xgboost.ubj", "lightgbm.txt"
-    script = Path(__file__).with_name("fuzzing.py")
-    command = [sys.executable, script, "100", "0", *(folder / name for name in names)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    command = [
+        sys.executable,
+        "-m",
+        "formats.fuzzing",
+        "100",
+        "0",
+        *(folder / name for name in names),
+    ]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     counts = json.loads(done.stdout)
     assert all(counts[f"{name} {end}"] >= 5 for name in names for end in ("refused", "loaded"))

@@ -5,21 +5,20 @@ import json
 import os
 import pickle
 import struct
-import zlib
 from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from samples import saved_bytes, smooth, with_gaps
+from samples import opened, saved_bytes, sealed, smooth, with_gaps
 
 import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
 from slopewood.model.model import ADAPTED_LEVELS, BaselineHazard, Calibration, Link, Model
-from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation
+from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation, Schema
 from slopewood.model.text import Substrings
 
 X, Y = smooth(600, noise=0.3)
@@ -27,7 +26,6 @@ FRAME = pd.DataFrame(with_gaps(X), columns=list("abcd")).assign(
     kind=(4 * X[:, 0]).astype(int).astype(str), when=pd.to_datetime(X[:, 1] * 1e9, unit="s")
 )
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
-PREFIX = 32
 # NAME.npy has the margins that the release which saved NAME.slope gave for rows.parquet, and
 # NAME.interval.npy its 80% intervals.
 RELEASED = sorted(Path(__file__).with_name("released").glob("*/*.slope"))
@@ -43,16 +41,6 @@ def contents(tmp_path_factory):
 def load_bytes(contents, folder):
     (folder / "other.slope").write_bytes(contents)
     return sw.load(folder / "other.slope")
-
-
-def sealed(contents, header, body):
-    sizes = struct.pack("<IQQ", zlib.crc32(header + body), len(header), len(body))
-    return contents[:12] + sizes + header + body
-
-
-def opened(contents):
-    stop = PREFIX + struct.unpack_from("<Q", contents, 16)[0]
-    return contents[PREFIX:stop], contents[stop:]
 
 
 @pytest.mark.parametrize(
@@ -161,13 +149,7 @@ def test_a_model_carries_no_entries_of_features_that_it_lacks(tmp_path):
     header = json.loads(opened(saved_bytes(model, tmp_path))[0])
     assert ([*header["required"]], [*header["optional"]]) == (["columns", "trees"], ["profile"])
     assert header["required"]["columns"] == {"count": 4}
-    assert [*header["required"]["trees"]] == [
-        "baseline",
-        "starts",
-        "nodes",
-        "rates",
-        "round_starts",
-    ]
+    assert not {"categories", "terms", "ranges"} & {*header["required"]["trees"]}
 
 
 def edited(contents, path, value):
@@ -191,7 +173,7 @@ def edited(contents, path, value):
         (["required", "outputs", "link"], "PROBIT", "link 'PROBIT'"),
         (["required", "derived"], {"features": [{"operation": "WORDS"}]}, "operation 'WORDS'"),
         (["estimator", "class"], "BoostDiffusion", "estimator 'BoostDiffusion'"),
-        (["estimator", "params", "max_bytes"], 1000, "parameter 'max_bytes'"),
+        (["estimator", "params", "max_watts"], 1000, "parameter 'max_watts'"),
         (["estimator", "params", "eta"], 0.1, "parameter 'eta'"),
         (["estimator", "params", "booster"], "boulevard", "booster 'boulevard'"),
     ],
@@ -217,11 +199,32 @@ def test_an_unknown_optional_section_is_skipped_with_its_arrays(contents, tmp_pa
     assert saved_bytes(model, tmp_path) == contents
 
 
-def test_arrays_cannot_share_bytes_to_take_more_memory_than_the_file(contents, tmp_path):
-    whole_body = [0, len(opened(contents)[1]) // 8]
-    features = [{"operation": "SUM", "sources": [0, 1], "keys": whole_body}] * 2
+def test_a_small_file_cannot_demand_much_memory(contents, tmp_path):
+    header, body = opened(contents)
+    zeros = [len(body), 64 * len(contents)]  # a single byte stands for any number of zeros
+    features = [{"operation": "SUM", "sources": [0, 1], "keys": zeros}] * 3
+    longer = sealed(contents, header, body + bytes(1))
     with pytest.raises(sw.ModelFileError, match="bad sizes"):
-        load_bytes(edited(contents, ["required", "derived"], {"features": features}), tmp_path)
+        load_bytes(edited(longer, ["required", "derived"], {"features": features}), tmp_path)
+
+
+def test_the_most_repetitive_model_still_loads(full_model):
+    trees = np.zeros(30_000, int)
+    ensemble = full_model.ensemble.regrouped(trees, np.arange(len(trees)) // len(trees))
+    ensemble = replace(ensemble, terms=ensemble.terms[:0], categories=ensemble.categories[:0])
+    ensemble.nodes[[name for name in ensemble.nodes.dtype.names if name != "left"]] = 0
+    contents = native.to_bytes(Model(Schema(1), ensemble), {})
+    assert contents.endswith(bytes(100))
+    assert native.parse(io.BytesIO(contents))[0].ensemble.n_trees == len(trees)
+
+
+@pytest.mark.parametrize("linear_leaves", [False, True])
+def test_a_file_is_at_most_half_the_size_of_its_arrays(linear_leaves, tmp_path):
+    model = sw.BoostClassifier(n_estimators=40, linear_leaves=linear_leaves).fit(FRAME, Y > 1)
+    ensemble = model.model_.ensemble
+    assert (
+        len(saved_bytes(model, tmp_path)) < (74 * len(ensemble.nodes) + ensemble.terms.nbytes) / 2
+    )
 
 
 def test_a_users_loss_is_not_saved_but_its_model_is(tmp_path):
@@ -282,7 +285,7 @@ def test_fuzzed_trees_with_a_valid_checksum_are_refused_or_safe(contents, tmp_pa
     n_refused = 0
     for _ in range(600):
         changed = np.frombuffer(body, np.uint8).copy()
-        changed[rng.integers(len(body), size=2)] = rng.choice([0, 1, 2, 7, 127, 128, 255], 2)
+        changed[rng.integers(len(body), size=4)] = rng.choice([0, 1, 2, 7, 127, 128, 255], 4)
         n_refused += is_refused(sealed(contents, header, changed.tobytes()), tmp_path)
     assert 100 < n_refused < 600
 

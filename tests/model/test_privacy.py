@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from samples import opened
 
 import slopewood as sw
 
@@ -25,7 +26,7 @@ def every_form(model, folder):
     forms = pickle.dumps(model)
     for suffix in "slope", "sql", "c", "onnx":
         (model.save if suffix == "slope" else model.export)(path := folder / f"model.{suffix}")
-        forms += path.read_bytes()
+        forms += b"".join(opened(path.read_bytes())) if suffix == "slope" else path.read_bytes()
     return forms
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from samples import reviews
+from samples import opened, reviews, saved_bytes
 
 import slopewood as sw
 
@@ -88,9 +88,9 @@ def test_the_file_keeps_no_word_of_a_single_row(tmp_path):
     table, y = X.copy(), Y.copy()
     table.loc[0, "review"], y[0] = "call zbygniew zbygniew", 9.0
     model = sw.BoostRegressor(**TEXT).fit(pd.concat([table, table[:1]]), np.append(y, 9.0))
-    model.save(tmp_path / "m.slope")
-    assert b"great" in (tmp_path / "m.slope").read_bytes()
-    assert not any(part in (tmp_path / "m.slope").read_bytes() for part in (b"zby", b"gnie"))
+    contents = b"".join(opened(saved_bytes(model, tmp_path)))
+    assert b"great" in contents
+    assert not any(part in contents for part in (b"zby", b"gnie"))
 
 
 def test_shap_values_credit_the_column_and_list_its_words():

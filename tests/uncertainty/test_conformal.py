@@ -1,10 +1,11 @@
 import copy
+import json
 import pickle
-import zlib
 
 import numpy as np
 import pandas as pd
 import pytest
+from samples import opened, sealed
 from scipy import sparse
 from sklearn.exceptions import NotFittedError
 
@@ -149,15 +150,16 @@ def test_the_default_recipe_is_covered_and_unchanged():
 def test_a_damaged_calibration_is_refused_or_safe(model, tmp_path):
     model.save(tmp_path / "m.slope")
     contents = (tmp_path / "m.slope").read_bytes()
-    band = model.model_.calibration.bands[0]
-    places = [contents.index(b'"bands"'), contents.index(band.width.knots.tobytes())]
+    header, body = opened(contents)
+    band = json.loads(header)["optional"]["calibration"]["bands"][0]
+    places = [(header.index(b'"bands"'), header.index(b'"profile"')), (band["knots"][0], len(body))]
     rng = np.random.default_rng(0)
     n_refused = 0
     for turn in range(300):
-        damaged = bytearray(contents)
-        damaged[places[turn % 2] + rng.integers(900)] = rng.choice(list(b"0179-\x7f\xff"))
-        damaged[12:16] = zlib.crc32(damaged[32:]).to_bytes(4, "little")
-        (tmp_path / "m.slope").write_bytes(damaged)
+        parts = [*map(bytearray, (header, body))]
+        damaged = parts[turn % 2]
+        damaged[rng.integers(*places[turn % 2])] = rng.choice(list(b"0179-\x7f\xff"))
+        (tmp_path / "m.slope").write_bytes(sealed(contents, *parts))
         try:
             loaded = sw.load(tmp_path / "m.slope")
         except sw.ModelFileError as error:

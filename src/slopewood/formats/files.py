@@ -16,6 +16,7 @@ from slopewood.errors import ModelFileError
 
 MAX_HEADER_BYTES = 2**28  # of a slopewood file
 MAX_BODY_BYTES = 2**32
+MAX_EXPANSION = 1024  # the size of its arrays in memory, over the size of the file
 MAX_PEER_BYTES = 2**30  # of an XGBoost or LightGBM file
 MAX_NESTING = 32
 MAX_TREES = 10**6

@@ -1,4 +1,4 @@
-"""slopewood's model file: a checksummed JSON header, and a body of arrays that it refers to.
+"""slopewood's model file: a JSON header and a body of arrays, both compressed and checksummed.
 
 `sections` says what the header holds, and docs/model-file.md describes the format.
 """
@@ -14,8 +14,16 @@ from numpy.typing import DTypeLike
 
 from slopewood._runtime.arrays import Array
 from slopewood.errors import ModelFileError
-from slopewood.formats.files import MAX_BODY_BYTES, MAX_HEADER_BYTES
-from slopewood.formats.sections import TREE_ARRAYS, Entries, Json, present, read_model, write_model
+from slopewood.formats.files import MAX_BODY_BYTES, MAX_EXPANSION, MAX_HEADER_BYTES
+from slopewood.formats.packing import Unpacker, deflate, fields_of, inflate, pack
+from slopewood.formats.sections import (
+    VERSION_1_TREES,
+    Entries,
+    Json,
+    present,
+    read_model,
+    write_model,
+)
 from slopewood.model.model import Model, check_model, require
 from slopewood.model.schema import SPAN
 
@@ -25,36 +33,30 @@ _PREFIX = struct.Struct("<8sIIQQ")  # magic, version, CRC-32 of the rest, header
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
-def _fields(array: Array) -> list[Array]:
-    return [array[name] for name in array.dtype.names] if array.dtype.names else [array]
-
-
-def _stored_type(field: Array) -> np.dtype:
-    return np.dtype("u1") if field.dtype == bool else field.dtype.newbyteorder("<")
-
-
 def _stored_size(dtype: DTypeLike) -> int:
-    """The bytes that one element takes in the body, where records have no padding."""
-    return sum(field.itemsize for field in _fields(np.empty(0, dtype)))
+    """The bytes of one element, where records have no padding."""
+    return sum(field.itemsize for field in fields_of(np.empty(0, dtype)))
 
 
 class _Body:
-    """Reads arrays. Together they may not exceed its size, so a small file needs little memory."""
+    """Reads arrays, up to a number of bytes in all, so that a small file needs little memory."""
 
-    def __init__(self, contents: bytes) -> None:
-        self._contents = contents
-        self._n_unread = len(contents)
+    def __init__(self, contents: bytes, max_bytes: int, is_packed: bool) -> None:
+        self._contents, self._n_unread, self._is_packed = contents, max_bytes, is_packed
 
     def read(self, start: int, length: int, dtype: DTypeLike) -> Array:
         """A copy of the array that begins at a byte."""
         require(type(start) is int and type(length) is int and min(start, length) >= 0, "bad sizes")
-        n_bytes = length * _stored_size(dtype)
-        self._n_unread -= n_bytes
-        require(self._n_unread >= 0 and start + n_bytes <= len(self._contents), "bad sizes")
-        array = np.zeros(length, dtype)
-        for field in _fields(array):
-            field[:] = np.frombuffer(self._contents, _stored_type(field), length, start)
-            start += field.nbytes
+        self._n_unread -= length * _stored_size(dtype)
+        require(self._n_unread >= 0, "bad sizes")
+        array, unpacker = np.zeros(length, dtype), Unpacker(self._contents, start)
+        for field in fields_of(array) if length else ():
+            if self._is_packed:
+                field[:] = unpacker.field(length, field.dtype)
+            else:
+                stored = "u1" if field.dtype == bool else field.dtype.newbyteorder("<")
+                field[:] = np.frombuffer(self._contents, stored, length, start)
+                start += field.nbytes
         return array
 
 
@@ -69,19 +71,28 @@ def _check_sizes(header_size: int, body_size: int) -> None:
 def to_bytes(model: Model, estimator: dict[str, Any]) -> bytes:
     """A model and its estimator's description, as a file's contents."""
     document = {"estimator": estimator, **write_model(model)}
-    body = bytearray()
+    planes: list[bytes] = []
+    n_packed = n_unpacked = 0
 
     def refer_to(array: Any) -> list[int]:
         """Move an array to the body. The header gets its first byte and its length."""
+        nonlocal n_packed, n_unpacked
         if not isinstance(array, np.ndarray):
             raise TypeError(f"a model file cannot hold {array!r:.60}.")
-        reference = [len(body), array.size]
-        for field in _fields(array):
-            body.extend(field.astype(_stored_type(field)).tobytes())
-        return reference
+        start = n_packed
+        for field in fields_of(array.ravel()):
+            packed = [*pack(field)]
+            planes.extend(packed)
+            n_packed += sum(map(len, packed))
+        n_unpacked += array.size * _stored_size(array.dtype)
+        return [start, array.size]
 
-    header = json.dumps(document, separators=(",", ":"), default=refer_to).encode()
-    _check_sizes(len(header), len(body))
+    text = json.dumps(document, separators=(",", ":"), default=refer_to).encode()
+    n_unpacked = max(n_unpacked, n_packed)
+    _check_sizes(len(text), n_unpacked)
+    header, body = deflate([text]), deflate(planes)
+    # Padding keeps even the most repetitive model within what a reader allows.
+    body = body.ljust(n_unpacked // MAX_EXPANSION + 1 - len(header), b"\0")
     checksum = zlib.crc32(body, zlib.crc32(header))
     return _PREFIX.pack(MAGIC, VERSION, checksum, len(header), len(body)) + header + body
 
@@ -115,14 +126,19 @@ def parse(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
     """A checked model, and its estimator's description."""
     version, header, body = _unpack(file)
     try:
-        document = json.loads(header)
-        entries = Entries(_from_version_1(document) if version == 1 else document, _Body(body).read)
+        if version == 1:
+            document, arrays = _from_version_1(json.loads(header)), _Body(body, len(body), False)
+        else:
+            max_bytes = min(MAX_EXPANSION * (len(header) + len(body)), MAX_BODY_BYTES)
+            document = json.loads(inflate(header, MAX_HEADER_BYTES))
+            arrays = _Body(inflate(body, max_bytes), max_bytes, True)
+        entries = Entries(document, arrays.read)
         model = read_model(entries)
         estimator = entries.value("estimator", dict)
         entries.refuse_unread()
     except ModelFileError:
         raise
-    except _MALFORMED as e:
+    except (*_MALFORMED, zlib.error) as e:
         raise ModelFileError(f"the model is corrupt: its header is malformed ({e!r:.80}).") from e
     check_model(model)
     return model, estimator
@@ -170,12 +186,12 @@ def _version_1_estimator(estimator: Json) -> Json:
 def _from_version_1(old: Json) -> Json:
     """A header of version 1, which has no sections, as one of version 2 for the same body."""
     arrays = _Version1Arrays()
-    trees = arrays.named(old["sizes"], TREE_ARRAYS)
+    trees = arrays.named(old["sizes"], VERSION_1_TREES)
     features = _version_1_features(old["derived"], arrays)
     profile = arrays.named(old["sizes"], {"spans": SPAN, "deciles": "f8"})
     band_arrays = dict.fromkeys(["scores", "mass", "knots", "below", "above", "limits"], "f8")
     bands = [
-        arrays.named(lengths, band_arrays) | {"trees": arrays.named(lengths, TREE_ARRAYS)}
+        arrays.named(lengths, band_arrays) | {"trees": arrays.named(lengths, VERSION_1_TREES)}
         for lengths in old["bands"]
     ]
     column_entries = "column", "kind", "origin", "categories"

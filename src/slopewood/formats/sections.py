@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from slopewood._runtime.arrays import Array
 from slopewood.errors import ModelFileError
+from slopewood.formats import tree_layout
 from slopewood.formats.files import MAX_HEADER_BYTES
 from slopewood.model.ensemble import NODE, TERM, Ensemble
 from slopewood.model.inspect import DATE_KINDS
@@ -43,7 +44,7 @@ from slopewood.model.schema import (
 from slopewood.model.text import Substrings
 
 _LABEL_TYPES = (str, int, float, bool)
-TREE_ARRAYS: dict[str, Any] = {
+VERSION_1_TREES: dict[str, Any] = {
     "baseline": "f8",
     "starts": "i8",
     "nodes": NODE,
@@ -251,12 +252,15 @@ def _read_derived(model: Model, entries: Entries) -> Model:
 
 
 def _write_ensemble(ensemble: Ensemble) -> Json:
-    return present(**{name: getattr(ensemble, name) for name in TREE_ARRAYS})
+    return present(**tree_layout.to_arrays(ensemble))
 
 
 def _read_ensemble(entries: Entries) -> Ensemble:
-    arrays = {name: entries.array(name, dtype) for name, dtype in TREE_ARRAYS.items()}
-    return Ensemble(**arrays | {"starts": arrays["starts"].reshape(-1, 3)})
+    dtypes = VERSION_1_TREES if "nodes" in entries else tree_layout.ARRAYS
+    arrays = {name: entries.array(name, dtype) for name, dtype in dtypes.items()}
+    if dtypes is VERSION_1_TREES:
+        return Ensemble(**arrays | {"starts": arrays["starts"].reshape(-1, 3)})
+    return tree_layout.from_arrays(arrays)
 
 
 def _write_trees(model: Model) -> Json:
