@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import slopewood as sw
-from slopewood.config.declaration import RENAMED, REPLACED, describe_allowed
+from slopewood.config.declaration import describe_allowed
+from slopewood.config.names import RENAMED, REPLACED
 from slopewood.config.parameters import EnsembleParams
 from slopewood.estimators.base import params_of
 from slopewood.estimators.classes import KINDS

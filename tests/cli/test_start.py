@@ -66,4 +66,5 @@ def test_a_flag_takes_its_value_and_no_other_word(shell, flags, expected):
 def test_an_unknown_flag_gets_a_suggestion(shell):
     assert "Did you mean --max-depth?" in shell.mistake("fit t.csv --max-dept 3")
     assert "use --learning-rate" in shell.mistake("fit t.csv --eta=0.1")
+    assert "use --quantile" in shell.mistake("fit t.csv --alpha 0.9 --loss quantile")
     assert "unknown flag --eta" in shell.mistake("predict m.slope t.csv --eta 0.1")

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields
@@ -59,14 +60,15 @@ class _Parser(argparse.ArgumentParser):
             elif word in self.switches:  # or it would take the table's name for its value
                 word += "=true"
             elif word.startswith("--") and word.partition("=")[0] not in {*self.takes, "--help"}:
-                raise UsageError(self._unknown(word.partition("=")[0]))
+                raise UsageError(self._unknown(word.partition("=")[0], " ".join(arguments)))
             yield word
         yield from words
 
-    def _unknown(self, flag: str) -> str:
-        from slopewood.config.declaration import PEER_NAMES
+    def _unknown(self, flag: str, command: str) -> str:
+        from slopewood.config.names import counterpart
 
-        ours = flag_of(PEER_NAMES.get(flag[2:].replace("-", "_"), ""))
+        loss = re.search(r"--loss[= ](\w+)", command)
+        ours = flag_of(counterpart(flag[2:].replace("-", "_"), loss and loss[1]).partition("=")[0])
         if ours in self.takes:
             return f"{flag} is another library's parameter; use {ours}."
         close = difflib.get_close_matches(flag, self.takes, n=1)

@@ -1,73 +1,20 @@
 """How a parameter is declared, documented and checked."""
 
-import difflib
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import Field, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
-from slopewood.errors import ParameterError
+from slopewood.errors import Message, ParameterError, message
 
 Default = TypeVar("Default")
 Class = TypeVar("Class", bound=type)
 Arguments = ParamSpec("Arguments")
 Auto = Literal["auto"]
-
-# Each of our parameters, and its names in XGBoost and LightGBM. Shared names are not listed.
-RENAMED = {
-    "n_estimators": "num_boost_round num_round num_iterations num_trees n_iter max_iter iterations",
-    "learning_rate": "eta shrinkage_rate",
-    "loss": "objective obj fobj application",
-    "booster": "boosting boosting_type",
-    "growth": "grow_policy",
-    "max_leaves": "num_leaves max_leaf_nodes",
-    "min_samples_leaf": "min_data_in_leaf min_child_samples min_data",
-    "min_child_weight": "min_sum_hessian_in_leaf",
-    "reg_lambda": "lambda lambda_l2 l2_regularization",
-    "reg_alpha": "alpha lambda_l1",
-    "min_gain": "gamma min_split_loss min_gain_to_split min_split_gain",
-    "splits": "tree_method",
-    "max_bins": "max_bin",
-    "subsample": "bagging_fraction bagging_freq subsample_freq",
-    "sampling": "sampling_method data_sample_strategy top_rate other_rate bagging_by_query",
-    "class_subsample": "pos_bagging_fraction neg_bagging_fraction",
-    "class_weight": "scale_pos_weight is_unbalance",
-    "colsample": "colsample_bytree feature_fraction",
-    "colsample_bynode": "feature_fraction_bynode",
-    "n_parallel_trees": "num_parallel_tree",
-    "drop_rate": "rate_drop",
-    "vector_leaves": "multi_strategy",
-    "linear_leaves": "linear_tree",
-    "categorical_features": "categorical_feature cat_features",
-    "monotone_constraints": "monotone_constraint monotonic_cst",
-    "quantile": "quantile_alpha expectile_alpha",
-    "huber_delta": "huber_slope",
-    "tweedie_power": "tweedie_variance_power",
-    "aft_distribution": "aft_loss_distribution",
-    "aft_scale": "aft_loss_distribution_scale",
-    "rank_cutoff": "lambdarank_num_pair_per_sample lambdarank_truncation_level",
-    "metric": "eval_metric feval custom_metric",
-    "early_stopping_rounds": "early_stopping_round n_iter_no_change",
-    "random_state": "seed random_seed",
-    "n_jobs": "nthread num_threads",
-    "device": "device_type gpu_id gpu_device_id",
-    "verbose": "verbosity silent",
-    "warm_start": "xgb_model init_model",
-}
-# Their parameters that have no parameter here, and what takes their place.
-REPLACED = {
-    "fit(start_margin=...) or offset": "base_score base_margin init_score boost_from_average",
-    "refresh()": "process_type refresh_leaf",
-    "nothing: strings and categorical types are recognised": "enable_categorical",
-    "nothing: the classes are read from y": "num_class",
-    "nothing: NaN is missing": "missing use_missing zero_as_missing",
-    "nothing: results never depend on the threads": "deterministic force_col_wise force_row_wise",
-}
-PEER_NAMES = {name: ours for ours, names in (RENAMED | REPLACED).items() for name in names.split()}
 
 
 @dataclass(frozen=True)
@@ -224,31 +171,31 @@ def is_allowed(declared: Field[Any], value: Any) -> bool:
     return any(value in option for option in declared.metadata["allowed"])
 
 
-def check_value(declared: Field[Any], value: Any) -> None:
-    """Refuse a value that a parameter does not allow."""
+def refuse(faults: Iterable[str]) -> None:
+    """Raise one error that lists all the faults in some settings, if there are any."""
+    listed = [*faults]
+    if len(listed) > 1:
+        lines = (part for fault in listed for part in ("\n- ", fault))
+        raise ParameterError(Message.joined(f"{len(listed)} settings cannot be used:", *lines))
+    if listed:
+        raise ParameterError(listed[0])
+
+
+def _value_faults(declared: Field[Any], value: Any) -> Iterator[str]:
     if value is not declared.default and not is_allowed(declared, value):
         allowed = describe_allowed(declared.metadata["allowed"], is_exact=True)
-        raise ParameterError.of(
-            "{parameter} must be {}; got {!r}.", allowed, value, parameter=declared.name
-        )
+        yield message("{parameter} must be {}; got {!r}.", allowed, value, parameter=declared.name)
+
+
+def check_value(declared: Field[Any], value: Any) -> None:
+    """Refuse a value that a parameter does not allow."""
+    refuse(_value_faults(declared, value))
 
 
 def check_values(params: Any) -> None:
     """Check every parameter of a dataclass."""
-    for declared in fields(params):
-        check_value(declared, getattr(params, declared.name))
-
-
-def check_names(names: Iterable[str], known: Collection[str]) -> None:
-    """Refuse a parameter that does not exist, and suggest the one that was meant."""
-    for name in names:
-        if name not in known:
-            if name in PEER_NAMES:
-                raise ParameterError.of(
-                    "'{parameter}' is another library's parameter; use {}.",
-                    PEER_NAMES[name],
-                    parameter=name,
-                )
-            close = difflib.get_close_matches(name, known, n=1)
-            hint = f" Did you mean {close[0]!r}?" if close else ""
-            raise ParameterError.of("unknown parameter '{parameter}'.{}", hint, parameter=name)
+    refuse(
+        fault
+        for declared in fields(params)
+        for fault in _value_faults(declared, getattr(params, declared.name))
+    )

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood.config.declaration import COUNT, LIST
 from slopewood.data import readers
 from slopewood.data.readers import open_frame, refuse_rows
 from slopewood.errors import DataError, ParameterError, message, parameter_text
@@ -78,6 +79,17 @@ def check_same_columns(parts: Mapping[Any, Mapping[str, Any]], where: str = "") 
             raise DataError.of(
                 "{}{} has the column {column}, but {} lacks it.", where, has, lacks, column=name
             )
+
+
+def as_eval_set(eval_set: Any, X_val: Any, y_val: Any, sample_weight_val: Any) -> Any:
+    """`eval_set`, whether it was given as such or as scikit-learn's three arguments."""
+    if X_val is None and y_val is None and sample_weight_val is None:
+        return eval_set
+    if eval_set is not None:
+        raise ParameterError.of("{X_val} and {y_val} take the place of {eval_set}; give only one.")
+    if X_val is None or y_val is None:
+        raise ParameterError.of("a validation set needs both {X_val} and {y_val}.")
+    return [(X_val, y_val, sample_weight_val)]
 
 
 def list_eval_sets(eval_set: Any, eval_group: Any) -> list[FitArgs]:
@@ -185,6 +197,13 @@ def read_group(values: Any, n_rows: int) -> Ints | None:
     """Each row's group, numbered in the order in which groups first appear."""
     if values is None:
         return None
+    is_short = values in LIST and len(values) < n_rows
+    if is_short and all(size in COUNT for size in values) and sum(map(int, values)) == n_rows:
+        raise DataError.of(
+            "{group} must hold one value for each of the {} rows, not the size of each group. "
+            "Pass np.repeat(np.arange(len(sizes)), sizes).",
+            n_rows,
+        )
     codes = read_labels(values, n_rows, parameter_text("group"), "a label")[1]
     return np.argsort(np.argsort(np.unique(codes, return_index=True)[1]))[codes]
 

@@ -6,10 +6,11 @@ hands it to `slopewood.training`. The other methods call the `FittedModel` that 
 
 import os
 from collections.abc import Iterator, Mapping
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import fields, replace
 from functools import cached_property
-from typing import Any, ClassVar, Self, TypeVar
+from inspect import signature
+from typing import Any, ClassVar, Never, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,13 +20,14 @@ from sklearn.utils import estimator_html_repr
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood.boosting.early_stopping import EvalHistory
-from slopewood.config.declaration import Interval, check_names, check_values, documented
+from slopewood.config.declaration import Interval, check_values, documented
+from slopewood.config.names import check_fit_arguments, check_names
 from slopewood.config.parameters import CommonParams
 from slopewood.config.resolve import Config
-from slopewood.data.arguments import FitArgs, list_eval_sets
+from slopewood.data.arguments import FitArgs, as_eval_set, list_eval_sets
 from slopewood.errors import ParameterError
 from slopewood.estimators.batches import by_batches
-from slopewood.estimators.saved import describe_params
+from slopewood.estimators.saved import describe_params, pack_model, unpack_model
 from slopewood.estimators.summary import Summary, summarise
 from slopewood.explain import drift
 from slopewood.explain.explanation import Explanation, ranked
@@ -57,19 +59,43 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
 
     def __init__(self, **params: Any) -> None:
         defaults = {declared.name: declared.default for declared in fields(self._params_class)}
-        check_names(params, defaults)
+        check_names(params, defaults, type(self).__name__)
         for name, value in (defaults | params).items():
             setattr(self, name, value)
 
     def set_params(self, **params: Any) -> Self:
         """Change parameters, for the next fit."""
-        check_names(params, self.get_params())
+        check_names(params, self.get_params(), type(self).__name__)
         return super().set_params(**params)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
+        tags.input_tags.categorical = tags.input_tags.string = True
         return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model goes as a model file's bytes, so skops need trust no class but this one."""
+        return {
+            name: pack_model(value) if name == "model_" else value
+            for name, value in vars(self).items()
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if isinstance(packed := state.get("model_"), dict):
+            self.model_ = unpack_model(**packed)
+
+    def __copy__(self) -> Self:
+        """Copies stay in memory, so they need not go through those bytes."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = copy(self)
+        twin.__dict__.update(deepcopy(vars(self), memo))
+        return twin
 
     # Fitting
 
@@ -82,6 +108,11 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         start_margin: Any = None,
         group: Any = None,
         eval_group: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+        **unknown: Never,
     ) -> Self:
         """Fit the model to a table. If this fails, the estimator keeps the model that it had.
 
@@ -105,8 +136,17 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
             estimators, holdouts and `sampling="group"` keep each group together.
         eval_group : list of arrays, optional
             A ranker's `group` for each validation set.
+        X_val, y_val, sample_weight_val : optional
+            One validation set, in place of `eval_set`. In this form, a scikit-learn pipeline can
+            transform it as it does `X`.
+        **unknown
+            Any other arguments are refused together, with what to use in their place.
         """
+        if unknown:
+            arguments = signature(self.fit).parameters
+            check_fit_arguments(unknown, arguments, self.get_params(), type(self).__name__)
         config = config_of(self)
+        eval_set = as_eval_set(eval_set, X_val, y_val, sample_weight_val)
         check_fit(config, eval_set is not None, group is not None)
         sets = [FitArgs(X, y, sample_weight, start_margin, group)]
         sets += list_eval_sets(eval_set, eval_group)
@@ -127,6 +167,11 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
     def n_estimators_(self) -> int:
         """The number of boosting rounds in the fitted model."""
         return self.model_.ensemble.n_rounds
+
+    @property
+    def n_iter_(self) -> int:
+        """`n_estimators_`, under the name that scikit-learn's tools look for."""
+        return self.n_estimators_
 
     @property
     def n_features_in_(self) -> int:

@@ -12,7 +12,7 @@ from slopewood.config import parameters
 from slopewood.config.declaration import Interval, signature_of
 from slopewood.config.resolve import require_cpu
 from slopewood.ebm.terms import Shape, intercept, list_shapes
-from slopewood.errors import ParameterError
+from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import BaseBoostEstimator, ConformalMixin, IntervalMixin
 from slopewood.estimators.batches import by_batches
 from slopewood.model.model import Link
@@ -122,10 +122,9 @@ class BoostClassifier(MultiOutputMixin, ClassifierMixin, ConformalMixin, BaseBoo
         stages = self.model_.staged_margins(X, start_margin, self.device, self.n_jobs)
         return map(self.model_.probabilities, stages)
 
-    @available_if(lambda estimator: not _has_probabilities(estimator))  # type: ignore[untyped-decorator]
-    def decision_function(self, X: Any) -> Floats:
-        """The raw scores of the hinge loss, under the name that scikit-learn's scorers look for."""
-        return self.predict_margin(X)
+    def decision_function(self, X: Any, start_margin: Any = None) -> Floats:
+        """`predict_margin`, under the name that scikit-learn's tools look for."""
+        return self.predict_margin(X, start_margin)
 
     @by_batches
     def predict_set(self, X: Any, level: float = 0.9, start_margin: Any = None) -> Array:
@@ -153,6 +152,9 @@ class BoostRanker(BaseBoostEstimator):
 
     _params_class = parameters.RankerParams
     _implied_settings: ClassVar = {"task": "ranking"}
+    # A ranker cannot do without its groups, so scikit-learn routes them without being asked.
+    __metadata_request__fit: ClassVar = {"group": True, "eval_group": True}
+    __metadata_request__score: ClassVar = {"group": True}
 
     @signature_of(parameters.RankerParams)
     def __init__(self, **params: Any) -> None:
@@ -160,6 +162,12 @@ class BoostRanker(BaseBoostEstimator):
 
     def score(self, X: Any, y: Any, group: Any = None, sample_weight: Any = None) -> float:
         """The mean NDCG of the groups."""
+        if group is None:
+            raise DataError.of(
+                "a ranker needs {group} to score rows. A search passes it on only after "
+                "sklearn.set_config(enable_metadata_routing=True); then call "
+                "search.fit(X, y, group=query, groups=query), with cv=GroupKFold()."
+            )
         return self.evaluate(X, y, sample_weight, group=group, metric="ndcg")["ndcg"]
 
 

@@ -1,5 +1,6 @@
-"""An estimator's parameters, as a model file holds them."""
+"""An estimator's parameters as a model file holds them, and its model as a pickle holds it."""
 
+import io
 from collections.abc import Mapping
 from dataclasses import fields
 from numbers import Real
@@ -9,7 +10,10 @@ import numpy as np
 
 from slopewood.config.declaration import LIST
 from slopewood.config.parameters import CommonParams
-from slopewood.errors import ParameterError
+from slopewood.errors import ModelFileError, ParameterError
+from slopewood.fitted import FittedModel
+from slopewood.formats import native
+from slopewood.model.model import Model
 from slopewood.model.schema import is_labelled
 
 # These describe a machine or a moment, not a model.
@@ -62,3 +66,20 @@ def describe_params(params: CommonParams) -> dict[str, Any]:
 def restore_params(described: dict[str, Any]) -> dict[str, Any]:
     """The reverse of `describe_params`. A file cannot set the unsaved ones, such as a folder."""
     return {name: _from_json(value) for name, value in described.items() if name not in _UNSAVED}
+
+
+def pack_model(model: FittedModel) -> dict[str, Any] | FittedModel:
+    """A model as plain values: a model file's bytes, and the fields that a file does not hold."""
+    try:
+        contents = native.to_bytes(model, {})
+    except ModelFileError:  # a pickle can hold any class labels, and a model of any size
+        return model
+    added = (field.name for field in fields(model) if field.name not in Model.__dataclass_fields__)
+    return {"contents": contents, **{name: getattr(model, name) for name in added}}
+
+
+def unpack_model(contents: bytes, **added: Any) -> FittedModel:
+    """The reverse of `pack_model`. The model is checked as a file's is."""
+    model = native.parse(io.BytesIO(contents))[0]
+    stored = {field.name: getattr(model, field.name) for field in fields(Model)}
+    return FittedModel(**stored, **added)
