@@ -10,6 +10,9 @@ import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.model.schema import DerivedFeature, Operation, Schema
 
+# MLflow sends usage statistics unless it is told not to.
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "true"
+
 
 def pytest_addoption(parser):
     parser.addoption(

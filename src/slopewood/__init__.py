@@ -105,8 +105,8 @@ _MODULES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "plot":
-            return import_module("slopewood.plot")
+        if name in ("mlflow", "optuna", "plot"):
+            return import_module(f"slopewood.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'slopewood' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"slopewood.{_MODULES[name]}"), name)

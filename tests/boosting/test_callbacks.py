@@ -26,6 +26,17 @@ def test_each_candidate_is_tried_on_each_fold_and_the_chosen_are_refitted():
     assert sorted(fit for fit in fits if not fit[0]) == refits
 
 
+def test_the_pilots_come_first_and_say_so():
+    rounds = []
+    sw.BoostRegressor(callbacks=lambda seen: rounds.append(seen) or seen.candidate == 0).fit(
+        *smooth(300)
+    )
+    assert [*dict.fromkeys((seen.is_pilot, seen.candidate) for seen in rounds)][:2] == [
+        (True, None),
+        (False, 0),
+    ]
+
+
 def test_candidates_that_are_scored_on_an_eval_set_are_trials_without_a_fold():
     model, fits = fits_seen(smooth(100, seed=1))
     tried = [fit for fit in fits if fit[1] is not None]

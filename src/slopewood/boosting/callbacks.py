@@ -30,9 +30,14 @@ class Round:
         the default ensemble's candidates.
     candidate : int or None
         Which of the default ensemble's candidates is being fitted, as its position in
-        `recipe_["members"]`. It is None in a plain fit, and in the pilot fits that come first.
+        `recipe_["members"]`. It is None in a plain fit and in a pilot fit.
     fold : int or None
         Which fold of the training rows is held out, counted from 0, or None if none is.
+    is_pilot : bool
+        Whether this is one of the default ensemble's pilot fits, which are short, rough trials.
+    validation_loss : float or None
+        The score that early stopping watches: the last metric on the last set, negated if higher is
+        better. It is None if no rows are scored.
     """
 
     index: int
@@ -40,6 +45,8 @@ class Round:
     is_trial: bool
     candidate: int | None = None
     fold: int | None = None
+    is_pilot: bool = False
+    validation_loss: float | None = None
 
 
 _UserFunctions = Callable[[Round], object] | Sequence[Callable[[Round], object]]
@@ -81,13 +88,15 @@ class UserCallbacks:
     clock: Clock
     candidate: int | None = None
     fold: int | None = None
+    is_pilot: bool = False
 
     def after_round(self, round_: int) -> bool:
         latest = [
             {name: scores[-1] for name, scores in monitor.scores.items()}
             for monitor in self.monitors
         ]
-        seen = Round(round_, latest, self.is_trial, self.candidate, self.fold)
+        loss = self.monitors[-1].latest_loss if self.monitors else None
+        seen = Round(round_, latest, self.is_trial, self.candidate, self.fold, self.is_pilot, loss)
         stops = asks_to_stop(self.functions, seen)
         self.clock.is_stopped |= stops
         return stops

@@ -66,6 +66,11 @@ class EarlyStopping:
         """The scores of the metric that decides when to stop."""
         return self.scores[self._scorers[-1].name]
 
+    @property
+    def latest_loss(self) -> float:
+        """The latest of those scores, with the sign that makes lower better."""
+        return self._scorers[-1].sign * self.monitored_scores[-1]
+
     def after_round(self, round_: int) -> bool:
         margin = self._source.margins(self._rows)
         for name, _, score in self._scorers:

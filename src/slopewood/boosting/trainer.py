@@ -225,9 +225,9 @@ class Trainer:
         callbacks: list[Callback] = [*monitors, bar, clock]
         if config.callbacks is not None:
             is_trial = run.is_trial or run.held_out is not None
-            callbacks.append(
-                UserCallbacks(config.callbacks, monitors, is_trial, clock, run.candidate, run.fold)
-            )
+            is_pilot = run.is_trial and run.candidate is None
+            place = run.candidate, run.fold, is_pilot
+            callbacks.append(UserCallbacks(config.callbacks, monitors, is_trial, clock, *place))
         return callbacks
 
     def _margins(self, earlier: Ensemble) -> Floats:
