@@ -127,3 +127,17 @@ def test_labels_that_a_model_file_cannot_hold_are_still_pickled():
     model = sw.BoostClassifier(n_estimators=2).fit(X, [Decimal(int(value > 1)) for value in y])
     assert pickle.loads(pickle.dumps(model)).predict(X).tolist() == model.predict(X).tolist()
     assert copy.copy(model).model_ is model.model_
+
+
+class Forgetful(sw.BoostRegressor):
+    def __getstate__(self):
+        return super().__getstate__() | {"secret": None}
+
+
+def test_a_subclass_may_leave_things_out_of_its_pickle():
+    X, y = smooth(100)
+    model = Forgetful(n_estimators=2).fit(X, y)
+    model.secret = 1
+    loaded = pickle.loads(pickle.dumps(model))
+    assert loaded.secret is None
+    np.testing.assert_array_equal(loaded.predict(X), model.predict(X))

@@ -1,4 +1,4 @@
-"""An estimator's parameters as a model file holds them, and its model as a pickle holds it."""
+"""An estimator's parameters as a model file holds them, and its model as skops holds it."""
 
 import io
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 
 from slopewood.config.declaration import LIST
 from slopewood.config.parameters import CommonParams
-from slopewood.errors import ModelFileError, ParameterError
+from slopewood.errors import ParameterError
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
 from slopewood.model.model import Model
@@ -68,12 +68,9 @@ def restore_params(described: dict[str, Any]) -> dict[str, Any]:
     return {name: _from_json(value) for name, value in described.items() if name not in _UNSAVED}
 
 
-def pack_model(model: FittedModel) -> dict[str, Any] | FittedModel:
+def pack_model(model: FittedModel) -> dict[str, Any]:
     """A model as plain values: a model file's bytes, and the fields that a file does not hold."""
-    try:
-        contents = native.to_bytes(model, {})
-    except ModelFileError:  # a pickle can hold any class labels, and a model of any size
-        return model
+    contents = native.to_bytes(model, {})
     added = (field.name for field in fields(model) if field.name not in Model.__dataclass_fields__)
     return {"contents": contents, **{name: getattr(model, name) for name in added}}
 
