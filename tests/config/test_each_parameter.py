@@ -122,7 +122,7 @@ CASES = {
     ("AdditiveClassifier", "random_state"): Case(1),
 }
 # These change how a fit runs but not its result, and each has a test below.
-OPERATIONAL = {"n_jobs", "verbose", "checkpoint", "checkpoint_every", "device"}
+OPERATIONAL = {"n_jobs", "verbose", "checkpoint", "checkpoint_every", "device", "updatable"}
 # These estimators have a single loss or a single output.
 WITHOUT_ALTERNATIVE = {
     ("AdditiveClassifier", "loss"),
@@ -229,6 +229,15 @@ def test_a_fit_resumes_from_its_last_checkpoint(estimator, every, tmp_path):
     np.testing.assert_array_equal(
         resumed.predict_margin(NEW), fit(estimator, settings).predict_margin(NEW)
     )
+
+
+@pytest.mark.parametrize("estimator", [e for e in ESTIMATORS if "updatable" in parameters_of(e)])
+def test_only_an_updatable_fit_can_be_updated(estimator):
+    rows = TABLE, TARGETS[estimator]
+    model = fit(estimator, {"updatable": "exact"})
+    assert not np.allclose(model.predict_margin(NEW), model.update(add=rows).predict_margin(NEW))
+    with pytest.raises(sw.ParameterError, match="updatable"):
+        fit(estimator, {}).update(add=rows)
 
 
 @pytest.mark.parametrize("estimator", [e for e in ESTIMATORS if "device" in parameters_of(e)])

@@ -154,6 +154,13 @@ class Trainer:
         scores = [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
         return FitResult(self._schema, schedule.result(history, n_grown), scores)
 
+    def follower(self, labels: Labels, margin: Floats, ensemble: Ensemble) -> CpuBackend:
+        """A back end that can send the training rows down an ensemble's trees."""
+        config, run = self._binning_config, RunSpec(0, refreshed=ensemble)
+        constraints = FeatureConstraints.of(config, self._schema, self._loss)
+        growth = self._growth(config, labels, constraints, run)
+        return cpu_only(self._backend(labels, margin, growth))
+
     def _learners(
         self,
         builder: LearnerBuilder,

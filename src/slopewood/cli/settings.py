@@ -31,7 +31,7 @@ ESTIMATORS: dict[str, Any] = {
     "AdditiveRegressor": parameters.AdditiveRegressorParams,
     "AdditiveClassifier": parameters.AdditiveClassifierParams,
 }
-_ONLY_IN_PYTHON = ("callbacks", "warm_start")
+_ONLY_IN_PYTHON = ("callbacks", "warm_start", "updatable")
 _WORDS = {"none": None, "true": True, "false": False}
 
 

@@ -478,7 +478,20 @@ class _ClassTargetParams:
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class RegressorParams(_NumericTargetParams, EnsembleParams):
+class _UpdatableParams(EnsembleParams):
+    """The parameters of the estimators that have the method `update`."""
+
+    updatable: bool | str = param(
+        False,
+        [FLAG, "exact"],
+        "Incremental learning: `fit` keeps a copy of the rows in memory, so that `update` can add "
+        'and remove some. True makes updates fast and approximate. "exact" makes each a refit, '
+        "which forgets the removed rows.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class RegressorParams(_NumericTargetParams, _UpdatableParams):
     """The parameters of `BoostRegressor`."""
 
     loss: Any = param(
@@ -498,7 +511,7 @@ class RegressorParams(_NumericTargetParams, EnsembleParams):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class ClassifierParams(_ClassTargetParams, EnsembleParams):
+class ClassifierParams(_ClassTargetParams, _UpdatableParams):
     """The parameters of `BoostClassifier`."""
 
     loss: Any = param(
@@ -535,7 +548,7 @@ class RankerParams(EnsembleParams):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class SurvivalParams(EnsembleParams):
+class SurvivalParams(_UpdatableParams):
     """The parameters of `BoostSurvival`."""
 
     loss: str = param(

@@ -177,7 +177,7 @@ def _cpu_only_settings(config: Config) -> Iterator[str]:
             yield parameter_text(name, repr(config.fixed[name]))
     if int(config.max_bins) > _MAX_GPU_BINS:
         yield message("{max_bins} above {}", _MAX_GPU_BINS)
-    for name in "extrapolate", "checkpoint", "intervals":
+    for name in "extrapolate", "checkpoint", "intervals", "updatable":
         if name in config.fixed:
             yield parameter_text(name)
 
@@ -214,6 +214,14 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
         yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
     if config.validation_group is not None and config.validation_time is not False:
         yield "validation_time", "{validation_group:None}"
+    if config.warm_start:
+        yield "updatable", "{warm_start:False}"
+    if config.updatable != "exact":  # with these, a leaf does not follow from its own sums
+        for name in "booster", "monotone_constraints", "max_delta_step", "path_smooth", "max_bytes":
+            if name in config.fixed:
+                yield "updatable", f"to be 'exact' with this {{{name}}}"
+        if config.loss in ("absolute", "quantile", "cox"):
+            yield "updatable", f"to be 'exact' with {{loss:{config.loss!r}}}"
     if config.checkpoint is None:
         yield "checkpoint_every", "{checkpoint}"
     elif not isinstance(config.random_state, int):

@@ -39,6 +39,7 @@ from slopewood.model.pruning import without_unused_categories
 from slopewood.training.fit import check_fit, fit_model, refresh
 from slopewood.training.intervals import calibrate, fit_with_intervals, update_intervals
 from slopewood.training.reading import read_dataset
+from slopewood.training.updating import LastFit, TrainingRows, check_updatable
 
 Estimator = TypeVar("Estimator", bound="BaseBoostEstimator")
 
@@ -51,6 +52,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
     device = "cpu"  # for the estimators that lack this parameter
     evals_result_: list[EvalHistory]
     recipe_: dict[str, Any]
+    _last_fit: LastFit | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -79,6 +81,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         return {
             name: pack_model(value) if name == "model_" else value
             for name, value in vars(self).items()
+            if name != "_last_fit"  # which holds the training rows
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -147,10 +150,16 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         sets += list_eval_sets(eval_set, eval_group)
         for given in sets:
             given.warn_of_other_order()
+        if config.updatable:
+            check_updatable(sets[0])
         earlier = getattr(self, "model_", None) if config.warm_start else None
         fit = fit_with_intervals if config.intervals else fit_model
-        model, self.evals_result_, self.recipe_ = fit(config, sets, earlier)
-        self.model_ = replace(model, schema=without_unused_categories(model).schema)
+        model, scores, recipe = fit(config, sets, earlier)
+        model, last = replace(model, schema=without_unused_categories(model).schema), None
+        if config.updatable:
+            rows = TrainingRows.of(config, sets)
+            last = LastFit(rows, dict(vars(params_of(self))), model, model.ensemble)
+        self.model_, self.evals_result_, self.recipe_, self._last_fit = model, scores, recipe, last
         return self
 
     @cached_property

@@ -15,6 +15,7 @@ from slopewood.ebm.terms import Shape, intercept, list_shapes
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import BaseBoostEstimator, ConformalMixin, IntervalMixin
 from slopewood.estimators.batches import by_batches
+from slopewood.estimators.updating import UpdateMixin
 from slopewood.model.model import Link
 from slopewood.uncertainty import conformal, survival
 from slopewood.uncertainty.distributional import Distribution, Uncertainty, virtual_ensemble
@@ -22,7 +23,7 @@ from slopewood.uncertainty.distributional import Distribution, Uncertainty, virt
 _N_MEMBERS = Interval(whole=True, at_least=2)
 
 
-class BoostRegressor(MultiOutputMixin, RegressorMixin, IntervalMixin, BaseBoostEstimator):  # type: ignore[misc]
+class BoostRegressor(MultiOutputMixin, RegressorMixin, IntervalMixin, UpdateMixin):  # type: ignore[misc]
     """Gradient-boosted trees for one numeric target or several.
 
     Examples
@@ -68,7 +69,7 @@ def _has_probabilities(estimator: "BoostClassifier") -> bool:
     return estimator.model_.link is not Link.IDENTITY if is_fitted else estimator.loss != "hinge"
 
 
-class BoostClassifier(MultiOutputMixin, ClassifierMixin, ConformalMixin, BaseBoostEstimator):  # type: ignore[misc]
+class BoostClassifier(MultiOutputMixin, ClassifierMixin, ConformalMixin, UpdateMixin):  # type: ignore[misc]
     """Gradient-boosted trees for binary, multiclass and multilabel classification.
 
     Examples
@@ -171,7 +172,7 @@ class BoostRanker(BaseBoostEstimator):
         return self.evaluate(X, y, sample_weight, group=group, metric="ndcg")["ndcg"]
 
 
-class BoostSurvival(BaseBoostEstimator):
+class BoostSurvival(UpdateMixin):
     """Survival analysis: boosted trees that predict a relative hazard (Cox) or a time (AFT).
 
     `y` has two columns: a time and a flag that is 1 for an event. Columns named `lower` and `upper`

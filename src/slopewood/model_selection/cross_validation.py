@@ -91,16 +91,16 @@ def _fit_with_shared_rounds(
         warm_start=False,
     )
     growing = clone(plain).set_params(warm_start=True)
-    if config.intervals:
-        growing.set_params(intervals=False)
+    for name in "intervals", "updatable":
+        if name in config.fixed:
+            growing.set_params(**{name: False})
     models = [clone(growing) for _ in folds]
     n_best = _find_rounds(models, folds, max_rounds, patience)
     # The first rounds of a longer fit have no calibration, and DART has rescaled them since.
     if config.intervals or config.booster == "dart":
         return [clone(plain).set_params(n_estimators=n_best).fit(**fold.train) for fold in folds]
-    return [
-        model.slice(0, n_best).set_params(n_estimators=n_best, warm_start=False) for model in models
-    ]
+    params = plain.get_params() | {"n_estimators": n_best}
+    return [model.slice(0, n_best).set_params(**params) for model in models]
 
 
 @dataclass(frozen=True)
