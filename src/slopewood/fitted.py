@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import ndtri
 
 from slopewood._runtime.arrays import FLOATS, Array, Floats
 from slopewood.boosting import devices
@@ -133,6 +134,15 @@ class FittedModel(Model):
     def _width_predictors(self) -> list[Predictor]:
         assert self.calibration
         return [Predictor(band.width.trees) for band in self.calibration.bands]
+
+    @cached_property
+    def _error_predictor(self) -> Predictor:
+        if not (self.inference and self.inference.log_errors):
+            raise ParameterError.of(
+                "confidence_interval needs a BoostRegressor that was fitted with "
+                "{booster:'boulevard'}, and whose trees have not been edited since."
+            )
+        return Predictor(self.inference.log_errors)
 
     # Reading rows
 
@@ -265,6 +275,20 @@ class FittedModel(Model):
                 self.calibration.is_monotone,
             )
         return by_row(bounds[0]), by_row(bounds[1])
+
+    def confidence_intervals(
+        self, X: Any, level: float, start_margin: Any, device: str, n_jobs: int | None
+    ) -> tuple[Floats, Floats]:
+        """A Boulevard model's lower and upper bounds for the mean, rows first."""
+        require_cpu(device, "confidence_interval")
+        conformal.check_level(level)
+        predictor = self._error_predictor
+        table, margin = self.read_to_predict(X, start_margin, device)
+        self.predictor.add_to(margin, table, n_jobs)
+        log_errors = predictor.ensemble.starting_margins(table.n_rows, None, None)
+        predictor.add_to(log_errors, table, n_jobs)
+        widths = ndtri((1 + level) / 2) * np.exp(log_errors)
+        return by_row(margin - widths), by_row(margin + widths)
 
     def class_sets(
         self, X: Any, level: float, start_margin: Any, device: str, n_jobs: int | None

@@ -140,6 +140,7 @@ def _distributions_and_additive_models() -> None:
     for name in DISTRIBUTIONS:
         sw.BoostDistribution(n_estimators=2, distribution=name).fit(X, counts)
     sw.AdditiveRegressor(n_estimators=2, pairs=1).fit(X, counts)
+    sw.BoostRegressor(n_estimators=2, booster="boulevard").fit(X, counts).confidence_interval(X)
 
 
 def _cluster_sums() -> None:

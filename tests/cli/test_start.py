@@ -40,7 +40,7 @@ def test_the_version_is_printed(shell):
 
 def test_without_the_extra_only_the_table_commands_are_refused(shell, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "rich", None)
-    for command in ("fit", "predict", "evaluate", "explain", "check", "export"):
+    for command in ("fit", "predict", "evaluate", "explain", "check", "export", "rating"):
         assert 'pip install ".[cli]"' in shell.mistake(f"{command} --help")
     assert "--port" in shell.mistake("playground --port 0")
     assert main([]) == 0

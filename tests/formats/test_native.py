@@ -17,7 +17,14 @@ import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
-from slopewood.model.model import ADAPTED_LEVELS, BaselineHazard, Calibration, Link, Model
+from slopewood.model.model import (
+    ADAPTED_LEVELS,
+    BaselineHazard,
+    Calibration,
+    Inference,
+    Link,
+    Model,
+)
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation, Schema
 from slopewood.model.text import Substrings
 
@@ -106,6 +113,7 @@ def full_model():
     (band,) = model.calibration.bands
     band = replace(band, adapted=ADAPTED_LEVELS)
     bands = (replace(band, width=replace(band.width, limits=np.array([0.0, 9]))),)
+    by_leaf = np.arange(np.count_nonzero(ensemble.nodes["left"] == 0), dtype=float)
     return Model(
         schema=schema,
         ensemble=ensemble,
@@ -118,6 +126,7 @@ def full_model():
         baseline_hazard=BaselineHazard(ensemble, np.array([1.0, 2]), np.array([-1.0, 0])),
         roles={"target": ("y",)},
         reading={"decimal": ","},
+        inference=Inference(ensemble, ensemble, by_leaf / 2, by_leaf, 7),
     )
 
 
@@ -175,7 +184,7 @@ def edited(contents, path, value):
         (["estimator", "class"], "BoostDiffusion", "estimator 'BoostDiffusion'"),
         (["estimator", "params", "max_watts"], 1000, "parameter 'max_watts'"),
         (["estimator", "params", "eta"], 0.1, "parameter 'eta'"),
-        (["estimator", "params", "booster"], "boulevard", "booster 'boulevard'"),
+        (["estimator", "params", "booster"], "forest", "booster 'forest'"),
     ],
 )
 def test_what_a_later_release_needs_is_refused_by_name(path, value, named, contents, tmp_path):

@@ -145,3 +145,43 @@ def test_the_last_metric_decides_early_stopping_in_its_own_direction():
 def test_an_unsuitable_metric_is_named(metric, message):
     with pytest.raises(ValueError, match=message):
         sw.BoostRegressor(metric=metric, **FEW).fit(X, Y, eval_set=(X, Y))
+
+
+@pytest.mark.parametrize(
+    ("name", "power"),
+    [
+        ("poisson-deviance", 1),
+        ("gamma-deviance", 2),
+        ("tweedie-deviance", 1.3),
+        ("tweedie-deviance@1.8", 1.8),
+        ("tweedie-deviance@3", 3),
+    ],
+)
+def test_a_deviance_is_scikit_learns(name, power):
+    y = TIME * (IS_EVENT | (power >= 2))
+    model = sw.BoostRegressor(loss="tweedie", tweedie_power=1.3, **FEW).fit(X, y)
+    expected = metrics.mean_tweedie_deviance(y, model.predict(X), sample_weight=WEIGHT, power=power)
+    assert model.evaluate(X, y, WEIGHT, metric=name)[name] == pytest.approx(expected)
+    with pytest.raises(sw.DataError, match=r"needs y to be .*, but row 0 is -1"):
+        sw.BoostRegressor(**FEW).fit(X, y).evaluate(X, np.append(-1, y[1:]), metric=name)
+
+
+def test_gini_is_twice_the_auc_less_one():
+    model = sw.BoostClassifier(**FEW).fit(X, Y > 1)
+    scores = model.evaluate(X, Y > 1, WEIGHT, metric=["gini", "auc"])
+    assert scores["gini"] == pytest.approx(2 * scores["auc"] - 1)
+
+
+def test_gini_ranks_rates_and_gives_the_exposure_no_credit():
+    years = np.linspace(0, 2, 600)
+    table, claims = np.column_stack([X, years]), np.random.default_rng(0).poisson(TIME * years)
+    model = sw.BoostRegressor(loss="poisson", exposure=X.shape[1], **FEW).fit(table, claims)
+    rates, weight = claims[1:] / years[1:], (WEIGHT * years)[1:]
+
+    def concordance(scores):
+        return weight @ (np.sign(scores[:, None] - scores) * (rates[:, None] - rates)) @ weight
+
+    expected = concordance(model.predict(np.column_stack([X, np.ones(600)]))[1:])
+    found = model.evaluate(table, claims, WEIGHT, metric="gini")["gini"]
+    assert found == pytest.approx(expected / concordance(rates))
+    assert model.slice(0, 0).evaluate(table, claims, metric="gini")["gini"] == pytest.approx(0)

@@ -227,6 +227,32 @@ def test_long_names_that_differ_only_in_the_middle_stay_apart():
     assert len(titles) == 4
 
 
+def test_shapes_are_drawn_with_their_bands():
+    additive = sw.AdditiveRegressor(n_estimators=20, pairs=[("a", "day")]).fit(FRAME, Y)
+    names = ["a", "kind", "a × day"]
+    curve, kind, table = ({s.name: s for s in additive.shapes(0.8)}[name] for name in names)
+    figure = sw.plot.shapes(additive, names, level=0.8)
+    steps, bars, pair = figure.axes
+    assert "80% confidence bands" in figure.get_suptitle()
+    heights = steps.collections[0].get_paths()[0].vertices[:, 1]
+    assert set(heights) == {*curve.lower[:-1], *curve.upper[:-1]}
+    ends = [tuple(line[:, 0]) for line in bars.collections[0].get_segments()]
+    assert set(ends) == set(zip(kind.lower[:2], kind.upper[:2], strict=True))
+    is_hatched = ~np.ma.getmaskarray(pair.collections[1].get_array())
+    np.testing.assert_array_equal(is_hatched.T, (table.lower * table.upper <= 0)[:-1, :-1])
+
+
+def test_an_exposure_is_no_reason():
+    model = sw.BoostRegressor(n_estimators=3, loss="poisson", exposure=3).fit(np.abs(X), np.exp(Y))
+    why = model.explain(np.abs(X[:20]))
+    assert "x3" not in why.importance()
+    for ax in sw.plot.importance(why), sw.plot.beeswarm(why), sw.plot.waterfall(why):
+        names = {label.get_text().split()[0] for label in ax.get_yticklabels()}
+        assert names == set(why.feature_names) - {"x3"}
+    last = ax.patches[-1]
+    assert last.get_x() + last.get_width() == pytest.approx(model.predict_margin(np.abs(X[:1]))[0])
+
+
 def test_shapes_draw_each_terms_table(model):
     pairs = [("gappy", "kind"), ("a", "day")]
     additive = sw.AdditiveRegressor(n_estimators=20, n_bags=1, pairs=pairs).fit(FRAME, Y)

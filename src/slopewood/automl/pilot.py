@@ -27,17 +27,18 @@ _MAX_CELLS = 2_000_000
 
 def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
     """Sample rows of positive weight, in whole groups. All workers of a cluster get the same."""
-    table, labels, splitter, comm = (
-        train.table,
-        train.labels,
-        train.collective_splitter(),
-        train.labels.comm,
-    )
+    table, labels, splitter = train.table, train.labels, train.collective_splitter()
     n_columns = table.schema.n_columns if table.sparse is None else table.sparse.nnz / len(labels)
     fraction = min(max_rows, _MAX_CELLS / max(n_columns, 1)) / labels.allreduce_n_active()
     rows = splitter.rows
-    keys = comm.ids_of(rows) if labels.group is None else splitter.units[rows]
-    rows = rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < fraction]
+    keys = labels.comm.ids_of(rows) if labels.group is None else splitter.units[rows]
+    return take_rows(train, rows[uniform(draw_key(seed, RandomStream.HOLDOUT, 1), keys) < fraction])
+
+
+def take_rows(train: Dataset, rows: Array) -> Dataset:
+    """Some rows of a training set, in its order. All workers of a cluster get those of all."""
+    table, labels, splitter = train.table, train.labels, train.collective_splitter()
+    comm = labels.comm
     order = np.argsort(comm.allgather_arrays(comm.ids_of(rows)))
 
     def gather(values: Array) -> Array:
@@ -62,7 +63,8 @@ def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
         times=optional(splitter.times),
     )
     group = None if labels.group is None else np.unique(sampled.units, return_inverse=True)[1]
-    labels = Labels(gather(labels.y), optional(labels.weight), group)
+    exposure = optional(labels.exposure)
+    labels = Labels(gather(labels.y), optional(labels.weight), group, exposure=exposure)
     return Dataset(
         table, labels, optional(train.start_margin), optional(train.offset), None, lambda: sampled
     )

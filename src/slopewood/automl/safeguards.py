@@ -54,7 +54,9 @@ def fit_with_safeguards(
         fitted = replace(fitted, ensemble=tail.restored(fitted.ensemble))
     if isinstance(loss, Tweedie | Likelihood) and loss.link is Link.LOG:
         fitted = replace(fitted, ensemble=_with_training_total(fitted, clipped, loss, config))
-    return replace(fitted, recipe=fitted.recipe | notes)
+    if inference := fitted.inference:  # the shapes are at most scaled, and single leaves added
+        inference = inference.carried_to(fitted.ensemble, tail.factor if tail else 1.0)
+    return replace(fitted, recipe=fitted.recipe | notes, inference=inference)
 
 
 def _with_training_total(fitted: FitResult, train: Dataset, loss: Loss, config: Config) -> Ensemble:

@@ -1,4 +1,4 @@
-"""The boosting loop, and the schedules that weight its trees: plain boosting and DART."""
+"""The boosting loop, and the schedules that weight its trees: plain, DART and Boulevard."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -138,6 +138,32 @@ class Dart(Schedule):
     def result(self, history: History, n_grown: int) -> Ensemble:
         ensemble = history.ensemble(n_grown)
         return self._weighted(ensemble, self._weights_after(ensemble.n_rounds), 1.0)
+
+
+class Boulevard(Schedule):
+    """Boulevard (Zhou and Hooker, 2022), in which the trees are averaged and not added up.
+
+    With a learning rate r, round b fits what is left by r / (b + r) times the sum of the earlier
+    trees. That converges to kernel ridge regression with a penalty of 1 / r, which would shrink
+    even a constant by r / (1 + r). Each tree is stored with the final weight that undoes this.
+    """
+
+    def __init__(self, rate: float, n_rounds: int, backend: DartOps) -> None:
+        super().__init__(lambda _: (1 + rate) / (n_rounds + rate))
+        self._learning_rate = rate
+        self._backend = backend
+        self._start = backend.margins(slice(None)).copy()
+        self._change = np.zeros_like(self._start)
+
+    def begin_round(self, round_: int, history: History) -> float:
+        weight = self._rate(round_)
+        factor = self._learning_rate / (round_ + self._learning_rate) / weight
+        self._change = (factor - 1) * (self._backend.margins(slice(None)) - self._start)
+        self._backend.add_to_margins(self._change)
+        return weight
+
+    def end_round(self) -> None:
+        self._backend.add_to_margins(-self._change)
 
 
 def run_rounds(

@@ -18,7 +18,7 @@ from slopewood.boosting.checkpoint import Checkpoint, FunctionProbe, Store, dige
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.early_stopping import EarlyStopping, EvalHistory
-from slopewood.boosting.loop import Callback, Dart, Dropout, History, Schedule, boost
+from slopewood.boosting.loop import Boulevard, Callback, Dart, Dropout, History, Schedule, boost
 from slopewood.boosting.tree_params import LearnerBuilder
 from slopewood.config.resolve import Config
 from slopewood.data.binning import Rebinner, find_features
@@ -26,6 +26,7 @@ from slopewood.errors import DataError
 from slopewood.losses.base import Labels, Loss
 from slopewood.metrics.registry import bind_metrics
 from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Inference
 from slopewood.model.schema import Schema
 from slopewood.predict.predictor import Predictor
 from slopewood.tree.grower import Refresher
@@ -73,6 +74,7 @@ class FitResult:
     ensemble: Ensemble
     scores: list[EvalHistory]
     recipe: dict[str, Any] = field(default_factory=dict)  # what was chosen, as JSON holds it
+    inference: Inference | None = None
 
 
 class Trainer:
@@ -277,6 +279,8 @@ class Trainer:
         self, config: Config, history: History, run: RunSpec, backend: Backend
     ) -> Schedule:
         rate = tree_params.rate_of(config.learning_rate)
+        if config.booster == "boulevard":
+            return Boulevard(rate(0), run.n_rounds, cpu_only(backend))
         if config.booster != "dart" or run.refreshed:
             return Schedule(rate)
         dropout = Dropout(config.drop_rate, config.skip_drop, config.one_drop, self._context.seed)

@@ -37,6 +37,7 @@ _USUAL = (
 # These compare predictions with numbers, and take no setting from the model's loss.
 _NUMERIC = re.compile(
     r"rmse|rmsle|mae|mape|(poisson|gamma)-nloglik|(mphe|quantile|expectile|tweedie-nloglik)@.*"
+    r"|(poisson|gamma)-deviance|tweedie-deviance@.*"
 )
 HEADS = ("metric", "model", "baseline", "better is")
 LEVEL = 0.9

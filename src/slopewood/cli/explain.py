@@ -49,8 +49,12 @@ def _row_lines(explanation: Any, cells: pl.DataFrame) -> list[tuple[str, ...]]:
     values = np.atleast_3d(explanation.values)[0]
     base = np.ravel(explanation.base)
     order = np.argsort(-np.abs(values).sum(axis=1), kind="stable")
-    shown, rest = np.split(order, [terminal.MAX_RANKED])
+    is_reason = np.isin(order, explanation.reasons)
+    shown, rest = np.split(order[is_reason], [terminal.MAX_RANKED])
     lines = [("base", "", base)]
+    for place in order[~is_reason]:  # an exposure is part of the base
+        name, amount = explanation.feature_names[place], explanation.cell_text(0, place)
+        lines = [(f"base for {name}", amount, base + values[place])]
     for place in shown:
         name = explanation.feature_names[place]
         cell = cells[name][0]

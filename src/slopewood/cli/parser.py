@@ -193,6 +193,15 @@ def _export(parser: _Parser) -> None:
     parser.flag("--connection", "URI", "The server on which postgresql is verified.")
 
 
+def _rating(parser: _Parser) -> None:
+    """Write an additive model's rating table: every cell, with its value and band."""
+    _add_shared(parser, "model", "json")
+    meaning = "An .xlsx, .csv, .tsv, .parquet or .json file to write."
+    parser.flag("-o --output", "FILE", meaning, type=Path)
+    meaning = "The confidence level of the bands. Default: 0.95."
+    parser.flag("--interval", "LEVEL", meaning, type=float, dest="level")
+
+
 def _demo(parser: _Parser) -> None:
     """Fit, score and save a model on a real table."""
     parser.flag("-o --output", "FILE", "The model file.", type=Path, default="slopewood-demo.slope")
@@ -215,7 +224,7 @@ def _warmup(parser: _Parser) -> None:
     """Compile every kernel now, as when building an image."""
 
 
-_NEED_EXTRA = (_fit, _predict, _evaluate, _explain, _check, _export)
+_NEED_EXTRA = (_fit, _predict, _evaluate, _explain, _check, _export, _rating)
 _COMMANDS = {add.__name__[1:]: add for add in (*_NEED_EXTRA, _demo, _playground, _warmup)}
 
 

@@ -494,6 +494,13 @@ class _UpdatableParams(EnsembleParams):
 class RegressorParams(_NumericTargetParams, _UpdatableParams):
     """The parameters of `BoostRegressor`."""
 
+    booster: str = param(
+        "trees",
+        ["trees", "dart", "linear", "boulevard"],
+        'Kind of boosting. "trees" is ordinary gradient boosting. "dart" leaves out some earlier '
+        'trees while it fits each new one (dropout). "linear" fits a linear model and no trees. '
+        '"boulevard" averages its trees, and gives `confidence_interval`.',
+    )
     loss: Any = param(
         "squared",
         [*REGRESSION_LOSSES, FUNCTION],

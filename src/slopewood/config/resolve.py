@@ -17,6 +17,24 @@ _MAX_SYMMETRIC_DEPTH = 16
 _MAX_GPU_BINS = 255
 # The linear booster needs numbers throughout, and has no leaves to refit.
 _LINEAR_BOOSTER_AUTO = {"learning_rate": 0.5, "target_statistics": True, "leaf_refit": False}
+# Random thresholds and linear leaves make the average smooth, and a high rate lowers its bias.
+_BOULEVARD_AUTO = {
+    "n_estimators": 50,
+    "learning_rate": 16.0,
+    "extra_trees": True,
+    "linear_leaves": True,
+}
+_BOOSTER_AUTO: dict[str, dict[str, Any]] = {
+    "linear": _LINEAR_BOOSTER_AUTO,
+    "boulevard": _BOULEVARD_AUTO,
+}
+# These would carry targets from one half of the rows to the other, add a bias that the intervals
+# cannot measure, or stop before the average is complete.
+_NOT_FOR_BOULEVARD = """
+    loss target_statistics text_features reg_alpha max_delta_step monotone_constraints extrapolate
+    n_parallel_trees early_stopping_rounds callbacks time_limit checkpoint warm_start
+"""
+_OTHER_BOOSTER = "a {booster} other than 'boulevard'"
 _TREE_SETTINGS = """
     growth max_depth max_leaves min_samples_leaf min_child_weight min_gain path_smooth extra_trees
     splits max_bins subsample sampling class_subsample colsample colsample_bylevel colsample_bynode
@@ -72,8 +90,9 @@ class Config(
             for name, value in settings.items()
             if not is_default(declared[name], value)
         }
-        auto = _AUTO | _LINEAR_BOOSTER_AUTO if fixed.get("booster") == "linear" else _AUTO
-        return cls(**auto | fixed | _tree_limits(fixed), fixed=fixed)
+        auto = _AUTO | _BOOSTER_AUTO.get(fixed.get("booster", ""), {})
+        resolved: dict[str, Any] = auto | fixed | _tree_limits(fixed)
+        return cls(**resolved, fixed=fixed)
 
     def with_defaults(self, **settings: Any) -> "Config":
         """A configuration that also fixes these settings, unless they are fixed already."""
@@ -113,7 +132,8 @@ class Config(
         """Whether the fit has a use for the argument `group`."""
         if self.booster == "additive":
             return self.validation_group is None and (self.n_bags > 1 or bool(self.intervals))
-        has_holdout = self.stops_early and not has_eval_set and self.validation_group is None
+        is_split = self.booster == "boulevard" or (self.stops_early and not has_eval_set)
+        has_holdout = is_split and self.validation_group is None
         needs_groups = self.task == "ranking" or self.sampling == "group"
         return has_holdout or needs_groups or bool(self.intervals)
 
@@ -198,6 +218,10 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
             yield "linear_leaves", "a booster with trees"
     elif not _may_have_linear_leaves(config):
         yield "linear_features", "{linear_leaves:True}"
+    if config.booster == "boulevard":
+        yield from ((name, _OTHER_BOOSTER) for name in _NOT_FOR_BOULEVARD.split())
+        if callable(config.learning_rate):
+            yield "learning_rate", "to be a number with {booster:'boulevard'}"
     if not config.uses_auto_ensemble:
         yield "effort", "{n_estimators:'auto'}, with {booster:'trees'} and {n_parallel_trees:1}"
     if config.booster != "dart":
@@ -211,7 +235,9 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
     if not config.linear_guard and config.booster != "linear":
         yield "extrapolate", "{linear_guard:True}, as otherwise every slope is extrapolated"
     if not config.stops_early and not config.intervals:
-        yield from ((name, "early stopping") for name in ("validation_time", "validation_group"))
+        yield "validation_time", "early stopping"
+        if config.booster != "boulevard":
+            yield "validation_group", "early stopping"
     if config.validation_group is not None and config.validation_time is not False:
         yield "validation_time", "{validation_group:None}"
     if config.warm_start:
@@ -265,6 +291,8 @@ def check_conflicts(config: Config, has_eval_set: bool, has_group: bool) -> None
         if name in config.fixed:
             text = message("{parameter} has no effect without {}.", message(needed), parameter=name)
             warnings.warn(text, stacklevel=4)
+    if has_eval_set and config.booster == "boulevard":
+        raise ParameterError.of("{eval_set} needs {}.", message(_OTHER_BOOSTER))
     if has_eval_set:
         refuse_holdout_settings(config, "eval_set")
     if has_group and not config.uses_group(has_eval_set):

@@ -126,8 +126,8 @@ def _unsupported(config: Config, sets: Sequence[FitArgs]) -> Iterator[str]:
         yield parameter_text("device", repr(config.device))
     if config.splits != "histogram":
         yield parameter_text("splits", repr(config.splits))
-    if config.booster == "linear":
-        yield message("{booster:'linear'}")
+    if config.booster in ("linear", "boulevard"):
+        yield parameter_text("booster", repr(config.booster))
     if np.size(config.fixed.get("text_features", [])):
         yield parameter_text("text_features")
     if config.extrapolate is not None:

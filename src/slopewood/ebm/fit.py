@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats, aligned_zeros
 from slopewood._runtime.rng import RandomStream, draw_key
 from slopewood.boosting.callbacks import UserCallbacks
 from slopewood.boosting.constraints import FeatureConstraints
@@ -24,12 +24,13 @@ from slopewood.boosting.tree_params import rate_of
 from slopewood.config.declaration import LIST
 from slopewood.config.resolve import Config
 from slopewood.data import bin_edges
-from slopewood.ebm import kernels
+from slopewood.ebm import bands, kernels
 from slopewood.ebm.kernels import LANES, Bags
-from slopewood.ebm.terms import N_SPARE, Grid, Term, term_trees
+from slopewood.ebm.terms import N_SPARE, CellTotals, Grid, Term, term_trees
 from slopewood.errors import DataError, ParameterError
 from slopewood.metrics.registry import Scorer, bind_metrics
-from slopewood.model.ensemble import Ensemble, Tree
+from slopewood.model.ensemble import Ensemble
+from slopewood.model.model import Inference
 from slopewood.model.schema import ColumnKind, find_columns
 from slopewood.tree.split_gain import SplitParams, node_score
 
@@ -80,6 +81,7 @@ class _Cycler:
             records=np.array(records, kernels.TERM),
             cells=np.stack([term.cells for term in terms]),
             tables=np.zeros((bags.n_tasks, sizes.sum())),
+            by_bag=aligned_zeros((bags.n_tasks, int(sizes.sum()) * LANES), np.float64),
             best_gains=np.zeros((bags.n_tasks, LANES)),
             scales=bags.scales(),
             params=rules,
@@ -98,6 +100,17 @@ class _Cycler:
     def keep(self) -> None:
         """Set the tables aside, as the best so far."""
         self._kept = self._terms.tables.copy()
+
+    def errors(self, tables: list[Floats], weights: list[Floats]) -> list[Floats]:
+        """The standard errors of each term's values, given the rows' weight in its cells."""
+        latest = self._terms.by_bag.reshape(len(tables[0]), len(self.bags.is_bag), -1, LANES)
+        parts = zip(np.split(latest, self._firsts[1:], axis=2), tables, weights, strict=True)
+        return [
+            bands.cell_errors(
+                by_bag, self.bags.is_bag, values.reshape(len(values), -1), weight.ravel()
+            ).reshape(values.shape)
+            for by_bag, values, weight in parts
+        ]
 
     def tables(self, n_outputs: int) -> list[Floats]:
         """Each term's kept values (outputs, height, width), averaged over the bags."""
@@ -211,6 +224,11 @@ def _choose_bags(context: FitContext, train: Dataset, config: Config, weight: Fl
     return is_used
 
 
+def _is_known(weight: Floats) -> Array:
+    """For each cell, whether some row had its kind of value along each of the term's columns."""
+    return weight.any(axis=1, keepdims=True) & weight.any(axis=0, keepdims=True)
+
+
 class _Fit:
     """The state that the two stages share."""
 
@@ -243,6 +261,7 @@ class _Fit:
             _choose_bags(context, train, config, weight),
         )
         self.scores: list[EvalHistory] = []
+        self._errors: list[Floats] = []  # by term
 
     def _term(self, grid: Grid) -> Term:
         cells = [grid.cells(dataset.table.column(grid.column)) for dataset in self._sets]
@@ -359,29 +378,45 @@ class _Fit:
             for name in history:
                 history[name] = earlier[name] + history[name]
         self.scores = scores
-        return cycler.tables(len(self.baseline))
+        tables = cycler.tables(len(self.baseline))
+        self._errors += cycler.errors(tables, [term.totals(self._weight) for term in terms])
+        return tables
 
     def _centred(self, term: Term, values: Floats) -> tuple[Floats, Floats]:
         """The table less its mean, and that mean. A kind of value that no row had gets 0."""
         mass = term.totals(self._weight)
         means = (values * (mass / mass.sum())).sum(axis=(1, 2))
-        is_known = mass.any(axis=1, keepdims=True) & mass.any(axis=0, keepdims=True)
-        return np.where(is_known, values - means[:, None, None], 0.0), means
+        return np.where(_is_known(mass), values - means[:, None, None], 0.0), means
 
-    def ensemble(self, terms: list[Term], tables: list[Floats]) -> Ensemble:
-        """The terms as trees, with a round for each term."""
-        rounds: list[list[Tree]] = []
+    def finish(self, terms: list[Term], tables: list[Floats]) -> Inference:
+        """The terms as trees, with a round for each term, and their leaves' standard errors."""
+        train, is_counted = self._sets[0], np.sign(self._weight)
+        exposure = train.labels.exposure
+        amounts = self._weight, is_counted, is_counted * (1.0 if exposure is None else exposure)
+        rounds = []
         level = np.zeros_like(self.baseline)
-        for term, values in zip(terms, tables, strict=True):
+        for term, values, errors in zip(terms, tables, self._errors, strict=True):
             centred, means = self._centred(term, values)
             level += means
             if centred.any():
-                totals = term.totals(self._weight), term.totals(np.sign(self._weight))
-                rounds.append(term_trees(term.grids, centred, *totals))
-        if self._sets[0].start_margin is None:
-            return Ensemble.of(self.baseline + level, rounds)
-        totals = np.array([[self._weight.sum()]]), np.array([[np.count_nonzero(self._weight)]])
-        return Ensemble.of(self.baseline, [term_trees((), level[:, None, None], *totals), *rounds])
+                totals = CellTotals(*map(term.totals, amounts))
+                unseen = bands.unseen_error(centred, errors, totals.weight)
+                errors = np.where(_is_known(totals.weight), errors, unseen)
+                rounds.append(term_trees(term.grids, centred, errors, totals))
+        baseline = self.baseline + level
+        if train.start_margin is not None:
+            baseline, values = self.baseline, level[:, None, None]
+            totals = CellTotals(*(np.full((1, 1), by_row.sum()) for by_row in amounts))
+            rounds.insert(0, term_trees((), values, np.zeros_like(values), totals))
+        ensemble = Ensemble.of(baseline, [trees for trees, _ in rounds])
+        errors, exposures = np.hstack([np.empty((2, 0)), *(by_leaf for _, by_leaf in rounds)])
+        degrees_of_freedom = bands.degrees_of_freedom(self._bags.is_bag)
+        return Inference(
+            ensemble,
+            leaf_errors=bands.rounded(errors) if degrees_of_freedom else np.empty(0),
+            leaf_exposure=np.empty(0) if exposure is None else exposures,
+            degrees_of_freedom=degrees_of_freedom,
+        )
 
 
 def fit_additive(context: FitContext, sets: Sequence[Dataset], config: Config) -> FitResult:
@@ -407,6 +442,6 @@ def fit_additive(context: FitContext, sets: Sequence[Dataset], config: Config) -
     tables = fit.boost(terms, "Fitting the shapes")
     pairs = [] if context.clock.is_stopped else fit.pair_terms(terms, tables)
     tables += fit.boost(pairs, "Fitting the pairs")
-    ensemble = fit.ensemble(terms + pairs, tables)
+    inference = fit.finish(terms + pairs, tables)
     record = {"terms": {"columns": len(terms), "pairs": len(pairs)}}
-    return FitResult(table.schema, ensemble, fit.scores, record)
+    return FitResult(table.schema, inference.ensemble, fit.scores, record, inference)

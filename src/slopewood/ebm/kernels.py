@@ -49,6 +49,7 @@ class Terms(NamedTuple):
     records: Records  # of type `TERM`
     cells: NDArray[np.uint16]  # (terms, rows)
     tables: Floats  # (tasks, all cells): the sum of the bags' values
+    by_bag: Floats  # (tasks, all cells * lanes): each bag's values, for the confidence bands
     best_gains: Floats  # (tasks, lanes): the largest gain in the last cycle
     scales: Floats  # (tasks, 2): powers of two that bring gradients and Hessians near 1
     params: SplitParams
@@ -327,7 +328,7 @@ def _take_steps(
 ) -> None:
     """Run one round. `pairs` and `margins` are indexed by task, then by row, then by lane."""
     sums, values, change = work.sums[thread], work.values[thread], work.change[thread]
-    table, margin = terms.tables[task], margins[task]
+    table, by_bag, margin = terms.tables[task], terms.by_bag[task], margins[task]
     grad_scale, hess_scale = terms.scales[task, 0], terms.scales[task, 1]
     _rescale(pairs[task], grad_scale, hess_scale)
     params = _rescaled(terms.params, grad_scale, hess_scale)
@@ -361,6 +362,8 @@ def _take_steps(
                 )
                 store(values, LANES * cell, value)
                 table[unsigned(term.first + cell)] += unit * total(value)
+                at = LANES * (term.first + cell)
+                store(by_bag, at, load(by_bag, at, LANES) + unit * value)
             last_cells = terms.cells[index]
         store(terms.best_gains[task], 0, best)
     for row in range(len(last_cells)):
@@ -382,6 +385,7 @@ class Bags:
         self._shape = n_sets, n_rows, _ = is_used.shape
         self.n_tasks = len(margin) * n_sets
         is_bag = is_used.any(axis=1, keepdims=True)
+        self.is_bag = is_bag[:, 0]
         self.n_bags = int(is_bag.sum())
         # A row is scored out of bag. For a row of an evaluation set, that means by all bags.
         is_scored = is_bag & (~is_used | (self.n_bags == 1))

@@ -8,21 +8,25 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Records
 from slopewood.data.bin_edges import search_edges
 from slopewood.data.table import Table
-from slopewood.model.ensemble import NO_TERMS, NODE, Ensemble, Tree
+from slopewood.errors import ParameterError
+from slopewood.model.ensemble import NO_TERMS, NODE, Ensemble, Tree, copy_records
 from slopewood.model.inspect import value_text
 from slopewood.model.model import Model
 from slopewood.model.schema import Column, ColumnKind, Label
 from slopewood.predict.predictor import Predictor
 
 N_SPARE = 2  # a categorical grid's cells for other categories and for missing values
+BAND_LEVEL = 0.95
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +87,18 @@ class Term:
         return sums.astype(np.float64).reshape(self.shape)
 
 
-def _boxes(values: Floats) -> tuple[Ints, Ints]:
+class CellTotals(NamedTuple):
+    """Sums over the training rows in each of a term's cells."""
+
+    weight: Floats
+    counts: Floats
+    exposure: Floats
+
+
+@lru_cache(maxsize=32)  # many pairs have the same shape
+def _boxes(height: int, width: int) -> tuple[Ints, Ints]:
     """Halve a table down to single cells. Returns each node's two ranges and its left child."""
-    levels = [np.array([[[0, values.shape[0]], [0, values.shape[1]]]])]
+    levels = [np.array([[[0, height], [0, width]]])]
     lefts = []
     n_nodes = 1
     while len(boxes := levels[-1]):
@@ -139,9 +152,11 @@ def _set_splits(nodes: Records, boxes: Ints, grids: Sequence[Grid]) -> Array:
     return listed[np.lexsort((listed, np.concatenate(owners)))].astype(np.int32)
 
 
-def _table_tree(grids: Sequence[Grid], values: Floats, weight: Floats, counts: Floats) -> Tree:
+def _table_tree(
+    grids: Sequence[Grid], values: Floats, totals: CellTotals, boxes: Ints, left: Ints
+) -> Tree:
     """A balanced tree with a leaf for each cell. Its gains add up to the term's sum of squares."""
-    boxes, left = _boxes(values)
+    weight, counts, _ = totals
     nodes = np.zeros(len(left), NODE)
     nodes["left"] = left
     nodes["n_rows"] = _node_sums(counts, boxes, left)
@@ -158,8 +173,13 @@ def _table_tree(grids: Sequence[Grid], values: Floats, weight: Floats, counts: F
     return Tree(nodes, _set_splits(nodes, boxes, grids), NO_TERMS)
 
 
-def term_trees(grids: Sequence[Grid], values: Floats, weight: Floats, counts: Floats) -> list[Tree]:
-    """A tree for each output's table, without the thresholds that change nothing."""
+def term_trees(
+    grids: Sequence[Grid], values: Floats, errors: Floats, totals: CellTotals
+) -> tuple[list[Tree], Floats]:
+    """A tree for each output's table, without the thresholds that change nothing.
+
+    Also returns the standard errors and the exposure, as (2, the leaves of all those trees).
+    """
     grids = list(grids)
     for axis, grid in enumerate(grids):
         if grid.edges is not None:
@@ -168,8 +188,14 @@ def term_trees(grids: Sequence[Grid], values: Floats, weight: Floats, counts: Fl
             starts = np.flatnonzero(np.append(True, is_needed))
             grids[axis] = replace(grid, edges=grid.edges[is_needed])
             values = values.take(starts, axis + 1)
-            weight, counts = (np.add.reduceat(sums, starts, axis) for sums in (weight, counts))
-    return [_table_tree(grids, table, weight, counts) for table in values]
+            counts = totals.counts + 1  # so that a mean of empty cells exists
+            errors = np.add.reduceat(errors * counts, starts, axis + 1)
+            errors /= np.add.reduceat(counts, starts, axis)
+            totals = CellTotals(*(np.add.reduceat(sums, starts, axis) for sums in totals))
+    boxes, left = _boxes(*values.shape[1:])
+    rows, columns = boxes[left == 0, :, 0].T
+    by_leaf = errors[:, rows, columns].ravel(), np.tile(totals.exposure[rows, columns], len(values))
+    return [_table_tree(grids, table, totals, boxes, left) for table in values], np.array(by_leaf)
 
 
 @dataclass(frozen=True, eq=False)
@@ -208,12 +234,21 @@ class Shape:
         several outputs.
     importance : float
         The mean absolute value of the term over the training rows.
+    lower, upper : ndarray or None
+        The ends of each value's confidence band, if the model has bands.
+    n_rows, exposure : ndarray or None
+        The number of training rows in each cell, and their total exposure if they had any. A model
+        whose trees were edited, as by `sw.average`, has neither.
     """
 
     columns: tuple[str, ...]
     axes: tuple[Axis, ...]
     values: Floats
     importance: float
+    lower: Floats | None = None
+    upper: Floats | None = None
+    n_rows: Ints | None = None
+    exposure: Floats | None = None
 
     @property
     def name(self) -> str:
@@ -246,17 +281,39 @@ def _importance(trees: Ensemble) -> float:
     return float((shares * np.abs(nodes["value"]))[nodes["left"] == 0].sum() / trees.n_outputs)
 
 
-def _shape(model: Model, columns: tuple[int, ...], in_term: Array) -> Shape:
-    schema = model.schema
-    trees = model.ensemble.only(in_term)
+def _shape(model: Model, columns: tuple[int, ...], in_term: Array, level: float) -> Shape:
+    schema, ensemble = model.schema, model.ensemble
+    trees = ensemble.only(in_term)
     axes, points = zip(*(_axis(trees, j, schema.column(j)) for j in columns), strict=True)
     mesh = np.meshgrid(*points, indexing="ij")
     cells = {column: values.ravel() for column, values in zip(columns, mesh, strict=True)}
-    margin = np.zeros((trees.n_outputs, mesh[0].size))
-    Predictor(trees).add_to(margin, Table.of_columns(schema, cells, mesh[0].size), 1)
+    table = Table.of_columns(schema, cells, mesh[0].size)
     outputs = () if trees.n_outputs == 1 else (trees.n_outputs,)
-    values = margin.T.reshape(*mesh[0].shape, *outputs)
-    return Shape(tuple(map(schema.name, columns)), axes, values, _importance(trees))
+
+    def by_cell(nodes: Records) -> Floats:
+        margin = np.zeros((trees.n_outputs, table.n_rows))
+        Predictor(replace(trees, nodes=nodes)).add_to(margin, table, 1)
+        return margin.T.reshape(*mesh[0].shape, *outputs)
+
+    values = by_cell(trees.nodes)
+    shape = Shape(tuple(map(schema.name, columns)), axes, values, _importance(trees))
+    if (inference := model.inference) is None:
+        return shape
+    # Each cell is one leaf. With their positions as their values, the trees say which.
+    first, is_leaf = ensemble.starts[in_term.argmax(), 0], trees.nodes["left"] == 0
+    numbered = copy_records(trees.nodes)
+    numbered["value"] = np.cumsum(is_leaf) - 1
+    leaves = by_cell(numbered).astype(np.intp)
+    first_output = leaves[..., 0] if outputs else leaves
+    shape = replace(shape, n_rows=trees.nodes["n_rows"][is_leaf][first_output])
+    n_earlier = np.count_nonzero(ensemble.nodes["left"][:first] == 0)
+    if len(inference.leaf_exposure):
+        shape = replace(shape, exposure=inference.leaf_exposure[n_earlier + first_output])
+    if len(inference.leaf_errors):
+        factor = stdtrit(inference.degrees_of_freedom, (1 + level) / 2)
+        widths = factor * inference.leaf_errors[n_earlier + leaves]
+        shape = replace(shape, lower=values - widths, upper=values + widths)
+    return shape
 
 
 def intercept(model: Model) -> Floats:
@@ -266,15 +323,21 @@ def intercept(model: Model) -> Floats:
     return ensemble.baseline + np.where(roots["left"] > 0, 0.0, roots["value"]).sum(axis=0)
 
 
-def list_shapes(model: Model) -> list[Shape]:
+def list_shapes(model: Model, level: float | None) -> list[Shape]:
     """Each term, the most important first. Rounds on the same columns are added up."""
+    if level is not None and not (model.inference and model.inference.degrees_of_freedom):
+        raise ParameterError.of(
+            "{level} needs confidence bands, which come from a fit with {n_bags} above 1, and "
+            "are dropped when its trees are edited."
+        )
     ensemble = model.ensemble
     trees_by_term: dict[tuple[int, ...], Array] = defaultdict(
         lambda: np.zeros(ensemble.n_trees, bool)
     )
+    has_splits = np.diff(ensemble.starts[:, 0]) > 1  # the other trees are in the intercept
     for first, stop in pairwise(ensemble.round_starts.tolist()):
         nodes = ensemble.nodes[ensemble.starts[first, 0] : ensemble.starts[stop, 0]]
         if columns := tuple(np.unique(nodes["column"][nodes["left"] > 0]).tolist()):
-            trees_by_term[columns][first:stop] = True
-    shapes = [_shape(model, columns, in_term) for columns, in_term in trees_by_term.items()]
+            trees_by_term[columns][first:stop] = has_splits[first:stop]
+    shapes = [_shape(model, *term, level or BAND_LEVEL) for term in trees_by_term.items()]
     return sorted(shapes, key=lambda shape: -shape.importance)

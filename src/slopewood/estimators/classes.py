@@ -1,7 +1,7 @@
 """The public estimators: their parameters, and the methods that only some of them have."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
@@ -11,6 +11,7 @@ from slopewood._runtime.arrays import Array, Floats
 from slopewood.config import parameters
 from slopewood.config.declaration import Interval, signature_of
 from slopewood.config.resolve import require_cpu
+from slopewood.ebm.rating import rating_columns
 from slopewood.ebm.terms import Shape, intercept, list_shapes
 from slopewood.errors import DataError, ParameterError
 from slopewood.estimators.base import BaseBoostEstimator, ConformalMixin, IntervalMixin
@@ -62,6 +63,27 @@ class BoostRegressor(MultiOutputMixin, RegressorMixin, IntervalMixin, UpdateMixi
         True
         """
         return self.model_.intervals(X, level, start_margin, self.device, self.n_jobs)
+
+    @by_batches
+    def confidence_interval(
+        self, X: Any, level: float = 0.95, start_margin: Any = None
+    ) -> tuple[Floats, Floats]:
+        """Lower and upper bounds for the mean of each row's target, each shaped like `y`.
+
+        They leave out the noise of a single target, unlike `predict_interval`. This needs
+        `booster="boulevard"`.
+
+        Examples
+        --------
+        >>> import numpy as np, slopewood as sw
+        >>> rng = np.random.default_rng(0)
+        >>> X = rng.uniform(size=(2000, 1))
+        >>> model = sw.BoostRegressor(booster="boulevard").fit(X, rng.normal(4 * X[:, 0]))
+        >>> lower, upper = model.confidence_interval([[0.5]])
+        >>> bool(1.5 < lower[0] < 2 < upper[0] < 2.5)
+        True
+        """
+        return self.model_.confidence_intervals(X, level, start_margin, self.device, self.n_jobs)
 
 
 def _has_probabilities(estimator: "BoostClassifier") -> bool:
@@ -312,7 +334,52 @@ class BoostDistribution(RegressorMixin, IntervalMixin, BaseBoostEstimator):  # t
         return virtual_ensemble(model.family, model.ensemble, margin, table, n_members, self.n_jobs)
 
 
-class AdditiveRegressor(BoostRegressor):
+class AdditiveMixin(BaseBoostEstimator):
+    """For the explainable boosting machines."""
+
+    @property
+    def intercept_(self) -> Floats:
+        """For each output, the raw score before any shape, offset or start margin is added."""
+        return intercept(self.model_)
+
+    def shapes(self, level: float | None = None) -> list[Shape]:
+        """The shape function of each term, the most important first.
+
+        The terms and `intercept_` add up to the raw score. Each value has a pointwise confidence
+        band, whose `level` is 0.95 by default. A model with `n_bags=1`, or whose trees were edited,
+        has no bands and refuses a `level`.
+        """
+        if level is not None:
+            conformal.check_level(level)
+        return list_shapes(self.model_, level)
+
+    def rating_table(
+        self, level: float | None = None, backend: Literal["pandas", "polars", "pyarrow"] = "pandas"
+    ) -> Any:
+        """The whole model as a data frame, with a row for the intercept and for each term's cells.
+
+        The columns are `term`, `label`, `rows`, `value`, `lower` and `upper`. Where they apply,
+        there are also `second_label` for pairs, `output`, `exposure`, and for a log link
+        `relativity`, `relativity_lower` and `relativity_upper`.
+
+        Parameters
+        ----------
+        level : float, optional
+            As for `shapes`.
+        backend : "pandas", "polars" or "pyarrow", default="pandas"
+            The library whose kind of table is returned.
+        """
+        if backend not in ("pandas", "polars", "pyarrow"):
+            raise ParameterError.of(
+                "{backend} must be 'pandas', 'polars' or 'pyarrow'; got {!r}.", backend
+            )
+        import narwhals
+
+        columns = rating_columns(self.model_, self.shapes(level), self.model_.output_names())
+        return narwhals.from_dict(columns, backend=backend).to_native()
+
+
+class AdditiveRegressor(BoostRegressor, AdditiveMixin):
     """An explainable boosting machine (EBM) for numeric targets.
 
     The model is a sum of terms, each a function of one column or two. Each round of the fitted
@@ -334,20 +401,8 @@ class AdditiveRegressor(BoostRegressor):
     def __init__(self, **params: Any) -> None:
         super().__init__(**params)
 
-    @property
-    def intercept_(self) -> Floats:
-        """For each output, the raw score before any shape, offset or start margin is added."""
-        return intercept(self.model_)
 
-    def shapes(self) -> list[Shape]:
-        """The shape function of each term, the most important first.
-
-        The terms and `intercept_` add up to the raw score.
-        """
-        return list_shapes(self.model_)
-
-
-class AdditiveClassifier(BoostClassifier):
+class AdditiveClassifier(BoostClassifier, AdditiveMixin):
     """An explainable boosting machine (EBM) for classification. Its terms are in log odds.
 
     Examples
@@ -365,18 +420,6 @@ class AdditiveClassifier(BoostClassifier):
     @signature_of(parameters.AdditiveClassifierParams)
     def __init__(self, **params: Any) -> None:
         super().__init__(**params)
-
-    @property
-    def intercept_(self) -> Floats:
-        """For each output, the raw score before any shape, offset or start margin is added."""
-        return intercept(self.model_)
-
-    def shapes(self) -> list[Shape]:
-        """The shape function of each term, the most important first.
-
-        The terms and `intercept_` add up to the raw score.
-        """
-        return list_shapes(self.model_)
 
 
 KINDS: dict[str, type[BaseBoostEstimator]] = {

@@ -63,6 +63,12 @@ class Explanation:
         """The columns' names."""
         return [*map(self.schema.name, self.columns.tolist())]
 
+    @cached_property
+    def reasons(self) -> Ints:
+        """The positions of the columns that are reasons: all but an exposure, which only scales."""
+        exposure = self.schema.exposure
+        return np.flatnonzero(self.columns != (-1 if exposure is None else exposure))
+
     def cell_text(self, row: int, column: int, digits: int = 6) -> str:
         """One of the explained cells, formatted for reading."""
         index = int(self.columns[column])
@@ -111,11 +117,12 @@ class Explanation:
         return dict(sorted(totals.items(), key=lambda item: -abs(item[1])))
 
     def importance(self) -> dict[str, float]:
-        """Each column's mean absolute SHAP value, summed over outputs, largest first."""
-        # A row with an exposure of 0 has a raw score of minus infinity.
-        sizes = np.abs(np.atleast_3d(self.values))
-        sizes = sizes.sum(axis=(0, 2), where=np.isfinite(sizes)) / max(len(sizes), 1)
-        return ranked(self.feature_names, sizes)
+        """Each column's mean absolute SHAP value, summed over outputs, largest first.
+
+        An exposure is left out.
+        """
+        sizes = np.abs(np.atleast_3d(self.values)).sum(axis=(0, 2)) / max(len(self.values), 1)
+        return ranked([self.feature_names[j] for j in self.reasons], sizes[self.reasons])
 
     def to_shap(self) -> Any:
         """Convert to a `shap.Explanation`, for the plots of the shap package."""

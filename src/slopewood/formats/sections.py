@@ -23,6 +23,7 @@ from slopewood.model.model import (
     BaselineHazard,
     Calibration,
     ConformalScores,
+    Inference,
     IntervalScale,
     Link,
     Model,
@@ -385,6 +386,27 @@ def _read_baseline_hazard(model: Model, entries: Entries) -> Model:
     return replace(model, baseline_hazard=BaselineHazard(model.ensemble, times, log_hazard))
 
 
+def _write_inference(model: Model) -> Json:
+    if (inference := model.inference) is None:
+        return {}
+    return {"degrees_of_freedom": inference.degrees_of_freedom} | present(
+        log_errors=inference.log_errors and _write_ensemble(inference.log_errors),
+        leaf_errors=inference.leaf_errors,
+        leaf_exposure=inference.leaf_exposure,
+    )
+
+
+def _read_inference(model: Model, entries: Entries) -> Model:
+    inference = Inference(
+        model.ensemble,
+        _read_ensemble(entries.child("log_errors")) if "log_errors" in entries else None,
+        entries.array("leaf_errors", "f8"),
+        entries.array("leaf_exposure", "f8"),
+        entries.value("degrees_of_freedom", int),
+    )
+    return replace(model, inference=inference)
+
+
 def _write_profile(model: Model) -> Json:
     profile = model.schema.profile
     return present(spans=profile.spans, deciles=profile.deciles) if profile else {}
@@ -421,6 +443,7 @@ _SECTIONS = {
     "reading": _Section(_write_reading, _read_reading, "required"),
     "calibration": _Section(_write_calibration, _read_calibration, "optional"),
     "baseline_hazard": _Section(_write_baseline_hazard, _read_baseline_hazard, "optional"),
+    "inference": _Section(_write_inference, _read_inference, "optional"),
     "profile": _Section(_write_profile, _read_profile, "optional"),
     "roles": _Section(_write_roles, _read_roles, "optional"),
 }

@@ -131,6 +131,7 @@ class Labels:
     weight: Floats | None = None
     group: Ints | None = None  # numbered from 0
     comm: Communicator = LOCAL
+    exposure: Floats | None = None  # for the metrics that rank rates; a loss sees it as an offset
 
     def __len__(self) -> int:
         return self.y.shape[1]
@@ -139,7 +140,9 @@ class Labels:
         """Some of the rows."""
         weight = None if self.weight is None else self.weight[rows]
         group = None if self.group is None else self.group[rows]
-        return Labels(np.ascontiguousarray(self.y[:, rows]), weight, group, self.comm.take(rows))
+        exposure = None if self.exposure is None else self.exposure[rows]
+        y = np.ascontiguousarray(self.y[:, rows])
+        return Labels(y, weight, group, self.comm.take(rows), exposure)
 
     def allgather(self) -> "Labels":
         """The labels of all workers' rows, in the order of `Communicator.allgather_arrays`."""
@@ -149,7 +152,8 @@ class Labels:
         group = None
         if self.group is not None:
             group = comm.allgather_arrays(comm.group_ids(self.group))
-        return Labels(comm.allgather_arrays(self.y), weight, group)
+        exposure = None if self.exposure is None else comm.allgather_arrays(self.exposure)
+        return Labels(comm.allgather_arrays(self.y), weight, group, exposure=exposure)
 
     def allreduce_n_active(self) -> int:
         """The number of rows of positive weight, on all workers."""

@@ -14,6 +14,7 @@ from scipy.special import gammaln
 
 from slopewood._runtime.arrays import Floats, Ints
 from slopewood._runtime.jit import kernel
+from slopewood.errors import DataError
 from slopewood.losses.base import Labels, Loss
 from slopewood.losses.classification import Hinge, one_hot_targets
 from slopewood.losses.custom import UserLoss
@@ -91,6 +92,30 @@ def _tweedie(y: Floats, mean: Floats, loss: Loss, power: float | None) -> Floats
     if power == 2:
         return y / mean + np.log(mean)
     return mean ** (2 - power) / (2 - power) - y * mean ** (1 - power) / (1 - power)
+
+
+def deviance(fixed_power: float | None) -> Bind:
+    """The mean Tweedie deviance. Unless its power is fixed, the name or else the loss gives it."""
+
+    def bind(labels: Labels, loss: Loss, number: float | None) -> Score:
+        power = fixed_power or number or (loss.power if isinstance(loss, Tweedie) else 1.5)
+        is_valid = labels.y > 0 if power >= 2 else labels.y >= 0
+        for target, row in np.argwhere(~is_valid)[:1]:
+            raise DataError.of(
+                "a deviance of power {:g} needs {y} to be {}, but row {row} is {}.",
+                power,
+                "above 0" if power >= 2 else "zero or more",
+                labels.y[target, row],
+                row=row,
+            )
+
+        def formula(y: Floats, mean: Floats, *_: object) -> Floats:
+            # This is twice the excess over the loss of a perfect prediction.
+            return 2 * (_tweedie(y, mean, loss, power) - _tweedie(y, y, loss, power))
+
+        return _mean_of(formula)(labels, loss, number)
+
+    return bind
 
 
 def _clipped_log(p: Floats) -> Floats:
@@ -191,6 +216,34 @@ def pr_auc(y: Floats, score: Floats, weight: Floats | None) -> float:
     growth = np.log1p(slope * gained / np.where(predicted > 0, predicted, np.inf))
     areas = (gained + (true_pos[steps] - predicted / slope) * growth) / slope
     return float(areas.sum() / true_pos[-1]) if true_pos[-1] else np.nan
+
+
+def _lorenz_area(rates: Floats, score: Floats, weight: Floats) -> float:
+    """The area between a Lorenz curve and its diagonal, times a factor that `rates` fixes."""
+    found, others = _cumulative_counts(rates / (np.abs(rates).max() or 1.0), score, weight)
+    return float(np.trapezoid(found, others) - found[-1] * others[-1] / 2)
+
+
+@on_all_rows
+def gini(labels: Labels, loss: Loss, _: object) -> Score:
+    """The normalised Gini coefficient: 1 for the best order of the rows, and 0 for a random one.
+
+    With an exposure, the rows are ranked by their rates, or the exposure itself would earn credit.
+    """
+    weight = np.ones(len(labels)) if labels.weight is None else labels.weight
+    exposure = np.ones(len(labels)) if labels.exposure is None else labels.exposure
+    weight, exposure = weight * exposure, np.where(exposure > 0, exposure, 1.0)
+    rates = _targets_by_output(labels, loss) / exposure
+    best = np.array([_lorenz_area(y, y, weight) if np.ptp(y) else np.nan for y in rates])
+
+    def score(margin: Floats) -> float:
+        predicted = loss.predictions(margin)
+        if labels.exposure is not None:  # rounding keeps equal rates tied after the division
+            predicted = (predicted / exposure).astype(np.float32)
+        areas = [_lorenz_area(y, p, weight) for y, p in zip(rates, predicted, strict=True)]
+        return float(np.mean(areas / best))
+
+    return score
 
 
 def auc(binary_auc: Callable[[Floats, Floats, Floats | None], float]) -> Bind:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from itertools import chain
 from typing import Any, Protocol
@@ -140,6 +140,28 @@ class BaselineHazard:
     log_hazard: Floats  # from each time on
 
 
+@dataclass(frozen=True, eq=False)
+class Inference:
+    """What confidence intervals, bands and rating tables need. It holds for this ensemble only."""
+
+    ensemble: Ensemble
+    log_errors: Ensemble | None = None  # Boulevard's trees for the log of a row's standard error
+    # An additive model has these for each leaf, in order. They are empty if it has no bags or no
+    # exposure.
+    leaf_errors: Floats = field(default_factory=lambda: np.empty(0))
+    leaf_exposure: Floats = field(default_factory=lambda: np.empty(0))
+    degrees_of_freedom: int = 0  # of the leaves' standard errors
+
+    def carried_to(self, ensemble: Ensemble, factor: float) -> "Inference":
+        """The same for an ensemble that has these leaves times a factor, and perhaps more."""
+        n_leaves = int(np.count_nonzero(ensemble.nodes["left"] == 0))
+        errors, exposure = (
+            np.pad(amounts, (0, n_leaves - len(amounts))) if len(amounts) else amounts
+            for amounts in (abs(factor) * self.leaf_errors, self.leaf_exposure)
+        )
+        return replace(self, ensemble=ensemble, leaf_errors=errors, leaf_exposure=exposure)
+
+
 @dataclass(frozen=True)
 class Model:
     """Everything that prediction needs: the columns, the trees, the link and the classes."""
@@ -157,13 +179,13 @@ class Model:
     roles: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     # How the command line read the training file, as JSON holds it. None in a version 1 model.
     reading: Mapping[str, Any] | None = field(default_factory=dict)
+    inference: Inference | None = None
 
     def __post_init__(self) -> None:
-        # A calibration measures the errors of one ensemble, so new trees make it void.
-        if self.calibration and self.calibration.ensemble is not self.ensemble:
-            object.__setattr__(self, "calibration", None)
-        if self.baseline_hazard and self.baseline_hazard.ensemble is not self.ensemble:
-            object.__setattr__(self, "baseline_hazard", None)
+        # These describe one ensemble, so new trees make them void.
+        for name in "calibration", "baseline_hazard", "inference":
+            if (measured := getattr(self, name)) and measured.ensemble is not self.ensemble:
+                object.__setattr__(self, name, None)
 
 
 def require(holds: object, what: str) -> None:
@@ -208,6 +230,20 @@ def check_model(model: Model) -> None:
         require(len(hazard.times) == len(hazard.log_hazard) > 0, "a bad baseline hazard")
         for rising in hazard.times, hazard.log_hazard:
             require(np.isfinite(rising).all() and np.diff(rising) >= 0, "a bad baseline hazard")
+    _check_inference(model)
+
+
+def _check_inference(model: Model) -> None:
+    if (inference := model.inference) is None:
+        return
+    n_leaves = np.count_nonzero(model.ensemble.nodes["left"] == 0)
+    for amounts in inference.leaf_errors, inference.leaf_exposure:
+        require(len(amounts) in (0, n_leaves) and amounts >= 0, "bad standard errors")
+    has_errors = len(inference.leaf_errors) > 0
+    require(has_errors <= inference.degrees_of_freedom < 2**31, "bad standard errors")
+    if trees := inference.log_errors:
+        require(trees.n_outputs == model.ensemble.n_outputs, "bad standard errors")
+        check_model(Model(model.schema, trees))
 
 
 def _check_calibration(model: Model) -> None:

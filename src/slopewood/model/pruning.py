@@ -28,6 +28,8 @@ def without_unused_categories(model: Model) -> Model:
     if not any(column.categories for column in schema.encoded.values()):
         return model
     scales = [band.width.trees for band in model.calibration.bands] if model.calibration else []
+    if model.inference and model.inference.log_errors:
+        scales.append(model.inference.log_errors)
     coded = (derived for derived in schema.derived if derived.operation not in TEXT_OPERATIONS)
     used = {source for derived in coded for source in derived.sources}
     used.update(*(ensemble.used_features() for ensemble in (model.ensemble, *scales)))

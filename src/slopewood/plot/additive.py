@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from slopewood._runtime.arrays import Floats, Ints
-from slopewood.ebm.terms import Axis, Shape
+from slopewood.ebm.terms import BAND_LEVEL, Axis, Shape
 from slopewood.errors import ParameterError
 from slopewood.model.inspect import DATE_KINDS, margin_name, number_text, value_text
 from slopewood.model.schema import Column, Schema
 from slopewood.plot import canvas
-from slopewood.plot.canvas import BLUE, GREY, ORANGE, DataRange, on_axis, shade_beyond
+from slopewood.plot.canvas import BLUE, GREY, INK, ORANGE, DataRange, on_axis, shade_beyond
 
 _DOWN_TO_UP = LinearSegmentedColormap.from_list("down to up", [BLUE, "white", ORANGE])
 _PANELS_ACROSS = 3
@@ -55,7 +55,9 @@ def _shown_cells(schema: Schema, index: int, axis: Axis) -> Ints:
     return np.array(cells + [n_cells - 1] * has_missing)
 
 
-def _draw_steps(ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats) -> None:
+def _draw_steps(
+    ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats, band: Floats | None
+) -> None:
     column = schema.column(index)
     edges = _edges(schema, index, axis)
     data_range = DataRange.of(schema, index, edges)
@@ -65,19 +67,28 @@ def _draw_steps(ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats
         column, np.concatenate([[first], edges.clip(first, last), [last]]), data_range.high
     )[0]
     ax.step(x, np.append(values[:-1], values[-2]), where="post", color=BLUE)
+    if band is not None:
+        low, high = np.column_stack([band[:, :-1], band[:, -2]])
+        ax.fill_between(x, low, high, step="post", color=BLUE, alpha=0.25, linewidth=0, zorder=1.5)
     ax.axhline(0, color=GREY, linewidth=0.6)
     ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
     ax.set_xlabel(shade_beyond(ax, column, data_range, first, last).strip(" ()"))
     if data_range.has_missing:
         line = ax.axhline(values[-1], color=ORANGE, linestyle="--", linewidth=1)
         ax.legend([line], ["if missing"], frameon=False, fontsize=8)
+        if band is not None:
+            ax.axhspan(*band[:, -1], color=ORANGE, alpha=0.12, linewidth=0)
 
 
-def _draw_bars(ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats) -> None:
+def _draw_bars(
+    ax: Axes, schema: Schema, index: int, axis: Axis, values: Floats, band: Floats | None
+) -> None:
     cells = _shown_cells(schema, index, axis)
     cells = cells[np.argsort(values[cells], kind="stable")]
     colours = np.where(values[cells] > 0, ORANGE, BLUE).tolist()
     ax.barh(range(len(cells)), values[cells], 0.7, color=colours)
+    if band is not None:
+        ax.hlines(range(len(cells)), band[0, cells], band[1, cells], INK, linewidth=1)
     ax.set_yticks(range(len(cells)), _cell_ticks(axis, cells))
     ax.axvline(0, color=GREY, linewidth=0.6)
     ax.locator_params("x", nbins=_MAX_TICKS)
@@ -97,10 +108,16 @@ def _ticks(schema: Schema, index: int, axis: Axis, cells: Ints) -> tuple[list[fl
     return places, _edge_ticks(schema.column(index), edges[marked]) + ["missing"] * has_missing
 
 
-def _draw_pair(ax: Axes, schema: Schema, indices: list[int], shape: Shape, values: Floats) -> None:
+def _draw_pair(
+    ax: Axes, schema: Schema, indices: list[int], shape: Shape, values: Floats, band: Floats | None
+) -> None:
     sides = [*zip(indices, shape.axes, strict=True)]
     across, up = (_shown_cells(schema, *side) for side in sides)
     mesh = ax.pcolormesh(values[np.ix_(across, up)].T, cmap=_DOWN_TO_UP, norm=CenteredNorm())
+    if band is not None:
+        is_unsure = ((band[0] <= 0) & (band[1] >= 0))[np.ix_(across, up)].T
+        hatched = np.ma.masked_where(~is_unsure, is_unsure)
+        ax.pcolor(hatched, hatch="////", facecolor="none", edgecolor=GREY, linewidth=0)
     ax.figure.colorbar(mesh, cax=ax.inset_axes((1.03, 0, 0.04, 1))).ax.tick_params(labelsize=8)
     places, texts = _ticks(schema, *sides[0], across)
     if sum(map(len, texts)) > 28:
@@ -125,9 +142,17 @@ def _choose(found: list[Shape], terms: Sequence[str] | str | None, top: int) -> 
 
 
 def shapes(
-    model: Any, terms: Sequence[str] | str | None = None, *, top: int = 9, output: Any = None
+    model: Any,
+    terms: Sequence[str] | str | None = None,
+    *,
+    top: int = 9,
+    output: Any = None,
+    level: float | None = None,
 ) -> Figure:
     """A panel for each term of an additive model: what it adds to the raw score.
+
+    Confidence bands are shaded around curves, and drawn as lines on bars. The cells of a pair are
+    hatched where their band includes 0.
 
     Parameters
     ----------
@@ -136,6 +161,8 @@ def shapes(
         By default, the `top` most important.
     output : class or position, optional
         The first by default.
+    level : float, optional
+        The confidence level of the bands, as for `model.shapes`.
     """
     fitted = canvas.fitted(model)
     canvas.check_count("top", top)
@@ -144,11 +171,11 @@ def shapes(
     schema = fitted.schema
     names = fitted.output_names()
     chosen = 0 if output is None else canvas.find_output(names, output)
-    if not (shown := _choose(model.shapes(), terms, top)):
+    if not (shown := _choose(model.shapes(level), terms, top)):
         raise ParameterError("there are no terms to draw.")
     n_across = min(_PANELS_ACROSS, len(shown))
     n_down = -(-len(shown) // n_across)
-    figure = canvas.new_figure(max(3.7 * n_across, 6), 0.4 + 2.9 * n_down)
+    figure = canvas.new_figure(max(3.7 * n_across, 6), 0.6 + 2.9 * n_down)
     index_of = {schema.name(index): index for index in range(schema.n_columns)}
     shorten = canvas.shortener(schema.names or (), 30)
     # Each panel is laid out alone, so that one's long labels do not squeeze the others.
@@ -158,17 +185,22 @@ def shapes(
         ax.tick_params(labelsize=8)
         indices = [index_of[name] for name in shape.columns]
         values = shape.values if len(names) == 1 else shape.values[..., chosen]
+        band = None if shape.lower is None else np.array([shape.lower, shape.upper])
+        band = band if band is None or len(names) == 1 else band[..., chosen]
         if len(indices) == 2:
-            _draw_pair(ax, schema, indices, shape, values)
+            _draw_pair(ax, schema, indices, shape, values, band)
         elif shape.axes[0].edges is None:
-            _draw_bars(ax, schema, indices[0], shape.axes[0], values)
+            _draw_bars(ax, schema, indices[0], shape.axes[0], values, band)
         else:
-            _draw_steps(ax, schema, indices[0], shape.axes[0], values)
+            _draw_steps(ax, schema, indices[0], shape.axes[0], values, band)
         name = (" × " if len(shape.name) < 30 else "\n× ").join(map(shorten, shape.columns))
         title = f"{name} ({number_text(shape.importance, 3)})"
         panel.suptitle(canvas.literal(title), fontsize=9, fontweight="bold")
     which = f" of {canvas.shortened(names[chosen], 20)}" * (len(names) > 1)
     margin = margin_name(fitted.link) + which
     title = f"What each term adds to the {margin}; grey is beyond the data"
+    if band is not None:
+        title += f"\n{100 * (level or BAND_LEVEL):g}% confidence bands"
+        title += "; that of a hatched cell includes 0" * any(len(s.axes) == 2 for s in shown)
     figure.suptitle(canvas.literal(title), x=0.01, ha="left", fontsize=11)
     return figure

@@ -164,9 +164,10 @@ def waterfall(
         raise DataError.of(
             "row {row} has no exposure, so its raw score is minus infinity.", row=row
         )
-    order = np.argsort(-np.abs(values[row, :, chosen]), kind="stable")
+    reasons = explanation.reasons
+    order = reasons[np.argsort(-np.abs(values[row, reasons, chosen]), kind="stable")]
     steps = values[row, order, chosen]
-    base = bases[row, chosen]
+    base = bases[row, chosen] + np.delete(values[row, :, chosen], reasons).sum()
     labels = _cell_labels(explanation, row, order[:top])
     if len(order) > top:
         steps = np.append(steps[:top], steps[top:].sum())
@@ -175,7 +176,8 @@ def waterfall(
     _draw_steps(ax, base, steps)
     ax.axvline(margins[chosen], color=INK, linewidth=1, zorder=0)
     ax.set_xlabel(margin_name(explanation.link))
-    journey = f"from the base {number_text(base, 4)} to {number_text(margins[chosen], 4)}"
+    start = "the base" if explanation.schema.exposure is None else "its exposure's base"
+    journey = f"from {start} {number_text(base, 4)} to {number_text(margins[chosen], 4)}"
     canvas.set_title(ax, f"Row {row}{_output_text(explanation, chosen)}: {journey}")
     return ax
 
@@ -227,6 +229,7 @@ def beeswarm(
     chosen = 0 if output is None else canvas.find_output(explanation.output_names, output)
     rows = np.flatnonzero(np.isfinite(values[:, :, chosen]).all(axis=1))
     order = np.argsort(-np.abs(values[rows, :, chosen]).sum(axis=0), kind="stable")
+    order = order[np.isin(order, explanation.reasons)]
     rows = rows[canvas.sample(len(rows), _MAX_DOTS)]
     shown = order[:top]
     effects = values[:, :, chosen][np.ix_(rows, shown)]

@@ -37,6 +37,7 @@ from slopewood.model.pruning import without_unused_features
 from slopewood.training.reading import read_eval_sets, read_further_training_set, read_training_set
 from slopewood.training.tasks import task_of
 from slopewood.training.text import with_out_of_fold_scores, with_text_features
+from slopewood.uncertainty.boulevard import fit_boulevard
 from slopewood.uncertainty.distributional import fit_distribution
 from slopewood.uncertainty.survival import breslow
 
@@ -126,6 +127,8 @@ def refresh(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
     """A model with the same splits, whose baseline and leaves are fitted to other rows."""
     if config.booster == "additive":  # the cells of its tables are too small to fit one by one
         raise ParameterError("refresh has no meaning for an additive model; fit it again.")
+    if config.booster == "boulevard":  # its leaves must not be fitted to the rows of its splits
+        raise ParameterError.of("refresh has no meaning with {booster:'boulevard'}; fit it again.")
     require_cpu(config.device, "refresh")
     _, loss, dataset = read_further_training_set(config, model, given)
     with refit.open_context(dataset, loss, config) as context:
@@ -175,7 +178,7 @@ def _fit_here(
     if config.stops_early and len(sets) == 1:
         recipe = {"held_out": dataset.collective_splitter().reason} | recipe
     recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
-    model = replace(model, schema=schema, ensemble=ensemble)
+    model = replace(model, schema=schema, ensemble=ensemble, inference=fitted.inference)
     model = FittedModel.of(model, config.owner, config.quantile, recipe)
     return Outcome(_with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
 
@@ -207,6 +210,8 @@ def _boost(
     loss = context.loss
     if config.booster == "additive":
         return fit_additive(context, sets, config)
+    if config.booster == "boulevard":
+        return fit_boulevard(context, sets[0], config)
     if isinstance(loss, Likelihood):
         return fit_distribution(context, sets, config, earlier)
     if isinstance(loss, FailureTime) and config.aft_scale == "auto" and earlier is None:

@@ -203,6 +203,8 @@ def _dataset(
     """Check the targets. A row without exposure says nothing, and so gets no weight."""
     loss.check(labels)
     offset = table.offsets()
+    if (column := table.schema.exposure) is not None:
+        labels = replace(labels, exposure=np.exp(table.offsets_by_column()[column]))
     if offset is not None and labels.comm.allreduce_any((is_unexposed := offset == -np.inf).any()):
         is_bad = is_unexposed & labels.y.any(axis=0)
         refuse_rows(is_bad, labels.y.max(axis=0), message("where {exposure} is 0, {y}"), "0")

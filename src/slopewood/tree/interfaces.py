@@ -99,8 +99,8 @@ class TreeRefitter(TreeBuilder, Protocol):
         """In place of `grow`, send the rows down a finished tree and count those in each node."""
 
 
-class DartOps(Protocol):
-    """Takes earlier trees out of the margins, and puts them back."""
+class DartOps(Margins, Protocol):
+    """Takes earlier trees out of the margins, and puts them back, for DART and Boulevard."""
 
     def predict(self, ensemble: Ensemble) -> Floats:
         """The sum of some trees' outputs for all rows, without the baseline."""
