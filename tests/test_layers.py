@@ -14,7 +14,7 @@ LAYERS = """
     backends formats explain
     boosting ebm automl uncertainty distributed fitted training
     estimators model_selection plot
-    __init__ mlflow optuna warmup tables playground cli __main__
+    __init__ _standins lightgbm xgboost mlflow optuna warmup tables playground cli __main__
 """.split()  # noqa: SIM905
 APART = {"backends", "formats", "explain"}
 MODULES = {str(path.relative_to(PACKAGE)): path for path in sorted(PACKAGE.rglob("*.py"))}

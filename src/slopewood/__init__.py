@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     )
     from slopewood.estimators.combining import average, join
     from slopewood.estimators.loading import load
+    from slopewood.estimators.stepwise import StepwiseFit
     from slopewood.explain.drift import Finding, Report
     from slopewood.explain.explanation import Explanation
     from slopewood.losses.custom import CustomLoss
@@ -64,6 +65,7 @@ __all__ = [
     "Round",
     "Shape",
     "Slope",
+    "StepwiseFit",
     "Uncertainty",
     "average",
     "cross_validate",
@@ -95,6 +97,7 @@ _MODULES = {
     "Round": "boosting.callbacks",
     "Shape": "ebm.terms",
     "Slope": "model.inspect",
+    "StepwiseFit": "estimators.stepwise",
     "Uncertainty": "uncertainty.distributional",
     "average": "estimators.combining",
     "cross_validate": "model_selection.cross_validation",

@@ -7,6 +7,7 @@ from scipy import sparse
 from sklearn.linear_model import ElasticNet, LogisticRegression
 
 import slopewood as sw
+from slopewood.boosting.loop import Dropout
 
 X, Y = smooth(noise=0.5)
 NEW, NEW_Y = smooth(seed=1)
@@ -102,3 +103,15 @@ def test_no_slope_of_a_linear_model_or_spline_is_infinite(settings):
         assert np.isfinite(model.fit(X * unit, Y).model_.ensemble.terms["slope"]).all()
     with pytest.raises(sw.DataError, match="slope of column 0 overflowed"):
         model.fit(X * 1e-200, Y * 1e200)
+
+
+def test_dart_drops_at_most_max_drop_rounds():
+    capped, free = (Dropout(0.5, 0.0, False, 0, limit).dropped(40) for limit in (3, None))
+    assert len(capped) == 3 < len(free)
+    assert set(capped) < set(free)
+
+
+def test_some_rounds_share_each_sample_of_rows():
+    model = sw.BoostRegressor(n_estimators=6, subsample=0.5, subsample_every=3).fit(X, Y)
+    sizes = [model.tree(index).n_rows for index in range(6)]
+    assert sizes[:3] == [sizes[0]] * 3 != sizes[3:] == [sizes[3]] * 3

@@ -56,6 +56,8 @@ CASES = {
     "max_depth": Case(2),
     "max_leaves": Case(3),
     "min_samples_leaf": Case(60),
+    "min_category_rows": Case(300),
+    "min_category_weight": Case(1000.0, {"target_statistics": False}),
     "min_child_weight": Case(12.0),
     "reg_lambda": Case(50.0),
     "reg_alpha": Case(0.5),
@@ -75,6 +77,9 @@ CASES = {
     "drop_rate": Case(0.9, {"booster": "dart"}),
     "skip_drop": Case(0.9, DART),
     "one_drop": Case(True, DART),
+    "max_drop": Case(1, DART | {"drop_rate": 0.9}),
+    "drop_scaling": Case("equal", DART | {"drop_rate": 0.9}),
+    "subsample_every": Case(3, {"subsample": 0.5}),
     "vector_leaves": Case(True, {"vector_leaves": False}, TWO_LABELS),
     "linear_leaves": Case(True, {"linear_leaves": False}),
     "linear_guard": Case(False, LINEAR),
@@ -132,6 +137,7 @@ WITHOUT_ALTERNATIVE = {
 # These choose the kind of fit, or do not apply to the fast ensemble.
 NOT_FOR_THE_ENSEMBLE = {"n_estimators", "effort", "warm_start", "booster", "n_parallel_trees"}
 NOT_FOR_THE_ENSEMBLE |= {"drop_rate", "skip_drop", "one_drop", "derived_features"}
+NOT_FOR_THE_ENSEMBLE |= {"max_drop", "drop_scaling"}
 
 
 def parameters_of(estimator):

@@ -64,6 +64,6 @@ def test_no_advice_leads_to_a_parameter_that_the_estimator_lacks(kind):
         assert "Did you mean" not in text
 
 
-@pytest.mark.parametrize("name", ["max_drop", "cat_smooth", "subsample_for_bin", "subsample_freq"])
+@pytest.mark.parametrize("name", ["max_cat_threshold", "cat_smooth", "subsample_for_bin"])
 def test_a_peers_parameter_is_not_taken_for_one_that_looks_like_it(name):
     assert not re.search(r"Did you mean|use \w+\.", refusal(sw.BoostRegressor, **{name: 5}))

@@ -74,13 +74,17 @@ class Dropout:
     skip_drop: float
     one_drop: bool
     seed: int
+    max_drop: int | None = None
+    is_equal: bool = False  # whether the new round counts as 1 in the rescaling, not as its rate
 
     def dropped(self, round_: int) -> Array:
         """The earlier rounds that are dropped during a round."""
         rng = generator(self.seed, RandomStream.DROPOUT, round_)
         if round_ == 0 or rng.random() < self.skip_drop:
             return np.empty(0, np.int64)
-        dropped = np.flatnonzero(rng.random(round_) < self.drop_rate)
+        draws = rng.random(round_)
+        dropped = np.flatnonzero(draws < self.drop_rate)
+        dropped = np.sort(dropped[np.argsort(draws[dropped])[: self.max_drop]])
         return rng.integers(round_, size=1) if self.one_drop and not len(dropped) else dropped
 
 
@@ -101,8 +105,11 @@ class Dart(Schedule):
         self._weights = self._weights_after(len(history))
         self._to_restore: Floats | None = None  # the dropped trees' outputs, at their new weights
 
+    def _total(self, dropped: Array, round_: int) -> float:
+        return len(dropped) + (1.0 if self._dropout.is_equal else self._rate(round_))
+
     def _shrink(self, weights: Floats, dropped: Array, round_: int) -> float:
-        factor = len(dropped) / (len(dropped) + self._rate(round_))
+        factor = len(dropped) / self._total(dropped, round_)
         weights[dropped] *= factor
         return factor
 
@@ -128,7 +135,7 @@ class Dart(Schedule):
         self._backend.add_to_margins(-outputs)
         outputs *= self._shrink(self._weights, dropped, round_)
         self._to_restore = outputs
-        return rate / (len(dropped) + rate)
+        return rate / self._total(dropped, round_)
 
     def end_round(self) -> None:
         if self._to_restore is not None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,24 @@ class FitResult:
     inference: Inference | None = None
 
 
+class Boosting(NamedTuple):
+    """The state of a plain fit between rounds."""
+
+    backend: Backend
+    learners: list[Learner]
+    schedule: Schedule
+    history: History
+    checkpoint: Checkpoint | None
+
+
+def refuse_overflow(backend: Backend) -> None:
+    """Refuse a fit whose margins are no longer finite."""
+    if not np.isfinite(backend.margins(slice(None))).all():
+        raise DataError.of(
+            "the predictions overflowed; lower {learning_rate} or rescale the target."
+        )
+
+
 class Trainer:
     """Bins a training set and its validation sets once, for any number of fits."""
 
@@ -128,8 +146,8 @@ class Trainer:
         )  # this bins the tables now, and once for all copies
         return trainer
 
-    def fit(self, config: Config, run: RunSpec) -> FitResult:
-        """One plain fit."""
+    def start(self, config: Config, run: RunSpec) -> Boosting:
+        """Prepare one plain fit, up to its first round."""
         train = self._sets[0]
         loss = self._loss
         labels = train.labels if run.held_out is None else train.labels.without(run.held_out)
@@ -142,16 +160,18 @@ class Trainer:
         schedule = self._schedule(config, history, run, backend)
         builder = LearnerBuilder(config, loss, train, constraints, history)
         learners = self._learners(builder, backend, growth, run.refreshed)
+        return Boosting(backend, learners, schedule, history, checkpoint)
+
+    def fit(self, config: Config, run: RunSpec) -> FitResult:
+        """One plain fit."""
+        backend, learners, schedule, history, checkpoint = self.start(config, run)
         monitors = self._monitors(config, backend, run)
         callbacks = self._callbacks(config, run, monitors, run.n_rounds - len(history))
         if checkpoint:
             checkpoint.track(monitors)
         if not (checkpoint and checkpoint.is_finished):
             boost(backend, learners, schedule, callbacks, history, run.n_rounds, checkpoint)
-        if not np.isfinite(backend.margins(slice(None))).all():
-            raise DataError.of(
-                "the predictions overflowed; lower {learning_rate} or rescale the target."
-            )
+        refuse_overflow(backend)
         n_grown = monitors[-1].n_best_rounds if run.patience else len(history.grown)
         scores = [{name: s[1:] for name, s in monitor.scores.items()} for monitor in monitors]
         return FitResult(self._schema, schedule.result(history, n_grown), scores)
@@ -283,7 +303,9 @@ class Trainer:
             return Boulevard(rate(0), run.n_rounds, cpu_only(backend))
         if config.booster != "dart" or run.refreshed:
             return Schedule(rate)
-        dropout = Dropout(config.drop_rate, config.skip_drop, config.one_drop, self._context.seed)
+        rates, seed = (config.drop_rate, config.skip_drop), self._context.seed
+        is_equal = config.drop_scaling == "equal"
+        dropout = Dropout(*rates, config.one_drop, seed, config.max_drop, is_equal)
         return Dart(rate, dropout, history, cpu_only(backend))
 
     def _scored(self, run: RunSpec) -> list[tuple[Array | slice, Labels]]:

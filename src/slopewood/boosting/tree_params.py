@@ -56,9 +56,8 @@ def rules_of(config: Config, loss: Loss, labels: Labels) -> SplitParams:
         min_sum_hessian = max(min_sum_hessian, min_count)
         min_count = 0.0
     penalties = float(config.reg_lambda), float(config.reg_alpha)
-    return SplitParams(
-        *penalties, min_sum_hessian, min_count * (min_count > 1), float(config.min_gain)
-    )
+    minimums = float(config.min_gain), float(config.min_category_weight)
+    return SplitParams(*penalties, min_sum_hessian, min_count * (min_count > 1), *minimums)
 
 
 def draw_of(config: Config, train: Dataset) -> RowSampling:
@@ -72,6 +71,15 @@ def draw_of(config: Config, train: Dataset) -> RowSampling:
     share = float(config.subsample)
     shares = None if train.shares is None else share * train.shares
     return RowSampling(share, 0, shares, groups, config.sampling == "gradient")
+
+
+class _HeldSampler(Sampler):
+    """Keeps each sample of rows for some rounds."""
+
+    every = 1
+
+    def rows(self, round_: int, index: int) -> RowSampling:
+        return super().rows(round_ // self.every, index)
 
 
 def rate_of(learning_rate: Any) -> Callable[[int], float]:
@@ -143,7 +151,8 @@ class LearnerBuilder:
         outputs = [range(k, k + per_tree) for k in range(0, self.loss.n_outputs, per_tree)]
         forest = Forest(outputs, int(config.n_parallel_trees), bool(config.linear_leaves))
         draw = draw_of(config, self.train)
-        sampler = Sampler(draw, growth.feature_sampling, seed, growth.has_random_thresholds)
+        sampler = _HeldSampler(draw, growth.feature_sampling, seed, growth.has_random_thresholds)
+        sampler.every = int(config.subsample_every)
         return Grower(features, forest, sampler, leaves)
 
     def _splines(self, backend: Backend) -> Iterator[Learner]:

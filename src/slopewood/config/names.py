@@ -24,6 +24,7 @@ RENAMED = {
     "splits": "tree_method",
     "max_bins": "max_bin",
     "subsample": "bagging_fraction",
+    "subsample_every": "bagging_freq subsample_freq",
     "sampling": "sampling_method data_sample_strategy",
     "colsample": "colsample_bytree feature_fraction",
     "colsample_bynode": "feature_fraction_bynode max_features",
@@ -61,10 +62,10 @@ REPLACED = {
     "fit(start_margin=...) or offset": "base_score base_margin init_score",
     "refresh()": "process_type refresh_leaf",
     "importance(kind) on the fitted estimator": "importance_type",
-    "nothing: subsample draws new rows in every round": "bagging_freq subsample_freq",
+    "drop_scaling='rate'": "xgboost_dart_mode",
     "nothing: a fit starts from the best constant": "boost_from_average",
     "nothing: strings and categorical types are recognised": "enable_categorical feature_types",
-    "nothing: categorical splits have no settings": (
+    "min_category_rows=rows or min_category_weight, to restrain categorical splits": (
         "cat_smooth cat_l2 max_cat_threshold max_cat_to_onehot min_data_per_group"
     ),
     "nothing: max_bins is the only setting of the bins": (
@@ -87,7 +88,7 @@ _FIT_ARGUMENTS = {
 }
 # LightGBM's alpha is a setting of these losses, and XGBoost's is the L1 penalty.
 _ALPHA_BY_LOSS = {"quantile": "quantile", "expectile": "quantile", "huber": "huber_delta"}
-_MIN_SIMILARITY = 0.75  # below this, difflib pairs unrelated names, such as max_drop and max_depth
+_MIN_SIMILARITY = 0.75  # below this, difflib pairs unrelated names
 
 
 def _by_their_name(table: Mapping[str, str]) -> dict[str, str]:

@@ -198,6 +198,17 @@ class BoosterParams(CommonParams):
     min_samples_leaf: int = param(
         1, [COUNT], "Minimum number of rows in a leaf. Rows of weight 0 do not count."
     )
+    min_category_rows: int = param(
+        2,
+        [Interval(whole=True, at_least=2)],
+        "Minimum number of training rows of a category. Rarer ones are pooled, and count as one.",
+    )
+    min_category_weight: float = param(
+        0.0,
+        [PENALTY],
+        "Minimum sum of Hessians that a category needs in a node for a split to sort it by its own "
+        "gradients. Lighter ones count as average, which curbs overfitting to many categories.",
+    )
     min_gain: float = param(
         0.0, [PENALTY], "Minimum split gain: a node is split only if its gain is at least this."
     )
@@ -232,6 +243,9 @@ class BoosterParams(CommonParams):
         'Row subsampling (bagging): the fraction of rows that each round uses. "auto" is 1 in a '
         "plain fit.",
         auto=1.0,
+    )
+    subsample_every: int = param(
+        1, [COUNT], "Bagging frequency: the number of rounds that share one sample of rows."
     )
     sampling: str = param(
         "uniform",
@@ -274,6 +288,15 @@ class BoosterParams(CommonParams):
     )
     one_drop: bool = param(
         False, [FLAG], "In DART, whether every dropout drops at least one earlier round."
+    )
+    max_drop: int | None = param(
+        None, [COUNT, None], "In DART, the maximum number of rounds that one dropout drops."
+    )
+    drop_scaling: str = param(
+        "rate",
+        ["rate", "equal"],
+        'How DART shares weight between a new round and the k dropped ones. "rate" scales those by '
+        'k / (k + learning rate), as XGBoost does, and "equal" by k / (k + 1), as LightGBM does.',
     )
     linear_leaves: bool | Auto = param(
         "auto",

@@ -38,7 +38,7 @@ _OTHER_BOOSTER = "a {booster} other than 'boulevard'"
 _TREE_SETTINGS = """
     growth max_depth max_leaves min_samples_leaf min_child_weight min_gain path_smooth extra_trees
     splits max_bins subsample sampling class_subsample colsample colsample_bylevel colsample_bynode
-    n_parallel_trees vector_leaves linear_lambda leaf_refit
+    n_parallel_trees vector_leaves linear_lambda leaf_refit min_category_weight
 """
 _LOSS_SETTINGS = {
     "quantile": ("quantile", "expectile"),
@@ -225,9 +225,12 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
     if not config.uses_auto_ensemble:
         yield "effort", "{n_estimators:'auto'}, with {booster:'trees'} and {n_parallel_trees:1}"
     if config.booster != "dart":
-        yield from ((name, "{booster:'dart'}") for name in ("drop_rate", "skip_drop", "one_drop"))
+        for name in "drop_rate", "skip_drop", "one_drop", "max_drop", "drop_scaling":
+            yield name, "{booster:'dart'}"
     if config.subsample == 1:
         yield "sampling", "{subsample} below 1"
+        if config.class_subsample is None:
+            yield "subsample_every", "{subsample} below 1"
     if config.sampling == "gradient":
         yield "class_subsample", "{sampling} other than 'gradient'"
     if config.colsample == config.colsample_bylevel == config.colsample_bynode == 1:

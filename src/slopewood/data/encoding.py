@@ -129,11 +129,22 @@ def _with_gaps(numbers: Array, values: ColumnValues) -> Array:
     return numbers if values.missing is None else np.where(values.missing, np.nan, numbers)
 
 
+def _distinct(data: Array) -> tuple[Array, Array]:
+    """The sorted distinct numbers, and each one's position. Small codes need no sorting."""
+    filled = np.fmax(data, 0)  # missing values get a position too, which is never read
+    if data.dtype.kind != "b" and filled.max(initial=0) < len(data):
+        codes = filled.astype(np.intp)
+        if ((codes == data) | (data != data)).all():
+            is_used = np.bincount(codes) > 0
+            return np.flatnonzero(is_used), (is_used.cumsum() - 1)[codes]
+    return np.unique(data, return_inverse=True)
+
+
 def as_categories(values: ColumnValues) -> ColumnValues:
     """Numbers or strings, as if their type were categorical."""
     if values.kind is ColumnKind.CATEGORIES:
         return replace(values, is_declared=True)
-    numbers, codes = np.unique(values.data, return_inverse=True)
+    numbers, codes = _distinct(values.data)
     # A column of codes turns into floats as soon as one is missing.
     labels = tuple(int(x) if type(x) is float and x.is_integer() else x for x in numbers.tolist())
     codes = np.where(values.present(), codes, -1)

@@ -135,10 +135,10 @@ def refresh(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
         scored = with_out_of_fold_scores(context, dataset)
         fitted = refit.refresh(context, [scored], config, model.ensemble)
     model = replace(model, schema=fitted.schema, ensemble=fitted.ensemble)
-    return _with_baseline_hazard(config, model, loss, dataset)
+    return with_baseline_hazard(config, model, loss, dataset)
 
 
-def _with_baseline_hazard(
+def with_baseline_hazard(
     config: Config, model: FittedModel, loss: Loss, dataset: Dataset
 ) -> FittedModel:
     """Give a Cox model what its survival curves need, from the rows that it was fitted to."""
@@ -180,7 +180,7 @@ def _fit_here(
     recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
     model = replace(model, schema=schema, ensemble=ensemble, inference=fitted.inference)
     model = FittedModel.of(model, config.owner, config.quantile, recipe)
-    return Outcome(_with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
+    return Outcome(with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
 
 
 def _check_warm_start(config: Config, earlier: FittedModel) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -193,8 +194,25 @@ def _learn_table(config: Config, source: TableSource, labels: Labels) -> tuple[T
     table = learn()
     copies = _copy_finder(table, labels)
     if may_have_copied_category(table, labels.y, labels.weight) and (found := copies()):
-        return learn(found.counts), copies
+        table = learn(found.counts)
+    if "min_category_rows" in config.fixed:
+        table = _without_rare_categories(table, labels, config.min_category_rows)
     return table, copies
+
+
+def _without_rare_categories(table: Table, labels: Labels, min_rows: int) -> Table:
+    encoded = dict(table.schema.encoded)
+    is_counted = True if labels.weight is None else labels.weight > 0
+    for index, column in table.schema.encoded.items():
+        if size := len(column.categories):
+            codes = table.column(index)
+            listed = codes[(codes < size) & is_counted].astype(np.intp)
+            counts = table.comm.allreduce_sum(np.bincount(listed, minlength=size))
+            kept = tuple(compress(column.categories, counts >= min_rows))
+            encoded[index] = replace(column, categories=kept)
+    if encoded == table.schema.encoded:
+        return table
+    return table.with_schema(replace(table.schema, encoded=encoded)).profiled(labels.weight)
 
 
 def _dataset(

@@ -36,6 +36,7 @@ class SplitParams(NamedTuple):
     min_sum_hessian: float
     min_count: float
     min_gain: float
+    min_category_hessian: float = 0.0
 
     def rescaled(self, grad_scale: float, hess_scale: float) -> "SplitParams":
         """The same parameters for quantized sums, in which each row's Hessian is at least 1."""
@@ -45,6 +46,7 @@ class SplitParams(NamedTuple):
             max(self.min_sum_hessian * hess_scale, 1.0),
             self.min_count,
             self.min_gain * grad_scale * (grad_scale / hess_scale) if self.min_gain else 0.0,
+            self.min_category_hessian * hess_scale,
         )
 
 

@@ -153,7 +153,11 @@ def category_residual(grad: float, hess: float, node_grad: float, node_hess: flo
 
 @inline_jit
 def _category_key(sums: CategorySums, bin_: int, params: SplitParams) -> float:
-    return sums.residuals[bin_] / (sums.hessians[bin_] + params.reg_lambda)
+    """A category that is too light for its step to be trusted sorts as if it were average."""
+    hess = sums.hessians[bin_]
+    if hess < params.min_category_hessian:
+        return 0.0
+    return sums.residuals[bin_] / (hess + params.reg_lambda)
 
 
 @inline_jit
