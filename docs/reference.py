@@ -17,6 +17,7 @@ from slopewood.config.names import RENAMED, REPLACED
 from slopewood.config.parameters import EnsembleParams
 from slopewood.estimators.base import params_of
 from slopewood.estimators.classes import KINDS
+from slopewood.estimators.generators import TABLE_KINDS
 
 SECTION = re.compile(r"^(\w+)\n-+\n", re.MULTILINE)
 ENTRY = re.compile(r"^(\S.*?)(?: : (.*))?$((?:\n    .*)*)", re.MULTILINE)
@@ -42,13 +43,15 @@ def parameter_lines() -> Iterator[str]:
     yield "`python docs/reference.py` generates this page from the declarations.\n\n## Shared"
     shared = fields(EnsembleParams)
     yield from table(shared)
-    for name, kind in KINDS.items():
+    for name, kind in {**KINDS, **TABLE_KINDS}.items():
         yield f"\n## {name}"
         declared = fields(params_of(kind()))
         yield from table(field for field in declared if field not in shared)
         taken = {field.name for field in declared}
         kept = [field.name for field in shared if field in declared]
         lacked = [field.name for field in shared if field.name not in taken]
+        if not kept:
+            continue
         if len(lacked) > len(kept):
             yield f"\nOf the other shared parameters, it takes only {quoted(kept)}."
         elif lacked:
@@ -136,6 +139,11 @@ def estimator_lines() -> Iterator[str]:
             if key not in known or member.__doc__ != known[key].__doc__
         }
         yield from member_lines(name, added)
+    for name, kind in TABLE_KINDS.items():
+        yield f"\n## {name}"
+        yield from prose(kind, ["Parameters"])
+        yield f"\nSee its [parameters](parameters.md#{name.lower()}). It has only these methods."
+        yield from member_lines(name, members(kind))
 
 
 def class_lines(kind: type) -> Iterator[str]:
@@ -147,7 +155,7 @@ def class_lines(kind: type) -> Iterator[str]:
 
 
 def reference_lines() -> Iterator[str]:
-    public = {name: getattr(sw, name) for name in sw.__all__ if name not in KINDS}
+    public = {name: getattr(sw, name) for name in sw.__all__ if name not in {*KINDS, *TABLE_KINDS}}
     functions = {name: member for name, member in public.items() if inspect.isfunction(member)}
     classes = [member for member in public.values() if inspect.isclass(member)]
     errors = [member for member in classes if issubclass(member, Exception)]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         BoostSurvival,
     )
     from slopewood.estimators.combining import average, join
+    from slopewood.estimators.generators import BoostImputer, BoostSynthesizer
     from slopewood.estimators.loading import load
     from slopewood.estimators.stepwise import StepwiseFit
     from slopewood.explain.drift import Finding, Report
@@ -43,9 +44,11 @@ __all__ = [
     "Axis",
     "BoostClassifier",
     "BoostDistribution",
+    "BoostImputer",
     "BoostRanker",
     "BoostRegressor",
     "BoostSurvival",
+    "BoostSynthesizer",
     "ClusterError",
     "ColumnTypeError",
     "CrossValidation",
@@ -81,9 +84,11 @@ _MODULES = {
     "Axis": "ebm.terms",
     "BoostClassifier": "estimators.classes",
     "BoostDistribution": "estimators.classes",
+    "BoostImputer": "estimators.generators",
     "BoostRanker": "estimators.classes",
     "BoostRegressor": "estimators.classes",
     "BoostSurvival": "estimators.classes",
+    "BoostSynthesizer": "estimators.generators",
     "CrossValidation": "model_selection.cross_validation",
     "CustomLoss": "losses.custom",
     "Distribution": "uncertainty.distributional",

@@ -28,7 +28,7 @@ from slopewood.explain.explanation import Explanation
 from slopewood.formats import export, files
 from slopewood.losses.base import Loss, apply_link, binary_probabilities
 from slopewood.losses.custom import by_row
-from slopewood.losses.likelihood import FAMILIES, Likelihood
+from slopewood.losses.likelihood import Likelihood
 from slopewood.metrics.registry import bind_metrics
 from slopewood.model import inspect
 from slopewood.model.ensemble import Ensemble
@@ -37,6 +37,8 @@ from slopewood.model.schema import Schema, find_column
 from slopewood.predict.predictor import Predictor
 from slopewood.predict.single_row import RecordReader, RowPredictor, Unusual
 from slopewood.uncertainty import conformal
+from slopewood.uncertainty.flow import transport
+from slopewood.uncertainty.quantiles import NORMAL_SCORES, family_of
 
 if TYPE_CHECKING:
     from slopewood.explain.explainer import Explainer
@@ -127,6 +129,10 @@ class FittedModel(Model):
         return DriftMonitor(self.schema)
 
     @cached_property
+    def _has_fast_path(self) -> bool:
+        return not self.needs_start_margin and not self.flow
+
+    @cached_property
     def _single_row(self) -> _SingleRow:
         return _SingleRow(self)
 
@@ -143,6 +149,11 @@ class FittedModel(Model):
                 "{booster:'boulevard'}, and whose trees have not been edited since."
             )
         return Predictor(self.inference.log_errors)
+
+    @cached_property
+    def _velocity_predictor(self) -> Predictor:
+        assert self.flow
+        return Predictor(self.flow.velocity)
 
     # Reading rows
 
@@ -175,10 +186,10 @@ class FittedModel(Model):
     # Prediction
 
     def margins(self, X: Any, start_margin: Any, device: str, n_jobs: int | None) -> Floats:
-        """The margins of a table."""
+        """The margins of a table, and then a flow's quantiles."""
         schema = self.schema
         is_row = type(X) is np.ndarray and X.shape == (1, schema.n_columns) and X.dtype in FLOATS
-        if is_row and device == "cpu" and start_margin is None and not self.needs_start_margin:
+        if is_row and device == "cpu" and start_margin is None and self._has_fast_path:
             if schema.names:
                 warn_of_lost_names(schema)
             try:
@@ -187,7 +198,7 @@ class FittedModel(Model):
                 pass
         table, margin = self.read_to_predict(X, start_margin, device)
         devices.add_trees(self.predictor, margin, table, device, n_jobs)
-        return margin
+        return self.with_quantiles(margin, table, n_jobs)
 
     def record_margins(self, record: Any, start_margin: Any, device: str) -> Floats:
         """The margins of one row, which is given as a mapping from column names to raw values."""
@@ -195,7 +206,7 @@ class FittedModel(Model):
             raise ColumnTypeError(
                 f"record must be a dict of values by column name; got {type(record).__name__}."
             )
-        if device == "cpu" and start_margin is None and not self.needs_start_margin:
+        if device == "cpu" and start_margin is None and self._has_fast_path:
             try:
                 return self._single_row.record_margins(record)
             except Unusual:
@@ -206,6 +217,7 @@ class FittedModel(Model):
         self, X: Any, start_margin: Any, device: str, n_jobs: int | None
     ) -> Iterator[Floats]:
         """The margins after each round. The table is checked at once, not at the first stage."""
+        self.refuse_flow("a prediction after each round")
         table, margin = self.read_to_predict(X, start_margin, device)
 
         def stages() -> Iterator[Floats]:
@@ -219,7 +231,24 @@ class FittedModel(Model):
     @property
     def family(self) -> Likelihood:
         """A distributional model's family."""
-        return FAMILIES[str(self.distribution)]
+        return family_of(self)
+
+    def refuse_flow(self, what: str) -> None:
+        """Refuse something that would change or use the ensemble alone, if a flow follows it."""
+        if self.flow:
+            raise ParameterError.of("{} needs a {distribution} other than 'flow'.", what)
+
+    def transport(self, noise: Floats, margin: Floats, table: Table, n_jobs: int | None) -> Floats:
+        """The targets to which the flow carries normal noise, which is (draws, rows)."""
+        assert self.flow
+        return transport(self.flow, self._velocity_predictor, noise, margin, table, n_jobs)
+
+    def with_quantiles(self, margin: Floats, table: Table, n_jobs: int | None) -> Floats:
+        """A table's margins, followed by its quantiles if the model has a flow."""
+        if not self.flow:
+            return margin
+        noise = NORMAL_SCORES[:, None].repeat(table.n_rows, 1)
+        return np.vstack([margin, np.sort(self.transport(noise, margin, table, n_jobs), axis=0)])
 
     def inverse_link(self, margin: Floats) -> Floats:
         """Margins on the target's scale, rows first: means, quantiles or probabilities."""
@@ -248,11 +277,12 @@ class FittedModel(Model):
     ) -> dict[str, float]:
         """Some metrics on a dataset, by name."""
         margin = dataset.starting_margins(self.ensemble)
-        scorers = bind_metrics(metric, loss, dataset.labels)
+        scorers = bind_metrics(metric, self.family if self.flow else loss, dataset.labels)
         for scorer in scorers:
             if scorer.name == "loss-change":  # it measures the change since its previous call
                 scorer.score(margin)
         devices.add_trees(self.predictor, margin, dataset.table, device, n_jobs)
+        margin = self.with_quantiles(margin, dataset.table, n_jobs)
         return {scorer.name: scorer.score(margin) for scorer in scorers}
 
     def intervals(
@@ -440,6 +470,7 @@ class FittedModel(Model):
         n_jobs: int | None,
     ) -> float | None:
         """Write the model in another format. Return its largest error on `verify`, if given."""
+        self.refuse_flow("export")
         format = export.choose_format(path, format)
         if (connection is not None) != (format == "postgresql" and verify is not None):
             raise ParameterError.of(

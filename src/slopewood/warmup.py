@@ -137,7 +137,7 @@ def _distributions_and_additive_models() -> None:
 
     X = _table()
     counts = np.ceil(np.abs(_target(X)) + 0.1)
-    for name in DISTRIBUTIONS:
+    for name in *DISTRIBUTIONS, "flow":
         sw.BoostDistribution(n_estimators=2, distribution=name).fit(X, counts)
     sw.AdditiveRegressor(n_estimators=2, pairs=1).fit(X, counts)
     sw.BoostRegressor(n_estimators=2, booster="boulevard").fit(X, counts).confidence_interval(X)

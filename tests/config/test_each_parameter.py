@@ -22,7 +22,7 @@ NEW["size"] *= 1.5  # beyond the training range, where clamps and extrapolation 
 COUNTS = np.random.default_rng(2).poisson(np.exp(SIGNAL / 2))
 GRADES = np.digitize(SIGNAL, [0, 1, 2])
 TWO_LABELS = np.column_stack([SIGNAL > 1, COUNTS > 2])
-ESTIMATORS = [name for name in sw.__all__ if hasattr(getattr(sw, name), "fit")]
+ESTIMATORS = [name for name in sw.__all__ if hasattr(getattr(sw, name), "predict")]
 TARGETS = {
     "BoostRegressor": COUNTS,
     "AdditiveRegressor": COUNTS,

@@ -17,13 +17,18 @@ import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
+from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import (
     ADAPTED_LEVELS,
+    N_QUANTILES,
     BaselineHazard,
     Calibration,
+    Conditional,
+    Flow,
     Inference,
     Link,
     Model,
+    TableModel,
 )
 from slopewood.model.schema import Column, ColumnKind, DerivedFeature, Operation, Schema
 from slopewood.model.text import Substrings
@@ -114,6 +119,11 @@ def full_model():
     band = replace(band, adapted=ADAPTED_LEVELS)
     bands = (replace(band, width=replace(band.width, limits=np.array([0.0, 9]))),)
     by_leaf = np.arange(np.count_nonzero(ensemble.nodes["left"] == 0), dtype=float)
+    constant = Ensemble.of(np.ones(1))
+    flow = Flow(constant, np.array([0]), np.arange(float(N_QUANTILES)), 0.0)
+    regressor = Model(Schema(1), Ensemble.of(np.ones(2)), flow=flow)
+    classifier = Model(Schema(1), constant, np.arange(2))
+    conditional = Conditional(2, np.array([np.nan]), classifier, regressor, np.arange(2.0), 0.1)
     return Model(
         schema=schema,
         ensemble=ensemble,
@@ -122,6 +132,7 @@ def full_model():
         link=Link.SOFTMAX,
         n_levels=3,
         distribution="normal",
+        table_model=TableModel((conditional,), True, np.empty(0), {"library": "numpy"}),
         calibration=Calibration(ensemble, bands, True, {4: bands}, time_column=0),
         baseline_hazard=BaselineHazard(ensemble, np.array([1.0, 2]), np.array([-1.0, 0])),
         roles={"target": ("y",)},

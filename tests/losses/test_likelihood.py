@@ -35,7 +35,7 @@ def derivatives(family, y, margin):
 
 
 def test_the_parameter_lists_every_family():
-    assert set(DISTRIBUTIONS) == set(FAMILIES)
+    assert {*DISTRIBUTIONS, "flow"} == set(FAMILIES)
 
 
 @every_family

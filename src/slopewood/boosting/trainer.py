@@ -26,7 +26,7 @@ from slopewood.errors import DataError
 from slopewood.losses.base import Labels, Loss
 from slopewood.metrics.registry import bind_metrics
 from slopewood.model.ensemble import Ensemble
-from slopewood.model.model import Inference
+from slopewood.model.model import Flow, Inference
 from slopewood.model.schema import Schema
 from slopewood.predict.predictor import Predictor
 from slopewood.tree.grower import Refresher
@@ -75,6 +75,7 @@ class FitResult:
     scores: list[EvalHistory]
     recipe: dict[str, Any] = field(default_factory=dict)  # what was chosen, as JSON holds it
     inference: Inference | None = None
+    flow: Flow | None = None
 
 
 class Boosting(NamedTuple):

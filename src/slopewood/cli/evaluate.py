@@ -161,7 +161,8 @@ def score(estimator: Any, dataset: Dataset, extra: Sequence[str] = ()) -> Scores
         names = [*dict.fromkeys([*_usual_metrics(loss), loss.metric, *configured, *extra])]
         found = model.scores(read, loss, names, config.device, config.n_jobs)
         intercept = Ensemble.of(loss.baseline(read.labels, read.offset))
-        baseline = replace(model, ensemble=intercept).scores(read, loss, names, "cpu", 1)
+        constant = replace(model, ensemble=intercept, flow=None)
+        baseline = constant.scores(read, loss, names, "cpu", 1)
     if model.classes is None and loss.n_levels == 1:
         constants = loss.predictions(read.starting_margins(intercept))
         for name in filter(_NUMERIC.fullmatch, set(names) - {loss.metric}):

@@ -113,9 +113,10 @@ def param(default: Default, allowed: Iterable[Any], meaning: str, auto: Any = "a
     return field(default=default, metadata={"allowed": options, "meaning": meaning, "auto": auto})
 
 
-def redescribed(params_class: Any, name: str, meaning: str) -> Any:
-    """Declare an inherited parameter again, with another description."""
+def redescribed(params_class: Any, name: str, meaning: str = "") -> Any:
+    """Declare another class's parameter again, perhaps with another description."""
     inherited = params_class.__dataclass_fields__[name]
+    meaning = meaning or inherited.metadata["meaning"]
     return field(default=inherited.default, metadata={**inherited.metadata, "meaning": meaning})
 
 

@@ -642,7 +642,10 @@ class DistributionParams(BoosterParams):
         'Row subsampling (bagging): the fraction of rows that each round uses. "auto" is 0.5.',
     )
     distribution: str = param(
-        "normal", DISTRIBUTIONS, "Distribution family, whose parameters are predicted for each row."
+        "normal",
+        [*DISTRIBUTIONS, "flow"],
+        'Distribution family, whose parameters are predicted for each row. "flow" learns a '
+        "distribution of any shape, by flow matching.",
     )
     exposure: str | int | None = param(
         None,
@@ -666,3 +669,32 @@ class AdditiveRegressorParams(_NumericTargetParams, AdditiveParams):
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class AdditiveClassifierParams(_ClassTargetParams, AdditiveParams):
     """The parameters of `AdditiveClassifier`."""
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SynthesizerParams:
+    """The parameters of `BoostSynthesizer`."""
+
+    categorical_features: Any = redescribed(
+        CommonParams,
+        "categorical_features",
+        "Columns to read as categories, such as integer codes.",
+    )
+    random_state: int | np.random.RandomState | None = redescribed(
+        CommonParams,
+        "random_state",
+        "Random seed for fitting, and for an imputer's `transform`. None draws new ones.",
+    )
+    n_jobs: int | None = redescribed(CommonParams, "n_jobs")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class ImputerParams(SynthesizerParams):
+    """The parameters of `BoostImputer`."""
+
+    sample_posterior: bool = param(
+        False,
+        [FLAG],
+        "Whether gaps get random draws from their distribution, as multiple imputation needs. "
+        "Otherwise they get its mean, or the likeliest category, and the fit is faster.",
+    )

@@ -118,6 +118,11 @@ class Config(
         return self.is_automatic or self.early_stopping_rounds is not None
 
     @property
+    def cross_validates(self) -> bool:
+        """Whether the fit needs out-of-fold predictions, however its rounds are chosen."""
+        return bool(self.intervals) or self.distribution == "flow"
+
+    @property
     def may_encode_targets(self) -> bool:
         """Whether the fit may target-encode a categorical column."""
         is_open = self.is_automatic and "target_statistics" not in self.fixed
@@ -135,7 +140,7 @@ class Config(
         is_split = self.booster == "boulevard" or (self.stops_early and not has_eval_set)
         has_holdout = is_split and self.validation_group is None
         needs_groups = self.task == "ranking" or self.sampling == "group"
-        return has_holdout or needs_groups or bool(self.intervals)
+        return has_holdout or needs_groups or self.cross_validates
 
     def holdout_fraction(self, max_fraction: float = 1.0) -> float:
         """The fraction of rows to hold out. The limit applies only if the user has set none."""
@@ -237,7 +242,7 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
         yield "feature_weights", "{colsample}, {colsample_bylevel} or {colsample_bynode} below 1"
     if not config.linear_guard and config.booster != "linear":
         yield "extrapolate", "{linear_guard:True}, as otherwise every slope is extrapolated"
-    if not config.stops_early and not config.intervals:
+    if not config.stops_early and not config.cross_validates:
         yield "validation_time", "early stopping"
         if config.booster != "boulevard":
             yield "validation_group", "early stopping"
@@ -251,6 +256,9 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
                 yield "updatable", f"to be 'exact' with this {{{name}}}"
         if config.loss in ("absolute", "quantile", "cox"):
             yield "updatable", f"to be 'exact' with {{loss:{config.loss!r}}}"
+    if config.distribution == "flow":
+        for name in "warm_start", "validation_fraction", "device":
+            yield name, "a {distribution} other than 'flow'"
     if config.checkpoint is None:
         yield "checkpoint_every", "{checkpoint}"
     elif not isinstance(config.random_state, int):

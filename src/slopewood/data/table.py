@@ -151,7 +151,7 @@ class Table:
         self.is_on_disk = source.disk_type is not None
         self.sparse = None if schema.derived else source.sparse
         self._source = source
-        self._positions = positions
+        self.positions = positions
         self._categories = categories or {}  # kept, because reading strings again is slow
         self._overrides: dict[int, Floats] = {}
         self._kept: dict[int, Array] = {}
@@ -162,7 +162,7 @@ class Table:
 
     def with_schema(self, schema: Schema, overrides: dict[int, Floats] | None = None) -> "Table":
         """The same rows under another schema, with fixed values for the features in `overrides`."""
-        table = Table(self._source, schema, self._positions, self._categories)
+        table = Table(self._source, schema, self.positions, self._categories)
         table._overrides = self._overrides | (overrides or {})
         table._rounding = self._rounding
         if self._rounding:
@@ -337,7 +337,7 @@ class Table:
     def values(self, index: int) -> ColumnValues:
         """One of a dense table's columns as it was read, before encoding."""
         assert self._source.read is not None
-        return self._categories.get(index) or self._source.read(self._positions[index])
+        return self._categories.get(index) or self._source.read(self.positions[index])
 
     def text(self, index: int) -> ColumnValues:
         """The strings of a text column."""

@@ -22,7 +22,6 @@ from slopewood._runtime.arrays import Array, Floats
 from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.config.declaration import Interval, check_values, documented
 from slopewood.config.names import check_fit_arguments, check_names
-from slopewood.config.parameters import CommonParams
 from slopewood.config.resolve import Config
 from slopewood.data.arguments import FitArgs, as_eval_set, list_eval_sets
 from slopewood.errors import ParameterError
@@ -44,12 +43,10 @@ from slopewood.training.updating import LastFit, TrainingRows, check_updatable
 Estimator = TypeVar("Estimator", bound="BaseBoostEstimator")
 
 
-class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
-    """The base of all estimators."""
+class ModelHolder(BaseEstimator):  # type: ignore[misc]
+    """The base of all estimators: declared parameters, and a model that can be saved."""
 
-    _params_class: ClassVar[type[CommonParams]]
-    _implied_settings: ClassVar[dict[str, str]]  # what the class itself adds to a `Config`
-    device = "cpu"  # for the estimators that lack this parameter
+    _params_class: ClassVar[type[Any]]
     evals_result_: list[EvalHistory]
     recipe_: dict[str, Any]
     _last_fit: LastFit | None = None
@@ -72,8 +69,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.sparse = tags.target_tags.required = True
-        tags.input_tags.categorical = tags.input_tags.string = True
+        tags.input_tags.allow_nan = tags.input_tags.categorical = tags.input_tags.string = True
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,6 +90,48 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         if type(self).__getstate__ is not BaseBoostEstimator.__getstate__:
             return super().__reduce_ex__(protocol)  # a subclass decides what is kept
         return object.__new__, (type(self),), vars(self).copy()
+
+    @cached_property
+    def model_(self) -> FittedModel:
+        """The fitted model. This code runs only until `fit` has stored one on the instance."""
+        raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit.")
+
+    @property
+    def n_features_in_(self) -> int:
+        """The number of columns in the training table."""
+        return self.model_.schema.n_columns
+
+    @property
+    def feature_names_in_(self) -> Array:
+        """The names of the columns in the training table, if they had any."""
+        if (names := self.model_.schema.names) is None:
+            raise AttributeError("the training table had no column names.")
+        return np.array(names, dtype=object)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
+        model, params = self.model_, params_of(self)
+        check_values(params)
+        kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("slopewood."))
+        description = {
+            "class": kind.__name__,
+            "params": describe_params(params),
+            "evals_result": getattr(self, "evals_result_", []),
+            "recipe": getattr(self, "recipe_", {}),
+        }
+        files.write(path, native.to_bytes(model, description))
+
+
+class BaseBoostEstimator(ModelHolder):
+    """The base of the estimators that predict a target."""
+
+    _implied_settings: ClassVar[dict[str, str]]  # what the class itself adds to a `Config`
+    device = "cpu"  # for the estimators that lack this parameter
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.target_tags.required = True
+        return tags
 
     # Fitting
 
@@ -162,11 +200,6 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         self.model_, self.evals_result_, self.recipe_, self._last_fit = model, scores, recipe, last
         return self
 
-    @cached_property
-    def model_(self) -> FittedModel:
-        """The fitted model. This code runs only until `fit` has stored one on the instance."""
-        raise NotFittedError(f"this {type(self).__name__} is not fitted; call fit.")
-
     @property
     def n_estimators_(self) -> int:
         """The number of boosting rounds in the fitted model."""
@@ -176,18 +209,6 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
     def n_iter_(self) -> int:
         """`n_estimators_`, under the name that scikit-learn's tools look for."""
         return self.n_estimators_
-
-    @property
-    def n_features_in_(self) -> int:
-        """The number of columns in the training table."""
-        return self.model_.schema.n_columns
-
-    @property
-    def feature_names_in_(self) -> Array:
-        """The names of the columns in the training table, if they had any."""
-        if (names := self.model_.schema.names) is None:
-            raise AttributeError("the training table had no column names.")
-        return np.array(names, dtype=object)
 
     def summary(self) -> Summary:
         """Describe the model and what the fit chose. In a notebook, this shows as a table."""
@@ -213,7 +234,8 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
     @by_batches
     def predict_margin(self, X: Any, start_margin: Any = None) -> Floats:
         """Raw scores, such as log odds, of shape (n_rows,) or (n_rows, n_outputs)."""
-        return by_row(self.model_.margins(X, start_margin, self.device, self.n_jobs))
+        margin = self.model_.margins(X, start_margin, self.device, self.n_jobs)
+        return by_row(margin[: self.model_.ensemble.n_outputs])
 
     def staged_predict(self, X: Any, start_margin: Any = None) -> Iterator[Array]:
         """Yield `predict` after each boosting round."""
@@ -411,20 +433,7 @@ class BaseBoostEstimator(BaseEstimator):  # type: ignore[misc]
         model, given = self.model_, FitArgs(X, y, sample_weight, start_margin, group)
         return with_model(self, refresh(config_of(self), model, given))
 
-    # Saving
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
-        model, params = self.model_, params_of(self)
-        check_values(params)
-        kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("slopewood."))
-        description = {
-            "class": kind.__name__,
-            "params": describe_params(params),
-            "evals_result": self.evals_result_,
-            "recipe": getattr(self, "recipe_", {}),
-        }
-        files.write(path, native.to_bytes(model, description))
+    # Exporting
 
     def export(
         self,
@@ -502,7 +511,7 @@ class IntervalMixin(ConformalMixin):
         return self
 
 
-def params_of(estimator: BaseBoostEstimator) -> CommonParams:
+def params_of(estimator: ModelHolder) -> Any:
     """A frozen copy of an estimator's parameters, unchecked."""
     names = (declared.name for declared in fields(estimator._params_class))
     return estimator._params_class(**{name: getattr(estimator, name) for name in names})
@@ -520,5 +529,6 @@ def with_model(estimator: Estimator, model: FittedModel) -> Estimator:
     edited = copy(estimator)
     edited.model_ = model
     if not hasattr(estimator, "model_") or model.ensemble is not estimator.model_.ensemble:
+        model.refuse_flow("editing or combining trees")
         edited.evals_result_ = []
     return edited

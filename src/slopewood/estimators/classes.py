@@ -317,6 +317,7 @@ class BoostDistribution(RegressorMixin, IntervalMixin, BaseBoostEstimator):  # t
         """Model and data uncertainty, from `n_members` stages in the second half of the fit."""
         require_cpu(self.device, "predict_uncertainty")
         model, n_rounds = self.model_, self.n_estimators_
+        model.refuse_flow("predict_uncertainty")
         if n_members not in _N_MEMBERS:
             raise ParameterError.of("{n_members} must be {}; got {!r}.", _N_MEMBERS, n_members)
         if n_rounds < 2 * n_members:

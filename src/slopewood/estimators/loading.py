@@ -9,8 +9,9 @@ from sklearn.base import is_classifier
 
 from slopewood.config.declaration import check_values, is_allowed
 from slopewood.errors import ModelFileError
-from slopewood.estimators.base import BaseBoostEstimator, params_of
+from slopewood.estimators.base import ModelHolder, params_of
 from slopewood.estimators.classes import KINDS
+from slopewood.estimators.generators import TABLE_KINDS
 from slopewood.estimators.saved import restore_params
 from slopewood.fitted import FittedModel
 from slopewood.formats import native
@@ -66,23 +67,23 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise ModelFileError(f"cannot load {os.fspath(path)}: {error}") from None
 
 
-def _new_estimator(name: str, params: dict[str, Any]) -> BaseBoostEstimator:
+def _new_estimator(name: str, params: dict[str, Any]) -> ModelHolder:
     """An unfitted estimator. A class, parameter or option that is unknown is a later release's."""
     require(type(name) is str, "a bad class")
-    if name not in KINDS:
+    if (kind := {**KINDS, **TABLE_KINDS}.get(name)) is None:
         raise needs_upgrade("estimator", name)
-    known = {declared.name: declared for declared in fields(params_of(KINDS[name]()))}
+    known = {declared.name: declared for declared in fields(params_of(kind()))}
     for parameter, value in params.items():
         if parameter not in known:
             raise needs_upgrade("parameter", parameter)
         if isinstance(value, str) and not is_allowed(known[parameter], value):
             raise needs_upgrade(parameter, value)
-    estimator = KINDS[name](**params)
+    estimator = kind(**params)
     check_values(params_of(estimator))
     return estimator
 
 
-def _restore(model: Model, description: dict[str, Any]) -> BaseBoostEstimator:
+def _restore(model: Model, description: dict[str, Any]) -> ModelHolder:
     try:
         scores = description["evals_result"]
         require(
@@ -92,6 +93,8 @@ def _restore(model: Model, description: dict[str, Any]) -> BaseBoostEstimator:
         require(type(recipe) is dict, "a bad recipe")
         estimator = _new_estimator(description["class"], restore_params(description["params"]))
         require(is_classifier(estimator) == (model.classes is not None), "bad classes")
+        require((description["class"] in TABLE_KINDS) == bool(model.table_model), "a bad class")
+        require((model.distribution == "flow") == bool(model.flow), "a bad flow")
     except ModelFileError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:

@@ -22,11 +22,14 @@ from slopewood.model.inspect import DATE_KINDS
 from slopewood.model.model import (
     BaselineHazard,
     Calibration,
+    Conditional,
     ConformalScores,
+    Flow,
     Inference,
     IntervalScale,
     Link,
     Model,
+    TableModel,
     require,
 )
 from slopewood.model.schema import (
@@ -332,6 +335,59 @@ def _read_reading(model: Model, entries: Entries) -> Model:
     return replace(model, reading=None if entries.value("is_unknown", bool, False) else options)
 
 
+def _write_flow(model: Model) -> Json:
+    if (flow := model.flow) is None:
+        return {}
+    return present(
+        velocity=_write_ensemble(flow.velocity),
+        columns=flow.columns,
+        residuals=flow.residuals,
+        is_nonnegative=flow.floor == 0,
+    )
+
+
+def _read_flow(model: Model, entries: Entries) -> Model:
+    flow = Flow(
+        _read_ensemble(entries.child("velocity")),
+        entries.array("columns", "i8"),
+        entries.array("residuals", "f8"),
+        0.0 if entries.value("is_nonnegative", bool, False) else -np.inf,
+    )
+    return replace(model, flow=flow)
+
+
+def _write_table_model(model: Model) -> Json:
+    if (table := model.table_model) is None:
+        return {}
+    parts = [
+        present(**{k: write_model(v) if isinstance(v, Model) else v for k, v in vars(part).items()})
+        for part in table.conditionals
+    ]
+    return {"conditionals": parts} | present(
+        draws=table.draws, normal=table.normal, layout=dict(table.layout)
+    )
+
+
+def _read_conditional(entries: Entries) -> Conditional:
+    classifier, regressor = (
+        read_model(entries.child(name)) if name in entries else None
+        for name in ("classifier", "regressor")
+    )
+    common, quantiles = entries.array("common", "f8"), entries.array("quantiles", "f8")
+    column, step = entries.value("column", int), entries.value("step", float)
+    return Conditional(column, common, classifier, regressor, quantiles, step)
+
+
+def _read_table_model(model: Model, entries: Entries) -> Model:
+    table = TableModel(
+        tuple(map(_read_conditional, entries.children("conditionals"))),
+        entries.value("draws", bool, False),
+        entries.array("normal", "f8"),
+        entries.value("layout", dict, {}),
+    )
+    return replace(model, table_model=table)
+
+
 def _write_band(band: ConformalScores) -> Json:
     scale = {name: getattr(band.width, name) for name in _SCALE_ARRAYS}
     trees = _write_ensemble(band.width.trees)
@@ -441,6 +497,8 @@ _SECTIONS = {
     "trees": _Section(_write_trees, _read_trees, "required"),
     "outputs": _Section(_write_outputs, _read_outputs, "required"),
     "reading": _Section(_write_reading, _read_reading, "required"),
+    "flow": _Section(_write_flow, _read_flow, "required"),
+    "table_model": _Section(_write_table_model, _read_table_model, "required"),
     "calibration": _Section(_write_calibration, _read_calibration, "optional"),
     "baseline_hazard": _Section(_write_baseline_hazard, _read_baseline_hazard, "optional"),
     "inference": _Section(_write_inference, _read_inference, "optional"),

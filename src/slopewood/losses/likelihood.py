@@ -529,3 +529,4 @@ class NegativeBinomial(_LogLinked):
 FAMILIES: dict[str, Likelihood] = {
     kind.name: kind() for kind in (Normal, LogNormal, Gamma, Poisson, NegativeBinomial, StudentT)
 }
+FAMILIES["flow"] = Normal()  # its first stage

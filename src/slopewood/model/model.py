@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood.errors import DataError, ModelFileError
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.preprocessing import Transform, Value
@@ -18,6 +18,7 @@ from slopewood.model.schema import LOOKUPS, ColumnKind, DerivedFeature, Schema
 _ROUNDING = 1e-12  # 0.9 * 20 must not count as above 18
 # The levels whose cutoffs `update_intervals` adapts. Those between are interpolated.
 ADAPTED_LEVELS = np.array([0.01, *np.arange(1, 10) / 10, 0.95, 0.98, 0.99, 0.999])
+N_QUANTILES = 64  # of each row's distribution, in a flow
 
 
 class Link(StrEnum):
@@ -162,6 +163,45 @@ class Inference:
         return replace(self, ensemble=ensemble, leaf_errors=errors, leaf_exposure=exposure)
 
 
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """The shape of a distribution whose location and scale the model's ensemble predicts."""
+
+    N_LEADING = 5  # the velocity's features before the columns, which `uncertainty.flow` lists
+
+    velocity: Ensemble
+    columns: Ints
+    residuals: Floats  # the quantiles of the standardised residuals, over all rows
+    floor: float  # 0 if no training target was negative, and otherwise minus infinity
+
+    def used_columns(self) -> list[int]:
+        """The columns that the velocity's trees read."""
+        used = self.velocity.used_features()
+        return [int(self.columns[j - self.N_LEADING]) for j in used if j >= self.N_LEADING]
+
+
+@dataclass(frozen=True, eq=False)
+class Conditional:
+    """One encoded column's distribution, given other columns."""
+
+    column: int
+    common: Floats  # the values that are classes, perhaps NaN; one more class holds all others
+    classifier: "Model | None"  # None if there is only one class
+    regressor: "Model | None"  # of the others: their normal scores' flow, or only their mean
+    quantiles: Floats  # of the others, at even levels; empty if there are none
+    step: float  # every value is a multiple of this, unless it is 0
+
+
+@dataclass(frozen=True, eq=False)
+class TableModel:
+    """What a synthesizer or an imputer has learned. Columns are drawn in this order."""
+
+    conditionals: tuple[Conditional, ...]
+    draws: bool  # if not, an imputer has learned only means and likeliest categories
+    normal: Floats  # an imputer's, by numeric column: its mean, scale and row of precisions
+    layout: Mapping[str, Any]  # a synthesizer's: the table's library and types, as JSON holds them
+
+
 @dataclass(frozen=True)
 class Model:
     """Everything that prediction needs: the columns, the trees, the link and the classes."""
@@ -173,6 +213,8 @@ class Model:
     link: Link = Link.IDENTITY
     n_levels: int = 1  # outputs for each target, such as quantiles
     distribution: str | None = None  # the family whose parameters the outputs are
+    flow: Flow | None = None
+    table_model: TableModel | None = None
     calibration: Calibration | None = None
     baseline_hazard: BaselineHazard | None = None
     # The names of the columns that held the "target", "weight" and "group".
@@ -231,6 +273,38 @@ def check_model(model: Model) -> None:
         for rising in hazard.times, hazard.log_hazard:
             require(np.isfinite(rising).all() and np.diff(rising) >= 0, "a bad baseline hazard")
     _check_inference(model)
+    if model.flow:
+        _check_flow(model, model.flow)
+    if model.table_model:
+        _check_table_model(model.schema, model.table_model)
+
+
+def _check_flow(model: Model, flow: Flow) -> None:
+    require((model.ensemble.n_outputs, flow.velocity.n_outputs) == (2, 1), "a bad flow")
+    require((flow.columns >= 0) & (flow.columns < model.schema.n_columns), "an unknown column")
+    require(len(flow.residuals) == N_QUANTILES and np.isfinite(flow.residuals), "a bad flow")
+    check_model(Model(Schema(flow.N_LEADING + len(flow.columns)), flow.velocity))
+
+
+def _check_table_model(schema: Schema, table_model: TableModel) -> None:
+    kinds = [column.kind for column in schema.encoded.values()]
+    n_numeric = schema.n_columns - kinds.count(ColumnKind.CATEGORIES)
+    n_expected = 0 if table_model.layout else n_numeric * (n_numeric + 2)
+    require(len(table_model.normal) == n_expected, "a bad table model")
+    for part in table_model.conditionals:
+        require(0 <= part.column < schema.n_columns, "an unknown column")
+        n_classes = len(part.common) + bool(len(part.quantiles))
+        classes: Any = part.classifier.classes if part.classifier else [0]
+        require(np.array_equal(classes, range(n_classes)), "a bad table model")
+        require(0 <= part.step < np.inf and np.isfinite(part.quantiles), "a bad table model")
+        if n_listed := len(schema.column(part.column).categories):
+            codes = np.append(part.common, part.quantiles)
+            require(~((codes < 0) | (codes > n_listed - 1)), "an unknown category")
+        if part.regressor:
+            is_flow = part.regressor.flow is not None
+            require(len(part.quantiles) and is_flow == table_model.draws, "a bad table model")
+        for model in filter(None, (part.classifier, part.regressor)):
+            check_model(model)
 
 
 def _check_inference(model: Model) -> None:

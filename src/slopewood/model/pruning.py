@@ -33,6 +33,7 @@ def without_unused_categories(model: Model) -> Model:
     coded = (derived for derived in schema.derived if derived.operation not in TEXT_OPERATIONS)
     used = {source for derived in coded for source in derived.sources}
     used.update(*(ensemble.used_features() for ensemble in (model.ensemble, *scales)))
+    used.update(model.flow.used_columns() if model.flow else ())
     encoded = {
         j: column if j in used else replace(column, categories=())
         for j, column in schema.encoded.items()

@@ -130,6 +130,7 @@ def refresh(config: Config, model: FittedModel, given: FitArgs) -> FittedModel:
     if config.booster == "boulevard":  # its leaves must not be fitted to the rows of its splits
         raise ParameterError.of("refresh has no meaning with {booster:'boulevard'}; fit it again.")
     require_cpu(config.device, "refresh")
+    model.refuse_flow("refresh")
     _, loss, dataset = read_further_training_set(config, model, given)
     with refit.open_context(dataset, loss, config) as context:
         scored = with_out_of_fold_scores(context, dataset)
@@ -178,7 +179,9 @@ def _fit_here(
     if config.stops_early and len(sets) == 1:
         recipe = {"held_out": dataset.collective_splitter().reason} | recipe
     recipe = recipe and recipe | {"n_trees": ensemble.n_trees}
-    model = replace(model, schema=schema, ensemble=ensemble, inference=fitted.inference)
+    model = replace(
+        model, schema=schema, ensemble=ensemble, inference=fitted.inference, flow=fitted.flow
+    )
     model = FittedModel.of(model, config.owner, config.quantile, recipe)
     return Outcome(with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
 

@@ -109,6 +109,7 @@ def update_intervals(config: Config, model: FittedModel, given: FitArgs) -> Fitt
     table, rows = dataset.table, active_rows(len(dataset.labels), dataset.labels.weight)
     margin = dataset.starting_margins(model.ensemble)
     model.predictor.add_to(margin, table, config.n_jobs)
+    margin = model.with_quantiles(margin, table, config.n_jobs)
     outputs = scored_outputs(model, margin.take(rows, axis=1), None)
     arrived = OutOfFold(dataset, rows, outputs, rows[:0], outputs[:, :0])
     scores = [*conformity_scores(model, arrived, config.n_jobs)]
@@ -233,7 +234,9 @@ def _calibrated(
                 dates = dataset.table.column(date)[fold.test] + shift
                 distances.append(np.fmax(dates - seen_range[1], 0.0))
             margin = dataset.starting_margins(fold_model.ensemble)
-            fold_model.predictor.add_to(margin, disguised(fold_model.read(X)), config.n_jobs)
+            table = disguised(fold_model.read(X))
+            fold_model.predictor.add_to(margin, table, config.n_jobs)
+            margin = fold_model.with_quantiles(margin, table, config.n_jobs)
             held_out = margin.take(fold.test, axis=1)
             outputs.append(scored_outputs(fold_model, held_out, model.classes))
         rows = np.concatenate([fold.test for _, fold in models])

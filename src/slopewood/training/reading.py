@@ -158,7 +158,7 @@ def _copy_finder(table: Table, labels: Labels) -> FindCopies:
     return cache(partial(find_copies, table, labels.y, labels.weight))
 
 
-def _declared_columns(config: Config, source: TableSource) -> tuple[list[int], list[int]]:
+def declared_columns(config: Config, source: TableSource) -> tuple[list[int], list[int]]:
     """The columns that are declared categorical, and those that other settings take for strings."""
     names = Schema(source.n_columns, source.names)
     declared = config.categorical_features
@@ -181,7 +181,7 @@ def _learn_table(config: Config, source: TableSource, labels: Labels) -> tuple[T
     """Describe a training table's columns. Duplicate rows count once toward a category."""
     # Target encoding has a use for rare categories too.
     keeps_rare, n_threads = config.may_encode_targets, count_threads(config.n_jobs)
-    categorical, never_dates = _declared_columns(config, source)
+    categorical, never_dates = declared_columns(config, source)
     learn = partial(
         Table.learn,
         source,

@@ -20,7 +20,6 @@ from slopewood.boosting.trainer import RunSpec, Trainer
 from slopewood.config.resolve import Config
 from slopewood.data.table import Table, open_source
 from slopewood.losses.base import Labels, Loss
-from slopewood.losses.likelihood import FAMILIES
 from slopewood.losses.regression import Gamma, allreduce_quantile
 from slopewood.model.ensemble import Tree
 from slopewood.model.model import Calibration, ConformalScores, IntervalScale, Link, Model
@@ -34,6 +33,7 @@ from slopewood.uncertainty.conformal import (
     tail_scores,
 )
 from slopewood.uncertainty.forecast_widths import ForecastWidths, date_range
+from slopewood.uncertainty.quantiles import family_of
 
 _TARGET_LIMITS = {Link.LOG_1P: (-1.0, np.inf), Link.LOGIT: (0.0, 1.0)}
 _N_FOLDS = 4
@@ -116,7 +116,7 @@ def conformity_scores(model: Model, unseen: OutOfFold, n_jobs: int | None) -> It
     if model.classes is not None:
         yield np.take_along_axis(class_scores(unseen.outputs), labels.y.astype(np.intp), 0)[0]
     elif model.distribution is not None:
-        family = FAMILIES[model.distribution]
+        family = family_of(model)
         yield tail_scores(
             family.scipy_distribution(unseen.outputs), labels.y[0], family.is_discrete
         )
