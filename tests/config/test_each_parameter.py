@@ -46,6 +46,7 @@ class Case:
 STOPPING = {"n_estimators": 200, "learning_rate": 0.3, "early_stopping_rounds": 5}
 AUTO = {"n_estimators": "auto"}
 LINEAR, DART = {"linear_leaves": True}, {"booster": "dart", "drop_rate": 0.2}
+LARGE_LEAVES = {"min_samples_leaf": 60, "growth": "depthwise", "learning_rate": 0.5}
 CASES = {
     "n_estimators": Case(3),
     "effort": Case("fast", AUTO),
@@ -56,6 +57,7 @@ CASES = {
     "max_depth": Case(2),
     "max_leaves": Case(3),
     "min_samples_leaf": Case(60),
+    "estimate_leaf_rows": Case(True, LARGE_LEAVES),
     "min_category_rows": Case(300),
     "min_category_weight": Case(1000.0, {"target_statistics": False}),
     "min_child_weight": Case(12.0),
@@ -117,6 +119,7 @@ CASES = {
     "pairs": Case(0),
     "n_bags": Case(2),
     # Cases for one estimator take precedence.
+    ("BoostRegressor", "estimate_leaf_rows"): Case(True, LARGE_LEAVES | {"loss": "poisson"}),
     ("BoostClassifier", "loss"): Case("hinge"),
     ("BoostRanker", "loss"): Case("pairwise"),
     ("BoostSurvival", "loss"): Case("aft"),

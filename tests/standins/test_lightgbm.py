@@ -16,7 +16,7 @@ import slopewood as sw
 import slopewood.lightgbm as lgb
 
 pytestmark = pytest.mark.filterwarnings("ignore:The argument 'eval_set' is deprecated")
-# LightGBM estimates a leaf's rows from its Hessians, so only a minimum of 1 means the same.
+# The libraries round their estimates of a leaf's rows differently, so most tests set no minimum.
 SMALL = {"num_leaves": 5, "min_child_samples": 1, "verbose": -1, "n_jobs": 1}
 
 
@@ -46,6 +46,7 @@ OBJECTIVES = [
     ({"objective": "multiclass", "num_class": 2}, "binary"),
     ({"objective": "ova", "num_class": 3}, "class"),
     ({"lambda_l1": 20, "lambda_l2": 300, "min_gain_to_split": 150, "min_hessian": 500}, "real"),
+    ({"objective": "binary", "min_child_samples": 100, "learning_rate": 0.5}, "binary"),
     ({"boost_from_average": False, "max_delta_step": 0.7, "max_depth": 2}, "real"),
     ({"monotone_constraints": [1, -1, 0, 0], "interaction_constraints": [[0, 1], [2]]}, "real"),
 ]

@@ -3,6 +3,8 @@
 import json
 import pickle
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -341,3 +343,14 @@ def test_the_plots_show_the_models_numbers():
     assert widths == sorted(model.get_booster().get_fscore().values())
     assert xgb.plot_tree(model, tree_idx=1).texts
     plt.close("all")
+
+
+def test_the_stand_ins_import_neither_library():
+    script = "import sys; sys.modules.update(xgboost=None, lightgbm=None)\n"
+    script += "import slopewood.lightgbm as lgb, slopewood.xgboost as xgb\n"
+    script += "X, y = [[0], [1]] * 30, [0, 1] * 30\n"
+    script += "text = lgb.LGBMRegressor().fit(X, y).booster_.model_to_string()\n"
+    script += "raw = xgb.XGBRegressor().fit(X, y).get_booster().save_raw()\n"
+    script += "print(*lgb.Booster(model_str=text).predict([[1]]).round(2), end=' ')\n"
+    script += "print(*xgb.Booster(model_file=raw).inplace_predict([[1]]).round(2))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1.0 1.0\n"

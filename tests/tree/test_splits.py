@@ -218,3 +218,12 @@ def test_no_candidate_of_the_default_ensemble_caps_max_leaves(growth):
         policy = policy_of(config.with_defaults(**candidate.settings), n_rows=10_000)
         assert policy.max_leaves == 100
         assert policy.max_depth >= 16
+
+
+@pytest.mark.parametrize(("is_estimated", "n_left"), [(False, 10), (True, 2)])
+def test_a_leafs_rows_may_be_estimated_from_its_hessians(is_estimated, n_left):
+    """Two heavy rows hold a third of the weight, and so count as a third of the 40 rows."""
+    X, is_heavy = np.arange(40.0)[:, None], np.arange(40) < 2
+    model = sw.BoostRegressor(n_estimators=1, max_depth=1, min_samples_leaf=10)
+    model.set_params(estimate_leaf_rows=is_estimated).fit(X, is_heavy, np.where(is_heavy, 9.5, 1))
+    assert model.tree(0).left.n_rows == n_left

@@ -57,7 +57,11 @@ def rules_of(config: Config, loss: Loss, labels: Labels) -> SplitParams:
         min_count = 0.0
     penalties = float(config.reg_lambda), float(config.reg_alpha)
     minimums = float(config.min_gain), float(config.min_category_weight)
-    return SplitParams(*penalties, min_sum_hessian, min_count * (min_count > 1), *minimums)
+    min_count *= min_count > 1
+    must_count = config.growth == "symmetric" or config.vector_leaves or config.device != "cpu"
+    if config.estimate_leaf_rows and not must_count:
+        return SplitParams(*penalties, min_sum_hessian, 0.0, *minimums, min_count)
+    return SplitParams(*penalties, min_sum_hessian, min_count, *minimums)
 
 
 def draw_of(config: Config, train: Dataset) -> RowSampling:

@@ -198,6 +198,13 @@ class BoosterParams(CommonParams):
     min_samples_leaf: int = param(
         1, [COUNT], "Minimum number of rows in a leaf. Rows of weight 0 do not count."
     )
+    estimate_leaf_rows: bool = param(
+        False,
+        [FLAG],
+        "Whether `min_samples_leaf` applies to an estimate of a leaf's rows, from its share of its "
+        "parent's Hessians. LightGBM does that, and it is faster. Symmetric trees, vector leaves "
+        "and the GPU always count the rows.",
+    )
     min_category_rows: int = param(
         2,
         [Interval(whole=True, at_least=2)],

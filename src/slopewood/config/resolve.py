@@ -38,7 +38,7 @@ _OTHER_BOOSTER = "a {booster} other than 'boulevard'"
 _TREE_SETTINGS = """
     growth max_depth max_leaves min_samples_leaf min_child_weight min_gain path_smooth extra_trees
     splits max_bins subsample sampling class_subsample colsample colsample_bylevel colsample_bynode
-    n_parallel_trees vector_leaves linear_lambda leaf_refit min_category_weight
+    n_parallel_trees vector_leaves linear_lambda leaf_refit min_category_weight estimate_leaf_rows
 """
 _LOSS_SETTINGS = {
     "quantile": ("quantile", "expectile"),

@@ -295,6 +295,7 @@ def settings(params: Params, n_columns: int) -> Params:
         "growth": "leafwise",
         "max_depth": params["max_depth"] if params["max_depth"] > 0 else None,
         "min_samples_leaf": params["min_data_in_leaf"] or 1,
+        "estimate_leaf_rows": True,
         "min_category_rows": max(round(params["cat_smooth"]), 2),
         "max_delta_step": max(params["max_delta_step"], 0) or None,
         "monotone_constraints": [*map(int, as_list(params["monotone_constraints"]))] or None,

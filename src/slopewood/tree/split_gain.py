@@ -37,6 +37,7 @@ class SplitParams(NamedTuple):
     min_count: float
     min_gain: float
     min_category_hessian: float = 0.0
+    min_estimated_count: float = 0.0  # see `for_node`
 
     def rescaled(self, grad_scale: float, hess_scale: float) -> "SplitParams":
         """The same parameters for quantized sums, in which each row's Hessian is at least 1."""
@@ -47,7 +48,18 @@ class SplitParams(NamedTuple):
             self.min_count,
             self.min_gain * grad_scale * (grad_scale / hess_scale) if self.min_gain else 0.0,
             self.min_category_hessian * hess_scale,
+            self.min_estimated_count,
         )
+
+
+@inline_jit
+def for_node(params: SplitParams, hess: float, n_rows: int) -> SplitParams:
+    """The parameters for one node. A child's rows are estimated from its share of the Hessians."""
+    min_hess = max(
+        params.min_sum_hessian, (params.min_estimated_count - 0.5) * hess / max(n_rows, 1)
+    )
+    reg_lambda, reg_alpha, _, min_count, min_gain, min_category_hessian, _ = params
+    return SplitParams(reg_lambda, reg_alpha, min_hess, min_count, min_gain, min_category_hessian)
 
 
 @inline_jit

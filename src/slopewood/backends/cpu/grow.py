@@ -49,7 +49,7 @@ from slopewood.tree.growth_policy import N_BATCH, N_NODES, N_OPEN, Frontier, Gro
 from slopewood.tree.interfaces import TreeParams
 from slopewood.tree.quantization import QuantizationScale
 from slopewood.tree.sampling import node_features
-from slopewood.tree.split_gain import SPLIT, SplitParams, is_better
+from slopewood.tree.split_gain import SPLIT, SplitParams, for_node, is_better
 
 COUNTS, HISTOGRAMS = range(2)  # what `HistogramSchedule.allreduce` is asked to sum
 _MAX_KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept for subtraction
@@ -138,7 +138,9 @@ def _build_and_search(
                 group = Group(pool, node, start, offset, n_bins, histograms.bin_size, n_outputs)
                 allowed = search.allowed[0 if extras is None else 1 + 2 * index + side]
                 best = schedule.best[thread, 2 * index + side]
-                search_tile(group, tile, search, allowed, thread, params, extras, best)
+                hess = pool[start[0] + offset + (n_bins - 1) * histograms.bin_size + TILE]
+                rules = for_node(params, hess, job.sibling_size if side else job.node_size)
+                search_tile(group, tile, search, allowed, thread, rules, extras, best)
 
 
 @internal_jit

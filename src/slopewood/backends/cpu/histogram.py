@@ -44,7 +44,9 @@ from slopewood.backends.cpu.gradients import CHUNK, COUNT_BITS, Quantized
 from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
 from slopewood.tree.growth_policy import N_BATCH, N_OPEN, Frontier, GrowthPolicy
 
-JOB = np.dtype([(name, "i8") for name in ("node", "sibling", "n_rows", "first_part", "n_parts")])
+# `n_rows` counts this worker's rows in the node. The last two count those of all workers.
+_JOB_FIELDS = "node", "sibling", "n_rows", "first_part", "n_parts", "node_size", "sibling_size"
+JOB = np.dtype([(name, "i8") for name in _JOB_FIELDS])
 SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
 PARTS_PER_THREAD = 4
 _MIN_PART_ROWS = 500
@@ -306,6 +308,8 @@ def _add_job(
 ) -> None:
     job = schedule.jobs[index]
     job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, n_local_rows, 0
+    job.node_size = frontier.nodes[node].n_rows
+    job.sibling_size = frontier.nodes[max(sibling, 0)].n_rows
     is_large = frontier.nodes[node].n_rows >= schedule.min_kept_rows
     has_grandchildren = frontier.depth[node] + 1 < policy.max_depth and is_large
     if _may_split(frontier, policy, node) and (has_grandchildren or policy.is_symmetric):
