@@ -228,6 +228,13 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
+def test_a_file_can_name_only_column_types():
+    fitted = sw.BoostSynthesizer().fit(pl.DataFrame({"x": [1, 2]}))
+    fitted.model_.table_model.layout["types"] = [["OrderedDict", {}]]
+    with pytest.raises(sw.ModelFileError, match="a bad column type"):
+        fitted.sample()
+
+
 @pytest.mark.parametrize("change", [{"column": 9}, {"common": np.array([0.0, 7])}, {"step": -1.0}])
 def test_a_damaged_file_is_refused(change, tmp_path):
     fitted = sw.BoostSynthesizer().fit(pd.DataFrame({"x": ["a", "b"] * 10}))

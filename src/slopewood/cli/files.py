@@ -46,6 +46,8 @@ def load_model(path: Path, n_jobs: int | None) -> Any:
     if n_jobs == 0:
         raise UsageError("--n-jobs must not be 0.")
     estimator = sw.load(path).set_params(n_jobs=n_jobs)
+    if estimator.model_.table_model:
+        raise UsageError(f"{path} holds a {type(estimator).__name__}, which only Python can use.")
     try:
         Conventions.from_json(estimator.model_.reading)
     except UsageError as error:

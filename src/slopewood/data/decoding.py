@@ -3,7 +3,7 @@
 import datetime as dt
 from collections.abc import Callable, Mapping
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import narwhals as nw
 import numpy as np
@@ -12,6 +12,7 @@ from slopewood._runtime.arrays import Array, Floats
 from slopewood.data.readers import open_frame
 from slopewood.data.table import Table
 from slopewood.errors import ColumnTypeError
+from slopewood.model.model import require
 from slopewood.model.schema import Column, ColumnKind, Schema
 
 _DAY = 86_400
@@ -63,6 +64,13 @@ def _narwhals_type(dtype: Any) -> list[Any]:
     """A type's name and arguments."""
     names = ("precision", "scale", "time_unit", "time_zone", "categories")
     return [type(dtype).__name__, {n: getattr(dtype, n) for n in names if hasattr(dtype, n)}]
+
+
+def _read_type(name: str, arguments: dict[str, Any]) -> Any:
+    """The reverse of `_narwhals_type`. The name may come from a file, so it must be a type's."""
+    kind = getattr(nw.dtypes, name, None)
+    require(isinstance(kind, type) and issubclass(kind, nw.dtypes.DType), "a bad column type")
+    return cast("type", kind)(**arguments)
 
 
 def _array_type(X: Any) -> str:
@@ -142,8 +150,8 @@ def build_table(cells: Floats, schema: Schema, layout: Mapping[str, Any]) -> Any
         series = (pandas.Series(items, dtype=t) for items, t in zip(columns, types, strict=True))
         return pandas.DataFrame(dict(zip(layout["labels"], series, strict=True)))
     by_name = {
-        name: _narwhals_series(name, items, getattr(nw.dtypes, kind)(**arguments), library)
-        for name, items, (kind, arguments) in zip(schema.names or (), columns, types, strict=True)
+        name: _narwhals_series(name, items, _read_type(*dtype), library)
+        for name, items, dtype in zip(schema.names or (), columns, types, strict=True)
     }
     return _with_large_strings(nw.from_dict(by_name).to_native(), layout["large"])
 
