@@ -12,6 +12,7 @@ FIELDS = {
     "any integers": BITS,
     "sorted integers": np.sort(np.append(BITS, [-(2**63), 2**63 - 1])),
     "small integers": RNG.integers(-5, 5, 300).astype(np.int32),
+    "runs": BITS.repeat(RNG.integers(1, 6, 300))[:300],
     "booleans": BITS > 0,
     "any floats": BITS.view(np.float64),
     "float32": RNG.normal(size=300).astype(np.float32),

@@ -16,6 +16,7 @@ import numpy as np
 from slopewood._runtime.arrays import Floats
 from slopewood.data.table import Table
 from slopewood.errors import ModelFileError
+from slopewood.formats.c_tables import items, number, table, tree_tables
 from slopewood.formats.inputs import (
     CellType,
     Outputs,
@@ -30,12 +31,11 @@ from slopewood.formats.inputs import (
     used_derived,
 )
 from slopewood.model.date_strings import MARKS, N_RUNS, DigitRun
-from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, LinkOps, Model, inverse_link
 from slopewood.model.preprocessing import FromTicks, Symbol, Value, total_offset
 from slopewood.model.schema import KEY_BITS, Column, DerivedFeature, Label, Schema
 from slopewood.model.text import CODE_POINT_BITS, Substrings
-from slopewood.predict.reference import flat_nodes, narrowed
+from slopewood.predict.reference import narrowed
 
 # The member of the C union that holds each type of cell.
 _MEMBERS = {
@@ -66,13 +66,6 @@ _PRIMITIVES = {
 }
 
 
-def _number(value: float) -> str:
-    """A double in hexadecimal, because C lets a compiler round a decimal to either neighbour."""
-    if np.isfinite(value):
-        return float(value).hex() if value else "0"
-    return {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}[str(float(value))]
-
-
 def _text(text: str) -> str:
     """A literal in which nothing can end a string, line or comment, or form a trigraph."""
     refuse_zero_bytes("C", [text])
@@ -85,18 +78,11 @@ def _text(text: str) -> str:
 def _label(label: Label, member: str) -> str:
     if isinstance(label, str):
         return _text(label)
-    return _number(label) if member == "number" else str(int(label))
-
-
-def _items(items: Iterable[object], per_line: int = 8) -> str:
-    """An initialiser's items. C has no empty array, so a zero is given in that case."""
-    texts = [*map(str, items)] or ["0"]
-    lines = (", ".join(texts[i : i + per_line]) for i in range(0, len(texts), per_line))
-    return "\n    " + ",\n    ".join(lines) + "\n"
+    return number(label) if member == "number" else str(int(label))
 
 
 def _expression(value: Value) -> str:
-    return value.handle if isinstance(value, Symbol) else _number(value)
+    return value.handle if isinstance(value, Symbol) else number(value)
 
 
 class _COps(LinkOps):
@@ -109,11 +95,12 @@ class _COps(LinkOps):
         self.tables: list[str] = []  # the constant arrays that expressions refer to
         self.statements: list[str] = []  # these declare the variables that expressions refer to
         self.link_statements: list[str] = []
+        self._keys: dict[bytes, str] = {}  # lookups by the same columns share a table of keys
         self.max_nodes = 1  # in any trie
 
-    def _table(self, kind: str, items: Iterable[object]) -> str:
+    def _table(self, kind: str, listed: Iterable[object]) -> str:
         name = f"table{len(self.tables)}"
-        self.tables.append(f"static const {kind} {name}[] = {{{_items(items)}}};")
+        self.tables.append(f"static const {kind} {name}[] = {{{items(listed)}}};")
         return name
 
     def emit(self, primitive: str, *operands: Value) -> Symbol:
@@ -146,13 +133,18 @@ class _COps(LinkOps):
         return self.emit("(double){0}", integers)
 
     def look_up(self, feature: DerivedFeature, codes: Sequence[Symbol]) -> Symbol:
-        keys = self._table("int64_t", feature.keys)
-        values = self._table("double", map(_number, feature.values))
+        name = f"lookup{len(self.tables)}"
+        keys = self._keys.setdefault(feature.keys.tobytes(), f"{name}_key")
+        self.tables += [table(keys, feature.keys)] if keys == f"{name}_key" else []
+        arguments = f"{keys.upper()}_AT, {name.upper()}_AT, {len(feature.keys)}"
+        self.tables += [
+            table(name, feature.values, may_pack=True),
+            f"LOOKUP({name}, {arguments}, {number(feature.default)})",
+        ]
         key = "0"
         for code in codes:
             key = f"add_code({key}, {code.handle})"
-        default = _number(feature.default)
-        return Symbol(self, f"look_up({key}, {keys}, {values}, {len(feature.keys)}, {default})")
+        return Symbol(self, f"{name}({key})")
 
     def text_length(self, column: int) -> Symbol:
         return Symbol(self, f"text_length(row[{column}].text)")
@@ -163,7 +155,7 @@ class _COps(LinkOps):
         tables = (
             self._table("int64_t", edges[order]),
             self._table("double", order + 1),
-            self._table("double", map(_number, np.append(weights, 0.0)[ends])),
+            self._table("double", map(number, np.append(weights, 0.0)[ends])),
         )
         self.max_nodes = max(self.max_nodes, len(ends))
         return Symbol(self, f"substring_sum(row[{column}].text, {', '.join(tables)}, {len(edges)})")
@@ -203,34 +195,10 @@ class _COps(LinkOps):
         return self._in_place(margins, "softmax(out);")
 
 
-def _tree_tables(ensemble: Ensemble) -> dict[str, str]:
-    nodes = flat_nodes(ensemble)
-    terms = ensemble.terms
-    is_split = nodes["left"] > 0
-    has_terms = ~is_split & (nodes["size"] > 0)
-    slopes = [
-        f"{{{', '.join(map(_number, numbers))}, {column}}}" for *numbers, column in terms.tolist()
-    ]
-    nodes["column"][has_terms] = np.arange(has_terms.sum())  # its place among the intercepts
-    fields = (
-        map(_number, np.where(is_split, nodes["threshold"], nodes["value"]).tolist()),
-        *(nodes[name].tolist() for name in ("column", "left", "first", "size")),
-        np.where(is_split, nodes["missing_left"], nodes["fills_missing"]).astype(int).tolist(),
-    )
-    records = [f"{{{', '.join(map(str, node))}}}" for node in zip(*fields, strict=True)]
-    return {
-        "baseline": _items(map(_number, ensemble.baseline)),
-        "roots": _items(ensemble.starts[:, 0]),
-        "nodes": _items(records or ["{0}"], 2),
-        "categories": _items(ensemble.categories, 16),
-        "intercepts": _items(map(_number, nodes["intercept"][has_terms])),
-        "terms": _items(slopes or ["{0}"], 1),
-    }
-
-
 def _template(model: Model, has_predictions: bool) -> Template:
     """The parts of model.c.in that a model needs."""
-    wanted = ["helpers", *(["strings"] if string_columns(model) else []), "margins"]
+    wanted = ["helpers", *(["strings"] if string_columns(model) else []), "tables"]
+    wanted += ["linear" if len(model.ensemble.terms) else "constant", "margins"]
     if has_predictions and model.classes is None:
         wanted += ["link", "regressor"]
     elif has_predictions:
@@ -262,7 +230,8 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
     labels = [] if model.classes is None else class_labels(model)
     replacements = replacements_of(schema)
     filled = _template(model, has_predictions).substitute(
-        _tree_tables(narrowed(ensemble, used)),
+        trees=tree_tables(narrowed(ensemble, used)),
+        n_lines=ensemble.is_line.sum(),
         columns="".join(_column_comments(schema)),
         n_columns=schema.n_columns,
         n_outputs=ensemble.n_outputs,
@@ -270,10 +239,10 @@ def to_bytes(model: Model, has_predictions: bool) -> bytes:
         n_classes=len(labels),
         n_inputs=max(len(used), 1),
         key_bits=KEY_BITS,
-        classes=_items(_text(str(label)) for label in labels),
+        classes=items(_text(str(label)) for label in labels),
         tables="\n".join(ops.tables),
-        replaced=_items(map(ord, replacements)),
-        replacements=_items(map(ord, replacements.values())),
+        replaced=items(map(ord, replacements)),
+        replacements=items(map(ord, replacements.values())),
         n_replaced=len(replacements),
         code_point_bits=CODE_POINT_BITS,
         max_nodes=ops.max_nodes,

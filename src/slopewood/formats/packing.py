@@ -16,6 +16,7 @@ from slopewood.model.model import require
 _RAW = -15  # zlib's code for a DEFLATE stream without a header or a checksum
 _MIN_BLOCK = 200  # shorter planes share a block, as each block has to describe its Huffman code
 _MAX_DISTINCT = 0.7  # of the values, for a table of them to pay
+_MAX_RUNS = 0.5  # for each value, for run-length encoding to pay
 
 
 class _Coding(IntEnum):
@@ -23,9 +24,10 @@ class _Coding(IntEnum):
 
     INTEGERS = 0
     DIFFERENCES = 1
-    FLOATS = 2
-    MULTIPLES = 3
-    TABLE = 4
+    RUNS = 2
+    FLOATS = 3
+    MULTIPLES = 4
+    TABLE = 5
 
 
 def fields_of(array: Array) -> list[Array]:
@@ -45,7 +47,7 @@ def _zigzag(integers: Ints) -> Array:
     return (integers << 1 ^ integers >> 63).view("u8")
 
 
-def _as_multiples(values: Floats) -> tuple[Floats, Ints] | None:
+def as_multiples(values: Floats) -> tuple[Floats, Ints] | None:
     """A unit, and the small integers that give exactly these values when multiplied by it."""
     with np.errstate(all="ignore"):
         exponent = np.frexp(np.abs(values).max(initial=0))[1] - 31
@@ -59,15 +61,20 @@ def pack(field: Array) -> Iterator[bytes]:
     """The planes of one field, each preceded by what is needed to read it."""
     if field.dtype.kind != "f":
         integers = field.astype(np.int64)
+        ends = np.flatnonzero(np.append(integers[1:] != integers[:-1], True))
         if (integers[1:] >= integers[:-1]).all():
             yield from _planes(_Coding.DIFFERENCES, _zigzag(np.diff(integers, prepend=0)))
+        elif len(ends) < _MAX_RUNS * len(integers):
+            yield bytes([_Coding.RUNS << 4])
+            for part in np.array([len(ends)]), np.diff(ends, prepend=-1), integers[ends]:
+                yield from pack(part)
         else:
             yield from _planes(_Coding.INTEGERS, _zigzag(integers))
         return
     values = field.astype(np.float64)
     bits = values.view(np.int64)  # these tell -0.0 from 0.0
     if len(values) > 2 and bits.any():
-        if multiples := _as_multiples(values):
+        if multiples := as_multiples(values):
             yield bytes([_Coding.MULTIPLES << 4])
             yield from (*pack(multiples[0]), *pack(multiples[1]))
             return
@@ -96,6 +103,12 @@ class Unpacker:
         coding, width = divmod(int(self._take(1)[0]), 16)
         is_float = np.dtype(dtype).kind == "f"
         require(coding <= max(_Coding) and (coding >= _Coding.FLOATS) == is_float, "a bad array")
+        if coding == _Coding.RUNS:
+            n_runs = int(self.field(1)[0])
+            require(0 < n_runs < _MAX_RUNS * length, "a bad array")
+            counts = self.field(n_runs)
+            require(0 < counts.min() <= counts.max() <= counts.sum() == length, "a bad array")
+            return self.field(n_runs).repeat(counts)
         if coding == _Coding.MULTIPLES:
             with np.errstate(all="ignore"):
                 return self.field(1, dtype) * self.field(length)

@@ -19,6 +19,7 @@ _MAX_OPERANDS = 8  # in a chain; each adds a level, which slows planning and may
 INFINITY = (
     f"CAST(CASE WHEN CAST('Infinity' AS {DOUBLE}) > 0 THEN 'Infinity' ELSE '9e999' END AS {DOUBLE})"
 )
+_SPARE_ZEROS = re.compile(r"\.?0*e(?:\+|(-))0?")
 # Drivers take % and :name for placeholders, even inside quotes.
 _PLACEHOLDERS = re.compile(r"(%)|(?<=:)(?=\w)")
 
@@ -140,10 +141,14 @@ def number(value: float) -> str:
     return "NULL" if math.isnan(value) else f"({'-' * (value < 0)}{INFINITY})"
 
 
+def is_short(value: float) -> bool:
+    """Whether every database reads a number exactly from its shortest form."""
+    return not math.isfinite(value) or (abs(value) < 2**32 and (value * 256).is_integer())
+
+
 def exact(value: float) -> str:
     """A float64 that is compared. SQLite needs extra digits to round it correctly."""
-    is_short = not math.isfinite(value) or (abs(value) < 2**32 and (value * 256).is_integer())
-    return number(value) if is_short else f"{value:.17e}"
+    return number(value) if is_short(value) else _SPARE_ZEROS.sub(r"e\1", f"{value:.17e}")
 
 
 def chain(operator: str, operands: Sequence[str]) -> str:

@@ -37,9 +37,12 @@ from slopewood.formats.sql.strings import SqlStrings
 from slopewood.formats.sql.trees import (
     NOTHING,
     Operand,
+    Spans,
+    clamped_columns,
     from_arrays,
     hidden,
     row_arrays,
+    spans_of,
     suits_arrays,
     tree_expression,
 )
@@ -292,6 +295,7 @@ def _part(
     operand: Operand,
     brackets: str | None,
     sloped: list[int],
+    spans: Spans,
 ) -> str:
     """A SELECT of each row's sums over some trees. `sloped` lists the features in `row_arrays`."""
     sums = [["0"] for _ in range(ensemble.n_outputs)]
@@ -302,7 +306,7 @@ def _part(
         if brackets and suits_arrays(tree):
             case, output = from_arrays(tree, name, sloped, brackets)
         else:
-            case = tree_expression(tree, operand)
+            case = tree_expression(tree, operand, spans)
             output = name if brackets else case
         inner.append(f"{case} AS {name}")
         sums[index % ensemble.n_outputs].append(output)
@@ -321,13 +325,18 @@ def _add_trees(query: CommonTables, ensemble: Ensemble, offset: str, dialect: Di
     sloped = np.unique(ensemble.terms["column"]).tolist()
     trees = np.arange(ensemble.n_trees)
     parts = sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.max_parts + 1)
+    spans: Spans = {}
     if brackets := dialect.brackets if sloped else None:
         query.assign("arrays", row_arrays(sloped))
         parts += trees // (MAX_COLUMNS - 3)  # each tree is a column
+    elif len(query.columns) + len(sloped) <= MAX_COLUMNS:
+        spans = spans_of(ensemble.terms)
+        query.assign("clamped", clamped_columns(spans))
     starts = (f"CAST({number(x)} AS {DOUBLE}) AS m{k}" for k, x in enumerate(ensemble.baseline))
     selects = [f"SELECT {ROW}, {offset} AS shift, {', '.join(starts)} FROM {query.last}"]
     for part in np.unique(parts):
-        selects.append(_part(ensemble, trees[parts == part], query.last, operand, brackets, sloped))
+        chosen = trees[parts == part]
+        selects.append(_part(ensemble, chosen, query.last, operand, brackets, sloped, spans))
     margins = [f"m{k}" for k in range(ensemble.n_outputs)]
     totals = ", ".join(f"sum({margin}) + sum(shift) AS {margin}" for margin in margins)
     union = "\nUNION ALL\n".join(selects)
