@@ -118,6 +118,15 @@ def _common_options() -> None:
     sw.BoostRegressor(n_estimators=2, loss="log").fit(X, y > 0).predict(X)
 
 
+def _small_models() -> None:
+    X = _table()
+    y = _target(X)
+    settings: dict[str, Any] = {"n_estimators": 9, "linear_leaves": True, "max_bytes": 1500}
+    sw.BoostRegressor(**settings).fit(X, y).explain(X[:8])
+    for classes in y > 0, np.digitize(y, [-1, 1]):
+        sw.BoostClassifier(**settings).fit(X, classes)
+
+
 def _other_losses() -> None:
     X = _table()
     y, group = np.abs(_target(X)) + 0.1, np.arange(len(X)) // 10
@@ -207,6 +216,7 @@ ALL_JOBS: list[Job] = [
     *COMMON_JOBS,
     partial(_raw_values, _sparse, np.float64),
     _other_losses,
+    _small_models,
     _distributions_and_additive_models,
     _cluster_sums,
     *(partial(_raw_values, np.asarray, dtype) for dtype in _FLOATS),

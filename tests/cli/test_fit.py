@@ -29,7 +29,7 @@ def test_every_parameter_that_text_can_hold_has_a_flag(shell):
     declared = {
         item.name.replace("_", "-") for kind in ESTIMATORS.values() for item in fields(kind)
     }
-    assert declared - listed == {"callbacks", "warm-start"}
+    assert declared - listed == {"callbacks", "warm-start", "updatable"}
 
 
 def test_flags_become_the_parameters_that_python_takes(shell):
@@ -86,6 +86,13 @@ def test_the_task_is_inferred_and_told_and_remembered(shell, y, flags, task):
     assert result["task"] == task
     assert f"Task: {task}" in shell.errors
     assert shell.json("evaluate m.slope t.csv")["scores"].keys() == result["scores"].keys()
+
+
+def test_max_bytes_counts_all_that_the_file_holds(shell):
+    write()
+    shell(f"{FIT} --target price --linear-leaves --max-bytes 1500 --missing unknown")
+    assert 1200 < Path("m.slope").stat().st_size <= 1500
+    assert sw.load("m.slope").max_bytes == 1500
 
 
 def test_scores_are_of_rows_that_the_trial_did_not_see(shell):

@@ -51,6 +51,7 @@ CASES = {
     "n_estimators": Case(3),
     "effort": Case("fast", AUTO),
     "time_limit": Case(1e-9),
+    "max_bytes": Case(1200),
     "learning_rate": Case(0.45),
     "booster": Case("linear"),
     "growth": Case("leafwise"),

@@ -89,6 +89,14 @@ def test_weighted_bin_edges_do_not_depend_on_the_partitions(client):
     assert_same(*models, table)
 
 
+def test_a_cluster_keeps_to_a_size_budget(client, tmp_path):
+    settings = {"linear_leaves": True, "target_statistics": True, "max_bytes": 1500}
+    on_cluster, alone = fit_both_ways(sw.BoostRegressor, settings, sample_weight=WEIGHT)
+    on_cluster.save(tmp_path / "model.slope")
+    assert (tmp_path / "model.slope").stat().st_size <= 1500
+    assert relative_error(on_cluster.predict(TABLE), alone.predict(TABLE)) < 0.2
+
+
 SETTINGS = [
     {"growth": "leafwise", "max_leaves": 9, "max_depth": None},
     {"growth": "symmetric", "extra_trees": True},

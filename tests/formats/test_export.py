@@ -1,6 +1,7 @@
 """Each export, run in its own runtime, gives the model's predictions from raw columns."""
 
 import os
+import subprocess
 from dataclasses import replace
 from functools import cache
 
@@ -256,3 +257,34 @@ def test_a_tree_may_split_a_column_without_categories_on_gaps(kind, format, veri
     root = model.model_.ensemble.nodes[:1]
     root["column"], root["threshold"], root["missing_left"] = 1, np.inf, False
     assert verify(model, format, rows) < limit(format)
+
+
+@pytest.fixture(scope="module")
+def small():
+    return sw.BoostRegressor(n_estimators=30, linear_leaves=True, max_bytes=4000).fit(FRAME, Y)
+
+
+@pytest.mark.parametrize("format", RUNTIMES)
+def test_a_small_model_is_held(small, format, verify):
+    assert verify(small, format, NEW) <= {"onnx": 1e-6, "c": 0}.get(format, 1e-12)
+
+
+def test_a_small_models_c_needs_little_flash_and_no_ram(small, tmp_path, compiler):
+    small.export(tmp_path / "model.c")
+    subprocess.run([compiler, "-Os", "-fno-pic", "-c", "model.c"], cwd=tmp_path, check=True)
+    listed = subprocess.check_output(["size", tmp_path / "model.o"], text=True)
+    flash, initialised, zeroed = map(int, listed.splitlines()[1].split()[:3])
+    assert flash < 3 * 4000
+    assert initialised == zeroed == 0
+
+
+@pytest.mark.parametrize("format", ["c", "sql", "duckdb", "postgresql"])
+def test_deep_trees_with_many_linear_leaves_are_held(format, verify):
+    X = np.random.default_rng(0).normal([0, 0, 1e9], size=(3000, 3))
+    y = np.exp(3 * X[:, 0].clip(-2, 2)) + np.exp(-3 * X[:, 1].clip(-2, 2)) + X[:, 2]
+    settings = {"growth": "leafwise", "max_leaves": 150, "linear_leaves": True}
+    model = sw.BoostRegressor(n_estimators=10, **settings).fit(X, y)
+    assert len(model.model_.ensemble.terms) > 1000  # so that C packs them
+    # SQL nests the branches that missing values do not take, which are now the deep ones.
+    model.model_.ensemble.nodes["missing_left"] ^= True
+    assert verify(model, format, X[:200] * [3, 3, 1]) <= (0 if format == "c" else 1e-7)

@@ -1,5 +1,6 @@
 """`slopewood fit`: a trial fit for the scores, then the fit to all rows, here or on Dask."""
 
+import json
 import sys
 import time
 import warnings
@@ -164,6 +165,11 @@ def _fit(estimator: Any, dataset: Dataset, client: Any, time_share: float, is_tr
     fitted = clone(estimator).set_params(verbose=False)
     if config.time_limit:
         fitted.set_params(time_limit=config.time_limit * time_share)
+    if config.max_bytes:  # the file also says how the table was read
+        n_reserved = len(
+            json.dumps({"roles": dataset.roles, "reading": {"options": dataset.reading}})
+        )
+        fitted.set_params(max_bytes=max(config.max_bytes - n_reserved, 1))
     if is_trial and config.checkpoint is not None:
         fitted.set_params(checkpoint=Path(config.checkpoint, "trial"))
     if is_shown:
@@ -175,6 +181,8 @@ def _fit(estimator: Any, dataset: Dataset, client: Any, time_share: float, is_tr
         # A plain fit has no use for groups, which then only keep the trial's rows apart.
         fitted.fit(**given | ({} if config.uses_group(False) else {"group": None}))
     model = replace(fitted.model_, roles=dataset.roles, reading=dataset.reading)
+    if config.max_bytes:
+        fitted.set_params(max_bytes=config.max_bytes)
     return with_model(fitted, model)
 
 

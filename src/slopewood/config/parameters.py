@@ -396,6 +396,12 @@ class EnsembleParams(BoosterParams):
         [Interval(above=0), None],
         "Time limit for boosting, in seconds. The model then depends on the machine's speed.",
     )
+    max_bytes: int | None = param(
+        None,
+        [COUNT, None],
+        "Size limit for the saved model, in bytes. A fitted model that is larger is replaced by a "
+        "small one that imitates it (distillation).",
+    )
     derived_features: bool = param(
         True,
         [FLAG],

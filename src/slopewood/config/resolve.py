@@ -40,6 +40,7 @@ _TREE_SETTINGS = """
     splits max_bins subsample sampling class_subsample colsample colsample_bylevel colsample_bynode
     n_parallel_trees vector_leaves linear_lambda leaf_refit min_category_weight estimate_leaf_rows
 """
+_ENLARGING = ("intervals", "warm_start", "updatable")  # they would outgrow `max_bytes`
 _LOSS_SETTINGS = {
     "quantile": ("quantile", "expectile"),
     "leaf_refit": ("absolute", "quantile"),
@@ -78,6 +79,7 @@ class Config(
     max_leaves: int | None
     task: str = "regression"  # or "classification", "ranking", "survival" or "distribution"
     owner: str = "the model"  # what error messages call the estimator
+    description: Mapping[str, Any] | None = None  # with `max_bytes`: the estimator, as it is saved
     # The settings that differ from their defaults, as they were given.
     fixed: Mapping[str, Any] = field(default_factory=dict)
 
@@ -202,7 +204,7 @@ def _cpu_only_settings(config: Config) -> Iterator[str]:
             yield parameter_text(name, repr(config.fixed[name]))
     if int(config.max_bins) > _MAX_GPU_BINS:
         yield message("{max_bins} above {}", _MAX_GPU_BINS)
-    for name in "extrapolate", "checkpoint", "intervals", "updatable":
+    for name in "extrapolate", "checkpoint", "intervals", "updatable", "max_bytes":
         if name in config.fixed:
             yield parameter_text(name)
 
@@ -251,7 +253,7 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
     if config.warm_start:
         yield "updatable", "{warm_start:False}"
     if config.updatable != "exact":  # with these, a leaf does not follow from its own sums
-        for name in "booster", "monotone_constraints", "max_delta_step", "path_smooth", "max_bytes":
+        for name in "booster", "monotone_constraints", "max_delta_step", "path_smooth":
             if name in config.fixed:
                 yield "updatable", f"to be 'exact' with this {{{name}}}"
         if config.loss in ("absolute", "quantile", "cox"):
@@ -265,6 +267,10 @@ def _unmet_needs(config: Config) -> Iterator[tuple[str, str]]:
         yield "checkpoint", "an integer {random_state}"
     if config.time_limit is not None:
         yield "checkpoint", "{time_limit:None}, as a resumed fit could not be the same"
+        yield "max_bytes", "{time_limit:None}"
+    if config.booster in ("linear", "boulevard"):
+        yield "max_bytes", "{booster:'trees'} or {booster:'dart'}"
+    yield from (("max_bytes", f"{{{n}:False}}") for n in _ENLARGING if getattr(config, n))
 
 
 def _ineffective_settings(config: Config) -> Iterator[tuple[str, str]]:

@@ -112,14 +112,17 @@ class ModelHolder(BaseEstimator):  # type: ignore[misc]
         """Write the model to one file, for `slopewood.load`. An old file is replaced whole."""
         model, params = self.model_, params_of(self)
         check_values(params)
-        kind = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("slopewood."))
-        description = {
-            "class": kind.__name__,
-            "params": describe_params(params),
-            "evals_result": getattr(self, "evals_result_", []),
-            "recipe": getattr(self, "recipe_", {}),
-        }
-        files.write(path, native.to_bytes(model, description))
+        scores, recipe = getattr(self, "evals_result_", []), getattr(self, "recipe_", {})
+        contents = native.to_bytes(
+            model, _description(self) | {"evals_result": scores, "recipe": recipe}
+        )
+        if len(contents) > (getattr(params, "max_bytes", None) or len(contents)):
+            raise ParameterError.of(
+                "the file would take {:,} bytes, as the model or its parameters have changed since "
+                "the fit. Fit again, or raise {max_bytes}.",
+                len(contents),
+            )
+        files.write(path, contents)
 
 
 class BaseBoostEstimator(ModelHolder):
@@ -517,11 +520,19 @@ def params_of(estimator: ModelHolder) -> Any:
     return estimator._params_class(**{name: getattr(estimator, name) for name in names})
 
 
+def _description(estimator: ModelHolder) -> dict[str, Any]:
+    """An estimator's class and parameters, as its file holds them."""
+    kind = next(cls for cls in type(estimator).__mro__ if cls.__module__.startswith("slopewood."))
+    return {"class": kind.__name__, "params": describe_params(params_of(estimator))}
+
+
 def config_of(estimator: BaseBoostEstimator) -> Config:
     """Check the values of an estimator's parameters, and resolve them."""
     params = params_of(estimator)
     check_values(params)
-    return Config.of(**vars(params), **estimator._implied_settings, owner=type(estimator).__name__)
+    description = _description(estimator) if getattr(params, "max_bytes", None) else None
+    settings = vars(params) | estimator._implied_settings
+    return Config.of(**settings, owner=type(estimator).__name__, description=description)
 
 
 def with_model(estimator: Estimator, model: FittedModel) -> Estimator:

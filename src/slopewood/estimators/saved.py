@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slopewood.config.declaration import LIST
+from slopewood.config.declaration import LIST, non_default
 from slopewood.config.parameters import CommonParams
 from slopewood.errors import ParameterError
 from slopewood.fitted import FittedModel
@@ -59,8 +59,9 @@ def _from_json(value: Any) -> Any:
 
 def describe_params(params: CommonParams) -> dict[str, Any]:
     """The parameters as JSON holds them. Of a function, it only records that there was one."""
-    names = (field.name for field in fields(params) if field.name not in _UNSAVED)
-    return {name: _to_json(getattr(params, name)) for name in names}
+    # The defaults would take 500 bytes of a budget.
+    given = non_default(params) if getattr(params, "max_bytes", None) else vars(params)
+    return {name: _to_json(value) for name, value in given.items() if name not in _UNSAVED}
 
 
 def restore_params(described: dict[str, Any]) -> dict[str, Any]:

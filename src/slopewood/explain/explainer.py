@@ -81,6 +81,10 @@ class Explainer:
         self.schema = model.schema
         self.inputs = Inputs.of(model)
         self._is_line = model.ensemble.is_line
+        # A model that was made for `max_bytes` has no covers for TreeSHAP to follow.
+        roots = model.ensemble.nodes[model.ensemble.starts[:-1, 0]]
+        self.has_covers = bool(roots["hess_sum"][roots["left"] > 0].all())
+        self._needs_rows = self.inputs.combines_columns or not self.has_covers
         self._effects: Floats | None = None
 
     @cached_property
@@ -108,7 +112,7 @@ class Explainer:
     @property
     def expected_sums(self) -> Floats:
         """Each output's sum of the trees when no column is known, and no background is given."""
-        return self._default_background[2] if self.inputs.combines_columns else self._planned[1]
+        return self._default_background[2] if self._needs_rows else self._planned[1]
 
     def shapley(
         self,
@@ -125,7 +129,7 @@ class Explainer:
         interactions = new_result((*shape, shape[2]), "interactions") if wants_pairs else None
         n_pairs = shape[2] ** 2 * wants_pairs
         with ExitStack() as stack:
-            if inputs.combines_columns:
+            if self._needs_rows:
                 sweep, chunks = self._by_walk(stack, table, background, n_jobs)
             else:
                 sweep, chunks = self._by_sweep(stack, table, background, n_jobs, n_pairs, sweeper)

@@ -75,6 +75,8 @@ def _has_deciles(schema: Schema) -> bool:
 def default_kind(explainer: Explainer) -> str:
     """The kind "effect" if there are derived features, for which gain misleads; else "gain"."""
     inputs = explainer.inputs
+    if not explainer.has_covers:
+        return "effect" if _has_deciles(explainer.schema) else "count"
     has_derived = len(inputs.direct) < len(inputs.used)
     return "effect" if has_derived and _has_deciles(explainer.schema) else "gain"
 
@@ -86,13 +88,19 @@ def importance(explainer: Explainer, kind: str | None, n_jobs: int | None) -> Fl
         raise ParameterError.of(
             "{kind} must be 'effect', 'gain', 'cover' or 'count'; got {!r}.", kind
         )
+    if kind in ("gain", "cover") and not explainer.has_covers:
+        raise ParameterError.of(
+            "{kind:{!r}} needs the statistics of the splits, which {max_bytes} leaves out; use "
+            "explain(X).importance().",
+            kind,
+        )
     inputs = explainer.inputs
     totals = np.zeros(explainer.schema.n_columns)
     if kind == "effect":
         if not _has_deciles(explainer.schema):
             raise ParameterError.of(
-                "{kind:'effect'} needs the deciles of the training data, which an imported model "
-                "or a fit of a sparse table lacks; use explain(X).importance()."
+                "{kind:'effect'} needs the deciles of the training data, which an imported model, "
+                "a very small one or a fit of a sparse table lacks; use explain(X).importance()."
             )
         totals[inputs.sources] = explainer.effects(n_jobs)
         return totals

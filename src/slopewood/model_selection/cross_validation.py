@@ -94,10 +94,12 @@ def _fit_with_shared_rounds(
     for name in "intervals", "updatable":
         if name in config.fixed:
             growing.set_params(**{name: False})
+    if config.max_bytes:
+        growing.set_params(max_bytes=None)
     models = [clone(growing) for _ in folds]
     n_best = _find_rounds(models, folds, max_rounds, patience)
-    # The first rounds of a longer fit have no calibration, and DART has rescaled them since.
-    if config.intervals or config.booster == "dart":
+    # The first rounds of a longer fit have no calibration or size limit, and DART rescales them.
+    if config.intervals or config.max_bytes or config.booster == "dart":
         return [clone(plain).set_params(n_estimators=n_best).fit(**fold.train) for fold in folds]
     params = plain.get_params() | {"n_estimators": n_best}
     return [model.slice(0, n_best).set_params(**params) for model in models]

@@ -35,6 +35,7 @@ from slopewood.metrics.registry import list_metrics
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.pruning import without_unused_features
 from slopewood.training.reading import read_eval_sets, read_further_training_set, read_training_set
+from slopewood.training.size_budget import SizeBudget
 from slopewood.training.tasks import task_of
 from slopewood.training.text import with_out_of_fold_scores, with_text_features
 from slopewood.uncertainty.boulevard import fit_boulevard
@@ -171,6 +172,9 @@ def _fit_here(
     else:
         _check_warm_start(config, earlier)
         model, loss, dataset = read_further_training_set(config, earlier, given[0])
+    budget = SizeBudget(config) if config.max_bytes else None
+    if budget:
+        budget.check(replace(model, schema=replace(model.schema, profile=None)))
     list_metrics(config.metric, loss)  # refuses a bad metric, even if no rows will be scored
     sets = [dataset, *read_eval_sets(config, model, loss, given[1:])]
     fitted = train(config, sets, loss, earlier.ensemble if earlier else None, store)
@@ -183,7 +187,8 @@ def _fit_here(
         model, schema=schema, ensemble=ensemble, inference=fitted.inference, flow=fitted.flow
     )
     model = FittedModel.of(model, config.owner, config.quantile, recipe)
-    return Outcome(with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
+    outcome = Outcome(with_baseline_hazard(config, model, loss, dataset), fitted.scores, recipe)
+    return Outcome(*budget.collective_fit(*outcome, dataset, loss)) if budget else outcome
 
 
 def _check_warm_start(config: Config, earlier: FittedModel) -> None:
