@@ -71,9 +71,9 @@ def test_from_10_000_rows_features_get_more_bins(n_rows, max_bins):
     )
 
 
-@pytest.mark.parametrize(("n_rows", "growth"), [(99_999, "symmetric"), (100_000, "leafwise")])
-def test_from_100_000_rows_large_leafwise_trees_are_tried_first(n_rows, growth):
-    assert quick_fit(n_rows).recipe_["members"][0]["growth"] == growth
+@pytest.mark.parametrize(("n_rows", "is_large"), [(99_999, False), (100_000, True)])
+def test_from_100_000_rows_large_leafwise_trees_are_tried_first(n_rows, is_large):
+    assert (quick_fit(n_rows).recipe_["members"][0]["max_leaves"] == 63) == is_large
 
 
 @pytest.mark.parametrize(("n_rows", "n_learned"), [(600_000, 600_000), (700_000, 650_000)])

@@ -140,7 +140,7 @@ def test_more_effort_tries_more():
     X, y = smooth(300, noise=0.5)
     models = [sw.BoostRegressor(effort=effort).fit(X, y) for effort in ("fast", "standard", "best")]
     counts = [len(model.recipe_["members"]) for model in models]
-    assert 1 == counts[0] < counts[1] < counts[2]
+    assert 2 == counts[0] < counts[1] < counts[2]
 
 
 def test_a_time_limit_that_has_passed_still_gives_a_model():

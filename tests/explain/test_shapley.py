@@ -228,6 +228,7 @@ COMBINED = [
     DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, statistic=1),
     DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True, statistic=2),
     DerivedFeature(Operation.PRODUCT, (0, 0)),
+    DerivedFeature(Operation.PRODUCT, (0, 1, 0), inner=Operation.SUM),
     lookup(4, 2),
     lookup(2, 3, 4),
 ]

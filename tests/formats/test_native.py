@@ -86,7 +86,9 @@ def full_model():
     )
     derived = (
         DerivedFeature(Operation.MEAN, (4,), np.array([1, 3]), np.array([0.5, 2]), 0.25, 1),
-        DerivedFeature(Operation.RATIO, (0, 1), min_divisor=0.5, abs_divisor=True),
+        DerivedFeature(
+            Operation.RATIO, (0, 1, 0), min_divisor=0.5, abs_divisor=True, inner=Operation.SUM
+        ),
         DerivedFeature(Operation.MASKED, (0,), masked=(np.inf, np.inf)),
         DerivedFeature(
             Operation.TEXT_SCORE,

@@ -78,6 +78,13 @@ CASES = {
     Operation.TEXT_SCORE: (SCORE, SCORED),
     Operation.TEXT_TOPIC: (SCORE, SCORED),
 }
+NESTED = [
+    (
+        DerivedFeature(Operation.RATIO, (0, 1, 1), min_divisor=0.5, inner=Operation.DIFFERENCE),
+        (A - B) / B.clip(lower=0.5),
+    ),
+    (DerivedFeature(Operation.DIFFERENCE, (0, 1, 0), inner=Operation.PRODUCT), A * B - A),
+]
 LIMIT, IF_MISSING = 1000.0, -2000.0
 
 
@@ -110,9 +117,18 @@ def test_every_operation_runs_on_every_target(operation, target, verify):
     assert_computes(probe(DerivedFeature(operation, **settings)), values, target, verify)
 
 
-@pytest.mark.parametrize("operation", [op for op in Operation if op not in TEXT_OPERATIONS])
-def test_every_operations_partials_match_finite_differences(operation):
-    feature = DerivedFeature(operation, **CASES[operation][0])
+@pytest.mark.parametrize("target", ["record", *RUNTIMES])
+@pytest.mark.parametrize(("feature", "values"), NESTED)
+def test_arithmetic_on_three_columns_runs_on_every_target(feature, values, target, verify):
+    assert_computes(probe(feature), values, target, verify)
+
+
+@pytest.mark.parametrize(
+    "feature",
+    [DerivedFeature(op, **CASES[op][0]) for op in Operation if op not in TEXT_OPERATIONS]
+    + [feature for feature, _ in NESTED],
+)
+def test_every_operations_partials_match_finite_differences(feature):
     transform = Transform.of(feature, SCHEMA)
     sources = np.random.default_rng(1).uniform(0.3, 1.9, (len(feature.sources), 50))
     sources *= 1 if transform.takes_codes else np.resize([1, -5], 50)

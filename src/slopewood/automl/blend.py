@@ -8,7 +8,8 @@ from slopewood._runtime.arrays import Floats
 from slopewood.losses.base import Labels, Loss
 from slopewood.metrics.registry import bind_metrics
 
-_SELECTION_STEPS = 6
+_SELECTION_STEPS = 12
+_SHRINKAGE = 25.0
 _SCALES = np.arange(0.8, 1.41, 0.05)  # temperature scaling lowered the error by 0.1%
 _PATH_STEPS = 4
 
@@ -36,10 +37,21 @@ class ValidationScorer:
 
 
 def choose_weights(outputs: Sequence[Floats], scorer: ValidationScorer) -> Floats:
-    """Ensemble selection (Caruana et al., 2004): keep adding the model that helps the mean most."""
+    """Ensemble selection (Caruana et al., 2004): keep adding the model that helps the mean most.
+
+    A penalty shrinks the weights toward equal ones, by less the more rows are scored.
+    """
     counts, total = np.zeros(len(outputs)), np.zeros_like(outputs[0])
-    for size in range(1, _SELECTION_STEPS + 1 if len(outputs) > 1 else 2):
-        best = int(np.argmin([scorer((total + output) / size) for output in outputs]))
+    if len(outputs) == 1:
+        return np.ones(1)
+    # A log likelihood shifts with the target's unit. Other scores are compared by their ratios.
+    is_in_nats = scorer.name.endswith("nloglik") and scorer.name != "tweedie-nloglik"
+    unit = 1.0 if is_in_nats else abs(scorer(np.mean(outputs, axis=0)))
+    penalty = _SHRINKAGE * unit / scorer.allreduce_row_count()
+    for size in range(1, _SELECTION_STEPS + 1):
+        scores = np.array([scorer((total + output) / size) for output in outputs])
+        # Adding a model raises the sum of the squared weights in step with its count.
+        best = int(np.argmin(scores + penalty * 2 * counts / size**2))
         counts[best] += 1
         total += outputs[best]
     return counts / counts.sum()

@@ -24,7 +24,7 @@ MAX_ENCODINGS = 10  # a target with more classes or columns than this gets no ta
 
 # Sizes of table, in rows.
 _TINY, _SMALL, _LARGE = 200, 10_000, 100_000
-_TINY_CANDIDATES = 3
+_TINY_CANDIDATES = 4
 _MAX_PILOT_ROWS = 50_000
 _MAX_HELD_OUT = 50_000
 _MAX_FOLDS = 5
@@ -60,36 +60,39 @@ class Effort:
     total_rounds: int  # the work for all trials, in rounds of the first candidate
     min_work: float
     max_work: float  # refits included
-    n_paired_columns: int  # the numeric columns whose pairs are tried as features
+    n_paired_columns: int  # the numeric columns whose pairs are all tried as features
+    n_screened_columns: int  # those whose pairs and triples are screened
 
 
 EFFORTS = {
     "fast": Effort(
-        n_candidates=1,
+        n_candidates=2,
         rate_factor=1.7,
-        n_validation_rows=100,
+        n_validation_rows=300,
         min_rounds=300,
         max_rounds=500,
-        total_rounds=500,
+        total_rounds=800,
         min_work=1e9,
         max_work=1e10,
-        n_paired_columns=0,
+        n_paired_columns=6,
+        n_screened_columns=24,
     ),
     "standard": Effort(
         # Blending 2, 3 or 5 models lowered the best one's error by 1.4%, 1.9% and 2.4%.
-        n_candidates=8,
+        n_candidates=7,
         rate_factor=1.2,
-        n_validation_rows=1200,  # two folds on small tables, and not one, gained 0.2%
+        n_validation_rows=5000,  # two folds on small tables, and not one, gained 0.2%
         min_rounds=500,
         max_rounds=1100,
         # The work was set on one split. There, budgets within a tenth of it raised the error by at
         # most 0.7%.
-        total_rounds=1650,
-        min_work=2.8e9,
+        total_rounds=6500,
+        min_work=4e9,
         max_work=8e10,
         # Pairs lowered the error by 1% overall, and by 15% on kin8nm. Ten columns gained 0.5% over
         # seven, and fourteen gained nothing more. Standardising the columns first did not help.
         n_paired_columns=10,
+        n_screened_columns=64,
     ),
     "best": Effort(
         n_candidates=12,
@@ -101,6 +104,7 @@ EFFORTS = {
         min_work=1e11,
         max_work=1e12,
         n_paired_columns=10,
+        n_screened_columns=100,
     ),
 }
 
@@ -131,23 +135,30 @@ def _spec(
 PILOT = _spec("depthwise", 5, "", colsample_bynode=0.7, min_child_weight=3.0)
 # Linear leaves in symmetric trees lowered the error by 1.4%. Leaf-wise trees alone raised it by
 # 2.5%, and depth 4 by 4.9%. A penalty on the intercepts of linear leaves raised it by 0.1%.
-_BEST_ALONE = _spec("symmetric", 6, "linear")
 _BEST_FOR_MANY_ROWS = _spec("leafwise", 63, "linear pairs", min_child_weight=20.0)
 # Of 21 candidates that were tried, those that added most to a blend for their time come first.
 # Row sampling in every candidate raised the error by 0.6%.
 _CANDIDATES = [
+    _spec("leafwise", 8, "linear random pairs", colsample_bynode=0.6),
+    _spec("symmetric", 6, "linear"),
     _spec("symmetric", 6, "linear random pairs"),
-    _BEST_ALONE,
-    _spec("leafwise", 24, "linear random pairs", min_child_weight=2.0),
+    _spec("symmetric", 2, "linear", 2.0, reg_lambda=10.0),
+    _spec("leafwise", 96, "linear random", 1.3, colsample_bynode=0.7, reg_lambda=1.0),
+    _spec(
+        "leafwise",
+        64,
+        "pairs",
+        colsample_bynode=0.15,
+        subsample=0.7,
+        min_child_weight=0.5,
+        reg_lambda=1.0,
+    ),
+    _spec("symmetric", 1, "linear", 3.0, colsample_bynode=0.5, reg_lambda=10.0),
+    _spec("leafwise", 12, "random pairs"),
+    _spec("leafwise", 6, "linear", colsample_bynode=0.5, subsample=0.7),
     _spec("symmetric", 7, "random"),
-    _spec("symmetric", 6, "linear pairs"),
-    _spec("leafwise", 31, "", 0.8, colsample_bynode=0.25, min_child_weight=0.3, reg_lambda=1.0),
-    _spec("symmetric", 3, "linear pairs", 1.5),
-    _spec("depthwise", 4, "", reg_lambda=10.0, colsample_bynode=0.4, subsample=0.7),
-    _spec("symmetric", 8, "linear random"),
-    _spec("symmetric", 6, "", colsample_bynode=0.7),
-    _spec("leafwise", 48, "random pairs", 0.7),
-    _spec("leafwise", 63, "pairs", 0.7, colsample_bynode=0.4, subsample=0.8),
+    _spec("leafwise", 128, "random", colsample_bynode=0.5, reg_lambda=1.0),
+    _spec("leafwise", 20, "linear random pairs", 0.7, colsample_bynode=0.5, reg_lambda=6.0),
 ]
 
 
@@ -180,11 +191,11 @@ def _for_many_classes(spec: CandidateSpec, rows_per_class: float, hessian: float
     return replace(spec, settings=settings)
 
 
-def for_table(loss: Loss, n_rows: int, is_alone: bool) -> list[CandidateSpec]:
-    """The candidates, in the order in which to try them. `is_alone` means only one will be."""
+def for_table(loss: Loss, n_rows: int) -> list[CandidateSpec]:
+    """The candidates, in the order in which to try them."""
     has_probabilities = loss.link in (Link.LOGIT, Link.SOFTMAX)
-    hessian = _PROBABILITY_HESSIAN if has_probabilities and not is_alone else 1.0
-    specs = [_BEST_FOR_MANY_ROWS] * (n_rows >= _LARGE) + [_BEST_ALONE] * is_alone + _CANDIDATES
+    hessian = _PROBABILITY_HESSIAN if has_probabilities else 1.0
+    specs = [_BEST_FOR_MANY_ROWS] * (n_rows >= _LARGE) + _CANDIDATES
     specs = [_for_loss(spec, loss.n_outputs, hessian) for spec in specs]
     if loss.link is Link.SOFTMAX and loss.n_outputs > _MANY_CLASSES:
         return [_for_many_classes(spec, n_rows / loss.n_outputs, hessian) for spec in specs]
@@ -274,7 +285,7 @@ def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -
     is_timed = not has_eval_set and train.collective_splitter().times is not None
     rate = float(np.interp(math.log10(n_rows), _LOG_ROWS, _RATES))
     rate *= effort.rate_factor * _speedup(loss.n_outputs)
-    specs = for_table(loss, n_rows, effort.n_candidates == 1)[: effort.n_candidates]
+    specs = for_table(loss, n_rows)[: effort.n_candidates]
     if is_on_disk:
         specs = [replace(spec, settings=spec.settings | {"linear_leaves": False}) for spec in specs]
     n_folds = math.ceil(effort.n_validation_rows / (fraction * n_rows))
@@ -285,13 +296,13 @@ def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -
         candidates=specs[:_TINY_CANDIDATES] if n_rows < _TINY else specs,
         settings={"max_bins": 127 if n_rows < _SMALL else 255},  # more did not help small tables
         rate=min(rate, _MAX_RATE * effort.rate_factor),
-        n_concurrent=2 if n_rows < _MAX_PILOT_ROWS and effort.n_candidates > 1 else 1,
+        n_concurrent=2 if n_rows < _MAX_PILOT_ROWS else 1,
         n_folds=min(n_folds, MAX_TIMED_FOLDS if is_timed else _MAX_FOLDS),
         fold_fraction=fraction,
         # The latest rows say most about the future, however few they are.
         refits=(is_timed or fraction > _MIN_REFIT_FRACTION) and not has_eval_set,
         encodes_targets=may_encode and loss.n_encodings <= MAX_ENCODINGS,
-        tries_pairs=can_pair and effort.n_paired_columns > 0,
+        tries_pairs=can_pair,
         pilot_subsample=min(_MAX_PILOT_ROWS / n_rows, 1.0),
         n_rows=n_rows,
         n_outputs=loss.n_outputs,

@@ -10,6 +10,7 @@ from slopewood._runtime.communicator import LOCAL
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
 from slopewood.automl.blend import ValidationScorer
 from slopewood.automl.candidates import MAX_ENCODINGS
+from slopewood.backends.cpu.gradients import gradient_pass, new_gradients
 from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.boosting.constraints import with_target_encoding
 from slopewood.boosting.dataset import Dataset
@@ -99,6 +100,19 @@ def pilot_margins(context: FitContext, sample: Dataset, folds: Sequence[Fold]) -
         trial = fitter.fit_and_predict(context, index, config, PILOT_RUN)
         margins[:, fold.test] = sample.starting_margins(trial.ensemble)[:, fold.test] + trial.output
     return margins
+
+
+def pilot_derivatives(
+    context: FitContext, sample: Dataset, folds: Sequence[Fold]
+) -> tuple[Floats, Floats]:
+    """Each row's gradients and Hessians at its `pilot_margins`; 0 if it is in no fold."""
+    margins, n_rows = pilot_margins(context, sample, folds), len(sample.labels)
+    unscored = np.setdiff1d(np.arange(n_rows), np.concatenate([fold.test for fold in folds]))
+    labels = sample.labels.without(unscored)
+    gradients = new_gradients(len(margins), labels.weight, np.array([0, n_rows]))
+    queue = context.thread_pool.queue
+    gradient_pass(queue, context.loss, labels, margins, gradients, context.seed)(0)
+    return gradients.pairs[:, 0::2], gradients.pairs[:, 1::2]
 
 
 def loss_of(loss: Loss, labels: Labels, margins: Floats) -> float:

@@ -45,9 +45,6 @@ Result = TypeVar("Result")
 _MAX_WORKERS = 2  # between kernels a fit holds the GIL, so more would only queue for it
 # If the pilot stops early, the learning rate is lowered so that a trial takes about these rounds.
 _WANTED_ROUNDS, _MIN_RATE = 150, 0.03
-# Target encodings of pairs of categorical columns lowered the error on Amazon access by 7%.
-_PAIRED_CATEGORIES = 9
-_KEPT_ARITHMETIC, _KEPT_LOOKUPS = 20, 40  # of the features from pairs
 _TOLERANCE = 1e-3
 _MIN_AFFORDED_FRACTION = 0.5  # a candidate starts if the work left buys this much of a usual trial
 # A blend averages away what its models overfit, so with RMSE the refits take more rounds. With the
@@ -55,6 +52,7 @@ _MIN_AFFORDED_FRACTION = 0.5  # a candidate starts if the work left buys this mu
 # times on the regression tables. Log loss is less forgiving. Averaging the trials' trees with the
 # refit's raised the error by 0.3%.
 _RMSE_ROUNDS_FACTOR = 1.25
+_PILOTS_TIME_SHARE = 0.1  # of a time limit; after that, no columns are combined
 _TRIALS_TIME_SHARE = 0.5  # of a time limit, if refits follow
 # Noise alone lowers a validation score by a fraction of up to these numbers over its rows: once
 # for choosing among the candidates, and again for each fold's choice of its best round.
@@ -237,33 +235,25 @@ class _AutoEnsemble:
         return fitter.fit(self._context, 0, self._config_with(settings), run).ensemble
 
     def _with_pairs(self, unpaired: FoldFitter) -> FoldFitter:
-        """A fitter that also has the useful features from pairs of columns, if there are any.
+        """A fitter that also has the useful features from several columns, if there are any.
 
-        One pilot finds the strongest columns, and a second one finds which of their pairs gain
-        most. If the first stops early, the rows have little to teach, and the rate is lowered.
+        A pilot finds the strongest columns. If it stops early, the rows have little to teach, and
+        the rate is lowered.
         """
-        budget, schema, constraints = self._budget, unpaired.schema, self._constraints
+        budget, schema = self._budget, unpaired.schema
         if not budget.tries_pairs:
             return unpaired
         pilot = self._pilot(unpaired)
         if pilot.n_rounds < PILOT_ROUNDS - PILOT_PATIENCE and self._loss.n_outputs < 12:
             slow = max(PILOT_RATE * pilot.n_rounds / _WANTED_ROUNDS, _MIN_RATE)
             self._rate = min(self._rate, slow * budget.effort.rate_factor)
-        if not self._config.derived_features:
+        if not self._config.derived_features or self._clock.allreduce_used() > _PILOTS_TIME_SHARE:
             return unpaired
-        ranked = features.strongest(schema, constraints, features.gains(pilot, schema))
-        n_numeric = budget.effort.n_paired_columns
-        pairs = features.numeric_pairs(self._sets[0], constraints, ranked, n_numeric)
-        if self._config.target_statistics is True or budget.encodes_targets:
-            pairs += features.categorical_pairs(
-                schema, constraints, ranked, _PAIRED_CATEGORIES, self._loss.n_encodings
-            )
-        if not pairs or self._clock.allreduce_used() > _TRIALS_TIME_SHARE / 4:
-            return unpaired
-        wide = features.extended(schema, pairs)
-        gain = features.gains(self._pilot(self._fitter(wide)), wide)[schema.n_inputs :]
-        pairs = features.best_of(pairs, gain, _KEPT_ARITHMETIC, _KEPT_LOOKUPS)
-        return self._fitter(features.extended(schema, pairs)) if pairs else unpaired
+        crosses = self._config.target_statistics is True or budget.encodes_targets
+        found = features.combine_columns(
+            self._context, self._sets[0], schema, self._constraints, pilot, budget.effort, crosses
+        )
+        return self._fitter(features.extended(schema, found)) if found else unpaired
 
     def _try_candidates(
         self, executor: _TrialExecutor, unpaired: FoldFitter, paired: FoldFitter
@@ -332,7 +322,7 @@ class _AutoEnsemble:
     def _refit(self, candidate: _Candidate, is_useful: bool, context: FitContext) -> Ensemble:
         """A refit to all rows if it is wanted and there is time, or else the trials' mean."""
         budget = self._budget
-        is_long = self._loss.metric == "rmse" and budget.effort.n_candidates > 1
+        is_long = self._loss.metric == "rmse"
         wanted = candidate.n_best_rounds / (1 - budget.fold_fraction)
         n_rounds = round(wanted * (_RMSE_ROUNDS_FACTOR if is_long else 1)) if is_useful else 0
         run = RunSpec(n_rounds, is_general=True) if budget.refits or not n_rounds else None

@@ -103,7 +103,9 @@ class Entries:
 
     def choice(self, name: str, kind: type[_Choice], default: Any = _NO_DEFAULT) -> _Choice:
         """One of an enumeration's values, which is stored by its name."""
-        stored = self.value(name, str, default if default is _NO_DEFAULT else default.name)
+        if name not in self._unread and default is not _NO_DEFAULT:
+            return default
+        stored = self.value(name, str)
         if stored not in kind.__members__:
             raise needs_upgrade(name, stored)
         return kind[stored]
@@ -225,6 +227,7 @@ def _write_derived(model: Model) -> Json:
             masked=_unless(feature.masked, ZEROS),
             substrings=feature.substrings,
             deciles=feature.deciles,
+            inner=feature.inner and feature.inner.name,
         )
         for feature in model.schema.derived
     ]
@@ -247,6 +250,7 @@ def _read_feature(entries: Entries) -> DerivedFeature:
         (low, high),
         Substrings(_read_labels(entries, "substrings", str)),
         entries.array("deciles", "f8"),
+        entries.choice("inner", Operation, None),
     )
 
 

@@ -19,6 +19,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from slopewood._runtime.arrays import Floats
 from slopewood.errors import ParameterError
 from slopewood.model.schema import (
+    ARITHMETIC,
+    INNER_OPERATIONS,
     KEY_BITS,
     LOOKUPS,
     MAX_LOOKUP_SOURCES,
@@ -184,7 +186,7 @@ class Transform(ABC):
         """The definition for a feature's operation."""
         if feature.operation not in _TRANSFORMS:
             raise NotImplementedError(f"no Transform defines the operation {feature.operation!r}.")
-        return _TRANSFORMS[feature.operation](feature, schema)
+        return (_Nested if feature.inner else _TRANSFORMS[feature.operation])(feature, schema)
 
     @abstractmethod
     def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
@@ -307,6 +309,33 @@ class _Ratio(Transform, operations=[Operation.RATIO]):
         floor = self.feature.min_divisor
         is_plain = floor == -np.inf and not self.feature.abs_divisor
         return super().is_valid() and (is_plain or 0 < floor < np.inf)
+
+
+class _Nested(Transform):
+    """Arithmetic on three columns: an operation on the inner one's result and the last column."""
+
+    n_sources = 3
+
+    def __init__(self, feature: DerivedFeature, schema: Schema) -> None:
+        super().__init__(feature, schema)
+        assert feature.inner
+        self._inner = Transform.of(DerivedFeature(feature.inner, feature.sources[:2]), schema)
+        self._outer = Transform.of(
+            replace(feature, sources=feature.sources[1:], inner=None), schema
+        )
+
+    def compute(self, ops: FeatureOps, sources: Sequence[Value]) -> Value:
+        return self._outer.compute(ops, [self._inner.compute(ops, sources[:2]), sources[2]])
+
+    def partials(self, sources: Sequence[Floats]) -> Sequence[Floats | float]:
+        no_ops: Any = None  # arithmetic needs none
+        inner = self._inner.compute(no_ops, sources[:2])
+        by_inner, by_last = self._outer.partials([inner, sources[2]])
+        return [*(by_inner * partial for partial in self._inner.partials(sources[:2])), by_last]
+
+    def is_valid(self) -> bool:
+        is_known = self.feature.inner in INNER_OPERATIONS and self.feature.operation in ARITHMETIC
+        return super().is_valid() and is_known and self._outer.is_valid()
 
 
 class _Masked(Transform, operations=[Operation.MASKED]):

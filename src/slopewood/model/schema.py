@@ -101,6 +101,8 @@ class Operation(StrEnum):
     TEXT_LENGTH = "text length"
 
 
+INNER_OPERATIONS = (Operation.DIFFERENCE, Operation.SUM, Operation.PRODUCT)
+ARITHMETIC = (*INNER_OPERATIONS, Operation.RATIO)
 LEARNED_LOOKUPS = (Operation.MEAN, Operation.COUNT)  # the lookups that are learned from rows
 LOOKUPS = (*LEARNED_LOOKUPS, Operation.RANK)
 TEXT_OPERATIONS = (Operation.TEXT_SCORE, Operation.TEXT_TOPIC, Operation.TEXT_LENGTH)
@@ -112,11 +114,11 @@ class DerivedFeature:
 
     A lookup, such as a target encoding, maps one to three categorical columns to a value. Its key
     has `KEY_BITS` for each source, the first source highest, which hold the category's code plus
-    1, or 0 if it is missing. Arithmetic takes two numeric columns, and a calendar part takes a
-    column of dates. A masked feature is a copy of a numeric column, with NaN for the values that
-    XGBoost or LightGBM would treat as missing. A text feature reads the strings of a categorical
-    column, not their codes; a text score or topic has one of `values` for each of its
-    `substrings`.
+    1, or 0 if it is missing. Arithmetic takes two numeric columns, or three if an `inner` operation
+    combines the first two, as in (a + b) / c. A calendar part takes a column of dates. A masked
+    feature is a copy of a numeric column, with NaN for the values that XGBoost or LightGBM would
+    treat as missing. A text feature reads the strings of a categorical column, not their codes; a
+    text score or topic has one of `values` for each of its `substrings`.
     """
 
     operation: Operation
@@ -130,6 +132,7 @@ class DerivedFeature:
     masked: tuple[float, float] = ZEROS  # the lowest and the highest value that become NaN
     substrings: Substrings = field(default_factory=Substrings)
     deciles: Floats = field(default_factory=lambda: np.empty(0))  # a text feature's, in training
+    inner: Operation | None = None  # one of `INNER_OPERATIONS`
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,7 +239,10 @@ class Schema:
             return self.names[index] if self.names else f"x{index}"
         derived = self.derived[index - self.n_columns]
         which = f" {derived.statistic}" if derived.statistic else ""
-        return f"{derived.operation}{which}({', '.join(map(self.name, derived.sources))})"
+        names = [*map(self.name, derived.sources)]
+        if derived.inner:
+            names[:2] = [f"{derived.inner}({', '.join(names[:2])})"]
+        return f"{derived.operation}{which}({', '.join(names)})"
 
 
 def find_column(schema: Schema, reference: Any, parameter: str, is_ordered: bool = False) -> int:
