@@ -26,6 +26,7 @@ def test_a_gain_is_that_of_the_best_range_of_values(seed):
     rng = np.random.default_rng(seed)
     values = rng.integers(4, size=(5, 480)).astype(float)
     values[rng.random(values.shape) < 0.1] = np.nan
+    values[:, ::10] = np.arange(48) % 4  # the rows that give the bin edges
     moments = with_variances(rng.normal(size=(2, 480)), rng.uniform(0.1, 1, (2, 480)))
     for cells, gain in zip(values, range_gains(values, moments), strict=True):
         scores = []

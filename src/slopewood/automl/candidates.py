@@ -4,10 +4,12 @@ Work is counted in histogram updates, never in seconds, so the model does not de
 
 The changes in error that this package's comments quote are of RMSE or log loss, on the 20 public
 tables that docs/defaults.md lists, but on other splits than the one reported there. Differences
-under 0.3% are within the noise.
+under 0.3% are within the noise. Changes in Elo are estimates, from new splits of the training rows
+of those tables and of TabArena's. There the noise is about 10.
 """
 
 import math
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +34,7 @@ _MIN_REFIT_FRACTION = 0.075  # a refit is not worth its time for a smaller holdo
 
 # The learning rate by log10(rows), before the effort's factor. At the standard effort it is 0.07 at
 # 1,000 rows and 0.18 at a million. A third lower gained about 0.3%, and took 40% longer.
-_LOG_ROWS, _RATES = (3, 4.3, 6), (0.06, 0.1, 0.15)
+_LOG_ROWS, _RATES = (3, 4.3, 6), (0.06, 0.08, 0.15)
 _MAX_RATE = 0.17
 _MAX_SYMMETRIC_DEPTH = 10
 # The Hessian of a probability is at most this. Scaling the penalties by it lowered the error on the
@@ -78,15 +80,12 @@ EFFORTS = {
         n_screened_columns=24,
     ),
     "standard": Effort(
-        # Blending 2, 3 or 5 models lowered the best one's error by 1.4%, 1.9% and 2.4%.
         n_candidates=7,
         rate_factor=1.2,
-        n_validation_rows=5000,  # two folds on small tables, and not one, gained 0.2%
+        n_validation_rows=5000,  # weights from four folds gained 22 Elo over those from one
         min_rounds=500,
         max_rounds=1100,
-        # The work was set on one split. There, budgets within a tenth of it raised the error by at
-        # most 0.7%.
-        total_rounds=6500,
+        total_rounds=6500,  # enough for all candidates on five folds of most tables
         min_work=4e9,
         max_work=8e10,
         # Pairs lowered the error by 1% overall, and by 15% on kin8nm. Ten columns gained 0.5% over
@@ -133,17 +132,21 @@ def _spec(
 
 
 PILOT = _spec("depthwise", 5, "", colsample_bynode=0.7, min_child_weight=3.0)
-# Linear leaves in symmetric trees lowered the error by 1.4%. Leaf-wise trees alone raised it by
-# 2.5%, and depth 4 by 4.9%. A penalty on the intercepts of linear leaves raised it by 0.1%.
-_BEST_FOR_MANY_ROWS = _spec("leafwise", 63, "linear pairs", min_child_weight=20.0)
-# Of 21 candidates that were tried, those that added most to a blend for their time come first.
-# Row sampling in every candidate raised the error by 0.6%.
-_CANDIDATES = [
+# The best model alone, for small, medium and large tables. On medium ones, 24 leaves at the lower
+# rate gained 84 Elo over 8 leaves.
+_FIRST_CANDIDATES = [
     _spec("leafwise", 8, "linear random pairs", colsample_bynode=0.6),
-    _spec("symmetric", 6, "linear"),
-    _spec("symmetric", 6, "linear random pairs"),
-    _spec("symmetric", 2, "linear", 2.0, reg_lambda=10.0),
-    _spec("leafwise", 96, "linear random", 1.3, colsample_bynode=0.7, reg_lambda=1.0),
+    _spec("leafwise", 24, "linear random pairs", 0.6, colsample_bynode=0.6),
+    _spec("leafwise", 63, "linear pairs", min_child_weight=20.0),
+]
+# Of 26 candidates that were tried, those that added most to a blend come first, each with the Elo
+# that it added. They differ as much as possible: the worst ones alone are among the most useful.
+# Group means, random formulas and split scores that allow for slopes each added under 10.
+_OTHER_CANDIDATES = [
+    _spec("symmetric", 6, "linear"),  # 75
+    _spec("symmetric", 6, "linear random pairs"),  # 24
+    _spec("symmetric", 2, "linear", 2.0, reg_lambda=10.0),  # 31
+    _spec("leafwise", 96, "linear random", 1.3, colsample_bynode=0.7, reg_lambda=1.0),  # 20
     _spec(
         "leafwise",
         64,
@@ -152,11 +155,12 @@ _CANDIDATES = [
         subsample=0.7,
         min_child_weight=0.5,
         reg_lambda=1.0,
-    ),
-    _spec("symmetric", 1, "linear", 3.0, colsample_bynode=0.5, reg_lambda=10.0),
+    ),  # 5
+    _spec("symmetric", 1, "linear", 3.0, colsample_bynode=0.5, reg_lambda=10.0),  # 8
+    # Together, the rest add under 10.
     _spec("leafwise", 12, "random pairs"),
     _spec("leafwise", 6, "linear", colsample_bynode=0.5, subsample=0.7),
-    _spec("symmetric", 7, "random"),
+    _spec("symmetric", 8, "linear random pairs", reg_lambda=10.0),
     _spec("leafwise", 128, "random", colsample_bynode=0.5, reg_lambda=1.0),
     _spec("leafwise", 20, "linear random pairs", 0.7, colsample_bynode=0.5, reg_lambda=6.0),
 ]
@@ -195,7 +199,8 @@ def for_table(loss: Loss, n_rows: int) -> list[CandidateSpec]:
     """The candidates, in the order in which to try them."""
     has_probabilities = loss.link in (Link.LOGIT, Link.SOFTMAX)
     hessian = _PROBABILITY_HESSIAN if has_probabilities else 1.0
-    specs = [_BEST_FOR_MANY_ROWS] * (n_rows >= _LARGE) + _CANDIDATES
+    first = _FIRST_CANDIDATES[bisect((_SMALL, _LARGE), n_rows)]
+    specs = [first, *_OTHER_CANDIDATES]
     specs = [_for_loss(spec, loss.n_outputs, hessian) for spec in specs]
     if loss.link is Link.SOFTMAX and loss.n_outputs > _MANY_CLASSES:
         return [_for_many_classes(spec, n_rows / loss.n_outputs, hessian) for spec in specs]
