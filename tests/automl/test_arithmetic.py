@@ -1,5 +1,6 @@
 """The screen for arithmetic features, against brute force and on planted formulas."""
 
+import re
 from itertools import combinations
 
 import numpy as np
@@ -69,7 +70,7 @@ def test_a_formula_of_three_columns_is_found_named_and_explained():
     X = np.random.default_rng(0).uniform(1, 2, (3000, 6))
     y = np.sin(4 * X[:, 1] * X[:, 2] / X[:, 4])
     model = sw.BoostRegressor(effort="fast").fit(X[:1000], y[:1000])
-    assert "ratio(product(x1, x2), x4)" in model.summary()
+    assert re.search(r"ratio\(product\((x1, x2|x2, x1)\), x4\)", model.summary())
     assert relative_error(model.predict(X[1000:]), y[1000:]) < 0.1
     explanation = model.explain(X[:20])
     credit = np.abs(explanation.values).mean(axis=0)
