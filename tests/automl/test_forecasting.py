@@ -48,7 +48,10 @@ def fitted(y, table=DAYS, past=PAST, **settings):
 )
 def test_a_trend_goes_on_only_if_it_still_holds(level, max_error):
     mean = level + DAYS["x"]
-    assert rmse(fitted(mean + NOISE).predict(DAYS[~PAST]), mean[~PAST]) < max_error
+    # One draw of the noise can halve or double the error of a forecast.
+    noises = NOISE, *np.random.default_rng(1).normal(0, 0.4, (4, N_DAYS))
+    errors = [rmse(fitted(mean + noise).predict(DAYS[~PAST]), mean[~PAST]) for noise in noises]
+    assert np.mean(errors) < max_error
 
 
 def test_a_random_walk_is_forecast_about_as_well_as_by_its_last_value():
