@@ -13,7 +13,7 @@ PACKAGE = ROOT / "src" / "slopewood"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 USER_EXTRAS = EXTRAS.keys() - {"test", "dev"}
-DISTRIBUTIONS = {"sklearn": "scikit-learn", "cuda": "cuda-core"}
+DISTRIBUTIONS = {"sklearn": "scikit-learn", "cuda": "cuda-core", "mlflow": "mlflow-skinny"}
 # Modules that are imported only when their extra is in use.
 EXTRA_OF = {
     "backends/cuda/": "cuda",
@@ -21,6 +21,8 @@ EXTRA_OF = {
     "distributed/": "dask",
     "data/streaming.py": "parquet",
     "formats/onnx/": "onnx",
+    "mlflow.py": "mlflow",
+    "optuna.py": "optuna",
     "playground/": "playground",
     "plot/": "plot",
     "tables/": "tables",

@@ -110,7 +110,7 @@ EFFORTS = {
 
 @dataclass(frozen=True)
 class CandidateSpec:
-    """A candidate's settings, and whether it sees the features derived from pairs of columns."""
+    """A candidate's settings, and whether it sees the features derived from several columns."""
 
     settings: dict[str, Any]
     uses_pairs: bool

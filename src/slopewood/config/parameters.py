@@ -388,8 +388,8 @@ class EnsembleParams(BoosterParams):
     effort: str = param(
         "standard",
         ["fast", "standard", "best"],
-        'Trade-off between time and accuracy in the default ensemble. "fast" fits one model, '
-        '"standard" tries up to 8, and "best" tries up to 12 at a lower learning rate.',
+        'Trade-off between time and accuracy in the default ensemble. "fast" tries up to 2 models, '
+        '"standard" up to 7, and "best" up to 12, at a lower learning rate and on more folds.',
     )
     time_limit: float | None = param(
         None,
@@ -405,8 +405,8 @@ class EnsembleParams(BoosterParams):
     derived_features: bool = param(
         True,
         [FLAG],
-        "Feature engineering: whether the default ensemble may build features from two columns, "
-        "such as their ratio.",
+        "Feature engineering: whether the default ensemble may build features from two or three "
+        "columns, such as a ratio.",
     )
     # A distribution lacks this one, as its outputs' gains are in different units.
     vector_leaves: bool | Auto = param(
