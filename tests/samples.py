@@ -76,7 +76,7 @@ def opened(contents):
 
 def sealed(contents, *parts):
     """The file with another header and body, and a checksum that suits them."""
-    header, body = (zlib.compress(part, 1, -15) if contents[8] > 1 else part for part in parts)
+    header, body = (zlib.compress(part, 0, -15) if contents[8] > 1 else part for part in parts)
     sizes = struct.pack("<IQQ", zlib.crc32(header + body), len(header), len(body))
     return contents[:12] + sizes + header + body
 

@@ -119,7 +119,8 @@ def full_model():
     )
     (band,) = model.calibration.bands
     band = replace(band, adapted=ADAPTED_LEVELS)
-    bands = (replace(band, width=replace(band.width, limits=np.array([0.0, 9]))),)
+    width = replace(band.width, limits=np.array([0.0, 9]), trees=band.width.trees.sliced(0, 1))
+    bands = (replace(band, width=width),)
     by_leaf = np.arange(np.count_nonzero(ensemble.nodes["left"] == 0), dtype=float)
     constant = Ensemble.of(np.ones(1))
     flow = Flow(constant, np.array([0]), np.arange(float(N_QUANTILES)), 0.0)
@@ -223,7 +224,7 @@ def test_an_unknown_optional_section_is_skipped_with_its_arrays(contents, tmp_pa
 
 def test_a_small_file_cannot_demand_much_memory(contents, tmp_path):
     header, body = opened(contents)
-    zeros = [len(body), 64 * len(contents)]  # a single byte stands for any number of zeros
+    zeros = [len(body), 64 * len(header + body)]  # a single byte stands for any number of zeros
     features = [{"operation": "SUM", "sources": [0, 1], "keys": zeros}] * 3
     longer = sealed(contents, header, body + bytes(1))
     with pytest.raises(sw.ModelFileError, match="bad sizes"):
