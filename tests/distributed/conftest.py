@@ -5,6 +5,8 @@ import pytest
 N_WORKERS = 3
 # A busy machine may take longer than Dask's 30 seconds to start or to hear from a process.
 PATIENT = {"distributed.comm.timeouts.connect": "180s", "distributed.comm.timeouts.tcp": "180s"}
+# A cluster gives up a killed worker that takes longer than this to restart. The default is 15 s.
+PATIENT["distributed.deploy.lost-worker-timeout"] = "180s"
 
 
 @pytest.fixture(scope="module")

@@ -213,7 +213,7 @@ def test_exact_splits_take_more_values_than_two_bytes_can_number(settings):
 @pytest.mark.parametrize("growth", ["auto", "depthwise", "symmetric"])
 def test_no_candidate_of_the_default_ensemble_caps_max_leaves(growth):
     config = Config.of(max_leaves=100, growth=growth)
-    listed = candidates.for_table(Squared(), n_rows=1000, is_alone=False)
+    listed = candidates.for_table(Squared(), n_rows=1000)
     for candidate in candidates.adapted(listed, config, has_pairs=True):
         policy = policy_of(config.with_defaults(**candidate.settings), n_rows=10_000)
         assert policy.max_leaves == 100
