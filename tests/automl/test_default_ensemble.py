@@ -12,6 +12,11 @@ from sklearn.metrics import log_loss, root_mean_squared_error
 from sklearn.model_selection import KFold, cross_val_predict
 
 import slopewood as sw
+from slopewood.automl.candidates import budget_for
+from slopewood.config.resolve import Config
+from slopewood.data.arguments import FitArgs
+from slopewood.losses.regression import Squared
+from slopewood.training.reading import read_training_set
 
 
 @pytest.mark.parametrize("name", ["diabetes", "breast_cancer", "wine"])
@@ -81,3 +86,9 @@ def test_a_large_table_holds_out_50_000_rows_and_refits_only_if_they_matter(n_ro
     model = quick_fit(n_rows, effort="fast")
     assert model.recipe_["scored_on"].startswith("50,000 ")
     assert model.tree(0).n_rows == n_learned
+
+
+@pytest.mark.parametrize(("n_columns", "n_folds"), [(20, 5), (2000, 1)])
+def test_a_wide_table_gets_fewer_folds(n_columns, n_folds):
+    train = read_training_set(Config.of(), FitArgs(*smooth(1000, n_columns))).dataset
+    assert budget_for(train, Squared(), Config.of(), has_eval_set=False).n_folds == n_folds

@@ -47,6 +47,7 @@ _FEW_CLASS_ROWS = 64
 # What a round costs besides its histogram updates, as measured on two cores: for each row and each
 # tree, with constant and with linear leaves, and for each bin.
 _ROW_WORK, _TREE_WORK, _BIN_WORK = (20, 80), (3e5, 6e5), 80
+_USUAL_ROUNDS = 150  # of a trial
 _WORK_WITH_REFITS = 2.2  # the whole work, as a multiple of the trials'
 
 
@@ -296,7 +297,7 @@ def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -
     n_folds = math.ceil(effort.n_validation_rows / (fraction * n_rows))
     can_pair = cells is None and not is_on_disk and n_rows >= _TINY
     may_encode = "target_statistics" not in config.fixed
-    return SearchBudget(
+    budget = SearchBudget(
         effort=effort,
         candidates=specs[:_TINY_CANDIDATES] if n_rows < _TINY else specs,
         settings={"max_bins": 127 if n_rows < _SMALL else 255},  # more did not help small tables
@@ -313,3 +314,8 @@ def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -
         n_outputs=loss.n_outputs,
         density=1.0 if cells is None else cells.nnz / math.prod(cells.shape),
     )
+    # With many columns or classes, the work is better spent on more candidates than on more folds.
+    usual = config.with_defaults(linear_leaves=True, **budget.settings)
+    round_cost = budget.round_cost(usual, train.table.schema.n_inputs)
+    fold_cost = round_cost * _USUAL_ROUNDS * effort.n_candidates * _WORK_WITH_REFITS
+    return replace(budget, n_folds=min(budget.n_folds, max(int(effort.max_work / fold_cost), 1)))
