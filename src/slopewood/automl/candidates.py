@@ -269,7 +269,7 @@ class SearchBudget:
         """The work for all trials, given what a round of the first candidate costs."""
         effort = self.effort
         max_work = effort.max_work / (_WORK_WITH_REFITS if self.refits else 1)
-        wanted = effort.total_rounds / _speedup(self.n_outputs) ** 3 * first_cost
+        wanted = effort.total_rounds / _speedup(self.n_outputs) ** 4 * first_cost
         return min(max(wanted, effort.min_work), max_work)
 
 
