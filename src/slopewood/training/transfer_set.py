@@ -5,8 +5,6 @@ A synthetic row mixes the cells of a training row with those of a near neighbour
 """
 
 import numpy as np
-from scipy.spatial import KDTree
-from scipy.stats import rankdata
 
 from slopewood._runtime.arrays import Array, Floats, Ints, active_rows
 from slopewood._runtime.rng import RandomStream, draw_key, generator, uniform
@@ -31,6 +29,10 @@ def _lookups(schema: Schema) -> list[int]:
 
 def _neighbours(table: Table, gain: Floats) -> Ints:
     """Each row's nearest rows, by the ranks of the features that gain most."""
+    # Importing these takes 0.4 s, which every command would otherwise pay.
+    from scipy.spatial import KDTree
+    from scipy.stats import rankdata
+
     axes = np.argsort(-gain, kind="stable")[: min(_N_AXES, np.count_nonzero(gain))]
     points = np.zeros((table.n_rows, _N_AXES))
     for place, index in enumerate(axes.tolist()):
