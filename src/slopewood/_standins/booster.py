@@ -167,13 +167,12 @@ class BaseBooster:
         if rows.label is None and not is_custom and self._objective.loss != "aft":
             raise DataError.of("the training set needs a {label}.")
         settings, y, weight, baseline, categorical, scale = self._translate(rows, is_custom)
+        limits = dict.fromkeys(categorical, np.inf) if earlier is None else self._limits
+        X = self._matrix(self._aligned(rows.cells), limits, True)
         if earlier is None:
-            limits = dict.fromkeys(categorical, np.inf)
-            X = self._matrix(self._aligned(rows.cells), limits, True)
             limits = {j: np.nanmax(X[:, j], initial=0) for j in categorical}
         else:
-            limits, baseline = self._limits, earlier.model_.ensemble.baseline
-            X = self._matrix(self._aligned(rows.cells), limits, True)
+            baseline = earlier.model_.ensemble.baseline
         weight = None if is_custom else weight  # a custom objective applies its own weights
         # slopewood scales weights to average 1, so the penalties are scaled with them.
         unit = 1.0 if weight is None or not (weight > 0).any() else weight[weight > 0].mean()

@@ -14,12 +14,15 @@ from slopewood.backends.cpu.gradients import gradient_pass, new_gradients
 from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.boosting.constraints import with_target_encoding
 from slopewood.boosting.dataset import Dataset
+from slopewood.boosting.devices import add_trees
 from slopewood.boosting.holdout import Fold
 from slopewood.boosting.refit import FoldFitter
 from slopewood.boosting.trainer import FitContext, RunSpec
 from slopewood.config.resolve import Config
 from slopewood.data.table import Table, open_source
 from slopewood.losses.base import Labels, Loss
+from slopewood.model.ensemble import Ensemble
+from slopewood.predict.predictor import Predictor
 
 PILOT_RATE, PILOT_ROUNDS, PILOT_PATIENCE = 0.3, 40, 8
 PILOT_RUN = RunSpec(PILOT_ROUNDS, patience=PILOT_PATIENCE, is_general=True, is_trial=True)
@@ -88,6 +91,13 @@ def pilot_config(context: FitContext, **settings: object) -> Config:
         "target_statistics": loss.n_encodings <= MAX_ENCODINGS,
     }
     return Config.of(**defaults | settings)
+
+
+def margins_of(context: FitContext, rows: Dataset, trees: Ensemble) -> Floats:
+    """The margins of some rows that are on the CPU."""
+    margin = rows.starting_margins(trees)
+    add_trees(Predictor(trees), margin, rows.table, "cpu", context.thread_pool)
+    return margin
 
 
 def pilot_margins(context: FitContext, sample: Dataset, folds: Sequence[Fold]) -> Floats:

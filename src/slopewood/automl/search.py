@@ -129,7 +129,6 @@ class _Candidate:
     patience: int
     round_cost: float  # over all folds
     futures: list[Future[FoldResult]] = field(default_factory=list)
-    index: int | None = None  # among those that were started
 
     @cached_property
     def trials(self) -> list[FoldResult]:
@@ -182,7 +181,8 @@ class _AutoEnsemble:
             self._clock.share = 1.0
             chosen = [i for i in np.argsort(-weights, kind="stable").tolist() if weights[i]]
             refits = {
-                i: executor.submit(partial(self._refit, candidates[i], scale > 0)) for i in chosen
+                i: executor.submit(partial(self._refit, i, candidates[i], scale > 0))
+                for i in chosen
             }
             finals = {i: refit.result() for i, refit in refits.items()}
         ensemble = blended([*finals.values()], weights[chosen], scale)
@@ -276,13 +276,17 @@ class _AutoEnsemble:
             n_rounds = min(max(n_rounds, budget.effort.min_rounds), budget.effort.max_rounds)
             tolerance = 0.0 if self._config.early_stopping_rounds else _TOLERANCE
             run = RunSpec(
-                int(n_rounds), patience=candidate.patience, tolerance=tolerance, is_general=True
+                int(n_rounds),
+                patience=candidate.patience,
+                tolerance=tolerance,
+                is_general=True,
+                is_trial=True,
+                candidate=len(started),
             )
-            run = replace(run, is_trial=True, candidate=len(started))
             trial = partial(candidate.fitter.fit_and_predict, config=candidate.config, run=run)
             for index in range(len(self._folds)):
                 candidate.futures.append(executor.submit(partial(trial, index=index)))
-            started.append(replace(candidate, index=len(started)))
+            started.append(candidate)
         return started
 
     def _candidate(self, spec: CandidateSpec, fitter: FoldFitter) -> _Candidate:
@@ -319,14 +323,16 @@ class _AutoEnsemble:
             return 0.0
         return choose_scale(output, scorer) if has_probabilities and measures_loss else 1.0
 
-    def _refit(self, candidate: _Candidate, is_useful: bool, context: FitContext) -> Ensemble:
+    def _refit(
+        self, index: int, candidate: _Candidate, is_useful: bool, context: FitContext
+    ) -> Ensemble:
         """A refit to all rows if it is wanted and there is time, or else the trials' mean."""
         budget = self._budget
         is_long = self._loss.metric == "rmse"
         wanted = candidate.n_best_rounds / (1 - budget.fold_fraction)
         n_rounds = round(wanted * (_RMSE_ROUNDS_FACTOR if is_long else 1)) if is_useful else 0
-        run = RunSpec(n_rounds, is_general=True) if budget.refits or not n_rounds else None
-        run = run and replace(run, candidate=candidate.index)
+        refits = budget.refits or not n_rounds
+        run = RunSpec(n_rounds, is_general=True, candidate=index) if refits else None
         ensembles = [trial.ensemble for trial in candidate.trials]
         return candidate.fitter.refit(context, candidate.config, run, ensembles)
 

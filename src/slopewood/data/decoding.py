@@ -13,10 +13,10 @@ from slopewood.data.readers import open_frame
 from slopewood.data.table import Table
 from slopewood.errors import ColumnTypeError
 from slopewood.model.model import require
+from slopewood.model.preprocessing import DAY, HOUR
 from slopewood.model.schema import Column, ColumnKind, Schema
 
-_DAY = 86_400
-_STEPS = (_DAY, 3600, 100, 60, 10, 1, 0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6)
+_STEPS = (DAY, HOUR, 100, 60, 10, 1, 0.1, 0.01, 1e-3, 1e-4, 1e-5, 1e-6)
 # pandas keeps these as Python objects, so its types do not convert to them.
 _OBJECT_TYPES: dict[str, Callable[[Any], Any]] = {
     "boolean": bool,
@@ -31,7 +31,7 @@ def snapped(values: Floats, step: float, column: Column) -> Floats:
         return values
     if step < 1:
         return np.round(values, round(-np.log10(step)))
-    shift = column.origin % _DAY
+    shift = column.origin % DAY
     return np.round((values + shift) / step) * step - shift
 
 

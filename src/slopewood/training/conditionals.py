@@ -96,13 +96,19 @@ def _quantiles(values: Floats, recurring: Floats) -> Floats:
 
 
 def _fit_conditional(
-    config: Config, table: Table, index: int, features: Floats, rows: Array, draws: bool
+    config: Config,
+    table: Table,
+    duplicates: Copies,
+    index: int,
+    features: Floats,
+    rows: Array,
+    draws: bool,
 ) -> Conditional:
     """Learn a column's distribution or, unless it `draws`, only its mean or likeliest category.
 
     The features are (copies, rows, features). A row's copies are held out together.
     """
-    column, duplicates = table.schema.column(index), _duplicates(table)
+    column = table.schema.column(index)
     y, n_copies = table.column(index)[rows].astype(float), len(features)
     values, codes, n_rows = np.unique(y, return_inverse=True, return_counts=True)
     is_categorical = column.kind is ColumnKind.CATEGORIES
@@ -207,13 +213,13 @@ def fit_synthesizer(config: Config, table: Table, layout: Mapping[str, Any]) -> 
     order = _learnable_columns(schema, cells)
     order.sort(key=lambda j: (is_categorical[j], -len(schema.column(j).categories)))
     conditionals, rng = [], np.random.default_rng(config.draw_seed())
-    trial = np.empty((_N_TRIAL_ROWS, schema.n_columns))
+    trial, duplicates = np.empty((_N_TRIAL_ROWS, schema.n_columns)), _duplicates(table)
     for position, index in enumerate(order):
         earlier, rows = order[:position], is_known[:, index]
         declared = np.flatnonzero(is_categorical[earlier]).tolist()
         its_config = config.with_settings(categorical_features=declared)
         features = _earlier(cells[rows], earlier)[None]
-        found = _fit_conditional(its_config, table, index, features, rows, True)
+        found = _fit_conditional(its_config, table, duplicates, index, features, rows, True)
         if found.regressor:
             found = _recalibrated(found, _earlier(trial, earlier), rng, config.n_jobs)
         values = _predict(found, _earlier(trial, earlier), rng, config.n_jobs)
@@ -261,11 +267,13 @@ def fit_imputer(config: Config, table: Table, draws: bool) -> FittedModel:
     rng = np.random.default_rng(config.draw_seed())
     is_hidden = rng.random(cells.shape) < rng.uniform(0, _MAX_HIDDEN_SHARE, (len(cells), 1))
     copies = cells, np.where(is_hidden, np.nan, cells)
-    conditionals = []
+    conditionals, duplicates = [], _duplicates(table)
     for index in _learnable_columns(schema, cells):
         rows = is_listed[:, index]
         features = np.stack([_others(schema, normal, copy[rows], index) for copy in copies])
-        conditionals.append(_fit_conditional(config, table, index, features, rows, draws))
+        conditionals.append(
+            _fit_conditional(config, table, duplicates, index, features, rows, draws)
+        )
     return _table_model(table, TableModel(tuple(conditionals), draws, normal, {}), config.owner)
 
 

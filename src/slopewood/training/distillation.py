@@ -11,10 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from slopewood._runtime.arrays import Floats
-from slopewood.automl.pilot import pilot_context
+from slopewood.automl.pilot import margins_of, pilot_context
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.devices import add_trees
 from slopewood.boosting.trainer import FitContext, RunSpec, Trainer
 from slopewood.config.resolve import Config
 from slopewood.data.table import Table
@@ -24,7 +23,6 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
 from slopewood.model.rounding import rounded_trees
 from slopewood.model.schema import Schema
-from slopewood.predict.predictor import Predictor
 from slopewood.predict.reference import narrowed
 from slopewood.training.transfer_set import seen_through
 
@@ -37,13 +35,6 @@ _MAX_BYTES_FOR_TWO_PASSES = 32_000
 _MAX_STEP = 2.0  # larger Newton steps for rare classes raised the error by half
 _DISTANCES = (2.0**-12, 1.0)  # in raw scores of about unit spread, which the precision follows
 _TEACHER_PRECISION = 2.0**-8  # of the spread of its raw scores
-
-
-def margins_of(context: FitContext, rows: Dataset, trees: Ensemble) -> Floats:
-    """The margins of some rows that are on the CPU."""
-    margin = rows.starting_margins(trees)
-    add_trees(Predictor(trees), margin, rows.table, "cpu", context.thread_pool)
-    return margin
 
 
 def _student_config(config: Config, n_outputs: int, n_bytes: int) -> tuple[Config, int]:

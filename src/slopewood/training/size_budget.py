@@ -9,6 +9,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array
 from slopewood.automl.features import gains
+from slopewood.automl.pilot import margins_of
 from slopewood.boosting.constraints import FeatureConstraints, category_counts
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.early_stopping import EvalHistory
@@ -24,7 +25,7 @@ from slopewood.model.pruning import without_unused_categories, without_unused_fe
 from slopewood.model.rounding import rounded_schema, with_frequent_categories
 from slopewood.model.schema import Operation
 from slopewood.predict.reference import with_merged_lines
-from slopewood.training.distillation import Student, margins_of
+from slopewood.training.distillation import Student
 from slopewood.training.transfer_set import collective_transfer_set
 
 _PROFILE_SHARE, _TABLES_SHARE = 0.06, 0.8  # of the budget, at most

@@ -12,9 +12,8 @@ import numpy as np
 
 from slopewood._runtime.arrays import Floats
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
-from slopewood.automl.pilot import take_rows
+from slopewood.automl.pilot import margins_of, take_rows
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.devices import add_trees
 from slopewood.boosting.holdout import Splitter, make_splitter
 from slopewood.boosting.refit import blended
 from slopewood.boosting.trainer import FitContext, FitResult, RunSpec, Trainer
@@ -26,7 +25,6 @@ from slopewood.losses.base import Labels
 from slopewood.losses.regression import Gamma, Squared
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Inference
-from slopewood.predict.predictor import Predictor
 
 _MIN_UNITS = 20
 _LEAF_POWER = 0.6  # of a half's rows; the best of those tried on 400 to 16,000 simulated rows
@@ -50,12 +48,6 @@ def _random_splitter(context: FitContext, train: Dataset, config: Config) -> Spl
             "{booster:'boulevard'} needs {} distinct rows or groups; got {}.", _MIN_UNITS, n_units
         )
     return splitter
-
-
-def _margins(context: FitContext, ensemble: Ensemble, rows: Dataset) -> Floats:
-    margin = rows.starting_margins(ensemble)
-    add_trees(Predictor(ensemble), margin, rows.table, "cpu", context.thread_pool)
-    return margin
 
 
 def _bootstrap(
@@ -83,10 +75,10 @@ def _errors(
     other: Dataset,
 ) -> Floats:
     """The averaged model's root mean squared error in the `other` rows, from refits to `own`."""
-    mean = _margins(context, truth, own)
+    mean = margins_of(context, own, truth)
     refits = _bootstrap(context, config, splits, own, mean)
-    noiseless, *noisy = _margins(context, refits, other).reshape(1 + _N_REPLICATES, len(mean), -1)
-    bias = noiseless - _margins(context, truth, other)
+    noiseless, *noisy = margins_of(context, other, refits).reshape(1 + _N_REPLICATES, len(mean), -1)
+    bias = noiseless - margins_of(context, other, truth)
     unit = np.abs(own.labels.y - mean).max(axis=1, keepdims=True).clip(_TINY)  # for finite squares
     variance, squared_bias = (((noisy - noiseless) / unit) ** 2).mean(axis=0), (bias / unit) ** 2
     # The trees have smoothed `truth` once already, so the bootstrap finds only a part of the bias.
@@ -95,7 +87,7 @@ def _errors(
     noise_shares = _NOISE_IN_BIAS * variance.sum(axis=1) / squared_bias.sum(axis=1).clip(_TINY)
     is_noiseless = np.arange(refits.n_trees) % refits.n_outputs < len(mean)
     first = replace(refits.only(is_noiseless), baseline=refits.baseline[: len(mean)])
-    missed = (mean - _margins(context, first, own)) / unit
+    missed = (mean - margins_of(context, own, first)) / unit
     products = own.labels.allreduce_mean(missed * (own.labels.y - mean) / unit)
     slopes = products / own.labels.allreduce_mean(missed**2).clip(_TINY)
     factors = (2 - noise_shares).clip(1) * slopes.clip(1, _MAX_SLOPE) ** 2
