@@ -50,7 +50,7 @@ def test_helper_threads_do_not_change_the_model(n_rows, monkeypatch):
 
     Above that, the pilot fits see a sample of the rows and all threads work on one fit.
     """
-    monkeypatch.setattr("slopewood._runtime.parallel._usable_cores", lambda: 4)
+    monkeypatch.setattr("slopewood._runtime.parallel._usable_cores", lambda _: 4)
     X, y = smooth(n_rows, 8 if n_rows < 10_000 else 3, noise=1)
     (serial, n_serial), (threaded, n_threaded) = (fit_and_count_threads(X, y, n) for n in (1, 4))
     assert n_serial == 0

@@ -25,7 +25,7 @@ X, Y = smooth(40_000, 36, noise=1)
 
 @pytest.fixture(autouse=True)
 def many_cores(monkeypatch):
-    monkeypatch.setattr(parallel, "_usable_cores", lambda: 8)
+    monkeypatch.setattr(parallel, "_usable_cores", lambda _: 8)
     with threadpool_limits(8, user_api="openmp"):
         yield
 
@@ -54,7 +54,7 @@ def check_tiny_jobs(pool, seed):
     """Assert that each task runs once and in time. Returns the number that each thread ran."""
     sizes = np.random.default_rng(seed).integers(20, size=2000)
     runs = np.zeros((len(sizes), 20, pool.size), np.int8)
-    n_finished = run_jobs(pool.queue, sizes, runs, parallel._yield_address())
+    n_finished = run_jobs(pool.queue, sizes, runs, parallel._YIELD_ADDRESS)
     np.testing.assert_array_equal(runs.sum(axis=2), np.arange(20) < sizes[:, None])
     np.testing.assert_array_equal(n_finished, sizes)
     return runs.sum(axis=(0, 1))
@@ -76,8 +76,24 @@ def test_the_caller_runs_every_task_if_the_workers_have_not_started_or_have_stop
     pool = ThreadPool(5)
     assert not check_tiny_jobs(pool, 0)[1:].any()
     with pool:
-        pool.dismiss()
-        assert not check_tiny_jobs(pool, 1)[1:].any()
+        check_tiny_jobs(pool, 1)
+    assert not check_tiny_jobs(pool, 2)[1:].any()
+
+
+def test_idle_workers_block_and_the_next_jobs_wake_them():
+    with ThreadPool(3) as pool:
+        is_asleep = pool.queue[parallel._IS_ASLEEP :: parallel._STRIDE][1:]
+        deadline = time.monotonic() + 60
+        while not is_asleep.all():
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        assert any(check_tiny_jobs(pool, seed)[1:].any() for seed in range(10_000))
+
+
+def test_only_the_active_threads_take_part():
+    with ThreadPool(5, n_active=4) as pool:
+        pool.activate(2)
+        assert not any(check_tiny_jobs(pool, seed)[2:].any() for seed in range(20))
 
 
 def fit_and_predict(seed=0):

@@ -5,6 +5,9 @@ arguments, and a range of task numbers for each thread. Each thread runs its ran
 keeps data in one core's cache, and then steals tasks from the others. The caller is thread 0. It
 waits only for tasks that have begun, so a worker that is asleep or never started costs nothing.
 
+An idle worker polls only its own range. After about a millisecond it blocks on a lock, which the
+next job releases. Those are CPython's portable locks, which do not need the GIL.
+
 A pool lives for one fit or one prediction. No thread or lock outlives that call, so forked
 children and concurrent callers share nothing.
 """
@@ -13,7 +16,6 @@ import ctypes
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -26,8 +28,8 @@ from numba.core import cgutils, types
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
-from slopewood._runtime.jit import internal_jit, kernel, signed, specialise
-from slopewood._runtime.numba_hooks import CHECKS_BOUNDS, emit_call
+from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed, specialise
+from slopewood._runtime.numba_hooks import CHECKS_BOUNDS, TRIPLE, emit_call
 from slopewood._runtime.simd import address, primitive
 
 TaskQueue = NDArray[np.int64]
@@ -36,14 +38,16 @@ _Result = TypeVar("_Result")
 
 # Words that different threads write are kept a pair of cache lines apart, against false sharing.
 LINE = 16
-# Indices into a task queue.
-N_THREADS, _YIELD, _CLOSED = 0, 1, 2
-_FUNCTION, _ARGUMENTS, _UNFINISHED = LINE, LINE + 1, 2 * LINE
-_RANGES = 3 * LINE  # from here on, each thread has a word that holds stop << 32 | next task
+# Indices into a task queue. `N_THREADS` is the pool's size, by which scratch space is allocated,
+# and `N_ACTIVE` is how many of those threads take part in jobs now.
+N_THREADS, N_ACTIVE, _CLOSED, _YIELD, _ACQUIRE, _RELEASE = range(6)
+RUNNER = 6  # if set, a C function that runs each job in place of the threads, for benchmarks
+_FUNCTION, _ARGUMENTS, _N_RANGES, _UNFINISHED = LINE, LINE + 1, LINE + 2, 2 * LINE
+# From here on, each thread has two lines. The first holds its range, as stop << 32 | next task.
+_RANGE, _IS_ASLEEP, _LOCK, _STRIDE = 3 * LINE, 4 * LINE, 4 * LINE + 1, 2 * LINE
 
-_SPINS_BEFORE_YIELD = 2000  # after these, an idle thread offers its core to others at each spin
-_SPINS_BEFORE_SLEEP = 6000  # about a millisecond; after these, a worker sleeps in Python
-_SLEEP_SECONDS = 2e-4
+_SPINS_BEFORE_YIELD = 1000  # after these, an idle thread offers its core to others at each spin
+_SPINS_BEFORE_SLEEP = 4000
 
 _INT64 = ir.IntType(64)
 _VOID_FUNCTION = ir.FunctionType(ir.VoidType(), [])
@@ -53,7 +57,7 @@ _TASK_FUNCTION = ir.FunctionType(ir.VoidType(), [_INT64, _INT64, _INT64])
 @primitive
 def _atomic_load(_: Any, queue: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load_atomic(address(context, builder, signature, args), "acquire", 8)
+        return builder.load_atomic(address(context, builder, signature, args), "seq_cst", 8)
 
     return types.int64(queue, index), emit
 
@@ -62,7 +66,7 @@ def _atomic(operation: str) -> Callable[..., Any]:
     def define(_: Any, queue: Any, index: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             pointer = address(context, builder, signature, args)
-            return builder.atomic_rmw(operation, pointer, args[2], "acq_rel")
+            return builder.atomic_rmw(operation, pointer, args[2], "seq_cst")
 
         return types.int64(queue, index, types.int64), emit
 
@@ -70,6 +74,26 @@ def _atomic(operation: str) -> Callable[..., Any]:
 
 
 _atomic_add, _atomic_swap = _atomic("add"), _atomic("xchg")
+
+
+@primitive
+def _atomic_store(_: Any, queue: Any, index: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store_atomic(args[2], address(context, builder, signature, args), "release", 8)
+
+    return types.void(queue, index, types.int64), emit
+
+
+@primitive
+def _pause(_: Any) -> Any:
+    """Tell an x86 processor that this is a spin loop, so that it spares the core's other thread."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        if TRIPLE.startswith("x86_64"):
+            pause = builder.module.declare_intrinsic("llvm.x86.sse2.pause", (), _VOID_FUNCTION)
+            builder.call(pause, [])
+
+    return types.void(), emit
 
 
 @primitive
@@ -82,59 +106,86 @@ def call_address(_: Any, function: Any, first: Any, second: Any, third: Any) -> 
     return types.void(*[types.int64] * 4), emit
 
 
+@inline_jit
+def _has_tasks(word: int) -> bool:
+    return word & 0xFFFFFFFF < word >> 32
+
+
+@inline_jit
+def _spin(queue: TaskQueue, n_spins: int) -> None:
+    _pause()
+    if n_spins > _SPINS_BEFORE_YIELD:
+        call_address(queue[_YIELD], 0, 0, 0)
+
+
 @internal_jit
-def _run_tasks(queue: TaskQueue, thread: int) -> bool:
-    """Run every task that no thread has claimed yet, and return whether there was one."""
-    n_threads, n_done = queue[N_THREADS], 0
-    for owner in range(thread, thread + n_threads):
-        at = _RANGES + LINE * (owner if owner < n_threads else owner - n_threads)
+def _run_tasks(queue: TaskQueue, thread: int) -> None:
+    """Run every task that no thread has claimed yet."""
+    n_ranges = max(queue[_N_RANGES], thread + 1)
+    for owner in range(thread, thread + n_ranges):
+        at, n_done = _RANGE + _STRIDE * (owner if owner < n_ranges else owner - n_ranges), 0
         # Tasks are stolen from the end of a range, so that the same few change cores in each job.
         claim = 1 if owner == thread else -(1 << 32)
         word = _atomic_load(queue, at)
-        while word & 0xFFFFFFFF < word >> 32:
+        while _has_tasks(word):
             word = _atomic_add(queue, at, claim)
-            first, stop = word & 0xFFFFFFFF, word >> 32
-            if first < stop:
-                task = first if claim > 0 else stop - 1
+            if _has_tasks(word):
+                task = word & 0xFFFFFFFF if claim > 0 else (word >> 32) - 1
                 # A job cannot end while this thread holds a task, so both addresses are its job's.
                 call_address(queue[_FUNCTION], queue[_ARGUMENTS], task, thread)
                 n_done += 1
                 word += claim
-    if n_done:
-        _atomic_add(queue, _UNFINISHED, -n_done)
-    return n_done > 0
+        if n_done and _atomic_add(queue, _UNFINISHED, -n_done) == n_done:
+            return
+
+
+@internal_jit
+def _wake(queue: TaskQueue, n_threads: int) -> None:
+    for at in range(_STRIDE, _STRIDE * n_threads, _STRIDE):
+        if _atomic_load(queue, _IS_ASLEEP + at) and _atomic_swap(queue, _IS_ASLEEP + at, 0):
+            call_address(queue[_RELEASE], queue[_LOCK + at], 0, 0)
 
 
 @internal_jit
 def _run_job(queue: TaskQueue, n_tasks: int, function: int, arguments: int) -> None:
     """Post a job, work on it, and wait until all of its tasks are done."""
-    n_threads = queue[N_THREADS]
-    if n_threads == 1 or n_tasks == 1:
+    n_threads = min(_atomic_load(queue, N_ACTIVE), n_tasks)
+    if queue[RUNNER]:
+        call_address(queue[RUNNER], function, arguments, n_tasks)
+        return
+    if n_threads <= 1:
         for task in range(n_tasks):
             call_address(function, arguments, task, 0)
         return
-    queue[_FUNCTION] = function
-    queue[_ARGUMENTS] = arguments
-    _atomic_swap(queue, _UNFINISHED, n_tasks)
+    queue[_FUNCTION], queue[_ARGUMENTS], queue[_N_RANGES] = function, arguments, n_threads
+    _atomic_store(queue, _UNFINISHED, n_tasks)
     for thread in range(n_threads):
         start, stop = n_tasks * thread // n_threads, n_tasks * (thread + 1) // n_threads
-        _atomic_swap(queue, _RANGES + LINE * thread, stop << 32 | start)
+        _atomic_store(queue, _RANGE + _STRIDE * thread, stop << 32 | start)
+    _wake(queue, n_threads)  # one that falls asleep just now only misses this job
     _run_tasks(queue, signed(0))
-    spins = 0
+    n_spins = 0
     while _atomic_load(queue, _UNFINISHED):
-        spins += 1
-        if spins > _SPINS_BEFORE_YIELD:
-            call_address(queue[_YIELD], 0, 0, 0)
+        n_spins += 1
+        _spin(queue, n_spins)
 
 
 @kernel
-def _worker_loop(queue: TaskQueue, thread: int) -> None:
-    """Run tasks until the pool closes, or until there has been no work for a while."""
-    spins = 0
-    while spins < _SPINS_BEFORE_SLEEP and not _atomic_load(queue, _CLOSED):
-        spins = 0 if _run_tasks(queue, thread) else spins + 1
-        if spins > _SPINS_BEFORE_YIELD:
-            call_address(queue[_YIELD], 0, 0, 0)
+def _work(queue: TaskQueue, thread: int) -> None:
+    """Run tasks until the pool closes."""
+    at, n_spins = _STRIDE * thread, 0
+    while not _atomic_load(queue, _CLOSED):
+        n_spins += 1
+        if _has_tasks(_atomic_load(queue, _RANGE + at)):
+            _run_tasks(queue, thread)
+            n_spins = 0
+        elif n_spins < _SPINS_BEFORE_SLEEP:
+            _spin(queue, n_spins)
+        else:
+            _atomic_swap(queue, _IS_ASLEEP + at, 1)
+            if not _atomic_load(queue, _CLOSED):  # the last call of `_wake` may have missed this
+                call_address(queue[_ACQUIRE], queue[_LOCK + at], 1, 0)
+            n_spins = 0
 
 
 def _compiled(function: Any, argument_types: tuple[Any, ...]) -> Any:
@@ -195,9 +246,9 @@ def parallel(task: Callable[..., None]) -> Callable[..., None]:
 
 
 @cache
-def _usable_cores() -> int:
+def _usable_cores(only_physical: bool) -> int:
     """The number of cores that CPU affinity and a container's quota allow."""
-    return int(joblib.cpu_count())
+    return int(joblib.cpu_count(only_physical_cores=only_physical))
 
 
 @cache
@@ -208,7 +259,7 @@ def _openmp() -> Any:
 
 def count_threads(n_jobs: int | None) -> int:
     """The number of threads for `n_jobs`. A negative value counts back, as in scikit-learn."""
-    cores = _usable_cores()
+    cores = _usable_cores(n_jobs is None)  # two threads on one core share its L1 cache
     if n_jobs is None:
         # threadpoolctl limits every runtime, whereas another library may limit only its own.
         cores = min(cores, max((lib["num_threads"] for lib in _openmp().info()), default=cores))
@@ -218,58 +269,67 @@ def count_threads(n_jobs: int | None) -> int:
     return min(n_jobs, cores) if n_jobs > 0 else max(1, cores + 1 + n_jobs)
 
 
-@cache
-def _yield_address() -> int:
-    if sys.platform == "win32":
-        function = ctypes.windll.kernel32.SwitchToThread
-    else:
-        function = ctypes.CDLL(None).sched_yield
+def _address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _new_task_queue(n_threads: int) -> TaskQueue:
-    queue = np.zeros(_RANGES + LINE * n_threads, np.int64)
-    queue[N_THREADS], queue[_YIELD] = n_threads, _yield_address()
-    return queue
-
-
-# Nothing writes to the queue of a single thread, so all callers can share this one.
-SERIAL_QUEUE = _new_task_queue(1)
+if sys.platform == "win32":
+    _YIELD_ADDRESS = _address_of(ctypes.windll.kernel32.SwitchToThread)
+else:
+    _YIELD_ADDRESS = _address_of(ctypes.CDLL(None).sched_yield)
+_API = ctypes.pythonapi
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", _API))
+_free_lock = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(("PyThread_free_lock", _API))
+_acquire = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int)(("PyThread_acquire_lock", _API))
+_ADDRESSES = _YIELD_ADDRESS, _address_of(_acquire), _address_of(_API.PyThread_release_lock)
 
 
 class ThreadPool:
-    """Within a `with` block, `size - 1` workers help with the jobs that kernels post on `queue`."""
+    """Within a `with` block, workers help with the jobs that kernels post on `queue`.
 
-    def __init__(self, size: int) -> None:
+    All `size` threads take part, the caller included, unless `n_active` is given.
+    """
+
+    def __init__(self, size: int, n_active: int | None = None) -> None:
         self.size = size
-        self.queue = _new_task_queue(size)
+        self.queue = np.zeros(_RANGE + _STRIDE * size, np.int64)
+        self.queue[:RUNNER] = size, n_active or size, 0, *_ADDRESSES
         self._workers: list[threading.Thread] = []
 
     def __enter__(self) -> Self:
         try:
-            for thread in range(1, self.size):
-                worker = threading.Thread(target=self._work, args=(thread,), daemon=True)
-                worker.start()
-                self._workers.append(worker)
+            self.activate(int(self.queue[N_ACTIVE]))
         except BaseException:
             self.__exit__()
             raise
         return self
 
+    def activate(self, n_threads: int) -> None:
+        """Give later jobs to this many threads. Another thread may call this during a fit."""
+        for thread in range(len(self._workers) + 1, n_threads):
+            self.queue[_LOCK + _STRIDE * thread] = lock = _new_lock()
+            _acquire(lock, 1)
+            worker = threading.Thread(target=_work, args=(self.queue, thread), daemon=True)
+            worker.start()
+            self._workers.append(worker)
+        self.queue[N_ACTIVE] = n_threads
+
     def __exit__(self, *_: object) -> None:
-        self.dismiss()
-
-    def dismiss(self) -> None:
-        """Stop the workers. After this, the thread that posts a job runs all of its tasks."""
-        self.queue[_CLOSED] = 1
-        for worker in self._workers:
+        self.queue[N_ACTIVE] = 1
+        if self._workers:
+            _close(self.queue)
+        for thread, worker in enumerate(self._workers, 1):
             worker.join()
+            _free_lock(int(self.queue[_LOCK + _STRIDE * thread]))
 
-    def _work(self, thread: int) -> None:
-        _worker_loop(self.queue, thread)
-        while not self.queue[_CLOSED]:
-            time.sleep(_SLEEP_SECONDS)
-            _worker_loop(self.queue, thread)
+
+@kernel
+def _close(queue: TaskQueue) -> None:
+    _atomic_swap(queue, _CLOSED, 1)
+    _wake(queue, queue[N_THREADS])
+
+
+SERIAL_QUEUE = ThreadPool(1).queue  # nothing writes to it, so all callers can share it
 
 
 def map_threads(

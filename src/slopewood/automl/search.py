@@ -109,7 +109,6 @@ def _open_executor(
     if not is_concurrent or count_threads(config.n_jobs) == 1 or _must_take_turns(context, config):
         yield _TrialExecutor(context)
         return
-    context.thread_pool.dismiss()
     workers = ThreadPoolExecutor(_MAX_WORKERS)
     try:
         yield _TrialExecutor(context, workers)

@@ -124,7 +124,6 @@ class Trainer:
         if config.device == "cuda":
             from slopewood.backends.cuda.binning import DeviceBinned
 
-            thread_pool.dismiss()  # idle threads would take the GIL from the one that launches
             n_outputs, n_bins = self._loss.n_outputs, int(config.max_bins)
             return DeviceBinned(tables, labels.weight, n_outputs, n_bins, seed, thread_pool.size)
         if config.booster != "linear":

@@ -122,7 +122,7 @@ class StepwiseFit:
 
     def __exit__(self, *_: object) -> None:
         if self._threads:
-            self._threads.dismiss()
+            self._threads.__exit__()
         self._threads = None
 
     @property
