@@ -89,6 +89,11 @@ class Communicator:
         """All workers' arrays, concatenated along the last axis."""
         return array if self.is_local else np.concatenate(self.allgather(array), axis=-1)
 
+    def allgather_rows(self, rows: Ints) -> tuple[Callable[[Array], Array], int]:
+        """A collective that gives the values of all workers' `rows` in order, and their number."""
+        order = np.argsort(self.allgather_arrays(self.ids_of(rows)))
+        return lambda values: self.allgather_arrays(values[..., rows]).take(order, -1), len(order)
+
     def allreduce_tally(
         self, labels: Sequence[Hashable], amounts: Floats
     ) -> tuple[Sequence[Any], Floats]:

@@ -5,14 +5,16 @@ from typing import Any
 
 from slopewood.errors import ParameterError
 
+_LABELS = "title", "xlabel", "ylabel", "xlim", "ylim"
 
-def axes(ax: Any, figsize: Any, dpi: Any, grid: bool = False, **labels: Any) -> Any:
-    """The given axes or new ones, with a title, axis labels and limits."""
+
+def axes(ax: Any, figsize: Any, dpi: Any, grid: bool = False, *labels: Any) -> Any:
+    """The given axes or new ones, with the title, axis labels and limits that `_LABELS` names."""
     if ax is None:
         import matplotlib.pyplot as plt
 
         ax = plt.figure(figsize=figsize, dpi=dpi, layout="constrained").add_subplot()
-    ax.set(**{name: value for name, value in labels.items() if value is not None})
+    ax.set(**{name: x for name, x in zip(_LABELS, labels, strict=False) if x is not None})
     ax.set_axisbelow(True)
     ax.grid(grid)
     return ax

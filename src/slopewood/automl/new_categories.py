@@ -9,10 +9,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from slopewood._runtime.arrays import Array, Floats
+from slopewood._runtime.arrays import Array
 from slopewood.automl import features
 from slopewood.automl.dates import time_columns
-from slopewood.automl.pilot import PILOT_RUN, loss_of, pilot_config, pilot_context, take_sample
+from slopewood.automl.pilot import (
+    PILOT_RUN,
+    loss_of,
+    margins_of,
+    pilot_config,
+    pilot_context,
+    take_sample,
+)
 from slopewood.boosting.constraints import MANY_CATEGORIES, FeatureConstraints, category_counts
 from slopewood.boosting.dataset import Dataset, with_schema
 from slopewood.boosting.trainer import FitContext, FitResult, Trainer
@@ -73,12 +80,6 @@ def _n_rare(train: Dataset, column: int) -> int:
     return train.labels.comm.allreduce_sum(int(np.count_nonzero(codes == n_listed)))
 
 
-def _margins(context: FitContext, predictor: Predictor, dataset: Dataset) -> Floats:
-    margin, thread_pool = dataset.starting_margins(predictor.ensemble), context.thread_pool
-    predictor.add_with(thread_pool.queue, thread_pool.size, margin, dataset.table)
-    return margin
-
-
 def _constrained_config(
     context: FitContext, config: Config, constraints: FeatureConstraints, column: int
 ) -> Config:
@@ -119,7 +120,7 @@ def _boost_without(
     if not (folds := splitter.folds(1, 0.3, context.seed)):
         return None
     table = with_new_category(sample.table.with_schema(schema), column)
-    start = _margins(context, predictor, replace(sample, table=table))
+    start = margins_of(replace(sample, table=table), predictor, context.thread_pool)
     constraints = FeatureConstraints.of(config, schema, context.loss)
     pilot = _constrained_config(context, config, constraints, column)
     can_split = pilot.max_depth and pilot.max_leaves != 1
@@ -134,7 +135,7 @@ def _boost_without(
     trainer = Trainer(context, [dataset], pilot)
     rows = folds[0].test
     trial = trainer.fit(pilot, replace(PILOT_RUN, held_out=rows)).ensemble
-    corrected = _margins(context, Predictor(trial), dataset)
+    corrected = margins_of(dataset, trial, context.thread_pool)
     before, after = (
         loss_of(context.loss, labels.take(rows), margin.take(rows, axis=1))
         for margin in (start, corrected)

@@ -7,6 +7,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.communicator import LOCAL
+from slopewood._runtime.parallel import ThreadPool
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
 from slopewood.automl.blend import ValidationScorer
 from slopewood.automl.candidates import MAX_ENCODINGS
@@ -42,11 +43,7 @@ def take_sample(train: Dataset, seed: int, max_rows: int = 20_000) -> Dataset:
 def take_rows(train: Dataset, rows: Array) -> Dataset:
     """Some rows of a training set, in its order. All workers of a cluster get those of all."""
     table, labels, splitter = train.table, train.labels, train.collective_splitter()
-    comm = labels.comm
-    order = np.argsort(comm.allgather_arrays(comm.ids_of(rows)))
-
-    def gather(values: Array) -> Array:
-        return comm.allgather_arrays(values[..., rows]).take(order, axis=-1)
+    gather, n_rows = labels.comm.allgather_rows(rows)
 
     def optional(values: Array | None) -> Array | None:
         return None if values is None else gather(values)
@@ -54,13 +51,13 @@ def take_rows(train: Dataset, rows: Array) -> Dataset:
     if table.sparse is None:
         stored = [*range(table.schema.n_columns), *table.schema.text_features]
         columns = {j: gather(table.exact_column(j)) for j in stored}
-        table = Table.of_columns(table.schema, columns, len(order))
+        table = Table.of_columns(table.schema, columns, n_rows)
     else:
         table = Table(open_source(table.sparse[rows]), table.schema, range(table.schema.n_columns))
     sampled = replace(
         splitter,
         comm=LOCAL,
-        rows=np.arange(len(order)),
+        rows=np.arange(n_rows),
         strata=gather(splitter.strata),
         units=gather(splitter.units),
         n_copies=optional(splitter.n_copies),
@@ -93,11 +90,25 @@ def pilot_config(context: FitContext, **settings: object) -> Config:
     return Config.of(**defaults | settings)
 
 
-def margins_of(context: FitContext, rows: Dataset, trees: Ensemble) -> Floats:
-    """The margins of some rows that are on the CPU."""
-    margin = rows.starting_margins(trees)
-    add_trees(Predictor(trees), margin, rows.table, "cpu", context.thread_pool)
+def margins_of(
+    rows: Dataset,
+    trees: Ensemble | Predictor,
+    threads: ThreadPool | int | None,
+    device: str = "cpu",
+) -> Floats:
+    """The margins of some rows. `threads` is a running pool, or `n_jobs`."""
+    predictor = Predictor(trees) if isinstance(trees, Ensemble) else trees
+    margin = rows.starting_margins(predictor.ensemble)
+    add_trees(predictor, margin, rows.table, device, threads)
     return margin
+
+
+def derivatives_at(context: FitContext, labels: Labels, margins: Floats) -> tuple[Floats, Floats]:
+    """Each row's weighted gradients and Hessians."""
+    gradients = new_gradients(len(margins), labels.weight, np.array([0, len(labels)]))
+    queue = context.thread_pool.queue
+    gradient_pass(queue, context.loss, labels, margins, gradients, context.seed)(0)
+    return gradients.pairs[:, 0::2], gradients.pairs[:, 1::2]
 
 
 def pilot_margins(context: FitContext, sample: Dataset, folds: Sequence[Fold]) -> Floats:
@@ -118,11 +129,7 @@ def pilot_derivatives(
     """Each row's gradients and Hessians at its `pilot_margins`; 0 if it is in no fold."""
     margins, n_rows = pilot_margins(context, sample, folds), len(sample.labels)
     unscored = np.setdiff1d(np.arange(n_rows), np.concatenate([fold.test for fold in folds]))
-    labels = sample.labels.without(unscored)
-    gradients = new_gradients(len(margins), labels.weight, np.array([0, n_rows]))
-    queue = context.thread_pool.queue
-    gradient_pass(queue, context.loss, labels, margins, gradients, context.seed)(0)
-    return gradients.pairs[:, 0::2], gradients.pairs[:, 1::2]
+    return derivatives_at(context, sample.labels.without(unscored), margins)
 
 
 def loss_of(loss: Loss, labels: Labels, margins: Floats) -> float:

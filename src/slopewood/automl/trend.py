@@ -15,12 +15,11 @@ from slopewood.automl import structural
 from slopewood.automl.candidates import MAX_ENCODINGS
 from slopewood.automl.dates import has_later_rows, ordering_date, time_columns
 from slopewood.automl.features import extended, is_free
-from slopewood.automl.pilot import loss_of, take_sample
+from slopewood.automl.pilot import loss_of, margins_of, take_sample
 from slopewood.automl.series import Series, find_series, series_tree, spline_terms
 from slopewood.automl.structural import HORIZONS, MIN_PERIODS, N_PERIODS, YEAR, Timeline
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.boosting.dataset import Dataset
-from slopewood.boosting.devices import add_trees
 from slopewood.boosting.trainer import FitContext, FitResult
 from slopewood.config.resolve import Config
 from slopewood.data.table import Table
@@ -31,7 +30,6 @@ from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.model.model import Link
 from slopewood.model.preprocessing import DAY
 from slopewood.model.schema import DerivedFeature, Operation, Schema
-from slopewood.predict.predictor import Predictor
 
 _MANY_SERIES = 100  # more get half the periods, which takes an eighth of the time
 _RECENT_PERIODS = 16  # a series is forecast by itself if it has rows in half of these
@@ -74,14 +72,6 @@ def _with_period_shifts(loss: Loss, train: Dataset, timeline: Timeline, margin: 
         ):
             sums, totals = (timeline.sums(train, w[rows])[0] for w in (weight * residuals, weight))
             by_row[rows] += _ratio(sums, totals).clip(-1, 1)[timeline.periods]
-    return margin
-
-
-def _margins(
-    context: FitContext, config: Config, ensemble: Ensemble, dataset: Dataset, table: Table
-) -> Floats:
-    margin = dataset.starting_margins(ensemble)
-    add_trees(Predictor(ensemble), margin, table, config.device, context.thread_pool)
     return margin
 
 
@@ -260,8 +250,12 @@ def with_trend(
     sample = take_sample(train, context.seed)
     timed = [j for j in time_columns(sample) if not constraints.is_required(j)]
     latest = _latest_values(sample, timed) | {column: np.array([timeline.last])}
-    margin = _margins(context, config, ensemble, train, train.table)
-    frozen = _margins(context, config, ensemble, train, train.table.rounded(latest))
+
+    def margins(trees: Ensemble, rows: Dataset, table: Table) -> Floats:
+        return margins_of(replace(rows, table=table), trees, context.thread_pool, config.device)
+
+    margin = margins(ensemble, train, train.table)
+    frozen = margins(ensemble, train, train.table.rounded(latest))
     levels, seasons = _forecast_outputs(loss, train, timeline, series, margin, frozen)
     if not (levels.any() or seasons.any()):
         return fitted, "none"
@@ -270,7 +264,7 @@ def with_trend(
     if len(sets) > 1:
         scored, table = sets[-1], sets[-1].table.with_schema(schema)
         before, after = (
-            loss_of(loss, scored.labels, _margins(context, config, tried, scored, table))
+            loss_of(loss, scored.labels, margins(tried, scored, table))
             for tried in (ensemble, extended_ensemble)
         )
         if after >= before:

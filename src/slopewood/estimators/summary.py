@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from slopewood.automl.features import gains
 from slopewood.boosting.early_stopping import EvalHistory
 from slopewood.config.declaration import non_default
 from slopewood.config.parameters import CommonParams
@@ -57,7 +58,6 @@ def _shown(value: Any) -> str:
 
 def _columns(model: Model) -> Iterator[tuple[str, str]]:
     schema = model.schema
-    nodes = model.ensemble.nodes
     names = defaultdict(list)
     for index in schema.encoded:
         names[read_as(schema, index)].append(schema.name(index))
@@ -71,8 +71,7 @@ def _columns(model: Model) -> Iterator[tuple[str, str]]:
         if reading != ColumnKind.NUMBERS:
             yield f"Read as {reading}", _listed(listed)
     if schema.derived:
-        splits = nodes[nodes["left"] > 0]
-        gain = np.bincount(splits["column"], splits["gain"], schema.n_inputs)[schema.n_columns :]
+        gain = gains(model.ensemble, schema)[schema.n_columns :]
         ranked = schema.n_columns + np.argsort(-gain, kind="stable")
         yield "Derived features", _listed([*map(schema.name, ranked.tolist())])
 

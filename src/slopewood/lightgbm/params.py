@@ -44,10 +44,11 @@ def _r2(labels: Any, *_: Any) -> Any:
     return lambda p: float(1 - mean((y - p) ** 2) / mean((y - mean(y)) ** 2))
 
 
-def _gamma_deviance(labels: Any, *_: Any) -> Any:
+def _gamma_deviance(labels: Any, params: Params, _: Any) -> Any:
     """LightGBM reports the sum over the rows, not the mean."""
-    y, weight = labels.y[0], 1.0 if labels.weight is None else labels.weight
-    return lambda p: float(2 * (weight * (y / p - np.log(y / p) - 1)).sum())
+    mean = ours(formulas.deviance(2))(labels, params, None)
+    total_weight = len(labels) if labels.weight is None else float(labels.weight.sum())
+    return lambda p: total_weight * mean(p)
 
 
 def with_gains(y: Floats, params: Params) -> Floats:

@@ -30,8 +30,7 @@ def plot_importance(
     booster = getattr(booster, "booster_", booster)
     pairs = zip(booster.feature_name(), booster.feature_importance(importance_type), strict=True)
     scores = {name: score.item() for name, score in pairs if score or not ignore_zero}
-    labels = {"title": title, "xlabel": xlabel, "ylabel": ylabel, "xlim": xlim, "ylim": ylim}
-    ax = plotting.axes(ax, figsize, dpi, grid, **labels)
+    ax = plotting.axes(ax, figsize, dpi, grid, title, xlabel, ylabel, xlim, ylim)
     text = lambda score: str(score if precision is None else round(score, precision))  # noqa: E731
     return plotting.bars(ax, scores, max_num_features, text, height=height, **kwargs)
 
@@ -56,8 +55,7 @@ def plot_metric(
         raise ParameterError("plot_metric needs the scores of a validation set.")
     metric = metric or [*next(iter(history.values()))][-1]
     ylabel = ylabel and ylabel.replace("@metric@", metric)
-    labels = {"title": title, "xlabel": xlabel, "ylabel": ylabel, "xlim": xlim, "ylim": ylim}
-    ax = plotting.axes(ax, figsize, dpi, grid, **labels)
+    ax = plotting.axes(ax, figsize, dpi, grid, title, xlabel, ylabel, xlim, ylim)
     for name in dataset_names or history:
         ax.plot(history[name][metric], label=name)
     ax.legend()

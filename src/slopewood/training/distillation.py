@@ -71,7 +71,10 @@ class Student:
     ) -> None:
         self._teacher, self._features = teacher, np.array(features)
         self._schema, loss = schema, context.loss
-        start, margin = rows.starting_margins(teacher), margins_of(context, rows, teacher)
+        start, margin = (
+            rows.starting_margins(teacher),
+            margins_of(rows, teacher, context.thread_pool),
+        )
         self._spreads = (margin - start).std(axis=1)
         self._units = np.ones(loss.n_outputs)
         if isinstance(loss, Tweedie):  # penalties suit a mean of 1
@@ -110,7 +113,7 @@ class Student:
     def _step(self, trees: Ensemble) -> Floats:
         """A precision for the leaves that adds a few percent to the distance from the teacher."""
         loss, wanted = self._context.loss, self._rows.labels.y
-        errors = loss.predictions(margins_of(self._context, self._rows, trees)) - wanted
+        errors = loss.predictions(margins_of(self._rows, trees, self._context.thread_pool)) - wanted
         slopes = {Link.IDENTITY: np.ones(1), Link.LOG: wanted}.get(loss.link, wanted * (1 - wanted))
         distance = np.sqrt([np.mean(errors**2) / np.mean(slopes**2)])
         return distance.clip(*_DISTANCES) / math.sqrt(trees.n_rounds)

@@ -14,6 +14,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array
 from slopewood.automl.aft_scale import learn_scale
+from slopewood.automl.pilot import margins_of
 from slopewood.automl.safeguards import fit_with_safeguards
 from slopewood.automl.search import fit_auto_ensemble
 from slopewood.boosting import devices, refit
@@ -146,11 +147,8 @@ def with_baseline_hazard(
     """Give a Cox model what its survival curves need, from the rows that it was fitted to."""
     if not isinstance(loss, Cox):
         return model
-    margin, table = (
-        dataset.starting_margins(model.ensemble),
-        dataset.table.with_schema(model.schema),
-    )
-    devices.add_trees(model.predictor, margin, table, config.device, config.n_jobs)
+    rows = replace(dataset, table=dataset.table.with_schema(model.schema))
+    margin = margins_of(rows, model.predictor, config.n_jobs, config.device)
     return replace(model, baseline_hazard=breslow(model.ensemble, dataset.labels, margin[0]))
 
 

@@ -16,6 +16,7 @@ from slopewood._runtime.arrays import Array, active_rows
 from slopewood.automl.dates import ordering_date
 from slopewood.automl.new_categories import has_attributes, important_columns, with_new_category
 from slopewood.automl.outliers import clip_outliers
+from slopewood.automl.pilot import margins_of
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.holdout import MAX_TIMED_FOLDS, Fold, Splitter
 from slopewood.config.resolve import Config, require_cpu
@@ -107,8 +108,7 @@ def update_intervals(config: Config, model: FittedModel, given: FitArgs) -> Fitt
     calibration = calibration_of(model)
     dataset = read_dataset(config, model, given)[1]
     table, rows = dataset.table, active_rows(len(dataset.labels), dataset.labels.weight)
-    margin = dataset.starting_margins(model.ensemble)
-    model.predictor.add_to(margin, table, config.n_jobs)
+    margin = margins_of(dataset, model.predictor, config.n_jobs)
     margin = model.with_quantiles(margin, table, config.n_jobs)
     outputs = scored_outputs(model, margin.take(rows, axis=1), None)
     arrived = OutOfFold(dataset, rows, outputs, rows[:0], outputs[:, :0])
@@ -233,9 +233,8 @@ def _calibrated(
                 shift = model.schema.column(date).origin - fold_model.schema.column(date).origin
                 dates = dataset.table.column(date)[fold.test] + shift
                 distances.append(np.fmax(dates - seen_range[1], 0.0))
-            margin = dataset.starting_margins(fold_model.ensemble)
             table = disguised(fold_model.read(X))
-            fold_model.predictor.add_to(margin, table, config.n_jobs)
+            margin = margins_of(replace(dataset, table=table), fold_model.predictor, config.n_jobs)
             margin = fold_model.with_quantiles(margin, table, config.n_jobs)
             held_out = margin.take(fold.test, axis=1)
             outputs.append(scored_outputs(fold_model, held_out, model.classes))

@@ -90,13 +90,9 @@ def collective_transfer_set(
     real = active_rows(len(labels), labels.weight)
     draws = uniform(draw_key(context.seed, RandomStream.HOLDOUT, 2), comm.ids_of(real))
     real = real[(draws * labels.allreduce_n_active() < n_rows) & np.isfinite(start[0, real])]
-    order = np.argsort(comm.allgather_arrays(comm.ids_of(real)))
-
-    def gather(values: Array) -> Array:
-        return comm.allgather_arrays(values[..., real]).take(order, axis=-1)
-
+    gather, n_real = comm.allgather_rows(real)
     cells = {j: gather(table.column(j)).astype(np.float64) for j in [*columns, *learned]}
-    n_real, rng = len(order), generator(context.seed, RandomStream.ROWS)
+    rng = generator(context.seed, RandomStream.ROWS)
     rows = np.arange(max(n_rows, n_real)) % n_real
     nearest = _neighbours(Table.of_columns(schema, cells, n_real), gains(model.ensemble, schema))
     others = nearest[rows, rng.integers(nearest.shape[1], size=len(rows))]

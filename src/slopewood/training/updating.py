@@ -13,9 +13,8 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints
 from slopewood._runtime.communicator import LOCAL
-from slopewood._runtime.parallel import SERIAL_QUEUE
 from slopewood.automl.outliers import clip_outliers
-from slopewood.backends.cpu.gradients import gradient_pass, new_gradients
+from slopewood.automl.pilot import derivatives_at
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.leaf_update import update_leaves
 from slopewood.boosting.refit import open_context
@@ -28,7 +27,7 @@ from slopewood.data.readers import lazy_kind
 from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, DataError, ParameterError, parameter_text
 from slopewood.fitted import FittedModel
-from slopewood.losses.base import Labels, Loss
+from slopewood.losses.base import Labels
 from slopewood.losses.regression import Squared
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.inspect import DATE_KINDS
@@ -186,7 +185,8 @@ def with_updated_leaves(
     before, after = dataset.labels.without(role > 0), dataset.labels.without(role < 0)
     with open_context(dataset, loss, Config.of(n_jobs=n_jobs, verbose=False)) as context:
         ensemble, *margins = update_leaves(context, dataset, before, after, config, model.ensemble)
-        old, new = (_gradients(loss, dataset.labels, margin) for margin in margins)
+        unweighted = replace(dataset.labels, weight=None)
+        old, new = (derivatives_at(context, unweighted, margin)[0] for margin in margins)
         if _needs_new_splits(context, used, dataset.labels, role, old, new):
             return None
     return replace(model, schema=dataset.table.schema, ensemble=ensemble)
@@ -200,12 +200,6 @@ def _is_later(schema: Schema, table: Table, added: slice) -> bool:
             if 2 * np.count_nonzero(dates > high) > len(dates):
                 return True
     return False
-
-
-def _gradients(loss: Loss, labels: Labels, margin: Floats) -> Floats:
-    gradients = new_gradients(len(margin), None, np.array([0, len(labels)]))
-    gradient_pass(SERIAL_QUEUE, loss, labels, margin, gradients, 0)(0)
-    return gradients.pairs[:, ::2]
 
 
 def _needs_new_splits(

@@ -75,10 +75,12 @@ def _errors(
     other: Dataset,
 ) -> Floats:
     """The averaged model's root mean squared error in the `other` rows, from refits to `own`."""
-    mean = margins_of(context, own, truth)
+    mean = margins_of(own, truth, context.thread_pool)
     refits = _bootstrap(context, config, splits, own, mean)
-    noiseless, *noisy = margins_of(context, other, refits).reshape(1 + _N_REPLICATES, len(mean), -1)
-    bias = noiseless - margins_of(context, other, truth)
+    noiseless, *noisy = margins_of(other, refits, context.thread_pool).reshape(
+        1 + _N_REPLICATES, len(mean), -1
+    )
+    bias = noiseless - margins_of(other, truth, context.thread_pool)
     unit = np.abs(own.labels.y - mean).max(axis=1, keepdims=True).clip(_TINY)  # for finite squares
     variance, squared_bias = (((noisy - noiseless) / unit) ** 2).mean(axis=0), (bias / unit) ** 2
     # The trees have smoothed `truth` once already, so the bootstrap finds only a part of the bias.
@@ -87,7 +89,7 @@ def _errors(
     noise_shares = _NOISE_IN_BIAS * variance.sum(axis=1) / squared_bias.sum(axis=1).clip(_TINY)
     is_noiseless = np.arange(refits.n_trees) % refits.n_outputs < len(mean)
     first = replace(refits.only(is_noiseless), baseline=refits.baseline[: len(mean)])
-    missed = (mean - margins_of(context, own, first)) / unit
+    missed = (mean - margins_of(own, first, context.thread_pool)) / unit
     products = own.labels.allreduce_mean(missed * (own.labels.y - mean) / unit)
     slopes = products / own.labels.allreduce_mean(missed**2).clip(_TINY)
     factors = (2 - noise_shares).clip(1) * slopes.clip(1, _MAX_SLOPE) ** 2

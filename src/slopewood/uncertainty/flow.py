@@ -15,6 +15,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood.automl.features import gains
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.refit import fit_single
 from slopewood.boosting.trainer import FitContext
@@ -71,9 +72,7 @@ def _features(flow: Flow, scores: Floats, time: Floats | float, rows: Floats) ->
 
 def _chosen_columns(schema: Schema, first_stage: Ensemble) -> Ints:
     """The columns of highest gain. Target-encoded ones act only through the out-of-fold margins."""
-    splits = first_stage.nodes[first_stage.nodes["left"] > 0]
-    gain = np.bincount(splits["column"], splits["gain"], schema.n_inputs)[: schema.n_columns]
-    ranked = np.argsort(-gain, kind="stable")
+    ranked = np.argsort(-gains(first_stage, schema)[: schema.n_columns], kind="stable")
     return np.sort(ranked[~np.isin(ranked, [*schema.unused_columns])][:_MAX_COLUMNS])
 
 

@@ -107,7 +107,7 @@ METRICS: dict[str, BindMetric] = {
     "quantile": _quantile,
     "poisson-nloglik": ours(formulas.poisson),
     "gamma-nloglik": ours(formulas.gamma),
-    "gamma-deviance": mean_of(lambda y, p, _: 2 * (y / p - np.log(y / p) - 1)),
+    "gamma-deviance": ours(formulas.deviance(2)),
     "tweedie-nloglik": ours(formulas.tweedie, "tweedie_variance_power"),
     "logloss": ours(formulas.log_loss),
     "error": ours(formulas.error),

@@ -25,9 +25,7 @@ def plot_importance(
     """A bar for each column's importance, from an estimator, a Booster or a dict of scores."""
     booster = booster.get_booster() if hasattr(booster, "get_booster") else booster
     scores = booster if isinstance(booster, dict) else booster.get_score(fmap, importance_type)
-    ax = plotting.axes(
-        ax, None, None, grid, title=title, xlabel=xlabel, ylabel=ylabel, xlim=xlim, ylim=ylim
-    )
+    ax = plotting.axes(ax, None, None, grid, title, xlabel, ylabel, xlim, ylim)
     text = (lambda score: values_format.format(v=score)) if show_values else None
     return plotting.bars(ax, scores, max_num_features, text, height=height, **kwargs)
 
