@@ -15,6 +15,7 @@ from samples import smooth, with_gaps
 import slopewood as sw
 from slopewood.estimators.base import with_model
 from slopewood.formats import export
+from slopewood.formats.sql import tree_table
 from slopewood.model.schema import DerivedFeature, Operation
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
@@ -73,11 +74,35 @@ def test_infinite_thresholds_tell_missing_and_infinite_values_apart(format, veri
     assert verify(model, format, np.append(x, [[1e308], [-1e308]], axis=0)) < limit(format)
 
 
-@pytest.mark.parametrize("format", ["onnx", "c", "sqlite"])
+@pytest.mark.parametrize("format", ["onnx", "c", "sqlite", "duckdb"])
 def test_thousands_of_trees_fit(format, verify):
     X, y = smooth(200, noise=1)
     model = sw.BoostRegressor(n_estimators=30, max_depth=3, linear_leaves=True).fit(with_gaps(X), y)
     assert verify(sw.average([model] * 70), format, X[:20]) < limit(format)
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"), [("_DEPTHS", (2,)), ("_MAX_TERMS", 2), ("_MAX_CODE", 1)]
+)
+def test_duckdb_takes_a_case_for_a_tree_that_is_too_large_for_a_table(
+    name, bound, verify, monkeypatch
+):
+    monkeypatch.setattr(tree_table, name, bound)
+    model = sw.average(
+        [fitted("linear"), sw.BoostRegressor(n_estimators=2, max_depth=1).fit(FRAME, Y)]
+    )
+    assert 0 < tree_table.suit_tables(model.model_.ensemble).mean() < 1
+    assert verify(model, "duckdb", NEW) < limit("duckdb")
+
+
+@pytest.mark.parametrize("format", ["sqlite", "duckdb"])
+@pytest.mark.parametrize("missing_left", [False, True])
+def test_no_value_is_below_a_threshold_of_minus_infinity(format, missing_left, verify):
+    x = np.repeat([-np.inf, 0.0, 1.0, np.inf, np.nan], 20)[:, None]
+    model = sw.BoostRegressor(n_estimators=2).fit(x, np.repeat([3.0, 1, 0, 7, 20], 20))
+    root = model.model_.ensemble.nodes[:1]
+    root["threshold"], root["missing_left"] = -np.inf, missing_left
+    assert verify(model, format, x) < limit(format)
 
 
 @everywhere

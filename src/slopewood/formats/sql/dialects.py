@@ -49,7 +49,8 @@ class Dialect:
     max_name_bytes: int | None = 63  # PostgreSQL cuts longer names short
     # Parts of a UNION. DuckDB is slow to plan large parts, and PostgreSQL many. SQLite allows 500.
     max_parts: int = 48
-    brackets: str | None = None  # around the text of an array
+    has_arrays: bool = False  # whether linear leaves are read from PostgreSQL's arrays
+    has_lists: bool = False  # whether trees are read from tables of DuckDB's lists
     carriage_return: str | None = None  # a raw one is lost if the file is read as lines of text
 
     def literal(self, label: Label) -> str:
@@ -110,7 +111,7 @@ DIALECTS = {
         hides_constants=False,
         max_name_bytes=None,
         max_parts=200,
-        brackets="[]",
+        has_lists=True,
         carriage_return="chr(13)",
     ),
     "postgresql": Dialect(
@@ -127,7 +128,7 @@ DIALECTS = {
         hides_constants=False,
         has_escapes=True,
         max_parts=8,
-        brackets="{}",
+        has_arrays=True,
         carriage_return="chr(13)",
     ),
 }
@@ -200,12 +201,15 @@ class CommonTables:
             listed = ",\n".join(f"{value} AS {column}" for column, value in values.items())
             self.add(name, "\n".join([f"SELECT {listed}\nFROM {self.last} t", *joins]), values)
 
-    def constants(self, columns: Sequence[str], rows: Sequence[str]) -> str:
-        """Add a constant table, and return its name."""
+    def table(self, select: str, header: str = "") -> str:
+        """Add a table that does not depend on the rows, and return its name."""
         table = f"sw_table{len(self.steps)}"
-        values = "),(".join(rows)
-        self.steps.append(f"{table}({', '.join(columns)}) AS MATERIALIZED (VALUES\n({values}))")
+        self.steps.append(f"{table}{header} AS MATERIALIZED ({select})")
         return table
+
+    def constants(self, columns: Sequence[str], rows: Sequence[str]) -> str:
+        """Add a table of some rows, and return its name."""
+        return self.table(f"VALUES\n({'),('.join(rows)})", f"({', '.join(columns)})")
 
     def join(self, name: str, tables: Sequence[Join]) -> None:
         """Steps that look each row up in some constant tables."""

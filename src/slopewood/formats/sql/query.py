@@ -34,6 +34,7 @@ from slopewood.formats.sql.dialects import (
     number,
 )
 from slopewood.formats.sql.strings import SqlStrings
+from slopewood.formats.sql.tree_table import suit_tables, sums_from_tables
 from slopewood.formats.sql.trees import (
     NOTHING,
     Operand,
@@ -293,7 +294,7 @@ def _part(
     trees: Ints,
     source: str,
     operand: Operand,
-    brackets: str | None,
+    has_arrays: bool,
     sloped: list[int],
     spans: Spans,
 ) -> str:
@@ -303,14 +304,14 @@ def _part(
     for index in trees.tolist():
         tree = ensemble.tree(index)
         name = f"tree{index}"
-        if brackets and suits_arrays(tree):
-            case, output = from_arrays(tree, name, sloped, brackets)
+        if has_arrays and suits_arrays(tree):
+            case, output = from_arrays(tree, name, sloped)
         else:
             case = tree_expression(tree, operand, spans)
-            output = name if brackets else case
+            output = name if has_arrays else case
         inner.append(f"{case} AS {name}")
         sums[index % ensemble.n_outputs].append(output)
-    if brackets:  # OFFSET keeps a CASE from being copied into each of its uses
+    if has_arrays:  # OFFSET keeps a CASE from being copied into each of its uses
         source = "(SELECT " + ",\n".join(inner) + f"\nFROM {source} OFFSET 0) t"
     totals = ",\n".join(chain(" +\n", outputs) for outputs in sums)
     return f"SELECT {ROW}, NULL,\n{totals}\nFROM {source}"
@@ -318,25 +319,28 @@ def _part(
 
 def _add_trees(query: CommonTables, ensemble: Ensemble, offset: str, dialect: Dialect) -> None:
     """Sum parts of the ensemble, each in a separate SELECT."""
-    sizes = ensemble.starts[:, 0] + ensemble.starts[:, 2]
-    n_constants = len(np.unique(ensemble.nodes["threshold"])) + 4 * len(ensemble.terms)
+    is_in_table = suit_tables(ensemble) & dialect.has_lists
+    trees = np.flatnonzero(~is_in_table)
+    cases = ensemble.regrouped(trees, trees)
+    sizes = cases.starts[:, 0] + cases.starts[:, 2]
+    n_constants = len(np.unique(cases.nodes["threshold"])) + 4 * len(cases.terms)
     is_large = n_constants * int(sizes[-1]) > _MAX_COMPARISONS
     operand = hidden if dialect.hides_constants and is_large else str
-    sloped = np.unique(ensemble.terms["column"]).tolist()
-    trees = np.arange(ensemble.n_trees)
+    sloped = np.unique(cases.terms["column"]).tolist()
     parts = sizes[:-1] // max(_PART_SIZE, sizes[-1] // dialect.max_parts + 1)
     spans: Spans = {}
-    if brackets := dialect.brackets if sloped else None:
+    if has_arrays := dialect.has_arrays and bool(sloped):
         query.assign("arrays", row_arrays(sloped))
         parts += trees // (MAX_COLUMNS - 3)  # each tree is a column
     elif len(query.columns) + len(sloped) <= MAX_COLUMNS:
-        spans = spans_of(ensemble.terms)
+        spans = spans_of(cases.terms)
         query.assign("clamped", clamped_columns(spans))
     starts = (f"CAST({number(x)} AS {DOUBLE}) AS m{k}" for k, x in enumerate(ensemble.baseline))
     selects = [f"SELECT {ROW}, {offset} AS shift, {', '.join(starts)} FROM {query.last}"]
+    selects += sums_from_tables(query, ensemble, np.flatnonzero(is_in_table))
     for part in np.unique(parts):
         chosen = trees[parts == part]
-        selects.append(_part(ensemble, chosen, query.last, operand, brackets, sloped, spans))
+        selects.append(_part(ensemble, chosen, query.last, operand, has_arrays, sloped, spans))
     margins = [f"m{k}" for k in range(ensemble.n_outputs)]
     totals = ", ".join(f"sum({margin}) + sum(shift) AS {margin}" for margin in margins)
     union = "\nUNION ALL\n".join(selects)

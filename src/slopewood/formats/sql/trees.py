@@ -168,7 +168,7 @@ def suits_arrays(tree: Tree) -> bool:
     return bool(len(tree.terms) and len(tree.nodes) > 1 and is_clamped)
 
 
-def from_arrays(tree: Tree, name: str, columns: list[int], brackets: str) -> tuple[str, str]:
+def from_arrays(tree: Tree, name: str, columns: list[int]) -> tuple[str, str]:
     """Expressions for a row's leaf, and for the tree's output given that leaf in column `name`.
 
     All leaves share one formula, whose constants come from arrays. The database plans that several
@@ -179,7 +179,7 @@ def from_arrays(tree: Tree, name: str, columns: list[int], brackets: str) -> tup
     positions = is_leaf.cumsum().tolist()
 
     def picked(values: Array) -> str:
-        listed = ",".join(repr(x).removesuffix(".0") for x in values.tolist()).join(brackets)
+        listed = ",".join(repr(x).removesuffix(".0") for x in values.tolist()).join("{}")
         return (
             f"(CAST('{listed}' AS {DOUBLE if values.dtype.kind == 'f' else 'INTEGER'}[]))[{name}]"
         )
