@@ -19,7 +19,7 @@ def screened(X, residuals, **settings):
     table = Table.learn(open_source(X), None)
     constraints = FeatureConstraints.of(Config.of(**settings), table.schema, Squared())
     arithmetic = Arithmetic(table, constraints, [*range(X.shape[1])], X.shape[1])
-    return arithmetic.candidates(0, with_variances(residuals[None], np.ones((1, len(X)))))
+    return arithmetic.candidates(0, lambda: with_variances(residuals[None], np.ones((1, len(X)))))
 
 
 @pytest.mark.parametrize("seed", range(3))

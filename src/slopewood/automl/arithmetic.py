@@ -6,7 +6,7 @@ becomes a candidate only if a range of its values explains what a pilot fit got 
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -119,7 +119,7 @@ def _divisor_floor(values: Array) -> tuple[float, bool]:
     """The minimum that a column is raised to as a divisor, and whether it has negative values.
 
     A plain ratio jumps from +∞ to −∞ as its divisor passes 0. With a floor, a value below the
-    training range acts as the lowest one in it. A column with both signs divides by its size.
+    sample's range acts as the lowest one in it. A column with both signs divides by its size.
     """
     is_signed, sizes = bool((values < 0).any()), np.abs(values[np.isfinite(values)])
     if not sizes.any():
@@ -174,12 +174,12 @@ class Arithmetic:
             elif self._schema.column(pair[0]).kind is self._schema.column(pair[1]).kind:
                 yield _Formula(0.0, Operation.DIFFERENCE, pair)
 
-    def _screened(self, moments: Floats) -> Iterator[_Formula]:
+    def _screened(self, find_moments: Callable[[], Floats]) -> Iterator[_Formula]:
         """The best pairs, and the best triples that extend a good pair, if they beat noise."""
         columns = [*self._floors]
         if len(columns) < 2:
             return
-        matrix = np.stack([self._values[j] for j in columns])
+        moments, matrix = find_moments(), np.stack([self._values[j] for j in columns])
         inverses = np.stack(
             [self._derive(Operation.RATIO, (j, j), np.ones(1), self._values[j]) for j in columns]
         )
@@ -222,7 +222,10 @@ class Arithmetic:
             passed = [formula for formula in formulas if formula.gain > threshold]
             yield from _best_varied(passed, n_wanted, per_column)
 
-    def candidates(self, n_strong: int, moments: Floats) -> list[DerivedFeature]:
-        """All pairs of the `n_strong` first columns, and the features that pass the screen."""
-        formulas = *self._strong_pairs(n_strong), *self._screened(moments)
+    def candidates(self, n_strong: int, find_moments: Callable[[], Floats]) -> list[DerivedFeature]:
+        """All pairs of the `n_strong` first columns, and the features that pass the screen.
+
+        The moments take pilot fits, so they are found only if there are columns to screen.
+        """
+        formulas = *self._strong_pairs(n_strong), *self._screened(find_moments)
         return [self._feature(*key) for key in dict.fromkeys(formula[1:] for formula in formulas)]

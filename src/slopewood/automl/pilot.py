@@ -103,9 +103,11 @@ def margins_of(
     return margin
 
 
-def derivatives_at(context: FitContext, labels: Labels, margins: Floats) -> tuple[Floats, Floats]:
-    """Each row's weighted gradients and Hessians."""
-    gradients = new_gradients(len(margins), labels.weight, np.array([0, len(labels)]))
+def derivatives_at(
+    context: FitContext, labels: Labels, margins: Floats, weight: Floats | None
+) -> tuple[Floats, Floats]:
+    """Each row's gradients and Hessians, times any `weight`."""
+    gradients = new_gradients(len(margins), weight, np.array([0, len(labels)]))
     queue = context.thread_pool.queue
     gradient_pass(queue, context.loss, labels, margins, gradients, context.seed)(0)
     return gradients.pairs[:, 0::2], gradients.pairs[:, 1::2]
@@ -129,7 +131,8 @@ def pilot_derivatives(
     """Each row's gradients and Hessians at its `pilot_margins`; 0 if it is in no fold."""
     margins, n_rows = pilot_margins(context, sample, folds), len(sample.labels)
     unscored = np.setdiff1d(np.arange(n_rows), np.concatenate([fold.test for fold in folds]))
-    return derivatives_at(context, sample.labels.without(unscored), margins)
+    labels = sample.labels.without(unscored)
+    return derivatives_at(context, labels, margins, labels.weight)
 
 
 def loss_of(loss: Loss, labels: Labels, margins: Floats) -> float:

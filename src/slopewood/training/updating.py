@@ -185,8 +185,7 @@ def with_updated_leaves(
     before, after = dataset.labels.without(role > 0), dataset.labels.without(role < 0)
     with open_context(dataset, loss, Config.of(n_jobs=n_jobs, verbose=False)) as context:
         ensemble, *margins = update_leaves(context, dataset, before, after, config, model.ensemble)
-        unweighted = replace(dataset.labels, weight=None)
-        old, new = (derivatives_at(context, unweighted, margin)[0] for margin in margins)
+        old, new = (derivatives_at(context, dataset.labels, margin, None)[0] for margin in margins)
         if _needs_new_splits(context, used, dataset.labels, role, old, new):
             return None
     return replace(model, schema=dataset.table.schema, ensemble=ensemble)
