@@ -32,13 +32,13 @@ def run_on_workers(client, function):
     return [future.result(timeout=120) for future in futures]
 
 
-@pytest.mark.parametrize("size", [3, 100_000], ids=["pickled", "zero-copy"])
+@pytest.mark.parametrize("size", [3, 1_000_000], ids=["short", "longer than a socket's buffer"])
 def test_workers_in_step_all_get_the_sum(client, size):
     results = run_on_workers(client, lambda comm, rank: comm.allreduce_sum(np.arange(size) + rank))
     np.testing.assert_array_equal(results, [3 * np.arange(size) + 3] * 3)
 
 
-@pytest.mark.parametrize("size", [3, 100_000], ids=["pickled", "zero-copy"])
+@pytest.mark.parametrize("size", [3, 1_000_000], ids=["short", "longer than a socket's buffer"])
 @pytest.mark.parametrize("odd_rank", range(3))
 def test_no_worker_gets_a_sum_if_one_makes_another_call(client, odd_rank, size):
     def sum_in_two_places(comm, rank):

@@ -17,7 +17,7 @@ from samples import smooth
 
 import slopewood as sw
 from slopewood.distributed import fit, monitor, partitions
-from slopewood.distributed.allreduce import POLL_SECONDS
+from slopewood.distributed.link import POLL_SECONDS
 
 X, Y = smooth(1200)
 

@@ -1,27 +1,24 @@
-"""All-reduce between workers, over Dask's connections and with its security settings.
+"""All-reduce between workers, over sockets of their own that use Dask's security settings."""
 
-The task that fits the model also runs the connections' event loop. Handing each message to the
-worker's main event loop takes up to twice as long.
-"""
-
-import asyncio
 import operator
 import pickle
+import socket
+import sys
 import time
-from collections import defaultdict
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any
 
+import dask
 import distributed
 import numpy as np
-from distributed.comm import connect, get_local_address_for, listen
-from distributed.protocol import to_serialize
+from distributed.comm import get_address_host, parse_address
 
+from slopewood.distributed.link import POLL_SECONDS, Link
 from slopewood.errors import ClusterError
 
-POLL_SECONDS = 0.5
-_MAX_PICKLED_BYTES = 2**16  # a larger array is sent straight from its buffer, without a copy
+_LENGTH_BYTES = 8
 
 
 class BrokenLinkError(ClusterError):
@@ -43,6 +40,20 @@ def has_item(queue: Any, seconds: float) -> bool:
     return True
 
 
+def _packed(value: Any, shares_array: bool) -> list[bytes | memoryview]:
+    """A message: any array's own memory, a pickle, and the pickle's length."""
+    buffers: list[pickle.PickleBuffer] = []
+    # Protocol 4 makes every array writeable, so that Numba does not compile its kernels again.
+    settings: Any = {"protocol": 5, "buffer_callback": buffers.append} if shares_array else {}
+    pickled = pickle.dumps(value, **{"protocol": 4} | settings)
+    return [*(buffer.raw() for buffer in buffers), pickled, len(pickled).to_bytes(_LENGTH_BYTES)]
+
+
+def _unpacked(message: memoryview) -> Any:
+    start = len(message) - _LENGTH_BYTES - int.from_bytes(message[-_LENGTH_BYTES:])
+    return pickle.loads(message[start:], buffers=[message[:start]])
+
+
 class AllReduceGroup:
     """One worker's connections to the others, for all-reduce by recursive doubling.
 
@@ -61,9 +72,7 @@ class AllReduceGroup:
         n_bits = n_inner.bit_length() - 1 if rank < n_inner else 0
         self._partners = [rank ^ (1 << bit) for bit in range(n_bits)]
         self._outer_partners = [rank ^ n_inner] if rank ^ n_inner < len(addresses) else []
-        self._connections: dict[int, Any] = {}
-        self._loop = asyncio.new_event_loop()
-        self._loop.call_later(POLL_SECONDS, self._poll_for_cancellation)
+        self._links: dict[int, Link] = {}
         self._stack = ExitStack()
         self.n_bytes = self.n_sums = 0
 
@@ -71,20 +80,6 @@ class AllReduceGroup:
         """Raise if the client has cancelled the fit or disconnected."""
         if self._task.state not in ("executing", "long-running"):
             raise BrokenLinkError("the fit was called off.")
-
-    def _poll_for_cancellation(self) -> None:
-        try:
-            self.check()
-            self._loop.call_later(POLL_SECONDS, self._poll_for_cancellation)
-        except BrokenLinkError:
-            for task in asyncio.all_tasks(self._loop):
-                task.cancel()
-
-    def _run(self, work: Coroutine[Any, Any, Any]) -> Any:
-        try:
-            return self._loop.run_until_complete(work)
-        except (OSError, asyncio.CancelledError) as error:
-            raise BrokenLinkError(f"a link between workers broke ({error!r}).") from None
 
     def queue(self, purpose: object) -> Any:
         """One of this fit's queues. The queue named after a rank holds that worker's address."""
@@ -96,56 +91,68 @@ class AllReduceGroup:
             self.check()
         return queue.get()
 
-    def _announce(self, address: str, n_callers: int) -> None:
-        queue = self.queue(self.rank)
-        for _ in range(n_callers):
-            queue.put(address)
+    def _link(self, connected: socket.socket, is_server: bool) -> Link:
+        """A link over a socket, with TLS if the worker itself uses that."""
+        if parse_address(self._worker.address)[0] in ("tls", "wss"):
+            security = self._worker.security
+            settings = security.get_listen_args if is_server else security.get_connection_args
+            context = settings("worker")["ssl_context"]
+            connected = context.wrap_socket(connected, is_server, do_handshake_on_connect=False)
+        return self._stack.enter_context(closing(Link(connected, self.check)))
 
-    def _address_of(self, rank: int) -> str:
-        return self.take(self.queue(rank))
+    def _greeting(self, rank: int) -> bytes:
+        """A caller's first message. Nothing is unpickled from one that lacks the fit's ID."""
+        return f"{self._fit_id} {rank}".encode()
 
-    async def _connect(self) -> None:
+    def _accept(self, listener: socket.socket, callers: dict[bytes, int], seconds: float) -> None:
+        """Take one connection, and keep it if it greets as one of the callers in time."""
+        link = self._link(listener.accept()[0], is_server=True)
+        deadline = time.monotonic() + seconds
+
+        def check() -> None:
+            self.check()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        link.check = check
+        try:
+            rank = callers.pop(bytes(link.exchange([], max(map(len, callers)))))
+            self._links[rank], link.check = link, self.check
+        except (OSError, KeyError):
+            link.close()
+
+    def _connect(self) -> None:
         """Connect to the lower-ranked partners, and accept the higher-ranked ones' connections."""
-        worker = self._worker
-        partners = [*self._partners, *self._outer_partners]
-        callers: dict[int, asyncio.Future[Any]] = defaultdict(self._loop.create_future)
+        partners, own = sorted([*self._partners, *self._outer_partners]), self._worker.address
+        callers = {self._greeting(rank): rank for rank in partners if rank > self.rank}
+        seconds = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        host = "127.0.0.1" if parse_address(own)[0] == "inproc" else get_address_host(own)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, 0), family=family) as listener:
+            queue = self.queue(self.rank)
+            for _ in callers:
+                queue.put(listener.getsockname()[:2])
+            for rank in partners[: len(partners) - len(callers)]:
+                connected = socket.create_connection(tuple(self.take(self.queue(rank))), seconds)
+                self._links[rank] = self._link(connected, is_server=False)
+                self._links[rank].exchange([self._greeting(self.rank)], None)
+            listener.settimeout(POLL_SECONDS)
+            while callers:
+                self.check()
+                with suppress(TimeoutError):
+                    self._accept(listener, callers, seconds)
 
-        async def accept(connection: Any) -> None:
-            fit_id, rank = await connection.read()
-            if fit_id == self._fit_id:
-                callers[rank].set_result(connection)
-            else:
-                connection.abort()
-
-        local_address = get_local_address_for(worker.address)
-        settings = worker.security.get_listen_args("worker")
-        async with listen(local_address, accept, **settings) as listener:
-            n_callers = sum(rank > self.rank for rank in partners)
-            await asyncio.to_thread(self._announce, listener.contact_address, n_callers)
-            for rank in sorted(partners):
-                if rank < self.rank:
-                    address = await asyncio.to_thread(self._address_of, rank)
-                    self._connections[rank] = await connect(address, **worker.connection_args)
-                    await self._connections[rank].write((self._fit_id, self.rank))
-                else:
-                    self._connections[rank] = await callers[rank]
-                self._connections[rank].allow_offload = False
-
-    async def _exchange(self, rank: int, tag: str, *sent: Any, receives: bool = True) -> Any:
+    def _exchange(
+        self, rank: int, tag: str, *sent: Any, receives: bool = True, borrows: bool = False
+    ) -> Any:
         """Send a partner any value, and receive its value for the same collective call.
 
-        On return the sent buffer may be reused, and the received one may be overwritten.
+        If it `borrows`, the value is an array, and the result lasts only until the next exchange.
         """
-        connection = self._connections[rank]
-        stream = getattr(connection, "stream", None)
-        for value in sent:
-            is_large = stream and type(value) is np.ndarray and value.nbytes > _MAX_PICKLED_BYTES
-            message = (tag, to_serialize(value)) if is_large else pickle.dumps((tag, value))
-            self.n_bytes += await connection.write(message)
-        reply = await connection.read() if receives else (tag, None)
-        their_tag, received = pickle.loads(reply) if type(reply) is bytes else reply
-        if stream and stream.writing():
-            await stream.write(b"")
+        parts = _packed((tag, *sent), borrows) if sent else []
+        self.n_bytes += sum(map(len, parts))
+        reply = self._links[rank].exchange(parts, sys.maxsize if receives else None)
+        their_tag, received = _unpacked(reply) if receives else (tag, None)
         if their_tag != tag:
             raise ClusterError(
                 f"the workers are out of step: the worker at {self._addresses[self.rank]} is in "
@@ -154,40 +161,42 @@ class AllReduceGroup:
             )
         return received
 
-    async def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any], tag: str) -> Any:
+    def _all_reduce(self, value: Any, combine: Callable[[Any, Any], Any], tag: str) -> Any:
+        in_place = combine is operator.iadd
+        exchange = partial(self._exchange, borrows=in_place)
+
         def fold(rank: int, other: Any) -> Any:
-            is_alike = type(value) is type(other) is np.ndarray and value.dtype == other.dtype
-            if combine is operator.add and is_alike:
-                # In place, because allocating new pages would cost more than the addition.
-                return np.add(value, other, out=other)
+            if in_place:
+                return np.add(value, other, out=value if value.dtype == other.dtype else None)
             return combine(value, other) if self.rank < rank else combine(other, value)
 
         for rank in self._outer_partners:
             if rank < self.rank:
-                return await self._exchange(rank, tag, value)
-            value = fold(rank, await self._exchange(rank, tag))
+                return exchange(rank, tag, value)
+            value = fold(rank, exchange(rank, tag))
         for rank in self._partners:
-            value = fold(rank, await self._exchange(rank, tag, value))
+            value = fold(rank, exchange(rank, tag, value))
         for rank in self._outer_partners:
-            await self._exchange(rank, tag, value, receives=False)
+            exchange(rank, tag, value, receives=False)
         return value
 
     def all_reduce(self, value: Any, combine: Callable[[Any, Any], Any], tag: str) -> Any:
-        """Combine all workers' values, in the same order on each. All must give the same tag."""
+        """Combine all workers' values, in the same order on each. All must give the same tag.
+
+        With `operator.iadd`, the value is an array that may be overwritten, and the result lasts
+        only until the next call.
+        """
         self.check()
         self.n_sums += 1
         if len(self._addresses) == 1:
             return value
-        if not self._connections:
-            self._run(self._connect())
-        return self._run(self._all_reduce(value, combine, tag))
-
-    async def _close(self) -> None:
-        for connection in self._connections.values():
-            connection.abort()
+        try:
+            if not self._links:
+                self._connect()
+            return self._all_reduce(value, combine, tag)
+        except OSError as error:
+            raise BrokenLinkError(f"a link between workers broke ({error!r}).") from None
 
     def close(self) -> None:
-        """Close the connections, which wakes any worker that still waits on one."""
-        self._loop.run_until_complete(self._close())
-        self._loop.close()
+        """Close the links, which wakes any worker that still waits on one."""
         self._stack.close()

@@ -9,7 +9,8 @@ from typing import Any
 
 import distributed
 
-from slopewood.distributed.allreduce import POLL_SECONDS, BrokenLinkError
+from slopewood.distributed.allreduce import BrokenLinkError
+from slopewood.distributed.link import POLL_SECONDS
 from slopewood.errors import ClusterError
 
 SILENT_SECONDS = 40.0  # without a heartbeat, after which a worker is given up

@@ -4,6 +4,7 @@ Every sum is all-reduced across the workers, so they all grow the same trees.
 """
 
 import ctypes
+import operator
 from functools import cached_property
 
 import numpy as np
@@ -114,7 +115,7 @@ class DistributedBackend(CpuBackend):
         if _to_bin_sums(pool, tiles, bin_size, message) * self._n_workers >= 2**31:
             message = np.zeros(len(message), np.int64)
             _to_bin_sums(pool, tiles, bin_size, message)
-        _to_running_sums(self._comm.allreduce_sum(message), tiles, bin_size, pool)
+        _to_running_sums(self._comm.allreduce(message, operator.iadd), tiles, bin_size, pool)
         jobs["first_part"], jobs["n_parts"] = np.arange(n_jobs), 1
 
     @cached_property
