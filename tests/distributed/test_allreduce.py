@@ -1,9 +1,13 @@
 """Workers that fall out of step get an error, and never a wrong result."""
 
+import operator
+import socket
+import ssl
 import uuid
 from contextlib import closing
 
 import dask.array as da
+import distributed
 import numpy as np
 import pytest
 from samples import smooth
@@ -36,6 +40,35 @@ def run_on_workers(client, function):
 def test_workers_in_step_all_get_the_sum(client, size):
     results = run_on_workers(client, lambda comm, rank: comm.allreduce_sum(np.arange(size) + rank))
     np.testing.assert_array_equal(results, [3 * np.arange(size) + 3] * 3)
+
+
+def test_a_sum_in_place_takes_the_wider_type(client):
+    def sums(comm, rank):
+        value = np.full(50_000, 2**40, np.int64) if rank == 1 else np.ones(50_000, np.int32)
+        return comm.allreduce(value, operator.iadd).copy()
+
+    np.testing.assert_array_equal(run_on_workers(client, sums), np.full((3, 50_000), 2**40 + 2))
+
+
+@pytest.mark.parametrize("protocol", ["inproc", "tls"])
+def test_other_protocols_work_and_a_stray_connection_is_dropped(protocol, monkeypatch):
+    connect = socket.create_connection
+
+    def connect_after_a_stray(address, *rest):
+        with connect(address) as stray:
+            stray.sendall(b"GET / HTTP/1.1\r\n\r\n")
+        return connect(address, *rest)
+
+    def sums(comm, rank):
+        total = comm.allreduce_sum(np.ones(1_000_000))
+        return total.sum(), [type(x._socket) for x in comm.all_reduce.__self__._links.values()]
+
+    monkeypatch.setattr(socket, "create_connection", connect_after_a_stray)
+    settings = {"host": "127.0.0.1", "security": True} if protocol == "tls" else {}
+    settings |= {"processes": False, "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with distributed.Client(n_workers=2, set_as_default=False, **settings) as client:
+        results = run_on_workers(client, sums)
+    assert results == [(2e6, [ssl.SSLSocket if protocol == "tls" else socket.socket])] * 2
 
 
 @pytest.mark.parametrize("size", [3, 1_000_000], ids=["short", "longer than a socket's buffer"])

@@ -74,12 +74,17 @@ class DistributedBackend(CpuBackend):
         self._comm = labels.comm
         self._n_workers = self._comm.allreduce_sum(1)
         self._errors: list[BaseException] = []
-        self._tile_starts = self._state.histograms.tile_starts  # of the tree being grown
+        self._tile_starts: Ints | None = None  # of the tree being grown
         schedule = self._state.schedule
         self._message = np.zeros(len(schedule.jobs) * schedule.histogram_size, np.int32)
 
     def _grow_some(self, state: GrowState, extras: Extras | None) -> bool:
-        self._tile_starts = state.histograms.tile_starts
+        if (tile_starts := state.histograms.tile_starts) is not self._tile_starts:
+            schedule, histograms = state.schedule, state.histograms
+            lengths = np.diff(tile_starts).repeat(histograms.n_outputs) * histograms.bin_size
+            stops = np.arange(len(schedule.jobs))[:, None] * schedule.histogram_size
+            stops = stops + np.cumsum(lengths)
+            self._tile_starts, self._tiles = tile_starts, np.dstack([stops - lengths, stops])
         is_finished = super()._grow_some(state, extras)
         if self._errors:
             raise self._errors.pop()
@@ -107,9 +112,7 @@ class DistributedBackend(CpuBackend):
         if n_parts > n_jobs:
             parts = pool[: n_parts * size].reshape(n_parts, size)
             parts[:n_jobs] = np.add.reduceat(parts, jobs["first_part"])
-        lengths = np.diff(self._tile_starts).repeat(histograms.n_outputs) * bin_size
-        starts = np.add.outer(np.arange(n_jobs) * size, np.cumsum(lengths) - lengths)
-        tiles = np.stack([starts, starts + lengths], axis=-1).reshape(-1, 2)
+        tiles = self._tiles[:n_jobs].reshape(-1, 2)
         # Unlike running sums, sums by bin usually fit in 32 bits, which halves the message.
         message: Array = self._message[: n_jobs * size]
         if _to_bin_sums(pool, tiles, bin_size, message) * self._n_workers >= 2**31:
