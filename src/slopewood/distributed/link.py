@@ -34,7 +34,7 @@ class Link:
         parts = [n_bytes.to_bytes(_HEADER_BYTES), *parts] if parts else []
         if 0 < n_bytes <= _MAX_JOINED_BYTES:
             parts = [b"".join(parts)]
-        unsent = [*map(memoryview, parts)]
+        unsent = [memoryview(part) for part in parts]
         if max_bytes is not None:
             if (n_bytes := int.from_bytes(self._receive(unsent, _HEADER_BYTES))) > max_bytes:
                 raise ConnectionAbortedError("the message is too long")
