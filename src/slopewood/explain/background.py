@@ -8,10 +8,9 @@ of the dependence between columns.
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, as_matrix
-from slopewood._runtime.parallel import SERIAL_QUEUE
 from slopewood._runtime.rng import uniform
-from slopewood.data.table import Table, open_source
-from slopewood.explain.leaf_paths import TASK_ROWS, Inputs, find_leaves, tree_outputs
+from slopewood.data.table import Table
+from slopewood.explain.leaf_paths import Inputs, leaf_predictor, outputs_of, tree_outputs
 from slopewood.model.schema import N_DECILES, ColumnKind, Operation, Schema
 from slopewood.predict.predictor import Predictor
 
@@ -86,11 +85,9 @@ def _raked_weights(inputs: Inputs, cells: Floats) -> Floats:
         np.linspace(0, len(with_counts) - 1, min(len(with_counts), _RAKED_TREES), dtype=int)
     ]
     ensemble = ensemble.regrouped(chosen, chosen)
-    leaves = np.zeros((len(cells), len(chosen)), np.int32)
-    parts = ensemble.nodes, ensemble.categories, ensemble.starts
-    find_leaves(SERIAL_QUEUE, -(-len(cells) // TASK_ROWS), *parts, as_matrix(cells), leaves)
+    leaves = outputs_of(leaf_predictor(ensemble), cells).astype(np.int64)
     weights = np.full(len(cells), 1 / len(cells))
-    for tree, reached in enumerate(leaves.T):
+    for tree, reached in enumerate(leaves):
         counts = ensemble.tree(tree).nodes["n_rows"]
         found = np.bincount(reached, weights, len(counts))
         ratios = (counts / counts[0] + _SMOOTHING) / (found + _SMOOTHING)
@@ -122,9 +119,7 @@ def synthetic_rows(schema: Schema, inputs: Inputs) -> Floats:
         candidates[:, place] = np.where(np.isnan(candidates[:, source]), if_missing, values)
     cells = inputs.cells(as_table(schema, inputs, candidates))
     weights = _raked_weights(inputs, cells)
-    margins = np.zeros((inputs.ensemble.n_outputs, _N_CANDIDATES))
-    by_input = Table.match(open_source(cells), Schema(len(inputs.used)), "")
-    Predictor(inputs.ensemble).add_to(margins, by_input, 1)
+    margins = outputs_of(Predictor(inputs.ensemble), cells)
     # Systematic sampling along the margin keeps its distribution better than random draws would.
     order = np.argsort(margins[0], kind="stable")
     chosen = np.searchsorted(np.cumsum(weights[order]), (np.arange(N_ROWS) + 0.5) / N_ROWS)

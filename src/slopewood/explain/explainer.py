@@ -9,27 +9,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slopewood._runtime.arrays import Array, Floats, Ints, as_matrix
-from slopewood._runtime.parallel import TaskQueue, ThreadPool, count_threads
+from slopewood._runtime.parallel import ThreadPool, count_threads
 from slopewood.data.table import Table
 from slopewood.explain import background as synthetic
 from slopewood.explain import derived_shap
 from slopewood.explain.derived_shap import Coalitions
 from slopewood.explain.explanation import Explanation, check_size, new_result
-from slopewood.explain.leaf_paths import TASK_ROWS, Inputs, add_slopes, find_leaves
+from slopewood.explain.leaf_paths import (
+    SERIAL_POOL,
+    TASK_ROWS,
+    Inputs,
+    add_slopes,
+    leaf_predictor,
+    outputs_of,
+)
 from slopewood.explain.tree_shap import scratch_size, sweep_rows
 from slopewood.explain.tree_shap_plan import LANES, ShapPlan, make_plan
-from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Model
+from slopewood.predict.predictor import Predictor
 
 # Work is counted in visits of a row to a node, each about half a nanosecond.
 _WORK_PER_THREAD = 10**6
 _WORK_PER_CALL = 10**9  # returning to Python this often lets Ctrl-C through
-_WORK_PER_WALK = 40
+_WORK_PER_WALK = 10
 _CELLS_PER_CALL = 2**22
 _MIN_BLOCK_ROWS = 4
 _TASKS_PER_THREAD = 4
 _BACKGROUND_ROWS = slice(1, None, 2)  # of the synthetic rows
-_SERIAL_POOL = ThreadPool(1)  # it starts no threads, so all callers can share it
 
 Sweep = Callable[[Floats, Floats, Floats], None]  # takes rows' features; fills in values and pairs
 Chunks = Iterator[tuple[slice, Floats]]
@@ -38,7 +44,7 @@ Sweeper = Callable[[ShapPlan, Floats], Sweep]  # takes a plan and the background
 
 def _thread_pool(work: int, n_jobs: int | None) -> ThreadPool:
     wanted = work // _WORK_PER_THREAD
-    return _SERIAL_POOL if wanted < 2 else ThreadPool(min(wanted, count_threads(n_jobs)))
+    return SERIAL_POOL if wanted < 2 else ThreadPool(min(wanted, count_threads(n_jobs)))
 
 
 def _sweep_on(
@@ -67,11 +73,6 @@ def _interactions(values: Floats, pairs: Floats) -> Floats:
     matrix[..., diagonal, diagonal] = 0.0
     matrix[..., diagonal, diagonal] = values - matrix.sum(axis=3)
     return matrix
-
-
-def _walk(queue: TaskQueue, ensemble: Ensemble, cells: Floats, found: NDArray[np.int32]) -> None:
-    parts = ensemble.nodes, ensemble.categories, ensemble.starts
-    find_leaves(queue, -(-len(cells) // TASK_ROWS), *parts, as_matrix(cells), found)
 
 
 class Explainer:
@@ -198,12 +199,16 @@ class Explainer:
         found = np.zeros((table.n_rows, ensemble.n_trees), np.int32)
         with _thread_pool(found.size * _WORK_PER_WALK, n_jobs) as thread_pool:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):
-                _walk(thread_pool.queue, ensemble, cells, found[rows])
+                found[rows] = outputs_of(self._leaf_predictor, cells, thread_pool).T
         if has_splits.all():
             return found
         every = np.zeros((table.n_rows, len(has_splits)), np.int32)
         every[:, has_splits] = found[:, ~ensemble.is_line]
         return every
+
+    @cached_property
+    def _leaf_predictor(self) -> Predictor:
+        return leaf_predictor(self.inputs.ensemble)
 
     @property
     def _walked_rows(self) -> int:
@@ -217,9 +222,8 @@ class Explainer:
         parts = ensemble.nodes, ensemble.terms, ensemble.starts
         with _thread_pool(table.n_rows * ensemble.n_trees * _WORK_PER_WALK, n_jobs) as thread_pool:
             for rows, cells in self.inputs.chunks(table, self._walked_rows):
-                found = np.zeros((len(cells), ensemble.n_trees), np.int32)
+                found = outputs_of(self._leaf_predictor, cells, thread_pool)
                 slopes = np.zeros((len(cells), ensemble.n_outputs, cells.shape[1]))
-                _walk(thread_pool.queue, ensemble, cells, found)
                 n_tasks = -(-len(cells) // TASK_ROWS)
                 add_slopes(thread_pool.queue, n_tasks, *parts, as_matrix(cells), found, slopes)
                 yield rows, slopes

@@ -1,7 +1,7 @@
 """The features that a model's trees read, and the leaves, outputs and slopes that rows reach."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,18 +9,21 @@ from numpy.typing import NDArray
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records
 from slopewood._runtime.jit import inline_jit, kernel, unsigned
-from slopewood._runtime.parallel import parallel
-from slopewood.data.table import Table
-from slopewood.model.ensemble import Ensemble
+from slopewood._runtime.parallel import ThreadPool, parallel
+from slopewood.data.table import Table, open_source
+from slopewood.model.ensemble import NO_TERMS, Ensemble, copy_records
 from slopewood.model.model import Model
+from slopewood.model.schema import Schema
+from slopewood.predict.predictor import Predictor
 from slopewood.predict.reference import (
-    goes_right,
     narrowed,
     read_cell,
+    tree_of_nodes,
     walk_tree,
     with_merged_lines,
 )
 
+SERIAL_POOL = ThreadPool(1)  # it starts no threads, so all callers can share it
 TASK_ROWS = 64
 _CHUNK_CELLS = 2**20
 
@@ -72,34 +75,6 @@ class Inputs:
         return np.concatenate([np.empty((0, len(self.used))), *parts])
 
 
-@parallel
-def find_leaves(
-    task: int,
-    thread_id: int,
-    nodes: Records,
-    categories: NDArray[np.int32],
-    starts: Ints,
-    cells: Matrix,
-    leaves: NDArray[np.int32],
-) -> None:
-    """Fill `leaves` (rows, trees), which starts as zeros, with each leaf's index in its tree."""
-    first_row = task * TASK_ROWS
-    stop_row = min(len(leaves), (task + 1) * TASK_ROWS)
-    for tree in range(len(starts) - 1):
-        root = starts[tree, 0]
-        is_moving = True
-        # The rows descend one level at a time, so that their memory loads overlap.
-        while is_moving:
-            is_moving = False
-            for row in range(unsigned(first_row), unsigned(stop_row)):
-                node = nodes[unsigned(root + leaves[row, tree])]
-                if node.left:
-                    value = read_cell(cells, np.int64(row), node.column)
-                    is_right = goes_right(node, categories, starts[tree, 1], value)
-                    leaves[row, tree] = node.left + is_right
-                    is_moving = True
-
-
 @kernel
 def tree_outputs(
     nodes: Records,
@@ -113,6 +88,29 @@ def tree_outputs(
     for tree in range(len(starts) - 1):
         for row in range(len(outputs)):
             outputs[row, tree] = walk_tree(nodes, categories, terms, starts, tree, cells, row)
+
+
+def leaf_predictor(ensemble: Ensemble) -> Predictor:
+    """A predictor with an output for each tree, which is the index of the leaf in that tree."""
+    nodes = copy_records(ensemble.nodes)
+    nodes["value"] = np.arange(len(nodes)) - ensemble.starts[tree_of_nodes(ensemble), 0]
+    for name in "first", "size", "fills_missing":
+        nodes[name][nodes["left"] == 0] = 0
+    trees = replace(ensemble, nodes=nodes, terms=NO_TERMS, starts=ensemble.starts * [1, 1, 0])
+    one_round = np.unique([0, trees.n_trees])
+    return Predictor(replace(trees, baseline=np.zeros(trees.n_trees), round_starts=one_round))
+
+
+def outputs_of(
+    predictor: Predictor, cells: Floats, thread_pool: ThreadPool = SERIAL_POOL
+) -> Floats:
+    """The trees' sums (outputs, rows), for rows of inputs."""
+    outputs = np.zeros((predictor.ensemble.n_outputs, len(cells)))
+    if outputs.size:
+        cells = cells if cells.size else np.zeros((len(cells), 1))  # a table needs a column
+        table = Table.match(open_source(cells), Schema(cells.shape[1]), "")
+        predictor.add_with(thread_pool.queue, thread_pool.size, outputs, table)
+    return outputs
 
 
 @inline_jit
@@ -135,14 +133,14 @@ def add_slopes(
     terms: Records,
     starts: Ints,
     cells: Matrix,
-    leaves: NDArray[np.int32],
+    leaves: Floats,
     slopes: Floats,
 ) -> None:
     """Add the reached leaves' slopes to `slopes` (rows, outputs, inputs), unless clamped."""
     for tree in range(len(starts) - 1):
         output = tree % slopes.shape[1]
-        for row in range(task * TASK_ROWS, min(len(leaves), (task + 1) * TASK_ROWS)):
-            leaf = nodes[unsigned(starts[tree, 0] + leaves[row, tree])]
+        for row in range(task * TASK_ROWS, min(len(slopes), (task + 1) * TASK_ROWS)):
+            leaf = nodes[unsigned(starts[tree, 0] + int(leaves[tree, row]))]
             first = starts[tree, 2] + leaf.first
             leaf_terms = terms[first : first + leaf.size]
             if leaf.fills_missing or _uses_slopes(leaf_terms, cells, row):
