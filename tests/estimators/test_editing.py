@@ -17,6 +17,20 @@ def test_refreshing_on_the_training_rows_changes_nothing(settings):
     np.testing.assert_allclose(model.refresh(TABLE, Y).predict(OTHER), model.predict(OTHER))
 
 
+@pytest.mark.parametrize("n_codes", [70, 1500])  # a bit set holds the fewer codes
+def test_refreshing_sends_categories_the_way_that_prediction_does(n_codes):
+    rng = np.random.default_rng(0)
+    codes = np.arange(20 * n_codes) % n_codes
+    X = np.where(rng.random(len(codes)) < 0.02, np.nan, codes)[:, None]
+    y = rng.normal(size=n_codes)[codes]
+    settings = {"categorical_features": [0], "target_statistics": False, "max_depth": 3}
+    model = sw.BoostRegressor(n_estimators=1, **settings).fit(X, y)
+    model.model_.ensemble.categories[:] *= n_codes // model.model_.ensemble.categories.max()
+    counts = model.refresh(X, y).model_.ensemble.nodes["n_rows"]
+    leaves, expected = np.unique(model.apply(X), return_counts=True)
+    np.testing.assert_array_equal(counts[leaves], expected)
+
+
 def test_refreshing_keeps_the_splits_and_follows_the_new_target():
     def splits(model):
         return [(n.column, n.threshold, n.categories) for t in trees_of(model) for n in nodes_of(t)]

@@ -22,11 +22,12 @@ _MAX_FETCHED_BYTES = 256
 @inline_jit
 def _position(ordered: NDArray[np.int32], low: int, stop: int, wanted: float) -> int:
     """The position of a number in a sorted range, or -1."""
-    high = stop
-    while low < high:
-        middle = (low + high) >> 1
-        low, high = (middle + 1, high) if ordered[middle] < wanted else (low, middle)
-    return low if low < stop and ordered[low] == wanted else -1
+    size = stop - low
+    while size > 1:  # the steps depend only on the size, so the CPU can predict them
+        half = size >> 1
+        low += half * (ordered[unsigned(low + half)] <= wanted)
+        size -= half
+    return (low + 1) * (ordered[unsigned(low)] == wanted) - 1 if size else -1
 
 
 def _dense_cell(matrix: Matrix, row: int, column: int) -> float:
@@ -82,7 +83,7 @@ def goes_right(
     if node.size:
         first = first_category + node.first
         is_right = _position(categories, first, first + node.size, value) >= 0
-    return not node.missing_left if value != value else is_right
+    return is_right | (value != value) & (not node.missing_left)  # NaN has failed both tests
 
 
 @internal_jit

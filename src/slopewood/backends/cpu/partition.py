@@ -15,7 +15,15 @@ from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Recor
 from slopewood._runtime.jit import by_first_argument, inline_jit, internal_jit, signed, unsigned
 from slopewood._runtime.parallel import parallel, parallel_for
 from slopewood._runtime.rng import uniform
-from slopewood._runtime.simd import count, load, prefetch_for_write, separate, store, vector
+from slopewood._runtime.simd import (
+    count,
+    load,
+    local_ints,
+    prefetch_for_write,
+    separate,
+    store,
+    vector,
+)
 from slopewood.backends.cpu.binning import (
     PANEL,
     Bins,
@@ -35,6 +43,8 @@ SAMPLED, OTHERS = 0, 1
 _BLOCK_ROWS = 16384  # a block's gradients, margins and row numbers fit in the L2 cache
 _MIN_BLOCK_ROWS = 1000
 _MAX_SPANS = 2**22
+_N_WORDS = 16  # of a bit set of category codes
+_LAST_BIT = 64 * _N_WORDS - 1
 _PREFETCH_ROWS = 512  # how far ahead of the rows being moved to prefetch
 
 
@@ -221,16 +231,30 @@ def follow_tree(
     raw: Matrix | SparseMatrix,
 ) -> None:
     """Send one block's rows from the root down a finished tree, by their raw values."""
-    rows, spare = partition.rows, partition.spare[thread]
+    rows, spare, bits = partition.rows, partition.spare[thread], local_ints(_N_WORDS)
     for subset in range(2):
         spans = partition.spans[block, subset]
         for index in range(len(nodes)):
             node, n_right = nodes[index], signed(0)
             start, stop = signed(spans[index, 0]), signed(spans[index, 1])
             if node.left:
+                column, codes = node.column, categories[node.first : node.first + node.size]
+                # Testing a bit is several times as fast as searching the codes.
+                has_bits = len(codes) > 0 and codes[-1] < _LAST_BIT
+                for word in range(len(bits) * has_bits):
+                    bits[word] = 0
+                for code in codes[: len(codes) * has_bits]:
+                    bits[code >> 6] |= 1 << (code & 63)
                 for i in range(start, stop):
-                    row = rows[i - n_right] = spare[n_right] = rows[i]
-                    n_right += goes_right(node, categories, 0, read_cell(raw, row, node.column))
+                    row = rows[unsigned(i)]
+                    value = read_cell(raw, signed(row), column)
+                    if has_bits and value >= 0:
+                        bit = int(min(value, _LAST_BIT))
+                        is_right = bits[unsigned(bit >> 6)] >> (bit & 63) & 1 > 0
+                    else:
+                        is_right = goes_right(node, categories, 0, value)
+                    rows[unsigned(i - n_right)] = spare[unsigned(n_right)] = row
+                    n_right += is_right
                 _append(rows, stop - n_right, spare, n_right)
                 spans[node.left, 0], spans[node.left, 1] = start, stop - n_right
                 spans[node.left + 1, 0], spans[node.left + 1, 1] = stop - n_right, stop
