@@ -79,9 +79,11 @@ def _free_text_and_dates() -> None:
     from slopewood.automl.structural import _solve
     from slopewood.data.bin_edges import _bisect
     from slopewood.data.dates import _Batch
+    from slopewood.data.text_scores import TextMatrix
     from slopewood.model.text import Substrings
 
     Substrings([" a "]).sums([" a "], np.ones(1))
+    TextMatrix([" a "] * 2)
     _Batch(["2020-01-31"])
     matrix, vector = np.zeros((0, 0)), np.zeros(0)
     _solve(matrix, np.zeros((0, 0, 0)), vector, vector, matrix, matrix)

@@ -11,15 +11,16 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
-from slopewood._runtime.arrays import Array, Floats, Ints
+from slopewood._runtime.arrays import Array, Floats, Ints, aligned_zeros
+from slopewood._runtime.jit import kernel, signed
+from slopewood._runtime.simd import load, store
 from slopewood.model.preprocessing import text_norm
 from slopewood.model.text import MAX_SUBSTRING_LENGTH, Substrings
 
 N_FOLDS = 5
 _MIN_TEXTS = 2  # a substring that only one text has may identify a row, and teaches nothing
-_MAX_CANDIDATES = 40_000
+_MAX_CANDIDATES = 40_000  # their positions fit in 16 bits
 _VOCABULARY_CHARACTERS = 2_000_000  # candidates come from the first texts, up to this length
 _FIRST_SYMBOL = "\u2190"  # from here on, as in Chinese or emoji, one character can be a word
 # On seven real columns, the best penalty was always from 0.3 to 3, and counting whole words double
@@ -31,6 +32,7 @@ _MAX_ITERATIONS, _TOLERANCE = 25, 1e-3
 _N_TOPICS, _TOPIC_SUBSTRINGS = 8, 512
 _SPARE_DIRECTIONS, _POWER_ITERATIONS = 4, 4
 _WEIGHT_BITS = 12  # weights are rounded, so that their sum is exact in any order
+_LANES = 8  # columns that are multiplied at once
 
 
 def _pieces(word: str) -> set[str]:
@@ -74,6 +76,54 @@ def _orthonormal(vectors: Array) -> Array:
     return np.array(rows.T, np.float32, order="C")
 
 
+@kernel
+def _multiply(
+    found: Array, starts: Ints, is_transposed: bool, by_substring: Array, by_text: Array
+) -> None:
+    """Multiply one matrix of `_LANES` columns by that of the texts' substrings, into the other."""
+    for text in range(len(by_text)):
+        total = load(by_text, text * _LANES, _LANES)
+        if is_transposed:
+            for substring in found[starts[text] : starts[text + 1]]:
+                at = signed(substring) * _LANES
+                store(by_substring, at, load(by_substring, at, _LANES) + total)
+        else:
+            for substring in found[starts[text] : starts[text + 1]]:
+                total += load(by_substring, signed(substring) * _LANES, _LANES)
+            store(by_text, text * _LANES, total)
+
+
+class _SparseMatrix:
+    """Which substrings each text has, over its norm. SciPy's products take 3 times as long."""
+
+    def __init__(self, substrings: Substrings, texts: Sequence[str]) -> None:
+        self.n_texts = np.zeros(len(substrings), np.int64)  # by substring
+        batches, sizes = [], [np.zeros(1, np.int64)]
+        for found, starts in substrings.find_in(texts):
+            self.n_texts += np.bincount(found, minlength=len(substrings))
+            batches.append(found.astype(np.uint16))
+            sizes.append(np.diff(starts))
+        self._found, self._starts = np.concatenate(batches), np.concatenate(sizes).cumsum()
+        self.norms = text_norm(np.array([*map(len, texts)], np.float32))[:, None]
+
+    def _product(self, columns: Array, n_rows: int, is_transposed: bool) -> Array:
+        parts = []
+        for first in range(0, columns.shape[1], _LANES):
+            part = columns[:, first : first + _LANES]
+            given, result = (aligned_zeros((n, _LANES), np.float32) for n in (len(part), n_rows))
+            given[:, : part.shape[1]] = part
+            matrices = (result, given) if is_transposed else (given, result)
+            _multiply(self._found, self._starts, is_transposed, *matrices)
+            parts.append(result[:, : part.shape[1]])
+        return np.hstack(parts)
+
+    def times(self, by_substring: Array) -> Array:
+        return self._product(by_substring, len(self.norms), False) / self.norms
+
+    def transposed_times(self, by_text: Array) -> Array:
+        return self._product(by_text / self.norms, len(self.n_texts), True)
+
+
 class Score(NamedTuple):
     """One target's regression."""
 
@@ -87,21 +137,13 @@ class TextMatrix:
 
     def __init__(self, texts: Sequence[str]) -> None:
         self._substrings = substrings = _candidates(texts)
-        found, starts = zip(*substrings.find_in(texts), strict=True)
-        sizes = np.concatenate([*map(np.diff, starts)])
-        norms = text_norm(np.array([*map(len, texts)], np.float32))
-        cells = (
-            (1 / norms).repeat(sizes),
-            np.concatenate(found),
-            np.cumsum([0, *sizes], dtype=np.int32),
-        )
-        self._matrix = sparse.csr_array(cells, shape=(len(texts), len(substrings)))
-        self._n_texts = sum(np.bincount(batch, minlength=len(substrings)) for batch in found)
+        self._matrix = matrix = _SparseMatrix(substrings, texts)
+        self._n_texts = matrix.n_texts
         # The scales are TF-IDF's inverse document frequencies.
         scales = np.log(len(texts) / np.maximum(self._n_texts, 1)) + 1
         scales *= [_WORD_FACTOR if text[0] == text[-1] == " " else 1 for text in substrings]
         scales *= self._n_texts >= _MIN_TEXTS
-        mean_square = np.mean(self._matrix @ (scales**2).astype(np.float32) / norms)
+        mean_square = np.mean(matrix.times(scales[:, None] ** 2) / matrix.norms)
         self._scales = (scales / np.sqrt(mean_square or 1.0)).astype(np.float32)[:, None]
 
     def _solve(self, scales: Array, masses: Array, totals: Array, start: Array) -> Array:
@@ -109,13 +151,13 @@ class TextMatrix:
         matrix, solution = self._matrix, start.copy()
 
         def times(direction: Array) -> Array:
-            fitted = masses * (matrix @ (scales * direction))
-            return scales * (matrix.T @ fitted) + _PENALTY * direction
+            fitted = masses * matrix.times(scales * direction)
+            return scales * matrix.transposed_times(fitted) + _PENALTY * direction
 
         def dots(first: Array, second: Array) -> Array:
             return np.einsum("ij,ij->j", first, second) + np.finfo(np.float32).tiny
 
-        residual = scales * (matrix.T @ totals)
+        residual = scales * matrix.transposed_times(totals)
         enough = _TOLERANCE**2 * dots(residual, residual)
         residual -= times(solution)
         direction, size = residual, dots(residual, residual)
@@ -138,7 +180,7 @@ class TextMatrix:
 
         def without_each_fold(amounts: Floats) -> Array:
             """Sums by text: without each fold, and then of all rows."""
-            size = self._matrix.shape[0] * (N_FOLDS + 1)
+            size = len(self._matrix.norms) * (N_FOLDS + 1)
             sums = np.bincount(texts * (N_FOLDS + 1) + folds, amounts, size)
             by_fold = sums.reshape(-1, N_FOLDS + 1)
             return (by_fold.sum(axis=1, keepdims=True) - by_fold).astype(np.float32)
@@ -159,7 +201,7 @@ class TextMatrix:
                 scales = scales * is_kept
                 solution = self._solve(scales, masses, totals, solution * is_kept)
             weights = scales * solution
-            out_of_fold = (self._matrix @ weights)[texts, folds].astype(np.float64) * unit
+            out_of_fold = self._matrix.times(weights)[texts, folds].astype(np.float64) * unit
             yield Score(*self._rounded(weights[:, N_FOLDS].astype(np.float64) * unit), out_of_fold)
 
     def topics(
@@ -170,8 +212,9 @@ class TextMatrix:
         roots = np.sqrt(masses / masses.mean()).astype(np.float32)[:, None]
         basis = rng.standard_normal((len(scales), 1 + _N_TOPICS + _SPARE_DIRECTIONS), np.float32)
         for _ in range(_POWER_ITERATIONS):
-            basis = _orthonormal(scales * (matrix.T @ (roots**2 * (matrix @ (scales * basis)))))
-        projected = (roots * (matrix @ (scales * basis))).astype(np.float64)
+            by_text = roots**2 * matrix.times(scales * basis)
+            basis = _orthonormal(scales * matrix.transposed_times(by_text))
+        projected = (roots * matrix.times(scales * basis)).astype(np.float64)
         variances, rotation = np.linalg.eigh(np.einsum("ij,ik->jk", projected, projected))
         # The first component is little more than the mean text.
         for component in range(-2, -2 - _N_TOPICS, -1):

@@ -1,7 +1,8 @@
 """Computing derived features on NumPy arrays. `model.preprocessing` defines them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -36,13 +37,15 @@ def values_at(feature: DerivedFeature, keys: Ints) -> Floats:
 @dataclass(frozen=True)
 class _ArrayOps:
     schema: Schema
-    texts: Sequence[str] = ()  # for a text feature: its source's strings, normalised
+    # For a text feature: the lengths of the normalised strings, and their sums of its weights.
+    lengths: Floats = field(default_factory=lambda: np.empty(0))
+    sums: Floats = field(default_factory=lambda: np.empty(0))
 
     def text_length(self, column: int) -> Floats:
-        return np.fromiter(map(len, self.texts), np.float64)
+        return self.lengths
 
     def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Floats:
-        return substrings.sums(self.texts, weights)
+        return self.sums
 
     def look_up(self, feature: DerivedFeature, codes: Sequence[Array]) -> Floats:
         keys = lookup_keys(codes)
@@ -62,14 +65,29 @@ def derive(feature: DerivedFeature, schema: Schema, columns: Sequence[Array]) ->
         return transform.compute(_ArrayOps(schema), columns)
 
 
+@lru_cache(maxsize=16)
+def _joined(features: tuple[DerivedFeature, ...]) -> tuple[Substrings, Floats]:
+    """Some features' substrings and weights (substrings, features), so one search serves all."""
+    positions: dict[str, int] = {}
+    rows = [[positions.setdefault(x, len(positions)) for x in f.substrings] for f in features]
+    weights = np.zeros((len(positions), len(features)))
+    for place, feature in enumerate(features):
+        weights[rows[place], place] = feature.values
+    return Substrings(positions), weights
+
+
 def derive_from_text(schema: Schema, column: int, text: ColumnValues) -> dict[int, Floats]:
     """All of a column's text features, by their indices, from its strings."""
     features = schema.features_of_text(column)
     transforms = [Transform.of(feature, schema) for feature in features.values()]
+    substrings, weights = _joined(tuple(features.values()))
     labels = *text.labels, ""  # the last is for the code -1, which means missing
     by_label = np.empty((len(features), len(labels)))
     for start in range(0, len(labels), _BATCH_TEXTS):
         texts = [normalised(str(label)) for label in labels[start : start + _BATCH_TEXTS]]
-        for values, transform in zip(by_label, transforms, strict=True):
-            values[start : start + len(texts)] = transform.compute(_ArrayOps(schema, texts), [])
+        lengths = np.fromiter(map(len, texts), np.float64)
+        by_feature = zip(by_label, transforms, substrings.sums(texts, weights).T, strict=True)
+        for values, transform, sums in by_feature:
+            ops = _ArrayOps(schema, lengths, sums)
+            values[start : start + len(texts)] = transform.compute(ops, [])
     return dict(zip(features, by_label.take(text.data, axis=1), strict=True))

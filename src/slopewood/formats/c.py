@@ -150,7 +150,7 @@ class _COps(LinkOps):
         return Symbol(self, f"text_length(row[{column}].text)")
 
     def substring_sum(self, column: int, substrings: Substrings, weights: Floats) -> Symbol:
-        edges, ends, _ = substrings.trie
+        edges, ends, *_ = substrings.trie
         order = np.argsort(edges)
         tables = (
             self._table("int64_t", edges[order]),

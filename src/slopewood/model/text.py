@@ -55,11 +55,13 @@ def code_points_of(texts: Sequence[str]) -> tuple[Array, Ints]:
 
 
 class Trie(NamedTuple):
-    """A prefix tree. The root is node 0, and edge `i` leads to node `i + 1`."""
+    """A prefix tree with Aho-Corasick links. The root is node 0, and edge `i` leads to `i + 1`."""
 
     edges: Ints  # each is its parent node, shifted by `CODE_POINT_BITS`, and its character
     ends: Ints  # by node: the position of the substring that ends there, or -1
     slots: Ints  # a hash table whose rows hold an edge and its node, or -1 twice
+    links: Ints  # by node: that of its longest proper suffix
+    matches: Ints  # by node: that of its longest suffix at which a substring ends, or 0
 
 
 @inline_jit
@@ -72,7 +74,7 @@ def _slot_of(slots: Ints, edge: int) -> int:
 
 
 @kernel
-def _build_trie(trie: Trie, code_points: Array, starts: Ints) -> int:
+def _build_trie(trie: Trie, code_points: Array, starts: Ints, depths: Ints) -> int:
     """Add some substrings to an empty trie, and return the number of its edges."""
     n_edges = 0
     for substring in range(len(starts) - 1):
@@ -83,31 +85,58 @@ def _build_trie(trie: Trie, code_points: Array, starts: Ints) -> int:
             if trie.slots[slot, 0] < 0:
                 trie.edges[n_edges] = trie.slots[slot, 0] = edge
                 n_edges = trie.slots[slot, 1] = n_edges + 1
+                depths[n_edges] = depths[node] + 1
             node = trie.slots[slot, 1]
         trie.ends[node] = substring
     return n_edges
 
 
+@inline_jit
+def _next_node(trie: Trie, node: int, character: int) -> int:
+    """The node of the longest suffix of a node's string and one more character."""
+    while True:
+        child = trie.slots[_slot_of(trie.slots, node << CODE_POINT_BITS | character), 1]
+        if child >= 0 or not node:
+            return max(child, 0)
+        node = trie.links[unsigned(node)]
+
+
+@kernel
+def _link_trie(trie: Trie, by_depth: Ints) -> None:
+    for node in by_depth[1:]:
+        parent, character = divmod(trie.edges[node - 1], 1 << CODE_POINT_BITS)
+        link = trie.links[node] = _next_node(trie, trie.links[parent], character) if parent else 0
+        trie.matches[node] = node if trie.ends[node] >= 0 else trie.matches[link]
+
+
 @kernel
 def _find_substrings(
-    trie: Trie, code_points: Array, starts: Ints, last_text: Ints, found: Array, stops: Ints
+    trie: Trie, code_points: Array, starts: Ints, last_text: Array, found: Array, stops: Ints
 ) -> None:
     """List each text's substrings in `found`, once each, and the end of each list in `stops`."""
     n_found = 0
     for text in range(len(stops)):
-        for first in range(starts[text], starts[text + 1]):
-            node = 0
-            for at in range(unsigned(first), unsigned(starts[text + 1])):
-                edge = node << CODE_POINT_BITS | code_points[at]
-                node = trie.slots[_slot_of(trie.slots, edge), 1]
-                if node < 0:
-                    break
-                substring = trie.ends[unsigned(node)]
-                if substring >= 0 and last_text[unsigned(substring)] != text:
-                    last_text[unsigned(substring)] = text
-                    found[unsigned(n_found)] = substring
-                    n_found += 1
+        node, last_text[0] = 0, text
+        for at in range(unsigned(starts[text]), unsigned(starts[text + 1])):
+            node = _next_node(trie, node, code_points[at])
+            match = unsigned(trie.matches[unsigned(node)])
+            # If a substring has been listed, so have all its suffixes.
+            while last_text[match] != text:
+                last_text[match] = text
+                found[unsigned(n_found)] = trie.ends[match]
+                n_found += 1
+                match = unsigned(trie.matches[unsigned(trie.links[match])])
         stops[text] = n_found
+
+
+@kernel
+def _sum_weights(found: Array, starts: Ints, weights: Floats, totals: Floats) -> None:
+    for text in range(len(totals)):
+        for score in range(weights.shape[1]):
+            total = 0.0
+            for substring in found[starts[text] : starts[text + 1]]:
+                total += weights[unsigned(substring), score]
+            totals[text, score] = total
 
 
 class Substrings(tuple[str, ...]):
@@ -123,8 +152,11 @@ class Substrings(tuple[str, ...]):
         n_edges = len(code_points)
         for _ in range(2):  # the first pass finds the size that lets the second fit the cache
             slots = np.full((2 << n_edges.bit_length(), 2), -1)
-            trie = Trie(np.empty(n_edges, np.int64), np.full(n_edges + 1, -1), slots)
-            n_edges = _build_trie(trie, code_points, starts)
+            links, matches, depths = np.zeros((3, n_edges + 1), np.int64)
+            edges, ends = np.empty(n_edges, np.int64), np.full(n_edges + 1, -1)
+            trie = Trie(edges, ends, slots, links, matches)
+            n_edges = _build_trie(trie, code_points, starts, depths)
+        _link_trie(trie, np.argsort(depths))
         return trie
 
     def find_in(self, texts: Iterable[str]) -> Iterator[tuple[NDArray[np.int32], Ints]]:
@@ -136,14 +168,15 @@ class Substrings(tuple[str, ...]):
         while batch := [*islice(texts, _BATCH_TEXTS)]:
             found = np.empty(len(batch) * len(self), np.int32)
             starts = np.zeros(len(batch) + 1, np.int64)
-            last_text = np.full(len(self), -1)
+            last_text = np.full(len(self.trie.ends), -1, np.int16)
             _find_substrings(self.trie, *code_points_of(batch), last_text, found, starts[1:])
             yield found[: starts[-1]].copy(), starts
 
     def sums(self, texts: Iterable[str], weights: Floats) -> Floats:
-        """For each normalised text, the total weight of the substrings that it has."""
-        totals: list[Array] = [np.empty(0)]
+        """For each normalised text, the total of its substrings' weights, or rows of weights."""
+        matrix = weights[:, None] if weights.ndim == 1 else weights
+        totals = [np.empty((0, matrix.shape[1]))]
         for found, starts in self.find_in(texts):
-            text_of = np.arange(len(starts) - 1).repeat(starts[1:] - starts[:-1])
-            totals.append(np.bincount(text_of, weights.take(found), len(starts) - 1))
-        return np.concatenate(totals)
+            totals.append(np.empty((len(starts) - 1, matrix.shape[1])))
+            _sum_weights(found, starts, matrix, totals[-1])
+        return np.concatenate(totals).reshape(-1, *weights.shape[1:])
