@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from scipy import sparse
 import slopewood as sw
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.kernel_cache import TIERS, unsaved
-from slopewood._runtime.parallel import ThreadPool, count_threads, map_threads
+from slopewood._runtime.parallel import count_threads, map_threads
 
 Job = Callable[[], None]
 
@@ -52,8 +53,7 @@ def _plain_fits(dtype: type) -> None:
     _predict(sw.BoostRegressor(n_estimators=20).fit(X, y), X)
     for classes in y > 0, np.digitize(y, [-1, 1]):
         _predict(sw.BoostClassifier(n_estimators=20).fit(X, classes), X)
-    with ThreadPool(2):  # a fit starts no thread on a single core
-        pass
+    map_threads(id, range(2), 2)  # a fit starts no thread on a single core
 
 
 def _default_fit(dtype: type) -> None:
@@ -117,7 +117,8 @@ def _common_options() -> None:
         {"max_delta_step": 1.0, "colsample": 0.5},
     ):
         sw.BoostRegressor(n_estimators=2, **settings).fit(X, np.abs(y))
-    sw.BoostRegressor(n_estimators=2, loss="log").fit(X, y > 0).predict(X)
+    model = sw.BoostRegressor(n_estimators=2, loss="log", metric=["auc", "logloss"])
+    model.fit(X, y > 0, eval_set=(X, y > 0)).predict(X)
 
 
 def _small_models() -> None:
@@ -247,9 +248,9 @@ def warm_up(scope: str, **environment: str) -> None:
     script = "import sys, slopewood.warmup as warmup; warmup.run_unclaimed_jobs(*sys.argv[1:])"
     n_processes = min(count_threads(None), _MAX_PROCESSES)
     run = partial(subprocess.run, env=os.environ | environment, capture_output=True, text=True)
-    with tempfile.TemporaryDirectory() as claims:
+    with tempfile.TemporaryDirectory() as claims, ThreadPoolExecutor(n_processes) as threads:
         commands = [[sys.executable, "-c", script, scope, claims]] * n_processes
-        for process in map_threads(run, commands, n_processes):
+        for process in threads.map(run, commands):
             if process.returncode:
                 raise OSError(process.stderr.strip() or "a compiling process was killed.")
 

@@ -8,6 +8,7 @@ import pytest
 from samples import relative_error
 
 import slopewood as sw
+from slopewood._runtime.parallel import SERIAL_QUEUE
 from slopewood.automl.arithmetic import Arithmetic, range_gains, with_variances
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.config.resolve import Config
@@ -19,7 +20,9 @@ def screened(X, residuals, **settings):
     table = Table.learn(open_source(X), None)
     constraints = FeatureConstraints.of(Config.of(**settings), table.schema, Squared())
     arithmetic = Arithmetic(table, constraints, [*range(X.shape[1])], X.shape[1])
-    return arithmetic.candidates(0, lambda: with_variances(residuals[None], np.ones((1, len(X)))))
+    return arithmetic.candidates(
+        SERIAL_QUEUE, 0, lambda: with_variances(residuals[None], np.ones((1, len(X))))
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))

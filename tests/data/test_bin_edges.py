@@ -49,7 +49,7 @@ def test_vector_binning_equals_binary_search(dtype):
     X = np.random.default_rng(0).normal(size=(5000, 3)).astype(dtype)
     X[:, 1], X[:4, 2] = X[:, 1].round(1), [np.nan, np.inf, -np.inf, -0.0]
     tables = [Table.learn(open_source(X), None)]
-    features = find_features(tables, None, 255, 0, 1)
+    features = find_features(SERIAL_QUEUE, tables, None, 255, 0)
     for bins, feature in zip(
         bin_tables(SERIAL_QUEUE, tables, features).columns, features, strict=True
     ):

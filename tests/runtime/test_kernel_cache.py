@@ -18,7 +18,7 @@ SCRIPT = """
 
     nodes = np.zeros(1, NODE)
     nodes["grad_sum"], nodes["hess_sum"] = -6, 2
-    values.set_steps(nodes, split.SplitParams(1.0, 0.0, 0.0, 0.0, 0.0), False)
+    values.set_steps(nodes, split.SplitParams(1.0, 0.0, 0.0, 0.0, 0.0), False, 1.0)
     print(nodes["value"][0], sum(values.set_steps.stats.cache_hits.values()))
 """
 COMPILED, LOADED = "2.0 0", "2.0 1"

@@ -96,6 +96,17 @@ def test_only_the_active_threads_take_part():
         assert not any(check_tiny_jobs(pool, seed)[2:].any() for seed in range(20))
 
 
+def test_python_tasks_keep_their_order_and_raise_the_earliest_error():
+    def increment(number):
+        time.sleep(0.001 * (number == 4))  # the later error comes first
+        return {4: None, 17: "text"}.get(number, number) + 1
+
+    with ThreadPool(4) as pool:
+        assert parallel.map_tasks(pool.queue, abs, range(-50, 0)) == [*range(50, 0, -1)]
+        with pytest.raises(TypeError, match="NoneType"):
+            parallel.map_tasks(pool.queue, increment, range(20))
+
+
 def fit_and_predict(seed=0):
     model = sw.BoostRegressor(n_estimators=25, subsample=0.8, n_jobs=2, random_state=seed)
     return model.fit(X, Y).predict(X)
@@ -107,14 +118,16 @@ def fit_and_predict(seed=0):
         (X, {}),
         (X[:, :3], {"min_samples_leaf": 5, "max_depth": 11}),
         (with_gaps(X), {"growth": "leafwise", "subsample": 0.5, "colsample": 0.5}),
+        (X[:3000], {"growth": "leafwise", "max_leaves": 200, "path_smooth": 5}),
+        (X[:, :20], {"growth": "leafwise", "max_leaves": 9, "max_depth": 4, "linear_leaves": True}),
         (X, {"growth": "symmetric", "linear_leaves": True}),
         (sparse.csr_array(X * (X > 0.5)), {}),
         (pd.DataFrame(X[:, :4]).assign(kind=(X[:, 0] * 300).astype(int).astype(str)), {}),
     ],
 )
 def test_the_saved_model_is_the_same_at_any_thread_count(table, settings, tmp_path):
-    y = np.digitize(Y, [0, 2])
-    models = (sw.BoostClassifier(n_estimators=3, n_jobs=n, **settings) for n in (1, 2, 3, 7))
+    y = np.digitize(Y[: table.shape[0]], [0, 2])
+    models = (sw.BoostClassifier(n_estimators=3, n_jobs=n, **settings) for n in (1, 2, 3, 8))
     assert len({saved_bytes(model.fit(table, y), tmp_path) for model in models}) == 1
 
 

@@ -5,6 +5,7 @@ compiled code in files of its own, because Numba's cache is unchecked and tied t
 """
 
 import gc
+import inspect
 import os
 import pickle
 import sys
@@ -14,6 +15,7 @@ from typing import Any, Protocol
 import llvmlite
 import numba
 from llvmlite.binding import Linkage, parse_assembly
+from numba._dispatcher import compute_fingerprint
 from numba.core.caching import NullCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler, CompileResult
@@ -139,6 +141,31 @@ def cached_dispatcher(function: Callable[..., Any], store: CodeStore, nogil: boo
     dispatcher: Any = numba.njit(nogil=nogil, pipeline_class=_KernelCompiler, **_OPTIONS)(function)
     dispatcher._cache = _Cache(store)
     return dispatcher
+
+
+_entry_points: dict[tuple[Any, bytes], Callable[..., Any]] = {}
+
+
+def with_fixed_types(kernel: Any) -> Callable[..., Any]:
+    """A kernel for calls whose arguments all have the same types as in the first call.
+
+    Numba takes about a microsecond to find the type of each named tuple, in every call.
+    """
+    code, entry_point, first = kernel.py_func.__code__, None, b""
+    n_named = code.co_argcount if code.co_flags & inspect.CO_VARARGS else None
+
+    def call(*args: Any) -> Any:
+        nonlocal entry_point, first
+        if n_named is not None:
+            args = *args[:n_named], args[n_named:]
+        if entry_point is None:
+            if (kernel, first := compute_fingerprint(args)) not in _entry_points:
+                _entry_points[kernel, first] = kernel._compile_for_args(*args)
+            entry_point = _entry_points[kernel, first]
+        assert not CHECKS_BOUNDS or compute_fingerprint(args) == first, "the types have changed"
+        return entry_point(*args)
+
+    return call
 
 
 def emit_call(context: Any, builder: Any, compiled: Any, args: list[Any]) -> Any:

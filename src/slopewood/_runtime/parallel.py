@@ -17,7 +17,6 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -332,11 +331,50 @@ def _close(queue: TaskQueue) -> None:
 SERIAL_QUEUE = ThreadPool(1).queue  # nothing writes to it, so all callers can share it
 
 
+_python_tasks: dict[int, Callable[[int], None]] = {}  # those of the running jobs, by their ids
+_TASK_TYPE = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 3)
+_run_python_task = _TASK_TYPE(lambda job, task, _: _python_tasks[job](task))  # it takes the GIL
+_PYTHON_TASK_ADDRESS = _address_of(_run_python_task)
+
+
+@kernel
+def _post(queue: TaskQueue, n_tasks: int, function: int, arguments: int) -> None:
+    _run_job(queue, n_tasks, function, arguments)
+
+
+def map_tasks(
+    queue: TaskQueue, function: Callable[[_Item], _Result], items: Sequence[_Item]
+) -> list[_Result]:
+    """Map a Python function on a pool's threads. As in a loop, the earliest error is raised.
+
+    The function should spend its time outside the GIL, and must not post jobs on the same queue.
+    """
+    if queue[N_ACTIVE] == 1 or len(items) < 2:
+        return [function(item) for item in items]
+    results: dict[int, _Result] = {}
+    errors: dict[int, BaseException] = {}
+
+    def run(task: int) -> None:
+        try:
+            if all(isinstance(e, Exception) and task < at for at, e in errors.copy().items()):
+                results[task] = function(items[task])
+        except BaseException as error:
+            errors[task] = error
+
+    _python_tasks[id(run)] = run
+    try:
+        _post(queue, len(items), _PYTHON_TASK_ADDRESS, id(run))
+    finally:
+        del _python_tasks[id(run)]
+    if len(results) < len(items):
+        # ctypes swallows a Ctrl-C that comes just as a task starts.
+        raise errors[min(errors)] if errors else KeyboardInterrupt
+    return [results[task] for task in range(len(items))]
+
+
 def map_threads(
     function: Callable[[_Item], _Result], items: Sequence[_Item], n_threads: int
 ) -> list[_Result]:
-    """Map a Python function in parallel. It should spend its time outside the GIL."""
-    if n_threads == 1 or len(items) < 2:
-        return [function(item) for item in items]
-    with ThreadPoolExecutor(n_threads) as pool:
-        return list(pool.map(function, items))
+    """Like `map_tasks`, on threads that are started for this call."""
+    with ThreadPool(max(min(n_threads, len(items)), 1)) as thread_pool:
+        return map_tasks(thread_pool.queue, function, items)

@@ -7,13 +7,14 @@ becomes a candidate only if a range of its values explains what a pilot fit got 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import combinations
+from itertools import chain, combinations
 from typing import NamedTuple
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats
 from slopewood._runtime.jit import kernel, unsigned
+from slopewood._runtime.parallel import TaskQueue, map_tasks
 from slopewood.boosting.constraints import FeatureConstraints
 from slopewood.data.table import Table
 from slopewood.data.transforms import derive
@@ -174,7 +175,7 @@ class Arithmetic:
             elif self._schema.column(pair[0]).kind is self._schema.column(pair[1]).kind:
                 yield _Formula(0.0, Operation.DIFFERENCE, pair)
 
-    def _screened(self, find_moments: Callable[[], Floats]) -> Iterator[_Formula]:
+    def _screened(self, queue: TaskQueue, find_moments: Callable[[], Floats]) -> Iterator[_Formula]:
         """The best pairs, and the best triples that extend a good pair, if they beat noise."""
         columns = [*self._floors]
         if len(columns) < 2:
@@ -198,11 +199,16 @@ class Arithmetic:
                     if column not in sources and self._constraints.may_interact([*sources, column]):
                         yield _Formula(gain, operation, (*sources, column), inner)
 
-        pairs = [
-            pair
-            for place, column in enumerate(columns[:-1])
-            for pair in extend(matrix[place], (column,), None, place + 1)
-        ]
+        def pairs_of(place: int) -> list[_Formula]:
+            return [*extend(matrix[place], (columns[place],), None, place + 1)]
+
+        def triples_of(pair: _Formula) -> list[_Formula]:
+            _, inner, (a, b), _ = pair
+            values = self._derive(inner, (a, b), self._values[a], self._values[b])
+            needed = _TRIPLE_ADVANTAGE * range_gains(values[None], moments)[0]
+            return [found for found in extend(values, (a, b), inner, 0) if found.gain > needed]
+
+        pairs = [*chain(*map_tasks(queue, pairs_of, range(len(columns) - 1)))]
         # A ratio cannot be the inner operation, but b * c - a is 0 wherever a / b - c is.
         seeds = [
             pair._replace(operation=Operation.PRODUCT)
@@ -210,11 +216,8 @@ class Arithmetic:
             else pair
             for pair in pairs
         ]
-        triples = []
-        for _, inner, (a, b), _ in _best_varied(seeds, _N_EXTENDED, _EXTENDED_PER_COLUMN):
-            values = self._derive(inner, (a, b), self._values[a], self._values[b])
-            needed = _TRIPLE_ADVANTAGE * range_gains(values[None], moments)[0]
-            triples += [found for found in extend(values, (a, b), inner, 0) if found.gain > needed]
+        seeds = _best_varied(seeds, _N_EXTENDED, _EXTENDED_PER_COLUMN)
+        triples = [*chain(*map_tasks(queue, triples_of, seeds))]
         # A Bonferroni correction, so that noise passes no more often among many candidates.
         threshold = _NOISE_GAIN + 2 * math.log(len(pairs) + len(triples) or 1)
         for formulas, n_wanted in (pairs, _N_PAIRS), (triples, _N_TRIPLES):
@@ -222,10 +225,12 @@ class Arithmetic:
             passed = [formula for formula in formulas if formula.gain > threshold]
             yield from _best_varied(passed, n_wanted, per_column)
 
-    def candidates(self, n_strong: int, find_moments: Callable[[], Floats]) -> list[DerivedFeature]:
+    def candidates(
+        self, queue: TaskQueue, n_strong: int, find_moments: Callable[[], Floats]
+    ) -> list[DerivedFeature]:
         """All pairs of the `n_strong` first columns, and the features that pass the screen.
 
         The moments take pilot fits, so they are found only if there are columns to screen.
         """
-        formulas = *self._strong_pairs(n_strong), *self._screened(find_moments)
+        formulas = *self._strong_pairs(n_strong), *self._screened(queue, find_moments)
         return [self._feature(*key) for key in dict.fromkeys(formula[1:] for formula in formulas)]

@@ -247,7 +247,7 @@ class SearchBudget:
     candidates: list[CandidateSpec]
     settings: dict[str, Any]  # for all candidates
     rate: float
-    n_concurrent: int  # candidates that may run at once
+    n_concurrent: int  # a candidate's budget does not wait for this many trials, its own included
     n_folds: int
     fold_fraction: float  # of the rows, in each fold
     refits: bool

@@ -113,7 +113,9 @@ def combine_columns(
     ranked = _strongest(schema, constraints, gains(pilot, schema))
     arithmetic = Arithmetic(sample.table, constraints, ranked, effort.n_screened_columns)
     found = arithmetic.candidates(
-        effort.n_paired_columns, lambda: with_variances(*pilot_derivatives(context, sample, folds))
+        context.thread_pool.queue,
+        effort.n_paired_columns,
+        lambda: with_variances(*pilot_derivatives(context, sample, folds)),
     )
     if crosses_categories:
         found += _categorical_pairs(schema, constraints, ranked, context.loss.n_encodings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from slopewood._runtime.parallel import ThreadPool
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
 from slopewood.automl.blend import ValidationScorer
 from slopewood.automl.candidates import MAX_ENCODINGS
+from slopewood.automl.executor import open_executor
 from slopewood.backends.cpu.gradients import gradient_pass, new_gradients
 from slopewood.boosting.callbacks import Clock, Progress
 from slopewood.boosting.constraints import with_target_encoding
@@ -119,8 +121,11 @@ def pilot_margins(context: FitContext, sample: Dataset, folds: Sequence[Fold]) -
     schema = with_target_encoding(sample.table.schema, config, context.loss.n_encodings)
     fitter = FoldFitter([sample], config, schema, folds)
     margins = np.zeros((context.loss.n_outputs, len(sample.labels)))
-    for index, fold in enumerate(folds):
-        trial = fitter.fit_and_predict(context, index, config, PILOT_RUN)
+    fit = partial(fitter.fit_and_predict, config=config, run=PILOT_RUN)
+    with open_executor(context, sample, config, context.thread_pool.size) as executor:
+        futures = [executor.submit(partial(fit, index=index)) for index in range(len(folds))]
+        trials = [future.result() for future in futures]
+    for fold, trial in zip(folds, trials, strict=True):
         margins[:, fold.test] = sample.starting_margins(trial.ensemble)[:, fold.test] + trial.output
     return margins
 

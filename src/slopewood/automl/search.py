@@ -4,24 +4,25 @@ A *trial* is a candidate's fit without one fold, stopped early on that fold. A *
 rough trial that only serves to choose features and the learning rate.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from slopewood._runtime.arrays import Floats
-from slopewood._runtime.parallel import ThreadPool, count_threads
+from slopewood._runtime.parallel import count_threads
 from slopewood.automl import features
 from slopewood.automl.blend import ValidationScorer, choose_scale, choose_weights
 from slopewood.automl.candidates import PILOT, CandidateSpec, SearchBudget, adapted, budget_for
 from slopewood.automl.dates import ordering_date
+from slopewood.automl.executor import Executor, open_executor
 from slopewood.automl.pilot import PILOT_PATIENCE, PILOT_RATE, PILOT_ROUNDS, PILOT_RUN
 from slopewood.automl.series import panel_series
+from slopewood.boosting.callbacks import RoundLimit
 from slopewood.boosting.constraints import FeatureConstraints, with_target_encoding
 from slopewood.boosting.dataset import Dataset
 from slopewood.boosting.holdout import Fold
@@ -35,14 +36,10 @@ from slopewood.boosting.refit import (
 )
 from slopewood.boosting.trainer import FitContext, FitResult, RunSpec
 from slopewood.config.resolve import Config
-from slopewood.losses.custom import UserLoss
 from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link
 from slopewood.model.schema import Schema
 
-Result = TypeVar("Result")
-
-_MAX_WORKERS = 2  # between kernels a fit holds the GIL, so more would only queue for it
 # If the pilot stops early, the learning rate is lowered so that a trial takes about these rounds.
 _WANTED_ROUNDS, _MIN_RATE = 150, 0.03
 _TOLERANCE = 1e-3
@@ -69,55 +66,6 @@ def fit_auto_ensemble(context: FitContext, sets: Sequence[Dataset], config: Conf
     return _AutoEnsemble(context, sets, config, budget, folds).fit()
 
 
-@dataclass(frozen=True)
-class _TrialExecutor:
-    """Runs fits at once or, with `workers`, side by side. The results are the same either way.
-
-    On a small table, two fits side by side are faster than two threads within each tree.
-    """
-
-    context: FitContext
-    workers: ThreadPoolExecutor | None = None
-
-    def submit(self, task: Callable[[FitContext], Result]) -> Future[Result]:
-        """Start a task."""
-        if self.workers:
-            return self.workers.submit(self._run, task)
-        done = Future[Result]()
-        done.set_result(task(self.context))
-        return done
-
-    def _run(self, task: Callable[[FitContext], Result]) -> Result:
-        with ThreadPool(max(self.context.thread_pool.size // _MAX_WORKERS, 1)) as thread_pool:
-            return task(replace(self.context, thread_pool=thread_pool))
-
-
-def _must_take_turns(context: FitContext, config: Config) -> bool:
-    """Whether fits must run one at a time. The user's code need not be thread-safe."""
-    metrics: Any = config.metric if isinstance(config.metric, list | tuple) else [config.metric]
-    calls_out = any(map(callable, [*metrics, config.learning_rate])) or config.callbacks is not None
-    is_custom = calls_out or isinstance(context.loss, UserLoss)
-    is_on_gpu = config.device != "cpu"  # the current GPU is set separately in each thread
-    return is_custom or is_on_gpu or config.checkpoint is not None
-
-
-@contextmanager
-def _open_executor(
-    context: FitContext, config: Config, is_concurrent: bool
-) -> Iterator[_TrialExecutor]:
-    """An executor whose workers, if it has any, take the place of the context's thread pool."""
-    if not is_concurrent or count_threads(config.n_jobs) == 1 or _must_take_turns(context, config):
-        yield _TrialExecutor(context)
-        return
-    workers = ThreadPoolExecutor(_MAX_WORKERS)
-    try:
-        yield _TrialExecutor(context, workers)
-    finally:
-        context.clock.is_stopped = True  # after an error or Ctrl-C, this ends the running fits
-        workers.shutdown(cancel_futures=True)
-        context.clock.is_stopped = False
-
-
 @dataclass
 class _Candidate:
     """One model of the search, and its trial on each fold."""
@@ -128,6 +76,8 @@ class _Candidate:
     patience: int
     round_cost: float  # over all folds
     futures: list[Future[FoldResult]] = field(default_factory=list)
+    # The most rounds that its trials may take, which depends on the earlier candidates' trials.
+    limit: Future[int] = field(default_factory=Future)
 
     @cached_property
     def trials(self) -> list[FoldResult]:
@@ -167,8 +117,8 @@ class _AutoEnsemble:
         self._clock.share = self._trials_time_share
         unpaired = self._fitter(self._unpaired_schema())
         paired = self._with_pairs(unpaired)
-        is_concurrent = self._budget.n_concurrent > 1 and self._sets[0].labels.comm.is_local
-        with _open_executor(self._context, self._config, is_concurrent) as executor:
+        n_threads = count_threads(self._config.n_jobs)
+        with open_executor(self._context, self._sets[0], self._config, n_threads) as executor:
             candidates = self._try_candidates(executor, unpaired, paired)
             scorer = self._scorer(candidates[0].trials)
             outputs = [
@@ -255,38 +205,64 @@ class _AutoEnsemble:
         return self._fitter(features.extended(schema, found)) if found else unpaired
 
     def _try_candidates(
-        self, executor: _TrialExecutor, unpaired: FoldFitter, paired: FoldFitter
+        self, executor: Executor, unpaired: FoldFitter, paired: FoldFitter
     ) -> list[_Candidate]:
-        """Start the candidates' trials in turn, until the work or the time is used up."""
+        """Run the candidates' trials in turn, until the work or the time is used up.
+
+        Spare workers start later trials speculatively, unless those would take the time that the
+        earlier ones need.
+        """
         budget, started, work = self._budget, list[_Candidate](), 0.0
-        for spec in adapted(budget.candidates, self._config, paired is not unpaired):
-            candidate = self._candidate(spec, paired if spec.uses_pairs else unpaired)
-            work = work if started else budget.total_work(candidate.round_cost / len(self._folds))
-            # Only trials that are sure to have finished count, so the threads cannot matter.
-            done = started[: len(started) + 1 - budget.n_concurrent]
-            work_left = work - sum(other.round_cost * other.n_tried_rounds for other in done)
-            running_cost = sum(other.round_cost for other in started[len(done) :])
-            n_rounds = work_left / (candidate.round_cost + running_cost)
-            usual_rounds = [other.n_tried_rounds for other in done]
-            if done and n_rounds < np.median(usual_rounds) * _MIN_AFFORDED_FRACTION:
-                continue
-            if started and self._clock.allreduce_used() >= self._trials_time_share:
-                break
-            n_rounds = min(max(n_rounds, budget.effort.min_rounds), budget.effort.max_rounds)
-            tolerance = 0.0 if self._config.early_stopping_rounds else _TOLERANCE
-            run = RunSpec(
-                int(n_rounds),
-                patience=candidate.patience,
-                tolerance=tolerance,
-                is_general=True,
-                is_trial=True,
-                candidate=len(started),
-            )
-            trial = partial(candidate.fitter.fit_and_predict, config=candidate.config, run=run)
-            for index in range(len(self._folds)):
-                candidate.futures.append(executor.submit(partial(trial, index=index)))
-            started.append(candidate)
+        specs = adapted(budget.candidates, self._config, paired is not unpaired)
+        candidates = [self._candidate(s, paired if s.uses_pairs else unpaired) for s in specs]
+        is_speculative = executor.n_workers > 1 and self._config.time_limit is None
+        try:
+            for candidate in candidates if is_speculative else ():
+                self._start(executor, candidate, budget.effort.max_rounds, 0)
+            for candidate in candidates:
+                work = work or budget.total_work(candidate.round_cost / len(self._folds))
+                n_rounds = self._afforded_rounds(candidate, started, work)
+                if n_rounds and started and self._clock.allreduce_used() >= self._trials_time_share:
+                    break
+                candidate.limit.set_result(n_rounds)
+                if n_rounds and not is_speculative:
+                    self._start(executor, candidate, n_rounds, len(started))
+                started += [candidate] if n_rounds else []
+                for future in () if n_rounds else candidate.futures:
+                    future.cancel()
+        finally:
+            for candidate in candidates:
+                if not candidate.limit.done():
+                    candidate.limit.set_result(0)
         return started
+
+    def _afforded_rounds(
+        self, candidate: _Candidate, started: list[_Candidate], work: float
+    ) -> int:
+        """The most rounds that a candidate's trials may take, or 0 if too little work is left."""
+        # Only trials that are sure to have finished count, so the threads cannot matter.
+        done = started[: len(started) + 1 - self._budget.n_concurrent]
+        work_left = work - sum(other.round_cost * other.n_tried_rounds for other in done)
+        running_cost = sum(other.round_cost for other in started[len(done) :])
+        n_rounds, effort = work_left / (candidate.round_cost + running_cost), self._budget.effort
+        usual_rounds = [other.n_tried_rounds for other in done]
+        if done and n_rounds < np.median(usual_rounds) * _MIN_AFFORDED_FRACTION:
+            return 0
+        return int(min(max(n_rounds, effort.min_rounds), effort.max_rounds))
+
+    def _start(self, executor: Executor, candidate: _Candidate, n_rounds: int, place: int) -> None:
+        run = RunSpec(
+            n_rounds,
+            patience=candidate.patience,
+            tolerance=0.0 if self._config.early_stopping_rounds else _TOLERANCE,
+            is_general=True,
+            callback=RoundLimit(candidate.limit, self._budget.effort.min_rounds),
+            is_trial=True,
+            candidate=place,
+        )
+        trial = partial(candidate.fitter.fit_and_predict, config=candidate.config, run=run)
+        for index in range(len(self._folds)):
+            candidate.futures.append(executor.submit(partial(trial, index=index)))
 
     def _candidate(self, spec: CandidateSpec, fitter: FoldFitter) -> _Candidate:
         rate = round(self._rate * spec.rate_factor, 3)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,18 @@ class Clock:
 
     def after_round(self, round_: int) -> bool:
         return self.allreduce_used() >= self.share
+
+
+@dataclass(frozen=True)
+class RoundLimit:
+    """Ends a fit that began before its limit was known. The limit is 0, or `min_rounds` or more."""
+
+    limit: Future[int]
+    min_rounds: int
+
+    def after_round(self, round_: int) -> bool:
+        must_know = round_ + 1 >= self.min_rounds
+        return (must_know or self.limit.done()) and round_ + 1 >= self.limit.result()
 
 
 def asks_to_stop(functions: _UserFunctions, round_: Round) -> bool:

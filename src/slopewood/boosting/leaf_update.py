@@ -65,8 +65,8 @@ class _LeafUpdater:
         new["hess_sum"] = np.maximum(new["hess_sum"], _MIN_HESSIAN_SHARE * stored)
         n_rows = old["n_rows"] + after["n_rows"] - before["n_rows"]
         new["n_rows"] = np.maximum(n_rows, old["n_rows"] > 0)
-        set_steps(old, self.params, False)
-        set_steps(new, self.params, False)
+        set_steps(old, self.params, False, 1.0)
+        set_steps(new, self.params, False, 1.0)
         # A value need not be a plain Newton step, as in a blend, so only the change is applied.
         change = tree.rate * (new["value"] - old["value"])
         new["value"] = tree.nodes["value"] + change

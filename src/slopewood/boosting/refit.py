@@ -4,6 +4,7 @@
 from learning from them. `fit_single` is a fit of one model, with or without early stopping.
 """
 
+import math
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -35,7 +36,7 @@ _MAX_AUTO_ROUNDS = 3000
 _PATIENCE = 50
 _TRIAL_TIME_SHARE = 0.45  # of a time limit; the refit has more rows, and gets the rest
 _ROUNDS_WITHOUT_HOLDOUT = 100
-_CELLS_PER_THREAD = 10_000
+_MIN_THREADED_CELLS = 10_000
 
 
 @contextmanager
@@ -44,7 +45,10 @@ def open_context(
 ) -> Iterator[FitContext]:
     """Start the threads, clock and progress bar for some fits. Success deletes the checkpoints."""
     n_cells = train.table.n_rows * train.table.schema.n_columns
-    thread_pool = ThreadPool(min(count_threads(config.n_jobs), n_cells // _CELLS_PER_THREAD + 1))
+    # Each thread adds about the same overhead, so the best number grows like the square root of
+    # the work. Rows are divided into a power of two of blocks.
+    n_useful = 2 ** int(math.log2(math.isqrt(n_cells // _MIN_THREADED_CELLS) + 1))
+    thread_pool = ThreadPool(min(count_threads(config.n_jobs), n_useful))
     if config.checkpoint is not None:
         store = store or Folder(Path(config.checkpoint))
     with thread_pool, closing(Progress(config.verbose)) as bar:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ class RunSpec:
     refreshed: Ensemble | None = None  # an ensemble whose splits are used instead of new ones
     tolerance: float = 0.0  # a smaller relative gain does not count for early stopping
     is_general: bool = False  # use kernels that suit any settings, so that fewer are compiled
+    callback: Callback | None = None
     # These only tell the user's callbacks which fit they are seeing.
     is_trial: bool = False  # held-out rows make a fit a trial too
     candidate: int | None = None
@@ -125,10 +126,10 @@ class Trainer:
             from slopewood.backends.cuda.binning import DeviceBinned
 
             n_outputs, n_bins = self._loss.n_outputs, int(config.max_bins)
-            return DeviceBinned(tables, labels.weight, n_outputs, n_bins, seed, thread_pool.size)
+            return DeviceBinned(tables, labels.weight, n_outputs, n_bins, seed, thread_pool.queue)
         if config.booster != "linear":
             max_bins = None if config.splits == "exact" else int(config.max_bins)
-            features = find_features(tables, labels.weight, max_bins, seed, thread_pool.size)
+            features = find_features(thread_pool.queue, tables, labels.weight, max_bins, seed)
         if config.splits == "approx" and not tree_params.has_unit_hessians(self._loss, labels):
             rebinner = Rebinner(tables[0], features, labels.weight, int(config.max_bins), seed)
         has_slope = None
@@ -251,7 +252,7 @@ class Trainer:
         clock, bar = self._context.clock, self._context.progress
         label = "Finding the rounds" if run.patience else "Boosting"
         bar.begin(label, None if run.patience else n_rounds, monitors[-1] if monitors else None)
-        callbacks: list[Callback] = [*monitors, bar, clock]
+        callbacks: list[Callback] = [*monitors, bar, clock, *filter(None, [run.callback])]
         if config.callbacks is not None:
             is_trial = run.is_trial or run.held_out is not None
             is_pilot = run.is_trial and run.candidate is None
@@ -319,12 +320,12 @@ class Trainer:
         return scored
 
     def _monitors(self, config: Config, backend: Backend, run: RunSpec) -> list[EarlyStopping]:
-        scored = self._scored(run)
+        scored, queue = self._scored(run), self._context.thread_pool.queue
         return [
             EarlyStopping(
                 backend,
                 where,
-                bind_metrics(config.metric, self._loss, labels),
+                bind_metrics(config.metric, self._loss, replace(labels, queue=queue)),
                 run.patience if i == len(scored) else None,
                 run.tolerance,
             )

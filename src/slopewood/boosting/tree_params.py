@@ -77,15 +77,6 @@ def draw_of(config: Config, train: Dataset) -> RowSampling:
     return RowSampling(share, 0, shares, groups, config.sampling == "gradient")
 
 
-class _HeldSampler(Sampler):
-    """Keeps each sample of rows for some rounds."""
-
-    every = 1
-
-    def rows(self, round_: int, index: int) -> RowSampling:
-        return super().rows(round_ // self.every, index)
-
-
 def rate_of(learning_rate: Any) -> Callable[[int], float]:
     """The learning rate by round."""
     if not callable(learning_rate):
@@ -155,8 +146,8 @@ class LearnerBuilder:
         outputs = [range(k, k + per_tree) for k in range(0, self.loss.n_outputs, per_tree)]
         forest = Forest(outputs, int(config.n_parallel_trees), bool(config.linear_leaves))
         draw = draw_of(config, self.train)
-        sampler = _HeldSampler(draw, growth.feature_sampling, seed, growth.has_random_thresholds)
-        sampler.every = int(config.subsample_every)
+        is_random, period = growth.has_random_thresholds, int(config.subsample_every)
+        sampler = Sampler(draw, period, growth.feature_sampling, seed, is_random)
         return Grower(features, forest, sampler, leaves)
 
     def _splines(self, backend: Backend) -> Iterator[Learner]:

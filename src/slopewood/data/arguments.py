@@ -286,6 +286,11 @@ def read_labels(
             raise DataError.of("Complex data not supported: {} holds complex numbers.", what)
         unusable = ~np.isfinite(labels) if labels.dtype.kind in "fMm" else np.False_
         refuse_rows(np.asarray(unusable), labels, what, rule)
+        if labels.dtype.kind in "biuf" and len(labels):
+            ends = np.array([labels.min(), labels.max()])
+            is_high = labels == ends[1]
+            if np.count_nonzero(is_high) + np.count_nonzero(labels == ends[0]) == len(labels):
+                return ends, is_high.astype(np.intp)  # two classes need no sorting
         # Sorting is several times faster than np.unique's hash table when labels are few.
         ordered = np.sort(labels)
         distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
@@ -317,6 +322,8 @@ def read_classes(
             "for a numeric target, with {loss:'log'} for soft labels.",
             len(classes),
         )
+    if len(classes) > 1 and not comm.allreduce_any(weight is not None):
+        return classes, codes.astype(np.float64)
     is_present = comm.allreduce_sum(np.bincount(codes, weight, len(classes))) > 0
     if is_present.sum() < 2:
         only = classes[is_present].tolist()[0]

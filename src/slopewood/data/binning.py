@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from slopewood._runtime.arrays import Array, Floats, active_rows
+from slopewood._runtime.arrays import Array, Floats, Matrix, active_rows, as_matrix
 from slopewood._runtime.communicator import LOCAL, Communicator
-from slopewood._runtime.parallel import map_threads
+from slopewood._runtime.jit import kernel, unsigned
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, map_tasks
+from slopewood._runtime.simd import prefetch
 from slopewood.data import bin_edges
 from slopewood.data.bin_edges import search_edges
 from slopewood.data.encoding import CATEGORIES_PER_FEATURE, MAX_CATEGORIES
@@ -25,7 +27,7 @@ _REBIN_ROWS_PER_BIN = 48
 # In a table with wider rows than this, reading one column misses the cache at every cell. Blocks
 # of neighbouring columns are copied out first, unless the table is too long for that.
 _WIDE_ROW_BYTES = 256
-_BLOCK_COLUMNS = 8
+_BLOCK_BYTES, _BLOCK_ROWS = 64, 64
 _MAX_COPIED_ROWS = 2**18
 _MIN_THREADED_ROWS = 10_000
 
@@ -62,7 +64,11 @@ def stack_sparse(tables: Sequence[Table]) -> Any:
 
 
 def find_features(
-    tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
+    queue: TaskQueue,
+    tables: Sequence[Table],
+    weight: Floats | None,
+    max_bins: int | None,
+    seed: int,
 ) -> list[Feature]:
     """The first table's features, sorted so that neighbours have similar numbers of bins.
 
@@ -70,14 +76,30 @@ def find_features(
     between training values can then route every table's rows by their bins alone.
     """
     if tables[0].sparse is None:
-        return widest_first(_dense_features(tables, weight, max_bins, seed, n_threads))
+        return widest_first(_dense_features(queue, tables, weight, max_bins, seed))
     features = _sparse_features(tables, weight, max_bins)
     unused_columns = tables[0].schema.unused_columns
     return widest_first([feature for feature in features if feature.column not in unused_columns])
 
 
+@kernel
+def _copy_columns(matrix: Matrix, first: int, columns: Array) -> None:
+    cells, row_step, column_step = matrix
+    for start in range(0, columns.shape[1], _BLOCK_ROWS):
+        for row in range(start + _BLOCK_ROWS, start + 2 * _BLOCK_ROWS):
+            prefetch(cells, row * row_step + (first + len(columns) - 1) * column_step)
+        for j in range(len(columns)):
+            out, at = columns[j, start : start + _BLOCK_ROWS], (first + j) * column_step
+            for i in range(len(out)):
+                out[i] = cells[unsigned(at + (start + i) * row_step)]
+
+
 def _dense_features(
-    tables: Sequence[Table], weight: Floats | None, max_bins: int | None, seed: int, n_threads: int
+    queue: TaskQueue,
+    tables: Sequence[Table],
+    weight: Floats | None,
+    max_bins: int | None,
+    seed: int,
 ) -> list[Feature]:
     train = tables[0]
     schema, comm = train.schema, train.comm
@@ -85,14 +107,15 @@ def _dense_features(
     if max_bins:
         sample = bin_edges.sample_rows(train.n_rows, weight, max_bins, seed, comm=comm)
     array = train.array if train.n_rows <= _MAX_COPIED_ROWS else None
-    block_size = _BLOCK_COLUMNS if array is not None and array.strides[0] > _WIDE_ROW_BYTES else 1
+    block_size = 1
+    if array is not None and array.strides[0] > _WIDE_ROW_BYTES:
+        block_size = _BLOCK_BYTES // array.itemsize
 
     def features_of_block(first: int) -> list[Feature]:
-        block = (
-            array[:, first : first + block_size].copy()
-            if array is not None and block_size > 1
-            else None
-        )
+        block = None
+        if array is not None and block_size > 1:
+            block = np.empty((min(block_size, schema.n_inputs - first), len(array)), array.dtype)
+            _copy_columns(as_matrix(array), first, block)
         found = []
         for index in range(first, min(first + block_size, schema.n_inputs)):
             if index in schema.unused_columns:
@@ -100,7 +123,7 @@ def _dense_features(
             if (column := schema.column(index)).kind is ColumnKind.CATEGORIES:
                 found += _category_features(index, min(len(column.categories), MAX_CATEGORIES))
                 continue
-            values = train.column(index) if block is None else block[:, index - first]
+            values = train.column(index) if block is None else block[index - first]
             if max_bins:
                 edges = bin_edges.quantile_edges(values, weight, max_bins, sample, comm)
             else:
@@ -113,9 +136,8 @@ def _dense_features(
     # Workers must make their collective calls in one order, and a table on disk may have room in
     # memory for only one column.
     is_serial = train.n_rows < _MIN_THREADED_ROWS or not comm.is_local or train.is_on_disk
-    by_block = map_threads(
-        features_of_block, range(0, schema.n_inputs, block_size), 1 if is_serial else n_threads
-    )
+    firsts = range(0, schema.n_inputs, block_size)
+    by_block = map_tasks(SERIAL_QUEUE if is_serial else queue, features_of_block, firsts)
     return [feature for features in by_block for feature in features]
 
 
@@ -180,13 +202,16 @@ def _sparse_features(
     tables: Sequence[Table], weight: Floats | None, max_bins: int | None
 ) -> list[Feature]:
     columns = stack_sparse(tables[:1] if max_bins else tables)
-    weight = np.ones(columns.shape[0]) if weight is None or not max_bins else weight
+    is_even = weight is None or not max_bins
+    weight = np.ones(columns.shape[0]) if weight is None or is_even else weight
     total = weight.sum()
     n_active = np.count_nonzero(weight)
     features = []
     for index in np.flatnonzero(np.diff(columns.indptr)).tolist():
         stored = slice(columns.indptr[index], columns.indptr[index + 1])
         values, stored_weight = columns.data[stored], weight[columns.indices[stored]]
+        if is_even:  # the stable sort that weights need is slow, unless the values are sorted
+            values = np.sort(values)
         if np.count_nonzero(stored_weight) < n_active:
             values, stored_weight = (
                 np.append(values, 0.0),

@@ -22,11 +22,11 @@ from slopewood.model.schema import (
 
 MAX_SPARSE_COLUMNS = 2**14  # their profiles take half a megabyte of the model file
 _SAMPLE_ROWS = 256
-_BLOCK_CELLS = 2**17  # small enough to stay in the cache for all the passes over it
+_BLOCK_CELLS = 2**18  # small enough to stay in the cache for all the passes over it
 _MIN_BLOCK_ROWS = 2**12
 _FOLDED_ROWS = 32  # NumPy pays for each row that it reduces, so this many are joined into one
-_CELLS_PER_THREAD = 2**23
-_MAX_THREADS = 4  # more would only wait for the GIL
+_CELLS_PER_THREAD = 2**20
+_MAX_THREADS = 8  # more would only wait for the GIL
 _GOLDEN_FRACTION = (5**0.5 - 1) / 2
 
 

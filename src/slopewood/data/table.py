@@ -25,6 +25,7 @@ from slopewood._runtime.arrays import (
     read_only,
 )
 from slopewood._runtime.communicator import LOCAL, Communicator
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, map_tasks
 from slopewood.data import dates, encoding, readers
 from slopewood.data.profiling import DeviceCells, Profiler, profile_sparse
 from slopewood.data.readers import ColumnValues, refuse_rows
@@ -34,6 +35,7 @@ from slopewood.model.preprocessing import offset_term
 from slopewood.model.schema import PLAIN, TEXT_OPERATIONS, ColumnKind, Label, Schema, merge_profiles
 
 _MAX_ROWS = 2**31 - 1
+_COPIED_ROWS, _COPIED_COLUMNS = 2**13, 8  # at a time, so that whole cache lines are written
 _CHUNK_CELLS = 2**22
 
 
@@ -394,7 +396,9 @@ class Table:
                     parts[index] = offset_term(schema, index, encoded)
         return parts
 
-    def raw(self, needed: Array | None = None) -> Matrix | SparseMatrix:
+    def raw(
+        self, needed: Array | None = None, queue: TaskQueue = SERIAL_QUEUE
+    ) -> Matrix | SparseMatrix:
         """The unbinned features, for kernels. Those that are not `needed` may be left at zero."""
         if self.sparse is not None:
             rows = self.sparse
@@ -413,8 +417,15 @@ class Table:
             )
             return as_matrix(cells.reshape(n_inputs, n_rows).T)
         array = np.empty((n_rows, n_inputs))
-        for index in range(n_inputs):
-            array[:, index] = self.column(index)
+
+        def copy_columns(first: int) -> None:
+            columns = [*map(self.column, range(first, min(first + _COPIED_COLUMNS, n_inputs)))]
+            for start in range(0, n_rows, _COPIED_ROWS):
+                rows = slice(start, start + _COPIED_ROWS)
+                cells = np.array([column[rows] for column in columns])
+                array[rows, first : first + len(columns)] = cells.T
+
+        map_tasks(queue, copy_columns, range(0, n_inputs, _COPIED_COLUMNS))
         return as_matrix(array)
 
     def cells(self, columns: Ints, rows: Ints | slice = slice(None)) -> Floats:

@@ -10,7 +10,7 @@ from slopewood._runtime.arrays import Floats
 from slopewood._standins import objectives
 from slopewood._standins.objectives import BindMetric, Objective, mean_of, of_true_class, ours
 from slopewood._standins.settings import Params, ParamTable, as_list
-from slopewood.metrics import formulas
+from slopewood.metrics import curves, formulas
 
 
 def _fair(y: Floats, margin: Floats, params: Params) -> tuple[Floats, Floats]:
@@ -102,7 +102,7 @@ METRICS: dict[str, BindMetric] = {
     "binary_logloss": ours(formulas.log_loss),
     "cross_entropy": ours(formulas.log_loss),
     "binary_error": ours(formulas.error),
-    "auc": ours(formulas.auc(formulas.roc_auc)),
+    "auc": ours(formulas.auc(curves.roc_auc)),
     "average_precision": _average_precision,
     "multi_logloss": objectives.multiclass_log_loss,
     "multi_error": mean_of(_multi_error),

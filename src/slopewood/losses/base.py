@@ -132,6 +132,7 @@ class Labels:
     group: Ints | None = None  # numbered from 0
     comm: Communicator = LOCAL
     exposure: Floats | None = None  # for the metrics that rank rates; a loss sees it as an offset
+    queue: TaskQueue | None = None  # of the threads that may help to compute a metric
 
     def __len__(self) -> int:
         return self.y.shape[1]

@@ -14,14 +14,16 @@ from scipy.special import gammaln
 
 from slopewood._runtime.arrays import Floats, Ints
 from slopewood._runtime.jit import kernel
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, parallel
 from slopewood.errors import DataError
-from slopewood.losses.base import Labels, Loss
+from slopewood.losses.base import Labels, Loss, exp
 from slopewood.losses.classification import Hinge, one_hot_targets
 from slopewood.losses.custom import UserLoss
 from slopewood.losses.likelihood import Likelihood, Rescaler
 from slopewood.losses.ranking import check_relevance, list_groups
 from slopewood.losses.regression import Huber, Quantile, Tweedie
 from slopewood.losses.survival import Cox, FailureTime, RiskSets
+from slopewood.metrics.curves import BindArea, lorenz_area
 from slopewood.model.model import Link
 
 Score = Callable[[Floats], float]  # of margins shaped (outputs, rows)
@@ -30,6 +32,9 @@ Bind = Callable[[Labels, Any, float | None], Score]  # takes the labels, the los
 _Formula = Callable[[Floats, Floats, Any, float | None], Floats]
 
 _MIN_PROBABILITY = 1e-16
+_MAX_LOG_LOSS = -math.log(_MIN_PROBABILITY)
+_N_LOG_TERMS = 15  # each is at most a ninth of the last
+_TASK_ROWS = 1024
 _MAX_SQUARED = 1e140  # the largest value that is squared without scaling it down
 
 
@@ -46,6 +51,10 @@ def on_all_rows(bind: Callable[..., Score]) -> Callable[..., Score]:
         return lambda margin: score(labels.comm.allgather_arrays(margin))
 
     return bind_all
+
+
+def _queue_of(labels: Labels) -> TaskQueue:
+    return SERIAL_QUEUE if labels.queue is None else labels.queue
 
 
 def _targets_by_output(labels: Labels, loss: Loss) -> Floats:
@@ -129,9 +138,41 @@ mape = _mean_of(lambda y, predicted, *_: np.abs(y - predicted) / np.abs(y).clip(
 poisson = _mean_of(lambda y, mean, loss, _: _tweedie(y, mean, loss, 1))
 gamma = _mean_of(lambda y, mean, loss, _: _tweedie(y, mean, loss, 2))
 tweedie = _mean_of(_tweedie)
-log_loss = _mean_of(lambda y, p, *_: (y - 1) * _clipped_log(1 - p) - y * _clipped_log(p))
 hinge = _mean_of(lambda y, margin, *_: (1 - (2 * y - 1) * margin).clip(0))
 multiclass_error = _mean_of(lambda y, p, *_: 1 - np.take_along_axis(y, p.argmax(0)[None], 0))
+
+
+@parallel
+def _log_losses(task: int, thread: int, y: Floats, margin: Floats, losses: Floats) -> None:
+    rows = slice(task * _TASK_ROWS, (task + 1) * _TASK_ROWS)
+    y, margin, losses = y[rows], margin[rows], losses[rows]
+    for i in range(len(y)):
+        # The series of log(1 + x) = 2 atanh(x / (2 + x)) vectorises, and a call of log would not.
+        z = 1.0 / (1.0 + 2.0 * exp(abs(margin[i])))
+        series = 0.0
+        for term in range(_N_LOG_TERMS):
+            series = series * (z * z) + 2.0 / (2 * (_N_LOG_TERMS - term) - 1)
+        if_one = min(z * series + max(-margin[i], 0.0), _MAX_LOG_LOSS)
+        if_zero = min(z * series + max(margin[i], 0.0), _MAX_LOG_LOSS)
+        losses[i] = y[i] * if_one + (1.0 - y[i]) * if_zero
+
+
+def log_loss(labels: Labels, loss: Loss, _: object) -> Score:
+    """The cross-entropy of binary or soft labels."""
+    y, queue = _targets_by_output(labels, loss), _queue_of(labels)
+    if loss.link is not Link.LOGIT:  # the margins are probabilities already
+        return lambda p: (
+            -float(
+                labels.allreduce_mean((1 - y) * _clipped_log(1 - p) + y * _clipped_log(p)).mean()
+            )
+        )
+
+    def score(margin: Floats) -> float:
+        losses, flat = np.empty(y.shape), np.require(margin, np.float64, ["C", "W"]).ravel()
+        _log_losses(queue, -(-y.size // _TASK_ROWS), y.ravel(), flat, losses.ravel())
+        return float(labels.allreduce_mean(losses).sum()) / len(y)
+
+    return score
 
 
 def _unit_for_squares(size: float) -> float:
@@ -187,43 +228,6 @@ def multiclass_log_loss(labels: Labels, loss: Loss, _: object) -> Score:
     )
 
 
-def _cumulative_counts(y: Floats, score: Floats, weight: Floats | None) -> tuple[Floats, Floats]:
-    """The weight of true and false positives at each distinct threshold, from the highest."""
-    order = np.argsort(-score)
-    ends = np.append(np.flatnonzero(np.diff(score[order])), len(y) - 1)
-    class_weights = np.array([y, 1 - y]) * (1.0 if weight is None else weight)
-    true_pos, false_pos = np.pad(
-        np.cumsum(class_weights[:, order], axis=1)[:, ends], ((0, 0), (1, 0))
-    )
-    return true_pos, false_pos
-
-
-def roc_auc(y: Floats, score: Floats, weight: Floats | None) -> float:
-    """The area under the ROC curve; NaN unless both classes occur."""
-    true_pos, false_pos = _cumulative_counts(y, score, weight)
-    n_pairs = true_pos[-1] * false_pos[-1]
-    return float(np.trapezoid(true_pos, false_pos) / n_pairs) if n_pairs else np.nan
-
-
-def pr_auc(y: Floats, score: Floats, weight: Floats | None) -> float:
-    """The area under the precision-recall curve, interpolating linearly within tied scores."""
-    true_pos, false_pos = _cumulative_counts(y, score, weight)
-    steps = np.flatnonzero(np.diff(true_pos) > 0)
-    gained = np.diff(true_pos)[steps]
-    predicted = (true_pos + false_pos)[steps]
-    slope = np.diff(true_pos + false_pos)[steps] / gained
-    # The integral of (true_pos + t) / (predicted + slope * t), for t from 0 to `gained`.
-    growth = np.log1p(slope * gained / np.where(predicted > 0, predicted, np.inf))
-    areas = (gained + (true_pos[steps] - predicted / slope) * growth) / slope
-    return float(areas.sum() / true_pos[-1]) if true_pos[-1] else np.nan
-
-
-def _lorenz_area(rates: Floats, score: Floats, weight: Floats) -> float:
-    """The area between a Lorenz curve and its diagonal, times a factor that `rates` fixes."""
-    found, others = _cumulative_counts(rates / (np.abs(rates).max() or 1.0), score, weight)
-    return float(np.trapezoid(found, others) - found[-1] * others[-1] / 2)
-
-
 @on_all_rows
 def gini(labels: Labels, loss: Loss, _: object) -> Score:
     """The normalised Gini coefficient: 1 for the best order of the rows, and 0 for a random one.
@@ -234,28 +238,31 @@ def gini(labels: Labels, loss: Loss, _: object) -> Score:
     exposure = np.ones(len(labels)) if labels.exposure is None else labels.exposure
     weight, exposure = weight * exposure, np.where(exposure > 0, exposure, 1.0)
     rates = _targets_by_output(labels, loss) / exposure
-    best = np.array([_lorenz_area(y, y, weight) if np.ptp(y) else np.nan for y in rates])
+    best = np.array([lorenz_area(y, y, weight) if np.ptp(y) else np.nan for y in rates])
 
     def score(margin: Floats) -> float:
         predicted = loss.predictions(margin)
         if labels.exposure is not None:  # rounding keeps equal rates tied after the division
             predicted = (predicted / exposure).astype(np.float32)
-        areas = [_lorenz_area(y, p, weight) for y, p in zip(rates, predicted, strict=True)]
+        areas = [lorenz_area(y, p, weight) for y, p in zip(rates, predicted, strict=True)]
         return float(np.mean(areas / best))
 
     return score
 
 
-def auc(binary_auc: Callable[[Floats, Floats, Floats | None], float]) -> Bind:
+def auc(bind_area: BindArea) -> Bind:
     """An area under a curve. Several classes are one-vs-rest, weighted by their frequency."""
 
     def bind(labels: Labels, loss: Loss, _: object) -> Score:
         y = _targets_by_output(labels, loss)
         shares = labels.allreduce_mean(y) if is_multiclass(loss) else np.ones(len(y))
+        by_output = [bind_area(targets, labels.weight, _queue_of(labels)) for targets in y]
+        if len(y) == 1:
+            return lambda margin: by_output[0](loss.predictions(margin)[0])
 
         def score(margin: Floats) -> float:
-            outputs = zip(y, loss.predictions(margin), strict=True)
-            areas = np.array([binary_auc(y_true, p, labels.weight) for y_true, p in outputs])
+            outputs = zip(by_output, loss.predictions(margin), strict=True)
+            areas = np.array([area(predicted) for area, predicted in outputs])
             has_area = np.isfinite(areas)  # false for a class that does not occur
             if not shares[has_area].any():
                 return np.nan

@@ -15,7 +15,7 @@ from slopewood.losses.custom import UserLoss, by_row
 from slopewood.losses.likelihood import Likelihood
 from slopewood.losses.ranking import Ranking
 from slopewood.losses.survival import Cox, FailureTime, Survival
-from slopewood.metrics import formulas
+from slopewood.metrics import curves, formulas
 from slopewood.metrics.formulas import Bind, Score, is_multiclass
 from slopewood.model.model import Link
 
@@ -100,8 +100,8 @@ _METRICS = {
     "error": _Entry(formulas.error, _is_binary, numbers=_POSITIVE),
     "mlogloss": _Entry(formulas.multiclass_log_loss, lambda loss: loss.link is Link.SOFTMAX),
     "merror": _Entry(formulas.multiclass_error, is_multiclass),
-    "auc": _Entry(formulas.auc(formulas.roc_auc), _has_classes, -1),
-    "aucpr": _Entry(formulas.auc(formulas.pr_auc), _has_classes, -1),
+    "auc": _Entry(formulas.auc(curves.roc_auc), _has_classes, -1),
+    "aucpr": _Entry(formulas.auc(curves.pr_auc), _has_classes, -1),
     "ndcg": _Entry(formulas.ranking("ndcg", _NO_CUTOFF), _is_a(Ranking), -1, _CUTOFF),
     "map": _Entry(formulas.ranking("map", _NO_CUTOFF), _is_a(Ranking), -1, _CUTOFF),
     "pre": _Entry(formulas.ranking("pre", 32), _is_a(Ranking), -1, _CUTOFF),

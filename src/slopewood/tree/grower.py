@@ -16,9 +16,11 @@ from slopewood.tree.growth_policy import N_NODES
 from slopewood.tree.interfaces import TreeBuilder, TreeRefitter
 from slopewood.tree.leaf_values import LeafConstraints, apply_constraints, set_steps
 from slopewood.tree.linear_leaves import Ridge, list_terms, solve_leaves
-from slopewood.tree.sampling import RowSampling, Sampler
+from slopewood.tree.sampling import ALL_ROWS, Sampler
 from slopewood.tree.split_gain import SplitParams
 from slopewood.tree.split_policy import category_goes_right
+
+_NO_BOUNDS = np.empty((0, 2))
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,13 @@ class LeafFitter:
         backend.leaf_sums(nodes, output)
         if self.levels is not None:
             backend.leaf_quantiles(nodes, output, self.levels[output])
-        set_steps(nodes, self.split_params, self.levels is not None)
-        bounds = np.empty((len(nodes) * self._is_constrained, 2))
+        bounds = _NO_BOUNDS
         if self._is_constrained:
-            apply_constraints(nodes, self.constraints, bounds)
-        nodes["value"] *= rate
+            set_steps(nodes, self.split_params, self.levels is not None, 1.0)
+            apply_constraints(nodes, self.constraints, bounds := np.empty((len(nodes), 2)))
+            nodes["value"] *= rate
+        else:
+            set_steps(nodes, self.split_params, self.levels is not None, rate)
         terms = NO_TERMS
         if is_linear:
             terms = list_terms(nodes, self.has_slope)
@@ -140,7 +144,7 @@ class Refresher:
 
     def learn(self, round_: int, rate: float) -> list[Tree]:
         trees = []
-        self._backend.sample(RowSampling(1.0))
+        self._backend.sample(ALL_ROWS)
         for index in range(*self._ensemble.round_starts[round_ : round_ + 2]):
             if not self._is_line[index]:
                 old = self._ensemble.tree(index)

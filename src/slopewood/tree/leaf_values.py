@@ -90,8 +90,8 @@ def quantile_rank(level: float, n_rows: float, weight: float, has_equal_weights:
 
 
 @gil_kernel
-def set_steps(nodes: Records, params: SplitParams, has_values: bool) -> None:
-    """Give every node its sums, gain and unconstrained value, working up from the leaves.
+def set_steps(nodes: Records, params: SplitParams, has_values: bool, rate: float) -> None:
+    """Give every node its sums, gain and unconstrained value times `rate`, from the leaves up.
 
     If the leaves have values already, an inner node gets their mean instead of a Newton step.
     """
@@ -117,6 +117,8 @@ def set_steps(nodes: Records, params: SplitParams, has_values: bool) -> None:
                 len(nodes) > 1 or node.hess_sum >= params.min_sum_hessian
             )
             node.value = leaf_value(node.grad_sum, node.hess_sum, params) if has_step else 0.0
+    for node in nodes:
+        node.value *= rate
 
 
 @gil_kernel

@@ -82,38 +82,44 @@ def move_to_means(terms: Records, sums: Floats, at: int) -> None:
         terms[j].slope = 0.0
 
 
+@internal_jit
+def merge_leaf(
+    node: Record, at: int, terms: Records, sums: Floats, more_terms: Records, more: Floats
+) -> None:
+    """Add the moments of further rows, and centre them on the joint means (Chan et al., 1979)."""
+    if node.left or more[at + COUNT] == 0:
+        return
+    leaf_terms = terms[node.first :]
+    others = more_terms[node.first :]
+    size = node.size
+    hess = sums[at + HESS] + more[at + HESS]
+    vector = at + VECTORS
+    share = more[at + HESS] / hess if hess > 0 else 0.0
+    for j in range(size if sums[at + COUNT] == 0 else 0):
+        leaf_terms[j] = others[j]
+    for j in range(size):
+        gap = others[j].centre - leaf_terms[j].centre
+        grad_shift = (1 - share) * more[at + GRAD] - share * sums[at + GRAD]
+        sums[vector + j] += more[vector + j] + grad_shift * gap
+        for k in range(size):
+            cell = vector + size * (j + 1) + k
+            gap_product = gap * (others[k].centre - leaf_terms[k].centre)
+            sums[cell] += more[cell] + sums[at + HESS] * share * gap_product
+    for j in range(size):
+        term, other = leaf_terms[j], others[j]
+        term.centre += share * (other.centre - term.centre)
+        term.low, term.high = min(term.low, other.low), max(term.high, other.high)
+    for total in range(at, vector):
+        sums[total] += more[total]
+
+
 @gil_kernel
 def merge_moments(
     nodes: Records, starts: Ints, terms: Records, sums: Floats, more_terms: Records, more: Floats
 ) -> None:
-    """Add the moments of further rows, and centre them on the joint means (Chan et al., 1979)."""
+    """Call `merge_leaf` for every leaf."""
     for index in range(len(nodes)):
-        node = nodes[index]
-        at = starts[index]
-        if node.left or more[at + COUNT] == 0:
-            continue
-        leaf_terms = terms[node.first :]
-        others = more_terms[node.first :]
-        size = node.size
-        hess = sums[at + HESS] + more[at + HESS]
-        vector = at + VECTORS
-        share = more[at + HESS] / hess if hess > 0 else 0.0
-        for j in range(size if sums[at + COUNT] == 0 else 0):
-            leaf_terms[j] = others[j]
-        for j in range(size):
-            gap = others[j].centre - leaf_terms[j].centre
-            grad_shift = (1 - share) * more[at + GRAD] - share * sums[at + GRAD]
-            sums[vector + j] += more[vector + j] + grad_shift * gap
-            for k in range(size):
-                cell = vector + size * (j + 1) + k
-                gap_product = gap * (others[k].centre - leaf_terms[k].centre)
-                sums[cell] += more[cell] + sums[at + HESS] * share * gap_product
-        for j in range(size):
-            term, other = leaf_terms[j], others[j]
-            term.centre += share * (other.centre - term.centre)
-            term.low, term.high = min(term.low, other.low), max(term.high, other.high)
-        for total in range(at, vector):
-            sums[total] += more[total]
+        merge_leaf(nodes[index], starts[index], terms, sums, more_terms, more)
 
 
 def list_terms(nodes: Records, has_slope: Array) -> Records:

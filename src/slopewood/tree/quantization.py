@@ -31,14 +31,19 @@ def scaled(grad: float, hess: float, scale: QuantizationScale) -> tuple[float, f
     return grad * scale.grad_scale, max(hess * scale.hess_scale, 1.0)
 
 
-@gil_kernel
-def _measure(
-    pairs: Floats, stride: int, max_abs: Floats, small: float
-) -> tuple[float, float, bool]:
-    """The largest gradient and Hessian, and whether many rows would lose most of their digits.
+@inline_jit
+def _scale_for(largest: float, bits: int) -> float:
+    # The factor keeps a value just under a power of two from being rounded up to it.
+    return math.ldexp(1.0, min(bits - math.frexp(largest * 1.001)[1], 1000))
 
-    That is so if over a quarter of the sampled rows are below `small` times the largest value.
-    """
+
+@gil_kernel
+def _find_scales(
+    pairs: Floats, stride: int, row_bits: int, max_abs: Floats, needs_counts: bool
+) -> tuple[float, float, bool]:
+    """The fields of a `QuantizationScale`. The scales are 0 if the gradients are too large."""
+    bits = 31 - min(max(row_bits, 1), CHUNK_BITS)
+    small = 16.0 / (1 << bits)  # below this share of the largest value, most digits are lost
     max_grad = max_hess = 0.0
     for output in range(len(max_abs)):
         for block in range(max_abs.shape[1]):
@@ -52,7 +57,12 @@ def _measure(
             hess = max(hess, pairs[output, 2 * row + 1])
         n_nonzero += (grad > 0) | (hess > 0)
         n_small += (grad > 0) & (grad < small * max_grad) | (hess > 0) & (hess < small * max_hess)
-    return max_grad, max_hess, 4 * n_small > n_nonzero
+    if not max_grad * 2.0**32 + max_hess * 2.0**32 < math.inf:
+        return 0.0, 0.0, False
+    is_wide = needs_counts or 4 * n_small > n_nonzero
+    if is_wide:
+        bits = min(_WIDE_BITS, 53 - row_bits)  # sums over all rows stay exact in float64
+    return _scale_for(max_grad, bits), _scale_for(max_hess, bits), is_wide
 
 
 def scale_stride(n_rows: int) -> int:
@@ -64,17 +74,7 @@ def choose_scale(
     pairs: Floats, stride: int, n_rows: int, max_abs: Floats, needs_counts: bool
 ) -> QuantizationScale:
     """The finest scale that cannot overflow. Rows are narrow unless that loses too many digits."""
-    row_bits = (n_rows - 1).bit_length()
-    bits = 31 - min(max(row_bits, 1), CHUNK_BITS)
-    max_grad, max_hess, underflows = _measure(pairs, stride, max_abs, 2.0 ** (4 - bits))
-    if not math.isfinite(max_grad * 2.0**32 + max_hess * 2.0**32):
+    found = _find_scales(pairs, stride, (n_rows - 1).bit_length(), max_abs, needs_counts)
+    if not found[0]:
         raise DataError.of("the gradients overflowed; lower {learning_rate} or rescale the target.")
-    is_wide = underflows or needs_counts
-    if is_wide:
-        bits = min(_WIDE_BITS, 53 - row_bits)  # sums over all rows stay exact in float64
-
-    def scale(largest: float) -> float:
-        # The factor keeps a value just under a power of two from being rounded up to it.
-        return math.ldexp(1.0, min(bits - math.frexp(largest * 1.001)[1], 1000))
-
-    return QuantizationScale(scale(max_grad), scale(max_hess), is_wide)
+    return QuantizationScale(*found)

@@ -30,6 +30,9 @@ class RowSampling(NamedTuple):
     by_gradient: bool = False  # whether to use MVS, which also reweights the rows that it keeps
 
 
+ALL_ROWS = RowSampling(1.0)
+
+
 class FeatureSampling(NamedTuple):
     """What decides a node's features.
 
@@ -119,9 +122,10 @@ class Sampler:
     """Draws the rows and the features of each tree. `index` counts a round's parallel trees."""
 
     def __init__(
-        self, rows: RowSampling, features: FeatureSampling, seed: int, needs_key: bool
+        self, rows: RowSampling, period: int, features: FeatureSampling, seed: int, needs_key: bool
     ) -> None:
         self._rows = rows
+        self._period = period  # the number of rounds that share a sample of rows
         self._features = features
         self._seed = seed
         self._needs_key = needs_key or min(features.shares) < 1
@@ -130,8 +134,9 @@ class Sampler:
     def rows(self, round_: int, index: int) -> RowSampling:
         """The sample of rows, which all outputs share."""
         if self._rows.share == 1 and self._rows.shares is None:
-            return RowSampling(1.0)
-        return self._rows._replace(key=draw_key(self._seed, RandomStream.ROWS, round_, index))
+            return ALL_ROWS
+        key = draw_key(self._seed, RandomStream.ROWS, round_ // self._period, index)
+        return self._rows._replace(key=key)
 
     def features(self, round_: int, index: int, output: int) -> Array:
         """Set a tree's random key, and return a mask of the features that it may split on."""

@@ -16,7 +16,7 @@ from slopewood.losses.base import Labels, Loss
 from slopewood.losses.classification import Softmax
 from slopewood.losses.regression import Quantile
 from slopewood.losses.survival import Cox, FailureTime
-from slopewood.metrics import formulas
+from slopewood.metrics import curves, formulas
 from slopewood.model.schema import Schema, find_columns
 
 
@@ -113,8 +113,8 @@ METRICS: dict[str, BindMetric] = {
     "error": ours(formulas.error),
     "mlogloss": objectives.multiclass_log_loss,
     "merror": mean_of(lambda y, p, _: p.argmax(axis=1) != y),
-    "auc": _auc(formulas.roc_auc),
-    "aucpr": _auc(formulas.pr_auc),
+    "auc": _auc(curves.roc_auc),
+    "aucpr": _auc(curves.pr_auc),
     "ndcg": _ndcg,
     "map": ours(formulas.ranking("map", 2**31)),
     "pre": ours(formulas.ranking("pre", 32)),

@@ -1,13 +1,15 @@
 """The CPU back end's state, and its implementation of `tree.interfaces`."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records, SparseMatrix
-from slopewood._runtime.parallel import ThreadPool
+from slopewood._runtime.numba_hooks import with_fixed_types
+from slopewood._runtime.parallel import TaskQueue, ThreadPool
 from slopewood.backends.cpu import linear
 from slopewood.backends.cpu.binning import (
     PACKED_SHARE,
@@ -48,14 +50,13 @@ from slopewood.tree.interfaces import Backend, TreeParams
 from slopewood.tree.linear_leaves import Moments
 from slopewood.tree.monotone_spline import MonotoneSpline
 from slopewood.tree.quantization import QuantizationScale, choose_scale, scale_stride
-from slopewood.tree.sampling import RowSampling
+from slopewood.tree.sampling import ALL_ROWS, RowSampling
 from slopewood.tree.split_policy import STATE_SIZE, TreeBounds
 
 _CELLS_PER_CALL = 2**28  # the kernel returns to Python this often, so that Ctrl-C gets through
-_ALL_ROWS = RowSampling(1.0)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Binned:
     """The training table and any evaluation tables, binned. Concurrent fits may share this."""
 
@@ -64,11 +65,14 @@ class Binned:
     bins: Bins
     rebinner: Rebinner | None = None  # if set, the tables are binned again in each round
     has_slope: Array | None = None  # by column; if set, only these columns' raw values are kept
+    _raw: list[Matrix | SparseMatrix] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    @cached_property
-    def raw(self) -> list[Matrix | SparseMatrix]:
-        """Each table's raw values."""
-        return [table.raw(self.has_slope) for table in self.tables]
+    def raw(self, queue: TaskQueue) -> list[Matrix | SparseMatrix]:
+        """Each table's raw values, which the first call collects."""
+        with self._lock:
+            self._raw = self._raw or [table.raw(self.has_slope, queue) for table in self.tables]
+        return self._raw
 
 
 class CpuBackend:
@@ -107,7 +111,7 @@ class CpuBackend:
         )
         self._residuals = np.empty((len(margin), len(labels) * params.needs_residuals))
         # The current sample: the gradients to learn from, and a uniform draw among their rows.
-        self._sampled, self._uniform_draw = self._gradients, _ALL_ROWS
+        self._sampled, self._uniform_draw = self._gradients, ALL_ROWS
         self._needs_rebinning = False
 
         self._state = new_grow_state(features, bins, partition, params, self._n_rows, allreduce)
@@ -117,7 +121,6 @@ class CpuBackend:
             self._packer = FeaturePacker(self._state.search.n_bins)
         self._rows_per_call = _CELLS_PER_CALL // ((len(features) + TILE) * params.n_outputs)
 
-        self._level_scratch = np.zeros((2, len(self._state.schedule.owners)), np.int64)
         # A sparse feature is made dense one block at a time, to be partitioned like a dense one.
         if isinstance(bins, SparseBins):
             self._sparse_scratch: Array = np.zeros(partition.spare.shape, bins.bins.dtype)
@@ -126,6 +129,12 @@ class CpuBackend:
         self._sums_scratch = np.zeros(2 * partition.n_train_blocks * n_nodes)
         self._outputs_scratch = np.zeros((n_threads, BATCH_ROWS))
         self._moments = MomentSummer(n_threads)
+        kernels = map(with_fixed_types, [fill_root, grow_tree, sum_leaves, add_leaves])
+        self._root_kernel, self._grow_kernel, self._sum_kernel, self._add_kernel = kernels
+
+    @cached_property
+    def _raw(self) -> list[Matrix | SparseMatrix]:
+        return self._binned.raw(self._queue)
 
     def _new_extras(self) -> Extras:
         params, frontier = self._params, self._frontier
@@ -148,7 +157,9 @@ class CpuBackend:
         return np.append(self._params.constraints.signs[columns], np.zeros(-len(columns) % TILE))
 
     def margins(self, rows: Array | slice) -> Floats:
-        return np.ascontiguousarray(self.margin[:, rows])
+        if isinstance(rows, slice):
+            return np.ascontiguousarray(self.margin[:, rows])
+        return self.margin.take(rows, axis=1)
 
     def compute_gradients(self, round_: int) -> None:
         self._fill_gradients(round_)
@@ -171,33 +182,32 @@ class CpuBackend:
         else:
             self._sampled, self._uniform_draw = (
                 self._collective_row_sampler().draw(sampling),
-                _ALL_ROWS,
+                ALL_ROWS,
             )
 
     def grow(self, outputs: range, allowed: Array) -> Frontier:
         if self._binned.rebinner and self._needs_rebinning:
             self._rebin(self._binned.rebinner)
-        quantized = self._fill_root(outputs)
-        grad_scale, hess_scale, _ = quantized.scale
-        params = self._params.split_params.rescaled(grad_scale, hess_scale)
-        state, extras = self._state._replace(quantized=quantized, params=params), self._extras
-        state.search.allowed[0] = allowed
+        self._fill_root(outputs)
+        state, extras = self._state, self._extras
         if self._packer:
             features, starts = self._packer.choose(allowed)
             state = restricted(state, self._pack(features), features, starts)
             extras = extras and extras._replace(signs=self._signs_of(state.search.columns))
         if extras and extras.bounds.constraints.max_step < np.inf:
-            constraints = extras.bounds.constraints.rescaled(grad_scale, hess_scale)
+            constraints = extras.bounds.constraints.rescaled(*state.quantized.scale[:2])
             extras = extras._replace(bounds=extras.bounds._replace(constraints=constraints))
-        self._frontier.sizes[:] = 0
-        while not self._grow_some(state, extras):
-            pass
+        is_new_tree = True
+        while not self._grow_some(state, extras, allowed, is_new_tree):
+            is_new_tree = False
         return self._frontier
 
-    def _grow_some(self, state: GrowState, extras: Extras | None) -> bool:
-        level, scratch = self._level_scratch, self._sparse_scratch
-        return grow_tree(
-            self._queue, self._frontier, state, extras, level, scratch, self._rows_per_call
+    def _grow_some(
+        self, state: GrowState, extras: Extras | None, allowed: Array, is_new_tree: bool
+    ) -> bool:
+        scratch, max_rows = self._sparse_scratch, self._rows_per_call
+        return self._grow_kernel(
+            self._queue, self._frontier, state, extras, allowed, is_new_tree, scratch, max_rows
         )
 
     def _rebin(self, rebinner: Rebinner) -> None:
@@ -209,16 +219,20 @@ class CpuBackend:
         self._frontier.thresholds.edges[:] = thresholds_of(features, is_exact=False).edges
         self._needs_rebinning = False
 
-    def _fill_root(self, outputs: range) -> Quantized:
+    def _fill_root(self, outputs: range) -> None:
         """Quantize some outputs' gradients, and put all rows in the root."""
         sampled, draw = self._sampled, self._uniform_draw
         pairs = sampled.pairs[outputs.start : outputs.stop]
         scale = self._choose_scale(pairs, sampled.max_abs[outputs.start : outputs.stop])
-        quantized = Quantized(self._state.quantized.words, scale)
-        partition = self._partition
+        if scale != self._state.quantized.scale:
+            params = self._params.split_params.rescaled(scale.grad_scale, scale.hess_scale)
+            quantized = Quantized(self._state.quantized.words, scale)
+            self._state = self._state._replace(quantized=quantized, params=params)
+        partition, quantized = self._partition, self._state.quantized
         n_blocks, weight = len(partition.spans), sampled.weight
-        fill_root(self._queue, n_blocks, partition, pairs, quantized, weight, draw.share, draw.key)
-        return quantized
+        self._root_kernel(
+            self._queue, n_blocks, partition, pairs, quantized, weight, draw.share, draw.key
+        )
 
     def _choose_scale(self, pairs: Floats, max_abs: Floats) -> QuantizationScale:
         needs_counts = self._params.split_params.min_count > 0
@@ -240,7 +254,7 @@ class CpuBackend:
 
     def follow(self, nodes: Records, categories: Array, output: int) -> None:
         self._fill_root(range(output, output + 1))
-        partition, raw = self._partition, self._binned.raw[0]
+        partition, raw = self._partition, self._raw[0]
         follow_tree(self._queue, len(partition.spans), partition, nodes, categories, raw)
         nodes["n_rows"] = self._count_rows(len(nodes))
 
@@ -249,7 +263,7 @@ class CpuBackend:
 
     def leaf_sums(self, nodes: Records, output: int) -> None:
         pairs = self._sampled.pairs[output]
-        sum_leaves(self._queue, self._partition, nodes, pairs, self._sums_scratch)
+        self._sum_kernel(self._queue, self._partition, nodes, pairs, self._sums_scratch)
 
     @cached_property
     def _quantile_scratch(self) -> Floats:
@@ -266,7 +280,7 @@ class CpuBackend:
         set_quantiles(self._queue, self._partition, nodes, quantiles)
 
     def leaf_moments(self, nodes: Records, terms: Records, output: int) -> Moments:
-        raw, pairs = self._binned.raw[0], self._sampled.pairs[output]
+        raw, pairs = self._raw[0], self._sampled.pairs[output]
         return self._moments.sum(self._queue, self._partition, nodes, terms, raw, pairs)
 
     @cached_property
@@ -280,15 +294,15 @@ class CpuBackend:
         margin, scratch = self.margin[output], self._outputs_scratch
         if not len(terms):
             n_blocks = len(partition.spans)
-            add_leaves(queue, n_blocks, 0, partition, nodes, terms, None, margin, scratch)
+            self._add_kernel(queue, n_blocks, 0, partition, nodes, terms, None, margin, scratch)
             return
-        for index, raw in enumerate(self._binned.raw):
+        for index, raw in enumerate(self._raw):
             first, stop = self._table_blocks[index : index + 2]
             add_leaves(queue, stop - first, first, partition, nodes, terms, raw, margin, scratch)
 
     def spline_sums(self, spline: MonotoneSpline, output: int) -> Floats:
         sums = np.zeros((self._partition.n_train_blocks, len(spline.knots), TILE))
-        starts, raw = self._partition.block_starts, self._binned.raw[0]
+        starts, raw = self._partition.block_starts, self._raw[0]
         pairs = self._gradients.pairs[output]
         linear.sum_segments(self._queue, len(sums), starts, raw, spline, pairs, sums)
         return sums.sum(axis=0)
@@ -297,7 +311,7 @@ class CpuBackend:
         self, spline: MonotoneSpline, offsets: Floats, increments: Floats, output: int
     ) -> None:
         start = 0
-        for table, raw in zip(self._binned.tables, self._binned.raw, strict=True):
+        for table, raw in zip(self._binned.tables, self._raw, strict=True):
             n_tasks = -(-table.n_rows // linear.TASK_ROWS)
             margin = self.margin[output, start : start + table.n_rows]
             linear.add_spline(self._queue, n_tasks, raw, spline, offsets, increments, margin)

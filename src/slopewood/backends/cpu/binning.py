@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from slopewood._runtime.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, disk_backed
-from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
-from slopewood._runtime.parallel import N_THREADS, TaskQueue, map_threads, parallel
+from slopewood._runtime.jit import inline_jit, signed, unsigned
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, map_tasks, parallel
+from slopewood._runtime.simd import local_ints
 from slopewood.data.bin_edges import MAX_EDGES, bin_values, search_tables
 from slopewood.data.binning import Feature, stack_sparse
 from slopewood.data.table import Table
@@ -142,7 +143,7 @@ def bin_tables(
     if like is None and tables[0].comm.is_local:
         lists_cells = is_skewed(len(features), n_train, lambda rows: columns[:, rows])
     if lists_cells:
-        return _skewed_bins(columns, features, n_train)
+        return _skewed_bins(queue, columns, features, n_train)
     return pack(queue, with_new_panels(columns, n_train), np.arange(len(features)))
 
 
@@ -216,13 +217,18 @@ def _bin_dense(
     for index in vectorised if table.array is None else ():
         bin_matrix(table.column(features[index].column)[:, None], [0], [index])
 
-    def bin_with_numpy(index: int) -> None:
-        values = table.column(features[index].column)
-        columns[index, start : start + table.n_rows] = features[index].bins(values)
+    others: dict[int, list[int]] = {}  # a column of many categories has several features
+    for index, feature in enumerate(features):
+        if index not in vectorised:
+            others.setdefault(feature.column, []).append(index)
 
-    others = [index for index in range(len(features)) if index not in vectorised]
+    def bin_with_numpy(column: int) -> None:
+        values = table.column(column)
+        for index in others[column]:
+            columns[index, start : start + table.n_rows] = features[index].bins(values)
+
     is_serial = table.n_rows <= _TASK_ROWS or table.is_on_disk
-    map_threads(bin_with_numpy, others, 1 if is_serial else int(queue[N_THREADS]))
+    map_tasks(SERIAL_QUEUE if is_serial else queue, bin_with_numpy, [*others])
 
 
 @parallel
@@ -310,31 +316,41 @@ def is_skewed(n_features: int, n_rows: int, bins_of: Callable[[Ints], Array]) ->
     return bool(np.mean(sample != _majority_bins(sample)[:, None]) <= _MAX_UNCOMMON)
 
 
-def _skewed_bins(columns: Array, features: Sequence[Feature], n_train: int) -> SkewedBins:
+def _skewed_bins(
+    queue: TaskQueue, columns: Array, features: Sequence[Feature], n_train: int
+) -> SkewedBins:
     common = _majority_bins(columns[:, _sampled_rows(n_train)])
     first_cells, starts = _first_cells(features), np.zeros(n_train + 2, np.int64)
-    _list_uncommon(columns, common, first_cells, starts[2:], first_cells[:0])
+    n_tasks = -(-n_train // _TASK_ROWS)
+    _list_uncommon(queue, n_tasks, columns, common, first_cells, starts[2:], first_cells[:0])
     cells = np.empty(np.cumsum(starts, out=starts)[-1] + 1, np.uint32)
-    _list_uncommon(columns, common, first_cells, starts[1:-1], cells)
+    _list_uncommon(queue, n_tasks, columns, common, first_cells, starts[1:-1], cells)
     return SkewedBins(columns, cells, starts[:-1], common)
 
 
-@kernel
+@parallel
 def _list_uncommon(
-    columns: Array, common: Array, first_cells: Array, starts: Ints, cells: Array
+    task: int,
+    thread: int,
+    columns: Array,
+    common: Array,
+    first_cells: Array,
+    starts: Ints,
+    cells: Array,
 ) -> None:
     """List each row's uncommon cells, advancing its start. If `cells` is empty, only count them."""
-    for start in range(0, len(starts), _TASK_ROWS):
-        cursors = starts[start : start + _TASK_ROWS]
-        for feature in range(len(columns)):
-            bins, common_bin, first = (
-                columns[feature, start:],
-                common[feature],
-                first_cells[feature],
-            )
-            for i in range(0 if len(cells) else len(cursors)):
-                cursors[i] += bins[i] != common_bin
-            for i in range(len(cursors) if len(cells) else 0):
-                if bins[i] != common_bin:
-                    cells[unsigned(cursors[i])] = first + TILE * bins[i]
-                    cursors[i] += 1
+    cursors = starts[task * _TASK_ROWS : (task + 1) * _TASK_ROWS]
+    found = local_ints(_CACHED_ROWS)
+    for feature in range(len(columns)):
+        bins, common_bin = columns[feature, task * _TASK_ROWS :], common[feature]
+        for i in range(0 if len(cells) else len(cursors)):
+            cursors[i] += bins[i] != common_bin
+        for start in range(0, len(cursors) if len(cells) else 0, _CACHED_ROWS):
+            n_found = 0  # listing the rows first avoids a branch that the CPU cannot predict
+            for i in range(start, min(start + _CACHED_ROWS, len(cursors))):
+                found[unsigned(n_found)] = i
+                n_found += bins[unsigned(i)] != common_bin
+            for j in range(n_found):
+                i = unsigned(found[j])
+                cells[unsigned(cursors[i])] = first_cells[feature] + TILE * bins[i]
+                cursors[i] += 1

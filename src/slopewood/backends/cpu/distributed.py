@@ -78,14 +78,16 @@ class DistributedBackend(CpuBackend):
         schedule = self._state.schedule
         self._message = np.zeros(len(schedule.jobs) * schedule.histogram_size, np.int32)
 
-    def _grow_some(self, state: GrowState, extras: Extras | None) -> bool:
+    def _grow_some(
+        self, state: GrowState, extras: Extras | None, allowed: Array, is_new_tree: bool
+    ) -> bool:
         if (tile_starts := state.histograms.tile_starts) is not self._tile_starts:
             schedule, histograms = state.schedule, state.histograms
             lengths = np.diff(tile_starts).repeat(histograms.n_outputs) * histograms.bin_size
             stops = np.arange(len(schedule.jobs))[:, None] * schedule.histogram_size
             stops = stops + np.cumsum(lengths)
             self._tile_starts, self._tiles = tile_starts, np.dstack([stops - lengths, stops])
-        is_finished = super()._grow_some(state, extras)
+        is_finished = super()._grow_some(state, extras, allowed, is_new_tree)
         if self._errors:
             raise self._errors.pop()
         return is_finished

@@ -10,9 +10,20 @@ import numpy as np
 from slopewood._runtime.arrays import Floats, Ints, aligned_zeros, read_only
 from slopewood._runtime.communicator import Communicator
 from slopewood._runtime.jit import inline_jit, internal_jit, specialise, unsigned
+from slopewood._runtime.numba_hooks import with_fixed_types
 from slopewood._runtime.parallel import N_THREADS, TaskQueue, parallel
 from slopewood._runtime.rng import RandomStream, draw_key, uniform
-from slopewood._runtime.simd import Vector, lane, load, splat, store, to_int, unzip, vector
+from slopewood._runtime.simd import (
+    Vector,
+    lane,
+    load,
+    prefetch_for_write,
+    splat,
+    store,
+    to_int,
+    unzip,
+    vector,
+)
 from slopewood.losses.base import Labels, Loss, Pointwise, softmax
 from slopewood.losses.classification import Softmax, softmax_derivatives
 from slopewood.tree.quantization import CHUNK_BITS, QuantizationScale, scaled
@@ -20,6 +31,7 @@ from slopewood.tree.sampling import RowSampling, mvs_scales, mvs_stride, mvs_wei
 
 CHUNK = 2**CHUNK_BITS  # rows that can be added up as packed integers without overflow
 COUNT_BITS = CHUNK_BITS + 1
+_PREFETCH_WORDS = 512
 _SOFTMAX_ROWS = 512  # so many rows' class probabilities stay in the L1 cache
 
 
@@ -152,8 +164,8 @@ def gradient_pass(
         classes = read_only(labels.y)
         return lambda _: _multiclass(queue, n_blocks, gradients, classes, margin, scratch)
     if isinstance(loss, Pointwise):
-        run, settings = _pointwise_kernel(type(loss).derivatives), loss.settings(labels)
-        targets = read_only(loss.targets(labels))
+        run = with_fixed_types(_pointwise_kernel(type(loss).derivatives))
+        settings, targets = loss.settings(labels), read_only(loss.targets(labels))
         sums = np.empty((len(margin), n_blocks))
         total_weight = labels.comm.allreduce_sum(
             len(labels) if labels.weight is None else labels.weight.sum()
@@ -262,6 +274,7 @@ def quantize_rows(pairs: Floats, start: int, stop: int, quantized: Quantized) ->
     for output in range(len(pairs)):
         values, words = pairs[output], quantized.words[output]
         for row in range(start, tail, 8):
+            prefetch_for_write(words, row + _PREFETCH_WORDS)  # other cores have read these
             grad, hess = _round(load(values, 2 * row, 16), scale)
             store(words, row, (grad << 32) + hess)
         for row in range(tail, stop):

@@ -10,7 +10,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Record, Records, aligned_zeros
 from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed
-from slopewood._runtime.parallel import N_THREADS, TaskQueue, call_address, parallel_for
+from slopewood._runtime.parallel import N_ACTIVE, TaskQueue, call_address, parallel_for
 from slopewood.backends.cpu.binning import (
     PANEL,
     TILE,
@@ -24,17 +24,21 @@ from slopewood.backends.cpu.binning import (
 from slopewood.backends.cpu.gradients import CHUNK, Quantized
 from slopewood.backends.cpu.histogram import (
     JOB,
+    L3_BINS,
     PARTS_PER_THREAD,
     PREFETCH_ROWS,
     SEARCH_ROWS,
     Histograms,
     HistogramSchedule,
+    Plan,
     combine,
     fill,
     plan_jobs,
-    plan_parts,
+    plan_tasks,
+    release_slot,
 )
 from slopewood.backends.cpu.partition import Partition, count_rows, split_batch
+from slopewood.backends.cpu.pruning import prune
 from slopewood.backends.cpu.split_search import (
     MAX_CATEGORY_BINS,
     Extras,
@@ -56,6 +60,10 @@ _MAX_KEPT_BYTES = 2**28  # beyond this, histograms are rebuilt instead of kept f
 _MAX_SYMMETRIC_BYTES = 2**33
 _MAX_MESSAGE_BYTES = 2**26
 _MAX_SLOTS = _MAX_JOBS = 1024
+_BATCH_ROWS, _CLUSTER_THREADS = 10_000, 16  # a thread takes about 25 µs for so many rows
+# A thread that fills its own tiles reads all rows, which costs less if they are in the L3 cache.
+_MAX_TILED_ROWS = 2**11, 2**14
+_MIN_SUMMED_PARTS = 4  # with fewer for each job, the tasks that search also add up the parts
 
 
 class GrowState(NamedTuple):
@@ -76,48 +84,78 @@ class GrowState(NamedTuple):
 
 
 @inline_jit
+def _start_of(schedule: HistogramSchedule, job: Record) -> int:
+    """Where a job's histogram begins: in its slot or else its first part. Negative if neither."""
+    slot = schedule.slots[job.node]
+    if slot < 0 and job.n_parts:
+        slot = schedule.first_part_slot + job.first_part
+    return int(slot * schedule.histogram_size)
+
+
+@inline_jit
 def _sum_parts(
-    schedule: HistogramSchedule, job: Record, pool: Floats, target: int, offset: int, size: int
+    schedule: HistogramSchedule, job: Record, pool: Floats, offset: int, size: int
 ) -> None:
-    """Add up one tile of a job's parts. A single part is copied, as itself plus 0 times itself."""
+    """Add up a range of a job's parts. A single part is copied, as itself plus 0 times itself."""
     first = (schedule.first_part_slot + job.first_part) * schedule.histogram_size + offset
+    target = _start_of(schedule, job) + offset
     for rank in range(job.n_parts > 1, job.n_parts):
         left, right = target if rank > 1 else first, first + rank * schedule.histogram_size
         combine(pool, target, left, right, 1.0 if rank else 0.0, size)
 
 
 @parallel_for
+def _sum_range(
+    task: int,
+    thread: int,
+    histograms: Histograms,
+    schedule: HistogramSchedule,
+    n_divided: int,
+    n_ranges: int,
+) -> None:
+    """Add up the parts of one divided job, over one of `n_ranges` ranges of its bins."""
+    rank, i = divmod(task, n_divided)
+    n_bins, bin_size = histograms.tile_starts[-1], histograms.bin_size * histograms.n_outputs
+    start, stop = n_bins * rank // n_ranges * bin_size, n_bins * (rank + 1) // n_ranges * bin_size
+    _sum_parts(schedule, schedule.jobs[schedule.divided[i]], histograms.pool, start, stop - start)
+
+
+@parallel_for
 def _build_and_search(
-    task: int, thread: int, is_part: bool, searches: bool, state: GrowState, extras: Extras | None
+    task: int,
+    thread: int,
+    plan: Plan,
+    fills: bool,
+    sums: bool,
+    searches: bool,
+    state: GrowState,
+    extras: Extras | None,
 ) -> None:
     """Run one task of either phase of a batch.
 
-    In the first phase, a task fills one panel of one part of a job. In the second, it finishes and
-    searches one tile of a job. If the job has no parts, the task for a panel's first tile fills and
-    searches the whole panel, and the tasks for its other tiles do nothing.
+    In the first phase, a task fills some tiles of a job, and searches them unless they are only a
+    part. In the second, a task searches one tile of a divided job, after it `sums` the parts.
     """
     bins, partition, quantized, params, histograms, schedule, search = state
     pool, starts, size = histograms.pool, histograms.tile_starts, schedule.histogram_size
     n_tiles, n_outputs = len(starts) - 1, histograms.n_outputs
     bin_size = histograms.bin_size * n_outputs
-    if is_part:
-        part, panel = divmod(task, -(-n_tiles // schedule.panel_tiles))
-        index = schedule.parts[part, 0]
-        rank = schedule.parts[part, 1]
-        first = panel * schedule.panel_tiles
+    if fills:
+        i, tile_group = divmod(task, plan.n_groups)
+        if plan.is_by_tile:
+            tile_group, i = divmod(task, plan.n_tasks)
+        index, rank = schedule.tasks[i, 0], schedule.tasks[i, 1]
+        first = tile_group * plan.group_tiles
     else:
-        rank, (index, first) = 0, divmod(task, n_tiles)
-    job = schedule.jobs[index]
-    fills = is_part or not job.n_parts
-    if fills and first % schedule.panel_tiles:
-        return
-    stop = min(first + schedule.panel_tiles, n_tiles) if fills else first + 1
+        first, i = divmod(task, plan.n_divided)
+        index, rank = schedule.divided[i], 0
+    job, stop = schedule.jobs[index], min(first + (plan.group_tiles if fills else 1), n_tiles)
 
-    at, rows = schedule.slots[job.node] * size, (0, job.n_rows)
+    at, rows, is_part = _start_of(schedule, job), (0, job.n_rows), fills and job.n_parts > 0
     if is_part:
         at = (schedule.first_part_slot + job.first_part + rank) * size
         rows = job.n_rows * rank // job.n_parts, job.n_rows * (rank + 1) // job.n_parts
-    elif at < 0:  # the node has no slot
+    elif at < 0:
         at = schedule.scratch_start + thread * schedule.scratch_size - starts[first] * bin_size
     if fills:
         fill(histograms, thread, bins, partition, quantized, job.node, rows, (first, stop), at)
@@ -125,9 +163,11 @@ def _build_and_search(
         return
 
     node, start = schedule.searched[thread, :1], schedule.searched[thread, 1:2]
+    finder = first if n_tiles <= schedule.best.shape[1] else thread
     for tile in range(first, stop):
         offset, n_bins = starts[tile] * bin_size, starts[tile + 1] - starts[tile]
-        _sum_parts(schedule, job, pool, at + offset, offset, n_bins * bin_size)
+        if sums:
+            _sum_parts(schedule, job, pool, offset, n_bins * bin_size)
         node[0], start[0] = job.node, at
         for side in range(1 + (job.sibling >= 0)):
             if side:  # subtraction turns the parent's histogram into the sibling's
@@ -137,7 +177,7 @@ def _build_and_search(
             if searches:
                 group = Group(pool, node, start, offset, n_bins, histograms.bin_size, n_outputs)
                 allowed = search.allowed[0 if extras is None else 1 + 2 * index + side]
-                best = schedule.best[thread, 2 * index + side]
+                best = schedule.best[2 * index + side, finder]
                 hess = pool[start[0] + offset + (n_bins - 1) * histograms.bin_size + TILE]
                 rules = for_node(params, hess, job.sibling_size if side else job.node_size)
                 search_tile(group, tile, search, allowed, thread, rules, extras, best)
@@ -145,13 +185,37 @@ def _build_and_search(
 
 @internal_jit
 def _pick_best(best: Records, index: int, splits: Records, node: int) -> None:
-    """Give a node the best of the threads' splits, and clear those."""
+    """Give a node the best of the splits that the tasks have found, and clear those."""
     splits[node].gain = 0.0
-    for thread in range(len(best)):
-        found = best[thread, index]
-        if is_better(found.gain, found.column, found.feature, splits[node]):
-            splits[node] = found
-        found.gain = 0.0
+    for found in best[index]:
+        if found.gain > 0:
+            if is_better(found.gain, found.column, found.feature, splits[node]):
+                splits[node] = found
+            found.gain = 0.0
+
+
+@internal_jit
+def _count_new_leaves(
+    frontier: Frontier, partition: Partition, schedule: HistogramSchedule
+) -> None:
+    """Set the new leaves' numbers of sampled rows."""
+    n_local, n_left, n_batch = schedule.n_local_rows, schedule.n_left, frontier.sizes[N_BATCH]
+    n_nodes = frontier.sizes[N_NODES]
+    first = n_nodes - max(2 * n_batch, 1)
+    if not n_batch:
+        n_local[0] = count_rows(partition, first)
+    for thread in range(1, len(n_left)):
+        for i in range(n_batch):
+            n_left[0, i] += n_left[thread, i]
+            n_left[thread, i] = 0
+    for i in range(n_batch):
+        n_local[first + 2 * i] = n_left[0, i]
+        n_local[first + 2 * i + 1] = n_local[frontier.batch[i]] - n_left[0, i]
+        n_left[0, i] = 0
+    for node in range(first, n_nodes):
+        frontier.nodes[node].n_rows = n_local[node]
+    if schedule.allreduce:
+        call_address(schedule.allreduce, COUNTS, first, n_nodes)
 
 
 @internal_jit
@@ -159,35 +223,39 @@ def _find_splits(
     queue: TaskQueue, frontier: Frontier, state: GrowState, extras: Extras | None
 ) -> None:
     """Build the new leaves' histograms and, unless the tree is symmetric, find their splits."""
-    partition, schedule, allowed = state.partition, state.schedule, state.search.allowed
-    n_tiles = len(state.histograms.tile_starts) - 1
-    n_parents = max(frontier.sizes[N_BATCH], 1)
-    n_panels, policy = -(-n_tiles // schedule.panel_tiles), frontier.policy
-    n_nodes, stride = frontier.sizes[N_NODES], max(len(schedule.jobs) // 2, 1)
-    first_new = n_nodes - max(2 * frontier.sizes[N_BATCH], 1)
-    for node in range(first_new, n_nodes):
-        frontier.nodes[node].n_rows = count_rows(partition, node)
-    if schedule.allreduce:
-        call_address(schedule.allreduce, COUNTS, first_new, n_nodes)
+    schedule, allowed, policy = state.schedule, state.search.allowed, frontier.policy
+    n_tiles, n_threads = len(state.histograms.tile_starts) - 1, queue[N_ACTIVE]
+    n_parents, stride = max(frontier.sizes[N_BATCH], 1), max(len(schedule.jobs) // 2, 1)
+    searches = not policy.is_symmetric
     for start in range(0, n_parents, stride):
-        stop = min(start + stride, n_parents)
-        n_jobs = plan_jobs(schedule, partition, frontier, policy, start, stop)
+        n_jobs = plan_jobs(schedule, frontier, policy, start, min(start + stride, n_parents))
         if extras is not None:
-            for i in range(0 if policy.is_symmetric else 2 * n_jobs):
+            for i in range(2 * n_jobs * searches):
                 node = schedule.jobs[i >> 1].sibling if i & 1 else schedule.jobs[i >> 1].node
                 if node >= 0:
                     node_features(frontier, node, extras.sampling, allowed[0], allowed[1 + i])
-        n_parts = plan_parts(schedule, n_jobs, n_panels, queue[N_THREADS])
-        for phase in range(n_parts == 0, 2):
-            n_tasks = n_jobs * n_tiles if phase else n_parts * n_panels
-            _build_and_search(queue, n_tasks, (phase == 0, not policy.is_symmetric, state, extras))
-            if schedule.allreduce and phase == 0:
-                call_address(schedule.allreduce, HISTOGRAMS, n_jobs, n_parts)
-        for index in range(n_jobs):
-            job = schedule.jobs[index]
-            for side in range(1 + (job.sibling >= 0)):
-                node = job.sibling if side else job.node
-                _pick_best(schedule.best, 2 * index + side, frontier.splits, node)
+        plan = plan_tasks(schedule, n_jobs, n_tiles, n_threads)
+        n_divided, n_parts, sums = plan.n_divided, plan.n_parts, False
+        for phase in range(2 if n_divided else 1):
+            if phase:
+                if schedule.allreduce:
+                    call_address(schedule.allreduce, HISTOGRAMS, n_jobs, n_parts)
+                sums = n_divided * n_tiles >= n_threads or n_parts < _MIN_SUMMED_PARTS * n_divided
+                if not sums:
+                    n_ranges = -(-n_threads // n_divided)
+                    _sum_range(
+                        queue,
+                        n_divided * n_ranges,
+                        (state.histograms, schedule, n_divided, n_ranges),
+                    )
+            size = n_divided * n_tiles if phase else plan.n_tasks * plan.n_groups
+            _build_and_search(queue, size, (plan, phase == 0, sums, searches, state, extras))
+        for i in range(2 * n_jobs * searches):
+            node = schedule.jobs[i >> 1].sibling if i & 1 else schedule.jobs[i >> 1].node
+            if node >= 0:
+                _pick_best(schedule.best, i, frontier.splits, node)
+                if frontier.splits[node].gain <= 0:
+                    release_slot(schedule, node)
 
 
 @inline_jit
@@ -212,19 +280,20 @@ def _search_level(
 ) -> None:
     group = _tile_of(histograms, nodes, starts, tile)
     allowed = search.allowed[0 if extras is None else 1]
-    search_tile(group, tile, search, allowed, thread, params, extras, best[thread, 0])
+    finder = tile if len(histograms.tile_starts) - 1 <= best.shape[1] else thread
+    search_tile(group, tile, search, allowed, thread, params, extras, best[0, finder])
 
 
 @internal_jit
 def _find_level_split(
-    queue: TaskQueue, frontier: Frontier, state: GrowState, extras: Extras | None, level: Ints
+    queue: TaskQueue, frontier: Frontier, state: GrowState, extras: Extras | None
 ) -> None:
     """Give every open leaf of a symmetric tree the split with the largest total gain.
 
-    Each leaf's copy of the split holds the gain in that leaf. `level` is scratch space.
+    Each leaf's copy of the split holds the gain in that leaf.
     """
     _, _, _, params, histograms, schedule, search = state
-    splits, n_nodes = frontier.splits, 0
+    splits, level, n_nodes = frontier.splits, schedule.level, 0
     for node in frontier.open[: frontier.sizes[N_OPEN]]:
         if schedule.slots[node] >= 0:
             level[0, n_nodes] = node
@@ -254,28 +323,47 @@ def grow_tree(
     frontier: Frontier,
     state: GrowState,
     extras: Extras | None,
-    level: Ints,
+    allowed: Array,
+    is_new_tree: bool,
     sparse_scratch: Array,
     max_rows: int,
 ) -> bool:
     """Grow the tree until it is finished, or until about `max_rows` rows have been processed.
 
-    Returns whether it is finished. `level` is scratch space for a symmetric tree.
+    Returns whether it is finished.
     """
-    partition = state.partition
-    while advance(frontier):
+    if is_new_tree:
+        for i in range(len(frontier.sizes)):
+            frontier.sizes[i] = 0
+        for feature in range(len(allowed)):
+            state.search.allowed[0, feature] = allowed[feature]
+    partition, schedule, n_left = state.partition, state.schedule, state.schedule.n_left
+    # A cluster's workers must agree whatever their threads, and each batch costs them a message.
+    n_threads = _CLUSTER_THREADS if schedule.allreduce else queue[N_ACTIVE]
+    while advance(frontier, schedule.speculative_rows * n_threads * (n_threads > 1)):
         if frontier.sizes[N_BATCH]:
             n_blocks = len(partition.spans)
-            split_batch(queue, n_blocks, (partition, state.bins, frontier, sparse_scratch))
+            split_batch(queue, n_blocks, (partition, state.bins, frontier, sparse_scratch, n_left))
+        _count_new_leaves(frontier, partition, schedule)
         _find_splits(queue, frontier, state, extras)
         if frontier.policy.is_symmetric:
-            _find_level_split(queue, frontier, state, extras, level)
+            _find_level_split(queue, frontier, state, extras)
         for i in range(max(frontier.sizes[N_BATCH], 1)):
             node = frontier.batch[i] if frontier.sizes[N_BATCH] else 0
             max_rows -= frontier.nodes[node].n_rows + SEARCH_ROWS
         if max_rows <= 0:
             return False
+    if schedule.speculative_rows:
+        prune(queue, frontier, partition)
     return True
+
+
+def _speculative_rows(params: TreeParams, n_features: int) -> int:
+    """For each thread, the work in rows up to which speculative splits fill a batch."""
+    # A node's random draws depend on its number, which is not known until its parent is accepted.
+    is_random = params.has_random_thresholds or params.feature_sampling.shares[2] < 1
+    n_panels = max(n_features * params.n_outputs // PANEL, 1)
+    return _BATCH_ROWS // n_panels if params.policy.is_leafwise and not is_random else 0
 
 
 def needs_extras(params: TreeParams) -> bool:
@@ -325,10 +413,13 @@ def new_grow_state(
     search_size = (n_outputs + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
     # Subtraction pays once filling the larger child costs more than a pass over the histogram.
     min_kept_rows = int(2 * n_bins * TILE / max(len(features), 1)) + 1 if is_dense else 1
-    slot_bytes = 8 * max(size, 1)
+    slot_bytes, n_local_rows = (
+        8 * max(size, 1),
+        int(partition.block_starts[partition.n_train_blocks]),
+    )
     n_slots = _count_slots(policy, n_rows, min_kept_rows, slot_bytes)
     n_parts = PARTS_PER_THREAD * n_threads * (n_threads > 1)
-    n_jobs = min(_MAX_JOBS, policy.max_leaves)
+    n_jobs, n_nodes = min(_MAX_JOBS, policy.max_leaves), partition.spans.shape[2]
     if allreduce:
         n_jobs = min(n_jobs, max(_MAX_MESSAGE_BYTES // slot_bytes, 2))
         n_parts += n_jobs
@@ -336,17 +427,24 @@ def new_grow_state(
     search_start = panels_start + n_threads * panel_size
     schedule = HistogramSchedule(
         jobs=np.zeros(n_jobs, JOB),
-        parts=np.zeros((n_parts, 2), np.int64),
-        owners=np.full(n_slots, -1, np.int64),
-        slots=np.zeros(2 * policy.max_leaves, np.int64),
-        best=np.zeros((n_threads, 2 * n_jobs + 2), SPLIT),
+        tasks=np.zeros((n_jobs + n_parts, 2), np.int64),
+        divided=np.zeros(n_jobs, np.int64),
+        free_slots=np.zeros(1 + n_slots, np.int64),
+        slots=np.zeros(n_nodes, np.int64),
+        n_local_rows=np.zeros(n_nodes, np.int64),
+        n_left=aligned_zeros((n_threads, (n_nodes // 32 + 1) * 16), np.uint32),
+        best=aligned_zeros((2 * n_jobs + 2, min(n_threads, max(n_tiles, 1))), SPLIT),
+        level=np.zeros((2, n_slots), np.int64),
         searched=np.zeros((n_threads, 16), np.int64),
         histogram_size=size,
         first_part_slot=n_slots,
+        n_part_slots=n_parts,
         scratch_start=panels_start,
         scratch_size=panel_size,
         panel_tiles=panel_tiles,
+        max_tiled_rows=_MAX_TILED_ROWS[n_local_rows * len(features) < L3_BINS] * is_dense,
         min_kept_rows=min_kept_rows,
+        speculative_rows=_speculative_rows(params, len(features)),
         allreduce=allreduce,
     )
     histograms = Histograms(
@@ -367,9 +465,8 @@ def new_grow_state(
         orders=np.zeros((n_threads, TILE, MAX_CATEGORY_BINS), np.int64),
         scratch_starts=search_start + search_size * np.arange(n_threads),
     )
-    n_local_rows = int(partition.block_starts[partition.n_train_blocks])
     words = aligned_zeros((n_outputs, 2 * n_local_rows), np.int64)
-    quantized = Quantized(words, QuantizationScale(1.0, 1.0, is_wide=False))
+    quantized = Quantized(words, QuantizationScale(0.0, 0.0, is_wide=False))  # none is chosen yet
     return GrowState(bins, partition, quantized, params.split_params, histograms, schedule, search)
 
 

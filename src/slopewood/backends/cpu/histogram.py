@@ -6,11 +6,13 @@ running sums over the bins. For each bin of a tile it has a vector of gradients,
 and, if rows must be counted, one of counts. With vector leaves, a tile holds these for each output.
 
 A *job* fills the smaller child's histogram, and gets its sibling's by subtraction if the parent's
-was kept. Several threads share a large job by filling one *part* each. A node keeps its histogram
-in a *slot* only while that is worth the memory. Otherwise the histogram lives in a thread's scratch
-space, just long enough to be searched.
+was kept. Threads share a job by filling different tiles. They share a large one also by filling a
+*part* each, from a range of the rows, and the parts are then added up. A node keeps its histogram
+in a *slot* only while that is worth the memory. Otherwise the histogram lives in scratch space,
+just long enough to be searched.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -41,18 +43,19 @@ from slopewood.backends.cpu.binning import (
     panel_stride,
 )
 from slopewood.backends.cpu.gradients import CHUNK, COUNT_BITS, Quantized
-from slopewood.backends.cpu.partition import Partition, RowIds, count_rows, gather_rows
+from slopewood.backends.cpu.partition import Partition, RowIds, gather_rows
 from slopewood.tree.growth_policy import N_BATCH, N_OPEN, Frontier, GrowthPolicy
 
 # `n_rows` counts this worker's rows in the node. The last two count those of all workers.
-_JOB_FIELDS = "node", "sibling", "n_rows", "first_part", "n_parts", "node_size", "sibling_size"
-JOB = np.dtype([(name, "i8") for name in _JOB_FIELDS])
+_JOB_FIELDS = "node sibling first_part n_parts n_rows node_size sibling_size"
+JOB = np.dtype([(name, "i8") for name in _JOB_FIELDS.split()])
 SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
 PARTS_PER_THREAD = 4
 _MIN_PART_ROWS = 500
+_LONG_PART_ROWS = 2**15  # so long a part is halved, so that a slow thread can be helped
 PREFETCH_ROWS = 24  # how far ahead rows are prefetched
 # A shorter distance is enough for a table that is small enough to stay in the L3 cache.
-_NEAR_PREFETCH_ROWS, _L3_BINS = 10, 2**23
+_NEAR_PREFETCH_ROWS, L3_BINS = 10, 2**23
 _WIDE_TILE = 2 * TILE
 
 
@@ -71,19 +74,37 @@ class HistogramSchedule(NamedTuple):
     """The current jobs, and where in the pool each histogram is."""
 
     jobs: Records
-    parts: Ints  # (parts, 2): each part's job, and its rank within the job
-    owners: Ints  # the node in each slot, or -1
+    tasks: Ints  # (tasks, 2): a job and the rank of one of its parts, for each group of tiles
+    divided: Ints  # the jobs that have parts
+    free_slots: Ints  # a stack, whose size comes first
     slots: Ints  # each node's slot, or -1
-    best: Records  # (threads, 2 * jobs): the best split that each thread has found
+    n_local_rows: Ints  # by node
+    n_left: Array  # (threads, nodes of a batch), for `split_batch`; all zero between uses
+    best: Records  # (2 * jobs, tiles or threads, whichever are fewer): the best split of each
+    level: Ints  # (2, slots): the nodes of a symmetric level, and where their histograms begin
     searched: Ints  # (threads, 16): the node being searched, and where its histogram begins
     histogram_size: int
     first_part_slot: int
+    n_part_slots: int
     scratch_start: int
     scratch_size: int
     panel_tiles: int
+    max_tiled_rows: int  # with more rows for each thread or job, a task fills a whole panel
     min_kept_rows: int  # a smaller node's histogram is not worth keeping
+    speculative_rows: int  # for each thread; see `advance`
     # On a cluster, the address of a C function that sums counts or parts over all workers; else 0.
     allreduce: int
+
+
+class Plan(NamedTuple):
+    """How the current jobs are divided among the threads."""
+
+    n_tasks: int  # for each group of tiles
+    n_groups: int
+    group_tiles: int
+    is_by_tile: bool  # whether each thread has its own tiles, or else its own rows
+    n_divided: int
+    n_parts: int
 
 
 @inline_jit
@@ -100,18 +121,23 @@ def _add(cells: Ints, cell: int, packed: Vector, is_wide: bool) -> None:
 
 
 @inline_jit
-def _add_quads(
+def _add_features(
     bins: DenseBins,
     tile: int,
-    n_quads: int,
+    n_features: int,
     chunk: RowIds,
     n_rows: int,
     words: Ints,
     starts: Ints,
     cells: Ints,
     is_wide: bool,
+    group_size: int,
+    n_groups: int,
 ) -> None:
-    """Add a chunk's rows to the cells of `n_quads` groups of four features, starting at a tile."""
+    """Add a chunk's rows to the cells of some features of one panel, which begin with a tile.
+
+    The last three arguments are constants. Features are added in groups, padding included.
+    """
     panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
     stride, panels = panel_stride(bins.width, panel), bins.panels
     origin, last = panel * PANEL * bins.n_rows + skipped, len(starts) - 1
@@ -121,28 +147,27 @@ def _add_quads(
         starts[min(tile + 2, last)],
         starts[min(tile + 3, last)],
     )
-    first_cells = (vector(firsts) - starts[tile - skipped // TILE]) * TILE
+    first_cells = (vector(firsts) - starts[tile]) * TILE
     # A full panel's cells overflow the L1 cache, and would evict a row that was fetched too early.
-    is_near = n_quads * QUAD >= PANEL and len(panels) < _L3_BINS
+    is_near = n_features > PANEL - QUAD and len(panels) < L3_BINS
     later = chunk[_NEAR_PREFETCH_ROWS if is_near else PREFETCH_ROWS :]
     for i in range(n_rows):
         ahead, row = signed(later[unsigned(i)]), signed(chunk[unsigned(i)])
         prefetch(panels, origin + ahead * stride)
         prefetch(words, (1 + is_wide) * ahead)
-        packed = _read_row(words, row, is_wide)
-        for quad in range(PANEL // QUAD // (1 + is_wide)):  # a fixed count, so it is unrolled
-            if quad < n_quads:
-                at = origin + row * stride + quad * QUAD
-                cell = lane(first_cells, quad >> 1) + (quad & 1) * QUAD
-                for j in range(QUAD):
-                    bin_ = signed(panels[unsigned(at + j)])
-                    _add(cells, cell + j + TILE * bin_, packed, is_wide)
+        packed, at = _read_row(words, row, is_wide), origin + row * stride
+        for group in range(n_groups):  # a fixed count, so it is unrolled
+            if group * group_size < n_features:
+                for j in range(group * group_size, (group + 1) * group_size):
+                    cell = lane(first_cells, j // TILE) + j % TILE
+                    _add(cells, cell + TILE * signed(panels[unsigned(at + j)]), packed, is_wide)
 
 
 @internal_jit
 def _add_panel(
     bins: DenseBins,
     tile: int,
+    n_features: int,
     chunk: RowIds,
     n_rows: int,
     words: Ints,
@@ -151,11 +176,13 @@ def _add_panel(
     cells: Ints,
 ) -> None:
     no_inline()
-    n_quads = -(-(bins.n_packed - tile * TILE) // QUAD)
+    args = bins, tile, n_features, chunk, n_rows, words, starts, cells
     if is_wide:
-        _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, True)
+        _add_features(*args, True, QUAD, PANEL // QUAD // 2)
+    elif n_features < 3 * QUAD and n_features % QUAD:  # padding would be much of the work
+        _add_features(*args, False, 1, 3 * QUAD - 1)
     else:
-        _add_quads(bins, tile, n_quads, chunk, n_rows, words, starts, cells, False)
+        _add_features(*args, False, QUAD, PANEL // QUAD)
 
 
 def _add_dense(
@@ -167,27 +194,36 @@ def _add_dense(
     is_wide: bool,
     starts: Ints,
     cells: Ints,
-) -> None:
+) -> Vector:
     # Wide cells take twice the space, so only half a panel of them is filled at a time.
-    for tile in range(tiles[0], tiles[1], 2 if is_wide else 4):
-        _add_panel(bins, tile, chunk, n_rows, words, is_wide, starts, cells)
+    step = 2 if is_wide else 4
+    for tile in range(tiles[0], tiles[1], step):
+        n_features = min(min(tile + step, tiles[1]) * TILE, bins.n_packed) - tile * TILE
+        later_cells = cells[(starts[tile] - starts[tiles[0]]) * TILE * (1 + is_wide) :]
+        _add_panel(bins, tile, n_features, chunk, n_rows, words, is_wide, starts, later_cells)
+    return splat(0, 2)
 
 
-@internal_jit
-def _add_absent(zero_bins: Array, total: Vector, is_wide: bool, starts: Ints, cells: Ints) -> None:
-    """Add the rows that have no stored cell for a feature to its zero bin."""
-    n_words = 1 + is_wide
-    for tile in range(len(starts) - 1):
-        first, bin_size = starts[tile] * TILE * n_words, TILE * n_words
-        for half in range(0, bin_size, TILE):
-            seen = splat(0, TILE)
-            for at in range(first + half, starts[tile + 1] * bin_size, bin_size):
-                seen += load(cells, at, TILE)
-            for j in range(TILE):
-                feature, word = tile * TILE + (half + j >> is_wide), j & is_wide
-                if feature < len(zero_bins):
-                    zero = first + half + j + bin_size * signed(zero_bins[unsigned(feature)])
-                    cells[unsigned(zero)] += lane(total, word) - lane(seen, j)
+def _add_absent(
+    bins: SparseBins, tile: int, total: Vector, is_wide: bool, starts: Ints, cells: Ints
+) -> None:
+    """Add the rows that have no stored cell for a tile's feature to that feature's zero bin."""
+    bin_size = TILE * (1 + is_wide)
+    for half in range(0, bin_size, TILE):
+        first, seen = starts[tile] * bin_size + half, splat(0, TILE)
+        for at in range(first, starts[tile + 1] * bin_size, bin_size):
+            seen += load(cells, at, TILE)
+        for j in range(TILE):
+            feature, word = tile * TILE + (half + j >> is_wide), j & is_wide
+            if feature < len(bins.zero_bins):
+                zero = first + j + bin_size * signed(bins.zero_bins[unsigned(feature)])
+                cells[unsigned(zero)] += lane(total, word) - lane(seen, j)
+
+
+def _add_nothing(
+    bins: DenseBins, tile: int, total: Vector, is_wide: bool, starts: Ints, cells: Ints
+) -> None:
+    """A dense table has no absent cells."""
 
 
 def _add_sparse(
@@ -199,7 +235,7 @@ def _add_sparse(
     is_wide: bool,
     starts: Ints,
     cells: Ints,
-) -> None:
+) -> Vector:
     total = splat(0, 2)
     for i in range(n_rows):
         row = signed(chunk[i])
@@ -210,11 +246,22 @@ def _add_sparse(
         total += packed
         for at in range(bins.row_starts[row], bins.row_starts[row + 1]):
             _add(cells, signed(bins.cells[unsigned(at)]), packed, is_wide)
-    _add_absent(bins.zero_bins, total, is_wide, starts, cells)
+    return total
 
 
+# The first adds the stored cells, and returns the total that the second needs for the others.
 _add_rows = by_first_argument(
     {DenseBins: _add_dense, PanelBins: _add_dense, SparseBins: _add_sparse, SkewedBins: _add_sparse}
+)
+
+
+_finish_tile = by_first_argument(
+    {
+        DenseBins: _add_nothing,
+        PanelBins: _add_nothing,
+        SparseBins: _add_absent,
+        SkewedBins: _add_absent,
+    }
 )
 
 
@@ -265,7 +312,7 @@ def fill(
     tiles: tuple[int, int],
     at: int,
 ) -> None:
-    """Write one panel's tiles of the histogram at `at`, over a range of a node's sampled rows."""
+    """Write some of a panel's tiles to the histogram at `at`, for a range of a node's rows."""
     pool, starts, bin_size = histograms.pool, histograms.tile_starts, histograms.bin_size
     cells = histograms.cells[thread]
     chunk = histograms.chunks[thread]
@@ -275,8 +322,10 @@ def fill(
         n_rows = min(CHUNK, rows[1] - done)
         cursor = gather_rows(partition, node, cursor, n_rows, chunk)
         for output in range(n_outputs):
-            _add_rows(bins, tiles, chunk, n_rows, quantized.words[output], is_wide, starts, cells)
+            words = quantized.words[output]
+            total = _add_rows(bins, tiles, chunk, n_rows, words, is_wide, starts, cells)
             for tile in range(tiles[0], tiles[1]):
+                _finish_tile(bins, tile, total, is_wide, starts, cells)
                 cell = (starts[tile] - starts[tiles[0]]) * TILE
                 n_bins = starts[tile + 1] - starts[tile]
                 target = at + (starts[tile] * n_outputs + output * n_bins) * bin_size
@@ -296,6 +345,14 @@ def _may_split(frontier: Frontier, policy: GrowthPolicy, node: int) -> bool:
     return bool(is_large and frontier.depth[node] < policy.max_depth and frontier.sizes[N_OPEN] > 0)
 
 
+@inline_jit
+def release_slot(schedule: HistogramSchedule, node: int) -> None:
+    """Let other nodes use a node's slot, if it has one."""
+    if schedule.slots[node] >= 0:
+        schedule.free_slots[0] += 1
+        schedule.free_slots[schedule.free_slots[0]], schedule.slots[node] = schedule.slots[node], -1
+
+
 @internal_jit
 def _add_job(
     schedule: HistogramSchedule,
@@ -304,37 +361,27 @@ def _add_job(
     index: int,
     node: int,
     sibling: int,
-    n_local_rows: int,
 ) -> None:
-    job = schedule.jobs[index]
-    job.node, job.sibling, job.n_rows, job.n_parts = node, sibling, n_local_rows, 0
+    job, free = schedule.jobs[index], schedule.free_slots
+    job.node, job.sibling, job.n_rows = node, sibling, schedule.n_local_rows[node]
     job.node_size = frontier.nodes[node].n_rows
     job.sibling_size = frontier.nodes[max(sibling, 0)].n_rows
     is_large = frontier.nodes[node].n_rows >= schedule.min_kept_rows
-    has_grandchildren = frontier.depth[node] + 1 < policy.max_depth and is_large
-    if _may_split(frontier, policy, node) and (has_grandchildren or policy.is_symmetric):
-        for slot in range(len(schedule.owners)):
-            if schedule.owners[slot] < 0:
-                schedule.owners[slot], schedule.slots[node] = node, slot
-                break
+    is_needed = policy.is_symmetric or (is_large and frontier.depth[node] + 1 < policy.max_depth)
+    if free[0] and is_needed and _may_split(frontier, policy, node):
+        schedule.slots[node] = free[free[0]]
+        free[0] -= 1
 
 
 @internal_jit
 def plan_jobs(
-    schedule: HistogramSchedule,
-    partition: Partition,
-    frontier: Frontier,
-    policy: GrowthPolicy,
-    start: int,
-    stop: int,
+    schedule: HistogramSchedule, frontier: Frontier, policy: GrowthPolicy, start: int, stop: int
 ) -> int:
     """List and count the jobs for the children of a part of the batch, or for the root."""
-    owners, slots, n_jobs = schedule.owners, schedule.slots, signed(0)
+    free, slots, n_jobs = schedule.free_slots, schedule.slots, signed(0)
     is_root = frontier.sizes[N_BATCH] == 0
-    for slot in range(len(owners)):
-        is_finished = owners[slot] >= 0 and frontier.splits[owners[slot]].gain <= 0
-        if is_root or (is_finished and not policy.is_symmetric):
-            owners[slot] = -1
+    for i in range(len(free) if is_root else 0):
+        free[i] = len(free) - 1 - i
     for i in range(start, stop):
         small = large = signed(0)
         slot = -1
@@ -344,48 +391,71 @@ def plan_jobs(
             large = small + 1
         if frontier.nodes[small].n_rows > frontier.nodes[large].n_rows:
             small, large = large, small
-        slots[small] = slots[large] = -1
+        slots[small], slots[large] = -1, slot
         is_wanted = _may_split(frontier, policy, large)
-        if slot >= 0:
-            owners[slot], slots[large] = (large, slot) if is_wanted else (-1, -1)
+        if not is_wanted:
+            release_slot(schedule, large)
         for side in range(is_wanted * (1 if is_root or slot >= 0 else 2)):
             node = large if side else small
             if slot >= 0 or _may_split(frontier, policy, node):
-                sibling = large if slot >= 0 else -1
-                n_local_rows = count_rows(partition, node)
-                _add_job(schedule, frontier, policy, n_jobs, node, sibling, n_local_rows)
+                _add_job(schedule, frontier, policy, n_jobs, node, large if slot >= 0 else -1)
                 n_jobs += 1
     return int(n_jobs)
 
 
-@internal_jit
-def plan_parts(schedule: HistogramSchedule, n_jobs: int, n_panels: int, n_threads: int) -> int:
-    """Divide the jobs that would keep other threads waiting into parts, and count the parts.
+@inline_jit
+def _is_even(n_groups: int, n_threads: int) -> bool:
+    return n_groups % n_threads == 0 or n_groups >= 4 * n_threads
 
-    On a cluster, every job has at least one part, because the parts are what the workers exchange.
+
+@internal_jit
+def plan_tasks(schedule: HistogramSchedule, n_jobs: int, n_tiles: int, n_threads: int) -> Plan:
+    """Divide the jobs among the threads.
+
+    With few rows, moving histograms between cores would cost more than reading the rows twice, so
+    each thread keeps to its own tiles. On a cluster, every job has at least one part, because the
+    parts are what the workers exchange.
     """
-    total = n_parts = 0
+    total = n_tasks = n_divided = n_parts = n_ranks = 0
+    for job in schedule.jobs[:n_jobs]:
+        total += job.n_rows + SEARCH_ROWS
+    tiles = schedule.panel_tiles
+    is_short = total < schedule.max_tiled_rows * max(n_jobs, n_threads)
+    is_by_tile = n_threads > 1 and (is_short or n_tiles >= 4 * tiles * n_threads)
+    while (
+        is_by_tile
+        and tiles > 1
+        and n_tiles % (tiles * n_threads)
+        and n_tiles < 4 * tiles * n_threads
+    ):
+        tiles //= 2
+    n_groups = -(-n_tiles // tiles)
+    is_balanced = n_threads == 1 or (is_by_tile and _is_even(n_groups, n_threads))
+    per_thread = total * max(n_tiles, 1) // (n_threads * min(tiles, max(n_tiles, 1))) + 1
     for index in range(n_jobs):
-        total += (schedule.jobs[index].n_rows + SEARCH_ROWS) * n_panels
-    per_thread = total // n_threads
-    part_rows = max(2 * total // (PARTS_PER_THREAD * n_threads) + 1, CHUNK // 2)
-    for index in range(n_jobs if n_threads > 1 or schedule.allreduce else 0):
         job = schedule.jobs[index]
-        wanted = -(-job.n_rows // part_rows)
-        if job.n_rows + SEARCH_ROWS > per_thread + per_thread // 2:
-            wanted = max(wanted, job.n_rows // _MIN_PART_ROWS, 1)
-        elif wanted < 2 and not schedule.allreduce:
-            continue
-        room = len(schedule.parts) - n_parts - (n_jobs - 1 - index if schedule.allreduce else 0)
-        job.first_part, job.n_parts = n_parts, min(max(wanted, 1), n_threads, room)
-        n_parts += job.n_parts
+        wanted = 1
+        if not is_balanced and n_jobs == 1:
+            wanted = n_threads // math.gcd(n_groups, n_threads) if is_by_tile else n_threads
+            wanted *= 1 + (job.n_rows > _LONG_PART_ROWS * wanted)
+        elif not is_balanced:
+            wanted = max(
+                job.n_rows // max(2 * per_thread // 5, CHUNK // 2),
+                (job.n_rows + SEARCH_ROWS) // per_thread + 1,
+            )
+        wanted = max(min(wanted, job.n_rows // _MIN_PART_ROWS), 1)
+        # Even a single part is searched tile by tile.
+        is_long = not is_balanced and tiles > 1 and job.n_rows + SEARCH_ROWS > 3 * per_thread // 2
+        room = schedule.n_part_slots - n_parts - (n_jobs - 1 - index if schedule.allreduce else 0)
+        job.first_part, schedule.divided[n_divided] = n_parts, index
+        job.n_parts = min(wanted, room) if wanted > 1 or is_long or schedule.allreduce else 0
+        n_parts, n_divided = n_parts + job.n_parts, n_divided + (job.n_parts > 0)
+        n_ranks = max(n_ranks, job.n_parts, 1)
     # In this order a thread tends to get the rows that it has just partitioned.
-    n_listed = 0
-    for thread in range(n_threads):
-        for index in range(n_jobs):
-            n_job_parts = schedule.jobs[index].n_parts
-            rank = (thread * n_job_parts + index % n_threads) // n_threads
-            if rank < ((thread + 1) * n_job_parts + index % n_threads) // n_threads:
-                schedule.parts[n_listed, 0], schedule.parts[n_listed, 1] = index, rank
-                n_listed += 1
-    return n_parts
+    for rank in range(n_ranks):
+        for i in range(n_divided if rank else n_jobs):
+            index = schedule.divided[i] if rank else i
+            if rank < max(schedule.jobs[index].n_parts, 1):
+                schedule.tasks[n_tasks, 0], schedule.tasks[n_tasks, 1] = index, rank
+                n_tasks += 1
+    return Plan(n_tasks, n_groups, tiles, is_by_tile, n_divided, n_parts)

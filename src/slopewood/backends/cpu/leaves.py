@@ -17,6 +17,7 @@ from slopewood._runtime.arrays import (
     aligned_zeros,
 )
 from slopewood._runtime.jit import internal_jit, kernel, signed, unsigned
+from slopewood._runtime.numba_hooks import with_fixed_types
 from slopewood._runtime.parallel import TaskQueue, parallel, parallel_for
 from slopewood._runtime.simd import fetch, lane, load, splat, store, total
 from slopewood._runtime.sorting import quickselect
@@ -29,7 +30,7 @@ from slopewood.tree.linear_leaves import (
     HESS,
     VECTORS,
     Moments,
-    merge_moments,
+    merge_leaf,
     move_to_means,
     new_moments,
 )
@@ -71,15 +72,15 @@ def _sum_block(
     # The leaves read their rows out of order, which defeats the hardware prefetcher.
     fetch(pairs, 2 * partition.block_starts[block], 2 * partition.block_starts[block + 1])
     for index in range(len(nodes)):
-        if not nodes[index].left:
-            start, stop = signed(spans[index, 0]), signed(spans[index, 1])
-            even = odd = splat(0.0, 2)  # two sums, so that an addition need not wait for the last
-            for i in range(start, stop - 1, 2):
-                even += load(pairs, 2 * rows[unsigned(i)], 2)
-                odd += load(pairs, 2 * rows[unsigned(i + 1)], 2)
-            if (stop - start) & 1:
-                even += load(pairs, 2 * rows[stop - 1], 2)
-            store(sums, 2 * (block * len(nodes) + index), even + odd)
+        start = signed(spans[index, 0])
+        stop = signed(spans[index, 0 if nodes[index].left else 1])
+        even = odd = splat(0.0, 2)  # two sums, so that an addition need not wait for the last
+        for i in range(start, stop - 1, 2):
+            even += load(pairs, 2 * rows[unsigned(i)], 2)
+            odd += load(pairs, 2 * rows[unsigned(i + 1)], 2)
+        if (stop - start) & 1:
+            even += load(pairs, 2 * rows[stop - 1], 2)
+        store(sums, 2 * (block * len(nodes) + index), even + odd)
 
 
 @kernel
@@ -88,12 +89,14 @@ def sum_leaves(
 ) -> None:
     """Set each leaf's sums, adding up the blocks in order."""
     _sum_block(queue, partition.n_train_blocks, (partition, nodes, pairs, sums))
+    size = 2 * len(nodes)
+    for block in range(1, partition.n_train_blocks):
+        more = sums[block * size :]
+        for i in range(size):
+            sums[i] += more[i]
     for index in range(len(nodes)):
         if not nodes[index].left:
-            total = splat(0.0, 2)
-            for block in range(partition.n_train_blocks):
-                total += load(sums, 2 * (block * len(nodes) + index), 2)
-            nodes[index].grad_sum, nodes[index].hess_sum = lane(total, 0), lane(total, 1)
+            nodes[index].grad_sum, nodes[index].hess_sum = sums[2 * index], sums[2 * index + 1]
 
 
 @parallel_for
@@ -273,12 +276,13 @@ def _add_batch(scratch: Floats, n_rows: int, terms: Records, sums: Floats, at: i
             )
 
 
-@parallel
-def _sum_moments(
+@parallel_for
+def _sum_section(
     task: int,
     thread: int,
     all_blocks: Partition,
     nodes: Records,
+    listed: Records,
     raw: Matrix | SparseMatrix,
     pairs: Floats,
     moments: _MomentSums,
@@ -299,6 +303,10 @@ def _sum_moments(
     rows, scratch = moments.rows[thread], moments.scratch[thread]
     sums, at = moments.sums[section], moments.starts[index]
     terms = moments.terms[section, leaf.first : leaf.first + leaf.size]
+    for j in range(leaf.size):
+        terms[j] = listed[leaf.first + j]
+    for i in range(at, at + VECTORS + leaf.size * (leaf.size + 1)):
+        sums[i] = 0.0
     size = count_rows(partition, index) if leaf.size else 0
     cursor = signed(0), signed(0)
     for done in range(0, size, BATCH_ROWS):
@@ -310,10 +318,37 @@ def _sum_moments(
     move_to_means(terms, sums, at)
 
 
+@parallel_for
+def _merge_sections(
+    index: int, thread: int, nodes: Records, terms: Records, sums: Floats, moments: _MomentSums
+) -> None:
+    for section in range(len(moments.sums)):
+        more_terms, more = moments.terms[section], moments.sums[section]
+        merge_leaf(nodes[index], moments.starts[index], terms, sums, more_terms, more)
+
+
+@kernel
+def _sum_moments(
+    queue: TaskQueue,
+    partition: Partition,
+    nodes: Records,
+    terms: Records,
+    raw: Matrix | SparseMatrix,
+    pairs: Floats,
+    sums: Floats,
+    moments: _MomentSums,
+) -> None:
+    n_sections = len(moments.sums)
+    _sum_section(queue, n_sections * len(nodes), (partition, nodes, terms, raw, pairs, moments))
+    if n_sections > 1:  # a single section's sums are `sums` themselves
+        _merge_sections(queue, len(nodes), (nodes, terms, sums, moments))
+
+
 class MomentSummer:
     """Sums the moments for linear leaves, and keeps its scratch space from tree to tree."""
 
     def __init__(self, n_threads: int) -> None:
+        self._kernel = with_fixed_types(_sum_moments)
         self._rows = np.empty((n_threads, BATCH_ROWS), np.uint32)
         self._scratch, self._sums = np.empty((n_threads, 0)), np.empty(0)
 
@@ -338,10 +373,7 @@ class MomentSummer:
             self._sums = self._sums if len(self._sums) else np.empty(_MAX_SUMS)
         if n_sections > 1:
             sums = self._sums[: n_sections * sums.size].reshape(n_sections, -1)
-            sums[:] = 0.0
-            section_terms = np.tile(terms.view(np.uint8), (n_sections, 1)).view(terms.dtype)
+            section_terms = np.empty((n_sections, len(terms)), terms.dtype)
         by_section = _MomentSums(section_terms, sums, moments.starts, self._rows, self._scratch)
-        _sum_moments(queue, n_sections * len(nodes), partition, nodes, raw, pairs, by_section)
-        for i in range(n_sections if n_sections > 1 else 0):
-            merge_moments(nodes, moments.starts, terms, moments.sums, section_terms[i], sums[i])
+        self._kernel(queue, partition, nodes, terms, raw, pairs, moments.sums, by_section)
         return moments

@@ -99,8 +99,11 @@ def fill_root(
     if block < partition.n_train_blocks:
         quantize_rows(pairs, start, stop, quantized)
     if block >= partition.n_train_blocks or (share == 1 and len(weight) == 0):
-        for row in range(start, stop):
-            rows[unsigned(row)] = row
+        for first in range(start, stop, 64):
+            for line in range(first, first + 64, 16):
+                prefetch_for_write(rows, line + 2 * _PREFETCH_ROWS)
+            for row in range(first, min(first + 64, stop)):
+                rows[unsigned(row)] = row
         middle = stop if block < partition.n_train_blocks else start
     else:
         for row in range(start, stop):
@@ -205,8 +208,12 @@ def split_batch(
     bins: Bins,
     frontier: Frontier,
     scratch: Array,
+    n_left: Array,
 ) -> None:
-    """Send one block's rows of each node in the batch to its children."""
+    """Send one block's rows of each node in the batch to its children.
+
+    The thread's row of `n_left` counts the sampled rows that go left, for each node in the batch.
+    """
     first, last = partition.block_starts[block], partition.block_starts[block + 1]
     for i in range(frontier.sizes[N_BATCH]):
         node = frontier.batch[i]
@@ -219,6 +226,8 @@ def split_batch(
             middle = _partition_rows(column, origin, split, partition.rows, start, stop, spare)
             spans[left, 0], spans[left, 1] = start, middle
             spans[left + 1, 0], spans[left + 1, 1] = middle, stop
+            if subset == SAMPLED:
+                n_left[thread, i] += middle - start
 
 
 @parallel

@@ -13,6 +13,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Records, as_matrix
 from slopewood._runtime.jit import inline_jit, unsigned
+from slopewood._runtime.parallel import TaskQueue
 from slopewood.backends.cuda import device
 from slopewood.backends.cuda.device import THREADS, Buffer, Kernel, cuda
 from slopewood.data import bin_edges
@@ -323,11 +324,11 @@ class DeviceBinned:
         n_outputs: int,
         max_bins: int,
         seed: int,
-        n_threads: int,
+        queue: TaskQueue,
     ) -> None:
         self.tables = tables
         if tables[0].remote is None or tables[0].array is not None:
-            self.features = find_features(tables, weight, max_bins, seed, n_threads)
+            self.features = find_features(queue, tables, weight, max_bins, seed)
         else:
             self.features = _sampled_features(tables[0], weight, max_bins, seed)
         self._starts = np.cumsum([0, *(table.n_rows for table in tables)]).tolist()

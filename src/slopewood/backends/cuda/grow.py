@@ -121,6 +121,7 @@ def _device_frontier(frontier: Frontier) -> Frontier:
         parents=empty_like(frontier.parents),
         open=empty_like(frontier.open),
         batch=empty_like(frontier.batch),
+        accepted=empty_like(frontier.accepted),
         sizes=empty_like(frontier.sizes),
         thresholds=frontier.thresholds._replace(
             edges=device.upload(frontier.thresholds.edges),

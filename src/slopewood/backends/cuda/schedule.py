@@ -72,7 +72,7 @@ def plan_moves(schedule: Schedule, frontier: Frontier, partition: Partition) -> 
     """List the nodes whose rows move in this step. If none is waiting, split the next batch."""
     progress = schedule.progress[0]
     if progress.next_parent == frontier.sizes[N_BATCH]:
-        progress.is_finished = not _advance(frontier)
+        progress.is_finished = not _advance(frontier, 0)
         progress.n_nodes, progress.next_parent = frontier.sizes[N_NODES], 0
     n_moves = min(frontier.sizes[N_BATCH] - progress.next_parent, len(schedule.moves))
     for i in range(n_moves):
