@@ -96,7 +96,8 @@ def leaf_predictor(ensemble: Ensemble) -> Predictor:
     nodes["value"] = np.arange(len(nodes)) - ensemble.starts[tree_of_nodes(ensemble), 0]
     for name in "first", "size", "fills_missing":
         nodes[name][nodes["left"] == 0] = 0
-    trees = replace(ensemble, nodes=nodes, terms=NO_TERMS, starts=ensemble.starts * [1, 1, 0])
+    starts = ensemble.starts * np.array([1, 1, 0], np.int64)
+    trees = replace(ensemble, nodes=nodes, terms=NO_TERMS, starts=starts)
     one_round = np.unique([0, trees.n_trees])
     return Predictor(replace(trees, baseline=np.zeros(trees.n_trees), round_starts=one_round))
 

@@ -30,6 +30,8 @@ _LEAF_BYTES, _VECTOR_LEAF_BYTES = 1.5, 0.7  # for each output, on average
 _LOG_BYTES, _DEPTHS = (10, 20), (2.4, 8)  # depth 4 at 8 kB, and 6 at 100 kB
 _MANY_OUTPUTS = 8  # more than these need another level
 _MAX_ROUNDS = 2000
+# Many trees need not each see every feature. At 100 kB, this saved a quarter of the time.
+_MANY_ROUNDS, _TREE_FEATURES, _MIN_COLSAMPLE = 500, 12, 0.4
 # Two passes of backfitting lowered the error by 1% to 5%. Larger models get one, as it is slow.
 _MAX_BYTES_FOR_TWO_PASSES = 32_000
 _MAX_STEP = 2.0  # larger Newton steps for rare classes raised the error by half
@@ -37,7 +39,9 @@ _DISTANCES = (2.0**-12, 1.0)  # in raw scores of about unit spread, which the pr
 _TEACHER_PRECISION = 2.0**-8  # of the spread of its raw scores
 
 
-def _student_config(config: Config, n_outputs: int, n_bytes: int) -> tuple[Config, int]:
+def _student_config(
+    config: Config, n_outputs: int, n_features: int, n_bytes: int
+) -> tuple[Config, int]:
     """The student's settings, and about how many rounds fill the bytes."""
     n_leaves = n_bytes / (_LEAF_BYTES if n_outputs == 1 else _VECTOR_LEAF_BYTES * n_outputs)
     depth = round(float(np.interp(math.log2(n_bytes + 1), _LOG_BYTES, _DEPTHS)))
@@ -54,6 +58,9 @@ def _student_config(config: Config, n_outputs: int, n_bytes: int) -> tuple[Confi
         learning_rate=min(8 / math.sqrt(n_rounds), 0.7),
         max_bins=int(np.clip(n_bytes / 128, 16, 255)),
         min_child_weight=0.02,
+        colsample=max(_MIN_COLSAMPLE, min(_TREE_FEATURES / n_features, 1.0))
+        if n_rounds > _MANY_ROUNDS
+        else 1.0,
     )
     return student, n_rounds
 
@@ -71,10 +78,8 @@ class Student:
     ) -> None:
         self._teacher, self._features = teacher, np.array(features)
         self._schema, loss = schema, context.loss
-        start, margin = (
-            rows.starting_margins(teacher),
-            margins_of(rows, teacher, context.thread_pool),
-        )
+        start = rows.starting_margins(teacher)
+        margin = margins_of(rows, teacher, context.thread_pool)
         self._spreads = (margin - start).std(axis=1)
         self._units = np.ones(loss.n_outputs)
         if isinstance(loss, Tweedie):  # penalties suit a mean of 1
@@ -138,7 +143,9 @@ class Student:
         size_of: Callable[[Ensemble], int],
     ) -> Ensemble:
         """As many new trees as fit in some bytes, which the trees' `size_of` counts."""
-        student, n_rounds = _student_config(config, self._teacher.n_outputs, n_bytes)
+        student, n_rounds = _student_config(
+            config, self._teacher.n_outputs, len(self._features), n_bytes
+        )
         student = self._constrained(student, constraints)
         trainer = Trainer(self._context, [self._rows], student)
         trees, size = Ensemble.of(np.zeros(self._teacher.n_outputs)), 0

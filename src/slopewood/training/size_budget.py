@@ -84,9 +84,8 @@ class SizeBudget:
             with open_context(train, loss, self._config.with_settings(checkpoint=None)) as context:
                 n_rows = int(np.interp(max_bytes, _BUDGETS, _N_ROWS))
                 rows = collective_transfer_set(context, train, model, n_rows)
-                rows = replace(
-                    rows, start_margin=margins_of(rows, base.ensemble, context.thread_pool)
-                )
+                start = margins_of(rows, base.ensemble, context.thread_pool)
+                rows = replace(rows, start_margin=start)
                 student = Student(context, rows, teacher, base.schema, features)
                 is_whole = base.schema.encoded == model.schema.encoded
                 if is_whole and features == teacher.used_features() and not len(teacher.terms):

@@ -77,9 +77,8 @@ def _errors(
     """The averaged model's root mean squared error in the `other` rows, from refits to `own`."""
     mean = margins_of(own, truth, context.thread_pool)
     refits = _bootstrap(context, config, splits, own, mean)
-    noiseless, *noisy = margins_of(other, refits, context.thread_pool).reshape(
-        1 + _N_REPLICATES, len(mean), -1
-    )
+    refitted = margins_of(other, refits, context.thread_pool)
+    noiseless, *noisy = refitted.reshape(1 + _N_REPLICATES, len(mean), -1)
     bias = noiseless - margins_of(other, truth, context.thread_pool)
     unit = np.abs(own.labels.y - mean).max(axis=1, keepdims=True).clip(_TINY)  # for finite squares
     variance, squared_bias = (((noisy - noiseless) / unit) ** 2).mean(axis=0), (bias / unit) ** 2
