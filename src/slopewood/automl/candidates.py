@@ -30,6 +30,9 @@ _TINY_CANDIDATES = 4
 _MAX_PILOT_ROWS = 50_000
 _MAX_HELD_OUT = 50_000
 _MAX_FOLDS = 5
+# The validation rows of a model that calibrates intervals. On six small tables, this halved the
+# time of a fit with intervals, and moved their interval score by under 1%.
+_FOLD_MODEL_ROWS = 300
 _MIN_REFIT_FRACTION = 0.075  # a refit is not worth its time for a smaller holdout than this
 
 # The learning rate by log10(rows), before the effort's factor. At the standard effort it is 0.07 at
@@ -294,7 +297,9 @@ def budget_for(train: Dataset, loss: Loss, config: Config, has_eval_set: bool) -
     specs = for_table(loss, n_rows)[: effort.n_candidates]
     if is_on_disk:
         specs = [replace(spec, settings=spec.settings | {"linear_leaves": False}) for spec in specs]
-    n_folds = math.ceil(effort.n_validation_rows / (fraction * n_rows))
+    is_brief = config.is_fold_model and not is_timed
+    n_validation_rows = _FOLD_MODEL_ROWS if is_brief else effort.n_validation_rows
+    n_folds = math.ceil(n_validation_rows / (fraction * n_rows))
     can_pair = cells is None and not is_on_disk and n_rows >= _TINY
     may_encode = "target_statistics" not in config.fixed
     budget = SearchBudget(

@@ -80,6 +80,7 @@ class Config(
     task: str = "regression"  # or "classification", "ranking", "survival" or "distribution"
     owner: str = "the model"  # what error messages call the estimator
     description: Mapping[str, Any] | None = None  # with `max_bytes`: the estimator, as it is saved
+    is_fold_model: bool = False  # whether only the model's residuals are wanted, for intervals
     # The settings that differ from their defaults, as they were given.
     fixed: Mapping[str, Any] = field(default_factory=dict)
 

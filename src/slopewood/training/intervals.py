@@ -197,7 +197,7 @@ def _fit_fold_models(
         config = config.with_settings(
             n_estimators=n_rounds, early_stopping_rounds=None, callbacks=None
         )
-    models = []
+    config, models = config.with_settings(is_fold_model=True), []
     for fold in folds:
         given = sets[0]._replace(sample_weight=labels.without(fold.excluded).weight)
         try:
