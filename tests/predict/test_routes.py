@@ -70,8 +70,8 @@ def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, 
     for index, tree in enumerate(trees):
         expected[index % n_outputs] += walked(tree, X)
     layout = lay_out(ensemble, flat_nodes(ensemble)).trees
-    assert layout["sets_bits"].any()
-    assert (layout["stop_split"] > layout["first_mark"]).any()
+    assert layout["is_symmetric"].any()
+    assert layout["n_steps"].any()
 
     monkeypatch.setattr(program, "_WALK_COST", 0.0 if route == "lockstep" else np.inf)
     if route == "one row":

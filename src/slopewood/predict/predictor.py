@@ -10,8 +10,9 @@ from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, ThreadPool, cou
 from slopewood.data.table import Table
 from slopewood.model.ensemble import Ensemble
 from slopewood.predict.blocked import SparseRows, predict_block, sparse_rows
+from slopewood.predict.linear import BLOCK, Slopes, scratch_for
 from slopewood.predict.lockstep import LockstepTrees, compile_steps, task_rows, walk_in_step
-from slopewood.predict.program import BLOCK, FUSED, STRIDE, Program, Slopes, compile_program
+from slopewood.predict.program import WORDS, Program, compile_program
 from slopewood.predict.reference import (
     TASK_ROWS,
     narrowed,
@@ -37,11 +38,13 @@ def _run_program(
     offset: int,
 ) -> None:
     program, slopes = compiled
-    n_strips = program.n_strips + FUSED + program.n_marks
-    strips = aligned_zeros((n_threads, n_strips * BLOCK), np.uint8)
-    columns = np.zeros((n_threads, (len(slopes.columns) + 1) * STRIDE if slopes else 0))
-    rows = cells, n_rows, margin, offset
-    predict_block(queue, -(-n_rows // BLOCK), program, slopes, *rows, strips, columns)
+    bitmaps = aligned_zeros((n_threads, program.n_bitmaps * WORDS), np.int64)
+    scratch = scratch_for(slopes, program.trees["n_places"].max(), n_threads)
+    # Smaller blocks give each thread an equal share of a small table.
+    n_blocks = -(-n_rows // (BLOCK * n_threads)) * n_threads
+    block_rows = -(-n_rows // (n_blocks * 32)) * 32
+    rows = block_rows, cells, n_rows, margin, offset
+    predict_block(queue, -(-n_rows // block_rows), program, slopes, *rows, bitmaps, *scratch)
 
 
 class Predictor:
