@@ -5,13 +5,14 @@ the estimator's `device` and `n_jobs`, as those may change after the fit.
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 from scipy.special import ndtri
 
@@ -20,7 +21,7 @@ from slopewood.boosting import devices
 from slopewood.boosting.dataset import Dataset
 from slopewood.config.declaration import Interval
 from slopewood.config.resolve import require_cpu
-from slopewood.data import arguments
+from slopewood.data import arguments, readers
 from slopewood.data.table import Table, open_source
 from slopewood.errors import ColumnTypeError, DataError, ParameterError
 from slopewood.explain.drift import DriftMonitor, warn_of_lost_names
@@ -35,7 +36,7 @@ from slopewood.model.ensemble import Ensemble
 from slopewood.model.model import Link, Model
 from slopewood.model.schema import Schema, find_column
 from slopewood.predict.predictor import Predictor
-from slopewood.predict.single_row import RecordReader, RowPredictor, Unusual
+from slopewood.predict.records import RecordPredictor, Unusual
 from slopewood.uncertainty import conformal
 from slopewood.uncertainty.flow import transport
 from slopewood.uncertainty.quantiles import NORMAL_SCORES, family_of
@@ -44,31 +45,8 @@ if TYPE_CHECKING:
     from slopewood.explain.explainer import Explainer
 
 _IDENTITY = Link.IDENTITY  # a global is found faster than an enum's member
-
-
-class _SingleRow:
-    """The fast path for one row. It raises `Unusual` if the row needs a table's checks."""
-
-    def __init__(self, model: "FittedModel") -> None:
-        schema = model.schema
-        self._reader = RecordReader(schema, model.drift_monitor.watched)
-        self._predictor = RowPredictor(model)
-        self._has_text = bool(schema.text_features)
-        is_plain = not schema.encoded and schema.offset is None and schema.exposure is None
-        self.array_margins = self._predictor.margins if is_plain else self._raw_array_margins
-
-    def record_margins(self, record: Mapping[str, Any]) -> Floats:
-        return self._margins(self._reader.cells_of(record))
-
-    def _raw_array_margins(self, X: Array) -> Floats:
-        return self._margins(X[0].tolist())
-
-    def _margins(self, cells: list[Any]) -> Floats:
-        text = self._reader.text_features(cells) if self._has_text else None
-        cells = self._reader.encode(cells)
-        return self._predictor.margins(
-            np.array([cells], np.float64), self._reader.offset(cells), text
-        )
+_MAX_RECORDS = 24  # more rows than this take longer one by one than as a table
+_AS_COLUMN = np.s_[:, None]
 
 
 def _as_table(record: Mapping[str, Any], schema: Schema) -> Array:
@@ -133,8 +111,24 @@ class FittedModel(Model):
         return not self.needs_start_margin and not self.flow
 
     @cached_property
-    def _single_row(self) -> _SingleRow:
-        return _SingleRow(self)
+    def _records(self) -> RecordPredictor:
+        return RecordPredictor(self, self.drift_monitor.watched)
+
+    @cached_property
+    def direct_row_shape(self) -> tuple[int, int] | None:
+        """The shape of one row, if the sum of the trees on an array is its prediction."""
+        schema = self.schema
+        is_margin = self.link is _IDENTITY and self.classes is None and not self.distribution
+        is_plain = self._has_fast_path and not (
+            schema.names or schema.encoded or schema.offset_columns
+        )
+        is_direct = is_margin and is_plain and self.ensemble.n_outputs == 1
+        return (1, schema.n_columns) if is_direct else None
+
+    @cached_property
+    def row_functions(self) -> Mapping[np.dtype, Callable[[Array], Floats]]:
+        """For each float type, the function that gives the margins of an array of one row."""
+        return {dtype: self._records.for_arrays(dtype) for dtype in FLOATS}
 
     @cached_property
     def _width_predictors(self) -> list[Predictor]:
@@ -187,18 +181,27 @@ class FittedModel(Model):
 
     def margins(self, X: Any, start_margin: Any, device: str, n_jobs: int | None) -> Floats:
         """The margins of a table, and then a flow's quantiles."""
-        schema = self.schema
-        is_row = type(X) is np.ndarray and X.shape == (1, schema.n_columns) and X.dtype in FLOATS
-        if is_row and device == "cpu" and start_margin is None and self._has_fast_path:
-            if schema.names:
-                warn_of_lost_names(schema)
+        if device == "cpu" and start_margin is None and self._has_fast_path:
             try:
-                return self._single_row.array_margins(X)
+                if type(X) is ndarray:
+                    if X.shape == (1, self.schema.n_columns) and X.dtype in FLOATS:
+                        if self.schema.names:
+                            warn_of_lost_names(self.schema)
+                        return self.row_functions[X.dtype](X)[_AS_COLUMN]
+                elif readers.is_common_frame(X) and 0 < len(X) <= _MAX_RECORDS:
+                    return self._margins_by_row(X)
             except Unusual:
                 pass
         table, margin = self.read_to_predict(X, start_margin, device)
         devices.add_trees(self.predictor, margin, table, device, n_jobs)
         return self.with_quantiles(margin, table, n_jobs)
+
+    def _margins_by_row(self, X: Any) -> Floats:
+        margin, rows = self._records.frame_margins(X)
+        if len(rows) > 2:  # fewer rows cannot show a significant surge of missing or rare values
+            columns = dict(enumerate(np.array(rows, np.float64).T))
+            self.drift_monitor.inspect(self.read(X).with_schema(self.schema, columns))
+        return margin
 
     def record_margins(self, record: Any, start_margin: Any, device: str) -> Floats:
         """The margins of one row, which is given as a mapping from column names to raw values."""
@@ -208,7 +211,7 @@ class FittedModel(Model):
             )
         if device == "cpu" and start_margin is None and self._has_fast_path:
             try:
-                return self._single_row.record_margins(record)
+                return self._records.record_margins(record)[_AS_COLUMN]
             except Unusual:
                 pass
         return self.margins(_as_table(record, self.schema), start_margin, device, 1)

@@ -76,7 +76,7 @@ def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, 
     monkeypatch.setattr(program, "_WALK_COST", 0.0 if route == "lockstep" else np.inf)
     if route == "one row":
         predictor = RowPredictor(Model(Schema(n_columns), ensemble))
-        margin = np.hstack([predictor.margins(row[None]) for row in X])
+        margin = np.column_stack([predictor.margins(row[None]) for row in X])
     else:
         margin, cells = np.zeros_like(expected), sparse.csr_array(X) if route == "sparse" else X
         Predictor(ensemble).add_to(

@@ -1,5 +1,7 @@
 """A single record or row gives the bits that it gives in a table."""
 
+import contextlib
+import copy
 import datetime as dt
 import gc
 import warnings
@@ -9,11 +11,14 @@ from decimal import Decimal
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from exchange_samples import FRAME, MODELS, NEW, Y, fitted
 from samples import smooth, with_gaps
 
 import slopewood as sw
+from slopewood.predict.predictor import Predictor
 
 pytestmark = pytest.mark.filterwarnings("ignore:X holds categories unseen")
 RECORD = FRAME.dropna(subset=FRAME.columns[:-1]).to_dict("records")[0]
@@ -69,6 +74,49 @@ def test_each_type_of_value_is_read_as_in_a_table(name, cells):
 def test_a_bad_value_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         fitted("offset").predict_one(RECORD | change)
+
+
+def outcome(model, table):
+    """What `predict` gives or raises, and its warnings, on a copy that has given none yet."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            result = copy.deepcopy(model).predict(table).tolist()
+        except ValueError as error:
+            result = repr(error)
+    return result, [str(warning.message) for warning in caught if warning.category is UserWarning]
+
+
+def changed(frame):
+    """A frame in many types and with many faults."""
+    n_rows = len(frame)
+    yield from (frame, frame[frame.columns[::-1]], frame.assign(spare=1), frame.drop(columns="a"))
+    yield from (frame.convert_dtypes(), frame.convert_dtypes(dtype_backend="pyarrow"))
+    yield from (frame.astype(object), frame.astype({"text": "category", "when": "category"}))
+    yield frame.assign(when=frame["when"].astype("M8[ns]") + pd.Timedelta(7, "ns"))
+    yield frame.assign(when=np.datetime64("12000-01-01", "ms"))
+    yield frame.assign(a=pd.array([None] * n_rows, pd.ArrowDtype(pa.list_(pa.int8()))))
+    yield frame.assign(empty=pd.array([1, "b"] * n_rows, object)[:n_rows])
+    for name in "a", "text", "when", "zoned":
+        yield from (frame.assign(**{name: cell}) for cell in (None, "new", 3, Decimal("0.1")))
+
+
+@pytest.mark.parametrize("n_rows", [1, 6])
+def test_a_small_frame_gives_the_answers_errors_and_warnings_of_a_table(n_rows, monkeypatch):
+    model = sw.BoostRegressor(n_estimators=9, linear_leaves=True).fit(
+        FRAME.drop(columns="serial"), Y
+    )
+    tables = [*changed(FRAME.drop(columns="serial").dropna(subset="when")[:n_rows])]
+    for table in [*tables]:
+        with contextlib.suppress(TypeError, ValueError):
+            tables.append(pl.from_pandas(table))
+    found = [outcome(model, table) for table in tables]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Predictor, "add_to", None)  # the usual frames never become tables
+        model.predict(tables[0]), model.predict(pl.from_pandas(tables[0]))
+    monkeypatch.setattr("slopewood.fitted._MAX_RECORDS", 0)
+    assert found == [outcome(model, table) for table in tables]
 
 
 def test_an_absent_key_and_a_list_are_refused():

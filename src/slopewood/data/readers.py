@@ -23,8 +23,9 @@ from slopewood.errors import ColumnTypeError, DataError, column_text, message
 from slopewood.model.schema import ColumnKind, Label
 
 DASK = "a Dask collection"
+_MAX_LISTED_ROWS = 500  # a dict factorizes this many strings faster than polars does
 _ONE_FLOAT_TYPE = ({np.dtype(np.float32)}, {np.dtype(np.float64)})
-_TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @dataclass(frozen=True)
@@ -65,21 +66,25 @@ def from_array(array: Array, what: str) -> ColumnValues:
 def _from_times(times: Array, kind: ColumnKind) -> ColumnValues:
     """Read datetime64 or timedelta64 values."""
     unit, multiple = np.datetime_data(times.dtype)
-    if unit not in _TICKS_PER_SECOND or multiple != 1 or not times.dtype.isnative:
+    if unit not in TICKS_PER_SECOND or multiple != 1 or not times.dtype.isnative:
         unit = "ns" if unit in ("ms", "us", "ns", "ps", "fs", "as") else "s"
         times = times.astype(f"{times.dtype.kind}8[{unit}]")
-    return ColumnValues(kind, times.view(np.int64), np.isnat(times), _TICKS_PER_SECOND[unit])
+    return ColumnValues(kind, times.view(np.int64), np.isnat(times), TICKS_PER_SECOND[unit])
 
 
 def factorize(array: Array, what: str) -> tuple[Array, list[Any]]:
     """Each element's index among the distinct elements, and the list of those."""
     items = array.tolist()
     try:
-        positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
+        return _factorize_list(items)
     except TypeError:
         raise _unusable_cell_error(
             what, next(item for item in items if not item.__hash__)
         ) from None
+
+
+def _factorize_list(items: list[Any]) -> tuple[Array, list[Any]]:
+    positions = {item: position for position, item in enumerate(dict.fromkeys(items))}
     return np.fromiter(map(positions.__getitem__, items), np.int64, len(items)), list(positions)
 
 
@@ -110,13 +115,14 @@ def _from_categories(codes: Array, labels: list[Any], order: Sequence[Any] = ())
     absent = [is_missing(label) for label in labels]
     if any(absent):
         codes = np.where(np.array([*absent, True])[codes], -1, codes)
+    return _from_labels(codes, tuple(map(_as_label, labels)), tuple(map(_as_label, order)))
+
+
+def _from_labels(
+    codes: Array, labels: tuple[Label, ...], order: tuple[Label, ...] = ()
+) -> ColumnValues:
     small = codes.astype(np.min_scalar_type(-len(labels) - 1))
-    return ColumnValues(
-        ColumnKind.CATEGORIES,
-        small,
-        labels=tuple(map(_as_label, labels)),
-        order=tuple(map(_as_label, order)),
-    )
+    return ColumnValues(ColumnKind.CATEGORIES, small, labels=labels, order=order)
 
 
 def _as_label(item: Any) -> Label:
@@ -129,8 +135,8 @@ def _as_label(item: Any) -> Label:
 
 def from_objects(codes: Array, items: list[Any], what: str) -> ColumnValues:
     """Read a column that is given as indices into a list of objects, whose types set its kind."""
-    if all(type(item) is str for item in items):
-        return _from_categories(codes, items)
+    if {*map(type, items)} <= {str}:
+        return _from_labels(codes, tuple(items))
     kinds = [None if is_missing(item) else _kind_of(item, what) for item in items]
     examples = {kind: index for index, kind in reversed(list(enumerate(kinds))) if kind}
     if len(examples) > 1:
@@ -196,7 +202,7 @@ class Frame:
         self._is_pandas = nw.dependencies.is_pandas_dataframe(native)
         # On a pandas frame, this attribute could be a column called "column_names".
         arrow_names = None if self._is_pandas else getattr(native, "column_names", None)
-        labels = arrow_names or list(native.columns)
+        labels = native.columns.tolist() if self._is_pandas else arrow_names or list(native.columns)
         self.names = tuple(map(str, labels))
         if len(set(self.names)) < len(self.names):
             name = Counter(self.names).most_common(1)[0][0]
@@ -209,6 +215,24 @@ class Frame:
         """One column's values."""
         return read_series(self._native[self.labels[position]], column_text(self.names[position]))
 
+    def rows(self, is_mixed: bool) -> list[list[Any]] | None:
+        """A pandas or polars frame's cells, unless the type of a column needs `read_series`."""
+        native = self._native
+        if not self._is_pandas:
+            columns = [*map(_cells_of, native.get_columns())]
+            return None if None in columns else [*map(list, zip(*columns, strict=True))]
+        dtypes = native.dtypes.tolist()
+        if not all(map(_has_plain_cells, dtypes)):
+            return None
+        # `iloc` is the faster for strings, but it casts a row of numbers to one type.
+        if is_mixed and self.n_rows == 1 and (row := native.iloc[0]).dtype == object:
+            return [row.tolist()]
+        cells, infer_dtype = native.to_numpy(object), sys.modules["pandas"].api.types.infer_dtype
+        kinds = (
+            infer_dtype(cells[:, j]) for j, dtype in enumerate(dtypes) if dtype.type is np.object_
+        )
+        return None if any(kind.startswith("mixed") for kind in kinds) else cells.tolist()
+
     def as_floats(self) -> Array | None:
         """The whole frame without a copy, if pandas holds it as one array of floats."""
         if not self._is_pandas or set(self._native.dtypes) not in _ONE_FLOAT_TYPE:
@@ -217,6 +241,32 @@ class Frame:
         head = self._native.iloc[:2]
         shared = np.may_share_memory(head.to_numpy(), self._native[self.labels[0]].to_numpy())
         return self._native.to_numpy() if shared else None
+
+
+def _has_plain_cells(dtype: Any) -> bool:
+    """Whether a pandas type's cells mean the same as objects."""
+    if isinstance(dtype, np.dtype) or dtype.kind in "biufmM" or dtype.type is str:
+        return True
+    return hasattr(dtype, "categories") and dtype.categories.inferred_type in ("string", "integer")
+
+
+def _cells_of(series: Any) -> list[Any] | None:
+    """The cells of a polars series, or None for an unusual type."""
+    dtype = series.dtype
+    name = type(dtype).__name__
+    if name.startswith(("Float", "Int", "UInt", "Bool", "String", "Categorical", "Enum")):
+        return series.to_list()
+    if name not in ("Date", "Datetime", "Duration"):
+        return None
+    if getattr(dtype, "time_zone", None):
+        return None if dtype.time_unit == "ns" else series.to_list()
+    times = series.to_numpy()  # Python's types have fewer years, and no nanoseconds
+    return [*(times.astype("M8[s]") if name == "Date" else times)]
+
+
+def is_common_frame(table: Any) -> bool:
+    """Whether this is a data frame of pandas or polars."""
+    return nw.dependencies.is_pandas_dataframe(table) or nw.dependencies.is_polars_dataframe(table)
 
 
 def lazy_kind(table: Any) -> str:
@@ -242,7 +292,7 @@ def is_on_gpu(array: Any) -> bool:
 
 def open_frame(table: Any) -> Frame | None:
     """Wrap a data frame, or return None for anything else."""
-    if nw.dependencies.is_pandas_dataframe(table):
+    if is_common_frame(table):
         return Frame(table)
     if type(table).__name__ == "RecordBatch":
         table = sys.modules["pyarrow"].table(table)
@@ -266,9 +316,15 @@ def read_series(native: Any, what: str) -> ColumnValues:
     """Read a pandas, polars or Arrow column."""
     if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind != "O":
         return from_array(native.to_numpy(), what)
-    if nw.dependencies.is_polars_series(native) and native.dtype.is_float():
-        # This takes a tenth of the time of going through Narwhals.
-        return ColumnValues(ColumnKind.NUMBERS, native.to_numpy())
+    # For a short column, these shortcuts take a fraction of the time of going through Narwhals.
+    if nw.dependencies.is_polars_series(native):
+        name = type(native.dtype).__name__
+        if name.startswith("Float") or (name in ("Int32", "Int64") and not native.has_nulls()):
+            return ColumnValues(ColumnKind.NUMBERS, native.to_numpy())
+        if name == "String":
+            return from_objects(*_factorize_polars(native), what)
+    elif nw.dependencies.is_pandas_series(native) and native.dtype.type is str:
+        return from_objects(*_factorize_pandas(native, what), what)
     series = _to_64_bits(nw.from_native(native, series_only=True))
     dtype = series.dtype
     if dtype.is_nested():
@@ -312,17 +368,27 @@ def _factorize_series(series: nw.Series[Any], what: str) -> tuple[Array, list[An
     """Like `factorize`, but with the hash table of the series' library."""
     native = series.to_native()
     if series.implementation.is_pandas_like():
-        try:
-            codes, distinct = native.factorize()
-        except TypeError:
-            return factorize(native.to_numpy(), what)
-        return codes, distinct.tolist()
+        return _factorize_pandas(native, what)
     if series.implementation.is_pyarrow():
         plain = native.cast(getattr(native.type, "value_type", native.type))
         encoded = plain.combine_chunks().dictionary_encode()
         return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.to_pylist()
     if not isinstance(series.dtype, nw.String | nw.Categorical | nw.Enum):
         return factorize(np.fromiter(native.to_list(), object), what)
+    return _factorize_polars(native)
+
+
+def _factorize_pandas(native: Any, what: str) -> tuple[Array, list[Any]]:
+    try:
+        codes, distinct = native.factorize()
+    except TypeError:
+        return factorize(native.to_numpy(), what)
+    return codes, distinct.tolist()
+
+
+def _factorize_polars(native: Any) -> tuple[Array, list[Any]]:
+    if len(native) <= _MAX_LISTED_ROWS and not native.has_nulls():
+        return _factorize_list(native.to_list())
     polars = sys.modules["polars"]
     text = native.cast(polars.String)
     # Without a fixed order, messages that list categories would differ between runs.

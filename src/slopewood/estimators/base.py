@@ -13,6 +13,7 @@ from inspect import signature
 from typing import Any, ClassVar, Never, Self, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import NotFittedError
@@ -225,12 +226,25 @@ class BaseBoostEstimator(ModelHolder):
 
     # Predicting
 
-    @by_batches
     def predict(self, X: Any, start_margin: Any = None) -> Array:
         """Predictions of shape (n_rows,), with a further axis for several targets or quantiles.
 
         A classifier gives each row's most probable class.
         """
+        model = self.model_
+        # The general route would double the time for one row.
+        if (
+            type(X) is ndarray
+            and X.shape == model.direct_row_shape
+            and (direct := model.row_functions.get(X.dtype))
+            and start_margin is None
+            and self.device == "cpu"
+        ):
+            return direct(X)
+        return self._predict(X) if start_margin is None else self._predict(X, start_margin)
+
+    @by_batches
+    def _predict(self, X: Any, start_margin: Any = None) -> Array:
         model = self.model_
         return model.predictions(model.margins(X, start_margin, self.device, self.n_jobs))
 

@@ -7,6 +7,7 @@ from functools import partial, wraps
 from typing import Any, TypeVar, cast
 
 import numpy as np
+from numpy import ndarray
 
 from slopewood.data.readers import DASK, lazy_kind
 from slopewood.errors import DataError
@@ -35,7 +36,7 @@ def by_batches(method: Method) -> Method:
 
     @wraps(method)
     def wrapper(self: Any, X: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(X) is np.ndarray and not (args or kwargs):  # unpacking would slow a single row
+        if type(X) is ndarray and not (args or kwargs):  # unpacking would slow a single row
             return method(self, X)
         if not (kind := lazy_kind(X)):
             return method(self, X, *args, **kwargs)

@@ -1,17 +1,12 @@
 """Fast prediction for a single row, without building a table for it.
 
-`RecordReader` encodes a raw record in Python. `RowPredictor` then computes the derived features
-and walks all trees in one compiled call. So that no model needs a kernel of its own, its derived
-features are recorded as a list of instructions, which that call interprets.
+`RowPredictor` computes an encoded row's derived features and walks all trees in one compiled call.
+So that no model needs a kernel of its own, its derived features are recorded as a list of
+instructions, which that call interprets.
 """
 
-import datetime as dt
 import math
-import re
-from collections.abc import Callable, Container, Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
-from operator import itemgetter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, cast
 
 import numba
@@ -20,26 +15,15 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Record, Records
 from slopewood._runtime.jit import inline_jit, kernel, signed, unsigned
 from slopewood._runtime.simd import local_ints
-from slopewood.data import encoding, readers
-from slopewood.data.readers import ColumnValues
-from slopewood.data.transforms import derive_from_text
-from slopewood.errors import column_text
 from slopewood.model.model import Model
 from slopewood.model.preprocessing import (
-    DAY,
-    FromTicks,
     Symbol,
     Transform,
     Value,
-    encode_column,
-    total_offset,
 )
 from slopewood.model.schema import (
     KEY_BITS,
     MAX_LOOKUP_SOURCES,
-    PLAIN,
-    Column,
-    ColumnKind,
     DerivedFeature,
     Schema,
 )
@@ -48,13 +32,6 @@ from slopewood.predict.lockstep import WALKERS, LockstepTrees, compile_steps, de
 from slopewood.predict.reference import with_merged_lines
 
 _MAX_COPIED = 128  # columns; copying more takes longer than it saves
-_NUMBER_TYPES = frozenset(
-    [float, int, bool, type(None), np.float64, np.float32, np.int64, np.int32]
-)
-_EPOCH = dt.datetime(1970, 1, 1)
-_EPOCHS = {ColumnKind.DATES: _EPOCH, ColumnKind.ZONED_DATES: _EPOCH.replace(tzinfo=dt.UTC)}
-_FIRST = np.zeros(1, np.int64)
-_is_iso_date = re.compile(r"[12]\d{3}-\d\d-\d\d([T ][\d:.]{5,15}(Z|[-+]\d\d:\d\d)?)?").fullmatch
 
 _ADD, _SUBTRACT, _MULTIPLY, _DIVIDE, _FLOOR, _ABS = range(6)
 _LESS, _GREATER, _OR, _WHERE, _COPY, _LOOK_UP = range(6, 12)
@@ -81,12 +58,6 @@ _INSTRUCTION = np.dtype(
     ],
     align=True,
 )
-
-_Encoder = Callable[[Any], float]  # for one cell
-
-
-class Unusual(Exception):
-    """The record needs the checks that a table gets, which will raise an error or a warning."""
 
 
 class _FeatureProgram(NamedTuple):
@@ -202,7 +173,7 @@ def _execute(program: _FeatureProgram, instruction: Record, registers: Floats) -
 def _add_outputs(model: LockstepTrees, cells: Matrix, margin: Floats, has_gaps: bool) -> None:
     """Add each output's trees to `margin` in order, walking `WALKERS` trees at a time."""
     walkers, n_rounds = local_ints(WALKERS), len(model.roots) // len(margin)
-    output, n_left, total = 0, n_rounds, margin[0, 0]
+    output, n_left, total = 0, n_rounds, margin[0]
     for first in range(0, len(model.roots), WALKERS):
         places, depth = walkers[: min(WALKERS, len(model.roots) - first)], signed(0)
         for i in range(len(places)):
@@ -211,10 +182,10 @@ def _add_outputs(model: LockstepTrees, cells: Matrix, margin: Floats, has_gaps: 
         descend(model, cells, 0, 0, places, depth, has_gaps)
         for i in range(len(places)):
             if n_left == 0:
-                margin[output, 0] = total
-                output, n_left, total = output + 1, n_rounds, margin[output + 1, 0]
+                margin[output] = total
+                output, n_left, total = output + 1, n_rounds, margin[output + 1]
             total, n_left = total + output_at(model, places[i], cells, 0), n_left - 1
-    margin[output, 0] = total
+    margin[output] = total
 
 
 @inline_jit
@@ -258,169 +229,43 @@ class RowPredictor:
         schema, ensemble = model.schema, with_merged_lines(model.ensemble)
         self._trees = compile_steps(ensemble)
         self._program: _FeatureProgram | None = None
-        self._registers = np.empty(0)
+        self._registers: Floats | None = None
         if derived := [index for index in ensemble.used_features() if index >= schema.n_columns]:
             assembler = _Assembler(schema, derived)
             self._program = assembler.program()
             self._registers = np.array(assembler.registers, np.float64)
-        self._baseline = ensemble.baseline[:, None].copy()
+        self._baseline = ensemble.baseline.copy()
         self._compiled: dict[np.dtype, Callable[..., None]] = {}
 
-    def _compile(self, dtype: np.dtype, registers: Floats | None) -> Callable[..., None]:
+    def _compile(self, dtype: np.dtype) -> Callable[..., None]:
         """The kernel's machine code. Calling it directly skips Numba's slow dispatch on types."""
-        arguments = self._trees, self._program, registers, self._baseline
+        arguments = self._trees, self._program, self._registers, self._baseline
         trees, program, *rest = map(numba.typeof, arguments)
         given = numba.types.Array(numba.from_dtype(dtype), 2, "A", readonly=True, aligned=False)
         found = cast("Any", _add_trees).compile((trees, program, given, *rest))
         return self._compiled.setdefault(dtype, found)
 
+    def bound_to(self, dtype: np.dtype) -> Callable[[Array], Floats]:
+        """`margins` with the least overhead, for one type of cells."""
+        if self._program:
+            return self.margins
+        add_trees, trees, new_margin = self._compile(dtype), self._trees, self._baseline.copy
+
+        def margins(cells: Array) -> Floats:
+            add_trees(trees, None, cells, None, margin := new_margin())
+            return margin
+
+        return margins
+
     def margins(
         self, cells: Array, offset: float = 0.0, text: Mapping[int, float] | None = None
     ) -> Floats:
-        """Raw scores (outputs, 1), from encoded cells (1, columns) and any `text` features."""
+        """A raw score for each output, from encoded cells (1, columns) and any `text` features."""
         margin = self._baseline + offset if offset else self._baseline.copy()
-        registers = self._program and self._registers.copy()
-        if text and registers is not None:
-            registers[[*text]] = [*text.values()]
-        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype, registers)
+        if (registers := self._registers) is not None:
+            registers = registers.copy()
+            if text:
+                registers[[*text]] = [*text.values()]
+        add_trees = self._compiled.get(cells.dtype) or self._compile(cells.dtype)
         add_trees(self._trees, self._program, cells, registers, margin)
         return margin
-
-
-def _as_in_table(cell: Any, column: Column, name: str) -> float:
-    """Encode any cell as a table would. This is slow, so common types take a shortcut."""
-    if type(cell).__hash__ is None:
-        raise Unusual
-    if readers.is_missing(cell):
-        return math.nan
-    found = readers.from_objects(_FIRST, [cell], column_text(name))
-    return float(encoding.encode(found, column, name)[0])
-
-
-class _RecordOps:
-    """Makes a function that encodes one cell of a column. Plain numbers need none."""
-
-    divmod = staticmethod(divmod)
-    to_float = float
-
-    def __init__(self, schema: Schema, watched: Container[int]) -> None:
-        self._schema = schema
-        self._watched = watched
-
-    def all_missing(self, raw: int) -> _Encoder:
-        column, name = self._schema.column(raw), self._schema.name(raw)
-        return lambda cell: _as_in_table(cell, column, name)
-
-    def numbers(self, raw: int) -> None:
-        return None
-
-    def category_codes(self, raw: int, column: Column) -> _Encoder:
-        name, watched = self._schema.name(raw), self._watched
-        codes, unseen = column.codes, len(column.categories)
-        types = {*map(type, column.categories)}
-
-        def encode(cell: Any) -> float:
-            if type(cell).__hash__ is not None and (known := codes.get(cell)) is not None:
-                return known
-            is_new = type(cell) in types and cell == cell
-            code = unseen if is_new else _as_in_table(cell, column, name)
-            if code == unseen and raw in watched:
-                raise Unusual
-            return code
-
-        return encode
-
-    def integers(self, raw: int, column: Column, convert: FromTicks) -> _Encoder:
-        name, epoch = self._schema.name(raw), _EPOCHS.get(column.kind)
-        takes_integers = column.kind is ColumnKind.NUMBERS
-        is_naive = column.kind is ColumnKind.DATES
-        takes_durations = column.kind is ColumnKind.DURATIONS
-
-        def encode(cell: Any) -> float:
-            kind = type(cell)
-            if kind is str and column.date_order and _is_iso_date(cell):
-                with suppress(ValueError):
-                    if ((moment := dt.datetime.fromisoformat(cell)).tzinfo is None) == is_naive:
-                        kind, cell = dt.datetime, moment
-            if kind is int and takes_integers and abs(cell) < 2**63:
-                return convert(cell, 1)
-            if kind.__name__ == "Timestamp" and epoch and (cell.tzinfo is None) == is_naive:
-                try:
-                    return convert(cell.value, 10**9)
-                except OverflowError:  # pandas' nanoseconds cover only the years 1677 to 2262
-                    if 0 < cell.year <= dt.MAXYEAR:
-                        kind, cell = dt.datetime, cell.to_pydatetime()
-            if kind is dt.datetime and epoch and (cell.tzinfo is None) == is_naive:
-                span = cell - epoch
-            elif kind is dt.date and is_naive:
-                span = cell - _EPOCH.date()
-            elif kind is dt.timedelta and takes_durations:
-                span = cell
-            else:
-                return _as_in_table(cell, column, name)
-            return convert((span.days * DAY + span.seconds) * 10**6 + span.microseconds, 10**6)
-
-        return encode
-
-
-class RecordReader:
-    """Encodes raw records. An unseen category in a `watched` column raises `Unusual`."""
-
-    def __init__(self, schema: Schema, watched: Container[int]) -> None:
-        self._schema = schema
-        self._offset_columns = schema.offset_columns
-        ops = _RecordOps(schema, watched)
-        self._encoders: list[tuple[int, _Encoder]] = [
-            (index, encode)
-            for index, column in schema.encoded.items()
-            if (encode := encode_column(ops, index, column))
-        ]
-
-    @cached_property
-    def _pick(self) -> Callable[[Any], Sequence[Any]]:
-        # The extra name makes the result a tuple even for one column.
-        return itemgetter(
-            *map(self._schema.name, range(self._schema.n_columns)), self._schema.name(0)
-        )
-
-    def cells_of(self, record: Any) -> list[Any]:
-        """A mapping's values in the order of the columns."""
-        try:
-            return [*self._pick(record)][:-1]
-        except KeyError:
-            raise Unusual from None
-
-    def text_features(self, cells: list[Any]) -> dict[int, float]:
-        """The values of the text features, from raw cells."""
-        found: dict[int, Floats] = {}
-        for column in self._schema.text_columns:
-            if isinstance(cell := cells[column], str):
-                text = ColumnValues(ColumnKind.CATEGORIES, _FIRST, labels=(cell,))
-            elif cell is None or (type(cell) is float and math.isnan(cell)):
-                text = ColumnValues(ColumnKind.CATEGORIES, _FIRST - 1)
-            else:
-                raise Unusual
-            found |= derive_from_text(self._schema, column, text)
-        return {index: values[0] for index, values in found.items()}
-
-    def encode(self, cells: list[Any]) -> list[Any]:
-        """Turn raw cells into numbers, or None for missing, in place."""
-        for index, encode in self._encoders:
-            cells[index] = encode(cells[index])
-        if not _NUMBER_TYPES.issuperset(map(type, cells)):
-            for index, cell in enumerate(cells):
-                if type(cell) not in _NUMBER_TYPES:
-                    cells[index] = _as_in_table(cell, PLAIN, self._schema.name(index))
-        return cells
-
-    def offset(self, cells: Sequence[Any]) -> float:
-        """What the offset and exposure columns add to an encoded record's margins."""
-        if not self._offset_columns:
-            return 0.0
-        schema, encoded = self._schema, {}
-        for index in self._offset_columns:
-            encoded[index] = np.float64(cells[index])
-            amount = encoded[index] + schema.column(index).origin
-            if not math.isfinite(amount) or (index == schema.exposure and amount <= 0):
-                raise Unusual
-        return total_offset(schema, encoded)
