@@ -138,7 +138,9 @@ def _other_losses() -> None:
     sw.BoostRegressor(n_estimators=2, subsample=0.5, sampling="group").fit(X, y, group=group)
     sw.BoostClassifier(n_estimators=2, loss="hinge").fit(X, y > 1)
     for name in "ndcg", "xe_ndcg":
-        sw.BoostRanker(n_estimators=2, loss=name).fit(X, y > 1, group=group)
+        sw.BoostRanker(n_estimators=2, loss=name).fit(X, y > 1, group=group).score(
+            X, y > 1, group=group
+        )
     times = np.column_stack([y, X[:, 3] > -1])
     for name in "cox", "aft":
         sw.BoostSurvival(n_estimators=2, loss=name).fit(X, times).score(X, times)

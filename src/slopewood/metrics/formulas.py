@@ -15,6 +15,7 @@ from scipy.special import gammaln
 from slopewood._runtime.arrays import Floats, Ints
 from slopewood._runtime.jit import kernel
 from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, parallel
+from slopewood._runtime.sorting import sort_by
 from slopewood.errors import DataError
 from slopewood.losses.base import Labels, Loss, exp
 from slopewood.losses.classification import Hinge, one_hot_targets
@@ -273,18 +274,29 @@ def auc(bind_area: BindArea) -> Bind:
     return on_all_rows(bind)
 
 
+@kernel
+def _sort_groups(keys: Floats, order: Ints, starts: Ints) -> None:
+    for group in range(len(starts) - 1):
+        sort_by(keys, order[starts[group] : starts[group + 1]])
+
+
 def _bind_ranking(labels: Labels, kind: str, cutoff: int) -> Callable[[Floats], float]:
     """The mean NDCG ("ndcg"), average precision ("map") or precision ("pre") at `cutoff`."""
     groups = list_groups(labels, "ndcg" if kind == "ndcg" else "map", cutoff)
-    starts = groups.starts[:-1]
-    sizes = np.diff(groups.starts)
-    group_of = np.arange(len(sizes)).repeat(sizes)
-    rows = groups.rows[np.lexsort((groups.rows, group_of))]
+    orders = [groups.rows.astype(np.int64)]
+    # Only the top rows of each group count, and these arrays describe those.
+    sizes = np.diff(groups.starts).clip(max=min(cutoff, len(groups.rows)))
+    starts, group_of = sizes.cumsum() - sizes, np.arange(len(sizes)).repeat(sizes)
     positions = np.arange(len(group_of)) - starts[group_of]
-    weight = None if labels.weight is None else labels.weight[rows[starts]]
+    top = groups.starts[group_of] + positions
+    first_rows = np.minimum.reduceat(groups.rows, groups.starts[:-1])
+    weight = None if labels.weight is None else labels.weight[first_rows]
 
     def score(margin: Floats) -> float:
-        gains = groups.gains[rows[np.lexsort((-margin[0, rows], group_of))]] * (positions < cutoff)
+        order = orders[0].copy()  # the last round's is nearly right, and so is quick to sort
+        _sort_groups(np.negative(margin[0], dtype=np.float64), order, groups.starts)
+        orders[0] = order
+        gains = groups.gains[order[top]]
         best = groups.ideal_scores
         if kind == "ndcg":
             gains = gains * groups.discounts[positions]
@@ -293,7 +305,7 @@ def _bind_ranking(labels: Labels, kind: str, cutoff: int) -> Callable[[Floats], 
             gains = gains * (n_found - (n_found - gains)[starts][group_of]) / (positions + 1)
             best = np.minimum(best, cutoff)
         else:
-            best = np.minimum(sizes, cutoff)
+            best = sizes
         # A group with nothing relevant scores 1, because any order is the best.
         scores = np.divide(np.add.reduceat(gains, starts), best, np.ones(len(best)), where=best > 0)
         return float(Labels(scores[None], weight, comm=labels.comm).allreduce_mean(scores))
