@@ -1,6 +1,7 @@
 """Loading an estimator from a model file: slopewood's, XGBoost's or LightGBM's."""
 
 import os
+from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, BinaryIO
 
@@ -37,9 +38,23 @@ def _parse_foreign(file: BinaryIO) -> tuple[Model, dict[str, Any]]:
         )
     check_limit(file.seek(0, os.SEEK_END), MAX_PEER_BYTES, "bytes")
     file.seek(0)
+    return _checked(reader.parse, file.read())
+
+
+def load_xgboost(document: Any) -> Any:
+    """Like `load`, for an XGBoost file that is already decoded."""
+    try:
+        return _restore(*_checked(xgboost_reader.parse_document, document))
+    except ModelFileError as error:
+        raise ModelFileError(f"cannot load the model: {error}") from None
+
+
+def _checked(
+    parse: Callable[[Any], tuple[Model, dict[str, Any]]], contents: Any
+) -> tuple[Model, dict[str, Any]]:
     try:
         with np.errstate(all="ignore"):  # what overflows is refused below
-            model, description = reader.parse(file.read())
+            model, description = parse(contents)
     except ModelFileError:
         raise
     except _MALFORMED as error:

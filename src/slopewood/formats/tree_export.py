@@ -107,6 +107,8 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
         misses_zero = np.zeros(len(nodes), bool)
         splits: Ints = np.flatnonzero(nodes["left"])
         for node, index in zip(splits.tolist(), nodes["column"][splits].tolist(), strict=True):
+            if index < schema.n_columns and index not in labels:
+                continue
             split = nodes[node]
             source, *others = schema.sources(index)
             if index >= schema.n_columns:
@@ -121,9 +123,10 @@ def plain_trees(model: Model, peer: str, has_zero_rule: bool) -> Iterator[PlainT
                     seen[index] = _values_by_code(schema, index, labels[source])
                 listed = tree.categories[split["first"] : split["first"] + split["size"]]
                 values = seen[index]
-                goes_right = (
-                    np.isin(values, listed) if len(listed) else values >= split["threshold"]
-                )
+                if len(listed):  # the codes are sorted
+                    goes_right = listed.take(listed.searchsorted(values), mode="clip") == values
+                else:
+                    goes_right = values >= split["threshold"]
                 goes_right[np.isnan(values)] = not split["missing_left"]
                 category_splits[node] = CategorySplit(goes_right[:-2], goes_right[-2])
                 split["missing_left"] = not goes_right[-1]

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from slopewood._standins.booster import edited, load_bytes, quietly
+from slopewood._standins.booster import edited
 from slopewood._standins.data import Categories
 from slopewood._standins.settings import Params
 from slopewood.errors import ModelFileError
+from slopewood.estimators.loading import load_xgboost
 from slopewood.formats import files
 from slopewood.formats.xgboost import ubjson, writer
 from slopewood.losses.base import apply_link
@@ -80,7 +81,7 @@ def write(model: Model, params: Params) -> Params:
     trees_only = replace(ensemble, baseline=0 * ensemble.baseline)
     schema = replace(model.schema, profile=None)
     plain = Model(schema, trees_only)
-    found = ubjson.loads(quietly(writer.to_bytes, plain, True))
+    found = writer.to_document(plain)
     if ensemble.n_trees:
         stored = found["learner"]["gradient_booster"]["model"]
         stored["iteration_indptr"] = ensemble.round_starts.tolist()
@@ -106,7 +107,7 @@ def read(found: Params) -> tuple[Any, Params, Categories]:
         "objective": objective | {"name": name},
         "attributes": {x: y for x, y in attributes.items() if not x.startswith("best")},
     }
-    estimator = load_bytes(encode(found | {"learner": plain}, is_json=True))
+    estimator = load_xgboost(found | {"learner": plain})
     booster, schema = learner["gradient_booster"], estimator.model_.schema
     params["booster"] = "gblinear" if booster["name"] == "gblinear" else "gbtree"
     named = enumerate(booster.get("gbtree", booster)["model"].get("cats", {}).get("enc", ()))
@@ -124,27 +125,29 @@ def trees(found: Params) -> list[Params]:
     return booster.get("gbtree", booster)["model"]["trees"]
 
 
-def nodes(tree: Params, index: int = 0, depth: int = 0) -> Iterator[Params]:
+def nodes(stored: Params) -> Iterator[Params]:
     """A tree's nodes as a dump has them, depth first. A split has its column's position."""
-    value, cover = (float(tree[name][index]) for name in ("split_conditions", "sum_hessian"))
-    children = [int(tree[side][index]) for side in ("left_children", "right_children")]
-    if children[0] < 0:
-        yield {"nodeid": index, "depth": depth, "leaf": value, "cover": cover}
-        return
-    missing, condition = children[not tree["default_left"][index]], value
-    yes, no = children
-    for at in np.flatnonzero(np.equal(tree.get("categories_nodes", ()), index)):
-        listed = tree["categories"][tree["categories_segments"][at] :][
-            : tree["categories_sizes"][at]
-        ]
-        condition, yes, no = [*map(int, listed)], no, yes  # type: ignore[assignment]
-    yield {
-        **{"nodeid": index, "depth": depth, "split": int(tree["split_indices"][index])},
-        **{"split_condition": condition, "yes": yes, "no": no, "missing": missing},
-        **{"gain": float(tree["loss_changes"][index]), "cover": cover},
-    }
-    for child in children:
-        yield from nodes(tree, child, depth + 1)
+    tree = {name: x.tolist() if isinstance(x, np.ndarray) else x for name, x in stored.items()}
+    positions = {node: at for at, node in enumerate(tree.get("categories_nodes", ()))}
+    waiting = [(0, 0)]
+    while waiting:
+        index, depth = waiting.pop()
+        value, cover = float(tree["split_conditions"][index]), float(tree["sum_hessian"][index])
+        left, right = tree["left_children"][index], tree["right_children"][index]
+        if left < 0:
+            yield {"nodeid": index, "depth": depth, "leaf": value, "cover": cover}
+            continue
+        test: Params = {"split_condition": value, "yes": left, "no": right}
+        if (at := positions.get(index)) is not None:
+            first = tree["categories_segments"][at]
+            listed = tree["categories"][first : first + tree["categories_sizes"][at]]
+            test = {"split_condition": listed, "yes": right, "no": left}
+        yield {
+            **{"nodeid": index, "depth": depth, "split": tree["split_indices"][index], **test},
+            "missing": left if tree["default_left"][index] else right,
+            **{"gain": float(tree["loss_changes"][index]), "cover": cover},
+        }
+        waiting += (right, depth + 1), (left, depth + 1)
 
 
 def tree_text(tree: Params, names: list[str], with_stats: bool) -> str:

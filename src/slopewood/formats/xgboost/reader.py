@@ -88,8 +88,9 @@ def _read_tree(tree: dict[str, Any], marker: float) -> ImportedTree:
         stops = firsts + numbers(tree["categories_sizes"], np.int64, len(owners))
         bounds = np.concatenate([[0], np.column_stack([firsts, stops]).ravel(), [len(every)]])
         require((bounds[1:] >= bounds[:-1]).all() and (every >= 0).all(), "a stray list")
-        for node, first, stop in zip(owners.tolist(), firsts, stops, strict=True):
-            codes[node] = np.unique(every[first:stop])
+        listed = every.tolist()
+        for node, first, stop in np.column_stack([owners, firsts, stops]).tolist():
+            codes[node] = np.array(sorted({*listed[first:stop]}), np.int32)
             if not np.isnan(marker):  # the marker goes the same way as missing values
                 code = marker if marker.is_integer() and 0 <= marker < 2**31 else _NO_CODE
                 move = np.setdiff1d if nodes["missing_left"][node] else np.union1d
@@ -262,7 +263,12 @@ def _build(
 
 def parse(contents: bytes) -> tuple[Model, dict[str, Any]]:
     """A model, and its estimator's description."""
-    document = parse_json(contents) if _JSON_START.match(contents) else ubjson.loads(contents)
+    is_json = _JSON_START.match(contents)
+    return parse_document(parse_json(contents) if is_json else ubjson.loads(contents))
+
+
+def parse_document(document: Any) -> tuple[Model, dict[str, Any]]:
+    """Like `parse`, for contents that are already decoded."""
     if "gradient_booster" not in document.get("learner", ()):
         raise ModelFileError("this JSON is not a model that XGBoost's save_model wrote.")
     learner = document["learner"]

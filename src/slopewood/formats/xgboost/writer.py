@@ -21,7 +21,7 @@ from slopewood.formats.tree_export import (
     refuse_extras,
 )
 from slopewood.formats.xgboost import ubjson
-from slopewood.model.ensemble import copy_records
+from slopewood.model.ensemble import NO_CATEGORIES, copy_records
 from slopewood.model.model import Link, Model
 from slopewood.model.schema import Label, Schema
 
@@ -93,6 +93,7 @@ def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
         if is_unseen_right:  # what is not listed goes left
             children[:, node] = children[::-1, node]
             goes_left[node] = not goes_left[node]
+    owners = np.array([*lists], np.int32)
     sizes = np.array([*map(len, lists.values())], np.int64)
     values = nodes["value"].astype(np.float32)
     conditions = np.where(is_split, _round_up_to_float32(nodes["threshold"]), values)
@@ -105,13 +106,13 @@ def _tree(tree: PlainTree, index: int, n_columns: int) -> dict[str, Any]:
         "right_children": children[1],
         "split_conditions": conditions,
         "split_indices": np.where(is_split, nodes["column"], 0).astype(np.int32),
-        "split_type": np.isin(np.arange(len(nodes)), [*lists]).astype(np.uint8),
+        "split_type": np.bincount(owners, minlength=len(nodes)).astype(np.uint8),
         "sum_hessian": nodes["hess_sum"].clip(max=_LARGEST).astype(np.float32),
     }
     shape = {"num_deleted": 0, "num_feature": n_columns, "num_nodes": len(nodes)}
     return fields | {
-        "categories": np.array([code for codes in lists.values() for code in codes], np.int32),
-        "categories_nodes": np.array([*lists], np.int32),
+        "categories": np.concatenate([NO_CATEGORIES, *lists.values()]).astype(np.int32),
+        "categories_nodes": owners,
         "categories_segments": sizes.cumsum() - sizes,
         "categories_sizes": sizes,
         "id": index,
@@ -227,8 +228,8 @@ def _learner(model: Model) -> dict[str, Any]:
     }
 
 
-def to_bytes(model: Model, is_binary: bool) -> bytes:
-    """The file's contents, as UBJSON or JSON."""
+def to_document(model: Model) -> dict[str, Any]:
+    """What the file holds, with NumPy arrays for its lists of numbers."""
     if len(model.ensemble.terms):
         raise cannot_hold(_PEER, "the slopes of linear leaves or lines")
     refuse_extras(model, _PEER)
@@ -237,7 +238,12 @@ def to_bytes(model: Model, is_binary: bool) -> bytes:
         raise cannot_hold(_PEER, "whose name has [, ], < or a control character", name)
     if _is_sparse_fit(model.schema):
         model = _with_absent_as_zero(model)
-    document = {"learner": _learner(model), "version": _VERSION}
+    return {"learner": _learner(model), "version": _VERSION}
+
+
+def to_bytes(model: Model, is_binary: bool) -> bytes:
+    """The file's contents, as UBJSON or JSON."""
+    document = to_document(model)
     if _named_columns(model.schema):
         _warn_of_categories(model.schema)
     if is_binary:
