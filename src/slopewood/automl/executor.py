@@ -15,7 +15,7 @@ from slopewood.losses.custom import UserLoss
 
 Result = TypeVar("Result")
 
-_ROWS_PER_THREAD = 25_000  # with fewer, the threads of one fit lose time to waiting for each other
+_ROWS_PER_THREAD = 50_000  # with fewer, the threads of one fit lose time to waiting for each other
 # Between kernels a fit holds the GIL, for a larger share of its time the fewer rows it has.
 _MAX_WORKERS, _ROWS_PER_WORKER = 8, 4000
 _SPARE_BYTES = 2**27  # for the fits beyond the first two

@@ -44,6 +44,8 @@ class History:
 
     def ensemble(self, n_grown: int) -> Ensemble:
         """The earlier rounds, followed by the first `n_grown` new ones."""
+        if not self.earlier.n_trees:
+            return Ensemble.of(self.earlier.baseline + 0.0, self.grown[:n_grown])
         grown = Ensemble.of(np.zeros(self.earlier.n_outputs), self.grown[:n_grown])
         return self.earlier.followed_by(grown)
 

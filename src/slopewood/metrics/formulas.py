@@ -258,8 +258,8 @@ def auc(bind_area: BindArea) -> Bind:
         y = _targets_by_output(labels, loss)
         shares = labels.allreduce_mean(y) if is_multiclass(loss) else np.ones(len(y))
         by_output = [bind_area(targets, labels.weight, _queue_of(labels)) for targets in y]
-        if len(y) == 1:
-            return lambda margin: by_output[0](loss.predictions(margin)[0])
+        if len(y) == 1 and loss.link is Link.LOGIT:  # the link keeps the rows' order
+            return lambda margin: by_output[0](margin[0])
 
         def score(margin: Floats) -> float:
             outputs = zip(by_output, loss.predictions(margin), strict=True)

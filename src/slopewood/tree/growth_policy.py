@@ -20,7 +20,7 @@ from slopewood.tree.split_gain import SPLIT
 from slopewood.tree.split_policy import place_threshold
 
 N_NODES, N_OPEN, N_BATCH, N_ACCEPTED, _N_RANKED, _LEVEL = range(6)  # indices into `Frontier.sizes`
-_MAX_SPECULATIVE = 64  # splits that wait to be accepted
+_MAX_SPECULATIVE = 128  # splits that wait to be accepted
 _SPLIT_ROWS = 2400  # searching a split's children takes about as long as this many of its rows
 
 
@@ -139,7 +139,7 @@ def _choose_level(frontier: Frontier, policy: GrowthPolicy) -> None:
 
 
 @internal_jit
-def _choose_best(frontier: Frontier, policy: GrowthPolicy, batch_rows: int) -> None:
+def _choose_best(frontier: Frontier, policy: GrowthPolicy) -> None:
     """Accept the best leaves, up to one that is yet to be split. That one begins the batch."""
     nodes, open_, sizes = frontier.nodes, frontier.open, frontier.sizes
     while not sizes[N_BATCH]:
@@ -155,15 +155,29 @@ def _choose_best(frontier: Frontier, policy: GrowthPolicy, batch_rows: int) -> N
             sizes[N_OPEN] += 2
         else:
             sizes[N_BATCH] = 1
+
+
+@internal_jit
+def _speculate(frontier: Frontier, policy: GrowthPolicy, batch_rows: int) -> None:
+    """Add the leaves to the batch that are likely to be accepted later, the best ones first."""
+    nodes, splits, sizes = frontier.nodes, frontier.splits, frontier.sizes
     room = policy.max_leaves - 1 - sizes[N_ACCEPTED]
-    n_spare = (len(nodes) - 1 - sizes[N_NODES]) // 2 - room
+    max_batch = (len(nodes) - 1 - sizes[N_NODES]) // 2 - room
     rows_left = batch_rows - nodes[frontier.batch[0]].n_rows - _SPLIT_ROWS
     # Later leaves may outrank these, so only half as many are tried as the tree has room for.
-    for i in range(min(sizes[N_OPEN], room // 2)):
-        if rows_left < _SPLIT_ROWS or sizes[N_BATCH] >= n_spare:
-            return
-        index = open_[sizes[N_OPEN] - 1 - i]
-        if not nodes[index].left and nodes[index].n_rows + _SPLIT_ROWS <= rows_left:
+    n_stacked = min(sizes[N_OPEN], room // 2) if rows_left >= _SPLIT_ROWS else 0
+    stack, first = frontier.accepted[sizes[N_ACCEPTED] :], sizes[N_OPEN] - n_stacked
+    for i in range(n_stacked):
+        stack[i] = frontier.open[first + i]
+    min_gain = splits[stack[n_stacked // 2]].gain if n_stacked else 0.0
+    while n_stacked and rows_left >= _SPLIT_ROWS and sizes[N_BATCH] < max_batch:
+        n_stacked -= 1
+        index = stack[n_stacked]
+        left = nodes[index].left
+        for child in range(left, left + 2 * (left > 0)):
+            stack[n_stacked] = child
+            n_stacked += splits[child].gain >= min_gain
+        if not left and nodes[index].n_rows + _SPLIT_ROWS <= rows_left:
             rows_left -= nodes[index].n_rows + _SPLIT_ROWS
             frontier.batch[sizes[N_BATCH]] = index
             sizes[N_BATCH] += 1
@@ -182,7 +196,9 @@ def advance(frontier: Frontier, batch_rows: int) -> bool:
         return True
     sizes[N_BATCH] = 0
     if policy.is_leafwise:
-        _choose_best(frontier, policy, batch_rows)
+        _choose_best(frontier, policy)
+        if sizes[N_BATCH] and batch_rows:
+            _speculate(frontier, policy, batch_rows)
     else:
         _choose_level(frontier, policy)
     sizes[_LEVEL] += 1

@@ -43,6 +43,9 @@ class LinearLearner:
     def __init__(self, solver: LinearSolver, params: LinearParams, earlier: Ensemble) -> None:
         self._solver = solver
         self._params = params
+        units = np.ones(len(params.columns)) if params.is_standardised else solver.deviations
+        with np.errstate(over="ignore"):  # an infinite penalty correctly keeps a slope at 0
+            self._penalties = params.reg_lambda / units / units, params.reg_alpha / units
         self._slopes = np.zeros((earlier.n_outputs, len(params.columns)))  # in the columns' units
         for index in np.flatnonzero(earlier.is_line).tolist():
             terms = earlier.tree(index).terms
@@ -53,14 +56,11 @@ class LinearLearner:
     def learn(self, round_: int, rate: float) -> list[Tree]:
         params = self._params
         deviations = self._solver.deviations
-        units = np.ones(len(deviations)) if params.is_standardised else deviations
-        with np.errstate(over="ignore"):  # an infinite penalty correctly keeps a slope at 0
-            reg_lambda, reg_alpha = params.reg_lambda / units / units, params.reg_alpha / units
         rate = params.rate or rate
         trees = []
         for output, slopes in enumerate(self._slopes):
             descent = DescentParams(
-                slopes * deviations, params.signs, reg_lambda, reg_alpha, rate, params.max_change
+                slopes * deviations, params.signs, *self._penalties, rate, params.max_change
             )
             steps = self._solver.descend(output, descent)
             terms = _with_slopes(self._solver.terms, steps[1:], deviations)

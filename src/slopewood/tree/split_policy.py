@@ -187,16 +187,6 @@ def _hess_up_to(hessians: CumulativeHessians, bin_: int) -> float:
 
 
 @inline_jit
-def _first_bin_reaching(hessians: CumulativeHessians, goal: float) -> int:
-    first, size = signed(0), hessians.n_bins
-    while size > 1:
-        half = size >> 1
-        first += half * (_hess_up_to(hessians, first + half - 1) < goal)
-        size -= half
-    return first
-
-
-@inline_jit
 def draw_number(node: int, position: int, n_positions: int) -> int:
     """Which of a tree's random numbers belongs to a node and a feature.
 
@@ -207,11 +197,12 @@ def draw_number(node: int, position: int, n_positions: int) -> int:
 
 @inline_jit
 def random_threshold(
-    hessians: CumulativeHessians, is_categorical: bool, order: Ints, key: int, number: int
+    low: int, high: int, is_categorical: bool, order: Ints, key: int, number: int
 ) -> int:
-    """For extra trees, draw uniformly among the bin thresholds that have rows on both sides."""
-    low = _first_bin_reaching(hessians, 1.0)
-    high = _first_bin_reaching(hessians, _hess_up_to(hessians, hessians.n_bins - 1))
+    """For extra trees, draw uniformly among the bin thresholds that have rows on both sides.
+
+    `low` and `high` are the first and the last bin with rows.
+    """
     if is_categorical:
         low, high = min(low, 1), order[0] - 1
     return int(low + uniform(key ^ 1, number) * (high - low)) if low < high else 0

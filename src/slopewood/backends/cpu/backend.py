@@ -9,7 +9,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records, SparseMatrix
 from slopewood._runtime.numba_hooks import with_fixed_types
-from slopewood._runtime.parallel import TaskQueue, ThreadPool
+from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, ThreadPool
 from slopewood.backends.cpu import linear
 from slopewood.backends.cpu.binning import (
     PACKED_SHARE,
@@ -42,7 +42,7 @@ from slopewood.backends.cpu.partition import SAMPLED, fill_root, follow_tree, ne
 from slopewood.backends.cpu.split_search import Extras
 from slopewood.data.binning import Feature, Rebinner
 from slopewood.data.table import Table
-from slopewood.losses.base import Labels, Loss
+from slopewood.losses.base import Labels, Loss, Pointwise
 from slopewood.model.ensemble import Ensemble, Tree
 from slopewood.predict.predictor import Predictor
 from slopewood.tree.growth_policy import Frontier, new_frontier, thresholds_of
@@ -53,6 +53,7 @@ from slopewood.tree.quantization import QuantizationScale, choose_scale, scale_s
 from slopewood.tree.sampling import ALL_ROWS, RowSampling
 from slopewood.tree.split_policy import STATE_SIZE, TreeBounds
 
+_MAX_SERIAL_ROWS = 4000
 _CELLS_PER_CALL = 2**28  # the kernel returns to Python this often, so that Ctrl-C gets through
 
 
@@ -94,6 +95,8 @@ class CpuBackend:
         self.margin = margin
         self._thread_pool = thread_pool
         self._queue = thread_pool.queue
+        # A pass over a few rows takes less time than moving them to another core.
+        self._row_queue = thread_pool.queue if margin.shape[1] > _MAX_SERIAL_ROWS else SERIAL_QUEUE
         self._binned = binned
         self._labels = labels
         self._params = params
@@ -107,7 +110,12 @@ class CpuBackend:
         train_blocks = partition.block_starts[: partition.n_train_blocks + 1]
         self._gradients = new_gradients(len(margin), labels.weight, train_blocks)
         self._fill_gradients = gradient_pass(
-            self._queue, loss, labels, margin, self._gradients, seed
+            self._row_queue if isinstance(loss, Pointwise) else thread_pool.queue,
+            loss,
+            labels,
+            margin,
+            self._gradients,
+            seed,
         )
         self._residuals = np.empty((len(margin), len(labels) * params.needs_residuals))
         # The current sample: the gradients to learn from, and a uniform draw among their rows.
@@ -134,7 +142,7 @@ class CpuBackend:
 
     @cached_property
     def _raw(self) -> list[Matrix | SparseMatrix]:
-        return self._binned.raw(self._queue)
+        return self._binned.raw(self._row_queue)
 
     def _new_extras(self) -> Extras:
         params, frontier = self._params, self._frontier
@@ -173,7 +181,9 @@ class CpuBackend:
     def _collective_row_sampler(self) -> RowSampler:
         """The first call makes collective calls, and later ones return the same object."""
         if self._cached_row_sampler is None:
-            self._cached_row_sampler = RowSampler(self._queue, self._gradients, self._labels.comm)
+            self._cached_row_sampler = RowSampler(
+                self._row_queue, self._gradients, self._labels.comm
+            )
         return self._cached_row_sampler
 
     def sample(self, sampling: RowSampling) -> None:
@@ -207,7 +217,15 @@ class CpuBackend:
     ) -> bool:
         scratch, max_rows = self._sparse_scratch, self._rows_per_call
         return self._grow_kernel(
-            self._queue, self._frontier, state, extras, allowed, is_new_tree, scratch, max_rows
+            self._queue,
+            self._row_queue,
+            self._frontier,
+            state,
+            extras,
+            allowed,
+            is_new_tree,
+            scratch,
+            max_rows,
         )
 
     def _rebin(self, rebinner: Rebinner) -> None:
@@ -231,7 +249,7 @@ class CpuBackend:
         partition, quantized = self._partition, self._state.quantized
         n_blocks, weight = len(partition.spans), sampled.weight
         self._root_kernel(
-            self._queue, n_blocks, partition, pairs, quantized, weight, draw.share, draw.key
+            self._row_queue, n_blocks, partition, pairs, quantized, weight, draw.share, draw.key
         )
 
     def _choose_scale(self, pairs: Floats, max_abs: Floats) -> QuantizationScale:
@@ -250,12 +268,12 @@ class CpuBackend:
         assert isinstance(bins, DenseBins)
         if len(features) == bins.n_packed:
             return bins
-        return pack(self._queue, bins._replace(panels=self._tree_panels), features)
+        return pack(self._row_queue, bins._replace(panels=self._tree_panels), features)
 
     def follow(self, nodes: Records, categories: Array, output: int) -> None:
         self._fill_root(range(output, output + 1))
         partition, raw = self._partition, self._raw[0]
-        follow_tree(self._queue, len(partition.spans), partition, nodes, categories, raw)
+        follow_tree(self._row_queue, len(partition.spans), partition, nodes, categories, raw)
         nodes["n_rows"] = self._count_rows(len(nodes))
 
     def _count_rows(self, n_nodes: int) -> Array:
@@ -263,7 +281,7 @@ class CpuBackend:
 
     def leaf_sums(self, nodes: Records, output: int) -> None:
         pairs = self._sampled.pairs[output]
-        self._sum_kernel(self._queue, self._partition, nodes, pairs, self._sums_scratch)
+        self._sum_kernel(self._row_queue, self._partition, nodes, pairs, self._sums_scratch)
 
     @cached_property
     def _quantile_scratch(self) -> Floats:
@@ -290,7 +308,7 @@ class CpuBackend:
         return np.searchsorted(self._partition.block_starts, first_rows).tolist()
 
     def add_tree(self, tree: Tree, output: int) -> None:
-        queue, partition, nodes, terms = self._queue, self._partition, tree.nodes, tree.terms
+        queue, partition, nodes, terms = self._row_queue, self._partition, tree.nodes, tree.terms
         margin, scratch = self.margin[output], self._outputs_scratch
         if not len(terms):
             n_blocks = len(partition.spans)
@@ -304,7 +322,7 @@ class CpuBackend:
         sums = np.zeros((self._partition.n_train_blocks, len(spline.knots), TILE))
         starts, raw = self._partition.block_starts, self._raw[0]
         pairs = self._gradients.pairs[output]
-        linear.sum_segments(self._queue, len(sums), starts, raw, spline, pairs, sums)
+        linear.sum_segments(self._row_queue, len(sums), starts, raw, spline, pairs, sums)
         return sums.sum(axis=0)
 
     def add_spline(
@@ -314,7 +332,7 @@ class CpuBackend:
         for table, raw in zip(self._binned.tables, self._raw, strict=True):
             n_tasks = -(-table.n_rows // linear.TASK_ROWS)
             margin = self.margin[output, start : start + table.n_rows]
-            linear.add_spline(self._queue, n_tasks, raw, spline, offsets, increments, margin)
+            linear.add_spline(self._row_queue, n_tasks, raw, spline, offsets, increments, margin)
             start += table.n_rows
 
     def linear_solver(self, columns: Array, is_clamped: Array) -> linear.CoordinateDescent:

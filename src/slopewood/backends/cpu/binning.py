@@ -168,7 +168,9 @@ def _fill_panels(
 ) -> None:
     last, bits = len(features) - 1, 8 * columns.itemsize
     stop = min(n_train, (task + 1) * _TASK_ROWS)
+    low, high = local_ints(_CACHED_ROWS), local_ints(_CACHED_ROWS)
     for start in range(task * _TASK_ROWS, stop, _CACHED_ROWS):
+        size = min(_CACHED_ROWS, stop - start)
         for first in range(0, len(features), QUAD):
             panel = first // PANEL
             # Padding repeats the last feature, which keeps its bins within the tile's length.
@@ -177,14 +179,19 @@ def _fill_panels(
             c, d = columns[features[min(first + 2, last)]], columns[features[min(first + 3, last)]]
             stride = panel_stride(width, panel) // QUAD
             origin = (panel * PANEL * n_train + first % PANEL) // QUAD
-            for row in range(start, min(start + _CACHED_ROWS, stop)):
-                i = unsigned(row)
-                low, high = signed(a[i]) | signed(b[i]) << bits, signed(c[i]) | signed(d[i]) << bits
-                at = origin + row * stride
+            # Joining the bins vectorises only in a loop apart from the scattered stores.
+            for i in range(size):
+                row = unsigned(start + i)
+                low[i] = signed(a[row]) | signed(b[row]) << bits
+                high[i] = signed(c[row]) | signed(d[row]) << bits
                 if bits < 32:
-                    words[unsigned(at)] = low | high << 2 * bits
+                    low[i] |= high[i] << 2 * bits
+            for i in range(size):
+                at = origin + (start + i) * stride
+                if bits < 32:
+                    words[unsigned(at)] = low[i]
                 else:  # exact splits can need 32-bit bins, and four of those take two words
-                    words[unsigned(2 * at)], words[unsigned(2 * at + 1)] = low, high
+                    words[unsigned(2 * at)], words[unsigned(2 * at + 1)] = low[i], high[i]
 
 
 def _bin_columns(

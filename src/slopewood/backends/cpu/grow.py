@@ -176,7 +176,7 @@ def _build_and_search(
                 combine(pool, parent, parent, at + offset, -1.0, n_bins * bin_size)
             if searches:
                 group = Group(pool, node, start, offset, n_bins, histograms.bin_size, n_outputs)
-                allowed = search.allowed[0 if extras is None else 1 + 2 * index + side]
+                allowed = search.allowed[min(1 + 2 * index + side, len(search.allowed) - 1)]
                 best = schedule.best[2 * index + side, finder]
                 hess = pool[start[0] + offset + (n_bins - 1) * histograms.bin_size + TILE]
                 rules = for_node(params, hess, job.sibling_size if side else job.node_size)
@@ -230,7 +230,7 @@ def _find_splits(
     for start in range(0, n_parents, stride):
         n_jobs = plan_jobs(schedule, frontier, policy, start, min(start + stride, n_parents))
         if extras is not None:
-            for i in range(2 * n_jobs * searches):
+            for i in range(2 * n_jobs * searches * (len(allowed) > 1)):
                 node = schedule.jobs[i >> 1].sibling if i & 1 else schedule.jobs[i >> 1].node
                 if node >= 0:
                     node_features(frontier, node, extras.sampling, allowed[0], allowed[1 + i])
@@ -279,7 +279,7 @@ def _search_level(
     best: Records,
 ) -> None:
     group = _tile_of(histograms, nodes, starts, tile)
-    allowed = search.allowed[0 if extras is None else 1]
+    allowed = search.allowed[min(1, len(search.allowed) - 1)]
     finder = tile if len(histograms.tile_starts) - 1 <= best.shape[1] else thread
     search_tile(group, tile, search, allowed, thread, params, extras, best[0, finder])
 
@@ -303,8 +303,9 @@ def _find_level_split(
         return
     nodes, starts = level[0, :n_nodes], level[1, :n_nodes]
     last, n_tiles = nodes[n_nodes - 1], len(histograms.tile_starts) - 1
-    if extras is not None:
-        node_features(frontier, last, extras.sampling, search.allowed[0], search.allowed[1])
+    if extras is not None:  # noqa: SIM102 (Numba removes a branch only for a bare check for None)
+        if len(search.allowed) > 1:
+            node_features(frontier, last, extras.sampling, search.allowed[0], search.allowed[1])
     best = schedule.best
     _search_level(queue, n_tiles, (histograms, nodes, starts, search, params, extras, best))
     _pick_best(best, signed(0), splits, last)
@@ -320,6 +321,7 @@ def _find_level_split(
 @kernel
 def grow_tree(
     queue: TaskQueue,
+    row_queue: TaskQueue,
     frontier: Frontier,
     state: GrowState,
     extras: Extras | None,
@@ -330,7 +332,7 @@ def grow_tree(
 ) -> bool:
     """Grow the tree until it is finished, or until about `max_rows` rows have been processed.
 
-    Returns whether it is finished.
+    Returns whether it is finished. `row_queue` runs the passes over the rows.
     """
     if is_new_tree:
         for i in range(len(frontier.sizes)):
@@ -343,7 +345,9 @@ def grow_tree(
     while advance(frontier, schedule.speculative_rows * n_threads * (n_threads > 1)):
         if frontier.sizes[N_BATCH]:
             n_blocks = len(partition.spans)
-            split_batch(queue, n_blocks, (partition, state.bins, frontier, sparse_scratch, n_left))
+            split_batch(
+                row_queue, n_blocks, (partition, state.bins, frontier, sparse_scratch, n_left)
+            )
         _count_new_leaves(frontier, partition, schedule)
         _find_splits(queue, frontier, state, extras)
         if frontier.policy.is_symmetric:
@@ -354,7 +358,7 @@ def grow_tree(
         if max_rows <= 0:
             return False
     if schedule.speculative_rows:
-        prune(queue, frontier, partition)
+        prune(row_queue, frontier, partition)
     return True
 
 
@@ -460,7 +464,9 @@ def new_grow_state(
         columns=np.array([feature.column for feature in features], np.int64),
         n_bins=count_bins(features),
         n_numeric=sum(feature.edges is not None for feature in features),
-        allowed=np.zeros((1 + 2 * n_jobs * needs_extras(params), len(features)), bool),
+        allowed=np.zeros(
+            (1 + 2 * n_jobs * params.feature_sampling.differs_by_node, len(features)), bool
+        ),
         category_sums=np.zeros((n_threads, 3, MAX_CATEGORY_BINS)),
         orders=np.zeros((n_threads, TILE, MAX_CATEGORY_BINS), np.int64),
         scratch_starts=search_start + search_size * np.arange(n_threads),

@@ -51,7 +51,7 @@ _JOB_FIELDS = "node sibling first_part n_parts n_rows node_size sibling_size"
 JOB = np.dtype([(name, "i8") for name in _JOB_FIELDS.split()])
 SEARCH_ROWS = 600  # searching a panel costs about as much as adding this many rows to it
 PARTS_PER_THREAD = 4
-_MIN_PART_ROWS = 500
+_MIN_PART_WORK = 2000  # in rows times tiles
 _LONG_PART_ROWS = 2**15  # so long a part is halved, so that a slow thread can be helped
 PREFETCH_ROWS = 24  # how far ahead rows are prefetched
 # A shorter distance is enough for a table that is small enough to stay in the L3 cache.
@@ -443,7 +443,7 @@ def plan_tasks(schedule: HistogramSchedule, n_jobs: int, n_tiles: int, n_threads
                 job.n_rows // max(2 * per_thread // 5, CHUNK // 2),
                 (job.n_rows + SEARCH_ROWS) // per_thread + 1,
             )
-        wanted = max(min(wanted, job.n_rows // _MIN_PART_ROWS), 1)
+        wanted = max(min(wanted, job.n_rows * min(tiles, n_tiles, 8) // _MIN_PART_WORK), 1)
         # Even a single part is searched tile by tile.
         is_long = not is_balanced and tiles > 1 and job.n_rows + SEARCH_ROWS > 3 * per_thread // 2
         room = schedule.n_part_slots - n_parts - (n_jobs - 1 - index if schedule.allreduce else 0)

@@ -7,6 +7,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Ints, Matrix, Records, SparseMatrix
 from slopewood._runtime.jit import internal_jit, kernel, unsigned
+from slopewood._runtime.numba_hooks import with_fixed_types
 from slopewood._runtime.parallel import parallel
 from slopewood._runtime.simd import load, splat, store, total, unzip
 from slopewood.data.binning import stack_sparse
@@ -49,13 +50,14 @@ class CoordinateDescent:
         self._columns, self.terms, self.deviations = _standardise_columns(
             tables, weight, columns, is_clamped
         )
+        self._kernel = with_fixed_types(_descend)
         self._pairs = pairs
         self._margin = margin
         self._change = np.zeros(margin.shape[1] + _WIDTH)
 
     def descend(self, output: int, params: DescentParams) -> Floats:
         steps, pairs = np.zeros(1 + len(params.slopes)), self._pairs[output]
-        _descend(self._columns, pairs, params, self._margin[output], self._change, steps)
+        self._kernel(self._columns, pairs, params, self._margin[output], self._change, steps)
         return steps
 
 

@@ -48,6 +48,11 @@ def prune(queue: TaskQueue, frontier: Frontier, partition: Partition) -> None:
         swaps[2 * i + 1], swaps[2 * i + 2] = node.left, node.left + 1
         node.left = -(2 * i + 1)  # the sign marks a split as accepted
     n_undone = n_swapped = 0
+    for old in range(frontier.sizes[N_NODES] - 1, 0, -1):  # a child's rows must be merged first
+        if nodes[old].left > 0:
+            left_children[n_undone] = nodes[old].left
+            n_undone += 1
+            make_leaf(nodes[old])
     for new in range(len(swaps)):
         old = swaps[new]
         while old < new:  # an earlier swap has moved that node on
@@ -57,10 +62,6 @@ def prune(queue: TaskQueue, frontier: Frontier, partition: Partition) -> None:
             n_swapped = new + 1
             for source, target in (new, signed(-1)), (signed(old), new), (signed(-1), signed(old)):
                 nodes[target], splits[target] = nodes[source], splits[source]
-        if nodes[new].left > 0:
-            left_children[n_undone] = nodes[new].left
-            n_undone += 1
-            make_leaf(nodes[new])
         nodes[new].left = -nodes[new].left
     frontier.sizes[N_NODES] = len(swaps)
     n_blocks = len(partition.spans) if n_undone or n_swapped else 0

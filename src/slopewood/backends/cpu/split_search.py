@@ -60,7 +60,7 @@ class Search(NamedTuple):
     columns: Ints
     n_bins: Ints
     n_numeric: int  # the categorical features come after these
-    allowed: Array  # (searches, features); the first row is for the whole tree
+    allowed: Array  # (searches, features); the first row is for the whole tree, and may be alone
     category_sums: Floats  # (threads, 3, bins): the arrays of `CategorySums`
     orders: Ints  # (threads, lanes, bins)
     scratch_starts: Ints  # where each thread has scratch space in the pool
@@ -144,10 +144,21 @@ def _random_thresholds(
     """For extra trees, draw a threshold for each of a tile's features."""
     thresholds, n_positions = extras.thresholds[thread], len(search.columns)
     store(thresholds, 0, splat(0.0, TILE))
+    low, high = splat(group.n_bins, TILE), splat(0, TILE)
+    for start in group.starts:
+        first, n_empty, n_partial = start + group.offset + TILE, splat(0, TILE), splat(0, TILE)
+        last = first + (group.n_bins - 1) * group.bin_size
+        total = load(group.pool, last, TILE)
+        for at in range(first, last, group.bin_size):
+            hess = load(group.pool, at, TILE)
+            n_empty = where(hess < 1.0, n_empty + 1, n_empty)
+            n_partial = where(hess < total, n_partial + 1, n_partial)
+        low, high = min(low, n_empty), max(high, n_partial)
     for j in range(min(TILE, n_positions - tile * TILE)):
         position = tile * TILE + j
         thresholds[j] = random_threshold(
-            _hessians_of(group, j, search.n_bins[position]),
+            lane(low, j),
+            lane(high, j),
             position >= search.n_numeric,
             search.orders[thread, j],
             extras.sampling.key[0],

@@ -237,7 +237,11 @@ def _search_feature(
     if draw.has_random_thresholds and may_split:
         first_node = search.nodes[task.first_node]
         number = draw_number(first_node, draw.positions[task.feature], draw.n_positions)
-        only = random_threshold(hessians, has_categories, order, draw.key, number)
+        low = high = 0
+        for bin_ in range(n_bins - 1):
+            low += task.group_hess[bin_] < 1
+            high += task.group_hess[bin_] < task.group_hess[n_bins - 1]
+        only = random_threshold(low, high, has_categories, order, draw.key, number)
     n_thresholds = n_bins - 1
     n_candidates = 2 * n_thresholds if task.group_hess[MISSING_BIN] > 0 else n_thresholds
     for candidate in range(thread, n_candidates, THREADS):
