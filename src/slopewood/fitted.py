@@ -5,7 +5,7 @@ the estimator's `device` and `n_jobs`, as those may change after the fit.
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -128,7 +128,8 @@ class FittedModel(Model):
     @cached_property
     def row_functions(self) -> Mapping[np.dtype, Callable[[Array], Floats]]:
         """For each float type, the function that gives the margins of an array of one row."""
-        return {dtype: self._records.for_arrays(dtype) for dtype in FLOATS}
+        dtypes: Collection[Any] = FLOATS
+        return {dtype: self._records.for_arrays(dtype) for dtype in dtypes}
 
     @cached_property
     def _width_predictors(self) -> list[Predictor]:

@@ -55,17 +55,21 @@ def walked(tree, X):
     return outputs
 
 
-@pytest.mark.parametrize("route", ["blocks", "lockstep", "sparse", "one row"])
+@pytest.mark.parametrize("route", ["blocks", "lazy splits", "lockstep", "sparse", "one row"])
 @pytest.mark.parametrize(("n_columns", "n_outputs"), [(5, 1), (70, 3)])
 def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, monkeypatch):
     rng = np.random.default_rng(n_columns)
     shapes = [(1,), (2,), (40,), (64, 6), (256,), (257,), (300, 8), (300, 9), (1500,)] * n_outputs
-    trees = [random_tree(rng, n_columns, *shapes[i]) for i in rng.permutation(len(shapes))]
+    # Large and symmetric trees need bins for their features, so they leave some features out.
+    widths = [n_columns if shape in [(40,), (256,)] else n_columns - 2 for shape in shapes]
+    trees = [random_tree(rng, widths[i], *shapes[i]) for i in rng.permutation(len(shapes))]
     ensemble = Ensemble.of(np.zeros(n_outputs), [trees])
     X = rng.normal(size=(2500, n_columns)).round(1)
     X[:, 0] = rng.integers(-1, N_CODES + 9, size=len(X))
     X = np.where(rng.random(X.shape) < 0.1, rng.choice([np.nan, 0.0], X.shape), X)
-    X[:, 1] = np.where(rng.random(len(X)) < 0.1, rng.choice([-np.inf, np.inf], len(X)), X[:, 1])
+    X[:, 1::3] = np.where(rng.random(X.shape) < 0.1, rng.choice([-np.inf, np.inf], X.shape), X)[
+        :, 1::3
+    ]
     expected = np.zeros((n_outputs, len(X)))
     for index, tree in enumerate(trees):
         expected[index % n_outputs] += walked(tree, X)
@@ -74,6 +78,11 @@ def test_every_route_follows_trees_of_every_layout(route, n_columns, n_outputs, 
     assert layout["n_steps"].any()
 
     monkeypatch.setattr(program, "_WALK_COST", 0.0 if route == "lockstep" else np.inf)
+    if route == "lazy splits":
+        ensemble.nodes["n_rows"] = 1
+        monkeypatch.setattr(program, "_VISIT_COST", 0.0)
+        monkeypatch.setattr(program, "_LAZY_COST", 0.0)
+        assert len(program.compile_program(ensemble, np.float64)[0].lazy) > 10
     if route == "one row":
         predictor = RowPredictor(Model(Schema(n_columns), ensemble))
         margin = np.column_stack([predictor.margins(row[None]) for row in X])

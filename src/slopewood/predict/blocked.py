@@ -8,6 +8,7 @@ shifts within their words.
 from typing import NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
 from slopewood._runtime.arrays import (
     Array,
@@ -24,6 +25,7 @@ from slopewood._runtime.parallel import parallel
 from slopewood._runtime.simd import (
     HAS_WIDE_VECTORS,
     Vector,
+    lane_bits,
     load,
     load_alone,
     local_ints,
@@ -34,7 +36,7 @@ from slopewood._runtime.simd import (
 )
 from slopewood.data.bin_edges import SEARCH_TABLE_SIZE, bin_values
 from slopewood.predict.linear import BLOCK, Slopes, add_linear, fill_block, tail
-from slopewood.predict.program import ALL, FOUND, FUSED, PLACE_BITS, WORDS, Program
+from slopewood.predict.program import ALL, FOUND, FUSED, LAZY, PLACE_BITS, WORDS, Program
 from slopewood.predict.reference import read_cell
 
 # A column of wide rows maps to only a few cache sets, so such rows are binned in short runs.
@@ -183,8 +185,54 @@ def _mark_categories(
                 marks[unsigned(bitmap * _BYTES + (i & _BYTES - 1))] |= 1 << i // _BYTES
 
 
+@inline_jit
+def _apply_splits(splits: Records, first: int, stop: int, bitmaps: Ints) -> None:
+    for index in range(first, stop):
+        split = splits[unsigned(index)]
+        rows = load(bitmaps, split.level, WORDS) & load(bitmaps, split.rest, WORDS)
+        rows = (rows | load(bitmaps, split.above, WORDS)) & load(bitmaps, split.first, WORDS)
+        store(bitmaps, split.result, rows | load(bitmaps, split.after, WORDS))
+
+
+@internal_jit
+def _apply_lazy_splits(
+    lazies: Records,
+    splits: Records,
+    first: int,
+    cells: Matrix | SparseMatrix,
+    block: tuple[int, int],
+    bitmaps: Ints,
+) -> int:
+    """Apply the splits from `first` until the last lazy one, which is returned ready to apply."""
+    no_inline()
+    start, n_rows = block
+    for lazy in lazies:
+        _apply_splits(splits, first, lazy.split, bitmaps)
+        first, split = lazy.split, splits[lazy.split]
+        reached = load(bitmaps, split.first, WORDS) - load(bitmaps, split.after, WORDS)
+        store(bitmaps, LAZY * WORDS, reached)
+        words = lane_bits(reached != 0)
+        while words:
+            word, words = trailing_zeros(words), words & words - 1
+            unread, right = bitmaps[unsigned(LAZY * WORDS + word)], 0
+            while unread:
+                bit, unread = trailing_zeros(unread), unread & unread - 1
+                row = min((bit & 7) * _BYTES + word * 8 + (bit >> 3), n_rows - 1)
+                value = read_cell(cells, start + row, lazy.column)
+                right |= ((value >= lazy.threshold) | (value != value) & lazy.missing_right) << bit
+            bitmaps[unsigned(LAZY * WORDS + word)] = right
+    return first
+
+
 @inline_jit  # a call would copy the whole program for each tree
-def _find_places(program: Program, tree: Record, bitmaps: Ints, slot: int) -> None:
+def _find_places(
+    program: Program,
+    tree: Record,
+    cells: Matrix | SparseMatrix,
+    block: tuple[int, int],
+    bitmaps: Ints,
+    slot: int,
+) -> None:
     """Write each row's place after a tree's splits to a slot of `FOUND`."""
     for index in range(tree.first_union, tree.stop_union):
         union, rows = program.unions[unsigned(index)], splat(0, WORDS)
@@ -193,11 +241,11 @@ def _find_places(program: Program, tree: Record, bitmaps: Ints, slot: int) -> No
         store(bitmaps, union.result, rows)
     for bit in range(8):
         store(bitmaps, (PLACE_BITS + bit) * WORDS, splat(0, WORDS))
-    for index in range(tree.first_split, tree.stop_split):
-        split = program.splits[unsigned(index)]
-        rows = load(bitmaps, split.level, WORDS) & load(bitmaps, split.rest, WORDS)
-        rows = (rows | load(bitmaps, split.above, WORDS)) & load(bitmaps, split.first, WORDS)
-        store(bitmaps, split.result, rows | load(bitmaps, split.after, WORDS))
+    first = tree.first_split
+    if tree.first_lazy < tree.stop_lazy:
+        lazies = program.lazy[tree.first_lazy : tree.stop_lazy]
+        first = _apply_lazy_splits(lazies, program.splits, first, cells, block, bitmaps)
+    _apply_splits(program.splits, first, tree.stop_split, bitmaps)
     # A bit of the place turns on at each odd multiple of its value, and off at each even one.
     even = splat(0, WORDS)
     for bit in range(-1 if tree.is_symmetric else tree.n_bits - 1, -1, -1):
@@ -273,7 +321,7 @@ def predict_block(
         sums, slot = margin[output, offset + start : offset + start + size], signed(0)
         for index in range(output * n_rounds, (output + 1) * n_rounds):
             tree = program.trees[index]
-            _find_places(program, tree, bitmaps, slot)
+            _find_places(program, tree, cells, (start, size), bitmaps, slot)
             if tree.is_fused:
                 slot = (slot + 1) % FUSED
                 if slot == 0:

@@ -7,6 +7,9 @@ digits, and each digit is range-encoded: bitmap `d` has the rows whose digit is 
 of these bitmaps then give the rows that any split sends right. A categorical feature has a bitmap
 for each category, and a split takes the union of those that it lists.
 
+A feature that few rows are ever tested on is not worth binning. Its splits are *lazy*: they compare
+the raw values of only the rows that reach them.
+
 A tree's splits give each row a *place*, which is a position in a list of the tree's leaves:
 
 - Usually the leaves are listed from left to right. A split lies between two of them, and computes
@@ -40,12 +43,15 @@ _MAX_PLACES, _MAX_BITMAPS = 2**24, 2**20
 
 # A thread's bitmaps begin with these. Eight bitmaps take the room of a byte for each row.
 NONE = 0
-PLACE_BITS = 1
+LAZY = 1  # the rows that a lazy split sends right
+PLACE_BITS = 2
 FOUND = PLACE_BITS + _MAX_BITS  # a byte of each row's place, for each of `FUSED` trees
 ALL = FOUND + 8 * FUSED  # the bitmap `ALL + p` has the rows whose place is at least `p`
 
 # Nanoseconds for each row: to bin a feature, evaluate a split, add a category, and walk one level.
 _LADDER_COST, _SPLIT_COST, _CATEGORY_COST, _WALK_COST = 0.5, 0.003, 0.001, 1.0
+# A lazy split costs the first for each row of a block, and the second for each that reaches it.
+_LAZY_COST, _VISIT_COST = 0.03, 3.0
 _LIST_FACTOR = 2  # how much slower a walk is if any split is categorical
 
 _TREE = np.dtype(
@@ -54,6 +60,8 @@ _TREE = np.dtype(
         ("stop_split", "i8"),
         ("first_union", "i8"),
         ("stop_union", "i8"),
+        ("first_lazy", "i8"),
+        ("stop_lazy", "i8"),
         ("first_place", "i8"),
         ("n_places", "i8"),
         ("n_top", "i8"),  # the places that its splits give
@@ -70,6 +78,7 @@ _TREE = np.dtype(
 _SPLIT = np.dtype([(name, "u4") for name in ("above", "level", "rest", "first", "after", "result")])
 # A union has a range of `members`. If a step reads it, `as_bytes` is the bitmap where those begin.
 _UNION = np.dtype([(name, "u4") for name in ("first", "stop", "result", "as_bytes")])
+_LAZY = np.dtype([("split", "i8"), ("column", "i8"), ("threshold", "f8"), ("missing_right", "i8")])
 # A row's next place is (turn + its byte) >> 8: the sum carries exactly if the row goes right.
 _STEP = np.dtype([("first_byte", "u4"), ("turn", "u4")])
 # For each split: what `_SPLIT` needs to know of its feature, and what `_STEP` does.
@@ -206,6 +215,7 @@ class Program(NamedTuple):
     members: NDArray[np.uint32]  # the first words of categories' bitmaps
     trees: Records
     splits: Records
+    lazy: Records  # which of the splits are lazy, and what they compare
     steps: Records  # by place, if any tree has steps
     values: Floats  # by place
     n_bitmaps: int
@@ -246,6 +256,7 @@ class _Compiler:
             every[is_needed],
             np.arange(len(trees)).repeat(sizes)[is_needed],
         )
+        self._root_rows = self.nodes["n_rows"][ensemble.starts[order, 0]]
         self.has_list = self.nodes["size"][self._needed] > 0
 
     def _allot(self, sizes: Ints) -> Ints:
@@ -254,10 +265,31 @@ class _Compiler:
         self.n_bitmaps += int(sizes.sum())
         return firsts
 
+    def lazy_splits(self, is_allowed: bool) -> tuple[Records, float]:
+        """The splits whose features cost more to bin than to read as needed, and their cost."""
+        trees, split_nodes = self.layout.trees, self.layout.split_nodes
+        chosen, owners = self._needed[~self.has_list], self._owners[~self.has_list]
+        # The training rows predict how many reach a split. A model may have no counts of those.
+        n_rows, root_rows = self.nodes["n_rows"][chosen], self._root_rows[owners]
+        costs = _LAZY_COST + _VISIT_COST * n_rows / np.maximum(root_rows, 1)
+        needs_bins = ~self._is_evaluated[chosen] | (trees["is_symmetric"][owners] > 0)
+        costs[needs_bins | (root_rows == 0)] = np.inf
+        column = self.nodes["column"][chosen]
+        is_lazy = (np.bincount(column, costs)[column] < _LADDER_COST) & is_allowed
+        self._binned = chosen[~is_lazy]
+        self._tests["above"][chosen[is_lazy]] = LAZY
+        at = np.flatnonzero(self._tests["above"][split_nodes] == LAZY)
+        lazy = np.zeros(len(at), _LAZY)
+        lazy["split"], lazy["missing_right"] = at, ~self.nodes["missing_left"][split_nodes[at]]
+        for name in "column", "threshold":
+            lazy[name] = self.nodes[name][split_nodes[at]]
+        trees["first_lazy"] = np.searchsorted(at, trees["first_split"])
+        trees["stop_lazy"] = np.searchsorted(at, trees["stop_split"])
+        return lazy, costs[is_lazy].sum()
+
     def ladders(self) -> tuple[Records, list[Floats]]:
-        """The ladders of the numeric splits, and their edges."""
-        chosen = self._needed[~self.has_list]
-        chosen = chosen[np.argsort(self.nodes["threshold"][chosen])]
+        """The ladders of the numeric splits that `lazy_splits` has left, and their edges."""
+        chosen = self._binned[np.argsort(self.nodes["threshold"][self._binned])]
         column = self.nodes["column"][chosen]
         narrow = column.astype(np.min_scalar_type(column.max(initial=0)))  # for a radix sort
         chosen = chosen[np.argsort(narrow, kind="stable")]
@@ -352,9 +384,10 @@ def compile_program(
     """The program for cells of one float type, with its linear leaves; None if walks are faster."""
     compiler = _Compiler(ensemble)
     nodes, (trees, splits, _, places) = compiler.nodes, compiler.layout
+    lazy, cost = compiler.lazy_splits(not is_sparse)
     ladders, edges = compiler.ladders()
     categorical, unions, members = compiler.unions()
-    cost = _SPLIT_COST * len(splits) + _CATEGORY_COST * len(members)
+    cost += _SPLIT_COST * len(splits) + _CATEGORY_COST * len(members)
     cost += _LADDER_COST * len(ladders) * (not is_sparse)
     walk_cost = _WALK_COST * trees["depth"].sum() * (_LIST_FACTOR if len(unions) else 1)
     if cost > walk_cost or len(places) > _MAX_PLACES or compiler.n_bitmaps > _MAX_BITMAPS:
@@ -362,5 +395,5 @@ def compile_program(
     slopes = compile_slopes(nodes, ensemble.terms, places, trees) if len(ensemble.terms) else None
     trees["is_fused"] = _are_fused(trees, ensemble.n_outputs)
     features = ladders, search_tables(edges, dtype), categorical, unions, members
-    rest = compiler.splits(), compiler.steps(), nodes["value"][places], compiler.n_bitmaps
+    rest = compiler.splits(), lazy, compiler.steps(), nodes["value"][places], compiler.n_bitmaps
     return Program(*features, trees, *rest), slopes
