@@ -259,7 +259,8 @@ def auc(bind_area: BindArea) -> Bind:
         shares = labels.allreduce_mean(y) if is_multiclass(loss) else np.ones(len(y))
         by_output = [bind_area(targets, labels.weight, _queue_of(labels)) for targets in y]
         if len(y) == 1 and loss.link is Link.LOGIT:  # the link keeps the rows' order
-            return lambda margin: by_output[0](margin[0])
+            # Adding 1024 rounds away the last bits, so that equal leaves tie on a cluster too.
+            return lambda margin: by_output[0](margin[0] + 1024.0)
 
         def score(margin: Floats) -> float:
             outputs = zip(by_output, loss.predictions(margin), strict=True)
