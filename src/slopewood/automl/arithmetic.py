@@ -23,6 +23,7 @@ from slopewood.model.schema import ARITHMETIC, ColumnKind, DerivedFeature, Opera
 # A divisor with both signs comes arbitrarily near 0, so its floor is this quantile of its sizes.
 _SIGNED_FLOOR_LEVEL = 0.02
 _N_EDGES, _PROBES_PER_EDGE = 16, 3  # a candidate's bin edges are quantiles of a few rows
+_N_PROBED = 50  # so many rows usually show that a column has more than two values
 _MAX_OUTPUTS = 4  # only the outputs with the largest gradients are screened
 # For one useless candidate, noise gives the best range a gain above this about one time in ten.
 _NOISE_GAIN = 9.0
@@ -144,7 +145,7 @@ class Arithmetic:
             if is_numeric and len(self._values) < n_columns:
                 values = sample.column(column).astype(np.float64)
                 # A split on a binary column already does all that arithmetic with it could.
-                if len(np.unique(values)) > 2:
+                if len(np.unique(values[:_N_PROBED])) > 2 or len(np.unique(values)) > 2:
                     self._values[column] = values
         # Dates, durations and huge integers are only ever subtracted.
         self._floors = {

@@ -217,6 +217,8 @@ class _AutoEnsemble:
         candidates = [self._candidate(s, paired if s.uses_pairs else unpaired) for s in specs]
         is_speculative = executor.n_workers > 1 and self._config.time_limit is None
         try:
+            for fitter in (unpaired, paired) if is_speculative else ():
+                fitter.trainer(self._context, 0)  # a trial would bin on its share of the threads
             for candidate in candidates if is_speculative else ():
                 self._start(executor, candidate, budget.effort.max_rounds, 0)
             for candidate in candidates:
@@ -282,7 +284,8 @@ class _AutoEnsemble:
             scored.starting_margins(trial.ensemble)[:, rows]
             for trial, rows in zip(trials, by_fold, strict=True)
         ]
-        labels = scored.labels.take(np.concatenate(by_fold))
+        queue = self._context.thread_pool.queue
+        labels = replace(scored.labels.take(np.concatenate(by_fold)), queue=queue)
         return ValidationScorer(self._config.metric, self._loss, labels, np.hstack(starts))
 
     def _scale(self, output: Floats, scorer: ValidationScorer) -> float:

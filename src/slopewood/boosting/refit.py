@@ -123,15 +123,18 @@ class FoldFitter:
                 self._prepared[index] = Trainer(context, sets, self._config), sets
             return self._prepared[index]
 
+    def trainer(self, context: FitContext, index: int | None) -> Trainer:
+        """A fold's trainer. The first call bins the tables, on the context's threads."""
+        with self._lock:
+            return self._prepare(context, index)[0].on(context)
+
     def fit(
         self, context: FitContext, index: int | None, config: Config, run: RunSpec
     ) -> FitResult:
         """Fit without the fold at `index`, or to all rows if that is None."""
-        with self._lock:
-            trainer = self._prepare(context, index)[0].on(context)
         fold = None if index is None else self.folds[index]
         run = replace(run, held_out=fold and fold.test, fold=index if fold else None)
-        return trainer.fit(config, run)
+        return self.trainer(context, index).fit(config, run)
 
     def _scored_table(self, context: FitContext, index: int) -> Table:
         with self._lock:

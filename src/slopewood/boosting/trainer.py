@@ -142,9 +142,7 @@ class Trainer:
         """A trainer with the same bins, for another thread."""
         trainer = copy(self)
         trainer._context = context
-        self._cached_binned = (
-            trainer._collective_binned()
-        )  # this bins the tables now, and once for all copies
+        self._cached_binned = trainer._collective_binned()  # now, and once for all copies
         return trainer
 
     def start(self, config: Config, run: RunSpec) -> Boosting:

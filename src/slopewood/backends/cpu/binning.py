@@ -14,7 +14,7 @@ from scipy import sparse
 
 from slopewood._runtime.arrays import Array, Ints, Matrix, aligned_zeros, as_matrix, disk_backed
 from slopewood._runtime.jit import inline_jit, signed, unsigned
-from slopewood._runtime.parallel import SERIAL_QUEUE, TaskQueue, map_tasks, parallel
+from slopewood._runtime.parallel import N_ACTIVE, SERIAL_QUEUE, TaskQueue, map_tasks, parallel
 from slopewood._runtime.simd import local_ints
 from slopewood.data.bin_edges import MAX_EDGES, bin_values, search_tables
 from slopewood.data.binning import Feature, stack_sparse
@@ -213,29 +213,32 @@ def _bin_dense(
         if feature.edges is not None and columns.itemsize == 1 and len(feature.edges) <= MAX_EDGES
     }
 
-    def bin_matrix(array: Array, sources: list[int], targets: list[int]) -> None:
+    def bin_matrix(queue: TaskQueue, array: Array, sources: list[int], targets: list[int]) -> None:
         edges = search_tables([np.append(-np.inf, vectorised[j][1:]) for j in targets], array.dtype)
         pairs = np.column_stack([sources, targets]).astype(np.int64)
         n_tasks = -(-len(array) // _TASK_ROWS)
         _bin_rows(queue, n_tasks, as_matrix(array), len(array), pairs, edges, columns, start)
 
     if vectorised and table.array is not None:
-        bin_matrix(table.array, [features[index].column for index in vectorised], list(vectorised))
-    for index in vectorised if table.array is None else ():
-        bin_matrix(table.column(features[index].column)[:, None], [0], [index])
-
-    others: dict[int, list[int]] = {}  # a column of many categories has several features
+        bin_matrix(queue, table.array, [features[j].column for j in vectorised], [*vectorised])
+    by_column: dict[int, list[int]] = {}  # a column of many categories has several features
     for index, feature in enumerate(features):
-        if index not in vectorised:
-            others.setdefault(feature.column, []).append(index)
-
-    def bin_with_numpy(column: int) -> None:
-        values = table.column(column)
-        for index in others[column]:
-            columns[index, start : start + table.n_rows] = features[index].bins(values)
-
+        if index not in vectorised or table.array is None:
+            by_column.setdefault(feature.column, []).append(index)
+    # The threads take whole columns if there are enough, because reading one is serial.
     is_serial = table.n_rows <= _TASK_ROWS or table.is_on_disk
-    map_tasks(SERIAL_QUEUE if is_serial else queue, bin_with_numpy, [*others])
+    has_few = table.array is None and len(by_column) < queue[N_ACTIVE]
+    outer, inner = (SERIAL_QUEUE, queue) if is_serial or has_few else (queue, SERIAL_QUEUE)
+
+    def bin_column(column: int) -> None:
+        values = table.column(column)
+        for index in by_column[column]:
+            if index in vectorised:
+                bin_matrix(inner, values[:, None], [0], [index])
+            else:
+                columns[index, start : start + table.n_rows] = features[index].bins(values)
+
+    map_tasks(outer, bin_column, [*by_column])
 
 
 @parallel
