@@ -1,6 +1,6 @@
 """Time single rows, batches, loaded XGBoost and LightGBM models, and the exports.
 
-python benchmarks/exchange.py [row] [batch] [peers] [exports]
+python benchmarks/exchange.py [row] [batch] [default] [peers] [exports]
 """
 
 import sys
@@ -89,6 +89,33 @@ def batch():
         print(f"100,000 rows, one thread, {label:<30}{1e3 * seconds:7.0f} ms")
 
 
+def default():
+    """What users of the default ensemble meet, on a table with gaps, categories and a date."""
+    import duckdb
+    import polars as pl
+
+    model, new = sw.BoostRegressor().fit(*mixed(20_000, 0)), mixed(1_000_000, 1)[0]
+    per_row("default, dict", model.predict_one, new[:200].to_dict("records"))
+    frames = [new[i : i + 1] for i in range(200)]
+    per_row("default, pandas frame of one row", model.predict, frames)
+    per_row("default, polars frame of one row", model.predict, [*map(pl.from_pandas, frames)])
+    model.save(path := Path(FOLDER.name, "default.slope"))
+    model.export(query := Path(FOLDER.name, "default.sql"), "duckdb")
+    database = duckdb.connect()
+    database.register("input", frames[0])
+    for label, work in {
+        "100,000 rows": lambda: model.predict(new[:100_000]),
+        "1,000,000 rows": lambda: model.predict(new),
+        "saving": lambda: model.save(path),
+        "loading": lambda: sw.load(path),
+        "loading, and predicting one row": lambda: sw.load(path).predict(frames[0]),
+        "one row in DuckDB": lambda: database.execute(query.read_text()).fetchall(),
+    }.items():
+        print(f"default, {label:<37}{1e3 * best_time(work, 2):7.0f} ms")
+    n_trees, size = model.model_.ensemble.n_trees, path.stat().st_size
+    print(f"The default has {n_trees:,} trees, in {size / 1e6:.1f} MB.")
+
+
 def peers():
     import lightgbm
     import xgboost
@@ -134,5 +161,6 @@ def exports():
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["row", "batch", "peers", "exports"]:
-        {"row": row, "batch": batch, "peers": peers, "exports": exports}[name]()
+    jobs = {job.__name__: job for job in (row, batch, default, peers, exports)}
+    for name in sys.argv[1:] or jobs:
+        jobs[name]()

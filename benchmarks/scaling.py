@@ -153,21 +153,28 @@ def timed(function, *args):
 
 
 def charge_concurrent(costs, n_at_once, n_threads, dispatch):
-    """Count tasks that were run in turn as one job, in which those running share the threads."""
+    """Count tasks that were run in turn as one job, in which those running share the threads.
+
+    Each task has a list of costs, one for each number of threads that it was planned for.
+    """
     waiting, running, path = list(costs), [], 0.0
     while waiting or running:
         while waiting and len(running) < n_at_once:
             running.append([waiting.pop(0), 1.0])  # with the share of it that is left
         shares = executor.thread_shares(n_threads, len(running))
-        times = [cost.on(n, dispatch) for (cost, _), n in zip(running, shares, strict=True)]
+        times = [
+            min(cost.on(n, dispatch) for cost in plans)
+            for (plans, _), n in zip(running, shares, strict=True)
+        ]
         step = min(whole * left for whole, (_, left) in zip(times, running, strict=True))
         for whole, task in zip(times, running, strict=True):
             task[1] -= step / whole
         running, path = [task for task in running if task[1] > 1e-9], path + step
-    total = Cost(*np.sum(costs, axis=0))
-    gil_share = total.n_with_gil / total.n_samples if total.n_samples else 1.0
+    first = Cost(*np.sum([plans[0] for plans in costs], axis=0))
+    total = Cost(*np.sum([cost for plans in costs for cost in plans], axis=0))
+    gil_share = first.n_with_gil / first.n_samples if first.n_samples else 1.0
     TOTALS[WORK] += total.elapsed - total.work
-    TOTALS[PATH] += max(path, gil_share * total.elapsed) - total.path
+    TOTALS[PATH] += max(path, gil_share * first.elapsed) - total.path
     TOTALS[N_JOBS] -= total.n_jobs
 
 
@@ -184,11 +191,14 @@ def simulated_cores(n_cores, dispatch):
             return real_map(queue, function, items)
         with sampling_gil(1.5e-4):
             timings = [timed(function, item) for item in items]
-        charge_concurrent([cost for _, cost in timings], n_threads, n_threads, dispatch)
+        charge_concurrent([[cost] for _, cost in timings], n_threads, n_threads, dispatch)
         return [result for result, _ in timings]
 
     class Workers:
-        """Stands in for an executor's threads. A task runs when its result is first needed."""
+        """Stands in for an executor's threads. A task runs when its result is first needed.
+
+        It runs twice: planned for its first share of the threads, and planned for all of them.
+        """
 
         def __init__(self, owner):
             self.owner, self.pending, self.costs = owner, [], []
@@ -204,10 +214,13 @@ def simulated_cores(n_cores, dispatch):
             while not wanted.done():
                 future, run, task = self.pending.pop(0)
                 if future.set_running_or_notify_cancel():
+                    n_tasks = len(self.costs) + 1 + len(self.pending)
+                    self.owner._n_threads = n_cores // min(self.owner.n_workers, n_tasks) or 1
                     with sampling_gil(1e-3):
                         result, cost = timed(run, task)
+                    self.owner._n_threads = n_cores
+                    self.costs.append([cost, timed(run, task)[1]])
                     future.set_result(result)
-                    self.costs.append(cost)
             self.pending = [task for task in self.pending if not task[0].cancelled()]
             return Future.result(wanted)
 
