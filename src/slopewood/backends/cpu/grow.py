@@ -11,12 +11,15 @@ import numpy as np
 from slopewood._runtime.arrays import Array, Floats, Ints, Record, Records, aligned_zeros
 from slopewood._runtime.jit import inline_jit, internal_jit, kernel, signed
 from slopewood._runtime.parallel import N_ACTIVE, TaskQueue, call_address, parallel_for
+from slopewood._runtime.simd import splat
 from slopewood.backends.cpu.binning import (
     PANEL,
     TILE,
     Bins,
     DenseBins,
     PanelBins,
+    SkewedBins,
+    SparseBins,
     count_bins,
     longest_panel,
     tile_starts,
@@ -30,9 +33,11 @@ from slopewood.backends.cpu.histogram import (
     SEARCH_ROWS,
     Histograms,
     HistogramSchedule,
+    Pending,
     Plan,
     combine,
     fill,
+    flush_tile,
     plan_jobs,
     plan_tasks,
     release_slot,
@@ -152,20 +157,29 @@ def _build_and_search(
     job, stop = schedule.jobs[index], min(first + (plan.group_tiles if fills else 1), n_tiles)
 
     at, rows, is_part = _start_of(schedule, job), (0, job.n_rows), fills and job.n_parts > 0
+    is_scratch = at < 0
     if is_part:
         at = (schedule.first_part_slot + job.first_part + rank) * size
         rows = job.n_rows * rank // job.n_parts, job.n_rows * (rank + 1) // job.n_parts
-    elif at < 0:
+    elif is_scratch:
         at = schedule.scratch_start + thread * schedule.scratch_size - starts[first] * bin_size
+    pending = Pending(first, signed(0), splat(0, 2), False, False)
     if fills:
-        fill(histograms, thread, bins, partition, quantized, job.node, rows, (first, stop), at)
-    if is_part:
-        return
+        args = partition, quantized, job.node, rows, (first, stop), at
+        pending = fill(histograms, thread, bins, *args)
+    # If nothing has been flushed to it yet, the scratch space needs to hold only a tile at a time.
+    reuses_scratch = is_scratch and not pending.adds and n_outputs == 1
 
     node, start = schedule.searched[thread, :1], schedule.searched[thread, 1:2]
     finder = first if n_tiles <= schedule.best.shape[1] else thread
     for tile in range(first, stop):
         offset, n_bins = starts[tile] * bin_size, starts[tile + 1] - starts[tile]
+        if reuses_scratch:
+            at = schedule.scratch_start + thread * schedule.scratch_size - offset
+        if fills:
+            flush_tile(histograms, thread, bins, pending, tile, at)
+        if is_part:
+            continue
         if sums:
             _sum_parts(schedule, job, pool, offset, n_bins * bin_size)
         node[0], start[0] = job.node, at
@@ -416,11 +430,13 @@ def new_grow_state(
     size, panel_size = n_bins * bin_size * n_outputs, panel_bins * bin_size * n_outputs
     search_size = (n_outputs + 2) * (int(np.diff(starts).max(initial=3)) + 3) * bin_size
     # Subtraction pays once filling the larger child costs more than a pass over the histogram.
-    min_kept_rows = int(2 * n_bins * TILE / max(len(features), 1)) + 1 if is_dense else 1
-    slot_bytes, n_local_rows = (
-        8 * max(size, 1),
-        int(partition.block_starts[partition.n_train_blocks]),
-    )
+    # A listed cell costs as much as four of a panel. A cluster's workers must choose alike.
+    row_cost: float = len(features)
+    if isinstance(bins, SparseBins | SkewedBins) and not allreduce:
+        row_cost = 4 * len(bins.cells) / len(bins.row_starts)
+    min_kept_rows = int(2 * n_bins * TILE / max(row_cost, 1)) + 1
+    slot_bytes = 8 * max(size, 1)
+    n_local_rows = int(partition.block_starts[partition.n_train_blocks])
     n_slots = _count_slots(policy, n_rows, min_kept_rows, slot_bytes)
     n_parts = PARTS_PER_THREAD * n_threads * (n_threads > 1)
     n_jobs, n_nodes = min(_MAX_JOBS, policy.max_leaves), partition.spans.shape[2]

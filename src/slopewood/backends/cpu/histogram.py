@@ -107,6 +107,16 @@ class Plan(NamedTuple):
     n_parts: int
 
 
+class Pending(NamedTuple):
+    """What a thread's cells hold: the sums of one chunk of rows, for one output."""
+
+    first_tile: int
+    output: int
+    total: Vector  # of the rows' words, if the table has absent cells
+    is_wide: bool
+    adds: bool  # whether the histogram already has earlier chunks
+
+
 @inline_jit
 def _read_row(words: Ints, row: int, is_wide: bool) -> Vector:
     return load(words, 2 * row, 2) if is_wide else splat(words[unsigned(row)], 2)
@@ -301,6 +311,24 @@ def _flush(
 
 
 @internal_jit
+def flush_tile(
+    histograms: Histograms,
+    thread: int,
+    bins: Bins,
+    pending: Pending,
+    tile: int,
+    at: int,
+) -> None:
+    """Move one tile of the cells to the histogram at `at`."""
+    starts, bin_size, cells = histograms.tile_starts, histograms.bin_size, histograms.cells[thread]
+    _finish_tile(bins, tile, pending.total, pending.is_wide, starts, cells)
+    cell = (starts[tile] - starts[pending.first_tile]) * TILE
+    n_bins = starts[tile + 1] - starts[tile]
+    at += (starts[tile] * histograms.n_outputs + pending.output * n_bins) * bin_size
+    _flush(cells, cell, n_bins, pending.is_wide, histograms.pool, at, bin_size, pending.adds)
+
+
+@internal_jit
 def fill(
     histograms: Histograms,
     thread: int,
@@ -311,25 +339,28 @@ def fill(
     rows: tuple[int, int],
     tiles: tuple[int, int],
     at: int,
-) -> None:
-    """Write some of a panel's tiles to the histogram at `at`, for a range of a node's rows."""
-    pool, starts, bin_size = histograms.pool, histograms.tile_starts, histograms.bin_size
-    cells = histograms.cells[thread]
-    chunk = histograms.chunks[thread]
-    n_outputs, is_wide = len(quantized.words), quantized.scale.is_wide
-    cursor = signed(0), rows[0]
-    for done in range(rows[0], max(rows[1], rows[0] + 1), CHUNK):
-        n_rows = min(CHUNK, rows[1] - done)
-        cursor = gather_rows(partition, node, cursor, n_rows, chunk)
-        for output in range(n_outputs):
-            words = quantized.words[output]
-            total = _add_rows(bins, tiles, chunk, n_rows, words, is_wide, starts, cells)
-            for tile in range(tiles[0], tiles[1]):
-                _finish_tile(bins, tile, total, is_wide, starts, cells)
-                cell = (starts[tile] - starts[tiles[0]]) * TILE
-                n_bins = starts[tile + 1] - starts[tile]
-                target = at + (starts[tile] * n_outputs + output * n_bins) * bin_size
-                _flush(cells, cell, n_bins, is_wide, pool, target, bin_size, done > rows[0])
+) -> Pending:
+    """Write some of a panel's tiles to the histogram at `at`, for a range of a node's rows.
+
+    The last flush is left to the caller, which can then search each tile while it is in the cache.
+    """
+    starts, cells = histograms.tile_starts, histograms.cells[thread]
+    chunk, is_wide = histograms.chunks[thread], quantized.scale.is_wide
+    cursor, done, output, n_rows = (signed(0), rows[0]), rows[0], signed(0), signed(0)
+    while True:
+        if output == 0:
+            n_rows = min(CHUNK, rows[1] - done)
+            cursor = gather_rows(partition, node, cursor, n_rows, chunk)
+        words = quantized.words[output]
+        total = _add_rows(bins, tiles, chunk, n_rows, words, is_wide, starts, cells)
+        pending = Pending(tiles[0], output, total, is_wide, done > rows[0])
+        output += 1
+        if output == len(quantized.words):
+            output, done = signed(0), done + n_rows
+            if done == rows[1]:
+                return pending
+        for tile in range(tiles[0], tiles[1]):
+            flush_tile(histograms, thread, bins, pending, tile, at)
 
 
 @internal_jit
