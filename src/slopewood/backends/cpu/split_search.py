@@ -7,10 +7,11 @@ pool, at the index `gains`. The decisions themselves are in `tree.split_policy`.
 
 from typing import NamedTuple
 
+import numpy as np
+
 from slopewood._runtime.arrays import Array, Floats, Ints, Record
 from slopewood._runtime.jit import inline_jit, internal_jit, signed, unsigned
-from slopewood._runtime.simd import Vector, count, lane, load, splat, store, where
-from slopewood._runtime.sorting import sort_by
+from slopewood._runtime.simd import Vector, count, lane, load, local_ints, splat, store, where
 from slopewood.backends.cpu.binning import TILE
 from slopewood.tree.sampling import FeatureSampling
 from slopewood.tree.split_gain import (
@@ -104,12 +105,21 @@ def _sort_categories(
                 total_hess += hess
             sums.residuals[bin_], sums.hessians[bin_] = residual, total_hess
         best = update_category_keys(sums, best, params, 0, 1)
-    stop = 1
+    present, n_tied = local_ints(MAX_CATEGORY_BINS), local_ints(MAX_CATEGORY_BINS)
+    keys, size = sums.keys, 0
     for bin_ in range(1, n_bins):
-        order[stop] = bin_
-        stop += sums.hessians[bin_] > 0
-    order[0] = stop
-    sort_by(sums.keys, order[1:stop])
+        present[size], keys[size], n_tied[size] = bin_, keys[bin_], 0
+        size += sums.hessians[bin_] > 0
+    for i in range(size, size + -size % TILE):
+        keys[i] = np.inf
+    # Counting the smaller keys with vectors is several times as fast as a sort that branches.
+    for i in range(size):
+        key, rank = keys[i], 0
+        for first in range(0, size, TILE):
+            rank += count(load(keys, first, TILE) < key)
+        order[unsigned(1 + rank + n_tied[unsigned(rank)])] = present[i]
+        n_tied[unsigned(rank)] += 1
+    order[0] = 1 + size
 
 
 @internal_jit
