@@ -5,6 +5,7 @@ So a message keeps the rows, columns and parameters that it mentions, and can be
 """
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import count
 from string import Formatter
 from typing import Any, NamedTuple, Self
@@ -92,6 +93,7 @@ def parameter_text(name: str, setting: str = "") -> Message:
     return Message.joined(Reference("parameter", name, setting))
 
 
+@lru_cache(maxsize=4096)  # every read of a column prepares this, in case of an error
 def column_text(name: str) -> Message:
     """A column as a message calls it."""
     return Message.joined("column ", Reference("column", name))

@@ -44,12 +44,9 @@ def fit_and_count_threads(X, y, n_jobs):
     return model, spy.call_count
 
 
-@pytest.mark.parametrize("n_rows", [5000, 60_000], ids=["side by side", "one at a time"])
+@pytest.mark.parametrize("n_rows", [5000, 60_000])
 def test_helper_threads_do_not_change_the_model(n_rows, monkeypatch):
-    """Below 50,000 rows two fits run side by side, and with four threads each has a helper.
-
-    Above that, the pilot fits see a sample of the rows and all threads work on one fit.
-    """
+    """The fits run side by side and share the threads. The larger table's pilots see a sample."""
     monkeypatch.setattr("slopewood._runtime.parallel._usable_cores", lambda _: 4)
     X, y = smooth(n_rows, 8 if n_rows < 10_000 else 3, noise=1)
     (serial, n_serial), (threaded, n_threaded) = (fit_and_count_threads(X, y, n) for n in (1, 4))

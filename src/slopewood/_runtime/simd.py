@@ -221,6 +221,16 @@ def lane_bits(_: Any, mask: Any) -> Any:
 
 
 @primitive
+def trailing_zeros(_: Any, word: Any) -> Any:
+    """The position of the lowest set bit in an integer that is not 0."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], cgutils.true_bit)
+
+    return word(word), emit
+
+
+@primitive
 def lane(_: Any, vector: Any, index: Any) -> Any:
     """One lane of a vector."""
 

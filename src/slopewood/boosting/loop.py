@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Protocol
 
 import numpy as np
@@ -102,6 +103,7 @@ class Dart(Schedule):
     ) -> None:
         super().__init__(rate)
         self._dropout = dropout
+        self._dropped = cache(dropout.dropped)
         self._backend = backend
         self._first_round = history.earlier.n_rounds
         self._weights = self._weights_after(len(history))
@@ -118,7 +120,7 @@ class Dart(Schedule):
     def _weights_after(self, n_rounds: int) -> Floats:
         weights = np.ones(n_rounds)
         for round_ in range(self._first_round, n_rounds):
-            self._shrink(weights, self._dropout.dropped(round_), round_)
+            self._shrink(weights, self._dropped(round_), round_)
         return weights
 
     @staticmethod
@@ -127,7 +129,7 @@ class Dart(Schedule):
         return ensemble.scaled(np.where(ensemble.is_line, line_weight, by_tree))
 
     def begin_round(self, round_: int, history: History) -> float:
-        dropped = self._dropout.dropped(round_)
+        dropped = self._dropped(round_)
         rate = self._rate(round_)
         self._weights = np.append(self._weights, 1.0)
         if not len(dropped):

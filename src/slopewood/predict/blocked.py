@@ -8,7 +8,6 @@ shifts within their words.
 from typing import NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from slopewood._runtime.arrays import (
     Array,
@@ -33,6 +32,7 @@ from slopewood._runtime.simd import (
     prefetch,
     splat,
     store,
+    trailing_zeros,
 )
 from slopewood.data.bin_edges import SEARCH_TABLE_SIZE, bin_values
 from slopewood.predict.linear import BLOCK, Slopes, add_linear, fill_block, tail

@@ -1,6 +1,6 @@
 """The learners that make trees: one grows new trees, and one fits new leaves to old trees."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -8,6 +8,7 @@ import numpy as np
 
 from slopewood._runtime.arrays import Array, Floats, Records
 from slopewood._runtime.jit import gil_kernel
+from slopewood._runtime.numba_hooks import with_fixed_types
 from slopewood._runtime.parallel import TaskQueue
 from slopewood.data.binning import FIRST_CATEGORY_BIN, Feature
 from slopewood.data.encoding import CATEGORIES_PER_FEATURE
@@ -39,6 +40,10 @@ class LeafFitter:
     def _is_constrained(self) -> bool:
         return self.constraints.is_active
 
+    @cached_property
+    def _set_steps(self) -> Callable[..., None]:
+        return with_fixed_types(set_steps)
+
     def fit(
         self, nodes: Records, categories: Array, output: int, rate: float, is_linear: bool
     ) -> Tree:
@@ -47,13 +52,11 @@ class LeafFitter:
         backend.leaf_sums(nodes, output)
         if self.levels is not None:
             backend.leaf_quantiles(nodes, output, self.levels[output])
-        bounds = _NO_BOUNDS
+        bounds, step_rate = _NO_BOUNDS, 1.0 if self._is_constrained else float(rate)
+        self._set_steps(nodes, self.split_params, self.levels is not None, step_rate)
         if self._is_constrained:
-            set_steps(nodes, self.split_params, self.levels is not None, 1.0)
             apply_constraints(nodes, self.constraints, bounds := np.empty((len(nodes), 2)))
             nodes["value"] *= rate
-        else:
-            set_steps(nodes, self.split_params, self.levels is not None, rate)
         terms = NO_TERMS
         if is_linear:
             terms = list_terms(nodes, self.has_slope)
