@@ -156,7 +156,8 @@ class CommonParams:
     n_jobs: int | None = param(
         None,
         [_JOBS, None],
-        "Number of threads. None and -1 use all available cores, and -2 leaves one free.",
+        "The most threads to use. None means one for each physical core, -1 one for each logical "
+        "core, and -2 one fewer than that.",
     )
     verbose: bool | Auto = param(
         "auto",
