@@ -19,6 +19,7 @@ from threadpoolctl import threadpool_limits
 import slopewood as sw
 from slopewood._runtime import parallel
 from slopewood._runtime.parallel import ThreadPool, call_address, parallel_for
+from slopewood.backends.cpu import histogram
 
 X, Y = smooth(40_000, 36, noise=1)
 
@@ -129,6 +130,14 @@ def test_the_saved_model_is_the_same_at_any_thread_count(table, settings, tmp_pa
     y = np.digitize(Y[: table.shape[0]], [0, 2])
     models = (sw.BoostClassifier(n_estimators=3, n_jobs=n, **settings) for n in (1, 2, 3, 8))
     assert len({saved_bytes(model.fit(table, y), tmp_path) for model in models}) == 1
+
+
+def test_the_size_of_the_l1_cache_does_not_change_the_model(monkeypatch):
+    predictions = []
+    for n_bytes in 2**15, 2**17:  # a panel takes two passes with the first, and one with the second
+        monkeypatch.setattr(histogram, "_l1_bytes", lambda n_bytes=n_bytes: n_bytes)
+        predictions.append(fit_and_predict())
+    np.testing.assert_array_equal(*predictions)
 
 
 def test_concurrent_callers_do_not_disturb_each_other():

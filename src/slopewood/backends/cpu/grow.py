@@ -41,6 +41,7 @@ from slopewood.backends.cpu.histogram import (
     plan_jobs,
     plan_tasks,
     release_slot,
+    tiles_per_pass,
 )
 from slopewood.backends.cpu.partition import Partition, count_rows, split_batch
 from slopewood.backends.cpu.pruning import prune
@@ -472,6 +473,7 @@ def new_grow_state(
         tile_starts=starts,
         bin_size=bin_size,
         n_outputs=n_outputs,
+        pass_tiles=tiles_per_pass(panel_bins),
         cells=aligned_zeros((n_threads, 2 * panel_bins * TILE), np.int64),
         chunks=np.zeros((n_threads, CHUNK + PREFETCH_ROWS), np.uint32),
     )

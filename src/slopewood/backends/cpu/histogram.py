@@ -13,6 +13,8 @@ just long enough to be searched.
 """
 
 import math
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -57,6 +59,8 @@ PREFETCH_ROWS = 24  # how far ahead rows are prefetched
 # A shorter distance is enough for a table that is small enough to stay in the L3 cache.
 _NEAR_PREFETCH_ROWS, L3_BINS = 10, 2**23
 _WIDE_TILE = 2 * TILE
+_L1_OVERFLOW = 1.4  # cells up to so many times the L1 cache's size cost less than a second pass
+_L1_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index0/size")
 
 
 class Histograms(NamedTuple):
@@ -66,6 +70,7 @@ class Histograms(NamedTuple):
     tile_starts: Ints
     bin_size: int  # floats for each bin of a tile
     n_outputs: int
+    pass_tiles: int  # how many of a panel's tiles one pass over a chunk of rows fills
     cells: Ints  # (threads, cells of a panel); all zero between uses
     chunks: RowIds  # (threads, CHUNK + PREFETCH_ROWS)
 
@@ -117,6 +122,21 @@ class Pending(NamedTuple):
     adds: bool  # whether the histogram already has earlier chunks
 
 
+@cache
+def _l1_bytes() -> int:
+    """The size of a core's L1 data cache. Where Linux does not give it, the commonest size."""
+    try:
+        return 1024 * int(_L1_SIZE.read_text().strip().removesuffix("K"))
+    except (OSError, ValueError):
+        return 2**15
+
+
+def tiles_per_pass(panel_bins: int) -> int:
+    """How many tiles to fill in one pass over some rows: a panel, or half if its cells are many."""
+    n_tiles = PANEL // TILE
+    return n_tiles // 2 if 8 * TILE * panel_bins > _L1_OVERFLOW * _l1_bytes() else n_tiles
+
+
 @inline_jit
 def _read_row(words: Ints, row: int, is_wide: bool) -> Vector:
     return load(words, 2 * row, 2) if is_wide else splat(words[unsigned(row)], 2)
@@ -136,6 +156,7 @@ def _add_features(
     tile: int,
     n_features: int,
     chunk: RowIds,
+    later: RowIds,
     n_rows: int,
     words: Ints,
     starts: Ints,
@@ -146,7 +167,8 @@ def _add_features(
 ) -> None:
     """Add a chunk's rows to the cells of some features of one panel, which begin with a tile.
 
-    The last three arguments are constants. Features are added in groups, padding included.
+    `later` holds the rows to prefetch. The last three arguments are constants. Features are added
+    in groups, padding included.
     """
     panel, skipped = tile * TILE // PANEL, tile * TILE % PANEL
     stride, panels = panel_stride(bins.width, panel), bins.panels
@@ -158,9 +180,6 @@ def _add_features(
         starts[min(tile + 3, last)],
     )
     first_cells = (vector(firsts) - starts[tile]) * TILE
-    # A full panel's cells overflow the L1 cache, and would evict a row that was fetched too early.
-    is_near = n_features > PANEL - QUAD and len(panels) < L3_BINS
-    later = chunk[_NEAR_PREFETCH_ROWS if is_near else PREFETCH_ROWS :]
     for i in range(n_rows):
         ahead, row = signed(later[unsigned(i)]), signed(chunk[unsigned(i)])
         prefetch(panels, origin + ahead * stride)
@@ -179,6 +198,7 @@ def _add_panel(
     tile: int,
     n_features: int,
     chunk: RowIds,
+    later: RowIds,
     n_rows: int,
     words: Ints,
     is_wide: bool,
@@ -186,7 +206,7 @@ def _add_panel(
     cells: Ints,
 ) -> None:
     no_inline()
-    args = bins, tile, n_features, chunk, n_rows, words, starts, cells
+    args = bins, tile, n_features, chunk, later, n_rows, words, starts, cells
     if is_wide:
         _add_features(*args, True, QUAD, PANEL // QUAD // 2)
     elif n_features < 3 * QUAD and n_features % QUAD:  # padding would be much of the work
@@ -204,13 +224,18 @@ def _add_dense(
     is_wide: bool,
     starts: Ints,
     cells: Ints,
+    pass_tiles: int,
 ) -> Vector:
     # Wide cells take twice the space, so only half a panel of them is filled at a time.
-    step = 2 if is_wide else 4
+    step = 2 if is_wide else pass_tiles
     for tile in range(tiles[0], tiles[1], step):
         n_features = min(min(tile + step, tiles[1]) * TILE, bins.n_packed) - tile * TILE
-        later_cells = cells[(starts[tile] - starts[tiles[0]]) * TILE * (1 + is_wide) :]
-        _add_panel(bins, tile, n_features, chunk, n_rows, words, is_wide, starts, later_cells)
+        own_cells = cells[(starts[tile] - starts[tiles[0]]) * TILE * (1 + is_wide) :]
+        # Cells that fill the L1 cache would evict a row that was fetched too early.
+        is_full = n_features > PANEL - QUAD or pass_tiles < PANEL // TILE
+        is_near = is_full and len(bins.panels) < L3_BINS
+        later = chunk[_NEAR_PREFETCH_ROWS if is_near else PREFETCH_ROWS :]
+        _add_panel(bins, tile, n_features, chunk, later, n_rows, words, is_wide, starts, own_cells)
     return splat(0, 2)
 
 
@@ -245,6 +270,7 @@ def _add_sparse(
     is_wide: bool,
     starts: Ints,
     cells: Ints,
+    pass_tiles: int,
 ) -> Vector:
     total = splat(0, 2)
     for i in range(n_rows):
@@ -345,6 +371,7 @@ def fill(
     The last flush is left to the caller, which can then search each tile while it is in the cache.
     """
     starts, cells = histograms.tile_starts, histograms.cells[thread]
+    pass_tiles = histograms.pass_tiles
     chunk, is_wide = histograms.chunks[thread], quantized.scale.is_wide
     cursor, done, output, n_rows = (signed(0), rows[0]), rows[0], signed(0), signed(0)
     while True:
@@ -352,7 +379,7 @@ def fill(
             n_rows = min(CHUNK, rows[1] - done)
             cursor = gather_rows(partition, node, cursor, n_rows, chunk)
         words = quantized.words[output]
-        total = _add_rows(bins, tiles, chunk, n_rows, words, is_wide, starts, cells)
+        total = _add_rows(bins, tiles, chunk, n_rows, words, is_wide, starts, cells, pass_tiles)
         pending = Pending(tiles[0], output, total, is_wide, done > rows[0])
         output += 1
         if output == len(quantized.words):
