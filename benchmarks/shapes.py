@@ -225,19 +225,16 @@ def race(case, threads):
 def draw(ratios, path):
     from matplotlib import pyplot
 
-    figure, axes = pyplot.subplots(figsize=(8, 3.2), layout="constrained")
-    places = np.arange(len(ratios))
-    for shift, (label, colour) in enumerate({"fit": "#2b6a99", "predict": "#e39b3d"}.items()):
-        heights = np.array([case[shift][0] for case in ratios.values()])
-        bars = axes.bar(
-            places + 0.4 * shift - 0.2, heights.clip(max=5), 0.38, label=label, color=colour
-        )
-        axes.bar_label(bars, [f"{height:.1f}" for height in heights], fontsize=8)
-    axes.axhline(1, color="#333333", linewidth=1, linestyle="--", label="the fastest peer")
-    axes.set_xticks(places, [name.replace("_", " ") for name in ratios], fontsize=9)
-    axes.set(ylabel="times as fast", ylim=(0, 5.5), yticks=range(5))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, ncols=3, loc="upper left")
+    figure, panels = pyplot.subplots(1, 2, figsize=(8, 3.2), sharey=True, layout="constrained")
+    names = [name.replace("_", " ") for name in ratios]
+    for column, (title, colour) in enumerate({"Fit": "#2b6a99", "Predict": "#e39b3d"}.items()):
+        axes = panels[column]
+        bars = axes.barh(names, [case[column][0] for case in ratios.values()], color=colour)
+        axes.bar_label(bars, fmt="%.1f", fontsize=9, padding=3)
+        axes.axvline(1, color="#333333", linewidth=1, linestyle="--")
+        axes.set(title=title, xlabel="times as fast as the fastest other library", xmargin=0.1)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].invert_yaxis()
     figure.savefig(path, dpi=110)
 
 
