@@ -281,7 +281,8 @@ def main():
             model = sw.BoostClassifier(n_jobs=n, **settings)
             with simulated_cores(n, dispatch):
                 _, cost = timed(lambda: model.fit(X[:n_rows], y[:n_rows], **extra))  # noqa: B023
-            costs[n].append((cost.on(n, dispatch), cost))
+            # The work counts the tasks that ran twice, whereas the path counts each of them once.
+            costs[n].append((cost.elapsed - cost.work + cost.path + cost.n_jobs * dispatch, cost))
         paths = [min(costs[n])[0] for n in cores]
         first = min(costs[cores[1]])[1]
         cells = [name.replace("_", " "), f"{paths[0] / per_second:.2f}"]
