@@ -103,7 +103,7 @@ CASES = {
         {"objective": "rank:xendcg"},
     ),
     "cox": loss("times", "cox", "survival:cox", None),
-    "aft": loss("times", "aft", "survival:aft", None),
+    "aft": loss("times", "aft", "survival:aft", None, ours={"aft_scale": 1.0}),
     "subsample": Case("real", HALF, HALF, HALF | BAGS),
     "by_gradient": Case(
         "real",

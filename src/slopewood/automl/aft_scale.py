@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from slopewood._runtime.arrays import Floats, active_rows
 from slopewood.automl.pilot import PILOT_RATE
@@ -61,7 +62,9 @@ def _with_best_scale(
         return math.asinh(mean + point @ point / (2 * len(labels)))
 
     bounds = [(None, None), (None, None), (-_MAX_LOG_FACTOR, _MAX_LOG_FACTOR)]
-    best = minimize(cost, np.zeros(3), method="L-BFGS-B", bounds=bounds, tol=1e-7).x
+    # The solver would wake BLAS's threads, which then spin on the cores that the trees need.
+    with threadpool_limits(1, "blas"):
+        best = minimize(cost, np.zeros(3), method="L-BFGS-B", bounds=bounds, tol=1e-7).x
     return replace(loss, scale=loss.scale * math.exp(best[2]))
 
 
