@@ -47,8 +47,9 @@ CASES = {
     "default": (100_000, 30, 0, {}),
 }
 # Running totals, with times in clock ticks, and the number of threads that jobs are planned for.
-WORK, PATH, N_JOBS, N_SAMPLES, N_WITH_GIL, N_THREADS = range(6)
-TOTALS = np.zeros(6)
+# `RERUN` is the time spent on running tasks a second time, which is no part of a fit's cost.
+WORK, PATH, N_JOBS, N_SAMPLES, N_WITH_GIL, RERUN, N_THREADS = range(7)
+TOTALS = np.zeros(7)
 
 
 @primitive
@@ -149,7 +150,8 @@ def sampling_gil(period):
 def timed(function, *args):
     before, start = TOTALS.copy(), now()
     result = function(*args)
-    return result, Cost(now() - start, *(TOTALS - before)[:N_THREADS])
+    elapsed, added = now() - start, TOTALS - before
+    return result, Cost(elapsed - added[RERUN], *added[:RERUN])
 
 
 def charge_concurrent(costs, n_at_once, n_threads, dispatch):
@@ -173,7 +175,8 @@ def charge_concurrent(costs, n_at_once, n_threads, dispatch):
     first = Cost(*np.sum([plans[0] for plans in costs], axis=0))
     total = Cost(*np.sum([cost for plans in costs for cost in plans], axis=0))
     gil_share = first.n_with_gil / first.n_samples if first.n_samples else 1.0
-    TOTALS[WORK] += total.elapsed - total.work
+    TOTALS[RERUN] += total.elapsed - first.elapsed
+    TOTALS[WORK] += first.elapsed - total.work
     TOTALS[PATH] += max(path, gil_share * first.elapsed) - total.path
     TOTALS[N_JOBS] -= total.n_jobs
 
@@ -281,8 +284,7 @@ def main():
             model = sw.BoostClassifier(n_jobs=n, **settings)
             with simulated_cores(n, dispatch):
                 _, cost = timed(lambda: model.fit(X[:n_rows], y[:n_rows], **extra))  # noqa: B023
-            # The work counts the tasks that ran twice, whereas the path counts each of them once.
-            costs[n].append((cost.elapsed - cost.work + cost.path + cost.n_jobs * dispatch, cost))
+            costs[n].append((cost.on(n, dispatch), cost))
         paths = [min(costs[n])[0] for n in cores]
         first = min(costs[cores[1]])[1]
         cells = [name.replace("_", " "), f"{paths[0] / per_second:.2f}"]
